@@ -1,0 +1,97 @@
+"""What tensors are views of. These are declarations: a scheduler gives them memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opdock import dtypes
+from opdock.dtypes import Bytes, DType
+from opdock.errors import GraphError
+
+MAX_RANK = 4
+
+
+def check_shape(what: str, dtype: DType, shape: tuple[int, ...]) -> None:
+    if not isinstance(dtype, DType):
+        raise GraphError(f"{what}: {dtype!r} is not one of opdock.dtypes")
+    if not isinstance(shape, tuple) or not all(type(n) is int and n >= 0 for n in shape):
+        raise GraphError(f"{what}: a shape is a tuple of non-negative ints, not {shape!r}")
+    if not 1 <= len(shape) <= MAX_RANK:
+        raise GraphError(f"{what}: shape {shape} must have 1 to {MAX_RANK} axes")
+    if shape[-1] % dtype.block:
+        raise GraphError(f"{what}: rows of {shape[-1]} are not whole {dtype.block}-blocks of {dtype}")
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A contiguous array. A plain `Storage` is a temporary, which lives within one run."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        check_shape(self.name, self.dtype, self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(math.prod(self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Storage):
+    """Given anew for each run."""
+
+
+@dataclass(frozen=True, eq=False)
+class State(Storage):
+    """Mutable, and kept between runs on one of a scheduler's devices. It starts out undefined."""
+
+    device: int = 0
+    """The index of its home among the scheduler's devices."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight(Storage):
+    """Immutable, read when a device first needs it, and then shared by all plans."""
+
+    source: Callable[[int, int], Bytes] = field(repr=False)
+    """Gives the bytes of `[start:stop]` along the first axis."""
+
+    @classmethod
+    def from_array(cls, name: str, values: ArrayLike, dtype: DType = dtypes.f32) -> Weight:
+        """A weight that holds a copy of `values`, rounded or quantized to `dtype`."""
+        array = np.atleast_1d(values)
+        return cls.from_bytes(name, dtype, array.shape, dtype.encode(array).copy())
+
+    @classmethod
+    def from_bytes(cls, name: str, dtype: DType, shape: tuple[int, ...], data: Bytes) -> Weight:
+        flat, row = data.reshape(-1), math.prod(shape[1:])
+        return cls(name, dtype, shape, lambda a, b: flat[dtype.nbytes(a * row) : dtype.nbytes(b * row)])
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        """The bytes of `[start:stop]`, as `[..., row bytes]`."""
+        stop = self.shape[0] if stop is None else stop
+        *outer, row = (stop - start, *self.shape[1:])
+        data, shape = self.source(start, stop), (*outer, self.dtype.nbytes(row))
+        if data.dtype != np.uint8 or data.size != math.prod(shape):
+            raise GraphError(
+                f"weight {self.name}: its source gave {data.size} of {data.dtype}, "
+                f"not {math.prod(shape)} bytes"
+            )
+        return data.reshape(shape)
+
+    def astype(self, dtype: DType) -> Weight:
+        """The same values in another type, converted as they are read."""
+        if dtype is self.dtype:
+            return self
+
+        def source(start: int, stop: int) -> Bytes:
+            return dtype.encode(self.dtype.decode(self.read(start, stop)))
+
+        return Weight(self.name, dtype, self.shape, source)
