@@ -1,0 +1,134 @@
+"""A model in Hugging Face form: JSON settings beside safetensors weights."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from opdock import InputError, Weight, dtypes
+from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_DTYPES = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    config: Mapping[str, Any] = field(repr=False)
+    weights: Mapping[str, Weight] = field(repr=False)
+    """The float tensors of one to four axes. No model computes with the others."""
+
+    def read_text(self, name: str) -> str | None:
+        """The text of one of the folder's files, or None if there is no such file."""
+        return _read_text(self.path / name)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in one of the folder's files. It is empty if there is no such file."""
+        return _read_json(self.path / name)
+
+
+def read_folder(path: str | os.PathLike[str], *, weights: bool = True) -> Folder:
+    """Read a folder's settings and list its weights. With `weights=False`, neither need exist."""
+    path = Path(path)
+    if not path.is_dir():
+        raise InputError(f"{path}: no such folder")
+    config = _read_json(path / "config.json")
+    if not weights:
+        return Folder(path, config, {})
+    if not config:
+        raise InputError(f"{path}: config.json is missing or empty{_hint(path)}")
+
+    tensors = _read_tensors(path)
+    usable = {name: weight for name, weight in tensors.items() if weight is not None}
+    if config.get("quantization_config") and len(usable) < len(tensors):
+        raise InputError(f"{path}: its weights are quantized; use the original model or a GGUF")
+    return Folder(path, config, usable)
+
+
+def _read_tensors(folder: Path) -> dict[str, Weight | None]:
+    if (folder / SINGLE).exists():
+        return _read_safetensors(folder / SINGLE)
+    if not (folder / INDEX).exists():
+        raise InputError(f"{folder}: there is no {SINGLE} or {INDEX}{_hint(folder)}")
+
+    homes = _read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not all(map(_is_file_name, homes.values())):
+        raise InputError(f"{folder / INDEX}: weight_map must map tensors to files of this folder")
+    shards = {}
+    for shard in sorted(set(homes.values())):
+        if not os.path.lexists(folder / shard):
+            raise InputError(f"{folder / shard}: this shard is missing; is the download complete?")
+        shards[shard] = _read_safetensors(folder / shard)
+    for name, shard in homes.items():
+        if name not in shards[shard]:
+            raise InputError(f"{folder / shard}: it lacks {name!r}, which the index puts there")
+    return {name: shards[shard][name] for name, shard in homes.items()}
+
+
+def _read_safetensors(path: Path) -> dict[str, Weight | None]:
+    """Every tensor in a file, with None for those that cannot be weights."""
+    file = DiskFile.at(path)
+    file.reject_impostor()
+    # The library checks the header against the file, but keeps the offsets to itself.
+    try:
+        safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise file.error(f"{TRUNCATED} ({error})") from None
+    with file.open() as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        data = stream.tell()
+    header.pop("__metadata__", None)
+
+    def weight(name: str, entry: Mapping[str, Any]) -> Weight | None:
+        dtype, shape = _DTYPES.get(entry["dtype"]), tuple(entry["shape"])
+        if dtype is None or not 1 <= len(shape) <= MAX_RANK:
+            return None
+        return file.weight(name, dtype, shape, data + entry["data_offsets"][0])
+
+    return {name: weight(name, entry) for name, entry in header.items()}
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
+def _hint(folder: Path) -> str:
+    """What to do about a folder whose weights are in some other form."""
+    if gguf := min(folder.glob("*.gguf"), default=None):
+        return f"; to use a GGUF file, name it: {gguf}"
+    if any(folder.glob("pytorch_model*.bin")):
+        return "; opdock does not read PyTorch's .bin files, so convert them to safetensors"
+    return ""
+
+
+def _read_text(path: Path) -> str | None:
+    if not os.path.lexists(path):
+        return None
+    file = DiskFile.at(path)
+    if file.size:
+        file.reject_impostor()
+    with file.open() as stream:
+        data = stream.read()
+    try:
+        # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise file.error(f"this is not Unicode text: {error}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: this is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: this must be a JSON object, not {value!r:.40}")
+    return value

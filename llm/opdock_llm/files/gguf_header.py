@@ -1,0 +1,177 @@
+"""The binary layout of a GGUF header. Nothing is allocated until the file is known to hold it."""
+
+import struct
+from dataclasses import dataclass
+from io import BufferedReader
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from opdock import DType, InputError, Weight, dtypes
+from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile
+
+MAGIC = b"GGUF"
+VERSIONS = (2, 3)
+DEFAULT_ALIGNMENT = 32
+
+# Real headers stay under 50 MB. Without a cap, one wrong count in a large file would pass the
+# check against its size, and turn gigabytes of weights into Python objects.
+MAX_HEADER_BYTES = 256 << 20
+MAX_NESTING = 8
+MAX_ELEMENTS = 1 << 48
+
+# Value types by their number in the format: `struct` codes, then the two of variable size.
+SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY = 8, 9
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    weights: list[Weight]
+    end: int
+    """The position just past the last tensor and its padding."""
+
+
+def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Header:
+    """Parse the header at `start`. With `weights=False`, stop before its table of tensors."""
+    with file.open() as stream:
+        stream.seek(start)
+        if stream.read(len(MAGIC)) != MAGIC:
+            file.reject_impostor()
+            raise file.error(TRUNCATED if file.size < len(MAGIC) else "this is not a GGUF file")
+        reader = _Reader(file, stream)
+        reader.check_version()
+        tensor_count, key_count = reader.scalar("Q"), reader.scalar("Q")
+        metadata = reader.metadata(key_count)
+        table = reader.tensors(tensor_count if weights else 0)
+        header_end = stream.tell()
+
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+        raise file.error(f"its alignment, {alignment!r:.40}, is not a power of two")
+    data = header_end + (start - header_end) % alignment
+    used = 0
+    for tensor in sorted(table, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset % alignment:
+            raise file.error(f"tensor {tensor.name!r} breaks the alignment of {alignment} bytes")
+        if tensor.offset < used:
+            raise file.error(f"tensor {tensor.name!r} overlaps another; the file is damaged")
+        used = tensor.offset + tensor.nbytes
+    if table and data + used > file.size:
+        raise file.error(f"it has {file.size:,} bytes of {data + used:,}: {TRUNCATED}")
+    stored = [file.weight(t.name, t.dtype, t.shape, data + t.offset) for t in table]
+    return Header(metadata, stored, data + used + -used % alignment)
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(prod(self.shape))
+
+
+class _Reader:
+    """A cursor that knows how many bytes the header may still take."""
+
+    def __init__(self, file: DiskFile, stream: BufferedReader) -> None:
+        self._file, self._stream = file, stream
+        self._left = min(file.size - stream.tell(), MAX_HEADER_BYTES)
+
+    def check_version(self) -> None:
+        raw = self._take(4)
+        version = int.from_bytes(raw, "little")
+        if int.from_bytes(raw, "big") in (1, *VERSIONS):
+            raise self._file.error("this GGUF file is big-endian; get a little-endian one")
+        if version not in VERSIONS:
+            advice = "convert the model again" if version == 1 else "it is too new, or damaged"
+            raise self._file.error(f"opdock reads GGUF versions 2 and 3, not {version}; {advice}")
+
+    def metadata(self, count: int) -> dict[str, Any]:
+        self._require(count * 13)  # At least a key's length, a type and one byte each.
+        metadata: dict[str, Any] = {}
+        for _ in range(count):
+            (key,) = self._strings(1)
+            if key in metadata:
+                raise self._file.error(f"duplicate key {key!r:.80}; the file is damaged")
+            (metadata[key],) = self._values(self.scalar("I"), 1)
+        return metadata
+
+    def tensors(self, count: int) -> list[_Tensor]:
+        self._require(count * 24)  # At least a name's length, a rank, a type and an offset each.
+        return [self._tensor() for _ in range(count)]
+
+    def scalar(self, code: str) -> int:
+        value: int = struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
+        return value
+
+    def _tensor(self) -> _Tensor:
+        (name,) = self._strings(1)
+        what = f"tensor {name!r:.80}"
+        rank = self.scalar("I")
+        if rank > MAX_RANK:
+            raise self._file.error(f"{what} has {rank} axes; the file is damaged")
+        shape = tuple(reversed([self.scalar("Q") for _ in range(rank)])) or (1,)
+        dtype = self._dtype(what, self.scalar("I"))
+        if shape[-1] % dtype.block or prod(filter(None, shape)) > MAX_ELEMENTS:
+            raise self._file.error(f"{what} of {dtype} cannot have the shape {shape}")
+        return _Tensor(name, dtype, shape, self.scalar("Q"))
+
+    def _dtype(self, what: str, number: int) -> DType:
+        from gguf import GGMLQuantizationType  # Slow to import, and only weights need it.
+
+        try:
+            name = GGMLQuantizationType(number).name
+        except ValueError:
+            cause = f"{what} has the unknown type {number}; is the file from a fork of llama.cpp?"
+            raise self._file.error(cause) from None
+        try:
+            return dtypes.named(name)
+        except InputError:
+            raise self._file.error(f"{what} has the type {name}, which opdock lacks") from None
+
+    def _values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        if kind == STRING:
+            return self._strings(count)
+        if kind in SCALARS:
+            dtype = np.dtype("<" + SCALARS[kind])
+            values: list[Any] = np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+            return values
+        if kind != ARRAY:
+            raise self._file.error(f"unknown value type {kind}; the file is damaged")
+        if depth == MAX_NESTING:
+            raise self._file.error("its arrays nest too deeply; the file is damaged")
+        self._require(count * 12)
+        return [self._values(self.scalar("I"), self.scalar("Q"), depth + 1) for _ in range(count)]
+
+    def _strings(self, count: int) -> list[str]:
+        # A vocabulary passes through here 400,000 times, hence locals and no calls to `_take`.
+        self._require(count * 8)
+        read, to_int, left = self._stream.read, int.from_bytes, self._left
+        strings = []
+        for _ in range(count):
+            length = to_int(read(8), "little")
+            left -= 8 + length
+            if left < 0:
+                raise self._file.error(TRUNCATED)
+            strings.append(read(length).decode("utf-8", "replace"))
+        self._left = left
+        return strings
+
+    def _take(self, size: int) -> bytes:
+        self._require(size)
+        self._left -= size
+        data = self._stream.read(size)
+        if len(data) < size:
+            raise self._file.error(TRUNCATED)
+        return data
+
+    def _require(self, size: int) -> None:
+        if size > self._left:
+            raise self._file.error(TRUNCATED)

@@ -1,0 +1,102 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from opdock import InputError
+from opdock_llm.files import open_model, read_folder
+
+X = np.random.default_rng(0).standard_normal((4, 6), np.float32)
+TENSORS = {"f32": X, "f16": X.astype(np.float16), "bf16": X.astype(ml_dtypes.bfloat16)}
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def single(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    unusable = {"scalar": np.array(1, np.float32), "mask": X > 0, "video": X.reshape(1, 1, 2, 2, 6)}
+    save_file(TENSORS | unusable, tmp_path / "model.safetensors", {"format": "pt"})
+    return tmp_path
+
+
+@pytest.fixture
+def sharded(single):
+    (single / "model.safetensors").unlink()
+    homes = {name: f"model-{name}.safetensors" for name in TENSORS}
+    for name, shard in homes.items():
+        save_file({name: TENSORS[name]}, single / shard)
+    (single / INDEX).write_text(json.dumps({"weight_map": homes}))
+    return single
+
+
+@pytest.mark.parametrize("form", ["single", "sharded"])
+def test_reads_the_float_tensors_by_rows(request, form):
+    folder = open_model(request.getfixturevalue(form))
+    assert folder.config == {"model_type": "llama"}
+    assert folder.weights.keys() == TENSORS.keys()
+    for name, weight in folder.weights.items():
+        assert (weight.dtype.name, weight.shape) == (name, X.shape)
+        np.testing.assert_array_equal(weight.dtype.decode(weight.read(1, 3)), TENSORS[name][1:3])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_as_editors_save_it(single, encoding):
+    (single / "config.json").write_bytes('{\r\n"name": "é"\r\n}\r\n'.encode(encoding))
+    assert read_folder(single).config == {"name": "é"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", b'{"a": 1,}', r"config\.json: this is not valid JSON.*line 1"),
+        ("config.json", b"", "not valid JSON"),
+        ("config.json", b"[1]", "must be a JSON object"),
+        ("config.json", b'{"a": "\xe9"}', "not Unicode"),
+        ("config.json", b'{"quantization_config": {"bits": 4}}', "weights are quantized"),
+        ("config.json", None, r"config\.json is missing"),
+        ("model.safetensors", b"", "is empty"),
+        ("model.safetensors", b"\xff" * 99, "damaged"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        ("model.safetensors", None, r"there is no model\.safetensors"),
+    ],
+)
+def test_a_bad_or_missing_file(single, name, content, message):
+    (single / name).unlink()
+    if content is not None:
+        (single / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_folder(single)
+
+
+def test_truncated_weights(single):
+    path = single / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"model\.safetensors: the file is cut short"):
+        read_folder(single)
+
+
+@pytest.mark.parametrize(
+    ("homes", "message"),
+    [
+        ({"f32": "model-9.safetensors"}, r"model-9\.safetensors: this shard is missing"),
+        ({"f32": "model-f16.safetensors"}, "lacks 'f32'"),
+        ({"f32": "../model.safetensors"}, "files of this folder"),
+        (None, "weight_map"),
+    ],
+)
+def test_an_index_that_does_not_match(sharded, homes, message):
+    (sharded / INDEX).write_text(json.dumps({"weight_map": homes}))
+    with pytest.raises(InputError, match=message):
+        read_folder(sharded)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("pytorch_model.bin", "convert them"), ("q4.gguf", r"name it: .*q4\.gguf")]
+)
+def test_weights_in_another_form(single, name, advice):
+    (single / "model.safetensors").rename(single / name)
+    with pytest.raises(InputError, match=advice):
+        read_folder(single)
+    assert read_folder(single, weights=False).config == {"model_type": "llama"}
