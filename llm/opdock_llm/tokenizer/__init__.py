@@ -1,0 +1,6 @@
+"""Text to token ids and back, from a GGUF file's metadata or a folder's tokenizer.json."""
+
+from opdock_llm.tokenizer.stream import TextStream
+from opdock_llm.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["TextStream", "Tokenizer"]

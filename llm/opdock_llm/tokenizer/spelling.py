@@ -1,0 +1,25 @@
+"""The two ways in which vocabularies spell a token's bytes as text."""
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+"""SentencePiece's stand-in for a space."""
+
+BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+"""SentencePiece's tokens for the bytes of characters that it has no token for."""
+
+# GPT-2's alphabet: visible Latin-1 characters stand for themselves, and the other bytes take the
+# code points from 256 on, in order.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(point): byte for point, byte in enumerate(sorted(set(range(256)) - _VISIBLE), 256)
+}
+
+
+def byte_level_piece(token: str) -> bytes:
+    try:
+        return bytes([_ALPHABET[character] for character in token])
+    except KeyError:
+        return token.encode()  # Added after training, and spelled as plain text.
+
+
+def sentencepiece_piece(token: str) -> bytes:
+    return BYTE_TOKENS.get(token) or token.replace(SPACE, " ").encode()

@@ -1,0 +1,34 @@
+"""What a tokenizer is made of, whichever kind of file it came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenizers import CompiledTokenizer
+
+from opdock_llm.tokenizer.controls import Controls
+
+
+@dataclass(frozen=True)
+class Marker:
+    """The token that begins or ends a sequence."""
+
+    id: int
+    text: str
+    added: bool
+    """Whether the model expects it on every input."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Vocabulary:
+    encoder: CompiledTokenizer
+    """Encodes plain text at the start of an input."""
+    later_encoder: CompiledTokenizer
+    """Encodes plain text after a control token, where some tokenizers put no space in front."""
+    pieces: Sequence[bytes]
+    """What each id renders as."""
+    space_prefix: bool
+    """Whether encoding puts a space in front of the text, which decoding must take off."""
+    controls: Controls
+    bos: Marker | None
+    eos: Marker | None
+    end_ids: frozenset[int]
