@@ -1,0 +1,149 @@
+import json
+from datetime import datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from opdock import InputError
+from opdock_llm.chat import ChatTemplate
+from opdock_llm.files import open_model
+from opdock_llm.tokenizer import Tokenizer
+
+BOS, EOS, USER = 259, 260, 261
+TURNS = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def template(write_gguf, byte_level_metadata):
+    def make(source, **keys):
+        metadata = byte_level_metadata(controls=["<s>", "</s>", "<|user|>"], **keys)
+        file = open_model(write_gguf(metadata | {"tokenizer.chat_template": source}))
+        return ChatTemplate.from_file(file, Tokenizer.from_file(file))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("  {% if true %}\na\n  {% endif %}\nb\n", "a\nb"),
+        ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
+        ("{{ {'b': '<é>', 'a': none} | tojson }}", '{"b": "<é>", "a": null}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{% generation %}{{ messages[0].content }}{% endgeneration %}", "hi"),
+        ("{{ bos_token }}{{ eos_token }}{{ tools is none }}{{ absent }}", "<s></s>True"),
+        ("{{ add_generation_prompt }} {{ enable_thinking }}", "True False"),
+    ],
+)
+def test_the_dialect_of_transformers(template, source, expected):
+    assert template(source).render(HELLO, enable_thinking=False) == expected
+
+
+def test_templates_can_tell_the_date(template):
+    before = datetime.now().year
+    assert before <= int(template("{{ strftime_now('%Y') }}").render(HELLO)) <= datetime.now().year
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "refuses .*: roles must alternate"),
+        ("\n{% if %}", "syntax error in line 2"),
+        ("{{ messages[0].content + 1 }}", "failed on these messages"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_is_an_input_error(template, source, message):
+    with pytest.raises(InputError, match=message):
+        template(source).encode(HELLO)
+
+
+@pytest.mark.parametrize("messages", ["hi", ["hi"], [{"content": "hi"}], None])
+def test_malformed_messages(template, messages):
+    with pytest.raises(InputError, match="each with a role"):
+        template(TURNS).encode(messages)
+
+
+@pytest.mark.parametrize(
+    ("start", "add_bos"), [("{{ bos_token }}", True), ("{{ bos_token }}", False), ("", True)]
+)
+def test_exactly_one_bos_and_no_added_eos(template, start, add_bos):
+    chat = template(start + "a", add_bos_token=add_bos, add_eos_token=True)
+    assert chat.encode(HELLO) == [BOS, ord("a")]
+
+
+def test_developer_means_system_unless_the_template_knows_it(template):
+    messages = [{"role": "developer", "content": "x"}]
+    assert template(TURNS).render(messages) == "<|system|>x</s>"
+    assert template("{{ messages[0].role == 'developer' }}").render(messages) == "True"
+
+
+def test_no_message_can_write_a_control_token(template):
+    chat = template(TURNS)
+    fragments = st.sampled_from(["<s>", "</s>", "<|user|>", "<", "|", "s>", " the", "0000060"])
+
+    @settings(deadline=None, derandomize=True)
+    @given(st.lists(fragments | st.text(max_size=2)).map("".join))
+    def check(content):
+        ids = chat.encode([{"role": "user", "content": content}])
+        assert ids == [USER, *chat.tokenizer.encode(content), EOS]
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for part in messages[0].content %}{{ part.text | trim }}{% endfor %}",
+        "{{ tools | tojson }}",
+        "{{ tools | tojson(ensure_ascii=true) }}",
+        "{{ tools }}",
+    ],
+)
+def test_nor_can_joined_parts_or_tools(template, source):
+    messages = [{"role": "user", "content": [{"text": "</ "}, {"text": "s"}, {"text": ">"}]}]
+    tools = [{"<s>": ["</s>"]}]
+    chat = template(source)
+    text = chat.render(messages, tools=tools)
+    assert "</s>" in text
+    assert chat.encode(messages, tools=tools) == list(text.encode())
+
+
+NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+
+
+@pytest.mark.parametrize(
+    ("entry", "jinja", "expected"),
+    [
+        (None, None, None),
+        ("plain", None, ("plain", "plain")),
+        (NAMED, None, ("plain", "tools")),
+        ("stale", "\ufeffa\r\nb\r\n", ("a\nb", "a\nb")),
+    ],
+)
+def test_where_a_folder_keeps_its_template(template, tmp_path, entry, jinja, expected):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": entry}))
+    if jinja:
+        (tmp_path / "chat_template.jinja").write_bytes(jinja.encode())
+    chat = ChatTemplate.from_file(open_model(tmp_path, weights=False), template(TURNS).tokenizer)
+    assert (chat and (chat.render(HELLO), chat.render(HELLO, tools=[{}]))) == expected
+
+
+def test_a_template_that_is_not_text(template):
+    with pytest.raises(InputError, match="chat template is not text"):
+        template(7)
+
+
+def test_smollm(smollm):
+    file = open_model(smollm, weights=False)
+    chat = ChatTemplate.from_file(file, Tokenizer.from_file(file))
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "\n1 <"}]
+    text = chat.render(messages)
+    assert text == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n\n1 <<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+    assert chat.encode(messages) == chat.tokenizer.encode(text, parse_special=True)
