@@ -1,0 +1,79 @@
+import math
+
+import numpy as np
+import pytest
+
+from opdock import InputError, OpdockError
+from opdock_llm.sampling import Sampler, Sampling
+
+PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
+LOGITS = np.log(PROBABILITIES).astype(np.float32)
+UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
+
+
+def draw(logits, count, **settings):
+    sampler = Sampler(Sampling(**UNFILTERED | settings))
+    return [sampler(np.asarray(logits, np.float32)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({}, [0, 1, 2, 3, 4]),
+        ({"top_k": 99, "temperature": 0.5}, [0, 1, 2, 3, 4]),
+        ({"top_k": 2}, [1, 3]),
+        ({"top_p": 0.8}, [1, 3, 4]),
+        ({"top_p": 0}, [1]),
+        ({"min_p": 0.2}, [0, 1, 3, 4]),
+        ({"min_p": 1}, [1]),
+        ({"top_k": 3, "top_p": 0.8}, [1, 3]),  # Top-p is a share of what top-k left...
+        ({"min_p": 0.3, "top_p": 0.8}, [1, 3, 4]),  # ...and not of what min-p leaves.
+        ({"min_p": 0.5, "temperature": 5}, [1, 3]),  # The filters do not see the temperature.
+    ],
+)
+def test_the_distribution(settings, kept):
+    expected = np.zeros(5)
+    expected[kept] = PROBABILITIES[kept] ** (1 / settings.get("temperature", 1))
+    counts = np.bincount(draw(LOGITS, 3000, **settings), minlength=5)
+    assert np.flatnonzero(counts).tolist() == kept
+    np.testing.assert_allclose(counts / 3000, expected / expected.sum(), atol=0.03)
+
+
+def test_ties_go_to_the_lower_id():
+    logits = [0, 2, 2, 2, 1]
+    assert set(draw(logits, 50, temperature=0)) == {1}
+    assert set(draw(logits, 50, top_k=2)) == {1, 2}
+
+
+def test_a_seed_fixes_the_draws():
+    assert draw(LOGITS, 50, seed=1) == draw(LOGITS, 50, seed=1) != draw(LOGITS, 50, seed=2)
+    assert draw(LOGITS, 50, seed=None) != draw(LOGITS, 50, seed=None)
+
+
+@pytest.mark.parametrize("temperature", [5e-324, 1, 1e30])
+def test_extremes_do_not_overflow(temperature):
+    assert set(draw([-3e38, 3e38, 0], 20, temperature=temperature)) == {1}
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_logits_that_are_not_finite(bad, temperature):
+    with pytest.raises(OpdockError, match="NaN or infinite"):
+        draw([1, bad], 1, temperature=temperature)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, math.nan) for name in UNFILTERED),
+        *((name, -1) for name in UNFILTERED),
+        ("temperature", math.inf),
+        ("temperature", "1"),
+        ("top_k", 1.5),
+        ("top_p", 1.1),
+        ("min_p", 2),
+    ],
+)
+def test_bad_settings(name, value):
+    with pytest.raises(InputError, match=f"{name} must be"):
+        Sampling(**{name: value})
