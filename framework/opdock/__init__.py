@@ -1,4 +1,54 @@
-from opdock import dtypes
+"""opdock's core. Only the names here are public, with those of the four modules among them."""
+
+from opdock import backend, dtypes, ops, simulated
 from opdock.dtypes import DType
-from opdock.errors import FallbackWarning, InputError, OpdockError
-from opdock.storage import Weight
+from opdock.errors import (
+    DeviceError,
+    DeviceLostError,
+    DeviceTimeoutError,
+    FallbackWarning,
+    GraphError,
+    InputError,
+    OpdockError,
+    OutOfMemoryError,
+    UnavailableError,
+)
+from opdock.graph import Graph
+from opdock.hooks import hookimpl
+from opdock.registry import Registry, installed, open_device
+from opdock.scheduling.plan import Plan, Run
+from opdock.scheduling.schedule import Schedule
+from opdock.scheduling.scheduler import Scheduler
+from opdock.storage import State, Weight
+from opdock.tensor import Tensor
+from opdock.units import format_bytes
+
+__all__ = [
+    "DType",
+    "DeviceError",
+    "DeviceLostError",
+    "DeviceTimeoutError",
+    "FallbackWarning",
+    "Graph",
+    "GraphError",
+    "InputError",
+    "OpdockError",
+    "OutOfMemoryError",
+    "Plan",
+    "Registry",
+    "Run",
+    "Schedule",
+    "Scheduler",
+    "State",
+    "Tensor",
+    "UnavailableError",
+    "Weight",
+    "backend",
+    "dtypes",
+    "format_bytes",
+    "hookimpl",
+    "installed",
+    "open_device",
+    "ops",
+    "simulated",
+]

@@ -37,7 +37,7 @@ class DType:
         return elements // self.block * self.block_bytes
 
     def decode(self, data: Bytes) -> Array:
-        """Read `[..., row bytes]` as `[..., row length]`. Block types give float32."""
+        """Read `[..., row bytes]` as `[..., row length]`. Plain types share dense `data`."""
         data = np.ascontiguousarray(data)
         shape = (*data.shape[:-1], data.shape[-1] // self.block_bytes * self.block)
         if self.numpy is not None:
@@ -53,7 +53,9 @@ class DType:
         """Round `[..., row length]` to this type, as `[..., row bytes]`."""
         rows = np.ascontiguousarray(values, np.float32 if self.numpy is None else self.numpy)
         if rows.shape[-1] % self.block:
-            raise InputError(f"{self} needs rows in multiples of {self.block}, not {rows.shape[-1]}")
+            raise InputError(
+                f"{self} needs rows in multiples of {self.block}, not {rows.shape[-1]}"
+            )
         if self.numpy is not None or not rows.size:
             shape = (*rows.shape[:-1], self.nbytes(rows.shape[-1]))
             return rows.reshape(-1).view(np.uint8).reshape(shape)

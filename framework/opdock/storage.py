@@ -24,7 +24,9 @@ def check_shape(what: str, dtype: DType, shape: tuple[int, ...]) -> None:
     if not 1 <= len(shape) <= MAX_RANK:
         raise GraphError(f"{what}: shape {shape} must have 1 to {MAX_RANK} axes")
     if shape[-1] % dtype.block:
-        raise GraphError(f"{what}: rows of {shape[-1]} are not whole {dtype.block}-blocks of {dtype}")
+        raise GraphError(
+            f"{what}: rows of {shape[-1]} are not whole {dtype.block}-blocks of {dtype}"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +74,9 @@ class Weight(Storage):
     @classmethod
     def from_bytes(cls, name: str, dtype: DType, shape: tuple[int, ...], data: Bytes) -> Weight:
         flat, row = data.reshape(-1), math.prod(shape[1:])
-        return cls(name, dtype, shape, lambda a, b: flat[dtype.nbytes(a * row) : dtype.nbytes(b * row)])
+        return cls(
+            name, dtype, shape, lambda a, b: flat[dtype.nbytes(a * row) : dtype.nbytes(b * row)]
+        )
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         """The bytes of `[start:stop]`, as `[..., row bytes]`."""

@@ -1,0 +1,187 @@
+"""The backend interface: all that a plugin implements, and all that it is given.
+
+The core promises that calls to one device never overlap, that it waits for a run before it writes,
+reads or closes what the run uses, and that no allocation, write or read is empty.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, Self, TypeAlias
+
+from opdock.dtypes import Array, Bytes
+from opdock.precision import Precision
+from opdock.steps import Packing, Step, View, barriers
+
+__all__ = [
+    "INTERFACE",
+    "Array",
+    "Backend",
+    "Buffer",
+    "Bytes",
+    "Declined",
+    "Device",
+    "DeviceInfo",
+    "Fence",
+    "Finished",
+    "Options",
+    "Packing",
+    "Precision",
+    "Program",
+    "Purpose",
+    "Step",
+    "Supported",
+    "View",
+    "barriers",
+]
+
+INTERFACE = (1, 0)
+"""The newest version that this core speaks. A plugin for 1.x works on every later 1.y."""
+
+Purpose: TypeAlias = Literal["weight", "state", "scratch", "input", "output"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    name: str
+    """The backend's name, with `:index` if it can have several devices."""
+    description: str
+    kind: Literal["gpu", "integrated", "cpu", "reference", "software"]
+    """In the order of preference for the default device. `software` is never picked unasked."""
+    total_memory: int
+    free_memory: int
+    host_memory: bool
+    """Whether its memory is the host's."""
+    max_buffer: int
+    alignment: int
+    """Each tensor starts at a multiple of this. A view of one may start at any element."""
+    batch_invariant: bool = False
+    """Whether a row's result has the same bits whatever else is in the step."""
+    driver: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The user's wishes for a device. A backend ignores those that mean nothing to it."""
+
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Supported:
+    precision: Precision = field(default_factory=Precision)
+    workspace: int = 0
+    """Bytes of scratch memory. The core allocates them, so that a plan's total is the truth."""
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+class Fence(ABC):
+    @abstractmethod
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once the run is over. Raise its `DeviceError`, or a `DeviceTimeoutError`."""
+
+
+class Finished(Fence):
+    """The fence of a run that was over when `run` returned."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        return
+
+
+class Program(ABC):
+    @abstractmethod
+    def run(self) -> Fence:
+        """Start the steps, after those of every earlier run on the device."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Buffer(ABC):
+    """Flat bytes on a device, undefined until written."""
+
+    @abstractmethod
+    def write(self, offset: int, data: Bytes) -> None:
+        """Store flat `data`, which the caller may change as soon as this returns."""
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> Bytes:
+        """A flat copy, which the caller then owns."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Device(ABC):
+    interface: tuple[int, int] = INTERFACE
+    """The registry sets this to the backend's version. The core sends nothing newer."""
+
+    @property
+    @abstractmethod
+    def info(self) -> DeviceInfo:
+        """Its description, with the memory that is free now."""
+
+    @abstractmethod
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        """A new buffer, or an `OutOfMemoryError`."""
+
+    @abstractmethod
+    def supports(self, step: Step) -> Supported | Declined:
+        """Whether it can run `step`. It declines ops that it does not know.
+
+        This comes before memory is planned: buffers are placeholders, one for each tensor, and the
+        offsets are yet to move by multiples of the alignment. The output may yet alias an input.
+        """
+
+    @abstractmethod
+    def compile(self, steps: Sequence[Step]) -> Program:
+        """A program with the effect of these supported steps in order. It will run many times."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        """Optional: the private layout in which `step` would rather read its operand `weight`.
+
+        Steps that name the same packing for a weight share one copy of it.
+        """
+        return None
+
+    def pack(self, data: Bytes, target: View) -> None:
+        """Store a weight's plain bytes at `target`, in the layout that `packing` named."""
+        raise NotImplementedError(f"{type(self).__name__} names a packing but cannot pack")
+
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        """Optional: disjoint runs of `steps`, with placeholder buffers, that it will treat as one.
+
+        No memory of a group's operands and workspaces is reused until the group ends.
+        """
+        return ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Backend(ABC):
+    """One kind of hardware. Making one must be cheap: load drivers in `devices` and `open`."""
+
+    name: ClassVar[str]
+    interface: ClassVar[tuple[int, int]]
+    """The version that it was written for, as a literal."""
+
+    @abstractmethod
+    def devices(self) -> Sequence[DeviceInfo]:
+        """What it can open, or an `UnavailableError` that says why there is nothing."""
+
+    @abstractmethod
+    def open(self, index: int, options: Options) -> Device:
+        """A new handle on `devices()[index]`."""

@@ -1,0 +1,80 @@
+"""The `opdock` command: a shell for the plugins' subcommands, and `devices`."""
+
+import json
+import sys
+import warnings
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from opdock.backend import INTERFACE
+from opdock.errors import OpdockError
+from opdock.registry import installed
+from opdock.units import format_bytes
+
+BAD_INPUT = 2
+
+
+def devices(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the plugins, their devices and limits, and why a backend has no device."""
+    registry = installed()
+    listings = registry.listings()
+    if as_json:
+        plugins = [
+            {"name": name, "distribution": source, "problem": registry.problems.get(name)}
+            for name, source in registry.versions.items()
+        ]
+        backends = [asdict(listing) for listing in listings]
+        print(
+            json.dumps({"interface": INTERFACE, "plugins": plugins, "backends": backends}, indent=2)
+        )
+        return
+    for listing in listings:
+        if listing.problem:
+            print(f"{listing.backend}: no device: {listing.problem}")
+        for info in listing.devices:
+            whose = "host memory" if info.host_memory else "memory"
+            print(f"{info.name}: {info.description}" + (f" ({info.driver})" if info.driver else ""))
+            print(
+                f"  {format_bytes(info.free_memory)} of {format_bytes(info.total_memory)} {whose} "
+                f"free, largest buffer {format_bytes(info.max_buffer)}, alignment {info.alignment}"
+                + (", batch-invariant" if info.batch_invariant else "")
+            )
+    print("\nplugins:")
+    for name, source in registry.versions.items():
+        problem = registry.problems.get(name)
+        print(f"  {name} ({source})" + (f" is broken: {problem}" if problem else ""))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opdock {version('opdock')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Run language models on pluggable backends, and check that the backends compute correctly."""
+
+
+def main() -> None:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+    app.callback()(_options)
+    for command in devices, *installed().collect("opdock_commands"):
+        app.command()(command)
+    warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {message}\n"
+    try:
+        app(prog_name="opdock")
+    except (OpdockError, MemoryError) as error:
+        print(f"opdock: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

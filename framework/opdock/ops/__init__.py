@@ -1,0 +1,42 @@
+"""The ops. Each is a callable that adds a call to its operands' graph, and returns the result."""
+
+from opdock.errors import InputError
+from opdock.ops.base import Op, Table
+from opdock.ops.elementwise import binary, unary, where
+from opdock.ops.movement import copy, gather_rows, scatter_rows
+from opdock.ops.paged_attention import attention
+from opdock.ops.reductions import matmul, reduce, top_k
+from opdock.ops.rowwise import glu, rms_norm, rope, softmax
+
+__all__ = [
+    "ALL",
+    "Op",
+    "Table",
+    "attention",
+    "binary",
+    "copy",
+    "gather_rows",
+    "glu",
+    "matmul",
+    "named",
+    "reduce",
+    "rms_norm",
+    "rope",
+    "scatter_rows",
+    "softmax",
+    "top_k",
+    "unary",
+    "where",
+]
+
+ALL: tuple[Op, ...] = (
+    *(copy, gather_rows, scatter_rows, unary, binary, where, reduce, matmul, top_k),
+    *(rms_norm, softmax, glu, rope, attention),
+)
+
+
+def named(name: str) -> Op:
+    for op in ALL:
+        if op.name == name:
+            return op
+    raise InputError(f"unknown op {name!r}; the ops are {', '.join(op.name for op in ALL)}")

@@ -1,0 +1,172 @@
+"""What every op declares, and the checks that the declarations share."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn, TypeAlias
+
+import numpy as np
+
+from opdock.dtypes import Array, DType, f32, i32
+from opdock.errors import GraphError
+from opdock.graph import Node
+from opdock.precision import Precision
+from opdock.tensor import Tensor
+
+Table: TypeAlias = Tensor | Sequence[Tensor]
+"""Rows along the first axis: one tensor, or equal segments of which the last may be shorter."""
+
+
+class Op(ABC):
+    """One op, declared once. Calling its instance checks the arguments and extends their graph.
+
+    `reference`, `bound` and `decompose` take the tables, then the inputs, then the attributes
+    by keyword. An op from another package has a dotted name, such as `mypackage.swish`.
+    """
+
+    name: ClassVar[str]
+    since: ClassVar[tuple[int, int]] = (1, 0)
+    """The interface version that added the op."""
+    primitive: ClassVar[bool] = False
+    """Every backend runs it. Any other op has a decomposition."""
+    in_place: ClassVar[tuple[int, ...]] = ()
+    """The inputs that the output may alias exactly."""
+    writes_tables: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("opdock.ops.") and "." not in vars(cls).get("name", "."):
+            raise GraphError(f"op {cls.name!r} needs a dotted name, as in 'mypackage.{cls.name}'")
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The op's signature, and its rule for shapes and types. It ends in `emit`."""
+
+    @abstractmethod
+    def reference(self, *args: Any, **kwargs: Any) -> Array | tuple[Array, ...]:
+        """The definition, on float64 and int64 arrays. A table is one array."""
+
+    def bound(self, *args: Any, **kwargs: Any) -> Array | float:
+        """How far each result may be from the reference. Its first argument is a `Precision`."""
+        return 0.0
+
+    def decompose(self, *args: Any, **kwargs: Any) -> None:
+        """Write the result to the keyword `out` with other ops, given the keyword `tile_bytes`.
+
+        No temporary may be larger than both `tile_bytes` and the largest input or output.
+        `out` may alias the inputs in `in_place`.
+        """
+        self.fail("it has no decomposition")
+
+    def version(self, attrs: Mapping[str, Any]) -> tuple[int, int]:
+        """The oldest interface that knows this call. Override it to add a kind or an attribute."""
+        return self.since
+
+    def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
+        """Whether a device may declare `precision` for tables and inputs of these types."""
+        return precision.kind == "f32"
+
+    def evaluate(self, operands: Sequence[Array], attrs: Mapping[str, Any]) -> tuple[Array, ...]:
+        """`reference` on arrays of any type: the outputs, or the tables if it writes those."""
+        with np.errstate(all="ignore"):
+            result = self.reference(*map(_widen, operands), **attrs)
+        return result if isinstance(result, tuple) else (result,)
+
+    def tolerance(
+        self, operands: Sequence[Array], attrs: Mapping[str, Any], precision: Precision
+    ) -> Array:
+        """`bound` on arrays of any type. Where it is not finite, neither is the result."""
+        with np.errstate(all="ignore"):
+            bound = self.bound(precision, *map(_widen, operands), **attrs)
+        return np.where(np.isfinite(bound), bound, 0.0)
+
+    def emit(
+        self,
+        inputs: Sequence[Tensor],
+        dtype: DType,
+        shape: Sequence[int],
+        out: Tensor | None = None,
+        *,
+        tables: Sequence[tuple[Tensor, ...]] = (),
+        **attrs: Any,
+    ) -> Tensor:
+        """Add a call with one output of `dtype` and `shape` to the inputs' graph."""
+        graph = inputs[0].graph
+        if out is None:
+            out = graph.empty(dtype, shape, f"the result of {self.name}")
+        elif self.operand("out", out, dtype).shape != tuple(shape):
+            self.fail(f"out must be {dtype}{list(shape)}, not {out}")
+        graph.add(Node(self, tuple(tables), tuple(inputs), (out,), attrs))
+        return out
+
+    def fail(self, message: str) -> NoReturn:
+        raise GraphError(f"{self.name}: {message}")
+
+    def operand(self, name: str, x: object, *types: DType, ranks: Collection[int] = ()) -> Tensor:
+        """Check that `x` is a tensor of one of `types` and `ranks`, where those are given."""
+        if not isinstance(x, Tensor):
+            self.fail(f"{name} must be a tensor, not {type(x).__name__}")
+        if types and x.dtype not in types:
+            self.fail(f"{name} must be {' or '.join(map(str, types))}, not {x}")
+        if ranks and len(x.shape) not in ranks:
+            self.fail(f"{name} must have {' or '.join(map(str, ranks))} axes, not {x}")
+        return x
+
+    def table(
+        self, name: str, table: Table, *types: DType, ranks: Collection[int]
+    ) -> tuple[Tensor, ...]:
+        segments = tuple(table) if isinstance(table, list | tuple) else (table,)
+        checked = tuple(self.operand(name, segment, *types, ranks=ranks) for segment in segments)
+        if not checked:
+            self.fail(f"{name} has no segments")
+        first, last = checked[0], checked[-1]
+        if (
+            any((x.dtype, x.shape[1:]) != (first.dtype, first.shape[1:]) for x in checked)
+            or any(x.shape != first.shape for x in checked[:-1])
+            or last.shape[0] > first.shape[0]
+        ):
+            self.fail(f"the segments of {name} must be equal but for a shorter last, not {checked}")
+        return checked
+
+    def broadcast(self, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+        try:
+            return x.broadcast_to(*shape)
+        except GraphError as error:
+            self.fail(f"{name}: {error}")
+
+    def common_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+        try:
+            return np.broadcast_shapes(*shapes)
+        except ValueError:
+            self.fail(
+                f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
+            )
+
+    def choice(self, name: str, value: str, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            self.fail(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        return value
+
+    def number(self, name: str, value: float, low: float, high: float = 1e30) -> float:
+        """Check a real attribute, and round it to the f32 that kernels will see."""
+        if not isinstance(value, int | float | np.number) or not low <= value <= high:
+            self.fail(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+        return float(np.float32(value))
+
+    def count(self, name: str, value: int, low: int, high: float = math.inf) -> int:
+        if not isinstance(value, int | np.integer) or not low <= value <= high:
+            self.fail(f"{name} must be an int from {low} to {high}, not {value!r}")
+        return int(value)
+
+
+def loaded(dtype: DType) -> DType:
+    """The type in which arithmetic sees values stored as `dtype`."""
+    return i32 if dtype is i32 else f32
+
+
+def _widen(array: Array) -> Array:
+    return array.astype(np.int64 if array.dtype.kind == "i" else np.float64)

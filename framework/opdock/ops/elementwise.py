@@ -1,0 +1,162 @@
+"""Primitives that map elements one by one. The builder broadcasts, so devices see equal shapes."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from opdock.dtypes import Array, f32, i32
+from opdock.ops.base import Op
+from opdock.precision import TINY, ULP, Precision
+from opdock.tensor import Tensor
+
+DIVISION_ULPS = 3
+TANH_ULPS = 8
+"""Of 1, not of the result: drivers build tanh from exp."""
+
+
+def exp_ulps(x: Array) -> Array:
+    """Fast exponentials round `x * log2(e)` first, so that their error grows with `x`."""
+    return 4 + 2 * abs(x)
+
+
+class Function(NamedTuple):
+    value: Callable[[Array], Array]
+    ulps: Callable[[Array, Array], Array | float]
+    """The absolute error in units of 2^-23, given the argument and the value."""
+
+
+def _sigmoid(x: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-x))
+    return result
+
+
+def _gelu(x: Array) -> Array:
+    result: Array = x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return result
+
+
+def _sigmoid_ulps(x: Array, y: Array) -> Array:
+    # The second term: a divisor above 2^126 may give zero.
+    ulps: Array = y * (exp_ulps(x) + 1 + DIVISION_ULPS) + 2 * TINY / ULP
+    return ulps
+
+
+class Unary(Op):
+    """`out = kind(x)` on f32. `gelu` is the tanh form."""
+
+    name = "unary"
+    primitive = True
+    in_place = (0,)
+
+    # The allowances admit what Vulkan, OpenCL and CUDA promise, and the usual ways to compose it.
+    kinds: ClassVar[dict[str, Function]] = {
+        "neg": Function(np.negative, lambda x, y: 0),
+        "abs": Function(np.abs, lambda x, y: 0),
+        "relu": Function(lambda x: np.maximum(x, 0), lambda x, y: 0),
+        "sqrt": Function(np.sqrt, lambda x, y: 5 * y),
+        "rsqrt": Function(lambda x: 1 / np.sqrt(x), lambda x, y: (5 + DIVISION_ULPS) * y),
+        "exp": Function(np.exp, lambda x, y: exp_ulps(x) * y),
+        "log": Function(np.log, lambda x, y: 4 + 4 * abs(y)),
+        "tanh": Function(np.tanh, lambda x, y: np.full_like(x, TANH_ULPS)),
+        "sigmoid": Function(_sigmoid, _sigmoid_ulps),
+        "silu": Function(
+            lambda x: x * _sigmoid(x), lambda x, y: abs(x) * _sigmoid_ulps(x, _sigmoid(x)) + abs(y)
+        ),
+        "gelu": Function(_gelu, lambda x, y: TANH_ULPS * abs(x) + 4 * abs(y)),
+        "softplus": Function(lambda x: np.logaddexp(x, 0), lambda x, y: 8 + 8 * y),
+    }
+
+    def __call__(self, kind: str, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        self.operand("x", x, f32)
+        return self.emit([x], f32, x.shape, out, kind=self.choice("kind", kind, self.kinds))
+
+    def reference(self, x: Array, *, kind: str) -> Array:
+        return self.kinds[kind].value(x)
+
+    def bound(self, precision: Precision, x: Array, *, kind: str) -> Array | float:
+        return self.kinds[kind].ulps(x, self.reference(x, kind=kind)) * ULP
+
+
+class _Broadcasting(Op):
+    primitive = True
+
+    def pair(self, a: Tensor | float, b: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Two operands of one type, f32 or i32. A number takes the other's type."""
+        known = self.operand("an operand", a if isinstance(a, Tensor) else b, f32, i32)
+
+        def lift(x: Tensor | float) -> Tensor:
+            if isinstance(x, Tensor) or not isinstance(x, int | float | np.number):
+                return self.operand(f"an operand beside {known}", x, known.dtype)
+            if known.dtype is i32:
+                self.count(f"a number beside {known}", x, -(2**31), 2**31 - 1)  # type: ignore[arg-type]
+            return known.graph.constant(x, known.dtype)
+
+        return lift(a), lift(b)
+
+    def spread(self, *operands: Tensor) -> list[Tensor]:
+        shape = self.common_shape(*(x.shape for x in operands))
+        return [x.broadcast_to(*shape) for x in operands]
+
+
+class Binary(_Broadcasting):
+    """`out = kind(a, b)` on two f32 or two i32 operands.
+
+    Comparisons give i32 zeros and ones. Integers wrap around and have no `div`.
+    """
+
+    name = "binary"
+    in_place = (0, 1)
+
+    kinds: ClassVar[dict[str, np.ufunc]] = {
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "div": np.divide,
+        "max": np.maximum,
+        "min": np.minimum,
+        "eq": np.equal,
+        "lt": np.less,
+        "le": np.less_equal,
+    }
+    comparisons = ("eq", "lt", "le")
+
+    def __call__(
+        self, kind: str, a: Tensor | float, b: Tensor | float, *, out: Tensor | None = None
+    ) -> Tensor:
+        self.choice("kind", kind, self.kinds)
+        a, b = self.spread(*self.pair(a, b))
+        if kind == "div" and a.dtype is i32:
+            self.fail("div takes f32, not i32")
+        dtype = i32 if kind in self.comparisons else a.dtype
+        return self.emit([a, b], dtype, a.shape, out, kind=kind)
+
+    def reference(self, a: Array, b: Array, *, kind: str) -> Array:
+        result: Array = self.kinds[kind](a, b)
+        return result if result.dtype.kind == "f" else result.astype(np.int32)
+
+    def bound(self, precision: Precision, a: Array, b: Array, *, kind: str) -> Array | float:
+        ulps = {"add": 1, "sub": 1, "mul": 1, "div": DIVISION_ULPS}.get(kind, 0)
+        return ulps * ULP * abs(self.reference(a, b, kind=kind)) if a.dtype.kind == "f" else 0.0
+
+
+class Where(_Broadcasting):
+    """`out = a` where the i32 `condition` is not zero, else `b`. The other value may be NaN."""
+
+    name = "where"
+    in_place = (0, 1, 2)
+
+    def __call__(
+        self, condition: Tensor, a: Tensor | float, b: Tensor | float, *, out: Tensor | None = None
+    ) -> Tensor:
+        condition, a, b = self.spread(self.operand("condition", condition, i32), *self.pair(a, b))
+        return self.emit([condition, a, b], a.dtype, a.shape, out)
+
+    def reference(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+
+unary = Unary()
+binary = Binary()
+where = Where()

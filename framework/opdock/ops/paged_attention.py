@@ -1,0 +1,216 @@
+"""Attention over a paged cache, for a ragged batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock.dtypes import FLOATS, Array, DType, f32, i32
+from opdock.ops.base import Op, Table
+from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, where
+from opdock.ops.movement import gather_rows
+from opdock.ops.reductions import matmul, reduce
+from opdock.ops.rowwise import LOWEST, softmax_term_error, softmax_weights
+from opdock.precision import TINY, ULP, Precision, roundings
+from opdock.tensor import Tensor
+
+
+class Attention(Op):
+    """`out[t, h] = softmax(scale * K q[t, h]) V`, over the positions that query `t` sees.
+
+    keys: table [cells, G, D]; values: table [cells, G, E], segmented alike, in whole pages
+    q: f32 [T, H, D], where head `h` reads KV head `h // (H / G)`; out: f32 [T, H, E]
+    pages: i32 [S, P]. Position `p` of sequence `s` is cell `p % page_size` of page
+        `pages[s, p // page_size]`, and page `n` starts at cell `n * page_size`.
+    spans: i32 [T, 3], as `(s, start, stop)`. The query sees positions `start <= p < stop` of `s`.
+
+    Spans are the whole mask: causal attention stops after the query's own position, a sliding
+    window raises `start`, and a bidirectional run shares one `stop`. A sequence, position or page
+    out of range is masked. Masked cells may hold anything, and a query that sees none gives zeros.
+    With a `softcap` c other than 0, each scaled score x becomes `c * tanh(x / c)`.
+    """
+
+    name = "attention"
+
+    def __call__(
+        self,
+        keys: Table,
+        values: Table,
+        q: Tensor,
+        pages: Tensor,
+        spans: Tensor,
+        *,
+        page_size: int,
+        scale: float,
+        softcap: float = 0.0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        keys = self.table("keys", keys, *FLOATS, ranks=(3,))
+        values = self.table("values", values, *FLOATS, ranks=(3,))
+        tokens, heads, width = self.operand("q", q, f32, ranks=(3,)).shape
+        self.operand("pages", pages, i32, ranks=(2,))
+        page_size = self.count("page_size", page_size, 1, 2**20)
+        _, groups, key_width = keys[0].shape
+        if self.operand("spans", spans, i32).shape != (tokens, 3):
+            self.fail(f"spans must be i32[{tokens}, 3], not {spans}")
+        if [x.shape[:2] for x in keys] != [x.shape[:2] for x in values]:
+            self.fail(f"keys {keys} and values {values} must have the same cells and heads")
+        if key_width != width or (heads % groups if groups else heads):
+            self.fail(f"q {q} needs the keys' width and a multiple of their heads, {keys[0]}")
+        if any(segment.shape[0] % page_size for segment in keys):
+            self.fail(f"the segments {keys} are not whole pages of {page_size} cells")
+        if max(sum(x.shape[0] for x in keys), pages.shape[1] * page_size) >= 2**31:
+            self.fail("cells and positions must fit in i32")
+        return self.emit(
+            [q, pages, spans],
+            f32,
+            (tokens, heads, values[0].shape[2]),
+            out,
+            tables=[keys, values],
+            page_size=page_size,
+            scale=self.number("scale", scale, 1e-30),
+            softcap=self.number("softcap", softcap, 1e-30) if softcap else 0.0,
+        )
+
+    def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
+        return precision.kind != "int8"
+
+    def reference(self, *operands: Array, page_size: int, scale: float, softcap: float) -> Array:
+        out = _zeros(*operands)
+        for token, q, k, v in _queries(*operands, page_size=page_size):
+            weights = softmax_weights(_capped(scale * q @ k.mT, softcap))
+            out[token] = (weights @ v).reshape(out.shape[1:])
+        return out
+
+    def bound(
+        self, precision: Precision, *operands: Array, page_size: int, scale: float, softcap: float
+    ) -> Array:
+        out = _zeros(*operands)
+        for token, q, k, v in _queries(*operands, page_size=page_size):
+            raw = scale * q @ k.mT
+            scores = _capped(raw, softcap)
+            # A kernel may scale q, or the products, and may fold log2(e) into the scale.
+            error = np.maximum(
+                scale * precision.product_error(q, k), precision.product_error(scale * q, k)
+            )
+            error += 4 * ULP * abs(raw) + softcap * (TANH_ULPS + 4) * ULP
+            low, high = _weight_range(scores, error + softmax_term_error(scores))
+            weights = softmax_weights(scores)
+            shift = np.maximum(high - weights, weights - low) + TINY
+            of_rescaling = roundings(2 * k.shape[1] + DIVISION_ULPS) * high
+            total = (shift + of_rescaling) @ abs(v) + precision.product_error(high, v.mT)
+            out[token] = total.reshape(out.shape[1:])
+        return out
+
+    def decompose(
+        self,
+        keys: Sequence[Tensor],
+        values: Sequence[Tensor],
+        q: Tensor,
+        pages: Tensor,
+        spans: Tensor,
+        *,
+        out: Tensor,
+        tile_bytes: int,
+        page_size: int,
+        **attrs: Any,
+    ) -> None:
+        """Each query gathers its own cells, with masked ones out of range, so that none can leak.
+
+        Temporaries stay within `tile_bytes`, down to a tile of one query and one page.
+        """
+        tokens, heads, width = q.shape
+        page_bytes = 4 * page_size * max(heads, keys[0].shape[1] * max(width, out.shape[2]))
+        tile_pages = max(1, min(pages.shape[1], tile_bytes // page_bytes))
+        tile_tokens = max(1, tile_bytes // (page_bytes * tile_pages))
+        page_count = sum(segment.shape[0] for segment in keys) // page_size
+        for first in range(0, tokens, tile_tokens):
+            rows = slice(first, first + tile_tokens)
+            tiles = (
+                _cells(pages, spans[rows], slice(at, at + tile_pages), page_size, page_count)
+                for at in range(0, max(1, pages.shape[1]), tile_pages)
+            )
+            _attend(keys, values, q[rows], tiles, out[rows], **attrs)
+
+
+def _zeros(keys: Array, values: Array, q: Array, *_: Array) -> Array:
+    return np.zeros((*q.shape[:2], values.shape[2]))
+
+
+def _capped(scores: Array, softcap: float) -> Array:
+    return softcap * np.tanh(scores / softcap) if softcap else scores
+
+
+def _queries(
+    keys: Array, values: Array, q: Array, pages: Array, spans: Array, *, page_size: int
+) -> Iterator[tuple[int, Array, Array, Array]]:
+    """For each query that sees N > 0 cells: its index, q [G, H/G, D], k [G, N, D], v [G, N, E]."""
+    groups = keys.shape[1]
+    for token, (sequence, start, stop) in enumerate(spans):
+        if not (groups and 0 <= sequence < len(pages)):
+            continue
+        positions = np.arange(max(start, 0), min(stop, pages.shape[1] * page_size))
+        cells = pages[sequence, positions // page_size] * page_size + positions % page_size
+        cells = cells[(cells >= 0) & (cells < len(keys))]
+        if len(cells):
+            grouped = q[token].reshape(groups, q.shape[1] // groups, q.shape[2])
+            yield token, grouped, keys[cells].swapaxes(0, 1), values[cells].swapaxes(0, 1)
+
+
+def _weight_range(scores: Array, error: Array) -> tuple[Array, Array]:
+    """The least and most that each softmax weight can be, if each score is off by its `error`."""
+    top = (scores + error).max(axis=-1, keepdims=True)
+    low, high = np.exp(scores - error - top), np.exp(scores + error - top)
+    others_low = low.sum(-1, keepdims=True) - low
+    others_high = high.sum(-1, keepdims=True) * (1 + 1e-15) - high
+    total = high + others_low
+    return low / (low + others_high), np.where(total > 0, high / total, 1)
+
+
+def _cells(pages: Tensor, spans: Tensor, columns: slice, page_size: int, page_count: int) -> Tensor:
+    """i32 [T, N]: the cell at each position of these columns of the page table, or -1 if masked."""
+    graph = pages.graph
+    # An unknown sequence gathers zeros, which the shift turns into pages out of range.
+    page = (gather_rows(pages[:, columns] + 1, spans[:, 0]) - 1)[:, :, None]
+    tokens, count, _ = page.shape
+    position = (graph.arange(count * page_size) + columns.start * page_size).reshape(
+        count, page_size
+    )
+    seen = binary("le", spans[:, 1:2, None], position) * binary("lt", position, spans[:, 2:, None])
+    seen = seen * (binary("le", 0, page) * binary("lt", page, page_count))
+    cells = where(seen, page * page_size + graph.arange(page_size), -1)
+    return cells.reshape(tokens, count * page_size)
+
+
+def _attend(
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    q: Tensor,
+    tiles: Iterator[Tensor],
+    out: Tensor,
+    *,
+    scale: float,
+    softcap: float,
+) -> None:
+    """An online softmax over tiles of cells."""
+    tokens, heads, width = q.shape
+    groups = keys[0].shape[1]
+    q = q.reshape(tokens, groups, heads // groups, width)
+    top, total, mixed = (q.graph.constant(start) for start in (LOWEST, 0.0, 0.0))
+    for cells in tiles:
+        k, v = (
+            gather_rows(table, cells.reshape(cells.size)).reshape(*cells.shape, *table[0].shape[1:])
+            for table in (keys, values)
+        )
+        scores = matmul(q, k.transpose(0, 2, 1, 3)) * scale  # [T, G, H/G, N]
+        if softcap:
+            scores = unary("tanh", scores / softcap) * softcap
+        scores = where(binary("le", 0, cells)[:, None, None], scores, -np.inf)
+        before, top = top, binary("max", top, reduce("max", scores))
+        powers, decay = unary("exp", scores - top), unary("exp", before - top)
+        total = total * decay + reduce("sum", powers)
+        mixed = mixed * decay + matmul(powers, v.transpose(0, 2, 3, 1))
+    binary("div", mixed, binary("max", total, 0.5), out=out.reshape(*mixed.shape))
+
+
+attention = Attention()

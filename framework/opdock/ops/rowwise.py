@@ -1,0 +1,170 @@
+"""Fused ops that map each row to a row: norms, softmax, gates and rotations."""
+
+import numpy as np
+
+from opdock.dtypes import Array, f32
+from opdock.ops.base import Op
+from opdock.ops.elementwise import DIVISION_ULPS, binary, exp_ulps, unary
+from opdock.ops.movement import copy
+from opdock.ops.reductions import reduce
+from opdock.precision import TINY, ULP, Precision, roundings
+from opdock.tensor import Tensor
+
+LOWEST = float(np.finfo(np.float32).min)
+"""Stands in for the maximum of a wholly masked row, where -inf - -inf would be NaN."""
+
+
+def softmax_weights(x: Array) -> Array:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True, initial=LOWEST))
+    weights: Array = powers / np.maximum(powers.sum(axis=-1, keepdims=True), 1)
+    return weights
+
+
+def softmax_term_error(x: Array) -> Array:
+    """The relative error of each `exp(x - max)` in the sum, even if every term raises the max."""
+    below = np.where(np.isfinite(x), x.max(axis=-1, keepdims=True, initial=LOWEST) - x, 0)
+    rescales = x.shape[-1] * (exp_ulps(np.zeros(1)) + 2)
+    error: Array = (below + exp_ulps(below) + rescales) * ULP
+    return error
+
+
+class RmsNorm(Op):
+    """`out = x / sqrt(mean(x^2) + eps) * weight` along the last axis of f32 [..., N].
+
+    weight: f32 [N]. Without one, devices see a broadcast 1.
+    """
+
+    name = "rms_norm"
+    in_place = (0,)
+
+    def __call__(
+        self, x: Tensor, weight: Tensor | None = None, *, eps: float, out: Tensor | None = None
+    ) -> Tensor:
+        row = self.operand("x", x, f32).shape[-1:]
+        weight = x.graph.constant(1.0).broadcast_to(*row) if weight is None else weight
+        if self.operand("weight", weight, f32).shape != row:
+            self.fail(f"weight {weight} does not match the rows of {x}")
+        return self.emit([x, weight], f32, x.shape, out, eps=self.number("eps", eps, 1e-20))
+
+    def reference(self, x: Array, weight: Array, *, eps: float) -> Array:
+        result: Array = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * weight
+        return result
+
+    def bound(self, precision: Precision, x: Array, weight: Array, *, eps: float) -> Array:
+        # The root halves the error of the sum. The rest is the mean, rsqrt and two products.
+        relative = roundings(x.shape[-1] / 2 + 16)
+        return relative * abs(self.reference(x, weight, eps=eps)) + TINY * abs(weight)
+
+    def decompose(self, x: Tensor, weight: Tensor, *, eps: float, out: Tensor, **_: int) -> None:
+        mean = reduce("sum", x * x) / x.shape[-1]
+        binary("mul", x * unary("rsqrt", mean + eps), weight, out=out)
+
+
+class Softmax(Op):
+    """Softmax along the last axis of f32 [..., N]. -inf masks; a wholly masked row gives zeros."""
+
+    name = "softmax"
+    in_place = (0,)
+
+    def __call__(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return self.emit([self.operand("x", x, f32)], f32, x.shape, out)
+
+    def reference(self, x: Array) -> Array:
+        return softmax_weights(x)
+
+    def bound(self, precision: Precision, x: Array) -> Array:
+        weights, error = softmax_weights(x), softmax_term_error(x)
+        of_sum = (weights * error).sum(-1, keepdims=True)
+        bound: Array = weights * np.expm1(error + of_sum + (DIVISION_ULPS + 1) * ULP)
+        return bound
+
+    def decompose(self, x: Tensor, *, out: Tensor, **_: int) -> None:
+        powers = unary("exp", x - binary("max", reduce("max", x), LOWEST))
+        # The largest power is 1, so only a wholly masked row sums to less than a half.
+        binary("div", powers, binary("max", reduce("sum", powers), 0.5), out=out)
+
+
+class Glu(Op):
+    """`out = kind(gate) * up`, on f32 operands of one shape."""
+
+    name = "glu"
+    in_place = (0, 1)
+    kinds = ("silu", "gelu", "sigmoid", "relu")
+
+    def __call__(self, kind: str, gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+        if self.operand("gate", gate, f32).shape != self.operand("up", up, f32).shape:
+            self.fail(f"gate is {gate} but up is {up}")
+        return self.emit([gate, up], f32, up.shape, out, kind=self.choice("kind", kind, self.kinds))
+
+    def reference(self, gate: Array, up: Array, *, kind: str) -> Array:
+        return unary.reference(gate, kind=kind) * up
+
+    def bound(self, precision: Precision, gate: Array, up: Array, *, kind: str) -> Array:
+        of_gate = unary.bound(precision, gate, kind=kind) + TINY
+        return of_gate * abs(up) + ULP * abs(self.reference(gate, up, kind=kind))
+
+    def decompose(self, gate: Tensor, up: Tensor, *, kind: str, out: Tensor, **_: int) -> None:
+        binary("mul", unary(kind, gate), up, out=out)
+
+
+class Rope(Op):
+    """Turn pairs within each head: `(a, b)` becomes `(a cos - b sin, a sin + b cos)`.
+
+    x: f32 [T, H, D]; cos, sin: f32 [T, R] with 2R <= D. Pair i is `(2i, 2i + 1)` if `pairs` is
+    `adjacent`, and `(i, i + R)` if it is `halves`. Elements from 2R on are copied. The angles are
+    data, so every frequency scaling is this one op, and no kernel takes the sine of a large number.
+    """
+
+    name = "rope"
+    in_place = (0,)
+    pairings = ("adjacent", "halves")
+
+    def __call__(
+        self, x: Tensor, cos: Tensor, sin: Tensor, *, pairs: str, out: Tensor | None = None
+    ) -> Tensor:
+        tokens, _, width = self.operand("x", x, f32, ranks=(3,)).shape
+        self.operand("cos", cos, f32, ranks=(2,))
+        if self.operand("sin", sin, f32).shape != cos.shape:
+            self.fail(f"cos is {cos} but sin is {sin}")
+        if cos.shape[0] != tokens or 2 * cos.shape[1] > width:
+            self.fail(f"angles {cos} do not fit x {x}: expected [{tokens}, at most {width // 2}]")
+        pairs = self.choice("pairs", pairs, self.pairings)
+        return self.emit([x, cos, sin], f32, x.shape, out, pairs=pairs)
+
+    def reference(self, x: Array, cos: Array, sin: Array, *, pairs: str) -> Array:
+        first, second = _members(pairs, cos.shape[1])
+        a, b, cos, sin, out = x[..., first], x[..., second], cos[:, None], sin[:, None], x.copy()
+        out[..., first], out[..., second] = a * cos - b * sin, a * sin + b * cos
+        return out
+
+    def bound(self, precision: Precision, x: Array, cos: Array, sin: Array, *, pairs: str) -> Array:
+        first, second = _members(pairs, cos.shape[1])
+        a, b, cos, sin = map(abs, (x[..., first], x[..., second], cos[:, None], sin[:, None]))
+        bound = np.zeros_like(x)
+        bound[..., first] = roundings(2) * (a * cos + b * sin) + 2 * TINY
+        bound[..., second] = roundings(2) * (a * sin + b * cos) + 2 * TINY
+        return bound
+
+    def decompose(
+        self, x: Tensor, cos: Tensor, sin: Tensor, *, pairs: str, out: Tensor, **_: int
+    ) -> None:
+        first, second = _members(pairs, cos.shape[1])
+        still = slice(2 * cos.shape[1], None)
+        a, b, cos, sin = x[..., first], x[..., second], cos[:, None], sin[:, None]
+        a_cos, b_sin, a_sin, b_cos = a * cos, b * sin, a * sin, b * cos
+        binary("sub", a_cos, b_sin, out=out[..., first])
+        binary("add", a_sin, b_cos, out=out[..., second])
+        if not out.same_view(x):
+            copy(x[..., still], out=out[..., still])
+
+
+def _members(pairs: str, count: int) -> tuple[slice, slice]:
+    if pairs == "adjacent":
+        return slice(0, 2 * count, 2), slice(1, 2 * count, 2)
+    return slice(0, count), slice(count, 2 * count)
+
+
+rms_norm = RmsNorm()
+softmax = Softmax()
+glu = Glu()
+rope = Rope()

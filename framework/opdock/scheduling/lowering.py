@@ -1,0 +1,206 @@
+"""Placement: give each call to a device, whole, with converted weights, or decomposed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from opdock import ops
+from opdock.backend import Declined, Device, DeviceInfo, Supported
+from opdock.dtypes import DType, f32, i32
+from opdock.errors import GraphError
+from opdock.graph import Graph, Node
+from opdock.scheduling.pieces import Piece, to_step, to_view
+from opdock.steps import Packing
+from opdock.storage import State, Storage, Weight
+from opdock.tensor import Tensor
+
+TILE_BYTES = 32 << 20
+"""The most that a decomposition may put in one temporary, unless an operand is larger."""
+MAX_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Placed:
+    node: Node
+    device: int
+    support: Supported
+    workspace: Tensor | None
+    group: int | None = None
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.node.tensors(), *([self.workspace] if self.workspace else []))
+
+
+@dataclass(frozen=True)
+class Note:
+    """A way in which an op does not run as written on its preferred device."""
+
+    kind: Literal["decomposed", "converted", "split", "fallback"]
+    op: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.text}"
+
+
+def needed(nodes: Sequence[Node], results: Iterable[Storage]) -> list[Node]:
+    """The calls on which `results` or some state depend. Those with nothing to write are not."""
+    wanted, kept = set(results), []
+    for node in reversed(nodes):
+        targets = [tensor.storage for tensor in node.writes() if tensor.size]
+        if any(isinstance(storage, State) or storage in wanted for storage in targets):
+            wanted.update(tensor.storage for tensor in node.reads())
+            kept.append(node)
+    return kept[::-1]
+
+
+class Lowering:
+    """Places calls one by one, and keeps them in `placed`."""
+
+    def __init__(self, devices: Sequence[Device], infos: Sequence[DeviceInfo]) -> None:
+        self.placed: list[Placed] = []
+        self.notes: list[Note] = []
+        self._devices, self._infos = devices, infos
+        self._pieces: dict[tuple[Weight, Hashable], Piece] = {}
+        self._graph = Graph()  # Decompositions are written here, and so share their constants.
+
+    def place(self, node: Node) -> None:
+        """State draws a call to its home. Otherwise the devices are in order of preference."""
+        states = [t.storage for t in node.tensors() if isinstance(t.storage, State)]
+        for state in states:
+            if not 0 <= state.device < len(self._devices):
+                raise GraphError(f"state {state.name}: there is no device number {state.device}")
+        home = states[0].device if states else 0
+        self._place(node, sorted(range(len(self._devices)), key=lambda device: device != home), 0)
+
+    def _place(self, node: Node, order: Sequence[int], depth: int) -> None:
+        refusals: list[str] = []
+        for at, device in enumerate(order):
+            name = self._infos[device].name
+            reason = self._native(node, device)
+            if reason is not None and not node.op.primitive:
+                self._note("decomposed", node, f"is decomposed on {name}: {reason}")
+                for part in self._decompose(node, device, depth):
+                    self._place(part, order[at:], depth + 1)
+            elif reason is not None:
+                refusals.append(f"{name}: {reason}")
+                continue
+            if refusals:
+                self._note("fallback", node, f"falls back to {name} ({'; '.join(refusals)})")
+            return
+        raise GraphError(f"no device runs {node} ({'; '.join(refusals)})")
+
+    def _native(self, node: Node, device: int) -> str | None:
+        """Place `node` on `device`, widening its weights if that helps. Otherwise say why not."""
+        reason = self._attempt(node, device, widen=False)
+        narrow = {t.dtype for t in node.reads() if isinstance(t.storage, Weight)} - {f32, i32}
+        if reason is None or not narrow or self._attempt(node, device, widen=True) is not None:
+            return reason
+        types, name = " and ".join(sorted(map(str, narrow))), self._infos[device].name
+        self._note("converted", node, f"reads {types} weights converted to f32 on {name}: {reason}")
+        return None
+
+    def _attempt(self, node: Node, device: int, *, widen: bool) -> str | None:
+        target, info, placed = self._devices[device], self._infos[device], []
+        types = [t.dtype for t in node.tensors() if not (widen and isinstance(t.storage, Weight))]
+        version = max(node.op.version(node.attrs), *(dtype.since for dtype in (f32, *types)))
+        if version > target.interface:
+            return "its plugin predates interface {}.{}".format(*version)
+        parts, split = self._with_pieces(node, device, widen)
+        for part in parts:
+            answer = target.supports(to_step(part))
+            if isinstance(answer, Declined):
+                return answer.reason
+            if answer.workspace > info.max_buffer and not node.op.primitive:
+                return f"its workspace of {answer.workspace} bytes exceeds the largest buffer"
+            space = None
+            if words := -(-answer.workspace // i32.block_bytes):
+                space = self._graph.tensor(Storage(f"the workspace of {node}", i32, (words,)))
+            placed.append(Placed(part, device, answer, space))
+        if split:
+            self._note(
+                "split", node, f"reads a weight in pieces, to fit the buffers of {info.name}"
+            )
+        self.placed += placed
+        return None
+
+    def _with_pieces(self, node: Node, device: int, widen: bool) -> tuple[list[Node], bool]:
+        """`node` reading pieces instead of weights, and whether a weight had to be split."""
+
+        def cut(tensor: Tensor, *, divisible: bool = False) -> tuple[Tensor, ...]:
+            if not isinstance(tensor.storage, Weight):
+                return (tensor,)
+            dtype = f32 if widen and tensor.dtype is not i32 else tensor.dtype
+            return tuple(self._cut(node, device, tensor, dtype, divisible))
+
+        if not any(isinstance(tensor.storage, Weight) for tensor in node.reads()):
+            return [node], False
+        node = node.map(copy.copy)  # One tensor may be two operands, each with its own packing.
+        # A table takes pieces as segments, and a product fills its output piece by piece.
+        divisible = node.op is ops.gather_rows and len(node.tables[0]) == 1
+        tables = tuple(
+            tuple(piece for segment in table for piece in cut(segment, divisible=divisible))
+            for table in node.tables
+        )
+        if node.op is ops.matmul and len(node.inputs[1].shape) == 2:
+            (a,), pieces = cut(node.inputs[0]), cut(node.inputs[1], divisible=True)
+            out, rows = node.outputs[0], pieces[0].shape[0]
+            columns = [out[:, at * rows : (at + 1) * rows] for at in range(len(pieces))]
+            calls = zip(pieces, columns, strict=True)
+            return [replace(node, inputs=(a, b), outputs=(c,)) for b, c in calls], len(pieces) > 1
+        inputs = tuple(cut(tensor)[0] for tensor in node.inputs)
+        return [replace(node, tables=tables, inputs=inputs)], divisible and len(tables[0]) > 1
+
+    def _cut(
+        self, node: Node, device: int, tensor: Tensor, dtype: DType, divisible: bool
+    ) -> Iterator[Tensor]:
+        weight = tensor.storage
+        assert isinstance(weight, Weight)
+        total, limit = weight.shape[0], self._infos[device].max_buffer
+        if not (tensor.size and tensor.whole and tensor.shape == weight.shape):
+            yield replace(tensor, storage=self._piece(weight, dtype, 0, total, None))
+            return
+
+        def piece(start: int, rows: int) -> Piece:
+            plain = self._piece(weight, dtype, start, rows, None)
+            operand = self._graph.tensor(plain)
+            step = to_step(node.map(lambda other: operand if other is tensor else other))
+            packing = self._devices[device].packing(step, to_view(operand))
+            return self._piece(weight, dtype, start, rows, packing)
+
+        first = piece(0, total)
+        while divisible and first.nbytes > limit and first.shape[0] > 1:
+            # A power of two, so that the pieces keep whatever row tiling a kernel likes.
+            first = piece(0, 1 << (first.shape[0] - 1).bit_length() - 1)
+        rows = first.shape[0]
+        yield self._graph.tensor(first)
+        for start in range(rows, total, rows):
+            yield self._graph.tensor(piece(start, min(rows, total - start)))
+
+    def _piece(
+        self, weight: Weight, dtype: DType, start: int, rows: int, packing: Packing | None
+    ) -> Piece:
+        shape = (rows, *weight.shape[1:])
+        piece = Piece(f"weight {weight.name}", dtype, shape, weight, start, packing)
+        return self._pieces.setdefault((weight, piece.form), piece)
+
+    def _decompose(self, node: Node, device: int, depth: int) -> list[Node]:
+        if depth == MAX_DEPTH:
+            raise GraphError(f"{node.op.name}: its decomposition never reaches the primitives")
+        call = node.map(lambda tensor: replace(tensor, graph=self._graph))
+        out = call.outputs[0] if len(call.outputs) == 1 else call.outputs
+        tile = min(TILE_BYTES, self._infos[device].max_buffer)
+        call.op.decompose(*call.tables, *call.inputs, out=out, tile_bytes=tile, **call.attrs)
+        parts, self._graph.nodes = self._graph.nodes, []
+        written = {tensor.storage for part in parts for tensor in part.writes()}
+        if any(tensor.size and tensor.storage not in written for tensor in call.outputs):
+            raise GraphError(f"{node.op.name}: its decomposition does not write to `out`")
+        return needed(parts, (tensor.storage for tensor in call.writes()))
+
+    def _note(
+        self, kind: Literal["decomposed", "converted", "split", "fallback"], node: Node, text: str
+    ) -> None:
+        self.notes.append(Note(kind, node.op.name, text))

@@ -1,0 +1,148 @@
+"""Memory planning: lay tensors out in buffers, and reuse the bytes of those that have died."""
+
+import bisect
+import heapq
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from opdock.backend import DeviceInfo
+from opdock.errors import OutOfMemoryError
+from opdock.scheduling.lowering import Placed
+from opdock.scheduling.staging import Stage, Transfer
+from opdock.storage import Storage
+
+
+@dataclass
+class Life:
+    """The first and last moment at which a storage is in use."""
+
+    first: int = 0
+    last: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizes: tuple[int, ...]
+    """The buffers to allocate."""
+    places: Mapping[Storage, tuple[int, int]]
+    """The buffer and offset of each storage."""
+
+
+def check_size(storage: Storage, info: DeviceInfo) -> None:
+    if storage.nbytes > info.max_buffer:
+        raise OutOfMemoryError(
+            f"{storage.name}, {storage.dtype}{list(storage.shape)}, takes {storage.nbytes:,} "
+            f"bytes, but the largest buffer on {info.name} is {info.max_buffer:,}"
+        )
+
+
+def side_by_side(storages: Iterable[Storage], info: DeviceInfo) -> Layout:
+    return lay_out({storage: Life() for storage in storages}, info)
+
+
+def lay_out(lives: Mapping[Storage, Life], info: DeviceInfo) -> Layout:
+    """First fit, in order of birth, in as few buffers as the device's largest allows."""
+    arenas: list[_Arena] = []
+    places: dict[Storage, tuple[int, int]] = {}
+    living: list[tuple[int, int, int]] = []  # A heap of (last, arena, offset).
+    for storage in sorted(lives, key=lambda storage: (lives[storage].first, -storage.nbytes)):
+        check_size(storage, info)
+        while living and living[0][0] < lives[storage].first:
+            _, index, start = heapq.heappop(living)
+            arenas[index].give(start)
+        index, size = 0, max(storage.nbytes, 1)
+        while True:
+            if index == len(arenas):
+                arenas.append(_Arena(info))
+            if (offset := arenas[index].take(size)) is not None:
+                break
+            index += 1
+        places[storage] = index, offset
+        heapq.heappush(living, (lives[storage].last, index, offset))
+    return Layout(tuple(arena.size for arena in arenas), places)
+
+
+def lay_out_scratch(
+    stages: Sequence[Stage], device: int, info: DeviceInfo, scratch: Collection[Storage]
+) -> Layout:
+    """Lay out `scratch` by its use on `device`. An output may take over a dying input."""
+    lives: dict[Storage, Life] = {}
+    lone: list[tuple[int, Placed]] = []
+    moment = 0
+
+    def touch(storage: Storage) -> None:
+        if storage in scratch:
+            lives.setdefault(storage, Life(moment)).last = moment
+
+    for stage in stages:
+        moment += 1
+        if isinstance(stage, Transfer):
+            if device in (stage.source, stage.target):
+                touch(stage.storage)
+        elif stage.device == device:
+            group = None
+            for call in stage.calls:
+                moment += call.group is None or call.group != group  # A group is one moment.
+                group = call.group
+                if group is None:
+                    lone.append((moment, call))
+                for tensor in call.tensors():
+                    touch(tensor.storage)
+
+    hosts: dict[Storage, Storage] = {}
+    own = {storage: Life(life.first, life.last) for storage, life in lives.items()}
+    for when, call in lone:
+        if (dying := _dying_input(call, when, own)) is not None:
+            heir = call.node.outputs[0].storage
+            hosts[heir] = host = hosts.get(dying, dying)
+            lives[host].last = lives.pop(heir).last
+    layout = lay_out(lives, info)
+    heirs = {heir: layout.places[host] for heir, host in hosts.items()}
+    return Layout(layout.sizes, {**layout.places, **heirs})
+
+
+def _dying_input(call: Placed, moment: int, lives: Mapping[Storage, Life]) -> Storage | None:
+    """An input of `call` that ends where its output begins, and can be that output exactly."""
+    node = call.node
+    if len(node.outputs) != 1 or not (out := node.outputs[0]).whole:
+        return None
+    if out.storage not in lives or lives[out.storage].first != moment:
+        return None
+    allowed = [node.inputs[index] for index in node.op.in_place]
+    for x in allowed:
+        dies = x.storage in lives and lives[x.storage].first < lives[x.storage].last == moment
+        if dies and x.whole and (x.dtype, x.shape) == (out.dtype, out.shape):
+            others = (other for other in node.reads() if other.storage is x.storage)
+            if all(other in allowed and other.same_view(x) for other in others):
+                return x.storage
+    return None
+
+
+class _Arena:
+    """The free ranges of one future buffer."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.size = 0
+        self._alignment = info.alignment
+        self._free = [(0, info.max_buffer)]
+        self._taken: dict[int, int] = {}
+
+    def take(self, size: int) -> int | None:
+        for index, (start, stop) in enumerate(self._free):
+            if start + size <= stop:
+                end = min(stop, start + -(-size // self._alignment) * self._alignment)
+                self._free[index : index + 1] = [(end, stop)] if end < stop else []
+                self._taken[start] = end
+                self.size = max(self.size, start + size)
+                return start
+        return None
+
+    def give(self, start: int) -> None:
+        stop = self._taken.pop(start)
+        index = bisect.bisect(self._free, (start, stop))
+        if index < len(self._free) and self._free[index][0] == stop:
+            stop = self._free.pop(index)[1]
+        if index and self._free[index - 1][1] == start:
+            index -= 1
+            start = self._free.pop(index)[0]
+        self._free.insert(index, (start, stop))

@@ -1,0 +1,82 @@
+"""Weights in the form that one device holds them: converted, split and packed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from opdock.backend import Buffer
+from opdock.dtypes import Bytes
+from opdock.errors import DeviceError
+from opdock.graph import Node
+from opdock.steps import Packing, Step, View
+from opdock.storage import Storage, Weight
+from opdock.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Piece(Storage):
+    """The rows of `weight` from `start` on, as `dtype`, perhaps in a device's own layout."""
+
+    weight: Weight
+    start: int
+    packing: Packing | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.packing.size if self.packing else super().nbytes
+
+    @property
+    def form(self) -> Hashable:
+        """Tells the pieces of one weight apart, without keeping the weight alive."""
+        return self.dtype, self.start, self.shape, self.packing
+
+    def read(self) -> Bytes:
+        return self.weight.astype(self.dtype).read(self.start, self.start + self.shape[0])
+
+
+@dataclass(frozen=True)
+class Unallocated(Buffer):
+    """Stands for a tensor's buffer until memory is planned."""
+
+    storage: Storage
+
+    def write(self, offset: int, data: Bytes) -> None:
+        raise DeviceError("a buffer was written before memory was planned")
+
+    def read(self, offset: int, size: int) -> Bytes:
+        raise DeviceError("a buffer was read before memory was planned")
+
+    def close(self) -> None:
+        raise DeviceError("a buffer was closed before memory was planned")
+
+
+Locate = Callable[[Storage], tuple[Buffer, int]]
+
+
+def unallocated(storage: Storage) -> tuple[Buffer, int]:
+    return Unallocated(storage), 0
+
+
+def to_view(tensor: Tensor, locate: Locate = unallocated) -> View:
+    storage, dtype = tensor.storage, tensor.dtype
+    buffer, start = locate(storage)
+    packing = storage.packing if isinstance(storage, Piece) else None
+    offset = start + dtype.nbytes(tensor.offset)
+    return View(buffer, offset, dtype, tensor.shape, tensor.strides, packing)
+
+
+def to_step(
+    node: Node,
+    locate: Locate = unallocated,
+    workspace: Tensor | None = None,
+    group: int | None = None,
+) -> Step:
+    def views(tensors: tuple[Tensor, ...]) -> tuple[View, ...]:
+        return tuple(to_view(tensor, locate) for tensor in tensors)
+
+    tables = tuple(map(views, node.tables))
+    scratch = to_view(workspace, locate) if workspace else None
+    return Step(
+        node.op, tables, views(node.inputs), views(node.outputs), node.attrs, scratch, group
+    )

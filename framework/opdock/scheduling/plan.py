@@ -1,0 +1,175 @@
+"""Plans, which are schedules bound to memory and compiled, and their runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opdock.backend import Buffer
+from opdock.dtypes import Array, Bytes, i32
+from opdock.errors import InputError
+from opdock.scheduling.pieces import to_step
+from opdock.scheduling.queue import Allocation, Executable, Queue, Ticket
+from opdock.scheduling.residence import Place
+from opdock.scheduling.schedule import Schedule
+from opdock.scheduling.staging import Launch
+from opdock.storage import Input, Storage
+from opdock.tensor import Tensor
+
+_I32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True)
+class _Region:
+    queue: Queue
+    allocation: Allocation
+    offset: int
+    size: int
+
+    def read(self) -> Bytes:
+        return self.queue.read(self.allocation, self.offset, self.size)
+
+    def write(self, data: Bytes) -> None:
+        self.queue.write(self.allocation, self.offset, data)
+
+
+class Run:
+    """One submitted run of a plan."""
+
+    def __init__(
+        self,
+        lock: threading.RLock,
+        tickets: Sequence[Ticket],
+        outputs: Mapping[str, tuple[Tensor, _Region | None]],
+    ) -> None:
+        self._lock, self._tickets, self._outputs = lock, tickets, outputs
+        self._values: dict[str, Array] | None = None
+
+    def result(self, timeout: float | None = None) -> dict[str, Array]:
+        """Wait for the outputs, or raise the error, which leaves written state undefined."""
+        with self._lock:
+            values = self._finish(timeout)
+        _raise_errors(self._tickets)
+        return values
+
+    def _finish(self, timeout: float | None = None) -> dict[str, Array]:
+        if self._values is None:
+            deadline = None if timeout is None else time.monotonic() + timeout
+            for ticket in self._tickets:
+                ticket.queue.wait(ticket, deadline and deadline - time.monotonic())
+            failed = any(ticket.error for ticket in self._tickets)
+            self._values = {} if failed else {name: self._read(name) for name in self._outputs}
+            self._outputs = {}  # A finished run keeps no device memory.
+        return self._values
+
+    def _read(self, name: str) -> Array:
+        tensor, region = self._outputs[name]
+        data = region.read() if region else np.empty(0, np.uint8)
+        return tensor.dtype.decode(data).reshape(tensor.shape)
+
+
+class Plan:
+    """A graph ready to run. It keeps alive all that it binds, and no other plan can change it."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        queues: Sequence[Queue],
+        places: Sequence[Mapping[Storage, Place]],
+        lock: threading.RLock,
+    ) -> None:
+        self.schedule = schedule
+        self._lock = lock
+        self._last: Run | None = None
+
+        def region(storage: Storage, device: int) -> _Region:
+            return _Region(queues[device], *places[device][storage], storage.nbytes)
+
+        self._stages: list[tuple[Queue, Executable] | tuple[_Region, _Region]] = [
+            (queues[stage.device], _compile(stage, queues[stage.device], places[stage.device]))
+            if isinstance(stage, Launch)
+            else (region(stage.storage, stage.source), region(stage.storage, stage.target))
+            for stage in schedule._stages
+        ]
+
+        # Inputs are gathered on the host, so that each input buffer takes one write.
+        self._uploads: dict[Allocation, tuple[Queue, Bytes]] = {}
+        self._slots: dict[Storage, list[Array]] = {x: [] for x in schedule._inputs.values()}
+        results: dict[Storage, _Region] = {}
+        for device, share in enumerate(schedule._shares):
+            results |= {storage: region(storage, device) for storage in share.outputs.places}
+            for storage in share.inputs.places:
+                allocation, offset = places[device][storage]
+                if allocation not in self._uploads:
+                    self._uploads[allocation] = queues[device], np.zeros(allocation.size, np.uint8)
+                data = self._uploads[allocation][1][offset : offset + storage.nbytes]
+                self._slots[storage].append(storage.dtype.decode(data).reshape(storage.shape))
+        self._outputs = {name: (t, results.get(t.storage)) for name, t in schedule._outputs.items()}
+
+    def explain(self) -> str:
+        """Where the ops run, what memory they take, and each departure from the graph."""
+        return self.schedule.explain()
+
+    def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+        return self.submit(inputs).result()
+
+    def submit(self, inputs: Mapping[str, ArrayLike] | None = None) -> Run:
+        """Start a run. The caller may change `inputs` at once, and submit any plan again."""
+        inputs, declared = inputs or {}, self.schedule._inputs
+        if inputs.keys() != declared.keys():
+            raise InputError(f"the plan takes the inputs {list(declared)}, not {list(inputs)}")
+        with self._lock:
+            for name, storage in declared.items():
+                values = _checked(storage, inputs[name])
+                for slot in self._slots[storage]:
+                    slot[...] = values
+            if self._last and self._outputs:
+                self._last._finish()  # This run is about to reuse the buffers of its outputs.
+            for allocation, (queue, data) in self._uploads.items():
+                queue.write(allocation, 0, data)
+            tickets: list[Ticket] = []
+            for stage in self._stages:
+                match stage:
+                    case Queue() as queue, Executable() as executable:
+                        tickets.append(queue.launch(executable))
+                    case _Region() as source, _Region() as target:
+                        data = source.read()
+                        _raise_errors(tickets)
+                        target.write(data)
+            self._last = Run(self._lock, tickets, self._outputs)
+            return self._last
+
+
+def _compile(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> Executable:
+    def locate(storage: Storage) -> tuple[Buffer, int]:
+        allocation, offset = places[storage]
+        return allocation.buffer, offset
+
+    steps = [to_step(call.node, locate, call.workspace, call.group) for call in launch.calls]
+    return queue.compile(steps, {allocation for allocation, _ in places.values()})
+
+
+def _checked(storage: Input, given: ArrayLike) -> Array:
+    values = np.asarray(given)
+    if values.shape == storage.shape:
+        if values.dtype == storage.dtype.numpy or not values.size:
+            return values
+        if storage.dtype is not i32 and np.can_cast(values.dtype, np.float64, "same_kind"):
+            return values
+        if values.dtype.kind in "biu" and _I32.min <= values.min() and values.max() <= _I32.max:
+            return values
+    raise InputError(
+        f"input {storage.name!r} is {storage.dtype}{list(storage.shape)}, "
+        f"which cannot hold this {values.dtype}{list(values.shape)}"
+    )
+
+
+def _raise_errors(tickets: Sequence[Ticket]) -> None:
+    for ticket in tickets:
+        if ticket.error:
+            raise ticket.error

@@ -1,0 +1,136 @@
+"""The core's only way to a device's memory and programs, and so the one place that tracks hazards.
+
+A pending run keeps its program and buffers alive, so nothing that it uses can be freed. A write or
+read first waits for the last pending run that it would race with.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from opdock.backend import Buffer, Device, Fence, Program, Purpose
+from opdock.dtypes import Bytes
+from opdock.errors import DeviceError, DeviceTimeoutError, OpdockError
+from opdock.steps import Step
+
+MAX_PENDING = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """Owns a buffer, which is closed once nothing refers to this."""
+
+    buffer: Buffer
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    """Owns a program, and keeps the buffers that it uses."""
+
+    program: Program
+    uses: frozenset[Allocation]
+    writes: frozenset[Allocation]
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One run. Whoever waits first hears of its error, so the error is kept for its owner."""
+
+    queue: Queue
+    done: bool = False
+    error: DeviceError | None = field(default=None)
+
+
+class Queue:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._pending: deque[tuple[Ticket, Fence, Executable]] = deque()
+        # A finalizer can run in the middle of any call, so it only leaves a note for `collect`.
+        self._open: dict[int, Program | Buffer] = {}
+        self._orphans: list[int] = []
+        self._closed = False
+
+    def allocate(self, size: int, purpose: Purpose) -> Allocation:
+        self._check_open()
+        allocation = Allocation(self.device.allocate(size, purpose), size)
+        self._adopt(allocation, allocation.buffer)
+        return allocation
+
+    def compile(self, steps: Sequence[Step], allocations: Collection[Allocation]) -> Executable:
+        self._check_open()
+        owners = {id(allocation.buffer): allocation for allocation in allocations}
+        writes = frozenset(owners[id(view.buffer)] for step in steps for view in step.writes)
+        reads = frozenset(owners[id(view.buffer)] for step in steps for view in step.reads)
+        executable = Executable(self.device.compile(steps), reads | writes, writes)
+        self._adopt(executable, executable.program)
+        return executable
+
+    def launch(self, executable: Executable) -> Ticket:
+        self._check_open()
+        if self._orphans:
+            self.collect()
+        if len(self._pending) >= MAX_PENDING:
+            self.wait(self._pending[0][0])
+        ticket = Ticket(self)
+        self._pending.append((ticket, executable.program.run(), executable))
+        return ticket
+
+    def write(self, allocation: Allocation, offset: int, data: Bytes) -> None:
+        self._settle(allocation, writing=True)
+        if data.size:
+            allocation.buffer.write(offset, data)
+
+    def read(self, allocation: Allocation, offset: int, size: int) -> Bytes:
+        self._settle(allocation, writing=False)
+        return allocation.buffer.read(offset, size)
+
+    def wait(self, ticket: Ticket, timeout: float | None = None) -> None:
+        """Wait for `ticket` and all before it. Their errors are stored, not raised."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not ticket.done:
+            oldest, fence, _ = self._pending[0]
+            try:
+                fence.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
+            except DeviceTimeoutError:
+                raise
+            except DeviceError as error:
+                oldest.error = error
+            oldest.done = True
+            self._pending.popleft()
+
+    def drain(self) -> None:
+        if self._pending:
+            self.wait(self._pending[-1][0])
+
+    def collect(self) -> None:
+        """Close what nothing refers to any more, programs before the buffers that they bind."""
+        orphans = [self._orphans.pop() for _ in range(len(self._orphans))]
+        resources = [self._open.pop(key) for key in orphans if key in self._open]
+        for resource in sorted(resources, key=lambda resource: isinstance(resource, Buffer)):
+            resource.close()
+
+    def close(self) -> None:
+        self.drain()
+        self._closed = True
+        self._orphans += self._open
+        self.collect()
+
+    def _settle(self, allocation: Allocation, *, writing: bool) -> None:
+        self._check_open()
+        for ticket, _, executable in reversed(self._pending):
+            if allocation in (executable.uses if writing else executable.writes):
+                self.wait(ticket)
+                return
+
+    def _adopt(self, owner: object, resource: Program | Buffer) -> None:
+        self._open[id(resource)] = resource
+        weakref.finalize(owner, self._orphans.append, id(resource)).atexit = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise OpdockError("the scheduler is closed")

@@ -1,0 +1,95 @@
+"""What lives on one device between runs: weights, state and the scratch that plans share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary, WeakSet
+
+from opdock.backend import DeviceInfo, Purpose
+from opdock.scheduling.memory import Layout, check_size, side_by_side
+from opdock.scheduling.pieces import Piece
+from opdock.scheduling.queue import Allocation, Queue
+from opdock.scheduling.schedule import Share, check_fits
+from opdock.steps import View
+from opdock.storage import State, Storage, Weight
+from opdock.tensor import dense_strides
+
+Place = tuple[Allocation, int]
+
+
+class Residence:
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self._weights: WeakKeyDictionary[Weight, dict[Hashable, Place]] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[State, Allocation] = WeakKeyDictionary()
+        # Programs run in order and leave nothing in scratch, so plans can use the same bytes.
+        self._scratch: WeakSet[Allocation] = WeakSet()
+
+    def check(self, share: Share) -> None:
+        """Refuse a share whose new parts do not fit, before any of them is allocated."""
+        self.queue.drain()
+        self.queue.collect()
+        info, spare = self.queue.device.info, self._spare_scratch(share.scratch)
+        needs = share.memory
+        needs["weight"] = sum(side_by_side(self._absent(share), info).sizes)
+        needs["state"] = sum(state.nbytes for state in share.states if state not in self._states)
+        needs["scratch"] = sum(
+            n for n, old in zip(share.scratch.sizes, spare, strict=True) if not old
+        )
+        check_fits(needs, info)
+
+    def house(self, share: Share) -> dict[Storage, Place]:
+        """A place for everything in `share`, with its weights loaded."""
+        places: dict[Storage, Place] = {state: (self.state(state), 0) for state in share.states}
+        spare = zip(self._spare_scratch(share.scratch), share.scratch.sizes, strict=True)
+        scratch = [old or self.queue.allocate(size, "scratch") for old, size in spare]
+        self._scratch.update(scratch)
+        places |= _places(share.scratch, scratch)
+        places |= self._allocate(share.inputs, "input") | self._allocate(share.outputs, "output")
+        self._load(self._absent(share), share.info)
+        return places | {piece: self._weights[piece.weight][piece.form] for piece in share.pieces}
+
+    def state(self, state: State) -> Allocation:
+        if state not in self._states:
+            self.queue.collect()
+            info = self.queue.device.info
+            check_size(state, info)
+            check_fits({"state": state.nbytes}, info)
+            self._states[state] = self.queue.allocate(max(state.nbytes, 1), "state")
+        return self._states[state]
+
+    def release(self, state: State) -> None:
+        self._states.pop(state, None)
+
+    def _absent(self, share: Share) -> list[Piece]:
+        return [p for p in share.pieces if p.form not in self._weights.get(p.weight, ())]
+
+    def _spare_scratch(self, layout: Layout) -> list[Allocation | None]:
+        """For each buffer of `layout`, the smallest existing one that can serve."""
+        free = sorted(self._scratch, key=lambda allocation: allocation.size)
+        spare: list[Allocation | None] = []
+        for size in layout.sizes:
+            index = next((at for at, old in enumerate(free) if old.size >= size), None)
+            spare.append(None if index is None else free.pop(index))
+        return spare
+
+    def _allocate(self, layout: Layout, purpose: Purpose) -> dict[Storage, Place]:
+        return _places(layout, [self.queue.allocate(size, purpose) for size in layout.sizes])
+
+    def _load(self, pieces: list[Piece], info: DeviceInfo) -> None:
+        places = self._allocate(side_by_side(pieces, info), "weight")
+        for piece in pieces:
+            allocation, offset = places[piece]
+            data = piece.read().reshape(-1)
+            if piece.packing:
+                layout = piece.dtype, piece.shape, dense_strides(piece.shape), piece.packing
+                self.queue.device.pack(data, View(allocation.buffer, offset, *layout))
+            else:
+                self.queue.write(allocation, offset, data)
+        # Only now, so that a load which fails halfway keeps none of its memory.
+        for piece in pieces:
+            self._weights.setdefault(piece.weight, {})[piece.form] = places[piece]
+
+
+def _places(layout: Layout, buffers: list[Allocation]) -> dict[Storage, Place]:
+    return {storage: (buffers[index], offset) for storage, (index, offset) in layout.places.items()}

@@ -1,0 +1,142 @@
+"""A schedule: every decision about a graph, made before anything is allocated."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opdock import ops
+from opdock.backend import Device, DeviceInfo, Purpose
+from opdock.errors import GraphError, OutOfMemoryError
+from opdock.graph import Graph
+from opdock.scheduling.lowering import Lowering, Note, Placed, needed
+from opdock.scheduling.memory import Layout, check_size, lay_out_scratch, side_by_side
+from opdock.scheduling.pieces import Piece
+from opdock.scheduling.staging import Launch, Stage, Transfer, stage
+from opdock.storage import Input, State, Storage
+from opdock.tensor import Tensor
+from opdock.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one device holds."""
+
+    info: DeviceInfo
+    pieces: tuple[Piece, ...]
+    states: tuple[State, ...]
+    scratch: Layout
+    inputs: Layout
+    outputs: Layout
+
+    @property
+    def memory(self) -> dict[Purpose, int]:
+        return {
+            "weight": sum(side_by_side(self.pieces, self.info).sizes),
+            "state": sum(state.nbytes for state in self.states),
+            "scratch": sum(self.scratch.sizes),
+            "input": sum(self.inputs.sizes),
+            "output": sum(self.outputs.sizes),
+        }
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Where each op of a graph runs and what memory that takes. It holds none of that memory."""
+
+    _stages: tuple[Stage, ...]
+    _shares: tuple[Share, ...]
+    _inputs: Mapping[str, Input]
+    _outputs: Mapping[str, Tensor]
+    notes: tuple[Note, ...]
+    """Each decomposition, conversion, split and fallback, once for every call that it concerns."""
+
+    @property
+    def memory(self) -> tuple[dict[Purpose, int], ...]:
+        """For each device, the bytes by purpose, with what other plans may share."""
+        return tuple(share.memory for share in self._shares)
+
+    def check_fits(self) -> None:
+        """Raise `OutOfMemoryError` unless all of it fits the memory that was free."""
+        for share in self._shares:
+            check_fits(share.memory, share.info)
+
+    def explain(self) -> str:
+        lines: list[str] = []
+        for device, share in enumerate(self._shares):
+            counts = Counter(
+                (call.node.op.name, str(call.support.precision)) for call in self._calls(device)
+            )
+            if counts or share.states:
+                free = format_bytes(share.info.free_memory)
+                lines.append(f"{share.info.name}: {_sizes(share.memory)}; {free} free")
+                lines += (f"  {n:5} x {op} ({how})" for (op, how), n in counts.most_common())
+        if copies := [
+            stage.storage.nbytes for stage in self._stages if isinstance(stage, Transfer)
+        ]:
+            lines.append(
+                f"copies between devices: {len(copies)}, {format_bytes(sum(copies))} a run"
+            )
+        lines += (f"{note} (x{count})" for note, count in Counter(self.notes).items())
+        if not any(note.kind == "fallback" for note in self.notes):
+            lines.append("no fallback")
+        return "\n".join(lines)
+
+    def _calls(self, device: int) -> Iterator[Placed]:
+        return _calls_on(self._stages, device)
+
+
+def check_fits(needs: Mapping[Purpose, int], info: DeviceInfo) -> None:
+    if sum(needs.values()) > info.free_memory:
+        free = format_bytes(info.free_memory)
+        raise OutOfMemoryError(
+            f"not enough memory on {info.name}: {_sizes(needs)}, but {free} is free"
+        )
+
+
+def make_schedule(graph: Graph, devices: Sequence[Device]) -> Schedule:
+    infos = [device.info for device in devices]
+    # Each output is read back whole, so one that is a view gets a temporary of its own.
+    tail, outputs = Graph(), {}
+    for name, tensor in graph.outputs.items():
+        direct = type(tensor.storage) is Storage and tensor.whole
+        outputs[name] = tensor if direct else ops.copy(replace(tensor, graph=tail))
+    results = {tensor.storage: None for tensor in outputs.values() if tensor.size}
+
+    lowering = Lowering(devices, infos)
+    for node in needed([*graph.nodes, *tail.nodes], results):
+        lowering.place(node)
+    stages, holders = stage(lowering.placed, devices)
+    for name, tensor in outputs.items():
+        if tensor.size and tensor.storage not in holders:
+            raise GraphError(f"output {name!r} is never written")
+
+    shares = []
+    for device, info in enumerate(infos):
+        used = {t.storage: None for call in _calls_on(stages, device) for t in call.tensors()}
+        moved = (s for s in stages if isinstance(s, Transfer) and device in (s.source, s.target))
+        used |= {transfer.storage: None for transfer in moved}
+        for storage in used:
+            check_size(storage, info)
+        pieces = tuple(s for s in used if isinstance(s, Piece))
+        states = tuple(s for s in used if isinstance(s, State) and s.device == device)
+        inputs = side_by_side((s for s in used if isinstance(s, Input)), info)
+        kept = side_by_side((s for s in results if holders[s] == device), info)
+        rest = used.keys() - {*pieces, *states, *inputs.places, *kept.places}
+        scratch = lay_out_scratch(stages, device, info, rest)
+        shares.append(Share(info, pieces, states, scratch, inputs, kept))
+    return Schedule(
+        tuple(stages), tuple(shares), dict(graph.inputs), outputs, tuple(lowering.notes)
+    )
+
+
+def _calls_on(stages: Sequence[Stage], device: int) -> Iterator[Placed]:
+    for launch in stages:
+        if isinstance(launch, Launch) and launch.device == device:
+            yield from launch.calls
+
+
+def _sizes(memory: Mapping[Purpose, int]) -> str:
+    parts = ", ".join(f"{purpose} {format_bytes(size)}" for purpose, size in memory.items() if size)
+    return f"needs {format_bytes(sum(memory.values()))} ({parts})"

@@ -1,0 +1,130 @@
+"""The scheduler: the owner of some devices' memory, and the maker and cache of their plans."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opdock.backend import Device
+from opdock.dtypes import Array
+from opdock.errors import FallbackWarning, InputError
+from opdock.graph import Graph
+from opdock.registry import open_device
+from opdock.scheduling.lowering import Note
+from opdock.scheduling.plan import Plan
+from opdock.scheduling.queue import Queue
+from opdock.scheduling.residence import Residence
+from opdock.scheduling.schedule import Schedule, make_schedule
+from opdock.storage import State
+
+
+class Scheduler:
+    """Runs graphs on `devices`, given in order of preference. Any thread may call it.
+
+    It opens and closes the devices given by name, or the default one if there are none. A device
+    serves one scheduler at a time. `max_plans` bounds the cache behind `plan`.
+    """
+
+    def __init__(self, *devices: Device | str, max_plans: int = 32) -> None:
+        with ExitStack() as stack:
+            self.devices = tuple(
+                device if isinstance(device, Device) else stack.enter_context(open_device(device))
+                for device in devices or [None]
+            )
+            if len({id(device) for device in self.devices}) < len(self.devices):
+                raise InputError("a scheduler cannot use one device object twice; open it again")
+            self._residences = [Residence(Queue(device)) for device in self.devices]
+            for residence in self._residences:
+                stack.callback(residence.queue.close)
+            self._cleanup = stack.pop_all()
+        self._lock = threading.RLock()
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._max_plans = max_plans
+        self._warned: set[Note] = set()
+
+    def schedule(self, graph: Graph) -> Schedule:
+        """Decide placement and memory, and allocate nothing."""
+        with self._lock:
+            return make_schedule(graph, self.devices)
+
+    def compile(self, graph: Graph) -> Plan:
+        """A new plan with all of its memory in place, or an `OutOfMemoryError` with the numbers."""
+        with self._lock:
+            schedule = self.schedule(graph)
+            shares = list(zip(self._residences, schedule._shares, strict=True))
+            for residence, share in shares:
+                residence.check(share)
+            self._warn(schedule)
+            places = [residence.house(share) for residence, share in shares]
+            queues = [residence.queue for residence in self._residences]
+            return Plan(schedule, queues, places, self._lock)
+
+    def plan(self, key: Hashable, build: Callable[[], Graph]) -> Plan:
+        """The cached plan for `key`, which must stand for all that `build` depends on."""
+        with self._lock:
+            if key not in self._plans:
+                self._plans[key] = self.compile(build())
+            self._plans.move_to_end(key)
+            plan = self._plans[key]
+            if len(self._plans) > self._max_plans:
+                self._plans.popitem(last=False)
+            return plan
+
+    def write(self, state: State, values: ArrayLike) -> None:
+        """Replace all of `state`, once the runs that use it are over."""
+        if np.shape(values) != state.shape:
+            raise InputError(f"state {state.name} has shape {state.shape}, not {np.shape(values)}")
+        with self._lock:
+            home = self._home(state)
+            home.queue.write(home.state(state), 0, state.dtype.encode(values).reshape(-1))
+
+    def read(self, state: State) -> Array:
+        """A copy of `state`, once the runs that write it are over."""
+        with self._lock:
+            home, data = self._home(state), np.empty(0, np.uint8)
+            if state.nbytes:
+                data = home.queue.read(home.state(state), 0, state.nbytes)
+        return state.dtype.decode(data).reshape(state.shape)
+
+    def release(self, state: State) -> None:
+        """Free `state`, and drop the cached plans that bind it. A plan held elsewhere keeps it."""
+        with self._lock:
+            home = self._home(state)
+            self._plans = OrderedDict(
+                (key, plan)
+                for key, plan in self._plans.items()
+                if state not in plan.schedule._shares[state.device].states
+            )
+            home.release(state)
+            home.queue.drain()
+            home.queue.collect()
+
+    def close(self) -> None:
+        """Wait for every run, and free everything. Its plans can no longer run."""
+        with self._lock:
+            self._plans.clear()
+            self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _home(self, state: State) -> Residence:
+        if not 0 <= state.device < len(self.devices):
+            raise InputError(f"state {state.name}: there is no device number {state.device}")
+        return self._residences[state.device]
+
+    def _warn(self, schedule: Schedule) -> None:
+        costly = (note for note in schedule.notes if note.kind in ("fallback", "converted"))
+        if new := [note for note in dict.fromkeys(costly) if note not in self._warned]:
+            self._warned.update(new)
+            warnings.warn("\n".join(map(str, new)), FallbackWarning, stacklevel=3)

@@ -1,0 +1,181 @@
+"""Devices that wrap any other and behave like awkward hardware, so that tests need no GPU."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from opdock.backend import (
+    Buffer,
+    Declined,
+    Device,
+    DeviceInfo,
+    Fence,
+    Program,
+    Purpose,
+    Supported,
+)
+from opdock.dtypes import Bytes
+from opdock.errors import DeviceError, DeviceTimeoutError, OutOfMemoryError
+from opdock.steps import Packing, Step, View
+
+__all__ = ["Cramped", "Faulty", "Lazy", "Minimal", "Wrapper"]
+
+
+class Wrapper(Device):
+    """Passes every call on to `inner`, which it owns. Subclasses change what they are about."""
+
+    suffix = ""
+    """Follows the inner device's name."""
+
+    def __init__(self, inner: Device) -> None:
+        self.inner = inner
+        self.interface = inner.interface
+
+    @property
+    def info(self) -> DeviceInfo:
+        info = self.inner.info
+        return replace(info, name=info.name + self.suffix)
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        return self.inner.allocate(size, purpose)
+
+    def supports(self, step: Step) -> Supported | Declined:
+        return self.inner.supports(step)
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        return _Relay(self.inner.compile(steps), steps, self.launch)
+
+    def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
+        """Run the inner device's `program`, which was compiled from `steps`."""
+        return program.run()
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        return self.inner.packing(step, weight)
+
+    def pack(self, data: Bytes, target: View) -> None:
+        self.inner.pack(data, target)
+
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        return self.inner.fuse(steps)
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class Lazy(Wrapper):
+    """Runs nothing until a fence is waited on, and then reads its buffers as they are by then."""
+
+    suffix = "+lazy"
+
+    def __init__(self, inner: Device) -> None:
+        super().__init__(inner)
+        self._backlog: deque[_Deferred] = deque()
+
+    def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
+        self._backlog.append(_Deferred(program, self._backlog))
+        return self._backlog[-1]
+
+
+class Cramped(Wrapper):
+    """Has a tiny largest buffer and an odd alignment."""
+
+    suffix = "+cramped"
+
+    def __init__(self, inner: Device, max_buffer: int = 64 << 10) -> None:
+        super().__init__(inner)
+        self._max_buffer = max_buffer
+
+    @property
+    def info(self) -> DeviceInfo:
+        info = super().info
+        limit = min(self._max_buffer, info.max_buffer)
+        return replace(info, max_buffer=limit, alignment=3 * info.alignment)
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        if size > self._max_buffer:
+            raise OutOfMemoryError(
+                f"{size:,} bytes exceed the largest buffer, {self._max_buffer:,}"
+            )
+        return super().allocate(size, purpose)
+
+
+class Minimal(Wrapper):
+    """Has the primitives and nothing else: no fused op, packing or fusion."""
+
+    suffix = "+minimal"
+
+    @property
+    def info(self) -> DeviceInfo:
+        # Decompositions tile by the shape of the batch, and the tiling sets the order of sums.
+        return replace(super().info, batch_invariant=False)
+
+    def supports(self, step: Step) -> Supported | Declined:
+        return super().supports(step) if step.op.primitive else Declined("it has only primitives")
+
+    def packing(self, step: Step, weight: View) -> None:
+        return None
+
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        return ()
+
+
+class Faulty(Wrapper):
+    """Fails one `allocation` or one `run`, counted from 1, and works before and after."""
+
+    suffix = "+faulty"
+
+    def __init__(self, inner: Device, *, allocation: int = 0, run: int = 0) -> None:
+        super().__init__(inner)
+        self._allocations_left, self._runs_left = allocation, run
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        self._allocations_left -= 1
+        if self._allocations_left == 0:
+            raise OutOfMemoryError(f"simulated failure to allocate {size:,} bytes of {purpose}")
+        return super().allocate(size, purpose)
+
+    def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
+        self._runs_left -= 1
+        return _Failed() if self._runs_left == 0 else program.run()
+
+
+@dataclass(frozen=True, eq=False)
+class _Relay(Program):
+    inner: Program
+    steps: Sequence[Step]
+    launch: Callable[[Program, Sequence[Step]], Fence]
+
+    def run(self) -> Fence:
+        return self.launch(self.inner, self.steps)
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class _Failed(Fence):
+    def wait(self, timeout: float | None = None) -> None:
+        raise DeviceError("simulated failure of a run")
+
+
+@dataclass(eq=False)
+class _Deferred(Fence):
+    program: Program
+    backlog: deque[_Deferred]
+    started: Fence | None = None
+    error: DeviceError | None = None
+
+    def wait(self, timeout: float | None = None) -> None:
+        while self in self.backlog:
+            oldest = self.backlog[0]
+            try:
+                oldest.started = oldest.started or oldest.program.run()
+                oldest.started.wait(timeout)
+            except DeviceTimeoutError:
+                raise
+            except DeviceError as error:
+                oldest.error = error
+            self.backlog.popleft()
+        if self.error:
+            raise self.error

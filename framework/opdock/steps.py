@@ -1,0 +1,134 @@
+"""What a device is asked to run: steps, whose operands are resolved to places in buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opdock.dtypes import Array, Bytes, DType, f16, f32, i32
+from opdock.tensor import span
+
+if TYPE_CHECKING:
+    from opdock.backend import Buffer
+    from opdock.ops import Op
+
+MANDATORY_TYPES = (f32, f16, i32)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A device's private layout for one weight, and its size in bytes."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided array in a buffer. `offset` counts bytes, and `strides` count elements.
+
+    Strides are never negative, and zero ones broadcast. With a block type the last stride is 1,
+    and the view holds whole blocks. With a `packing`, only `shape` and `dtype` describe the values.
+    """
+
+    buffer: Buffer
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    packing: Packing | None = None
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        """The strides in bytes. With a block type, the last is from one block to the next."""
+        outer = (self.dtype.nbytes(stride) for stride in self.strides[:-1])
+        return (*outer, self.strides[-1] * self.dtype.block_bytes)
+
+    @property
+    def end(self) -> int:
+        """The offset just past its last byte."""
+        if self.packing:
+            return self.offset + self.packing.size
+        return self.offset + self.dtype.nbytes(span(self.shape, self.strides))
+
+    def raw(self, memory: Bytes) -> Bytes:
+        """Its bytes within `memory`, which holds its buffer, as `[..., blocks, block bytes]`."""
+        shape = (*self.shape[:-1], self.shape[-1] // self.dtype.block, self.dtype.block_bytes)
+        return np.ndarray(shape, np.uint8, memory, self.offset, (*self.byte_strides, 1))
+
+    def load(self, memory: Bytes) -> Array:
+        """Its values within `memory`. Block types give float32."""
+        row = self.dtype.nbytes(self.shape[-1])
+        return self.dtype.decode(self.raw(memory).reshape(*self.shape[:-1], row))
+
+    def store(self, memory: Bytes, values: Array) -> None:
+        raw = self.raw(memory)
+        raw[...] = self.dtype.encode(values).reshape(raw.shape)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of an op. It always has something to write, though an input may be empty."""
+
+    op: Op
+    tables: tuple[tuple[View, ...], ...]
+    """Each table is a tuple of equal segments, of which the last may have fewer rows."""
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    attrs: Mapping[str, Any]
+    workspace: View | None = None
+    """At least the bytes that `supports` asked for, undefined at the start of the step."""
+    group: int | None = None
+    """Equal for the steps of one group from `Device.fuse`."""
+
+    @property
+    def types(self) -> tuple[DType, ...]:
+        """The types of its tables and inputs."""
+        return tuple(view.dtype for view in (*(table[0] for table in self.tables), *self.inputs))
+
+    @property
+    def mandatory(self) -> bool:
+        """Whether every device must accept it."""
+        types = (*self.types, *(view.dtype for view in self.outputs))
+        return self.op.primitive and all(dtype in MANDATORY_TYPES for dtype in types)
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return self.inputs if self.op.writes_tables else (*self._segments, *self.inputs)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        """Its outputs, the tables that it updates and its workspace."""
+        tables = self._segments if self.op.writes_tables else ()
+        return (*tables, *self.outputs, *([self.workspace] if self.workspace else []))
+
+    @property
+    def _segments(self) -> tuple[View, ...]:
+        return tuple(segment for table in self.tables for segment in table)
+
+
+def barriers(steps: Sequence[Step]) -> list[bool]:
+    """For each step, whether it must wait for all before it. The rest may run in any order."""
+    needed: list[bool] = []
+    read: dict[int, list[range]] = {}
+    written: dict[int, list[range]] = {}
+
+    def hits(views: Sequence[View], spans: dict[int, list[range]]) -> bool:
+        return any(
+            view.offset < other.stop and other.start < view.end
+            for view in views
+            for other in spans.get(id(view.buffer), ())
+        )
+
+    for step in steps:
+        reads, writes = step.reads, step.writes
+        needed.append(hits(reads + writes, written) or hits(writes, read))
+        if needed[-1]:
+            read, written = {}, {}
+        for views, spans in (reads, read), (writes, written):
+            for view in views:
+                spans.setdefault(id(view.buffer), []).append(range(view.offset, view.end))
+    return needed
