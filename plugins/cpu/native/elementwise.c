@@ -1,0 +1,106 @@
+// unary, binary, where and glu.
+#include "simd.h"
+
+static float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
+static vf by_lane(float (*function)(float), vf x) {
+    float lanes[LANES];
+    vf_store(lanes, x);
+    for (int i = 0; i < LANES; i++) lanes[i] = function(lanes[i]);
+    return vf_load(lanes);
+}
+
+OD_INLINE vf apply(int kind, vf x) {
+    const float sqrt_8_by_pi = 1.595769122f, cubic = 0.044715f;
+    switch (kind) {
+    case OD_neg: return vf_mul(x, vf_splat(-1));
+    case OD_abs: return vf_abs(x);
+    case OD_relu: return vf_max(vf_zero(), x);
+    case OD_sqrt: return vf_sqrt(x);
+    case OD_rsqrt: return vf_div(vf_splat(1), vf_sqrt(x));
+    case OD_exp: return vf_exp(x);
+    case OD_log: return by_lane(logf, x);
+    case OD_tanh: return vf_tanh(x);
+    case OD_sigmoid: return vf_times_sigmoid(vf_splat(1), x);
+    case OD_silu: return vf_times_sigmoid(x, x);
+    case OD_gelu: {
+        vf slope = vf_fma(vf_mul(x, x), vf_splat(sqrt_8_by_pi * cubic), vf_splat(sqrt_8_by_pi));
+        return vf_times_sigmoid(x, vf_mul(x, slope));
+    }
+    default: return by_lane(softplus, x);
+    }
+}
+
+static void unary_row(const od_task *task, int64_t row) {
+    od_row x = row_of(&task->in[0], row), out = row_of(&task->out[0], row);
+    for (int64_t i = 0; i < out.length; i += LANES) {
+        row_store(out, i, apply(task->kind, row_load(x, i)));
+    }
+}
+OD_ROW_KERNEL(unary, out[0]);
+
+static void glu_row(const od_task *task, int64_t row) {
+    od_row gate = row_of(&task->in[0], row), up = row_of(&task->in[1], row);
+    od_row out = row_of(&task->out[0], row);
+    for (int64_t i = 0; i < out.length; i += LANES) {
+        row_store(out, i, vf_mul(apply(task->kind, row_load(gate, i)), row_load(up, i)));
+    }
+}
+OD_ROW_KERNEL(glu, out[0]);
+
+OD_INLINE vf combine(int kind, vf a, vf b) {
+    switch (kind) {
+    case OD_add: return vf_add(a, b);
+    case OD_sub: return vf_sub(a, b);
+    case OD_mul: return vf_mul(a, b);
+    case OD_div: return vf_div(a, b);
+    case OD_max: return vf_max(a, b);
+    default: return vf_min(a, b);
+    }
+}
+
+// A double holds every f32 and every i32.
+OD_INLINE int32_t compare(int kind, double a, double b) {
+    return kind == OD_eq ? a == b : kind == OD_lt ? a < b : a <= b;
+}
+
+OD_INLINE int32_t combine_integers(int kind, int64_t a, int64_t b) {
+    switch (kind) {
+    case OD_add: return (int32_t)(uint32_t)(a + b);
+    case OD_sub: return (int32_t)(uint32_t)(a - b);
+    case OD_mul: return (int32_t)(uint32_t)(a * b);
+    case OD_max: return (int32_t)max64(a, b);
+    case OD_min: return (int32_t)min64(a, b);
+    default: return compare(kind, (double)a, (double)b);
+    }
+}
+
+static void binary_row(const od_task *task, int64_t row) {
+    od_row a = row_of(&task->in[0], row), b = row_of(&task->in[1], row);
+    od_row out = row_of(&task->out[0], row);
+    int kind = task->kind;
+    if (task->out[0].type == OD_f32) {
+        for (int64_t i = 0; i < out.length; i += LANES) {
+            row_store(out, i, combine(kind, row_load(a, i), row_load(b, i)));
+        }
+        return;
+    }
+    bool integers = task->in[0].type == OD_i32;
+    for (int64_t i = 0; i < out.length; i++) {
+        const char *x = a.data + i * a.stride, *y = b.data + i * b.stride;
+        store_i32(out.data + i * out.stride, integers
+                                                 ? combine_integers(kind, load_i32(x), load_i32(y))
+                                                 : compare(kind, load_f32(x), load_f32(y)));
+    }
+}
+OD_ROW_KERNEL(binary, out[0]);
+
+static void where_row(const od_task *task, int64_t row) {
+    od_row condition = row_of(&task->in[0], row), out = row_of(&task->out[0], row);
+    od_row a = row_of(&task->in[1], row), b = row_of(&task->in[2], row);
+    for (int64_t i = 0; i < out.length; i++) {
+        od_row chosen = load_i32(condition.data + i * condition.stride) ? a : b;
+        store_i32(out.data + i * out.stride, load_i32(chosen.data + i * chosen.stride));
+    }
+}
+OD_ROW_KERNEL(where, out[0]);

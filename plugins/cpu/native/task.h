@@ -1,0 +1,136 @@
+// What Python hands to the kernels. `opdock_cpu/native.py` mirrors these structures.
+//
+// Batch invariance is a rule for every kernel: the operations behind one output, and their order,
+// depend on that output's own inputs alone. How work is cut into chunks and tiles never shows.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef _MSC_VER
+#define OD_INLINE static __forceinline
+#define OD_UNROLL
+#else
+#define OD_INLINE static inline __attribute__((always_inline))
+#define OD_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#ifdef _WIN32
+#define OD_EXPORT __declspec(dllexport)
+#else
+#define OD_EXPORT __attribute__((visibility("default")))
+#endif
+
+// Python looks these up by the names that the core gives them.
+// clang-format off
+#define OD_TYPES(X) X(f32) X(f16) X(bf16) X(i32) X(q8_0) X(q4_0)
+#define OD_KINDS(X)                                                                                \
+    X(neg) X(abs) X(relu) X(sqrt) X(rsqrt) X(exp) X(log) X(tanh) X(sigmoid) X(silu) X(gelu)        \
+    X(softplus) X(add) X(sub) X(mul) X(div) X(max) X(min) X(eq) X(lt) X(le) X(sum) X(adjacent)     \
+    X(halves)
+#define OD_KERNELS(X)                                                                              \
+    X(copy) X(gather_rows) X(scatter_rows) X(unary) X(binary) X(where) X(reduce) X(matmul)         \
+    X(top_k) X(rms_norm) X(softmax) X(glu) X(rope) X(attention) X(quantize) X(pack)
+// clang-format on
+
+#define OD_ENUMERATE(name) OD_##name,
+enum { OD_TYPES(OD_ENUMERATE) };
+enum { OD_KINDS(OD_ENUMERATE) };
+
+// Padded to four axes with leading ones. Strides count bytes, from block to block in block types.
+typedef struct {
+    char *data;
+    int64_t shape[4], stride[4];
+    int32_t type;
+    int32_t packed; // In panels (see panels.h), so the strides mean nothing.
+} od_view;
+
+// Segments of [1, rows, heads, width]. All but the last have the first one's rows.
+typedef struct {
+    const od_view *segments;
+    int64_t count;
+} od_table;
+
+typedef struct od_task od_task;
+
+typedef struct {
+    // The number of independent chunks. At least one.
+    int64_t (*chunks)(const od_task *task);
+    // The bytes of scratch for each thread. May be null.
+    int64_t (*scratch)(const od_task *task);
+    void (*run)(const od_task *task, int64_t chunk, char *scratch);
+} od_kernel;
+
+struct od_task {
+    const od_kernel *kernel;
+    od_table tables[2];
+    od_view in[3], out[2];
+    char *scratch;         // `scratch_bytes` for each thread.
+    int64_t scratch_bytes; // Set by od_prepare, as is `chunks`.
+    int64_t chunks;
+    int32_t threads;
+    int32_t barrier; // Wait for all earlier tasks.
+    int32_t kind, page_size;
+    float eps, scale, softcap;
+};
+
+#define OD_DECLARE(name) extern const od_kernel od_##name;
+OD_KERNELS(OD_DECLARE)
+
+enum { CACHE_LINE = 64 };
+
+OD_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+OD_INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+OD_INLINE int64_t clamp64(int64_t x, int64_t low, int64_t high) {
+    return max64(low, min64(x, high));
+}
+OD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+OD_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+typedef struct {
+    int64_t start, stop;
+} od_range;
+
+// Part `index` of `total` items cut into `parts` that differ by at most one.
+OD_INLINE od_range share_of(int64_t total, int64_t parts, int64_t index) {
+    int64_t each = total / parts, spare = total % parts;
+    int64_t start = index * each + min64(index, spare);
+    return (od_range){start, start + each + (index < spare)};
+}
+
+// A view's rows are its first three axes, flattened.
+OD_INLINE int64_t row_count(const od_view *v) { return v->shape[0] * v->shape[1] * v->shape[2]; }
+
+OD_INLINE char *row_at(const od_view *v, int64_t row) {
+    if (row < v->shape[2]) return v->data + row * v->stride[2];
+    int64_t outer = row / v->shape[2];
+    return v->data + outer / v->shape[1] * v->stride[0] + outer % v->shape[1] * v->stride[1] +
+           row % v->shape[2] * v->stride[2];
+}
+
+// Enough elements to be worth handing to another core.
+enum { CHUNK_ELEMENTS = 8192 };
+
+OD_INLINE int64_t row_chunks(const od_view *v) {
+    return clamp64(row_count(v) * v->shape[3] / CHUNK_ELEMENTS, 1, row_count(v));
+}
+
+// Defines the kernel `od_name`, which calls `name_row(task, row)` for each row of `view`.
+#define OD_ROW_KERNEL(name, view)                                                                  \
+    static int64_t name##_chunks(const od_task *task) { return row_chunks(&task->view); }          \
+    static void name##_run(const od_task *task, int64_t chunk, char *scratch) {                    \
+        od_range rows = share_of(row_count(&task->view), task->chunks, chunk);                     \
+        (void)scratch;                                                                             \
+        for (int64_t row = rows.start; row < rows.stop; row++) name##_row(task, row);              \
+    }                                                                                              \
+    const od_kernel od_##name = {name##_chunks, NULL, name##_run}
+
+// The segment that holds row `*id`, which becomes an index within it. Null if out of range.
+OD_INLINE const od_view *table_segment(const od_table *table, int64_t *id) {
+    int64_t rows = table->segments[0].shape[1];
+    if (*id < 0 || rows == 0 || *id / rows >= table->count) return NULL;
+    const od_view *segment = &table->segments[*id / rows];
+    *id %= rows;
+    return *id < segment->shape[1] ? segment : NULL;
+}

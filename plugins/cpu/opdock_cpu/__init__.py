@@ -1,0 +1,1 @@
+"""The devices `reference` (NumPy) and `cpu` (C). Reach them through `opdock.open_device`."""

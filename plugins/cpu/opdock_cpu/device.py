@@ -1,0 +1,145 @@
+"""The `cpu` device: a program is an array of tasks, which one native call runs on a thread pool."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from opdock import DeviceError, InputError, dtypes, ops
+from opdock.backend import (
+    Buffer,
+    Bytes,
+    Declined,
+    Device,
+    DeviceInfo,
+    Fence,
+    Finished,
+    Packing,
+    Precision,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
+from opdock_cpu import host, native
+from opdock_cpu.encoding import INT8_BLOCK, Encoder, shared_activations, uses_int8
+
+MAX_THREADS = 1024
+
+
+class CpuDevice(Device):
+    def __init__(self, library: native.Library, threads: int | None = None) -> None:
+        self._library, self._threads = library, threads or host.cores()
+        if self._threads > MAX_THREADS:
+            raise InputError(f"it takes at most {MAX_THREADS} threads, not {self._threads}")
+        self._encoder = Encoder(library, self._threads)
+        self._pool = _Pool(library, self._threads)
+
+    @property
+    def info(self) -> DeviceInfo:
+        total, free = host.memory()
+        return DeviceInfo(
+            name="cpu",
+            description=f"C kernels on {self._threads} thread{'s' * (self._threads > 1)}",
+            driver=self._library.isa,
+            kind="cpu",
+            total_memory=total,
+            free_memory=free,
+            host_memory=True,
+            max_buffer=total,
+            alignment=host.ALIGNMENT,
+            batch_invariant=True,
+        )
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        return host.HostBuffer(size, purpose)
+
+    def supports(self, step: Step) -> Supported | Declined:
+        if not self._library.kernel(step.op.name):
+            return Declined("it has no such kernel")
+        kinds = [value for value in step.attrs.values() if isinstance(value, str)]
+        for name in *kinds, *(dtype.name for dtype in step.types):
+            if self._library.constant(name) < 0:
+                return Declined(f"it has no kernel for {name}")
+        precision = Precision("int8", INT8_BLOCK) if uses_int8(step) else Precision()
+        return Supported(precision, self._encoder.workspace(step))
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        # Gathering from panels too lets tied embeddings be stored once.
+        product = step.op is ops.matmul and weight == step.inputs[1]
+        if not (product or step.op is ops.gather_rows) or len(weight.shape) != 2:
+            return None
+        code = self._library.constant(weight.dtype.name)
+        if code < 0 or weight.dtype is dtypes.i32:
+            return None
+        return Packing("panels", self._library.packed_bytes(code, *weight.shape))
+
+    def pack(self, data: Bytes, target: View) -> None:
+        host.buffer_of(target)
+        if data.size != target.dtype.nbytes(target.shape[0] * target.shape[1]):
+            raise DeviceError(f"{data.size} bytes are not a {target.dtype}{list(target.shape)}")
+        data = data if data.flags.c_contiguous else data.copy()
+        task = self._encoder.task(
+            "pack", Step(ops.copy, (), (replace(target, packing=None),), (target,), {})
+        )
+        task.inputs[0].data = data.ctypes.data
+        self._pool.run((native.Task * 1)(task))
+
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        return shared_activations(steps)
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        buffers = {host.buffer_of(view) for step in steps for view in (*step.reads, *step.writes)}
+        tasks = self._encoder.program(steps)
+        array = (native.Task * len(tasks))(*tasks)
+        return _Tasks(self._pool, array, [buffer.memory for buffer in buffers])
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class _Pool:
+    """The native threads, which start with the first run."""
+
+    def __init__(self, library: native.Library, threads: int) -> None:
+        self._library, self._threads = library, threads
+        self._lock = threading.Lock()
+        self._handle: int | None = None
+        self._stop: weakref.finalize[[int], _Pool] | None = None
+        self._closed = False
+
+    def run(self, tasks: native.Tasks) -> None:
+        with self._lock:
+            if self._closed:
+                raise DeviceError("the cpu device is closed")
+            if not self._handle:
+                self._handle = self._library.open_pool(self._threads)
+                if not self._handle:
+                    raise DeviceError(f"cannot start {self._threads} threads")
+                self._stop = weakref.finalize(self, self._library.close_pool, self._handle)
+                self._stop.atexit = False  # Another thread may still be running a program then.
+            self._library.run(self._handle, tasks, len(tasks))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._stop:
+                self._stop()
+
+
+class _Tasks(Program):
+    """Keeps the memory that its tasks point into, so that no misuse can reach freed pages."""
+
+    def __init__(self, pool: _Pool, tasks: native.Tasks, memory: list[Bytes]) -> None:
+        self._pool = pool
+        self._bound: tuple[native.Tasks, list[Bytes]] | None = tasks, memory
+
+    def run(self) -> Fence:
+        if (bound := self._bound) is None:
+            raise DeviceError("a program was run after it was closed")
+        self._pool.run(bound[0])
+        return Finished()
+
+    def close(self) -> None:
+        self._bound = None

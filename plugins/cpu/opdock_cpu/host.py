@@ -1,0 +1,88 @@
+"""The host's memory and cores, which both devices use."""
+
+import contextlib
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from opdock import DeviceError, OutOfMemoryError, format_bytes
+from opdock.backend import Buffer, Bytes, Purpose, View
+
+ALIGNMENT = 64
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# For each version of cgroups: its folder, the files of limit and use, and the reclaimable entry.
+_CGROUP_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+class HostBuffer(Buffer):
+    """Anonymous mapped pages: the system gives memory on first touch, and takes it back at once."""
+
+    def __init__(self, size: int, purpose: Purpose) -> None:
+        try:
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError(f"cannot allocate {format_bytes(size)}: {error}") from None
+        if sys.platform == "linux" and purpose in ("weight", "scratch"):
+            with contextlib.suppress(OSError):  # Not every kernel has huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        self._memory: Bytes | None = np.frombuffer(pages, np.uint8)
+        self.address: int = self._memory.ctypes.data
+
+    @property
+    def memory(self) -> Bytes:
+        if self._memory is None:
+            raise DeviceError("a buffer was used after it was closed")
+        return self._memory
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self._range(offset, data.size)[:] = data
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return self._range(offset, size).copy()
+
+    def close(self) -> None:
+        self._memory = None
+
+    def _range(self, offset: int, size: int) -> Bytes:
+        memory = self.memory
+        if not 0 <= offset <= offset + size <= memory.size:
+            raise DeviceError(f"{size} bytes at {offset} are outside a buffer of {memory.size}")
+        return memory[offset : offset + size]
+
+
+def buffer_of(view: View) -> HostBuffer:
+    """The buffer of `view`, after checking that the view lies within it."""
+    if not isinstance(view.buffer, HostBuffer):
+        raise DeviceError("a step uses another device's buffer")
+    if not 0 <= view.offset <= view.end <= view.buffer.memory.size:
+        raise DeviceError("a step reaches outside its buffer")
+    return view.buffer
+
+
+def memory() -> tuple[int, int]:
+    """Total and available bytes, within the container's limit if there is one."""
+    system = psutil.virtual_memory()
+    total, free = system.total, system.available
+    for folder, limit_file, use_file, reclaimable in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            root = _CGROUPS / folder
+            limit = int((root / limit_file).read_text())
+            if limit < total:
+                stats = dict(map(str.split, (root / "memory.stat").read_text().splitlines()))
+                used = int((root / use_file).read_text()) - int(stats[reclaimable])
+                total, free = limit, max(0, min(free, limit - used))
+    return total, free
+
+
+def cores() -> int:
+    """The physical cores, or fewer if this process may not use them all."""
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(physical, len(os.sched_getaffinity(0))) if sys.platform == "linux" else physical

@@ -1,0 +1,77 @@
+"""The `reference` device: each op's float64 definition, rounded once. It accepts everything."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opdock.backend import (
+    Array,
+    Buffer,
+    Device,
+    DeviceInfo,
+    Fence,
+    Finished,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
+from opdock_cpu import host
+
+
+class ReferenceDevice(Device):
+    @property
+    def info(self) -> DeviceInfo:
+        total, free = host.memory()
+        return DeviceInfo(
+            name="reference",
+            description="the ops' definitions, in float64",
+            driver=f"NumPy {np.__version__}",
+            kind="reference",
+            total_memory=total,
+            free_memory=free,
+            host_memory=True,
+            max_buffer=total,
+            alignment=host.ALIGNMENT,
+        )
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        return host.HostBuffer(size, purpose)
+
+    def supports(self, step: Step) -> Supported:
+        return Supported()
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        return _Interpreter(steps)
+
+    def close(self) -> None:
+        pass
+
+
+class _Interpreter(Program):
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+
+    def run(self) -> Fence:
+        with np.errstate(all="ignore"):
+            for step in self._steps:
+                _execute(step)
+        return Finished()
+
+    def close(self) -> None:
+        self._steps = ()
+
+
+def _execute(step: Step) -> None:
+    tables = [np.concatenate([_load(segment) for segment in table]) for table in step.tables]
+    results = step.op.evaluate([*tables, *map(_load, step.inputs)], step.attrs)
+    targets = step.tables if step.op.writes_tables else [(view,) for view in step.outputs]
+    for segments, result in zip(targets, results, strict=True):
+        for view in segments:
+            view.store(host.buffer_of(view).memory, result[: view.shape[0]])
+            result = result[view.shape[0] :]
+
+
+def _load(view: View) -> Array:
+    return view.load(host.buffer_of(view).memory)
