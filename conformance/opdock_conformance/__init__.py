@@ -1,0 +1,1 @@
+"""The conformance suite, behind `opdock conform`. Its Python modules are private."""

@@ -1,0 +1,108 @@
+"""Cases of attention: ragged batches over scattered pages, with poison in all that is masked."""
+
+import numpy as np
+
+from opdock import DType, ops
+from opdock.backend import Array
+from opdock.dtypes import FLOATS, f32, i32
+from opdock_conformance.cases import Case, Operands
+from opdock_conformance.drawing import Drawer
+
+_HEAD_SIZES = (64, 72, 80, 128, 256, 512)
+_PAGE_SIZES = (1, 2, 3, 16, 32, 64, 100, 256)
+_CACHE_ELEMENTS = 1 << 16
+_WORK = 1 << 21
+"""Queries by positions by the elements of a cell, which sets the time that the reference takes."""
+
+
+def attention(d: Drawer, dtype: DType) -> Case:
+    width = d.pick(_HEAD_SIZES) if d.chance(2) else d.extent(40)
+    value_width = d.extent(96) if d.chance(4) else width
+    kv_heads, group = d.integer(1, 3), d.pick([1, 2, 3, 4, 5, 7, 8, 16])
+    page_size, cell = d.pick(_PAGE_SIZES), kv_heads * max(width, value_width, 8)
+    sequences = d.integer(1, 3)
+    lengths = [d.extent(min(1100, _CACHE_ELEMENTS // cell // sequences)) for _ in range(sequences)]
+    most_queries = max(1, _WORK // (sequences * group * cell * max(*lengths, 1)))
+
+    pages, page_count = _page_table(d, lengths, page_size)
+    spans = np.concatenate([_spans(d, s, n, most_queries) for s, n in enumerate(lengths)])
+    if d.chance(4):
+        spans = d.rng().permutation(spans)
+    if d.chance(4):
+        strays = [[0, 0, 0], [0, 5, 2], [-1, 0, 9], [sequences, 0, 9], [0, -(2**31), 2**31 - 1]]
+        spans = np.insert(spans, d.integer(0, len(spans)), d.pick(strays), axis=0)
+
+    cells = page_count * page_size
+    value_type = d.pick(FLOATS) if d.chance(6) else dtype
+    # With flat scores every term counts, and with sparse values a lost one shows.
+    flavour = d.pick(["integers", "normal", "normal", "small", "hundreds", "one sign"])
+    q = d.values((len(spans), kv_heads * group, width), f32, flavour)
+    keys = d.values((cells, kv_heads, width), dtype, d.pick([flavour, "normal"]))
+    values = d.values(
+        (cells, kv_heads, value_width), value_type, d.pick([None, "sparse", "one sign"])
+    )
+    viewers = _viewers(pages, spans, page_size, cells)
+    keys[viewers == 0] = values[viewers == 0] = d.pick([np.nan, np.inf])
+    if d.chance(4):  # What spoils one query must not reach those from which it is masked.
+        values[np.flatnonzero(viewers == 1)[-1:]] = np.nan
+
+    cuts = d.segments(cells, page_size)
+    operands: Operands = {
+        "keys": tuple(d.operand(keys[cut], dtype, repeats=False) for cut in cuts),
+        "values": tuple(d.operand(values[cut], value_type, repeats=False) for cut in cuts),
+        "q": d.operand(q),
+        "pages": d.operand(pages, i32, repeats=False),
+        "spans": d.operand(spans, i32, repeats=False),
+    }
+    attrs = {
+        "page_size": page_size,
+        "scale": d.pick([1.0, max(width, 1) ** -0.5, max(width, 1) ** -0.5]),
+        "softcap": d.pick([0.0, 0.0, 2.0, 50.0]),
+    }
+    out = d.output((*q.shape[:2], value_width))
+    return Case(ops.attention, operands, (out,), attrs, free_nans=True)
+
+
+def _page_table(d: Drawer, lengths: list[int], page_size: int) -> tuple[Array, int]:
+    """Pages in any order, with spare ones, shared ones, and holes where they were released."""
+    needs = [-(-length // page_size) for length in lengths]
+    count = sum(needs) + d.integer(0, 2)
+    order = d.rng().permutation(count) if d.chance(2) else np.arange(count)
+    table = np.full((len(needs), max(needs) + d.integer(0, 2)), -1)
+    for row, need, end in zip(table, needs, np.cumsum(needs), strict=True):
+        row[:need] = order[end - need : end]
+    if d.chance(5):
+        shared = d.integer(0, min(needs))
+        table[:, :shared] = table[0, :shared]
+    if d.chance(4):
+        rng = d.rng()
+        holes = rng.choice([-1, count, 2**31 - 1, -(2**31)], table.shape)
+        table = np.where(rng.random(table.shape) < 0.3, holes, table)
+    return table, count
+
+
+def _spans(d: Drawer, sequence: int, length: int, most: int) -> Array:
+    """The spans of the last few positions of one sequence."""
+    stop = np.arange(length - min(length, d.extent(min(most, 140))), length) + 1
+    start = np.zeros_like(stop)
+    match d.pick(["causal", "window", "bidirectional", "any"]):
+        case "window":
+            start = np.maximum(stop - max(1, d.extent(length)), 0)
+        case "bidirectional":
+            stop[d.integer(0, len(stop)) :] = length
+        case "any":
+            start, stop = np.sort(d.rng().integers(length + 1, size=(2, len(stop))), axis=0)
+    return np.stack([np.full_like(stop, sequence), start, stop], axis=1)
+
+
+def _viewers(pages: Array, spans: Array, page_size: int, cells: int) -> Array:
+    """How many queries see each cell."""
+    positions = np.arange(pages.shape[1] * page_size)
+    viewers = np.zeros(cells, int)
+    for sequence, row in enumerate(pages):
+        _, start, stop = spans[spans[:, 0] == sequence].T
+        seen = ((start[:, None] <= positions) & (positions < stop[:, None])).sum(axis=0)
+        cell = row[positions // page_size] * page_size + positions % page_size
+        valid = (cell >= 0) & (cell < cells)
+        np.add.at(viewers, cell[valid], seen[valid])
+    return viewers

@@ -1,0 +1,135 @@
+"""The draws that every op's strategy is made of. Each shrinks to small, dense and plain."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from hypothesis import strategies as st
+
+from opdock import DType, dtypes
+from opdock.backend import Array, Bytes
+from opdock_conformance import values
+from opdock_conformance.cases import Layout, Operand
+from opdock_conformance.values import Shape
+
+T = TypeVar("T")
+
+ELEMENTS = 1 << 15
+"""The usual limit on an operand, which keeps a case to a few milliseconds."""
+
+_LARGEST_EXTENT = 2100
+# Kernels change their ways at powers of two, so draw both sides of each.
+_EDGES: list[int] = sorted({2**power + step for power in range(3, 12) for step in (-1, 0, 1)})
+_ODDLY_EMPTY = 24
+
+
+class Drawer:
+    """Wraps one case's `draw`. Layouts are drawn apart from shapes, values and each other."""
+
+    def __init__(self, draw: st.DrawFn) -> None:
+        self._draw = draw
+        self._tags = 0
+
+    def pick(self, options: Sequence[T]) -> T:
+        return self._draw(st.sampled_from(options))
+
+    def integer(self, low: int, high: int) -> int:
+        return self._draw(st.integers(low, high))
+
+    def chance(self, one_in: int) -> bool:
+        return self.integer(1, one_in) == one_in
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.integer(0, 2**16))
+
+    def extent(self, most: int = _LARGEST_EXTENT) -> int:
+        if self.chance(_ODDLY_EMPTY):
+            return 0
+        most = max(1, min(most, _LARGEST_EXTENT))
+        kind = self.pick(["small", "edge", "any"])
+        if kind == "edge" and most >= _EDGES[0]:
+            return self.pick([edge for edge in _EDGES if edge <= most])
+        return self.integer(1, min(most, 9) if kind == "small" else most)
+
+    def shape(self, rank: int | None = None, elements: int = ELEMENTS, block: int = 1) -> Shape:
+        """Any axis may be the long one, though most often the last is."""
+        rank = rank or self.integer(1, 4)
+        first = self.integer(0, rank - 1) if self.chance(3) else rank - 1
+        extents = [1] * rank
+        for axis in first, *(axis for axis in reversed(range(rank)) if axis != first):
+            extents[axis] = self.extent(elements // block // max(1, math.prod(extents)))
+        return (*extents[:-1], extents[-1] * block)
+
+    def flavour(self) -> str:
+        return self.pick(list(values.FLAVOURS))
+
+    def values(self, shape: Shape, dtype: DType = dtypes.f32, flavour: str | None = None) -> Array:
+        flavour, rng = flavour or self.flavour(), self.rng()
+        if dtype is dtypes.i32:
+            return values.whole_numbers(rng, shape, flavour)
+        return values.in_range(values.FLAVOURS[flavour](rng, shape), dtype)
+
+    def layout(self, shape: Shape, block: int = 1, *, repeats: bool = False) -> Layout:
+        rank = len(shape)
+        order, gaps, steps, offset, tail = list(range(rank)), [0] * rank, [1] * rank, 0, 0
+        movable = rank - (block > 1)  # The last axis of a block type stays where it is.
+        if self.chance(2):
+            offset, tail = self.pick([0, 1, 2, 3, 5, 16, 67]) * block, 64 * block
+            gaps = [self.pick([0, 0, 1, 3]) for _ in shape]
+            if self.chance(3):
+                order[:movable] = self._draw(st.permutations(order[:movable]))
+            if movable and self.chance(3):
+                steps[self.integer(0, movable - 1)] = self.pick([2, 3, 0] if repeats else [2, 3])
+        strides, size = [0] * rank, 1
+        for axis in reversed(order):
+            strides[axis] = size * steps[axis]
+            gap = gaps[axis] * (block if axis == rank - 1 else 1)
+            size *= shape[axis] * max(1, steps[axis]) + gap
+        return Layout(shape, tuple(strides), offset, offset + size + tail)
+
+    def operand(
+        self, x: Array, dtype: DType = dtypes.f32, *, weight: bool = False, repeats: bool = True
+    ) -> Operand:
+        """`x` in some layout. With `repeats`, that may broadcast one slice of it over an axis."""
+        with np.errstate(over="ignore"):
+            return self._place(dtype.encode(x), dtype, x.shape, weight, repeats)
+
+    def any_operand(
+        self, shape: Shape, dtype: DType, flavour: str | None = None, *, weight: bool = False
+    ) -> Operand:
+        if dtype.block == 1:
+            return self.operand(self.values(shape, dtype, flavour), dtype, weight=weight)
+        data = values.blocks(self.rng(), shape, dtype, flavour or self.flavour())
+        return self._place(data, dtype, shape, weight=True, repeats=True)
+
+    def output(self, shape: Shape, dtype: DType = dtypes.f32, *in_place: Operand) -> Operand:
+        """A place for a result, or one of the inputs `in_place` if that can hold it."""
+        able = [
+            x
+            for x in in_place
+            if (x.dtype, x.layout.shape) == (dtype, shape)
+            and all(x.layout.strides)
+            and not x.is_weight
+        ]
+        if able and self.chance(3):
+            return self.pick(able)
+        return Operand.holding(dtype, self.layout(shape), None, self._tag())
+
+    def segments(self, rows: int, multiple: int = 1) -> list[slice]:
+        """Cuts `rows` into a table's equal segments and its shorter last one."""
+        units = rows // multiple
+        each = -(-units // self.pick([1, 1, 2, 3, 7])) * multiple
+        return [slice(at, min(at + each, rows)) for at in range(0, rows, each or 1)] or [
+            slice(0, 0)
+        ]
+
+    def _place(
+        self, data: Bytes, dtype: DType, shape: Shape, weight: bool, repeats: bool
+    ) -> Operand:
+        layout = self.layout(shape, dtype.block, repeats=repeats)
+        return Operand.holding(dtype, layout, data, self._tag(), weight)
+
+    def _tag(self) -> int:
+        self._tags += 1
+        return self._tags

@@ -1,0 +1,98 @@
+"""Kinds of values. Hypothesis draws a kind and a seed, and NumPy makes the array from them."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from numpy.random import Generator
+
+from opdock import DType, dtypes
+from opdock.backend import Array, Bytes
+
+Shape = tuple[int, ...]
+
+OUTLIER = 1e5
+"""Past the largest f16."""
+
+BLOCK_TYPES = (dtypes.q8_0, dtypes.q4_0)
+"""Those whose blocks are one f16 scale and then quants, any bytes of which are valid."""
+
+
+def _outliers(rng: Generator, shape: Shape) -> Array:
+    x = rng.standard_normal(shape)
+    if x.size:
+        x.flat[rng.integers(x.size, size=1 + x.size // 512)] = rng.choice([-OUTLIER, OUTLIER])
+    return x
+
+
+def _patchy(rng: Generator, shape: Shape) -> Array:
+    """Each run of 32 is ordinary, tiny or zero, which tries the guards of a quantizer."""
+    scales = rng.choice([1, 1e-11, 0], (*shape[:-1], -(-shape[-1] // 32)))
+    return np.asarray(rng.standard_normal(shape) * scales.repeat(32, axis=-1)[..., : shape[-1]])
+
+
+# Failures shrink towards the first.
+FLAVOURS: dict[str, Callable[[Generator, Shape], Array]] = {
+    "integers": lambda rng, shape: rng.integers(-8, 9, shape).astype(float),
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "small": lambda rng, shape: rng.standard_normal(shape) * 1e-3,
+    "hundreds": lambda rng, shape: rng.uniform(-120, 120, shape),
+    "one sign": lambda rng, shape: rng.uniform(0.9, 1.1, shape) * rng.choice([1, -1, 3e3, -3e3]),
+    "sparse": lambda rng, shape: rng.standard_normal(shape) * (rng.random(shape) < 0.05),
+    "patchy": _patchy,
+    "outliers": _outliers,
+    "any size": lambda rng, shape: rng.choice([-1, 1], shape) * 10 ** rng.uniform(-8, 8, shape),
+}
+
+
+def whole_numbers(rng: Generator, shape: Shape, flavour: str) -> Array:
+    """i32 values: few and small, or of any size, which no float holds exactly."""
+    limit = 2**31 if flavour in ("hundreds", "outliers", "any size") else 4
+    return rng.integers(-limit, limit, shape)
+
+
+def masked(rng: Generator, x: Array) -> Array:
+    """`x` with -inf scattered through it, over the starts of rows, and over whole rows."""
+    width, rows = x.shape[-1], (*x.shape[:-1], 1)
+    hidden = rng.random(x.shape) < rng.choice([0, 0.3], rows)
+    hidden |= np.arange(width) < rng.choice([0, rng.integers(width + 1), width], rows)
+    return np.where(hidden, -np.inf, x)
+
+
+def special(rng: Generator, x: Array) -> Array:
+    """`x` with the values that casts get wrong: ties, the ends of ranges, infinities and NaN."""
+    ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2 - 2**-12]
+    ends = [65504, 65519.99, 65520, 2**-14, 2**-15, 2**-24, 2**-126, 1e-40, 3.4e38, np.inf, np.nan]
+    picks = rng.choice([*ties, *ends], x.shape) * rng.choice([-1, 1], x.shape)
+    return np.where(rng.random(x.shape) < 0.3, picks, x)
+
+
+def int8_exact(rng: Generator, shape: Shape) -> Array:
+    """Small integers with a 127 in every 32, so that quantizing them to int8 changes nothing."""
+    runs = rng.integers(-3, 4, (*shape[:-1], shape[-1] // 32, 32)).astype(float)
+    one = (*runs.shape[:-1], 1)
+    np.put_along_axis(runs, rng.integers(32, size=one), rng.choice([-127, 127], one), axis=-1)
+    return runs.reshape(shape)
+
+
+def in_range(x: Array, dtype: DType) -> Array:
+    """`x` without what `dtype` would turn into an infinity or a subnormal."""
+    if dtype.numpy is None or dtype is dtypes.i32:
+        return x
+    info = ml_dtypes.finfo(dtype.numpy)
+    clipped = np.where(np.isfinite(x), np.clip(x, float(info.min), float(info.max)), x)
+    return np.where(abs(x) < float(info.smallest_normal), 0, clipped)
+
+
+def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
+    """Raw blocks, since a quantizer never writes some valid ones, such as a quant of -128."""
+    count = (*shape[:-1], shape[-1] // dtype.block)
+    data = rng.integers(256, size=(*count, dtype.block_bytes), dtype=np.uint8)
+    if flavour == "one sign":  # The extreme quants, whose sums saturate a narrow accumulator.
+        data[...] = rng.choice([0x00, 0x7F, 0x80, 0xFF])
+    if flavour == "integers":
+        scales = rng.choice([1, -1, 2], (*count, 1))
+    else:
+        scales = rng.choice([1, 1, -1, 0], (*count, 1)) * 10 ** rng.uniform(-4, 0, (*count, 1))
+    data[..., :2] = dtypes.f16.encode(scales)
+    return data.reshape(*shape[:-1], dtype.nbytes(shape[-1]))
