@@ -1,0 +1,17 @@
+"""The model runtime. Only the names here are public."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opdock_llm.model import Model
+    from opdock_llm.tokenizer import Tokenizer
+
+__all__ = ["Model", "Tokenizer"]
+
+
+def __getattr__(name: str) -> object:
+    # Every `opdock` command loads this package as a plugin, and most need none of it.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)

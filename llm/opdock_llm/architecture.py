@@ -1,0 +1,82 @@
+"""What a model's file is written against, and how one is found for a checkpoint."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from opdock import Tensor, Weight, installed, ops
+from opdock_llm.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from opdock_llm.batch import Batch
+    from opdock_llm.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class KeyValues:
+    """What one attention layer keeps for each position."""
+
+    heads: int
+    key_size: int
+    value_size: int
+
+
+class Architecture(ABC):
+    """A family of models. Plugins offer their classes through the hook `opdock_architectures`."""
+
+    names: ClassVar[tuple[str, ...]]
+    """GGUF's `general.architecture`, and the `model_type` of config.json."""
+
+    vocab_size: int
+    context_length: int
+    caches: Mapping[int, KeyValues]
+    """By layer."""
+    rotaries: tuple[Rotary, ...]
+
+    @abstractmethod
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Check the settings and find the weights, without reading them."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Tensor:
+        """The forward pass, from `batch.tokens` to the logits of the wanted rows."""
+
+
+def architecture_of(checkpoint: Checkpoint) -> Architecture:
+    families: list[type[Architecture]] = installed().collect("opdock_architectures")
+    known = {name: family for family in families for name in family.names}
+    if checkpoint.architecture not in known:
+        names = ", ".join(sorted(known))
+        checkpoint.fail(f"unknown architecture {checkpoint.architecture!r}; opdock runs {names}")
+    return known[checkpoint.architecture](checkpoint)
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Weight
+    bias: Weight | None = None
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, name: str, outputs: int | None, inputs: int) -> Linear:
+        weight, bias = checkpoint.weight(f"{name}.weight", outputs, inputs), f"{name}.bias"
+        return cls(weight, checkpoint.weight(bias, weight.shape[0]) if bias in checkpoint else None)
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = ops.matmul(x, x.graph.tensor(self.weight))
+        return y + x.graph.tensor(self.bias) if self.bias else y
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Weight
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, x.graph.tensor(self.weight), eps=self.eps)

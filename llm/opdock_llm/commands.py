@@ -1,0 +1,155 @@
+"""The commands `run`, `plan` and `bench`. Each imports the runtime only once it is called."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from opdock import InputError, format_bytes
+from opdock_llm.sampling import Sampling
+
+ModelName = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder or a hub name."),
+]
+DeviceNames = Annotated[
+    str | None,
+    Option(help="A device, or several by preference. By default, the best GPU or else the CPU."),
+]
+Quant = Annotated[str | None, Option(help="Convert the weights: q8_0, q4_0, f16, bf16 or f32.")]
+KvType = Annotated[str, Option(help="The type of the KV cache: f16, bf16 or f32.")]
+Threads = Annotated[
+    int | None, Option("--threads", "-t", min=1, help="By default, the physical cores.")
+]
+
+
+def run(
+    model: ModelName,
+    prompt: Annotated[
+        str | None, Option("--prompt", "-p", help="Answer this and exit. Without it, chat.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option("--max-tokens", "-n", min=0, help="The most tokens in a reply.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    temp: Annotated[float, Option(help="0 takes the likeliest token.")] = Sampling.temperature,
+    top_k: Annotated[int, Option(help="0 keeps all tokens.")] = Sampling.top_k,
+    top_p: Annotated[float, Option(help="1 keeps all tokens.")] = Sampling.top_p,
+    min_p: Annotated[float, Option(help="0 keeps all tokens.")] = Sampling.min_p,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    device: DeviceNames = None,
+    quant: Quant = None,
+    kv_type: KvType = "f16",
+    threads: Threads = None,
+) -> None:
+    """Generate text to standard output."""
+    from opdock_llm.model import Model
+
+    Sampling(temp, top_k, top_p, min_p, seed)  # A bad one should not wait for the model to load.
+    with Model.load(model, device, kv_type=kv_type, quant=quant, threads=threads) as loaded:
+        generate = functools.partial(
+            loaded.generate,
+            max_tokens=max_tokens,
+            raw=raw,
+            temperature=temp,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+        )
+        if prompt is not None:
+            _show(generate(prompt))
+        else:
+            _chat(generate, remember=loaded.has_chat_template and not raw)
+
+
+def _chat(generate: Callable[..., Iterable[str]], *, remember: bool) -> None:
+    """Answer each line. With no template to hold a history, each is continued on its own."""
+    history: list[dict[str, str]] = []
+    for line in _lines():
+        turn = [*history, {"role": "user", "content": line}]
+        try:
+            reply = _show(generate(turn if remember else line))
+        except InputError as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"opdock: {error}", file=sys.stderr)
+        else:
+            history = [*turn, {"role": "assistant", "content": reply}]
+
+
+def _lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        print("> " * interactive, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        text = line.decode(sys.stdin.encoding, "replace").lstrip("\N{BYTE ORDER MARK}")
+        if text.strip():
+            yield text.rstrip("\r\n")
+
+
+def _show(pieces: Iterable[str]) -> str:
+    shown, encoding = [], sys.stdout.encoding
+    for piece in pieces:
+        print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        shown.append(piece)
+    print(flush=True)
+    return "".join(shown)
+
+
+def plan(
+    model: ModelName,
+    device: DeviceNames = None,
+    quant: Quant = None,
+    kv_type: KvType = "f16",
+    threads: Threads = None,
+) -> None:
+    """Show where a model's ops would run and what memory they would take. It allocates nothing."""
+    from opdock_llm.loading import open_decoder
+
+    with open_decoder(model, device, kv_type=kv_type, quant=quant, threads=threads) as (decoder, _):
+        print(
+            f"A prefill step of {decoder.chunk} tokens\n{decoder.schedule(decoder.chunk).explain()}"
+        )
+        print(f"\nA decode step\n{decoder.schedule(1).explain()}")
+        each, context = decoder.pool.token_bytes, decoder.architecture.context_length
+        print(
+            f"\nThe KV cache grows with use by {format_bytes(each)} a token, "
+            f"to {format_bytes(each * context)} at the full context of {context:,}."
+        )
+
+
+def bench(
+    model: ModelName,
+    prompt: Annotated[int, Option(min=0, help="Tokens to prefill.")] = 512,
+    gen: Annotated[int, Option(min=0, help="Steps to decode.")] = 64,
+    depth: Annotated[int, Option(min=0, help="Tokens already in each sequence.")] = 0,
+    parallel: Annotated[int, Option(min=1, help="Sequences that decode together.")] = 1,
+    runs: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3,
+    device: DeviceNames = None,
+    quant: Quant = None,
+    kv_type: KvType = "f16",
+    threads: Threads = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure a model's prefill and decode, in tokens per second."""
+    from opdock_llm.bench import measure
+    from opdock_llm.loading import open_decoder
+
+    if not prompt and not gen:
+        raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
+    work = {"prompt": prompt, "gen": gen, "depth": depth, "parallel": parallel, "runs": runs}
+    with open_decoder(model, device, kv_type=kv_type, quant=quant, threads=threads) as (decoder, _):
+        rates, info = measure(decoder, **work), decoder.scheduler.devices[0].info
+    if as_json:
+        print(json.dumps({**rates, "device": info.name, **work}))
+        return
+    print(f"{info.name}: {info.description} ({info.driver})")
+    for name, rate in rates.items():
+        print(f"{name:8}{rate:9.1f} tokens/s")

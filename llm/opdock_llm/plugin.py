@@ -1,0 +1,25 @@
+"""The plugin's entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from opdock import hookimpl
+
+if TYPE_CHECKING:
+    from opdock_llm.architecture import Architecture
+
+
+@hookimpl
+def opdock_commands() -> list[Callable[..., None]]:
+    from opdock_llm import commands
+
+    return [commands.run, commands.plan, commands.bench]
+
+
+@hookimpl
+def opdock_architectures() -> list[type[Architecture]]:
+    from opdock_llm.architectures.llama import Llama
+
+    return [Llama]
