@@ -20,9 +20,11 @@ from opdock import (
 from opdock.backend import Array, Device, Precision
 from opdock_conformance.audit import Audited, blame
 from opdock_conformance.cases import Case, Operand
-from opdock_conformance.judge import judge, least_normal
+from opdock_conformance.judge import judge
+from opdock_conformance.values import least_normal
 
-Route = Literal["native", "decomposed", "converted", "declined", "too large"]
+Route = Literal["native", "decomposed", "converted", "declined", "empty", "too large"]
+RAN: tuple[Route, ...] = ("native", "decomposed", "converted")
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,11 @@ def check(device: Device, case: Case) -> Outcome:
                 return Outcome("too large")
             plan.run()
             targets = (segment for result in _written(case) for segment in result)
-            results = {x: x.values(scheduler.read(states[x]).view(np.uint8)) for x in targets}
+            results = {x: x.values(x.dtype.encode(scheduler.read(states[x]))) for x in targets}
 
     worst = _judge(case, dict(graph.nodes[0].attrs), audited.precision, results)
+    if not any(values.size for values in results.values()):
+        return Outcome("empty")  # The core sends no step with nothing to write.
     kinds = {note.kind for note in plan.schedule.notes}
     route: Route = (
         "decomposed" if "decomposed" in kinds else "converted" if "converted" in kinds else "native"
@@ -108,7 +112,10 @@ def _judge(
     for at, expected in enumerate(case.op.evaluate(operands, attrs)):
         name = "table" if case.op.writes_tables else f"out{at}" if len(written) > 1 else "out"
         got = np.concatenate([results[segment] for segment in written[at]])
-        tiny = least_normal(written[at][0].dtype, *sources)
-        share = judge(name, got, expected, bound, least_normal=tiny, free_nans=case.free_nans)
+        dtype = written[at][0].dtype
+        tiny = least_normal(dtype, *sources)
+        share = judge(
+            name, dtype, got, expected, bound, least_normal=tiny, free_nans=case.free_nans
+        )
         worst = max(worst, share)
     return worst

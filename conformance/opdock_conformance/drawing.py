@@ -24,6 +24,11 @@ _EDGES: list[int] = sorted({2**power + step for power in range(3, 12) for step i
 _ODDLY_EMPTY = 24
 
 
+def volume(shape: Sequence[int]) -> int:
+    """The elements of `shape`, were none of its axes empty. An empty view still has a parent."""
+    return math.prod(max(1, extent) for extent in shape)
+
+
 class Drawer:
     """Wraps one case's `draw`. Layouts are drawn apart from shapes, values and each other."""
 
@@ -58,7 +63,7 @@ class Drawer:
         first = self.integer(0, rank - 1) if self.chance(3) else rank - 1
         extents = [1] * rank
         for axis in first, *(axis for axis in reversed(range(rank)) if axis != first):
-            extents[axis] = self.extent(elements // block // max(1, math.prod(extents)))
+            extents[axis] = self.extent(elements // block // volume(extents))
         return (*extents[:-1], extents[-1] * block)
 
     def flavour(self) -> str:

@@ -1,6 +1,5 @@
 """Holds a result to the reference, within the op's bound."""
 
-import ml_dtypes
 import numpy as np
 
 from opdock import DType, dtypes
@@ -9,21 +8,28 @@ from opdock_conformance.audit import ViolationError
 
 
 def judge(
-    name: str, got: Array, expected: Array, bound: Array, *, least_normal: float, free_nans: bool
+    name: str,
+    dtype: DType,
+    got: Array,
+    expected: Array,
+    bound: Array,
+    *,
+    least_normal: float,
+    free_nans: bool,
 ) -> float:
     """The worst error as a share of its bound, or a `ViolationError` that says where it is past it.
 
     `got` must be what some value within `bound` of `expected` rounds to. Any value below
     `least_normal` may have been flushed to zero.
     """
-    if got.dtype.kind == "i":
+    if dtype is dtypes.i32:
         _report(name, got != expected, got, expected, np.zeros(got.shape))
         return 0.0
     with np.errstate(all="ignore"):
-        stored, got, expected = got.dtype, got.astype(np.float64), expected.astype(np.float64)
+        got, expected = got.astype(np.float64), expected.astype(np.float64)
 
         def rounded(x: Array) -> Array:
-            return x.astype(stored).astype(np.float64)
+            return dtype.decode(dtype.encode(x)).astype(np.float64)
 
         subnormal = abs(expected) < least_normal + bound
         bound = np.broadcast_to(
@@ -36,12 +42,6 @@ def judge(
         _report(name, ~right, got, expected, bound)
         shares = abs(got - expected) / bound
         return float(shares[np.isfinite(shares)].max(initial=0))
-
-
-def least_normal(*types: DType) -> float:
-    """The largest of the smallest normal values of these types, and of f32."""
-    plain = (t.numpy for t in (dtypes.f32, *types) if t in dtypes.FLOATS and t.numpy)
-    return max(float(ml_dtypes.finfo(numpy).smallest_normal) for numpy in plain)
 
 
 def _report(name: str, wrong: Array, got: Array, expected: Array, bound: Array) -> None:

@@ -13,7 +13,7 @@ from hypothesis.errors import Flaky
 from opdock.backend import Device
 from opdock_conformance.audit import ViolationError
 from opdock_conformance.cases import Case
-from opdock_conformance.checking import Route, check
+from opdock_conformance.checking import RAN, Route, check
 from opdock_conformance.strategies import Subject
 
 CASES = {"quick": 40, "standard": 160, "deep": 1600}
@@ -79,6 +79,10 @@ def examine(
         except Flaky:
             if result.failure is None:
                 raise
-    if result.failure is None and result.routes["too large"] > 0.9 * result.routes.total():
+    if result.failure is None and _mostly_too_large(result.routes):
         result.failure = Failure("its stated memory limits leave almost no case that can run")
     return result
+
+
+def _mostly_too_large(routes: Counter[Route]) -> bool:
+    return routes["too large"] > 10 * sum(routes[route] for route in RAN) and not routes["declined"]

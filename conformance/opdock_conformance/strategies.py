@@ -13,7 +13,7 @@ from opdock.dtypes import FLOATS, f32, i32
 from opdock_conformance import values
 from opdock_conformance.attention import attention
 from opdock_conformance.cases import Case, Operand, Operands
-from opdock_conformance.drawing import ELEMENTS, Drawer
+from opdock_conformance.drawing import ELEMENTS, Drawer, volume
 from opdock_conformance.values import BLOCK_TYPES, Shape
 
 WEIGHT_TYPES = (*FLOATS, *BLOCK_TYPES)
@@ -63,7 +63,7 @@ def gather_rows(d: Drawer, dtype: DType) -> Case:
         d.any_operand((cut.stop - cut.start, *row), dtype, flavour, weight=weight)
         for cut in d.segments(rows)
     )
-    count = d.extent(ELEMENTS // max(1, int(np.prod(row))))
+    count = d.extent(ELEMENTS // volume(row))
     operands: Operands = {"table": table, "ids": _ids(d, count, rows, distinct=False)}
     return Case(ops.gather_rows, operands, (d.output((count, *row), i32 if dtype is i32 else f32),))
 
@@ -138,7 +138,7 @@ def reduce(d: Drawer, kind: str) -> Case:
 
 def matmul(d: Drawer, dtype: DType) -> Case:
     batch = tuple(d.extent(4) for _ in range(d.pick([0, 0, 0, 1, 2])))
-    room = 4 * ELEMENTS // max(1, int(np.prod(batch)))
+    room = 4 * ELEMENTS // volume(batch)
     k = d.extent(2100 // dtype.block) * dtype.block
     n = d.extent(room // max(k, 1))
     m = d.extent(min(300, room // max(k, n, 1)))

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opdock.backend import Device
-from opdock_conformance.checking import Route
+from opdock_conformance.checking import RAN, Route
 from opdock_conformance.runner import Result, case_count, examine
 from opdock_conformance.strategies import Subject
 
@@ -42,7 +42,7 @@ def conform(device: Device, subjects: Sequence[Subject], profile: str, seed: int
         case = f"The shrunk case: {result.failure.case}\n" if result.failure.case else ""
         print(textwrap.indent(f"{result.failure.message}\n{case}{again}", "  "))
     console.print(_table(results))
-    cases = sum(result.routes.total() for result in results)
+    cases = sum(result.routes[route] for result in results for route in RAN)
     verdict = f"FAILED {len(failed)} of" if failed else "passed all"
     console.print(
         f"{info.name} {verdict} {len(results)} subjects: {cases:,} cases in "
@@ -71,8 +71,9 @@ def _run(device: Device, subjects: Sequence[Subject], profile: str, seed: int) -
 
 
 def _table(results: Sequence[Result]) -> Table:
-    routes = [r for r in get_args(Route) if r == "native" or any(x.routes[r] for x in results)]
-    table = Table("op", box=box.SIMPLE_HEAD, pad_edge=False)
+    seen = {"native"}.union(*(result.routes for result in results)) - {"empty"}
+    routes = [route for route in get_args(Route) if route in seen]
+    table = Table("op", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for route in routes:
         table.add_column(route, justify="right")
     table.add_column("precision")

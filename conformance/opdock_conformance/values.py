@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
@@ -75,13 +74,15 @@ def int8_exact(rng: Generator, shape: Shape) -> Array:
     return runs.reshape(shape)
 
 
+def least_normal(*types: DType) -> float:
+    """The magnitude below which a value that passes through these types may flush to zero."""
+    return float(np.finfo(np.float16 if dtypes.f16 in types else np.float32).smallest_normal)
+
+
 def in_range(x: Array, dtype: DType) -> Array:
     """`x` without what `dtype` would turn into an infinity or a subnormal."""
-    if dtype.numpy is None or dtype is dtypes.i32:
-        return x
-    info = ml_dtypes.finfo(dtype.numpy)
-    clipped = np.where(np.isfinite(x), np.clip(x, float(info.min), float(info.max)), x)
-    return np.where(abs(x) < float(info.smallest_normal), 0, clipped)
+    largest = float(np.finfo(np.float16 if dtype is dtypes.f16 else np.float32).max)
+    return np.where(abs(x) < least_normal(dtype), 0, np.clip(x, -largest, largest))
 
 
 def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:

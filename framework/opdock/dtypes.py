@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -23,7 +22,7 @@ class DType:
     block: int
     block_bytes: int
     numpy: np.dtype[Any] | None = field(default=None, kw_only=True)
-    """NumPy's equivalent. Block types have none."""
+    """NumPy's equivalent, if it has one. Values of other types are float32 arrays on the host."""
     since: tuple[int, int] = field(default=(1, 0), kw_only=True)
     """The interface version that added the type."""
 
@@ -37,7 +36,7 @@ class DType:
         return elements // self.block * self.block_bytes
 
     def decode(self, data: Bytes) -> Array:
-        """Read `[..., row bytes]` as `[..., row length]`. Plain types share dense `data`."""
+        """Read `[..., row bytes]` as `[..., row length]`. NumPy's own types need no copy."""
         data = np.ascontiguousarray(data)
         shape = (*data.shape[:-1], data.shape[-1] // self.block_bytes * self.block)
         if self.numpy is not None:
@@ -69,7 +68,7 @@ class DType:
 
 f32 = DType("f32", 1, 4, numpy=np.dtype(np.float32))
 f16 = DType("f16", 1, 2, numpy=np.dtype(np.float16))
-bf16 = DType("bf16", 1, 2, numpy=np.dtype(ml_dtypes.bfloat16))
+bf16 = DType("bf16", 1, 2)
 i32 = DType("i32", 1, 4, numpy=np.dtype(np.int32))
 q8_0 = DType("q8_0", 32, 34)
 q4_0 = DType("q4_0", 32, 18)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from opdock import dtypes
 from opdock.dtypes import DType
 from opdock.errors import GraphError
-from opdock.storage import Input, Storage, Weight
+from opdock.storage import Constant, Input, Storage, Weight
 from opdock.tensor import Tensor, dense_strides
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Graph:
 
     def constant(self, values: ArrayLike, dtype: DType = dtypes.f32) -> Tensor:
         """A small weight. Equal constants are stored once."""
-        weight = Weight.from_array("constant", values, dtype)
+        weight = Constant.from_array("constant", values, dtype)
         key = (dtype, weight.shape, weight.read().tobytes())
         return self.tensor(self._constants.setdefault(key, weight))
 
@@ -98,7 +98,7 @@ class Graph:
             raise GraphError(f"the graph already has an output named {name!r}")
         self._check_readable(f"output {name!r}", tensor)
         if tensor.dtype.numpy is None:
-            raise GraphError(f"output {name!r}: copy {tensor} to a plain type first")
+            raise GraphError(f"output {name!r}: copy {tensor} to f32 first")
         self.outputs[name] = tensor
 
     def add(self, node: Node) -> None:

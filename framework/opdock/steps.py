@@ -60,7 +60,7 @@ class View:
         return np.ndarray(shape, np.uint8, memory, self.offset, (*self.byte_strides, 1))
 
     def load(self, memory: Bytes) -> Array:
-        """Its values within `memory`. Block types give float32."""
+        """Its values within `memory`, as float32 if NumPy lacks the type."""
         row = self.dtype.nbytes(self.shape[-1])
         return self.dtype.decode(self.raw(memory).reshape(*self.shape[:-1], row))
 

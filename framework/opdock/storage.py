@@ -99,3 +99,7 @@ class Weight(Storage):
             return dtype.encode(self.dtype.decode(self.read(start, stop)))
 
         return Weight(self.name, dtype, self.shape, source)
+
+
+class Constant(Weight):
+    """A graph's own small weight. Each plan has a copy, which goes when the plan does."""

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Index: TypeAlias = int | slice | EllipsisType | None
 
+_INDEX_TYPES = (int, np.integer, slice, EllipsisType)
 _OVERLAP_EFFORT = 100_000
 
 
@@ -126,7 +127,7 @@ class Tensor:
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Tensor:
         """NumPy's basic indexing, with positive steps."""
         items = list(key) if isinstance(key, tuple) else [key]
-        if not all(i is None or isinstance(i, SupportsIndex | slice | EllipsisType) for i in items):
+        if not all(i is None or isinstance(i, _INDEX_TYPES) for i in items):
             raise GraphError(f"{self} takes only ints and slices as indices; see gather_rows")
         spare = len(self.shape) - sum(item is not None and item is not ... for item in items)
         if spare < 0 or items.count(...) > 1:

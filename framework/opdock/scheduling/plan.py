@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes, i32
 from opdock.errors import InputError
 from opdock.scheduling.pieces import to_step
-from opdock.scheduling.queue import Allocation, Executable, Queue, Ticket
+from opdock.scheduling.queue import Allocation, Queue, Ticket
 from opdock.scheduling.residence import Place
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch
@@ -22,6 +22,9 @@ from opdock.storage import Input, Storage
 from opdock.tensor import Tensor
 
 _I32 = np.iinfo(np.int32)
+
+_Stage = Callable[[list[Ticket]], None]
+"""Does its part of a run, given the tickets of the run so far."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,17 @@ class Run:
     def _finish(self, timeout: float | None = None) -> dict[str, Array]:
         if self._values is None:
             deadline = None if timeout is None else time.monotonic() + timeout
+            failed = False
             for ticket in self._tickets:
                 ticket.queue.wait(ticket, deadline and deadline - time.monotonic())
-            failed = any(ticket.error for ticket in self._tickets)
+                failed |= ticket.error is not None
             self._values = {} if failed else {name: self._read(name) for name in self._outputs}
             self._outputs = {}  # A finished run keeps no device memory.
         return self._values
 
     def _read(self, name: str) -> Array:
         tensor, region = self._outputs[name]
-        data = region.read() if region else np.empty(0, np.uint8)
-        return tensor.dtype.decode(data).reshape(tensor.shape)
+        return np.ndarray(tensor.shape, tensor.dtype.numpy, region.read() if region else None)
 
 
 class Plan:
@@ -90,10 +93,10 @@ class Plan:
         def region(storage: Storage, device: int) -> _Region:
             return _Region(queues[device], *places[device][storage], storage.nbytes)
 
-        self._stages: list[tuple[Queue, Executable] | tuple[_Region, _Region]] = [
-            (queues[stage.device], _compile(stage, queues[stage.device], places[stage.device]))
+        self._stages = [
+            _launcher(stage, queues[stage.device], places[stage.device])
             if isinstance(stage, Launch)
-            else (region(stage.storage, stage.source), region(stage.storage, stage.target))
+            else _copier(region(stage.storage, stage.source), region(stage.storage, stage.target))
             for stage in schedule._stages
         ]
 
@@ -134,24 +137,28 @@ class Plan:
                 queue.write(allocation, 0, data)
             tickets: list[Ticket] = []
             for stage in self._stages:
-                match stage:
-                    case Queue() as queue, Executable() as executable:
-                        tickets.append(queue.launch(executable))
-                    case _Region() as source, _Region() as target:
-                        data = source.read()
-                        _raise_errors(tickets)
-                        target.write(data)
+                stage(tickets)
             self._last = Run(self._lock, tickets, self._outputs)
             return self._last
 
 
-def _compile(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> Executable:
+def _launcher(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> _Stage:
     def locate(storage: Storage) -> tuple[Buffer, int]:
         allocation, offset = places[storage]
         return allocation.buffer, offset
 
     steps = [to_step(call.node, locate, call.workspace, call.group) for call in launch.calls]
-    return queue.compile(steps, {allocation for allocation, _ in places.values()})
+    executable = queue.compile(steps, {allocation for allocation, _ in places.values()})
+    return lambda tickets: tickets.append(queue.launch(executable))
+
+
+def _copier(source: _Region, target: _Region) -> _Stage:
+    def copy(tickets: list[Ticket]) -> None:
+        data = source.read()
+        _raise_errors(tickets)
+        target.write(data)
+
+    return copy
 
 
 def _checked(storage: Input, given: ArrayLike) -> Array:

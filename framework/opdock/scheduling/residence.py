@@ -11,7 +11,7 @@ from opdock.scheduling.pieces import Piece
 from opdock.scheduling.queue import Allocation, Queue
 from opdock.scheduling.schedule import Share, check_fits
 from opdock.steps import View
-from opdock.storage import State, Storage, Weight
+from opdock.storage import Constant, State, Storage, Weight
 from opdock.tensor import dense_strides
 
 Place = tuple[Allocation, int]
@@ -46,8 +46,14 @@ class Residence:
         self._scratch.update(scratch)
         places |= _places(share.scratch, scratch)
         places |= self._allocate(share.inputs, "input") | self._allocate(share.outputs, "output")
-        self._load(self._absent(share), share.info)
-        return places | {piece: self._weights[piece.weight][piece.form] for piece in share.pieces}
+        absent = self._absent(share)
+        places |= self._load([p for p in absent if isinstance(p.weight, Constant)], share.info)
+        shared = [piece for piece in absent if piece not in places]
+        loaded = self._load(shared, share.info)  # If this fails halfway, none of it is kept.
+        for piece in shared:
+            self._weights.setdefault(piece.weight, {})[piece.form] = loaded[piece]
+        resident = (piece for piece in share.pieces if piece not in places)
+        return places | {piece: self._weights[piece.weight][piece.form] for piece in resident}
 
     def state(self, state: State) -> Allocation:
         if state not in self._states:
@@ -76,7 +82,7 @@ class Residence:
     def _allocate(self, layout: Layout, purpose: Purpose) -> dict[Storage, Place]:
         return _places(layout, [self.queue.allocate(size, purpose) for size in layout.sizes])
 
-    def _load(self, pieces: list[Piece], info: DeviceInfo) -> None:
+    def _load(self, pieces: list[Piece], info: DeviceInfo) -> dict[Storage, Place]:
         places = self._allocate(side_by_side(pieces, info), "weight")
         for piece in pieces:
             allocation, offset = places[piece]
@@ -86,9 +92,7 @@ class Residence:
                 self.queue.device.pack(data, View(allocation.buffer, offset, *layout))
             else:
                 self.queue.write(allocation, offset, data)
-        # Only now, so that a load which fails halfway keeps none of its memory.
-        for piece in pieces:
-            self._weights.setdefault(piece.weight, {})[piece.form] = places[piece]
+        return places
 
 
 def _places(layout: Layout, buffers: list[Allocation]) -> dict[Storage, Place]:

@@ -45,6 +45,7 @@ class Share:
 class Schedule:
     """Where each op of a graph runs and what memory that takes. It holds none of that memory."""
 
+    _devices: tuple[Device, ...]
     _stages: tuple[Stage, ...]
     _shares: tuple[Share, ...]
     _inputs: Mapping[str, Input]
@@ -127,7 +128,12 @@ def make_schedule(graph: Graph, devices: Sequence[Device]) -> Schedule:
         scratch = lay_out_scratch(stages, device, info, rest)
         shares.append(Share(info, pieces, states, scratch, inputs, kept))
     return Schedule(
-        tuple(stages), tuple(shares), dict(graph.inputs), outputs, tuple(lowering.notes)
+        tuple(devices),
+        tuple(stages),
+        tuple(shares),
+        dict(graph.inputs),
+        outputs,
+        tuple(lowering.notes),
     )
 
 

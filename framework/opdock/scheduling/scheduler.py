@@ -54,10 +54,12 @@ class Scheduler:
         with self._lock:
             return make_schedule(graph, self.devices)
 
-    def compile(self, graph: Graph) -> Plan:
+    def compile(self, graph: Graph | Schedule) -> Plan:
         """A new plan with all of its memory in place, or an `OutOfMemoryError` with the numbers."""
         with self._lock:
-            schedule = self.schedule(graph)
+            schedule = graph if isinstance(graph, Schedule) else self.schedule(graph)
+            if schedule._devices != self.devices:
+                raise InputError("this schedule was made for other devices")
             shares = list(zip(self._residences, schedule._shares, strict=True))
             for residence, share in shares:
                 residence.check(share)
@@ -66,7 +68,7 @@ class Scheduler:
             queues = [residence.queue for residence in self._residences]
             return Plan(schedule, queues, places, self._lock)
 
-    def plan(self, key: Hashable, build: Callable[[], Graph]) -> Plan:
+    def plan(self, key: Hashable, build: Callable[[], Graph | Schedule]) -> Plan:
         """The cached plan for `key`, which must stand for all that `build` depends on."""
         with self._lock:
             if key not in self._plans:

@@ -1,0 +1,65 @@
+"""The references define the ops, so they are checked against answers worked out by other means."""
+
+import math
+
+import numpy as np
+import pytest
+
+from opdock import ops
+
+INF = math.inf
+
+
+def evaluate(op, *operands, **attrs):
+    return op.evaluate([np.array(x) for x in operands], attrs)[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attrs", "expected"),
+    [
+        (ops.gather_rows, ([[1.0], [2.0]], [1, -1, 2, 0]), {}, [[2], [0], [0], [1]]),
+        (ops.scatter_rows, ([[1.0], [2.0]], [-1, 0], [[7.0], [8.0]]), {}, [[8], [2]]),
+        (ops.unary, ([1.0, -200.0],), {"kind": "gelu"}, [0.8411919906, 0]),
+        (ops.unary, ([1.0],), {"kind": "silu"}, [0.7310585786]),
+        (ops.unary, ([0.0, 800.0],), {"kind": "softplus"}, [math.log(2), 800]),
+        (ops.binary, ([2**31 - 1], [1]), {"kind": "add"}, [-(2**31)]),
+        (ops.reduce, (np.zeros((1, 0)),), {"kind": "max"}, [[-INF]]),
+        (ops.matmul, ([[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]]), {}, [[11, 17]]),
+        (ops.softmax, ([[0, math.log(3), -INF], [-INF] * 3],), {}, [[0.25, 0.75, 0], [0] * 3]),
+        (ops.rms_norm, ([3.0, 4.0], [1.0, 2.0]), {"eps": 3.5}, [0.75, 2]),
+        (
+            ops.rope,
+            ([[[1.0, 2, 3, 4, 5]]], [[0.0, 1]], [[1.0, 0]]),
+            {"pairs": "halves"},
+            [[[-3, 2, 1, 4, 5]]],
+        ),
+        (
+            ops.rope,
+            ([[[1.0, 2, 3, 4, 5]]], [[0.0, 1]], [[1.0, 0]]),
+            {"pairs": "adjacent"},
+            [[[-2, 1, 3, 4, 5]]],
+        ),
+    ],
+)
+def test_worked_examples(op, operands, attrs, expected):
+    np.testing.assert_allclose(evaluate(op, *operands, **attrs), expected, atol=1e-9)
+
+
+def test_top_k_breaks_ties_low_and_ranks_nan_last():
+    values, indices = ops.top_k.evaluate([np.array([np.nan, 1, 3, 1, 3])], {"k": 5})
+    assert values.tolist() == [3, 3, 1, 1, -INF]
+    assert indices.tolist() == [2, 4, 1, 3, 0]
+
+
+def test_attention_equals_dense_attention_over_the_span():
+    rng = np.random.default_rng(0)
+    q, k, v = rng.normal(size=(4, 8)), rng.normal(size=(6, 2, 8)), rng.normal(size=(6, 2, 3))
+    cells = [4, 5, 0, 1, 6, 7]
+    keys, values = np.full((8, 2, 8), np.nan), np.full((8, 2, 3), np.nan)
+    keys[cells], values[cells] = k, v
+    spans, attrs = [[0, 1, 5], [0, 3, 3]], {"page_size": 2, "scale": 0.5, "softcap": 2.0}
+    out = evaluate(ops.attention, keys, values, [q, q], [[2, 0, 3]], spans, **attrs)
+    for head in range(4):
+        powers = np.exp(2 * np.tanh(k[1:5, head // 2] @ q[head] * 0.5 / 2))
+        np.testing.assert_allclose(out[0, head], powers @ v[1:5, head // 2] / powers.sum())
+    assert not out[1].any()
