@@ -14,6 +14,8 @@ from opdock_llm.pages import PAGE_SIZE, PagePool, Sequence
 from opdock_llm.rotary import Rotary
 
 _FEWEST_PAGES = 4
+_COLUMNS = 6
+"""For each token: its position, id and cell, then its span as (sequence, start, stop)."""
 
 
 class Feed(NamedTuple):
@@ -43,6 +45,11 @@ class Shape(NamedTuple):
     pages: int = _FEWEST_PAGES
     segments: int = 1
 
+    @property
+    def indices(self) -> int:
+        """The length of the one i32 input: the tokens' rows, the wanted ones, the page table."""
+        return self.tokens * _COLUMNS + self.wanted + self.sequences * self.pages
+
     @classmethod
     def holding(
         cls, pool: PagePool, tokens: int, wanted: int, sequences: int, pages: int, last_page: int
@@ -58,18 +65,20 @@ class Batch:
     def __init__(self, shape: Shape, pool: PagePool, rotaries: abc.Sequence[Rotary]) -> None:
         self.graph = graph = Graph()
         self._pool, self._segments = pool, shape.segments
-        rows = graph.input("rows", i32, (shape.tokens, 5))
-        self.tokens, self._cells, self._spans = rows[:, 0], rows[:, 1], rows[:, 2:]
-        self._pages = graph.input("pages", i32, (shape.sequences, shape.pages))
-        self._wanted = graph.input("wanted", i32, (shape.wanted,))
+        indices, split = graph.input("indices", i32, (shape.indices,)), shape.tokens * _COLUMNS
+        rows = indices[:split].reshape(shape.tokens, _COLUMNS)
+        self.tokens, self._cells, self._spans = rows[:, 1], rows[:, 2], rows[:, 3:]
+        self._wanted = indices[split : split + shape.wanted]
+        self._pages = indices[split + shape.wanted :].reshape(shape.sequences, shape.pages)
         self._angles = {
-            rotary: graph.input(f"angles {at}", f32, (2, shape.tokens, len(rotary.frequencies)))
+            rotary: graph.input(f"angles {at}", f32, (shape.tokens, 2, len(rotary.frequencies)))
             for at, rotary in enumerate(rotaries)
         }
 
     def rotate(self, rotary: Rotary, x: Tensor) -> Tensor:
         """Turn `[tokens, heads, size]` by the tokens' positions."""
-        return ops.rope(x, self._angles[rotary][0], self._angles[rotary][1], pairs=rotary.pairs)
+        angles = self._angles[rotary]
+        return ops.rope(x, angles[:, 0], angles[:, 1], pairs=rotary.pairs)
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Put the tokens' keys and values into the cache of `layer`."""
@@ -93,28 +102,28 @@ def pack(
     feeds: abc.Sequence[Feed], pool: PagePool, rotaries: abc.Sequence[Rotary]
 ) -> tuple[Shape, dict[str, Array]]:
     """The shape and inputs of the `Batch` for `feeds`, whose pages are reserved."""
-    rows: list[tuple[int, ...]] = []
+    rows: list[int] = []
     wanted: list[int] = []
-    for index, (sequence, tokens, count) in enumerate(feeds):
+    count = most = last = 0
+    for index, (sequence, tokens, logits) in enumerate(feeds):
         for position, token in enumerate(tokens, len(sequence.tokens)):
             cell = sequence.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-            rows.append((token, cell, index, 0, position + 1))
-        wanted += range(len(rows) - count, len(rows))
-    tables = [feed.sequence.pages for feed in feeds]
-    most, last = max(map(len, tables)), max(map(max, tables))
-    shape = Shape.holding(pool, len(rows), len(wanted), len(feeds), most, last)
+            rows += position, token, cell, index, 0, position + 1
+        count += len(tokens)
+        wanted += range(count - logits, count)
+        most, last = max(most, len(sequence.pages)), max(last, *sequence.pages)
+    shape = Shape.holding(pool, count, len(wanted), len(feeds), most, last)
 
     # Padding is out of range, so it embeds as zeros, stores nothing and sees nothing.
-    rows += [(-1, -1, -1, 0, 0)] * (shape.tokens - len(rows))
-    wanted += [-1] * (shape.wanted - len(wanted))
-    tables += [[]] * (shape.sequences - len(tables))
-    padded = [table + [-1] * (shape.pages - len(table)) for table in tables]
-    inputs = {
-        "rows": np.array(rows, np.int32),
-        "pages": np.array(padded, np.int32),
-        "wanted": np.array(wanted, np.int32),
-    }
-    positions = inputs["rows"][:, -1] - 1.0
+    indices = _padded(rows, shape.tokens * _COLUMNS) + _padded(wanted, shape.wanted)
+    for feed in feeds:
+        indices += _padded(feed.sequence.pages, shape.pages)
+    inputs = {"indices": np.array(_padded(indices, shape.indices), np.int32)}
+    positions = inputs["indices"][: shape.tokens * _COLUMNS : _COLUMNS]
     for at, rotary in enumerate(rotaries):
-        inputs[f"angles {at}"] = rotary.angles(positions)
+        inputs[f"angles {at}"] = rotary.angles(positions, shape.pages * PAGE_SIZE)
     return shape, inputs
+
+
+def _padded(values: list[int], length: int) -> list[int]:
+    return values + [-1] * (length - len(values))

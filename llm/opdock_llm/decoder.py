@@ -1,17 +1,20 @@
 """Runs an architecture over paged sequences, with one cached plan for each shape of batch."""
 
+import contextlib
 import threading
 from collections import abc
 
 import numpy as np
 
-from opdock import DType, Graph, OutOfMemoryError, Schedule, Scheduler
+from opdock import DType, Graph, OutOfMemoryError, Plan, Schedule, Scheduler, ops
 from opdock.backend import Array
 from opdock_llm.architecture import Architecture
 from opdock_llm.batch import Batch, Feed, Shape, pack
 from opdock_llm.pages import PAGE_SIZE, PagePool, Sequence
 
 MAX_CHUNK = 512
+DECOMPOSED_CHUNK = 64
+"""Decomposed attention gains nothing from a longer chunk, and its plans grow with it."""
 MAX_WANTED = 64
 """Rows of logits in one step. Each is as long as the vocabulary."""
 
@@ -25,29 +28,23 @@ class Decoder:
         """Guards the pool."""
         max_buffer = scheduler.devices[0].info.max_buffer
         self.pool = PagePool(architecture.caches, kv_type, architecture.context_length, max_buffer)
-        self.chunk = MAX_CHUNK
+        self._schedules: dict[Shape, Schedule] = {}
+        self.chunk = self._largest_chunk()
         """The most tokens in one step."""
-        while True:
-            try:
-                self.schedule(self.chunk).check_fits()
-                break
-            except OutOfMemoryError:
-                if self.chunk == 1:
-                    raise
-                if self.chunk == MAX_CHUNK:
-                    self.schedule(1).check_fits()  # If no chunk can fit, say so at once.
-                self.chunk //= 2
         rows = min(self.chunk, MAX_WANTED, max_buffer // (4 * architecture.vocab_size))
         self.max_wanted = 1 << max(rows, 1).bit_length() - 1
 
     def schedule(self, tokens: int) -> Schedule:
         """The schedule of a first step of `tokens`."""
-        return self.scheduler.schedule(self._graph(self._first_step(tokens)))
+        shape = self._first_step(tokens)
+        if shape not in self._schedules:
+            self._schedules[shape] = self.scheduler.schedule(self._graph(shape))
+        return self._schedules[shape]
 
     def load(self) -> None:
         """Load the weights, and take the scratch memory of the largest step."""
-        shape = self._first_step(self.chunk)
-        self.scheduler.plan(shape, lambda: self._graph(shape))
+        for tokens in self.chunk, 1:
+            self._plan(self._first_step(tokens))
 
     def step(self, feeds: abc.Sequence[Feed]) -> Array:
         """Extend each sequence, or on failure none, and give the wanted logits in order."""
@@ -55,7 +52,7 @@ class Decoder:
             for feed in feeds:
                 self.pool.reserve(feed.sequence, len(feed.tokens))
             shape, inputs = pack(feeds, self.pool, self.architecture.rotaries)
-            logits = self.scheduler.plan(shape, lambda: self._graph(shape)).run(inputs)["logits"]
+            logits = self._plan(shape).run(inputs)["logits"]
             wanted = 0
             for feed in feeds:
                 feed.sequence.tokens += feed.tokens
@@ -87,6 +84,23 @@ class Decoder:
     def release(self, sequence: Sequence) -> None:
         with self.lock:
             self.pool.release(sequence)
+
+    def _largest_chunk(self) -> int:
+        smallest = self.schedule(1)
+        smallest.check_fits()
+        decomposed = any(note.op == ops.attention.name for note in smallest.notes)
+        chunk = DECOMPOSED_CHUNK if decomposed else MAX_CHUNK
+        while chunk > 1:
+            with contextlib.suppress(OutOfMemoryError):
+                self.schedule(chunk).check_fits()
+                break
+            chunk //= 2
+        return chunk
+
+    def _plan(self, shape: Shape) -> Plan:
+        return self.scheduler.plan(
+            shape, lambda: self._schedules.pop(shape, None) or self._graph(shape)
+        )
 
     def _first_step(self, tokens: int) -> Shape:
         pages = -(-tokens // PAGE_SIZE)

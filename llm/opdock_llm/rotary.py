@@ -1,6 +1,5 @@
 """Rotary position embeddings: the frequencies that a checkpoint asks for."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -10,11 +9,10 @@ from opdock.backend import Array
 from opdock_llm.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: Array
-    """Radians per position, for each pair that turns."""
-    pairs: str
+    def __init__(self, frequencies: Array, pairs: str) -> None:
+        self.frequencies, self.pairs = frequencies, pairs
+        self._table = np.empty((0, 2, len(frequencies)), np.float32)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, head_size: int, pairs: str) -> Self:
@@ -26,10 +24,14 @@ class Rotary:
         frequencies = base ** -(np.arange(0, width, 2) / width)
         return cls(frequencies / _slowdown(checkpoint, frequencies), pairs)
 
-    def angles(self, positions: Array) -> Array:
-        """Cosines and sines, as `[2, positions, pairs]`. An angle in f32 would drift far out."""
-        angles = positions[:, None] * self.frequencies
-        return np.array((np.cos(angles), np.sin(angles)), np.float32)
+    def angles(self, positions: Array, stop: int) -> Array:
+        """The cosines and sines of positions below `stop`, as `[positions, 2, pairs]`."""
+        if stop > len(self._table):
+            # In float64: an angle in f32 drifts far out in a long context.
+            angles = np.arange(len(self._table), stop)[:, None] * self.frequencies
+            more = np.stack((np.cos(angles), np.sin(angles)), axis=1, dtype=np.float32)
+            self._table = np.concatenate((self._table, more))
+        return self._table.take(positions, axis=0)
 
 
 def _keys(name: str) -> tuple[str, ...]:

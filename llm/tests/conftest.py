@@ -1,13 +1,8 @@
-import os
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
-
-from opdock import InputError
-from opdock_llm.files import locate
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")
@@ -17,17 +12,6 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no reference data beside the repository")
     return folder
-
-
-@pytest.fixture(scope="session")
-def smollm():
-    """The folder of a small real model. CI must not pass by skipping it."""
-    try:
-        return locate(SMOLLM)
-    except InputError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")
@@ -77,3 +61,38 @@ def byte_level_metadata():
         return {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(write_gguf, byte_level_metadata):
+    """Writes a random llama GGUF with some settings or tensors changed. None takes one out."""
+
+    def write(settings=(), tensors=(), **options):
+        rng, width, vocab = np.random.default_rng(0), 64, 261
+        layer = {
+            "attn_q": (64, 64),
+            "attn_k": (32, 64),
+            "attn_v": (32, 64),
+            "attn_output": (64, 64),
+        }
+        layer |= {"ffn_gate": (96, 64), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+        layer |= {"attn_norm": (width,), "ffn_norm": (width,)}
+        shapes = {"token_embd": (vocab, width), "output_norm": (width,)}
+        shapes |= {f"blk.{at}.{name}": shape for at in range(2) for name, shape in layer.items()}
+        weights = {
+            f"{name}.weight": rng.normal(len(shape) == 1, 0.2, shape).astype(np.float32)
+            for name, shape in shapes.items()
+        } | dict(tensors)
+        keys = {
+            "block_count": 2,
+            "context_length": 2048,
+            "embedding_length": width,
+            "attention.head_count": 4,
+            "attention.head_count_kv": 2,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+        } | dict(settings)
+        metadata = {f"llama.{key}": value for key, value in keys.items() if value is not None}
+        metadata |= byte_level_metadata() | options.pop("metadata", {})
+        return write_gguf(metadata, {k: v for k, v in weights.items() if v is not None}, **options)
+
+    return write

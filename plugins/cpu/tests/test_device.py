@@ -1,0 +1,120 @@
+import dataclasses
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import opdock_cpu
+from opdock import (
+    DeviceError,
+    Graph,
+    Scheduler,
+    State,
+    UnavailableError,
+    Weight,
+    dtypes,
+    installed,
+    open_device,
+    ops,
+)
+from opdock.backend import Step, View
+from opdock.dtypes import f32
+from opdock_cpu import host
+
+
+def test_it_conforms(isa, opdock):
+    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1)
+    assert result.returncode == 0, result.stdout
+    assert f"({isa})" in result.stdout
+    assert not {"decomposed", "converted", "declined"} & set(result.stdout.split())
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu+minimal+lazy"])
+def test_the_reference_and_the_decompositions_conform(device, opdock, needs_cpu):
+    result = opdock("conform", device, "--profile", "quick", "--seed", 2)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("dtype", [dtypes.f16, dtypes.bf16], ids=str)
+def test_casts_are_right_for_every_value_and_every_tie(isa, dtype):
+    every = dtype.decode(np.arange(2**16, dtype=np.uint16).view(np.uint8)).astype(np.float32)
+    with np.errstate(all="ignore"):
+        ties = every[:-1] / 2 + every[1:] / 2
+        x = np.concatenate([every, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+        expected = dtype.decode(dtype.encode(x)).astype(np.float32)
+    graph = Graph()
+    graph.output("y", ops.copy(ops.copy(graph.input("x", f32, x.shape), dtype), f32))
+    with Scheduler("cpu") as scheduler:
+        np.testing.assert_array_equal(scheduler.compile(graph).run({"x": x})["y"], expected)
+
+
+def test_a_non_finite_activation_spoils_only_its_own_row(isa):
+    graph, x = Graph(), np.ones((3, 64))
+    x[0, 5], x[1, 40] = np.nan, np.inf
+    weight = graph.tensor(Weight.from_array("w", np.ones((2, 64)), dtypes.q8_0))
+    graph.output("y", ops.matmul(graph.input("x", f32, x.shape), weight))
+    with Scheduler("cpu") as scheduler:
+        y = scheduler.compile(graph).run({"x": x})["y"]
+    assert np.isfinite(y).tolist() == [[False] * 2, [False] * 2, [True] * 2]
+
+
+def test_python_threads_run_during_a_program(needs_cpu):
+    """The program counts up in a buffer, and the other thread must see it on its way."""
+    count, seen = 20_000, set()
+    with open_device("cpu", threads=1) as device:
+        buffer = device.allocate(1 << 16, "state")
+        buffer.write(0, f32.encode([1.0] + [0.0] * 8192))
+        one, total = (View(buffer, 4 * at, f32, (8192,), (at,)) for at in (0, 1))
+        program = device.compile(
+            [Step(ops.binary, (), (total, one), (total,), {"kind": "add"})] * count
+        )
+        thread = threading.Thread(target=lambda: [program.run() for _ in range(5)])
+        thread.start()
+        while thread.is_alive():
+            seen.add(f32.decode(buffer.read(4, 4))[0] % count)
+    assert seen - {0}
+
+
+def test_misuse_is_an_error_and_not_a_crash(needs_cpu):
+    with open_device("cpu") as device:
+        buffer = device.allocate(64, "state")
+        x = View(buffer, 0, f32, (8,), (1,))
+        with pytest.raises(DeviceError, match="outside"):
+            device.compile([Step(ops.softmax, (), (x,), (dataclasses.replace(x, offset=40),), {})])
+        with pytest.raises(DeviceError, match="outside"):
+            buffer.read(60, 8)
+        program = device.compile([Step(ops.softmax, (), (x,), (x,), {})])
+        buffer.close()
+        program.run().wait()
+    with pytest.raises(DeviceError, match="closed"):
+        program.run()
+
+
+def test_state_takes_memory_only_as_it_is_touched(needs_cpu):
+    graph, before = Graph(), psutil.Process().memory_info().rss
+    ops.copy(graph.constant(1.0), out=graph.tensor(State("large", f32, (1 << 27,)))[:1])
+    with Scheduler("cpu") as scheduler:
+        scheduler.compile(graph).run()
+        assert psutil.Process().memory_info().rss - before < 1 << 26
+
+
+def test_without_its_kernels_there_is_a_reason_and_the_reference(monkeypatch, tmp_path):
+    monkeypatch.setattr(opdock_cpu, "__path__", [str(tmp_path)])
+    problems = {listing.backend: listing.problem for listing in installed().listings()}
+    assert "no C compiler" in problems["cpu"]
+    assert problems["reference"] is None
+
+
+def test_an_unknown_instruction_set_is_named(monkeypatch, needs_cpu):
+    monkeypatch.setenv("OPDOCK_CPU_ISA", "mmx")
+    with pytest.raises(UnavailableError, match="'mmx'"):
+        open_device("cpu")
+
+
+def test_a_containers_limit_bounds_the_free_memory(monkeypatch, tmp_path):
+    files = {"max": "1000", "current": "700", "stat": "anon 500\ninactive_file 200\n"}
+    for name, text in files.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    assert host.memory() == (1000, 500)
