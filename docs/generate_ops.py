@@ -1,0 +1,38 @@
+"""Print ops.md from the ops' declarations: `python docs/generate_ops.py > docs/ops.md`."""
+
+import inspect
+import re
+import textwrap
+
+from opdock import ops
+
+HEAD = """\
+# Ops
+
+Generated from the declarations by `python docs/generate_ops.py > docs/ops.md`.
+[backends.md](backends.md#what-every-op-must-do) has the rules that hold for all of them.
+
+Every backend runs the primitives. A fused op is optional: where a device declines it, the core
+decomposes it into primitives. Each call returns a new tensor, or writes to the view given as `out`.
+"""
+
+
+def section(op: ops.Op) -> str:
+    parameters = [
+        parameter.replace(annotation=inspect.Parameter.empty)
+        for parameter in inspect.signature(op.__call__).parameters.values()
+    ]
+    inputs = [parameter.name for parameter in parameters if parameter.name != "kind"]
+    facts = ["Primitive." if op.primitive else "Fused."]
+    if op.in_place:
+        facts.append(f"`out` may be {' or '.join(f'`{inputs[at]}`' for at in op.in_place)}.")
+    if kinds := getattr(op, "kinds", ()):
+        facts.append(f"Kinds: {', '.join(f'`{kind}`' for kind in kinds)}.")
+    # A docstring lists operands line by line, which Markdown would run together.
+    text = re.sub(r"^(?=[a-z, ]+: )", "- ", inspect.getdoc(op) or "", flags=re.MULTILINE)
+    call = f"`ops.{op.name}{inspect.Signature(parameters)}`"
+    return f"\n## {op.name}\n\n{call}\n\n{text}\n\n{textwrap.fill(' '.join(facts), 100)}\n"
+
+
+if __name__ == "__main__":
+    print(HEAD + "".join(map(section, ops.ALL)), end="")
