@@ -1,10 +1,10 @@
-"""A wrapper that holds a device to the rules which no output shows."""
+"""Wrappers that hold a device to the rules which no output shows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from opdock import Graph, GraphError, OutOfMemoryError, Plan, Scheduler
 from opdock.backend import (
     Buffer,
     Bytes,
@@ -12,6 +12,7 @@ from opdock.backend import (
     Device,
     Fence,
     Finished,
+    Packing,
     Precision,
     Program,
     Purpose,
@@ -20,38 +21,26 @@ from opdock.backend import (
     View,
 )
 from opdock.simulated import Wrapper
-from opdock_conformance.cases import poison
+from opdock_conformance.cases import NotRunError, Route, ViolationError, blame
+from opdock_conformance.operands import poison
 
 GUARD_BYTES = 4096
-TIMEOUT_SECONDS = 120
 
 _FIRST_TAG = 40  # Operands take the low tags.
 
 
-class ViolationError(Exception):
-    """The device did wrong."""
-
-
-@contextmanager
-def blame(call: str) -> Iterator[None]:
-    """Any exception in `call` is the device's fault."""
-    try:
-        yield
-    except ViolationError:
-        raise
-    except Exception as error:
-        raise ViolationError(f"{call} raised {type(error).__name__}: {error}") from error
-
-
 class Audited(Wrapper):
-    """Poisons new memory, pads each buffer with a guard, and lets a run change only its outputs."""
+    """Checks the device's answers, poisons new memory and ends each buffer with a guard.
+
+    It turns the device's errors into violations, so any other error is the core's refusal.
+    """
 
     def __init__(self, inner: Device) -> None:
         super().__init__(inner)
-        self.precision = Precision()
-        """The coarsest that the device has declared."""
+        self.precisions: set[Precision] = set()
+        """All that the device has declared."""
+        self.buffers: dict[int, tuple[Buffer, int, Purpose]] = {}
         self._max_buffer = inner.info.max_buffer
-        self._buffers: list[tuple[Buffer, int, Purpose]] = []
 
     def supports(self, step: Step) -> Supported | Declined:
         with blame("`supports`"):
@@ -64,38 +53,63 @@ class Audited(Wrapper):
             raise ViolationError(f"`supports` gave {answer!r}, not a Supported or a Declined")
         elif not step.op.admits(answer.precision, step.types):
             raise ViolationError(f"it declares {answer.precision} for {call}, which is not allowed")
-        elif answer.precision.kind != "f32":
-            self.precision = answer.precision
+        else:
+            self.precisions.add(answer.precision)
         return answer
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         padded = min(size + GUARD_BYTES, self._max_buffer)
         with blame("`allocate`"):
             buffer = super().allocate(padded, purpose)
-            buffer.write(0, poison(padded, _FIRST_TAG + len(self._buffers)))
-        self._buffers.append((buffer, padded, purpose))
+        with blame("`write`"):
+            buffer.write(0, poison(padded, _FIRST_TAG + len(self.buffers)))
+        self.buffers[id(buffer)] = buffer, padded, purpose
         return buffer
 
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        with blame("`packing`"):
+            return super().packing(step, weight)
+
     def pack(self, data: Bytes, target: View) -> None:
+        buffer, size, _ = self.buffers[id(target.buffer)]
+        before, source = buffer.read(0, size), data.copy()
         with blame("`pack`"):
-            super().pack(data, target)
+            super().pack(source, target)
+        if not np.array_equal(source, data):
+            raise ViolationError("`pack` changed the weight that it was given")
+        source[...] = 0xFF
+        changed = buffer.read(0, size) != before
+        changed[target.offset : target.end] = False
+        if changed.any():
+            raise ViolationError(
+                f"`pack` wrote {changed.sum()} bytes outside the {target.end - target.offset} "
+                "that `packing` stated"
+            )
+
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        with blame("`fuse`"):
+            return list(super().fuse(steps))
 
     def compile(self, steps: Sequence[Step]) -> Program:
         with blame("`compile`"):
             return super().compile(steps)
 
+    def close(self) -> None:
+        """The inner device outlives its audits."""
+
+
+class Watched(Audited):
+    """Also waits for each run, and lets it change only its outputs. No buffer may close early."""
+
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
-        before = [buffer.read(0, size) for buffer, size, _ in self._buffers]
+        before = [buffer.read(0, size) for buffer, size, _ in self.buffers.values()]
         with blame("the run"):
-            program.run().wait(TIMEOUT_SECONDS)
-        for (buffer, size, purpose), old in zip(self._buffers, before, strict=True):
+            program.run().wait()
+        for (buffer, size, purpose), old in zip(self.buffers.values(), before, strict=True):
             changed = (buffer.read(0, size) != old).view(np.uint8)
             if changed.any():
                 _check_changes(changed, buffer, purpose, steps)
         return Finished()
-
-    def close(self) -> None:
-        """The inner device outlives its audits."""
 
 
 def _check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Sequence[Step]) -> None:
@@ -112,4 +126,21 @@ def _check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Sequ
     raise ViolationError(
         f"it wrote {stray.size} bytes outside {what}, the first at byte {stray[0]} of the buffer; "
         f"it may write only to its elements within bytes {start} to {end}"
+    )
+
+
+def plan_for(scheduler: Scheduler, graph: Graph) -> Plan:
+    """A plan on audited devices, unless the core finds that they cannot take the graph."""
+    try:
+        return scheduler.compile(graph)
+    except GraphError:
+        raise NotRunError("declined") from None
+    except OutOfMemoryError:
+        raise NotRunError("too large") from None
+
+
+def route_of(plan: Plan) -> Route:
+    kinds = {note.kind for note in plan.schedule.notes}
+    return (
+        "decomposed" if "decomposed" in kinds else "converted" if "converted" in kinds else "native"
     )

@@ -1,127 +1,115 @@
-"""A case: one call of an op, with every byte of its operands and of the memory around them."""
+"""What the layers share: a case, the subject that it is drawn from, and how its check can end."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import traceback
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
-from opdock import DType
-from opdock.backend import Array, Bytes
-from opdock.ops import Op
+from opdock import DeviceLostError, DeviceTimeoutError, FallbackWarning
+from opdock.backend import Device
 
+if TYPE_CHECKING:
+    from opdock_conformance.drawing import Drawer
+    from opdock_conformance.judge import Picture
 
-def poison(size: int, tag: int) -> Bytes:
-    """Bytes that are NaN in every float type and as a block's scale, and huge as an i32.
-
-    A NaN keeps its bits through arithmetic, so a stray store of poison onto the same poison would
-    go unseen. Each stretch of memory therefore has a `tag` of its own.
-    """
-    return np.full(-(-size // 2), 0x7FC0 | tag % 64, np.uint16).view(np.uint8)[:size]
+Route = Literal["native", "decomposed", "converted", "declined", "too large", "empty"]
+RAN: tuple[Route, ...] = ("native", "decomposed", "converted")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A view within a parent of `size` elements."""
+class Outcome:
+    """A check that found nothing wrong."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    size: int
-
-    @property
-    def plain(self) -> bool:
-        """Whether the view is the whole parent, in order."""
-        dense = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
-        return self.size == math.prod(self.shape) and self.strides == dense
-
-    def blocks(self, block: int) -> Array:
-        """The index within the parent of each of the view's blocks."""
-        axes = np.ix_(*map(np.arange, self.shape[:-1]), np.arange(0, self.shape[-1], block))
-        elements = sum(axis * stride for axis, stride in zip(axes, self.strides, strict=True))
-        return np.asarray((self.offset + elements) // block)
+    route: Route = "native"
+    precisions: tuple[str, ...] = ()
+    worst: float = 0.0
+    """The largest error, as a share of its bound."""
 
 
-@dataclass(frozen=True, eq=False)
-class Operand:
-    dtype: DType
-    layout: Layout
-    parent: Bytes = field(repr=False)
-    """The view's values, amid poison."""
-    is_weight: bool = False
-    """Given as a weight, which a device may repack, and not as state."""
+class ViolationError(Exception):
+    """The device did wrong. If it is `lost`, it must be opened anew."""
 
-    @classmethod
-    def holding(
-        cls, dtype: DType, layout: Layout, data: Bytes | None, tag: int, is_weight: bool = False
-    ) -> Operand:
-        parent = poison(dtype.nbytes(layout.size), tag)
-        if data is not None:
-            blocks = layout.blocks(dtype.block)
-            rows = data.reshape(*blocks.shape, dtype.block_bytes)
-            parent.reshape(-1, dtype.block_bytes)[blocks] = rows
-        return cls(dtype, layout, parent, is_weight)
+    def __init__(self, message: str, picture: Picture | None = None, lost: bool = False) -> None:
+        super().__init__(message)
+        self.picture, self.lost = picture, lost
 
-    def values(self, parent: Bytes | None = None) -> Array:
-        """The view's values at the start, or within a later copy of the parent."""
-        dtype, (*outer, row) = self.dtype, self.layout.shape
-        blocks = (self.parent if parent is None else parent).reshape(-1, dtype.block_bytes)
-        data = blocks[self.layout.blocks(dtype.block)]
-        return dtype.decode(data.reshape(*outer, dtype.nbytes(row)))
+    def add(self, context: str) -> None:
+        self.args = (f"{self}\n{context}",)
 
 
-Operands = Mapping[str, Operand | tuple[Operand, ...]]
+class NotRunError(Exception):
+    """The case does not apply to the device, for a reason that is no fault."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    op: Op
-    operands: Operands
-    """By the op's parameter names, in the order of its reference. A table is a tuple."""
-    outputs: tuple[Operand, ...]
-    """One that is also among the operands is written in place."""
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-    exact: bool = False
-    """Every intermediate is a small integer, so the result must match in any precision."""
-    free_nans: bool = False
-    """Where the reference gives NaN, anything will do."""
+class Part:
+    """A dataclass that a saved case may hold. Its name and fields belong to the file format."""
 
-    def flat(self) -> dict[str, Operand]:
-        """The operands, with each segment of a table on its own."""
-        flat: dict[str, Operand] = {}
-        for name, operand in self.operands.items():
-            if isinstance(operand, tuple):
-                flat |= {f"{name} segment {at}": segment for at, segment in enumerate(operand)}
-            else:
-                flat[name] = operand
-        return flat
+    known: ClassVar[dict[str, type[Part]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Part.known[cls.__name__] = cls
+
+
+class Case(Part, ABC):
+    """All that one check needs, as plain data. Its `str` is what a failure shows."""
+
+    patience: ClassVar[int] = 1
+    """Multiplies the time limit."""
+
+    @abstractmethod
+    def check(self, device: Device) -> Outcome:
+        """Raise a `ViolationError` if `device` gets it wrong."""
+
+    def attempt(self, device: Device) -> Outcome | ViolationError:
+        try:
+            with blame("a call"), warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore", FallbackWarning)
+                return self.check(device)
+        except NotRunError as skip:
+            return Outcome(skip.route)
+        except ViolationError as violation:
+            return violation
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A family of cases, which passes or fails as one."""
+
+    layer: str
+    name: str
+    draw: Callable[[Drawer], Case]
+    share: float
+    """Of the profile's number of cases. With 0 there is just one."""
+    op: str = ""
+    dtype: str = ""
+    optional: bool = False
+    """It is cut short on a device that runs none of its first cases natively."""
 
     def __str__(self) -> str:
-        arguments = [*self.operands, *(f"{name}={value!r}" for name, value in self.attrs.items())]
-        lines = [f"{self.op.name}({', '.join(arguments)})" + ", an exact case" * self.exact]
-        names = {operand: name for name, operand in self.flat().items()}
-        for operand, name in names.items():
-            values = operand.values()
-            text = np.array2string(
-                values if values.dtype.kind == "i" else values.astype(np.float32),
-                max_line_width=92,
-                threshold=72,
-                edgeitems=2,
-                separator=", ",
-            )
-            lines += [
-                f"{name}: {_describe(operand)}",
-                *(f"  {row}" for row in text.split("\n") if row),
-            ]
-        for out in self.outputs:
-            lines.append(f"out: {f'in place of {names[out]}' if out in names else _describe(out)}")
-        return "\n".join(lines)
+        return f"{self.layer}/{self.name}"
 
 
-def _describe(operand: Operand) -> str:
-    layout = operand.layout
-    where = "" if layout.plain else f", strides {list(layout.strides)}, offset {layout.offset}"
-    return f"{operand.dtype}{list(layout.shape)}{where}" + ", a weight" * operand.is_weight
+@contextmanager
+def blame(call: str) -> Iterator[None]:
+    """Any exception in `call` is the device's fault."""
+    try:
+        yield
+    except (ViolationError, NotRunError):
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise ViolationError(
+            f"{call} raised {type(error).__name__}: {error}\n"
+            f"at {frame.filename}:{frame.lineno}, in {frame.name}",
+            lost=isinstance(error, DeviceLostError | DeviceTimeoutError),
+        ) from error

@@ -1,7 +1,7 @@
 """The draws that every op's strategy is made of. Each shrinks to small, dense and plain."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -10,17 +10,18 @@ from hypothesis import strategies as st
 from opdock import DType, dtypes
 from opdock.backend import Array, Bytes
 from opdock_conformance import values
-from opdock_conformance.cases import Layout, Operand
+from opdock_conformance.operands import Layout, Operand
 from opdock_conformance.values import Shape
 
 T = TypeVar("T")
 
-ELEMENTS = 1 << 15
+_ELEMENTS = 1 << 15
 """The usual limit on an operand, which keeps a case to a few milliseconds."""
-
-_LARGEST_EXTENT = 2100
+_LARGEST_EXTENT = 8200
 # Kernels change their ways at powers of two, so draw both sides of each.
-_EDGES: list[int] = sorted({2**power + step for power in range(3, 12) for step in (-1, 0, 1)})
+_EDGES: list[int] = sorted({2**power + step for power in range(3, 14) for step in (-1, 0, 1)})
+_TILES = (4, 16, 32, 64, 128, 256)
+_CEILINGS = (100, 700, 2100, _LARGEST_EXTENT)
 _ODDLY_EMPTY = 24
 
 
@@ -32,9 +33,21 @@ def volume(shape: Sequence[int]) -> int:
 class Drawer:
     """Wraps one case's `draw`. Layouts are drawn apart from shapes, values and each other."""
 
+    thin = False
+    """Whether a strategy must keep small the sizes that it picks by itself."""
+
     def __init__(self, draw: st.DrawFn) -> None:
         self._draw = draw
-        self._tags = 0
+        self._tags, self._weighted = 0, False
+        # A kernel's fastest path asks much of all operands at once, which chance seldom gives.
+        self._dense = self.chance(4)
+        self._round = self._dense and self.chance(2)
+        self.room = _ELEMENTS * (8 if self.chance(12) else 1)
+        """The most elements in an operand."""
+
+    def whole_weights(self) -> None:
+        """From now on, each operand that may be a weight is a whole one, as in a model."""
+        self._dense = self._weighted = True
 
     def pick(self, options: Sequence[T]) -> T:
         return self._draw(st.sampled_from(options))
@@ -45,26 +58,42 @@ class Drawer:
     def chance(self, one_in: int) -> bool:
         return self.integer(1, one_in) == one_in
 
+    def weight(self) -> bool:
+        """Whether to give an operand as a weight."""
+        return self._weighted or self.chance(2)
+
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.integer(0, 2**16))
+
+    def several(self, draw_one: Callable[[], T], most: int) -> list[T]:
+        """One or more of something, any of which a shrink may drop."""
+        return self._draw(st.lists(st.builds(draw_one), min_size=1, max_size=most))
 
     def extent(self, most: int = _LARGEST_EXTENT) -> int:
         if self.chance(_ODDLY_EMPTY):
             return 0
         most = max(1, min(most, _LARGEST_EXTENT))
-        kind = self.pick(["small", "edge", "any"])
+        kind = "round" if self._round else self.pick(["small", "edge", "any"])
+        if kind == "round" and most >= _TILES[0]:
+            tile = self.pick([tile for tile in _TILES if tile <= most])
+            return tile * self.integer(1, min(most // tile, 12))
         if kind == "edge" and most >= _EDGES[0]:
             return self.pick([edge for edge in _EDGES if edge <= most])
-        return self.integer(1, min(most, 9) if kind == "small" else most)
+        return self.integer(1, min(most, 9 if kind == "small" else self.pick(_CEILINGS)))
 
-    def shape(self, rank: int | None = None, elements: int = ELEMENTS, block: int = 1) -> Shape:
+    def axis(self, most: int = _LARGEST_EXTENT, block: int = 1) -> int:
+        """An extent in whole blocks, of the sort that a launch grid may have to cover."""
+        return self.extent(min(most, _LARGEST_EXTENT) // block) * block
+
+    def shape(self, rank: int | None = None, block: int = 1) -> Shape:
         """Any axis may be the long one, though most often the last is."""
         rank = rank or self.integer(1, 4)
         first = self.integer(0, rank - 1) if self.chance(3) else rank - 1
-        extents = [1] * rank
+        extents = [*[1] * (rank - 1), block]
         for axis in first, *(axis for axis in reversed(range(rank)) if axis != first):
-            extents[axis] = self.extent(elements // block // volume(extents))
-        return (*extents[:-1], extents[-1] * block)
+            unit = extents[axis]
+            extents[axis] = self.axis(self.room * unit // volume(extents), unit)
+        return tuple(extents)
 
     def flavour(self) -> str:
         return self.pick(list(values.FLAVOURS))
@@ -79,7 +108,7 @@ class Drawer:
         rank = len(shape)
         order, gaps, steps, offset, tail = list(range(rank)), [0] * rank, [1] * rank, 0, 0
         movable = rank - (block > 1)  # The last axis of a block type stays where it is.
-        if self.chance(2):
+        if not self._dense and self.chance(2):
             offset, tail = self.pick([0, 1, 2, 3, 5, 16, 67]) * block, 64 * block
             gaps = [self.pick([0, 0, 1, 3]) for _ in shape]
             if self.chance(3):
@@ -125,9 +154,7 @@ class Drawer:
         """Cuts `rows` into a table's equal segments and its shorter last one."""
         units = rows // multiple
         each = -(-units // self.pick([1, 1, 2, 3, 7])) * multiple
-        return [slice(at, min(at + each, rows)) for at in range(0, rows, each or 1)] or [
-            slice(0, 0)
-        ]
+        return [slice(at, min(at + each, rows)) for at in range(0, rows or 1, each or 1)]
 
     def _place(
         self, data: Bytes, dtype: DType, shape: Shape, weight: bool, repeats: bool
@@ -138,3 +165,24 @@ class Drawer:
     def _tag(self) -> int:
         self._tags += 1
         return self._tags
+
+
+class Thin(Drawer):
+    """Draws extents of 1 to 3, but for the axes that `long` names by the order of their draws."""
+
+    thin = True
+
+    def __init__(self, outer: Drawer, long: dict[int, int] | None = None) -> None:
+        super().__init__(outer._draw)
+        self.axes = 0
+        """How many it has drawn."""
+        self._long = long or {}
+
+    def extent(self, most: int = _LARGEST_EXTENT) -> int:
+        return self.pick([2, 1, 3])
+
+    def axis(self, most: int = _LARGEST_EXTENT, block: int = 1) -> int:
+        self.axes += 1
+        if long := self._long.get(self.axes - 1):
+            return -(-long // block) * block
+        return (self.pick([2, 1]) if self._long else self.extent()) * block

@@ -1,29 +1,77 @@
-"""Holds a result to the reference, within the op's bound."""
+"""Holds results to the reference, within the op's bound."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from opdock import DType, dtypes
-from opdock.backend import Array
-from opdock_conformance.audit import ViolationError
+from opdock import DType, dtypes, ops
+from opdock.backend import Array, Precision
+from opdock_conformance.cases import ViolationError
+from opdock_conformance.values import SIMPLE_BLOCKS, least_normal
+
+RIGHT, WRONG, NOT_FINITE = ".", "x", "!"
+
+_PICTURE_SIZE = 48, 128
+_ULP = float(np.finfo(np.float32).eps)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Where a result is wrong, as its rows by its last axis. A cell may stand for many values."""
+
+    shape: tuple[int, ...]
+    rows: tuple[str, ...]
+
+    @classmethod
+    def of(cls, wrong: Array, got: Array) -> "Picture":
+        grid = (wrong * (2 - np.isfinite(got))).reshape(-1, wrong.shape[-1])
+        for axis, most in enumerate(_PICTURE_SIZE):
+            starts = np.unique(np.arange(most) * grid.shape[axis] // most)
+            grid = np.maximum.reduceat(grid, starts, axis=axis)
+        marks = np.array([RIGHT, WRONG, NOT_FINITE])[grid]
+        return cls(wrong.shape, tuple("".join(row) for row in marks))
+
+
+def tolerance(
+    op: ops.Op,
+    operands: Sequence[Array],
+    types: Sequence[DType],
+    attrs: Mapping[str, Any],
+    precision: Precision,
+) -> tuple[Array, ...]:
+    """The op's bound, with what a kernel may lose where a block's scale and offset cancel."""
+    bounds = op.tolerance(operands, attrs, precision)
+    product = op in (ops.matmul, ops.matmul_experts)
+    at = next((at for at, dtype in enumerate(types) if dtype.block > 1), None)
+    if at is None or not operands[at].size or (types[at] in SIMPLE_BLOCKS and not product):
+        return bounds
+    # Neither term of `scale * quant + offset` is much past the block's largest value.
+    weights, block = operands[at], types[at].block
+    terms = 3 * abs(weights).reshape(-1, block).max(axis=-1).repeat(block).reshape(weights.shape)
+    sizes = [abs(x) if x.dtype.kind == "f" else x for x in operands]
+    (magnitude,) = op.evaluate([*sizes[:at], terms, *sizes[at + 1 :]], attrs)
+    return (bounds[0] + (4 + product * weights.shape[-1]) * _ULP * magnitude,)
 
 
 def judge(
     name: str,
-    dtype: DType,
     got: Array,
     expected: Array,
     bound: Array,
+    types: Sequence[DType],
     *,
-    least_normal: float,
-    free_nans: bool,
+    free_nans: bool = False,
 ) -> float:
     """The worst error as a share of its bound, or a `ViolationError` that says where it is past it.
 
-    `got` must be what some value within `bound` of `expected` rounds to. Any value below
-    `least_normal` may have been flushed to zero.
+    `got` must be what some value within `bound` of `expected` rounds to in the first of `types`.
+    A value that is subnormal in any of them may have been flushed to zero.
     """
+    dtype, tiny = types[0], least_normal(*types)
     if dtype is dtypes.i32:
-        _report(name, got != expected, got, expected, np.zeros(got.shape))
+        demand(name, got == expected, got, expected)
         return 0.0
     with np.errstate(all="ignore"):
         got, expected = got.astype(np.float64), expected.astype(np.float64)
@@ -31,25 +79,34 @@ def judge(
         def rounded(x: Array) -> Array:
             return dtype.decode(dtype.encode(x)).astype(np.float64)
 
-        subnormal = abs(expected) < least_normal + bound
-        bound = np.broadcast_to(
-            np.where(subnormal & (bound > 0), bound + least_normal, bound), got.shape
-        )
+        subnormal = abs(expected) < tiny + bound
+        bound = np.broadcast_to(np.where(subnormal & (bound > 0), bound + tiny, bound), got.shape)
         right = (rounded(expected - bound) <= got) & (got <= rounded(expected + bound))
         right |= subnormal & (got == 0)
         right &= np.isfinite(got) | ~np.isfinite(rounded(expected))  # No bound excuses an overflow.
         right |= np.isnan(expected) & (free_nans | np.isnan(got))
-        _report(name, ~right, got, expected, bound)
-        shares = abs(got - expected) / bound
-        return float(shares[np.isfinite(shares)].max(initial=0))
+        demand(name, right, got, expected, bound)
+        shares = abs(got - rounded(expected)) / bound
+        return min(1.0, float(shares[np.isfinite(shares)].max(initial=0)))
 
 
-def _report(name: str, wrong: Array, got: Array, expected: Array, bound: Array) -> None:
-    if not wrong.any():
+def demand_same(name: str, got: Array, expected: Array, claim: str) -> None:
+    """Raise unless two results of the device are equal, as its `claim` says that they are."""
+    try:
+        demand(name, (got == expected) | (np.isnan(got) & np.isnan(expected)), got, expected)
+    except ViolationError as violation:
+        raise ViolationError(f"{claim}:\n{violation}", violation.picture) from None
+
+
+def demand(
+    name: str, right: Array, got: Array, expected: Array, bound: Array | None = None
+) -> None:
+    if right.all():
         return
-    places = np.argwhere(wrong)
+    places = np.argwhere(~right)
     first = tuple(places[0])
-    allowed = f"at most {bound[first]:.3g} is allowed" if bound[first] else "it must be exact"
+    limit = 0 if bound is None else bound[first]
+    allowed = f"at most {limit:.3g} is allowed" if limit else "it must be exact"
     region = ", ".join(
         f"{low}" if low == high else f"{low}:{high + 1}"
         for low, high in zip(places.min(axis=0), places.max(axis=0), strict=True)
@@ -57,5 +114,6 @@ def _report(name: str, wrong: Array, got: Array, expected: Array, bound: Array) 
     raise ViolationError(
         f"{name}{list(map(int, first))} is {got[first]:.10g}, not {expected[first]:.10g}: "
         f"off by {abs(float(got[first]) - float(expected[first])):.3g}, where {allowed}\n"
-        f"wrong: {len(places)} of {wrong.size} values, within {name}[{region}]"
+        f"wrong: {len(places)} of {right.size} values, within {name}[{region}]",
+        Picture.of(~right, got),
     )

@@ -1,5 +1,6 @@
 """Kinds of values. Hypothesis draws a kind and a seed, and NumPy makes the array from them."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,8 +14,11 @@ Shape = tuple[int, ...]
 OUTLIER = 1e5
 """Past the largest f16."""
 
-BLOCK_TYPES = (dtypes.q8_0, dtypes.q4_0)
-"""Those whose blocks are one f16 scale and then quants, any bytes of which are valid."""
+SIMPLE_BLOCKS = (dtypes.q8_0, dtypes.q4_0)
+"""The types whose blocks are one f16 scale and then quants, any bytes of which are valid."""
+OTHER_BLOCKS = tuple(t for t in dtypes.ALL if t.block > 1 and t not in SIMPLE_BLOCKS)
+
+_POOL_BLOCKS = 4096
 
 
 def _outliers(rng: Generator, shape: Shape) -> Array:
@@ -88,6 +92,11 @@ def in_range(x: Array, dtype: DType) -> Array:
 def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
     """Raw blocks, since a quantizer never writes some valid ones, such as a quant of -128."""
     count = (*shape[:-1], shape[-1] // dtype.block)
+    if dtype not in SIMPLE_BLOCKS:
+        pool = _pool(dtype)
+        return pool[rng.integers(len(pool), size=count)].reshape(
+            *shape[:-1], dtype.nbytes(shape[-1])
+        )
     data = rng.integers(256, size=(*count, dtype.block_bytes), dtype=np.uint8)
     if flavour == "one sign":  # The extreme quants, whose sums saturate a narrow accumulator.
         data[...] = rng.choice([0x00, 0x7F, 0x80, 0xFF])
@@ -97,3 +106,15 @@ def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
         scales = rng.choice([1, 1, -1, 0], (*count, 1)) * 10 ** rng.uniform(-4, 0, (*count, 1))
     data[..., :2] = dtypes.f16.encode(scales)
     return data.reshape(*shape[:-1], dtype.nbytes(shape[-1]))
+
+
+@functools.cache
+def _pool(dtype: DType) -> Bytes:
+    """Random blocks whose values are of a weight's size, and a few of zeros."""
+    rng, shape = np.random.default_rng(0), (4 * _POOL_BLOCKS, dtype.block_bytes)
+    data = rng.integers(256, size=shape, dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = abs(dtype.decode(data)).max(axis=-1)
+    pool = data[(largest > 1e-2) & (largest < 30)][:_POOL_BLOCKS]
+    pool[: len(pool) // 64] = 0
+    return pool

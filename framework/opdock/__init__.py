@@ -3,6 +3,7 @@
 from opdock import backend, dtypes, ops, simulated
 from opdock.dtypes import DType
 from opdock.errors import (
+    ConformanceWarning,
     DeviceError,
     DeviceLostError,
     DeviceTimeoutError,
@@ -22,8 +23,10 @@ from opdock.scheduling.scheduler import Scheduler
 from opdock.storage import State, Weight
 from opdock.tensor import Tensor
 from opdock.units import format_bytes
+from opdock.verdicts import Verdict
 
 __all__ = [
+    "ConformanceWarning",
     "DType",
     "DeviceError",
     "DeviceLostError",
@@ -42,6 +45,7 @@ __all__ = [
     "State",
     "Tensor",
     "UnavailableError",
+    "Verdict",
     "Weight",
     "backend",
     "dtypes",

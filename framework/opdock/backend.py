@@ -57,8 +57,10 @@ class DeviceInfo:
     max_buffer: int
     alignment: int
     """Each tensor starts at a multiple of this. A view of one may start at any element."""
+    deterministic: bool = False
+    """Whether a step gives the same bits each time."""
     batch_invariant: bool = False
-    """Whether a row's result has the same bits whatever else is in the step."""
+    """Whether a row's result has the same bits whatever other rows are in the step."""
     driver: str = ""
 
 
@@ -129,7 +131,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        """A new buffer, or an `OutOfMemoryError`."""
+        """A new buffer, or an `OutOfMemoryError` for any size that it cannot give."""
 
     @abstractmethod
     def supports(self, step: Step) -> Supported | Declined:

@@ -3,13 +3,14 @@
 import json
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from opdock.backend import INTERFACE
+from opdock.backend import INTERFACE, DeviceInfo
 from opdock.errors import OpdockError
 from opdock.registry import installed
 from opdock.units import format_bytes
@@ -20,15 +21,23 @@ BAD_INPUT = 2
 def devices(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List the plugins, their devices and limits, and why a backend has no device."""
+    """List the plugins, their devices, limits and verdicts, and why a backend has no device."""
     registry = installed()
     listings = registry.listings()
+
+    def describe(info: DeviceInfo) -> dict[str, object]:
+        verdict = registry.verdict(info)
+        return asdict(info) | {"verdict": asdict(verdict) if verdict else None}
+
     if as_json:
         plugins = [
             {"name": name, "distribution": source, "problem": registry.problems.get(name)}
             for name, source in registry.versions.items()
         ]
-        backends = [asdict(listing) for listing in listings]
+        backends = [
+            asdict(listing) | {"devices": [describe(info) for info in listing.devices]}
+            for listing in listings
+        ]
         print(
             json.dumps({"interface": INTERFACE, "plugins": plugins, "backends": backends}, indent=2)
         )
@@ -44,6 +53,7 @@ def devices(
                 f"free, largest buffer {format_bytes(info.max_buffer)}, alignment {info.alignment}"
                 + (", batch-invariant" if info.batch_invariant else "")
             )
+            print(f"  conformance: {registry.verdict(info) or 'not checked'}")
     print("\nplugins:")
     for name, source in registry.versions.items():
         problem = registry.problems.get(name)
@@ -67,14 +77,21 @@ def _options(
     """Run language models on pluggable backends, and check that the backends compute correctly."""
 
 
+def _check_command(command: Callable[..., None]) -> None:
+    """Typer reads every signature at once, so one that it rejects would break all commands."""
+    alone = typer.Typer(add_completion=False)
+    alone.command()(command)
+    typer.main.get_command(alone)
+
+
 def main() -> None:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
     app.callback()(_options)
-    for command in devices, *installed().collect("opdock_commands"):
+    for command in devices, *installed().collect("opdock_commands", _check_command):
         app.command()(command)
     warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {message}\n"
     try:
         app(prog_name="opdock")
-    except (OpdockError, MemoryError) as error:
+    except (OpdockError, MemoryError, OSError) as error:
         print(f"opdock: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(BAD_INPUT)

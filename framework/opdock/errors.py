@@ -33,5 +33,9 @@ class DeviceTimeoutError(DeviceError, TimeoutError):
     """A wait ran out of time. The run is still pending, and can be waited for again."""
 
 
+class ConformanceWarning(UserWarning):
+    """A device that failed the conformance suite was named, or was passed over as the default."""
+
+
 class FallbackWarning(UserWarning):
     """An op left its preferred device, or a weight was converted to a wider type."""

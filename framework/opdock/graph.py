@@ -37,7 +37,7 @@ class Node:
         return (segment for table in self.tables for segment in table)
 
     def reads(self) -> tuple[Tensor, ...]:
-        return self.inputs if self.op.writes_tables else (*self.segments(), *self.inputs)
+        return (*self.segments(), *self.inputs) if self.op.reads_tables else self.inputs
 
     def writes(self) -> tuple[Tensor, ...]:
         return (*self.segments(), *self.outputs) if self.op.writes_tables else self.outputs
@@ -64,7 +64,7 @@ class Graph:
     def input(self, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
         if name in self.inputs:
             raise GraphError(f"the graph already has an input named {name!r}")
-        storage = Input(name, dtype, tuple(shape))
+        storage = Input(name, dtype, _as_tuple(shape))
         if dtype.numpy is None:
             raise GraphError(f"input {name!r}: {dtype} is for weights and state only")
         self.inputs[name] = storage
@@ -87,7 +87,7 @@ class Graph:
 
     def empty(self, dtype: DType, shape: Sequence[int], name: str = "temporary") -> Tensor:
         """A temporary for ops to fill through `out=`."""
-        storage = Storage(name, dtype, tuple(shape))
+        storage = Storage(name, dtype, _as_tuple(shape))
         if storage.nbytes:
             self._unwritten.add(storage)
         return self.tensor(storage)
@@ -116,7 +116,7 @@ class Graph:
                 )
             if target.repeats:
                 raise GraphError(f"{name}: cannot write to {target}, whose elements repeat")
-            for other in (*reads, *writes[:at]):
+            for other in (*(node.inputs if node.op.writes_tables else reads), *writes[:at]):
                 if other.storage is target.storage and target.overlaps(other):
                     if other not in in_place:
                         raise GraphError(f"{name}: its output may not overlap operand {other}")
@@ -132,3 +132,8 @@ class Graph:
             raise GraphError(f"{reader}: {tensor} belongs to another graph")
         if tensor.storage in self._unwritten and tensor.size:
             raise GraphError(f"{reader}: {tensor} is read before anything writes it")
+
+
+def _as_tuple(shape: Sequence[int]) -> tuple[int, ...]:
+    """Anything else is left for the storage to refuse."""
+    return tuple(shape) if isinstance(shape, Sequence) else shape

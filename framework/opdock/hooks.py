@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import pluggy
 
 from opdock.backend import Backend
+from opdock.verdicts import Verdict
 
 GROUP = "opdock"
 
@@ -21,4 +22,10 @@ def opdock_backends() -> Iterable[Backend]:
 @hookspec
 def opdock_commands() -> Iterable[Callable[..., None]]:
     """Typer functions, each of which becomes the subcommand of its name."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def opdock_first_check(device: str) -> Verdict | None:
+    """Check for a few seconds a GPU that has no verdict yet, before its first use."""
     raise NotImplementedError

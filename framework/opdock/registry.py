@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -11,11 +13,13 @@ from typing import Any
 
 import pluggy
 
-from opdock import hooks, simulated
+from opdock import hooks, simulated, verdicts
 from opdock.backend import INTERFACE, Backend, Device, DeviceInfo, Options
-from opdock.errors import InputError, OpdockError, UnavailableError
+from opdock.errors import ConformanceWarning, InputError, OpdockError, UnavailableError
+from opdock.verdicts import Verdict
 
-_PREFERENCE = ("gpu", "integrated", "cpu", "reference")
+_GPUS = ("gpu", "integrated")
+_PREFERENCE = (*_GPUS, "cpu", "reference")
 _SIMULATIONS = {
     "lazy": simulated.Lazy,
     "cramped": simulated.Cramped,
@@ -54,45 +58,98 @@ class Registry:
             with self._isolated(name):
                 self._register(name, point.load())
         self._backends: dict[str, Backend] = {}
+        self._sources: dict[str, str] = {}
         for name, backend in self._answers("opdock_backends"):
             with self._isolated(name):
                 self._admit(backend)
+                self._sources[backend.name] = self.versions[name]
 
-    def collect(self, hook: str) -> list[Any]:
-        """All that the plugins return from `hook`, which takes no arguments."""
-        return [item for _, item in self._answers(hook)]
+    def collect(self, hook: str, check: Callable[[Any], object] = lambda item: None) -> list[Any]:
+        """All that the plugins return from `hook`, which takes no arguments.
+
+        An item on which `check` raises is left out, and becomes its plugin's problem.
+        """
+        items = []
+        for name, item in self._answers(hook):
+            with self._isolated(name):
+                check(item)
+                items.append(item)
+        return items
 
     def listings(self) -> list[Listing]:
         return [self._listing(name) for name in self._backends]
 
-    def open(self, name: str | None = None, *, threads: int | None = None) -> Device:
+    def resolve(self, name: str | None = None) -> DeviceInfo:
+        """The device for `backend` or `backend:index`. It opens and checks nothing.
+
+        With no name it is the best real GPU, or else the CPU, whatever their verdicts.
+        """
+        if name is None:
+            return self._candidates()[0]
+        return self._find(name)[2]
+
+    def open(
+        self, name: str | None = None, *, threads: int | None = None, vet: bool = True
+    ) -> Device:
         """Open `backend` or `backend:index`, within any of `+lazy`, `+cramped` and `+minimal`.
 
-        With no name, open the best real GPU, or else the CPU.
+        With no name, open the best real GPU, or else the CPU, that has not failed conformance.
+        A GPU with no verdict is checked first, and a failed device warns, unless `vet` is off.
         """
-        if threads is not None and threads < 1:
-            raise InputError(f"the number of threads must be at least 1, not {threads}")
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise InputError(f"threads must be a whole number, at least 1, not {threads!r}")
+        if not isinstance(name, str | None):
+            raise InputError(f"a device's name is a str, not {name!r:.40}")
         base, *wrappers = (self._default() if name is None else name).strip().split("+")
-        backend, colon, number = base.partition(":")
         for wrapper in wrappers:
             if wrapper not in _SIMULATIONS:
                 known = ", ".join(_SIMULATIONS)
                 raise InputError(f"unknown simulation {wrapper!r} in {name!r}; there are {known}")
-        if backend not in self._backends:
-            raise self._unknown(base)
-        listing = self._listing(backend)
-        if listing.problem:
-            raise UnavailableError(f"device {base!r} is unavailable: {listing.problem}")
-        if colon and number not in map(str, range(len(listing.devices))):
-            raise self._unknown(base)
+        backend, index, info = self._find(base)
+        if vet and name is not None and (failure := self._failure(info)):
+            message = f"{info.name} {failure}, so its results may be wrong; see `opdock conform`"
+            warnings.warn(message, ConformanceWarning, stacklevel=3)
         try:
-            device = self._backends[backend].open(int(number or 0), Options(threads=threads))
+            device = backend.open(index, Options(threads=threads))
         except Exception as error:
             raise UnavailableError(f"cannot open device {base!r}: {_describe(error)}") from error
-        device.interface = self._backends[backend].interface
+        device.interface = backend.interface
         for wrapper in wrappers:
             device = _SIMULATIONS[wrapper](device)
         return device
+
+    def source(self, info: DeviceInfo) -> str:
+        """The distribution and version of the plugin that offers this device."""
+        return self._sources.get(re.split("[:+]", info.name)[0], "")
+
+    def verdict(self, info: DeviceInfo) -> Verdict | None:
+        return verdicts.load(info, self.source(info))
+
+    def record(self, info: DeviceInfo, verdict: Verdict) -> None:
+        try:
+            verdicts.store(info, self.source(info), verdict)
+        except OSError as error:
+            warnings.warn(f"cannot record the verdict on {info.name}: {error}", stacklevel=2)
+
+    def _find(self, name: str) -> tuple[Backend, int, DeviceInfo]:
+        backend, colon, number = name.partition(":")
+        if backend not in self._backends:
+            raise self._unknown(name)
+        listing = self._listing(backend)
+        if listing.problem:
+            raise UnavailableError(f"device {name!r} is unavailable: {listing.problem}")
+        if colon and number not in map(str, range(len(listing.devices))):
+            raise self._unknown(name)
+        index = int(number or 0)
+        return self._backends[backend], index, listing.devices[index]
+
+    def _failure(self, info: DeviceInfo) -> Verdict | None:
+        verdict = self.verdict(info)
+        if verdict is None and info.kind in _GPUS:
+            verdict = self._manager.hook.opdock_first_check(device=info.name)
+            if verdict:
+                self.record(info, verdict)
+        return verdict if verdict and verdict.status == "failed" else None
 
     def _register(self, name: str, plugin: object) -> None:
         try:
@@ -131,16 +188,27 @@ class Registry:
             devices = tuple(self._backends[name].devices())
         except (Exception, SystemExit) as error:
             return Listing(name, problem=_describe(error))
+        if not all(isinstance(info, DeviceInfo) for info in devices):
+            return Listing(name, problem=f"it lists {devices!r:.80}, and not DeviceInfos")
         return Listing(name, devices, None if devices else "it found no device")
 
     def _devices(self) -> list[DeviceInfo]:
         return [info for listing in self.listings() for info in listing.devices]
 
-    def _default(self) -> str:
+    def _candidates(self) -> list[DeviceInfo]:
         real = [info for info in self._devices() if info.kind in _PREFERENCE]
         if not real:
             raise UnavailableError("there is no device to use; `opdock devices` says why")
-        return min(real, key=lambda info: (_PREFERENCE.index(info.kind), -info.total_memory)).name
+        return sorted(real, key=lambda info: (_PREFERENCE.index(info.kind), -info.total_memory))
+
+    def _default(self) -> str:
+        for info in self._candidates():
+            if not (failure := self._failure(info)):
+                return info.name
+            warnings.warn(
+                f"passing over {info.name}, which {failure}", ConformanceWarning, stacklevel=4
+            )
+        raise UnavailableError("every device has failed conformance; name one to use it anyway")
 
     def _unknown(self, name: str) -> InputError:
         known = ", ".join(info.name for info in self._devices()) or "none"

@@ -45,7 +45,11 @@ class Wrapper(Device):
         return self.inner.supports(step)
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        return _Relay(self.inner.compile(steps), steps, self.launch)
+        return self.relay(self.inner.compile(steps), steps)
+
+    def relay(self, program: Program, steps: Sequence[Step]) -> Program:
+        """The inner device's `program` as one of this device's, whose runs go through `launch`."""
+        return _Relay(program, steps, self.launch)
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
         """Run the inner device's `program`, which was compiled from `steps`."""
@@ -91,7 +95,8 @@ class Cramped(Wrapper):
     def info(self) -> DeviceInfo:
         info = super().info
         limit = min(self._max_buffer, info.max_buffer)
-        return replace(info, max_buffer=limit, alignment=3 * info.alignment)
+        # An op whose workspace outgrows a buffer is decomposed, but only in a large batch.
+        return replace(info, max_buffer=limit, alignment=3 * info.alignment, batch_invariant=False)
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         if size > self._max_buffer:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,6 +57,8 @@ class View:
     def raw(self, memory: Bytes) -> Bytes:
         """Its bytes within `memory`, which holds its buffer, as `[..., blocks, block bytes]`."""
         shape = (*self.shape[:-1], self.shape[-1] // self.dtype.block, self.dtype.block_bytes)
+        if 0 in shape:
+            return np.empty(shape, np.uint8)
         return np.ndarray(shape, np.uint8, memory, self.offset, (*self.byte_strides, 1))
 
     def load(self, memory: Bytes) -> Array:
@@ -83,6 +85,8 @@ class Step:
     """At least the bytes that `supports` asked for, undefined at the start of the step."""
     group: int | None = None
     """Equal for the steps of one group from `Device.fuse`."""
+    label: str = ""
+    """The weights and state that it touches, by name, for messages and profiles."""
 
     @property
     def types(self) -> tuple[DType, ...]:
@@ -97,13 +101,35 @@ class Step:
 
     @property
     def reads(self) -> tuple[View, ...]:
-        return self.inputs if self.op.writes_tables else (*self._segments, *self.inputs)
+        return (*self._segments, *self.inputs) if self.op.reads_tables else self.inputs
 
     @property
     def writes(self) -> tuple[View, ...]:
         """Its outputs, the tables that it updates and its workspace."""
         tables = self._segments if self.op.writes_tables else ()
         return (*tables, *self.outputs, *([self.workspace] if self.workspace else []))
+
+    @property
+    def results(self) -> tuple[tuple[View, ...], ...]:
+        """Where each result of the op's reference goes, as segments."""
+        return (*(self.tables if self.op.writes_tables else ()), *((out,) for out in self.outputs))
+
+    def load(self, memory: Callable[[Buffer], Bytes]) -> list[Array]:
+        """The operands as the op's reference takes them, given each buffer's bytes on the host."""
+        operands = (*self.tables, *((view,) for view in self.inputs))
+        return [np.concatenate([x.load(memory(x.buffer)) for x in views]) for views in operands]
+
+    def store(self, memory: Callable[[Buffer], Bytes], results: Sequence[Array]) -> None:
+        for segments, rows in zip(self.results, results, strict=True):
+            for view in segments:
+                view.store(memory(view.buffer), rows[: view.shape[0]])
+                rows = rows[view.shape[0] :]
+
+    def map(self, change: Callable[[View], View]) -> Step:
+        """The same step with its tables, inputs and outputs changed."""
+        tables = tuple(tuple(map(change, table)) for table in self.tables)
+        inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
+        return replace(self, tables=tables, inputs=inputs, outputs=outputs)
 
     @property
     def _segments(self) -> tuple[View, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opdock import dtypes
-from opdock.dtypes import Bytes, DType
-from opdock.errors import GraphError
+from opdock.dtypes import Array, Bytes, DType
+from opdock.errors import GraphError, InputError
 
 MAX_RANK = 4
+
+_I32 = np.iinfo(np.int32)
 
 
 def check_shape(what: str, dtype: DType, shape: tuple[int, ...]) -> None:
@@ -27,6 +30,13 @@ def check_shape(what: str, dtype: DType, shape: tuple[int, ...]) -> None:
         raise GraphError(
             f"{what}: rows of {shape[-1]} are not whole {dtype.block}-blocks of {dtype}"
         )
+
+
+def numbers(what: str, values: ArrayLike) -> Array:
+    with contextlib.suppress(ValueError):
+        if (array := np.asarray(values)).dtype.kind in "biuf":
+            return array
+    raise InputError(f"{what} must be a regular array of real numbers, not {values!r:.40}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +53,19 @@ class Storage:
     @property
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
+
+    def fitting(self, given: ArrayLike) -> Array:
+        """`given`, if it has this shape and storing it would at most round it."""
+        values = numbers(self.name, given)
+        if values.shape == self.shape:
+            if self.dtype is not dtypes.i32 or values.dtype == np.int32 or not values.size:
+                return values
+            if values.dtype.kind != "f" and _I32.min <= values.min() and values.max() <= _I32.max:
+                return values
+        raise InputError(
+            f"{type(self).__name__.lower()} {self.name!r} is {self.dtype}{list(self.shape)}, "
+            f"which cannot hold this {values.dtype}{list(values.shape)}"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +91,8 @@ class Weight(Storage):
     @classmethod
     def from_array(cls, name: str, values: ArrayLike, dtype: DType = dtypes.f32) -> Weight:
         """A weight that holds a copy of `values`, rounded or quantized to `dtype`."""
-        array = np.atleast_1d(values)
+        array = np.atleast_1d(numbers(name, values))
+        check_shape(name, dtype, array.shape)
         return cls.from_bytes(name, dtype, array.shape, dtype.encode(array).copy())
 
     @classmethod

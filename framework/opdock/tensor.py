@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import EllipsisType
+from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Index: TypeAlias = int | slice | EllipsisType | None
 
-_INDEX_TYPES = (int, np.integer, slice, EllipsisType)
+_INDEX_TYPES = (int, np.integer, EllipsisType, NoneType)
 _OVERLAP_EFFORT = 100_000
 
 
@@ -82,6 +82,8 @@ class Tensor:
 
     def reshape(self, *shape: int) -> Tensor:
         """The same elements in another shape. One extent may be -1. It never copies."""
+        if not all(isinstance(n, int | np.integer) for n in shape):
+            raise GraphError(f"reshape takes each extent as an int of its own, not {shape}")
         known = math.prod(n for n in shape if n != -1)
         if shape.count(-1) == 1 and known:
             shape = tuple(self.size // known if n == -1 else n for n in shape)
@@ -127,7 +129,8 @@ class Tensor:
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Tensor:
         """NumPy's basic indexing, with positive steps."""
         items = list(key) if isinstance(key, tuple) else [key]
-        if not all(i is None or isinstance(i, _INDEX_TYPES) for i in items):
+        parts = (p for i in items for p in ((i.start, i.stop, i.step) if type(i) is slice else [i]))
+        if not all(isinstance(part, _INDEX_TYPES) for part in parts):
             raise GraphError(f"{self} takes only ints and slices as indices; see gather_rows")
         spare = len(self.shape) - sum(item is not None and item is not ... for item in items)
         if spare < 0 or items.count(...) > 1:

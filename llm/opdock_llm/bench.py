@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+import warnings
 
 from opdock import OutOfMemoryError, format_bytes
 from opdock_llm.batch import Feed
@@ -44,6 +45,8 @@ def measure(
             decoder.release(sequence)
         return gen * parallel / seconds
 
+    if (longest := depth + max(prompt, gen)) > (context := decoder.architecture.context_length):
+        warnings.warn(f"{longest} tokens exceed the model's context of {context}", stacklevel=2)
     cache = decoder.pool.token_bytes * max(parallel * (depth + gen), parallel * depth + prompt)
     decoder.load()
     info = decoder.scheduler.devices[0].info

@@ -1,7 +1,6 @@
 """One face on GGUF files and Hugging Face folders: checked settings, and GGUF's weight names."""
 
 import functools
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from opdock_llm.files import Folder, GgufFile
 QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
 _VOCABULARY_MATRICES = ("token_embd.weight", "output.weight")
+_LARGEST = 2**63
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Checkpoint:
         for key in hugging_face:
             value: Any = self._settings
             for part in key.split("."):
-                value = value.get(part) if isinstance(value, Mapping) else None
+                if not isinstance(value, Mapping | None):
+                    self.fail(f"{key.rpartition('.')[0]} in config.json must be an object")
+                value = value.get(part) if value else None
             if value is not None:
                 return value
         return None
@@ -82,7 +84,8 @@ class Checkpoint:
     def weight(self, name: str, *shape: int | None) -> Weight:
         """The weight `name`, which must have `shape`, where None is any extent. Vectors are f32."""
         if name not in self._weights:
-            self.fail(f"it has no tensor {name}, which a {self.architecture} model needs")
+            naming = "" if self.is_gguf else " (as GGUF names it)"
+            self.fail(f"it has no tensor {name}{naming}, which its settings call for")
         weight = self._weights[name]
         fits = len(shape) == len(weight.shape) and all(
             actual > 0 and wanted in (None, actual)
@@ -134,7 +137,7 @@ class Checkpoint:
     ) -> float:
         if value is None:
             self.fail(f"{self._key(gguf, hugging_face)} is missing")
-        if type(value) not in (int, float) or not 0 < value < math.inf or (whole and value % 1):
+        if type(value) not in (int, float) or not 0 < value < _LARGEST or (whole and value % 1):
             noun = "whole number" if whole else "number"
             self.fail(
                 f"{self._key(gguf, hugging_face)} must be a positive {noun}, not {value!r:.40}"

@@ -83,6 +83,8 @@ def _chat(generate: Callable[..., Iterable[str]], *, remember: bool) -> None:
 
 
 def _lines() -> Iterator[str]:
+    if sys.stdin is None:
+        raise InputError("standard input is closed; give the prompt with -p")
     if interactive := sys.stdin.isatty():
         print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
     while True:
@@ -121,7 +123,8 @@ def plan(
         each, context = decoder.pool.token_bytes, decoder.architecture.context_length
         print(
             f"\nThe KV cache grows with use by {format_bytes(each)} a token, "
-            f"to {format_bytes(each * context)} at the full context of {context:,}."
+            f"to {format_bytes(each * context)} at the full context of {context:,}. "
+            "The state above is its first segment."
         )
 
 

@@ -86,14 +86,16 @@ class Decoder:
             self.pool.release(sequence)
 
     def _largest_chunk(self) -> int:
-        smallest = self.schedule(1)
-        smallest.check_fits()
-        decomposed = any(note.op == ops.attention.name for note in smallest.notes)
-        chunk = DECOMPOSED_CHUNK if decomposed else MAX_CHUNK
+        def decomposed(tokens: int) -> bool:
+            return any(note.op == ops.attention.name for note in self.schedule(tokens).notes)
+
+        self.schedule(1).check_fits()
+        chunk = DECOMPOSED_CHUNK if decomposed(1) else MAX_CHUNK
         while chunk > 1:
             with contextlib.suppress(OutOfMemoryError):
                 self.schedule(chunk).check_fits()
-                break
+                if chunk <= DECOMPOSED_CHUNK or not decomposed(chunk):
+                    break
             chunk //= 2
         return chunk
 

@@ -90,6 +90,8 @@ class Model:
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 0):
             raise InputError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}")
         sampler = Sampler(Sampling(temperature, top_k, top_p, min_p, seed))
+        if not isinstance(prompt, str) and not prompt:
+            raise InputError("the prompt is empty")
         template = None if raw else self._template
         if template:
             chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -144,7 +146,10 @@ class Model:
                 self._recent = sequence
 
     def _checked(self, tokens: ArrayLike) -> list[int]:
-        ids = np.asarray(tokens)
+        try:
+            ids = np.asarray(tokens)
+        except ValueError:
+            raise InputError("tokens must be one flat list of ints") from None
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise InputError(f"tokens must be a list of ints, not {ids.dtype}{list(ids.shape)}")
         if len(ids) > self.context_length:

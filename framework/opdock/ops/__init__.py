@@ -3,10 +3,13 @@
 from opdock.errors import InputError
 from opdock.ops.base import Op, Table
 from opdock.ops.elementwise import binary, unary, where
+from opdock.ops.experts import matmul_experts
 from opdock.ops.movement import copy, gather_rows, scatter_rows
+from opdock.ops.norms import layer_norm, rms_norm
 from opdock.ops.paged_attention import attention
+from opdock.ops.recurrent import causal_conv1d, gated_delta
 from opdock.ops.reductions import matmul, reduce, top_k
-from opdock.ops.rowwise import glu, rms_norm, rope, softmax
+from opdock.ops.rowwise import glu, rope, softmax
 
 __all__ = [
     "ALL",
@@ -14,10 +17,14 @@ __all__ = [
     "Table",
     "attention",
     "binary",
+    "causal_conv1d",
     "copy",
+    "gated_delta",
     "gather_rows",
     "glu",
+    "layer_norm",
     "matmul",
+    "matmul_experts",
     "named",
     "reduce",
     "rms_norm",
@@ -31,7 +38,8 @@ __all__ = [
 
 ALL: tuple[Op, ...] = (
     *(copy, gather_rows, scatter_rows, unary, binary, where, reduce, matmul, top_k),
-    *(rms_norm, softmax, glu, rope, attention),
+    *(rms_norm, layer_norm, softmax, glu, rope, attention),
+    *(matmul_experts, causal_conv1d, gated_delta),
 )
 
 

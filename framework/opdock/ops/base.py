@@ -33,7 +33,9 @@ class Op(ABC):
     """Every backend runs it. Any other op has a decomposition."""
     in_place: ClassVar[tuple[int, ...]] = ()
     """The inputs that the output may alias exactly."""
+    reads_tables: ClassVar[bool] = True
     writes_tables: ClassVar[bool] = False
+    """If so, its results are the tables as it leaves them, and then its outputs."""
 
     def __init_subclass__(cls) -> None:
         if not cls.__module__.startswith("opdock.ops.") and "." not in vars(cls).get("name", "."):
@@ -41,6 +43,10 @@ class Op(ABC):
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A built-in op is one object, in another process too: the global of its name.
+        return super().__reduce__() if "." in self.name else self.name
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +56,7 @@ class Op(ABC):
     def reference(self, *args: Any, **kwargs: Any) -> Array | tuple[Array, ...]:
         """The definition, on float64 and int64 arrays. A table is one array."""
 
-    def bound(self, *args: Any, **kwargs: Any) -> Array | float:
+    def bound(self, *args: Any, **kwargs: Any) -> Array | float | tuple[Array | float, ...]:
         """How far each result may be from the reference. Its first argument is a `Precision`."""
         return 0.0
 
@@ -71,18 +77,20 @@ class Op(ABC):
         return precision.kind == "f32"
 
     def evaluate(self, operands: Sequence[Array], attrs: Mapping[str, Any]) -> tuple[Array, ...]:
-        """`reference` on arrays of any type: the outputs, or the tables if it writes those."""
+        """`reference` on arrays of any type, with an entry for each result."""
         with np.errstate(all="ignore"):
             result = self.reference(*map(_widen, operands), **attrs)
         return result if isinstance(result, tuple) else (result,)
 
     def tolerance(
         self, operands: Sequence[Array], attrs: Mapping[str, Any], precision: Precision
-    ) -> Array:
-        """`bound` on arrays of any type. Where it is not finite, neither is the result."""
+    ) -> tuple[Array, ...]:
+        """`bound` on arrays of any type: one for each result, or else one for all."""
         with np.errstate(all="ignore"):
             bound = self.bound(precision, *map(_widen, operands), **attrs)
-        return np.where(np.isfinite(bound), bound, 0.0)
+        # Where a bound is not finite, neither is the result.
+        bounds = bound if isinstance(bound, tuple) else (bound,)
+        return tuple(np.where(np.isfinite(each), each, 0.0) for each in bounds)
 
     def emit(
         self,

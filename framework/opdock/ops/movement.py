@@ -25,7 +25,7 @@ class Copy(Op):
             x = self.broadcast("x", x, self.operand("out", out).shape)
         dtype = dtype or (out or x).dtype
         if dtype not in ((i32, f32) if x.dtype is i32 else FLOATS):
-            self.fail(f"there is no cast from {x.dtype} to {dtype}")
+            self.fail(f"there is no cast from {x.dtype} to {dtype!r}")
         return self.emit([x], dtype, x.shape, out)
 
     def reference(self, x: Array) -> Array:
@@ -63,6 +63,7 @@ class ScatterRows(Op):
 
     name = "scatter_rows"
     primitive = True
+    reads_tables = False
     writes_tables = True
 
     def __call__(self, table: Table, ids: Tensor, rows: Tensor) -> None:

@@ -146,15 +146,14 @@ def _queries(
 ) -> Iterator[tuple[int, Array, Array, Array]]:
     """For each query that sees N > 0 cells: its index, q [G, H/G, D], k [G, N, D], v [G, N, E]."""
     groups = keys.shape[1]
-    for token, (sequence, start, stop) in enumerate(spans):
-        if not (groups and 0 <= sequence < len(pages)):
-            continue
+    for token in np.flatnonzero((spans[:, 0] >= 0) & (spans[:, 0] < len(pages)) & (groups > 0)):
+        sequence, start, stop = spans[token]
         positions = np.arange(max(start, 0), min(stop, pages.shape[1] * page_size))
         cells = pages[sequence, positions // page_size] * page_size + positions % page_size
         cells = cells[(cells >= 0) & (cells < len(keys))]
         if len(cells):
             grouped = q[token].reshape(groups, q.shape[1] // groups, q.shape[2])
-            yield token, grouped, keys[cells].swapaxes(0, 1), values[cells].swapaxes(0, 1)
+            yield int(token), grouped, keys[cells].swapaxes(0, 1), values[cells].swapaxes(0, 1)
 
 
 def _weight_range(scores: Array, error: Array) -> tuple[Array, Array]:

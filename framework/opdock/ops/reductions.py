@@ -51,8 +51,12 @@ class Matmul(Op):
         if a.shape[-1] != b.shape[-1]:
             self.fail(f"a is {a} and b is {b}, but their last axes must be equal")
         batch = self.common_shape(a.shape[:-2], b.shape[:-2])
+        shape = (*batch, a.shape[-2], b.shape[-2])
+        if batch and len(b.shape) == 2 and a.size and a.contiguous and out is None:
+            # As one product of matrices, whose weight a device can pack and the core can split.
+            return self(a.reshape(-1, a.shape[-1]), b).reshape(*shape)
         a, b = (x.broadcast_to(*batch, *x.shape[-2:]) for x in (a, b))
-        return self.emit([a, b], f32, (*a.shape[:-1], b.shape[-2]), out)
+        return self.emit([a, b], f32, shape, out)
 
     def reference(self, a: Array, b: Array) -> Array:
         return a @ b.mT

@@ -1,4 +1,4 @@
-"""Fused ops that map each row to a row: norms, softmax, gates and rotations."""
+"""Fused ops that map each row to a row: softmax, gates and rotations."""
 
 import numpy as np
 
@@ -26,38 +26,6 @@ def softmax_term_error(x: Array) -> Array:
     rescales = x.shape[-1] * (exp_ulps(np.zeros(1)) + 2)
     error: Array = (below + exp_ulps(below) + rescales) * ULP
     return error
-
-
-class RmsNorm(Op):
-    """`out = x / sqrt(mean(x^2) + eps) * weight` along the last axis of f32 [..., N].
-
-    weight: f32 [N]. Without one, devices see a broadcast 1.
-    """
-
-    name = "rms_norm"
-    in_place = (0,)
-
-    def __call__(
-        self, x: Tensor, weight: Tensor | None = None, *, eps: float, out: Tensor | None = None
-    ) -> Tensor:
-        row = self.operand("x", x, f32).shape[-1:]
-        weight = x.graph.constant(1.0).broadcast_to(*row) if weight is None else weight
-        if self.operand("weight", weight, f32).shape != row:
-            self.fail(f"weight {weight} does not match the rows of {x}")
-        return self.emit([x, weight], f32, x.shape, out, eps=self.number("eps", eps, 1e-20))
-
-    def reference(self, x: Array, weight: Array, *, eps: float) -> Array:
-        result: Array = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * weight
-        return result
-
-    def bound(self, precision: Precision, x: Array, weight: Array, *, eps: float) -> Array:
-        # The root halves the error of the sum. The rest is the mean, rsqrt and two products.
-        relative = roundings(x.shape[-1] / 2 + 16)
-        return relative * abs(self.reference(x, weight, eps=eps)) + TINY * abs(weight)
-
-    def decompose(self, x: Tensor, weight: Tensor, *, eps: float, out: Tensor, **_: int) -> None:
-        mean = reduce("sum", x * x) / x.shape[-1]
-        binary("mul", x * unary("rsqrt", mean + eps), weight, out=out)
 
 
 class Softmax(Op):
@@ -164,7 +132,6 @@ def _members(pairs: str, count: int) -> tuple[slice, slice]:
     return slice(0, count), slice(count, 2 * count)
 
 
-rms_norm = RmsNorm()
 softmax = Softmax()
 glu = Glu()
 rope = Rope()

@@ -15,7 +15,7 @@ from opdock.graph import Graph, Node
 from opdock.scheduling.pieces import Piece, to_step, to_view
 from opdock.steps import Packing
 from opdock.storage import State, Storage, Weight
-from opdock.tensor import Tensor
+from opdock.tensor import Tensor, span
 
 TILE_BYTES = 32 << 20
 """The most that a decomposition may put in one temporary, unless an operand is larger."""
@@ -140,7 +140,7 @@ class Lowering:
             return [node], False
         node = node.map(copy.copy)  # One tensor may be two operands, each with its own packing.
         # A table takes pieces as segments, and a product fills its output piece by piece.
-        divisible = node.op is ops.gather_rows and len(node.tables[0]) == 1
+        divisible = [len(table) for table in node.tables] == [1]
         tables = tuple(
             tuple(piece for segment in table for piece in cut(segment, divisible=divisible))
             for table in node.tables
@@ -160,12 +160,29 @@ class Lowering:
         weight = tensor.storage
         assert isinstance(weight, Weight)
         total, limit = weight.shape[0], self._infos[device].max_buffer
-        if not (tensor.size and tensor.whole and tensor.shape == weight.shape):
+        whole = bool(tensor.size) and tensor.whole and tensor.shape == weight.shape
+        # A view can follow a cut if it takes the same part of every row.
+        row, inner = (
+            self._graph.tensor(weight).strides[0],
+            span(tensor.shape[1:], tensor.strides[1:]),
+        )
+        by_rows = (tensor.shape[0], tensor.strides[0]) == (
+            total,
+            row,
+        ) and tensor.offset + inner <= row
+        if not (whole or (divisible and by_rows and tensor.size)):
             yield replace(tensor, storage=self._piece(weight, dtype, 0, total, None))
             return
 
+        def view(piece: Piece) -> Tensor:
+            if whole:
+                return self._graph.tensor(piece)
+            return replace(tensor, storage=piece, shape=(piece.shape[0], *tensor.shape[1:]))
+
         def piece(start: int, rows: int) -> Piece:
             plain = self._piece(weight, dtype, start, rows, None)
+            if not whole:
+                return plain
             operand = self._graph.tensor(plain)
             step = to_step(node.map(lambda other: operand if other is tensor else other))
             packing = self._devices[device].packing(step, to_view(operand))
@@ -176,9 +193,9 @@ class Lowering:
             # A power of two, so that the pieces keep whatever row tiling a kernel likes.
             first = piece(0, 1 << (first.shape[0] - 1).bit_length() - 1)
         rows = first.shape[0]
-        yield self._graph.tensor(first)
+        yield view(first)
         for start in range(rows, total, rows):
-            yield self._graph.tensor(piece(start, min(rows, total - start)))
+            yield view(piece(start, min(rows, total - start)))
 
     def _piece(
         self, weight: Weight, dtype: DType, start: int, rows: int, packing: Packing | None

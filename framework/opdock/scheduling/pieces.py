@@ -10,7 +10,7 @@ from opdock.dtypes import Bytes
 from opdock.errors import DeviceError
 from opdock.graph import Node
 from opdock.steps import Packing, Step, View
-from opdock.storage import Storage, Weight
+from opdock.storage import State, Storage, Weight
 from opdock.tensor import Tensor
 
 
@@ -77,6 +77,8 @@ def to_step(
 
     tables = tuple(map(views, node.tables))
     scratch = to_view(workspace, locate) if workspace else None
+    named = (t.storage for t in node.tensors() if isinstance(t.storage, Piece | State))
+    label = ", ".join({storage.name: None for storage in named})
     return Step(
-        node.op, tables, views(node.inputs), views(node.outputs), node.attrs, scratch, group
+        node.op, tables, views(node.inputs), views(node.outputs), node.attrs, scratch, group, label
     )

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes, i32
-from opdock.errors import InputError
+from opdock.errors import DeviceTimeoutError, InputError
 from opdock.scheduling.pieces import to_step
 from opdock.scheduling.queue import Allocation, Queue, Ticket
 from opdock.scheduling.residence import Place
@@ -20,8 +20,6 @@ from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch
 from opdock.storage import Input, Storage
 from opdock.tensor import Tensor
-
-_I32 = np.iinfo(np.int32)
 
 _Stage = Callable[[list[Ticket]], None]
 """Does its part of a run, given the tickets of the run so far."""
@@ -55,14 +53,18 @@ class Run:
 
     def result(self, timeout: float | None = None) -> dict[str, Array]:
         """Wait for the outputs, or raise the error, which leaves written state undefined."""
-        with self._lock:
-            values = self._finish(timeout)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if not self._lock.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            raise DeviceTimeoutError(f"another thread held the devices for {timeout} s")
+        try:
+            values = self._finish(deadline)
+        finally:
+            self._lock.release()
         _raise_errors(self._tickets)
         return values
 
-    def _finish(self, timeout: float | None = None) -> dict[str, Array]:
+    def _finish(self, deadline: float | None = None) -> dict[str, Array]:
         if self._values is None:
-            deadline = None if timeout is None else time.monotonic() + timeout
             failed = False
             for ticket in self._tickets:
                 ticket.queue.wait(ticket, deadline and deadline - time.monotonic())
@@ -123,12 +125,14 @@ class Plan:
 
     def submit(self, inputs: Mapping[str, ArrayLike] | None = None) -> Run:
         """Start a run. The caller may change `inputs` at once, and submit any plan again."""
-        inputs, declared = inputs or {}, self.schedule._inputs
+        inputs, declared = {} if inputs is None else inputs, self.schedule._inputs
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"inputs go by name, in a dict, and not in a {type(inputs).__name__}")
         if inputs.keys() != declared.keys():
             raise InputError(f"the plan takes the inputs {list(declared)}, not {list(inputs)}")
         with self._lock:
             for name, storage in declared.items():
-                values = _checked(storage, inputs[name])
+                values = storage.fitting(inputs[name])
                 for slot in self._slots[storage]:
                     slot[...] = values
             if self._last and self._outputs:
@@ -159,21 +163,6 @@ def _copier(source: _Region, target: _Region) -> _Stage:
         target.write(data)
 
     return copy
-
-
-def _checked(storage: Input, given: ArrayLike) -> Array:
-    values = np.asarray(given)
-    if values.shape == storage.shape:
-        if values.dtype == storage.dtype.numpy or not values.size:
-            return values
-        if storage.dtype is not i32 and np.can_cast(values.dtype, np.float64, "same_kind"):
-            return values
-        if values.dtype.kind in "biu" and _I32.min <= values.min() and values.max() <= _I32.max:
-            return values
-    raise InputError(
-        f"input {storage.name!r} is {storage.dtype}{list(storage.shape)}, "
-        f"which cannot hold this {values.dtype}{list(values.shape)}"
-    )
 
 
 def _raise_errors(tickets: Sequence[Ticket]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from opdock.backend import DeviceInfo, Purpose
 from opdock.scheduling.memory import Layout, check_size, side_by_side
@@ -22,6 +22,7 @@ class Residence:
         self.queue = queue
         self._weights: WeakKeyDictionary[Weight, dict[Hashable, Place]] = WeakKeyDictionary()
         self._states: WeakKeyDictionary[State, Allocation] = WeakKeyDictionary()
+        self._released: WeakValueDictionary[State, Allocation] = WeakValueDictionary()
         # Programs run in order and leave nothing in scratch, so plans can use the same bytes.
         self._scratch: WeakSet[Allocation] = WeakSet()
 
@@ -56,6 +57,8 @@ class Residence:
         return places | {piece: self._weights[piece.weight][piece.form] for piece in resident}
 
     def state(self, state: State) -> Allocation:
+        if held := self._released.pop(state, None):  # A plan still binds it.
+            self._states[state] = held
         if state not in self._states:
             self.queue.collect()
             info = self.queue.device.info
@@ -65,7 +68,8 @@ class Residence:
         return self._states[state]
 
     def release(self, state: State) -> None:
-        self._states.pop(state, None)
+        if state in self._states:
+            self._released[state] = self._states.pop(state)
 
     def _absent(self, share: Share) -> list[Piece]:
         return [p for p in share.pieces if p.form not in self._weights.get(p.weight, ())]

@@ -81,11 +81,10 @@ class Scheduler:
 
     def write(self, state: State, values: ArrayLike) -> None:
         """Replace all of `state`, once the runs that use it are over."""
-        if np.shape(values) != state.shape:
-            raise InputError(f"state {state.name} has shape {state.shape}, not {np.shape(values)}")
+        data = state.dtype.encode(state.fitting(values)).reshape(-1)
         with self._lock:
             home = self._home(state)
-            home.queue.write(home.state(state), 0, state.dtype.encode(values).reshape(-1))
+            home.queue.write(home.state(state), 0, data)
 
     def read(self, state: State) -> Array:
         """A copy of `state`, once the runs that write it are over."""

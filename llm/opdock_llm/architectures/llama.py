@@ -24,6 +24,11 @@ class Config:
         layers = c.count("block_count", "num_hidden_layers")
         if layers > len(c):
             c.fail(f"it has {layers} layers by its settings, but only {len(c)} tensors")
+        if f"blk.{layers}.attn_norm.weight" in c:
+            c.fail(f"it has {layers} layers by its settings, but tensors for more")
+        for setting, tensor in ("attention_bias", "attn_q"), ("mlp_bias", "ffn_up"):
+            if c.setting(None, setting) and f"blk.0.{tensor}.bias" not in c:
+                c.fail(f"{setting} is set in config.json, but it has no such biases")
         if (activation := c.setting(None, "hidden_act")) not in (None, "silu", "swish"):
             c.fail(f"the activation {activation!r} is not supported; llama uses silu")
         width = c.count("embedding_length", "hidden_size")
@@ -74,7 +79,9 @@ class Llama(Architecture):
         self.context_length = c.count("context_length", "max_position_embeddings", default=2048)
         self.layers = [Layer(c, config, index) for index in range(len(config.kv_heads))]
         self.norm = RmsNorm(c.weight("output_norm.weight", config.width), config.eps)
-        tied = "output.weight" not in c or c.setting(None, "tie_word_embeddings") is True
+        tied = c.setting(None, "tie_word_embeddings")
+        if tied is None:
+            tied = "output.weight" not in c
         self.head = (
             Linear(self.embedding)
             if tied

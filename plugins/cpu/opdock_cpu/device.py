@@ -1,5 +1,6 @@
 """The `cpu` device: a program is an array of tasks, which one native call runs on a thread pool."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -41,7 +42,7 @@ class CpuDevice(Device):
         total, free = host.memory()
         return DeviceInfo(
             name="cpu",
-            description=f"C kernels on {self._threads} thread{'s' * (self._threads > 1)}",
+            description="C kernels on a thread pool",
             driver=self._library.isa,
             kind="cpu",
             total_memory=total,
@@ -49,6 +50,7 @@ class CpuDevice(Device):
             host_memory=True,
             max_buffer=total,
             alignment=host.ALIGNMENT,
+            deterministic=True,
             batch_invariant=True,
         )
 
@@ -56,7 +58,7 @@ class CpuDevice(Device):
         return host.HostBuffer(size, purpose)
 
     def supports(self, step: Step) -> Supported | Declined:
-        if not self._library.kernel(step.op.name):
+        if step.op not in ops.ALL or not self._library.kernel(step.op.name):
             return Declined("it has no such kernel")
         kinds = [value for value in step.attrs.values() if isinstance(value, str)]
         for name in *kinds, *(dtype.name for dtype in step.types):
@@ -76,7 +78,7 @@ class CpuDevice(Device):
         return Packing("panels", self._library.packed_bytes(code, *weight.shape))
 
     def pack(self, data: Bytes, target: View) -> None:
-        host.buffer_of(target)
+        host.check_bounds(target)
         if data.size != target.dtype.nbytes(target.shape[0] * target.shape[1]):
             raise DeviceError(f"{data.size} bytes are not a {target.dtype}{list(target.shape)}")
         data = data if data.flags.c_contiguous else data.copy()
@@ -90,34 +92,39 @@ class CpuDevice(Device):
         return shared_activations(steps)
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        buffers = {host.buffer_of(view) for step in steps for view in (*step.reads, *step.writes)}
+        views = [view for step in steps for view in (*step.reads, *step.writes)]
+        for view in views:
+            host.check_bounds(view)
         tasks = self._encoder.program(steps)
         array = (native.Task * len(tasks))(*tasks)
-        return _Tasks(self._pool, array, [buffer.memory for buffer in buffers])
+        return _Tasks(self._pool, array, [*map(host.memory_of, {view.buffer for view in views})])
 
     def close(self) -> None:
         self._pool.close()
 
 
 class _Pool:
-    """The native threads, which start with the first run."""
+    """The native threads, which start with the first run. A forked child starts its own."""
 
     def __init__(self, library: native.Library, threads: int) -> None:
         self._library, self._threads = library, threads
         self._lock = threading.Lock()
-        self._handle: int | None = None
-        self._stop: weakref.finalize[[int], _Pool] | None = None
+        self._handle, self._process = 0, 0
+        self._stop: weakref.finalize[[native.Library, int, int], _Pool] | None = None
         self._closed = False
 
     def run(self, tasks: native.Tasks) -> None:
         with self._lock:
             if self._closed:
                 raise DeviceError("the cpu device is closed")
-            if not self._handle:
+            if self._process != os.getpid():
                 self._handle = self._library.open_pool(self._threads)
                 if not self._handle:
                     raise DeviceError(f"cannot start {self._threads} threads")
-                self._stop = weakref.finalize(self, self._library.close_pool, self._handle)
+                self._process = os.getpid()
+                self._stop = weakref.finalize(
+                    self, _join, self._library, self._handle, self._process
+                )
                 self._stop.atexit = False  # Another thread may still be running a program then.
             self._library.run(self._handle, tasks, len(tasks))
 
@@ -126,6 +133,11 @@ class _Pool:
             self._closed = True
             if self._stop:
                 self._stop()
+
+
+def _join(library: native.Library, handle: int, process: int) -> None:
+    if process == os.getpid():
+        library.close_pool(handle)
 
 
 class _Tasks(Program):

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,9 @@ _CGROUP_FILES = (
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
+_mapped: dict[int, int] = {}
+"""The size of each live buffer, by address."""
+
 
 class HostBuffer(Buffer):
     """Anonymous mapped pages: the system gives memory on first touch, and takes it back at once."""
@@ -35,6 +39,8 @@ class HostBuffer(Buffer):
                 pages.madvise(mmap.MADV_HUGEPAGE)
         self._memory: Bytes | None = np.frombuffer(pages, np.uint8)
         self.address: int = self._memory.ctypes.data
+        _mapped[self.address] = size
+        weakref.finalize(self._memory, _mapped.pop, self.address)
 
     @property
     def memory(self) -> Bytes:
@@ -58,13 +64,15 @@ class HostBuffer(Buffer):
         return memory[offset : offset + size]
 
 
-def buffer_of(view: View) -> HostBuffer:
-    """The buffer of `view`, after checking that the view lies within it."""
-    if not isinstance(view.buffer, HostBuffer):
+def memory_of(buffer: Buffer) -> Bytes:
+    if not isinstance(buffer, HostBuffer):
         raise DeviceError("a step uses another device's buffer")
-    if not 0 <= view.offset <= view.end <= view.buffer.memory.size:
+    return buffer.memory
+
+
+def check_bounds(view: View) -> None:
+    if not 0 <= view.offset <= view.end <= memory_of(view.buffer).size:
         raise DeviceError("a step reaches outside its buffer")
-    return view.buffer
 
 
 def memory() -> tuple[int, int]:
@@ -79,7 +87,9 @@ def memory() -> tuple[int, int]:
                 stats = dict(map(str.split, (root / "memory.stat").read_text().splitlines()))
                 used = int((root / use_file).read_text()) - int(stats[reclaimable])
                 total, free = limit, max(0, min(free, limit - used))
-    return total, free
+    # The system counts a page only once it is touched, but each buffer has been promised.
+    untouched = max(0, sum(list(_mapped.values())) - psutil.Process().memory_info().rss)
+    return total, max(0, free - untouched)
 
 
 def cores() -> int:

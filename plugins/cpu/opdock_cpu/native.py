@@ -93,7 +93,8 @@ def instruction_sets() -> list[str]:
     if _find("portable") is None:
         raise UnavailableError(
             "no C compiler was found when opdock was installed, so its kernels were not built; "
-            "install one (gcc or clang), then install opdock again"
+            "install gcc or clang, or name one in CC, then install opdock again with pip's "
+            "--force-reinstall --no-cache-dir"
         )
     return (
         ["avx2", "portable"] if _find("avx2") and _library("portable").has_avx2() else ["portable"]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdock.backend import (
-    Array,
     Buffer,
     Device,
     DeviceInfo,
@@ -15,7 +14,6 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
-    View,
 )
 from opdock_cpu import host
 
@@ -34,6 +32,7 @@ class ReferenceDevice(Device):
             host_memory=True,
             max_buffer=total,
             alignment=host.ALIGNMENT,
+            deterministic=True,
         )
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
@@ -56,22 +55,8 @@ class _Interpreter(Program):
     def run(self) -> Fence:
         with np.errstate(all="ignore"):
             for step in self._steps:
-                _execute(step)
+                step.store(host.memory_of, step.op.evaluate(step.load(host.memory_of), step.attrs))
         return Finished()
 
     def close(self) -> None:
         self._steps = ()
-
-
-def _execute(step: Step) -> None:
-    tables = [np.concatenate([_load(segment) for segment in table]) for table in step.tables]
-    results = step.op.evaluate([*tables, *map(_load, step.inputs)], step.attrs)
-    targets = step.tables if step.op.writes_tables else [(view,) for view in step.outputs]
-    for segments, result in zip(targets, results, strict=True):
-        for view in segments:
-            view.store(host.buffer_of(view).memory, result[: view.shape[0]])
-            result = result[view.shape[0] :]
-
-
-def _load(view: View) -> Array:
-    return view.load(host.buffer_of(view).memory)

@@ -5,24 +5,29 @@ import numpy as np
 from opdock import DType, ops
 from opdock.backend import Array
 from opdock.dtypes import FLOATS, f32, i32
-from opdock_conformance.cases import Case, Operands
+from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer
+from opdock_conformance.strategies.base import strategy
 
 _HEAD_SIZES = (64, 72, 80, 128, 256, 512)
 _PAGE_SIZES = (1, 2, 3, 16, 32, 64, 100, 256)
-_CACHE_ELEMENTS = 1 << 16
-_WORK = 1 << 21
-"""Queries by positions by the elements of a cell, which sets the time that the reference takes."""
+_GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
 
-def attention(d: Drawer, dtype: DType) -> Case:
-    width = d.pick(_HEAD_SIZES) if d.chance(2) else d.extent(40)
+@strategy(ops.attention, 1.5, FLOATS, batched=("q", "spans"))
+def attention(d: Drawer, dtype: DType) -> Call:
+    width = d.pick(_HEAD_SIZES) if not d.thin and d.chance(2) else d.extent(40)
     value_width = d.extent(96) if d.chance(4) else width
-    kv_heads, group = d.integer(1, 3), d.pick([1, 2, 3, 4, 5, 7, 8, 16])
-    page_size, cell = d.pick(_PAGE_SIZES), kv_heads * max(width, value_width, 8)
-    sequences = d.integer(1, 3)
-    lengths = [d.extent(min(1100, _CACHE_ELEMENTS // cell // sequences)) for _ in range(sequences)]
-    most_queries = max(1, _WORK // (sequences * group * cell * max(*lengths, 1)))
+    kv_heads = d.pick([1, 2] if d.thin else [1, 2, 3, 1, 2, 8])
+    group, page_size = (d.pick(sizes[: 2 if d.thin else None]) for sizes in (_GROUPS, _PAGE_SIZES))
+    sequences, cell = (
+        d.pick([1, 2] if d.thin else [1, 2, 3, 9]),
+        kv_heads * max(width, value_width, 8),
+    )
+    lengths = [d.axis(2 * d.room // cell // sequences)]
+    lengths += [d.extent(2 * d.room // cell // sequences) for _ in range(sequences - 1)]
+    # Queries by positions by the elements of a cell set the time that the reference takes.
+    most_queries = max(1, 64 * d.room // (sequences * group * cell * max(*lengths, 1)))
 
     pages, page_count = _page_table(d, lengths, page_size)
     spans = np.concatenate([_spans(d, s, n, most_queries) for s, n in enumerate(lengths)])
@@ -31,6 +36,8 @@ def attention(d: Drawer, dtype: DType) -> Case:
     if d.chance(4):
         strays = [[0, 0, 0], [0, 5, 2], [-1, 0, 9], [sequences, 0, 9], [0, -(2**31), 2**31 - 1]]
         spans = np.insert(spans, d.integer(0, len(spans)), d.pick(strays), axis=0)
+    if d.thin and max(lengths) < 9:  # Many queries cost little if nearly all are padding.
+        spans = np.concatenate([np.full((d.axis(), 3), -1), spans])
 
     cells = page_count * page_size
     value_type = d.pick(FLOATS) if d.chance(6) else dtype
@@ -60,7 +67,7 @@ def attention(d: Drawer, dtype: DType) -> Case:
         "softcap": d.pick([0.0, 0.0, 2.0, 50.0]),
     }
     out = d.output((*q.shape[:2], value_width))
-    return Case(ops.attention, operands, (out,), attrs, free_nans=True)
+    return Call(ops.attention, operands, (out,), attrs, free_nans=True)
 
 
 def _page_table(d: Drawer, lengths: list[int], page_size: int) -> tuple[Array, int]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from hypothesis.configuration import set_hypothesis_home_dir
+from opdock_conformance.checking import RAN, Route
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -17,7 +18,6 @@ from rich.table import Table
 from rich.text import Text
 
 from opdock.backend import Device
-from opdock_conformance.checking import RAN, Route
 from opdock_conformance.runner import Result, case_count, examine
 from opdock_conformance.strategies import Subject
 

@@ -1,0 +1,117 @@
+"""A correct NumPy device of the suite's own: the base of its oracle and of its mutants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import psutil
+
+from opdock import OutOfMemoryError
+from opdock.backend import (
+    Array,
+    Buffer,
+    Bytes,
+    Declined,
+    Device,
+    DeviceInfo,
+    Fence,
+    Finished,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
+
+
+class Memory(Buffer):
+    def __init__(self, size: int, purpose: Purpose = "state") -> None:
+        self.purpose = purpose
+        try:
+            self.bytes = np.zeros(size, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {size:,} bytes") from None
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self.bytes[offset : offset + data.size] = data
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return self.bytes[offset : offset + size].copy()
+
+    def close(self) -> None:
+        del self.bytes
+
+
+def bytes_of(buffer: Buffer) -> Bytes:
+    assert isinstance(buffer, Memory)
+    return buffer.bytes
+
+
+def load(view: View) -> Array:
+    return view.load(bytes_of(view.buffer))
+
+
+def store(view: View, values: Array) -> None:
+    view.store(bytes_of(view.buffer), values)
+
+
+def evaluate(step: Step) -> tuple[Array, ...]:
+    return step.op.evaluate(step.load(bytes_of), step.attrs)
+
+
+def execute(step: Step) -> None:
+    step.store(bytes_of, evaluate(step))
+
+
+@dataclass
+class Script(Program):
+    start: Callable[[], Fence]
+
+    def run(self) -> Fence:
+        with np.errstate(all="ignore"):
+            return self.start()
+
+    def close(self) -> None:
+        pass
+
+
+class Interpreter(Device):
+    def __init__(self) -> None:
+        memory = psutil.virtual_memory()
+        self._info = DeviceInfo(
+            name="interpreter",
+            description="the ops' definitions",
+            kind="software",
+            total_memory=memory.total,
+            free_memory=memory.available,
+            host_memory=True,
+            max_buffer=memory.total,
+            alignment=64,
+        )
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self._info
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        return Memory(size, purpose)
+
+    def supports(self, step: Step) -> Supported | Declined:
+        return Supported()
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        return Script(partial(self.launch, steps))
+
+    def launch(self, steps: Sequence[Step]) -> Fence:
+        for step in steps:
+            self.execute(step)
+        return Finished()
+
+    def execute(self, step: Step) -> None:
+        execute(step)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,164 @@
+"""The `claims` layer: whatever a device says of itself, or accepts, must be so."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, get_args, get_type_hints
+
+from opdock import Tensor, dtypes, ops
+from opdock.backend import Array, Device, DeviceInfo
+from opdock_conformance.calls import Call, Trial
+from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
+from opdock_conformance.drawing import Drawer
+from opdock_conformance.judge import demand_same
+from opdock_conformance.layers.single import for_each_op, of_variant
+from opdock_conformance.operands import Operand
+from opdock_conformance.strategies import STRATEGIES
+from opdock_conformance.strategies.base import Strategy
+
+_REPEATS = 3
+_SMALLEST_MAX_BUFFER = 1 << 16
+
+
+class Stranger(ops.Op):
+    """An op that no device knows, with a kind that they all do: `out = a - 2 b`."""
+
+    name = "opdock_conformance.stranger"
+
+    def __call__(self, a: Tensor, b: Tensor, *, kind: str, out: Tensor | None = None) -> Tensor:
+        return self.emit([a, b], a.dtype, a.shape, out, kind=kind)
+
+    def reference(self, a: Array, b: Array, *, kind: str) -> Array:
+        return a - 2 * b
+
+    def decompose(self, a: Tensor, b: Tensor, *, out: Tensor, **_: Any) -> None:
+        ops.binary("sub", a, b + b, out=out)
+
+
+stranger = Stranger()
+
+
+def _unknown(d: Drawer) -> Call:
+    shape = d.shape()
+    operands = {name: d.any_operand(shape, dtypes.f32, "integers") for name in "ab"}
+    return Call(stranger, operands, (d.output(shape),), {"kind": "add"}, exact=True)
+
+
+@dataclass(frozen=True)
+class Description(Case):
+    def check(self, device: Device) -> Outcome:
+        info = device.info
+        rules = {
+            "its kind is unknown": info.kind in get_args(get_type_hints(DeviceInfo)["kind"]),
+            "its free memory is not within its total": 0 <= info.free_memory <= info.total_memory,
+            "its largest buffer is under 64 KiB": info.max_buffer >= _SMALLEST_MAX_BUFFER,
+            "its alignment is no multiple of 4": info.alignment > 0 and info.alignment % 4 == 0,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ViolationError(f"{'; '.join(broken)}: {info}")
+        return Outcome()
+
+    def __str__(self) -> str:
+        return "the device's `info`"
+
+
+@dataclass(frozen=True)
+class Repeated(Case):
+    """Every run of one program must be right, and the same if the device says so."""
+
+    call: Call
+
+    def check(self, device: Device) -> Outcome:
+        info = device.info
+        with Trial(device) as trial:
+            first = trial.run(self.call)
+            outcome = trial.judge(self.call, first)
+            for _ in range(_REPEATS):
+                again = trial.run(self.call)
+                if any(again[name].tobytes() != first[name].tobytes() for name in first):
+                    trial.judge(self.call, again)
+                for name in first if info.deterministic or info.batch_invariant else ():
+                    claim = "it declares determinism, but a second run differs from the first"
+                    demand_same(name, again[name], first[name], claim)
+        return outcome
+
+    def __str__(self) -> str:
+        return f"{_REPEATS + 1} runs of {self.call}"
+
+
+@dataclass(frozen=True)
+class Sliced(Case):
+    """Some rows of a batch must give alone the bits that they give within it."""
+
+    call: Call
+    batched: tuple[str, ...]
+    axis: int
+    cuts: tuple[tuple[int, int], ...]
+
+    def check(self, device: Device) -> Outcome:
+        if not device.info.batch_invariant:
+            raise NotRunError("declined")
+        if not self.cuts:
+            raise NotRunError("empty")
+        with Trial(device) as trial:
+            whole = trial.run(self.call)["out"]
+            for start, stop in self.cuts:
+                part = self._rows(start, stop)
+                alone = trial.run(part)["out"]
+                # A decomposition's tiles are the core's choice, and they depend on the batch.
+                if trial.route(self.call) != "decomposed":
+                    claim = (
+                        f"it declares batch invariance, but rows {start}:{stop} of "
+                        f"{whole.shape[self.axis]} differ when they run alone"
+                    )
+                    demand_same("out", alone, whole.take(range(start, stop), self.axis), claim)
+            return Outcome(trial.route(self.call))
+
+    def _rows(self, start: int, stop: int) -> Call:
+        def cut(x: Operand | tuple[Operand, ...]) -> Operand:
+            assert isinstance(x, Operand)
+            return x.cut(self.axis, start, stop)
+
+        operands = {**self.call.operands, **{x: cut(self.call.operands[x]) for x in self.batched}}
+        return replace(self.call, operands=operands, outputs=(cut(self.call.outputs[0]),))
+
+    def __str__(self) -> str:
+        return f"rows {', '.join(f'{a}:{b}' for a, b in self.cuts)} of {self.call}"
+
+
+def _sliced(d: Drawer, strategy: Strategy) -> Sliced:
+    call = strategy.any_call(d)
+    shape = call.outputs[0].layout.shape
+    axis = len(shape) - 2 if call.op is ops.matmul else 0
+    rows, cuts = shape[axis], []
+    if rows > 1 and (len(shape) > 1 or call.op in (ops.unary, ops.glu)):
+        for count in sorted({1, d.integer(1, min(rows - 1, 9)), d.integer(1, rows - 1)}):
+            # A recurrence's later rows depend on its earlier ones.
+            start = 0 if call.op.writes_tables else d.integer(0, rows - count)
+            cuts.append((start, start + count))
+    return Sliced(call, strategy.batched, axis, tuple(cuts))
+
+
+def _packable(d: Drawer, strategy: Strategy) -> Call:
+    d.whole_weights()
+    return strategy.any_call(d)
+
+
+_BATCHED = [each for each in STRATEGIES if each.batched]
+_WEIGHTED = [
+    each for each in STRATEGIES if each.op in (ops.gather_rows, ops.matmul, ops.matmul_experts)
+]
+
+SUBJECTS = [
+    Subject("claims", "description", lambda d: Description(), 0),
+    Subject("claims", "unknown op", _unknown, 0.1),
+    *(
+        of_variant("claims", each, variant, 0.5, optional=True)
+        for each in STRATEGIES
+        for variant in each.variants
+        if variant not in each.common
+    ),
+    *for_each_op("claims", "packing", _packable, 0.4, _WEIGHTED),
+    *for_each_op("claims", "repeats", lambda d, each: Repeated(each.any_call(d)), 0.15),
+    *for_each_op("claims", "batch invariance", _sliced, 0.3, _BATCHED),
+]

@@ -1,0 +1,274 @@
+"""The `limits` layer: long axes, far offsets, the largest buffer, and running out of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opdock import OutOfMemoryError, format_bytes, ops
+from opdock.backend import (
+    Buffer,
+    Bytes,
+    Declined,
+    Device,
+    Fence,
+    Finished,
+    Program,
+    Step,
+    Supported,
+    View,
+)
+from opdock.dtypes import i32
+from opdock.simulated import Wrapper
+from opdock_conformance.calls import Call, Trial
+from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
+from opdock_conformance.drawing import Drawer, Thin
+from opdock_conformance.layers.single import for_each_op
+from opdock_conformance.operands import Layout, Operand
+from opdock_conformance.strategies.base import Strategy
+
+_GRID = 1 << 16
+"""One more than a launch grid's axis holds on most GPUs."""
+_REACHES = (1 << 33, 1 << 32, 1 << 31)
+"""In bytes: where an i32 count of f32 elements wraps, then a u32 and an i32 count of bytes."""
+_SPARE = 1 << 20
+_SMALL_DEVICE = 1 << 30
+
+
+def _long(d: Drawer, strategy: Strategy) -> Call:
+    """A thin call with one axis past the grid, or with two whose product is."""
+    variant, first = d.pick(strategy.common), d.integer(0, 11)
+    extents = [d.pick([257, 300])] * 2 if d.chance(4) else [_GRID + d.pick([1, 0, 37, 4464])]
+    thin = Thin(d, dict(enumerate(extents, first % 4)))
+    call = strategy.build(thin, *variant)
+    if thin.axes > first % 4:
+        return call
+    # It has fewer axes than that, and now their number is known.
+    return strategy.build(Thin(d, dict(enumerate(extents, first % thin.axes))), *variant)
+
+
+def _spacious(device: Device) -> int:
+    """The largest buffer that the device can fairly be asked for."""
+    info = device.info
+    return min(info.max_buffer, info.free_memory // 2)
+
+
+@dataclass(frozen=True)
+class Far(Case):
+    """Each operand in turn lies gigabytes into a buffer, and then has its rows spread over it."""
+
+    call: Call
+    patience = 4
+
+    def check(self, device: Device) -> Outcome:
+        with Trial(device) as trial:
+            outcome = trial.judge(self.call, trial.run(self.call))
+        reach = next((each for each in _REACHES if each + _SPARE <= _spacious(device)), None)
+        if reach is None:
+            raise NotRunError("declined")
+        if outcome.route == "decomposed":
+            return outcome  # The primitives have subjects of their own.
+        with blame("`allocate`"):
+            buffer = device.allocate(reach + _SPARE, "state")
+        with closing(buffer):
+            for index in range(len(self.call.flat()) + len(self.call.outputs)):
+                for spread in False, True:
+                    far = _Relocated(device, self.call.op, index, buffer, reach, spread)
+                    try:
+                        self.call.check(far)
+                    except NotRunError:
+                        continue
+                    except ViolationError as violation:
+                        violation.add(f"with {far.moved}")
+                        raise
+        return outcome
+
+    def __str__(self) -> str:
+        return f"{self.call}\nwith each operand in turn moved gigabytes away"
+
+
+class _Relocated(Wrapper):
+    """Shows the device one operand of `op` in a vast buffer, and copies it there and back."""
+
+    def __init__(
+        self, inner: Device, op: ops.Op, index: int, vast: Buffer, reach: int, spread: bool
+    ) -> None:
+        super().__init__(inner)
+        self._op, self._index, self._vast, self._reach, self._spread = (
+            op,
+            index,
+            vast,
+            reach,
+            spread,
+        )
+        self._packed: dict[View, Bytes] = {}
+        self.moved = "no operand moved"
+
+    def supports(self, step: Step) -> Supported | Declined:
+        answer = super().supports(self._step(step))
+        if isinstance(answer, Declined) and not step.mandatory:
+            raise NotRunError("declined")
+        return answer
+
+    def pack(self, data: Bytes, target: View) -> None:
+        self._packed[target] = data.copy()
+        super().pack(data, target)
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        return self.relay(self.inner.compile([self._step(step) for step in steps]), steps)
+
+    def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
+        (step,) = steps
+        near = self._operand(step)
+        far, parts = self._view(near)
+        if near.packing:
+            data = next(x for view, x in self._packed.items() if _same_place(view, near))
+            self.inner.pack(data, far)
+        for here, there, size in parts:
+            self._vast.write(there, near.buffer.read(here, size))
+        program.run().wait()
+        for here, there, size in parts:
+            near.buffer.write(here, self._vast.read(there, size))
+        return Finished()
+
+    def _operand(self, step: Step) -> View:
+        views = [*(x for table in step.tables for x in table), *step.inputs, *step.outputs]
+        view = views[self._index % len(views)]
+        if step.op is not self._op or not 0 < view.end - view.offset < _SPARE // 2:
+            raise NotRunError("empty")
+        return view
+
+    def _step(self, step: Step) -> Step:
+        near = self._operand(step)
+        far, _ = self._view(near)
+        self.moved = f"operand {self._index} at byte {far.offset:,}, strides {list(far.strides)}"
+        return step.map(lambda view: far if view == near else view)
+
+    def _view(self, near: View) -> tuple[View, list[tuple[int, int, int]]]:
+        """The view in the vast buffer, and the near offset, far offset and size of each part."""
+        far, alignment = replace(near, buffer=self._vast), self.info.alignment
+        if not self._spread:
+            offset = -(-self._reach // alignment) * alignment + near.offset % alignment
+            parts = [] if near.packing else [(near.offset, offset, near.end - near.offset)]
+            return replace(far, offset=offset), parts
+        movable = range(len(near.shape) - (near.dtype.block > 1))
+        axes = [axis for axis in movable if near.shape[axis] > 1 and near.strides[axis]]
+        if near.packing or not axes:
+            raise NotRunError("empty")
+        axis = max(axes, key=near.strides.__getitem__)
+        count, step = near.shape[axis], near.byte_strides[axis]
+        blocks = -(-self._reach // (count - 1) // near.dtype.block_bytes)
+        strides = (*near.strides[:axis], blocks * near.dtype.block, *near.strides[axis + 1 :])
+        far = replace(far, offset=0, strides=strides)
+        size = near.end - near.offset - (count - 1) * step
+        return far, [
+            (near.offset + at * step, at * far.byte_strides[axis], size) for at in range(count)
+        ]
+
+
+def _same_place(a: View, b: View) -> bool:
+    return (a.buffer, a.offset) == (b.buffer, b.offset)
+
+
+def counting(size: int) -> Call:
+    """A sum of two i32 vectors."""
+    layout, ramp = Layout((size,), (1,), 0, size), i32.encode(np.arange(size))
+    a, b, out = (Operand.holding(i32, layout, x, tag) for tag, x in enumerate((ramp, ramp, None)))
+    return Call(ops.binary, {"a": a, "b": b}, (out,), {"kind": "add"})
+
+
+@dataclass(frozen=True)
+class Broad(Case):
+    """More elements than one axis of 256-wide workgroups covers, or than staging holds."""
+
+    patience = 4
+
+    def check(self, device: Device) -> Outcome:
+        size = _GRID * 256 + 3
+        if 4 * i32.nbytes(size) > _spacious(device):
+            raise NotRunError("declined")
+        return counting(size).check(device)
+
+    def __str__(self) -> str:
+        return "the sum of two i32 vectors of 16,777,219 elements"
+
+
+@dataclass(frozen=True)
+class Largest(Case):
+    patience = 4
+
+    def check(self, device: Device) -> Outcome:
+        size = _spacious(device)
+        data = np.random.default_rng(0).integers(256, size=1024, dtype=np.uint8)
+        last = (size - data.size) // 4 * 4
+        with blame(f"`allocate` of {format_bytes(size)}, within its stated limits,"):
+            buffer = device.allocate(size, "state")
+        with closing(buffer):
+            for source, target in (0, last), (last, data.size):
+                data += 1
+                buffer.write(source, data)
+                x, out = (View(buffer, at, i32, (data.size // 4,), (1,)) for at in (source, target))
+                with ExitStack() as stack:
+                    step = with_workspace(device, Step(ops.copy, (), (x,), (out,), {}), stack)
+                    stack.enter_context(closing(device.compile([step]))).run().wait()
+                if not np.array_equal(buffer.read(target, data.size), data):
+                    raise ViolationError(f"a copy from byte {source:,} to byte {target:,} is wrong")
+        return Outcome()
+
+    def __str__(self) -> str:
+        return "copies between the ends of the largest buffer, or of half the free memory"
+
+
+def with_workspace(device: Device, step: Step, stack: ExitStack) -> Step:
+    """A mandatory step, ready to compile. `stack` closes its workspace."""
+    answer = device.supports(step)
+    if isinstance(answer, Declined):
+        raise ViolationError(f"it declines {step.op} of i32, which is mandatory: {answer.reason}")
+    if not (words := -(-answer.workspace // i32.block_bytes)):
+        return step
+    buffer = stack.enter_context(closing(device.allocate(i32.nbytes(words), "scratch")))
+    return replace(step, workspace=View(buffer, 0, i32, (words,), (1,)))
+
+
+@dataclass(frozen=True)
+class Exhaustion(Case):
+    patience = 4
+
+    def check(self, device: Device) -> Outcome:
+        info = device.info
+        with ExitStack() as stack:
+
+            def granted(size: int) -> bool:
+                with blame(
+                    f"`allocate` of {format_bytes(size)}, which may only run out of memory,"
+                ):
+                    try:
+                        stack.enter_context(closing(device.allocate(size, "state")))
+                    except OutOfMemoryError:
+                        return False
+                return True
+
+            if granted(1 << 60):
+                raise ViolationError("it granted an exbibyte, and raised no OutOfMemoryError")
+            # Filling the host's memory would harm more than the device under test.
+            if not info.host_memory or info.total_memory <= _SMALL_DEVICE:
+                piece = min(info.max_buffer, info.total_memory // 8)
+                all(granted(piece) for _ in range(min(info.total_memory // piece + 1, 256)))
+        return counting(100).check(device)
+
+    def __str__(self) -> str:
+        return "allocations until one fails, and then a sum"
+
+
+SUBJECTS = [
+    *for_each_op("limits", "long", _long, 0.08),
+    *for_each_op(
+        "limits", "far", lambda d, each: Far(each.build(Thin(d), *d.pick(each.common))), 0.03
+    ),
+    Subject("limits", "many elements", lambda d: Broad(), 0),
+    Subject("limits", "largest buffer", lambda d: Largest(), 0),
+    Subject("limits", "out of memory", lambda d: Exhaustion(), 0),
+]

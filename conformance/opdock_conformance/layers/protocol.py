@@ -1,0 +1,135 @@
+"""The `protocol` layer: the order of calls, programs that must not be confused, and leaks."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import psutil
+
+from opdock import GraphError, format_bytes, ops
+from opdock.backend import Device, Step, View
+from opdock.dtypes import i32
+from opdock_conformance.calls import Call, Trial
+from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
+from opdock_conformance.layers.dialogue import dialogue
+from opdock_conformance.layers.limits import with_workspace
+from opdock_conformance.layers.single import for_each_op
+from opdock_conformance.operands import Operand
+
+
+@dataclass(frozen=True)
+class Rebuilt(Case):
+    """A call must be right after one that differs in one property has run in the same memory."""
+
+    call: Call
+
+    def check(self, device: Device) -> Outcome:
+        for change, decoy in self._decoys():
+            with Trial(device) as trial:
+                with suppress(GraphError, NotRunError):  # Not every change leaves a valid call.
+                    trial.run(decoy, blank=decoy is self.call)
+                try:
+                    outcome = trial.judge(self.call, trial.run(self.call))
+                except ViolationError as violation:
+                    violation.add(f"after the same call with {change}")
+                    raise
+        return outcome
+
+    def _decoys(self) -> Iterator[tuple[str, Call]]:
+        call = self.call
+        yield "other values", call
+        for name, value in call.attrs.items():
+            if other := _neighbour(call.op, value):
+                yield f"{name}={other!r}", replace(call, attrs={**call.attrs, name: other})
+        inputs = {name: x for name, x in call.operands.items() if isinstance(x, Operand)}
+        for name, x in inputs.items():
+            if x.layout.shape[0] > 1 and x.layout.strides[0] and x.dtype is not i32:
+                layout = replace(x.layout, strides=(0, *x.layout.strides[1:]))
+                operands = {**call.operands, name: replace(x, layout=layout)}
+                yield f"other strides for {name}", replace(call, operands=operands)
+        width, block = (
+            next(iter(inputs.values())).layout.shape[-1],
+            max(x.dtype.block for x in inputs.values()),
+        )
+        if half := width // block // 2 * block:
+            halves = {
+                name: x.cut(-1, 0, half)
+                for name, x in inputs.items()
+                if x.layout.shape[-1] == width
+            }
+            yield "shorter input rows", replace(call, operands={**call.operands, **halves})
+
+    def __str__(self) -> str:
+        return f"after a decoy, {self.call}"
+
+
+def _neighbour(op: ops.Op, value: object) -> object:
+    """Another value for an attribute, which leaves every shape as it is."""
+    if isinstance(value, str):
+        lists = (getattr(op, name, ()) for name in ("kinds", "pairings", "orders"))
+        choices = [choice for each in lists for choice in each]
+        return choices[choices.index(value) - 1]
+    return 2 * value + 1 if isinstance(value, float) else None
+
+
+@dataclass(frozen=True)
+class Churn(Case):
+    """Memory must level off while the same few programs are built, run and closed."""
+
+    patience = 4
+
+    _PROGRAMS = 24
+    _ROUNDS = 7
+    _WINDOWS = 5
+    """A bounded cache may fill for this many windows of rounds, less one."""
+    _SLACK = 1024 * _PROGRAMS
+
+    def check(self, device: Device) -> Outcome:
+        for window in range(self._WINDOWS):
+            levels = [self._round(device, window * self._ROUNDS + at) for at in range(self._ROUNDS)]
+            leaks = {}
+            for gauge in levels[0]:
+                growth = [after[gauge] - before[gauge] for before, after in pairwise(levels)]
+                # Other processes move the host's free memory, but not by one amount each round.
+                steady = gauge != "device" or not device.info.host_memory or len({*growth}) == 1
+                if steady and statistics.median_low(growth) > self._SLACK:
+                    leaks[gauge] = statistics.median_low(growth) // self._PROGRAMS
+            if not leaks:
+                return Outcome()
+        rates = (f"{gauge} memory by {format_bytes(size)}" for gauge, size in leaks.items())
+        raise ViolationError(f"it leaks: each closed program and buffer grows {', '.join(rates)}")
+
+    def _round(self, device: Device, number: int) -> dict[str, int]:
+        data = np.ones(min(1 << 18, device.info.max_buffer), np.uint8)
+        for index in range(self._PROGRAMS):
+            with ExitStack() as stack:
+                buffer = stack.enter_context(closing(device.allocate(data.size, "state")))
+                buffer.write(0, data)
+                starts = 0, 4096 + 64 * number
+                x, out = (View(buffer, at, i32, (1 + index % 4, 64), (64, 1)) for at in starts)
+                step = with_workspace(
+                    device, Step(ops.binary, (), (x, x), (out,), {"kind": "add"}), stack
+                )
+                program = stack.enter_context(closing(device.compile([step])))
+                for _ in range(3):
+                    program.run().wait()
+                buffer.read(0, data.size)
+        gc.collect()
+        process = psutil.Process().memory_info()
+        return {"resident": process.rss, "mapped": process.vms, "device": -device.info.free_memory}
+
+    def __str__(self) -> str:
+        return "rounds of allocate, write, compile, run, read and close"
+
+
+SUBJECTS = [
+    Subject("protocol", "dialogue", dialogue, 2),
+    *for_each_op("protocol", "rebuilt", lambda d, each: Rebuilt(each.any_call(d)), 0.08),
+    Subject("protocol", "leaks", lambda d: Churn(), 0),
+]

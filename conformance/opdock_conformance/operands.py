@@ -1,0 +1,103 @@
+"""An operand of a case: every byte of its values, and of the memory around them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from opdock import DType, Tensor
+from opdock.backend import Array, Bytes
+from opdock_conformance.cases import Part
+
+
+def poison(size: int, tag: int) -> Bytes:
+    """Bytes that are NaN in every float type and as a block's scale, and huge as an i32.
+
+    A NaN keeps its bits through arithmetic, so a stray store of poison onto the same poison would
+    go unseen. Each stretch of memory therefore has a `tag` of its own.
+    """
+    return np.full(-(-size // 2), 0x7FC0 | tag % 64, np.uint16).view(np.uint8)[:size]
+
+
+@dataclass(frozen=True)
+class Layout(Part):
+    """A view within a parent of `size` elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    size: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        return cls(tensor.shape, tensor.strides, tensor.offset, math.prod(tensor.storage.shape))
+
+    @property
+    def plain(self) -> bool:
+        """Whether the view is the whole parent, in order."""
+        dense = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return self.size == math.prod(self.shape) and self.strides == dense
+
+    def within(self, parent: Tensor) -> Tensor:
+        return parent.as_strided(self.shape, self.strides, self.offset)
+
+    def blocks(self, dtype: DType, parent: Bytes) -> Array:
+        """The view within `parent`, with each block as one opaque element."""
+        shape, block = (*self.shape[:-1], self.shape[-1] // dtype.block), f"V{dtype.block_bytes}"
+        if 0 in shape:
+            return np.empty(shape, block)
+        strides = (*map(dtype.nbytes, self.strides[:-1]), self.strides[-1] * dtype.block_bytes)
+        return np.ndarray(shape, block, parent, dtype.nbytes(self.offset), strides)
+
+    def __str__(self) -> str:
+        where = "" if self.plain else f", strides {list(self.strides)}, offset {self.offset}"
+        return f"{list(self.shape)}{where}"
+
+
+@dataclass(frozen=True, eq=False)
+class Operand(Part):
+    dtype: DType
+    layout: Layout
+    parent: Bytes = field(repr=False)
+    """The view's values, amid poison."""
+    is_weight: bool = False
+    """Given as a weight, which a device may repack, and not as state."""
+
+    @classmethod
+    def holding(
+        cls, dtype: DType, layout: Layout, data: Bytes | None, tag: int, is_weight: bool = False
+    ) -> Operand:
+        parent = poison(dtype.nbytes(layout.size), tag)
+        if data is not None and data.size:
+            blocks = layout.blocks(dtype, parent)
+            blocks[...] = np.ascontiguousarray(data).view(blocks.dtype)
+        return cls(dtype, layout, parent, is_weight)
+
+    def values(self, parent: Bytes | None = None) -> Array:
+        """The view's values at the start, or within a later copy of the parent."""
+        blocks = self.layout.blocks(self.dtype, self.parent if parent is None else parent)
+        data = np.ascontiguousarray(blocks).reshape(-1).view(np.uint8)
+        *outer, row = self.layout.shape
+        return self.dtype.decode(data.reshape(*outer, self.dtype.nbytes(row)))
+
+    def cut(self, axis: int, start: int, stop: int) -> Operand:
+        """A part of the view, within the same parent."""
+        shape, offset = list(self.layout.shape), self.layout.offset
+        shape[axis], offset = stop - start, offset + start * self.layout.strides[axis]
+        return replace(self, layout=replace(self.layout, shape=tuple(shape), offset=offset))
+
+    def show(self) -> str:
+        values = self.values()
+        text = np.array2string(
+            values if values.dtype.kind == "i" else values.astype(np.float32),
+            max_line_width=92,
+            threshold=72,
+            edgeitems=2,
+            separator=", ",
+        )
+        return "\n".join([str(self), *(f"  {row}" for row in text.split("\n") if row)])
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{self.layout}" + ", a weight" * self.is_weight

@@ -1,0 +1,87 @@
+"""Judges whole graphs, whose error no one op's bound describes.
+
+The oracle plays the graph with every result moved at random by one to two times its op's bound.
+A device may be twice as far from the reference as that moves any element of an output.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+
+from opdock import dtypes
+from opdock.backend import Array, Device, Precision, Step
+from opdock_conformance.cases import NotRunError, ViolationError
+from opdock_conformance.interpreter import Interpreter, bytes_of
+from opdock_conformance.judge import judge, tolerance
+
+Outputs = Mapping[str, Array]
+
+_SHAKES = (1, 32)
+"""One usually settles it. A failure needs the rest, so that a lucky shake cannot cause one."""
+_MARGIN = 2
+_LARGEST = 3e4
+"""A graph with a larger intermediate is ill-scaled, and might overflow an f16 cache."""
+_HALF = Precision("f16")
+
+
+class _Exact(Interpreter):
+    def execute(self, step: Step) -> None:
+        super().execute(step)
+        outputs = (x.load(bytes_of(x.buffer)) for x in step.outputs if x.dtype is dtypes.f32)
+        if not all((abs(x) < _LARGEST).all() for x in outputs):
+            raise NotRunError("empty")
+
+
+class _Shaken(Interpreter):
+    def __init__(self, precisions: Collection[Precision], seed: int) -> None:
+        super().__init__()
+        self._rng = np.random.default_rng(seed)
+        self._float = _HALF if _HALF in precisions else Precision()
+        self._int8 = max(precisions, key=lambda precision: precision.block, default=Precision())
+
+    def execute(self, step: Step) -> None:
+        operands = step.load(bytes_of)
+        if self._int8.block and step.op.admits(self._int8, step.types):
+            # The bound has every rounding of a long sum at its worst, which would hide too much.
+            at = len(step.tables)
+            operands[at] = self._shake(operands[at], self._int8.activation_error(operands[at]))
+        bounds = tolerance(step.op, operands, step.types, step.attrs, self._float)
+        results = list(step.op.evaluate(operands, step.attrs))
+        for at, (first, *_) in enumerate(step.results):
+            if first.dtype is not dtypes.i32:
+                # A value that is slightly off may round to the next f16.
+                cast = _HALF.weight_error(results[at]) * (first.dtype is dtypes.f16)
+                results[at] = self._shake(results[at], bounds[at % len(bounds)] + cast)
+        step.store(bytes_of, results)
+
+    def _shake(self, x: Array, error: Array) -> Array:
+        noise = self._rng.uniform(-1, 1, x.shape)
+        return np.asarray(x + error * (noise + np.sign(noise)))
+
+
+def reference(play: Callable[[Device], Outputs]) -> Outputs:
+    return play(_Exact())
+
+
+def hold_to(
+    expected: Outputs,
+    got: Outputs,
+    play: Callable[[Device], Outputs],
+    precisions: Collection[Precision],
+) -> float:
+    """The worst error as a share of its bound, or a `ViolationError`."""
+    moved, seeds = dict.fromkeys(expected, 0.0), iter(range(sum(_SHAKES)))
+
+    def worst_after(shakes: int) -> float:
+        for _ in range(shakes):
+            for name, shaken in play(_Shaken(precisions, next(seeds))).items():
+                moved[name] = max(moved[name], float(abs(shaken - expected[name]).max(initial=0)))
+        return max(
+            judge(name, got[name], values, np.array(_MARGIN * moved[name]), [dtypes.f32])
+            for name, values in expected.items()
+        )
+
+    try:
+        return worst_after(_SHAKES[0])
+    except ViolationError:
+        return worst_after(_SHAKES[1])

@@ -1,0 +1,122 @@
+"""Cases as JSON files. A file holds data alone, so one from a stranger is safe to replay."""
+
+import base64
+import dataclasses
+import hashlib
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opdock import DType, InputError, dtypes, ops
+from opdock_conformance.cases import Case, Part
+from opdock_conformance.layers.claims import stranger
+from opdock_conformance.operands import Operand
+
+FORMAT, VERSION = "opdock-case", 1
+MAX_BYTES = 1 << 30
+"""Of a file, and of its arrays together."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    device: str
+    subject: str
+    message: str
+    case: Case
+
+
+def save(saved: Saved, folder: Path) -> Path:
+    """Its name comes from its content, so that it replaces no other case."""
+    case = json.dumps(_Encoder().encode(saved.case))
+    head = {"format": FORMAT, "version": VERSION, **vars(saved), "case": json.loads(case)}
+    stem = re.sub(r"\W+", "-", f"{saved.device} {saved.subject}")
+    path = folder / f"{stem}-{hashlib.sha256(case.encode()).hexdigest()[:8]}.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(head, indent=1) + "\n", "utf-8")
+    return path
+
+
+def load(path: Path) -> Saved:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError("it is over 1 GiB")
+        document = json.loads(path.read_bytes())
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f'it has no "format": "{FORMAT}"')
+        if document["version"] != VERSION:
+            raise ValueError(f"it is of version {document['version']}, and this reads {VERSION}")
+        case = _Decoder().decode(document["case"])
+        if not isinstance(case, Case):
+            raise ValueError("it holds no case")
+        str(case)  # This reads every operand.
+        return Saved(*(str(document[key]) for key in ("device", "subject", "message")), case)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except KeyError as error:
+        raise InputError(f"{path} is not a saved case: {error} is missing or unknown") from None
+    except (ValueError, TypeError, AttributeError, IndexError, RecursionError, zlib.error) as error:
+        raise InputError(f"{path} is not a saved case: {error}") from None
+
+
+class _Encoder:
+    """An operand that appears twice is one piece of memory, so its second mention is a number."""
+
+    def __init__(self) -> None:
+        self._operands: list[Operand] = []
+
+    def encode(self, value: Any) -> Any:
+        match value:
+            case Operand() if value in self._operands:
+                return {"$": "again", "operand": self._operands.index(value)}
+            case Part():
+                self._operands += [value] if isinstance(value, Operand) else []
+                fields = {name: self.encode(field) for name, field in vars(value).items()}
+                return {"$": type(value).__name__, **fields}
+            case DType() | ops.Op():
+                return {"$": "type" if isinstance(value, DType) else "op", "name": value.name}
+            case np.ndarray():
+                return {
+                    "$": "bytes",
+                    "zlib": base64.b64encode(zlib.compress(value.tobytes())).decode(),
+                }
+            case Mapping():
+                return {"$": "map", "items": [[key, self.encode(x)] for key, x in value.items()]}
+            case tuple():
+                return list(map(self.encode, value))
+        return value
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        self._operands: list[Operand] = []
+        self._room = MAX_BYTES
+
+    def decode(self, value: Any) -> Any:
+        match value:
+            case {"$": "again", "operand": index}:
+                return self._operands[index]
+            case {"$": "type", "name": name}:
+                return dtypes.named(name)
+            case {"$": "op", "name": name}:
+                return stranger if name == stranger.name else ops.named(name)
+            case {"$": "bytes", "zlib": text}:
+                inflater = zlib.decompressobj()
+                data = inflater.decompress(base64.b64decode(text), self._room + 1)
+                self._room -= len(data)
+                if self._room < 0 or not inflater.eof:
+                    raise ValueError("its arrays are cut short, or are over 1 GiB")
+                return np.frombuffer(bytearray(data), np.uint8)
+            case {"$": "map", "items": items}:
+                return {key: self.decode(x) for key, x in items}
+            case {"$": kind, **fields}:
+                part = Part.known[kind](**{str(name): self.decode(x) for name, x in fields.items()})
+                self._operands += [part] if isinstance(part, Operand) else []
+                return part
+            case list():
+                return tuple(map(self.decode, value))
+        return value
