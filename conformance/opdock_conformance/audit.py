@@ -10,6 +10,7 @@ from opdock.backend import (
     Bytes,
     Declined,
     Device,
+    DeviceInfo,
     Fence,
     Finished,
     Packing,
@@ -40,7 +41,12 @@ class Audited(Wrapper):
         self.precisions: set[Precision] = set()
         """All that the device has declared."""
         self.buffers: dict[int, tuple[Buffer, int, Purpose]] = {}
-        self._max_buffer = inner.info.max_buffer
+        self._info = inner.info
+
+    @property
+    def info(self) -> DeviceInfo:
+        """As it was at the start. Asking for the free memory takes longer than most cases."""
+        return self._info
 
     def supports(self, step: Step) -> Supported | Declined:
         with blame("`supports`"):
@@ -58,7 +64,7 @@ class Audited(Wrapper):
         return answer
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        padded = min(size + GUARD_BYTES, self._max_buffer)
+        padded = min(size + GUARD_BYTES, self._info.max_buffer)
         with blame("`allocate`"):
             buffer = super().allocate(padded, purpose)
         with blame("`write`"):

@@ -105,7 +105,8 @@ class Trial:
         operands = [np.concatenate([segment.values() for segment in table]) for table in tables]
         types = [table[0].dtype for table in tables]
         attrs = self.graph(call).nodes[0].attrs  # As rounded for the kernels.
-        precision = max(self._device.precisions, key=lambda each: (each.block, each.kind != "f32"))
+        declared = {Precision(), *self._device.precisions}
+        precision = max(declared, key=lambda each: (each.block, each.kind != "f32"))
         allowed = Precision() if call.lossless and precision.kind == "int8" else precision
         bounds = (
             (np.zeros(()),) if call.exact else tolerance(call.op, operands, types, attrs, allowed)

@@ -1,5 +1,6 @@
 """The draws that every op's strategy is made of. Each shrinks to small, dense and plain."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -30,6 +31,14 @@ def volume(shape: Sequence[int]) -> int:
     return math.prod(max(1, extent) for extent in shape)
 
 
+_integers = functools.cache(st.integers)
+
+
+@functools.cache
+def _index(count: int) -> st.SearchStrategy[int]:
+    return st.sampled_from(range(count))
+
+
 class Drawer:
     """Wraps one case's `draw`. Layouts are drawn apart from shapes, values and each other."""
 
@@ -50,13 +59,13 @@ class Drawer:
         self._dense = self._weighted = True
 
     def pick(self, options: Sequence[T]) -> T:
-        return self._draw(st.sampled_from(options))
+        return options[self._draw(_index(len(options)))]
 
     def integer(self, low: int, high: int) -> int:
-        return self._draw(st.integers(low, high))
+        return self._draw(_integers(low, high))
 
     def chance(self, one_in: int) -> bool:
-        return self.integer(1, one_in) == one_in
+        return self.pick(range(one_in)) == one_in - 1
 
     def weight(self) -> bool:
         """Whether to give an operand as a weight."""

@@ -20,6 +20,8 @@ from opdock_conformance.cases import Case, Outcome, ViolationError
 
 DEFAULT_TIMEOUT = 30.0
 
+Answer = Outcome | ViolationError
+
 _OPENING_SECONDS = 60
 _GRACE_SECONDS = 10
 _HASTY_SECONDS, _HASTY_FACTOR = 2.0, 5
@@ -49,21 +51,31 @@ class Isolated:
             self.close()
             raise
 
-    def attempt(self, case: Case) -> Outcome | ViolationError:
+    def attempt(self, case: Case) -> Answer:
+        return self.begin(case)()
+
+    def begin(self, case: Case) -> Callable[[], Answer]:
+        """Start a case, and give the function that waits for it. One may run at a time."""
         try:
             if not self._process:
                 self._start()
-            began = time.monotonic()
-            answer = self._ask(case, self._limit() * case.patience)
-        except ViolationError as violation:
-            return violation
-        except OpdockError as error:
-            return ViolationError(f"it could not be opened again: {error}", lost=True)
-        assert isinstance(answer, Outcome | ViolationError)
-        self._slowest = max(self._slowest, (time.monotonic() - began) / case.patience)
-        if isinstance(answer, ViolationError) and answer.lost:
-            self._stop(at_once=True)
-        return answer
+        except (ViolationError, OpdockError) as error:
+            failure = ViolationError(f"it could not be opened again: {error}", lost=True)
+            return lambda: failure
+        began, receive = time.monotonic(), self._send(case, self._limit() * case.patience)
+
+        def finish() -> Answer:
+            try:
+                answer = receive()
+            except ViolationError as violation:
+                return violation
+            assert isinstance(answer, Answer)
+            self._slowest = max(self._slowest, (time.monotonic() - began) / case.patience)
+            if isinstance(answer, ViolationError) and answer.lost:
+                self._stop(at_once=True)
+            return answer
+
+        return finish
 
     def close(self) -> None:
         self._cleanup.close()
@@ -91,29 +103,31 @@ class Isolated:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
         )
-        answer = self._ask(self._opener, max(_OPENING_SECONDS, self._timeout))
+        answer = self._send(self._opener, max(_OPENING_SECONDS, self._timeout))()
         if isinstance(answer, OpdockError):
             self._stop()
             raise answer
         assert isinstance(answer, DeviceInfo)
         return answer
 
-    def _ask(self, request: object, seconds: float) -> object:
+    def _send(self, request: object, seconds: float) -> Callable[[], object]:
         process, began = self._process, time.monotonic()
-        assert process
-
-        def exchange() -> object:
-            assert process.stdin
-            assert process.stdout
+        assert process and process.stdin and process.stdout  # noqa: PT018
+        with contextlib.suppress(OSError):  # A dead worker shows in the answer.
             pickle.dump((request, seconds), process.stdin)
             process.stdin.flush()
-            return pickle.load(process.stdout)
+        load = partial(pickle.load, process.stdout)
 
-        try:
-            # The worker ends itself on time, with a stack. This is for one that cannot.
-            return self._thread.submit(exchange).result(seconds + _GRACE_SECONDS)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            hung = time.monotonic() - began >= seconds
+        def receive() -> object:
+            try:
+                # The worker ends itself on time, with a stack. This is for one that cannot.
+                return self._thread.submit(load).result(seconds + _GRACE_SECONDS)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                raise self._obituary(seconds, time.monotonic() - began >= seconds) from None
+
+        return receive
+
+    def _obituary(self, seconds: float, hung: bool) -> ViolationError:
         status = self._stop(at_once=hung)
         self._hung |= hung
         ending = (
@@ -122,7 +136,7 @@ class Isolated:
             else f"exit status {status}"
         )
         what = f"it hung: no answer in {seconds:.3g} s" if hung else f"it crashed with {ending}"
-        raise ViolationError("\n".join([what, *self._last_frames()]), lost=True)
+        return ViolationError("\n".join([what, *self._last_frames()]), lost=True)
 
     def _last_frames(self) -> list[str]:
         text = self._trace.read_text("utf-8", "replace") if self._trace.exists() else ""

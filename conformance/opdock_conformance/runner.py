@@ -1,74 +1,26 @@
-"""Drives Hypothesis over subjects, and keeps each one's tally and smallest failure."""
+"""Runs subjects on a device, and keeps each one's tally and smallest failure."""
 
 import contextlib
+import itertools
 import math
-import tempfile
 import time
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable
 
-import hypothesis
-from hypothesis import HealthCheck, Phase, Verbosity
-from hypothesis import strategies as st
-from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
 
-from opdock_conformance.cases import RAN, Case, Outcome, Route, Subject, ViolationError
-from opdock_conformance.drawing import Drawer
-from opdock_conformance.isolation import Isolated
-from opdock_conformance.judge import Picture
+from opdock_conformance.cases import Case, Subject, ViolationError
+from opdock_conformance.isolation import Answer, Isolated
+from opdock_conformance.results import Failure, Result
+from opdock_conformance.search import explore
 
-CASES = {"first use": 3, "quick": 22, "standard": 180, "deep": 720}
+CASES = {"first use": 3, "quick": 14, "standard": 140, "deep": 700}
 """For each profile, the cases of a subject whose share is 1."""
 
 _SHRINK_SECONDS = 20
 _OPTIONAL_TRIAL = 0.1
 """The part of an optional subject within which a case must run natively."""
 _MOST_LOSSES = 3
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    case: Case | None = None
-    picture: Picture | None = None
-    lost: bool = False
-    path: Path | None = None
-    """Where the case is saved."""
-
-
-@dataclass
-class Result:
-    subject: Subject
-    routes: Counter[Route] = field(default_factory=Counter)
-    precisions: set[str] = field(default_factory=set)
-    worst: float = 0.0
-    seconds: float = 0.0
-    failure: Failure | None = None
-    """The smallest that was found."""
-    first_picture: Picture | None = None
-    """Of the failure before it was shrunk, where a pattern is easier to see."""
-    waiver: str | None = None
-    abandoned: bool = False
-
-    @property
-    def status(self) -> Literal["passed", "failed", "waived", "not run"]:
-        if not self.failure and not self.abandoned:
-            return "passed"
-        return "waived" if self.waiver else "failed" if self.failure else "not run"
-
-    @property
-    def cases(self) -> int:
-        return sum(self.routes[route] for route in RAN)
-
-    def count(self, outcome: Outcome) -> None:
-        self.routes[outcome.route] += 1
-        self.precisions.update(outcome.precisions)
-        self.worst = max(self.worst, outcome.worst)
 
 
 def case_count(subject: Subject, profile: str) -> int:
@@ -84,7 +36,7 @@ class Examiner:
     """Checks subjects on one device. A subject's cases depend on the seed, and on no other."""
 
     def __init__(self, device: Isolated, profile: str, seed: int, *, shrink: bool = True) -> None:
-        self._device, self._profile, self._seed, self._shrink = device, profile, seed, shrink
+        self._device, self._profile, self._seed, self._shrinks = device, profile, seed, shrink
         self._failures = 0
         self._losses: Counter[str] = Counter()
         self._ever_passed = False
@@ -100,12 +52,9 @@ class Examiner:
         if losses >= _MOST_LOSSES:
             result.abandoned = True
             return result
-        with _scratch_home(), contextlib.suppress(ViolationError, _Enough):
-            try:
-                self._search(result, on_case)
-            except Flaky:  # A device that fails only now and then is wrong all the same.
-                if result.failure is None:
-                    raise
+        self._survey(result, on_case)
+        if result.failure and self._shrinks:
+            self._shrink(result)
         if not result.failure and result.routes["too large"] > 10 * (result.cases + 1):
             result.failure = Failure("its stated memory limits leave almost no case that can run")
         if result.failure:
@@ -115,50 +64,50 @@ class Examiner:
         result.seconds = time.monotonic() - began
         return result
 
-    def _search(self, result: Result, on_case: Callable[[], object]) -> None:
-        subject, count = result.subject, case_count(result.subject, self._profile)
-        deadline = float("inf")
+    def _survey(self, result: Result, on_case: Callable[[], object]) -> None:
+        """Tally cases up to the first failure. Each is drawn while the one before it runs."""
+        subject, running = result.subject, list[tuple[Case, Callable[[], Answer]]]()
+        trial = 1 + case_count(subject, self._profile) * _OPTIONAL_TRIAL
 
-        @hypothesis.seed(self._seed << 32 | zlib.crc32(str(subject).encode()))
-        @hypothesis.settings(
-            max_examples=count,
-            phases=[Phase.generate, Phase.shrink],
-            suppress_health_check=list(HealthCheck),
-            database=None,
-            deadline=None,
-            derandomize=False,
-            report_multiple_bugs=False,
-            verbosity=Verbosity.quiet,
-        )
-        @hypothesis.given(st.composite(lambda draw: subject.draw(Drawer(draw)))())
-        def conforms(case: Case) -> None:
-            nonlocal deadline
-            if time.monotonic() > deadline:
+        def tally() -> None:
+            case, finish = running.pop()
+            if isinstance(answer := finish(), ViolationError):
+                result.failure, result.first_picture = Failure.of(case, answer), answer.picture
                 raise _Enough
-            answer = self._device.attempt(case)
-            if isinstance(answer, ViolationError):
-                if result.failure is None:
-                    # Shrinking takes less time the more has failed, so that a run stays short.
-                    seconds = self._shrink * _SHRINK_SECONDS / (1 + self._failures)
-                    result.first_picture, deadline = answer.picture, time.monotonic() + seconds
-                result.failure = Failure(str(answer), case, answer.picture, answer.lost)
-                raise ViolationError("")  # One origin, so that a shrink may change the symptom.
-            if result.failure is None:
-                result.count(answer)
-                on_case()
-                tried = result.routes.total() > 1 + count * _OPTIONAL_TRIAL
-                if subject.optional and tried and not result.routes["native"]:
+            result.count(answer)
+            on_case()
+            if subject.optional and result.routes.total() > trial and not result.routes["native"]:
+                raise _Enough
+
+        def start(case: Case) -> None:
+            if running:
+                tally()
+            running.append((case, self._device.begin(case)))
+
+        with contextlib.suppress(_Enough):
+            self._explore(subject, start)
+            tally()
+
+    def _shrink(self, result: Result) -> None:
+        """Draw the same cases again, up to the one that failed, and let Hypothesis reduce it."""
+        passed, calls = result.routes.total(), itertools.count()
+        # The more has failed, the less time this gets, so that a run stays short.
+        deadline = time.monotonic() + _SHRINK_SECONDS / (1 + self._failures)
+
+        def check(case: Case) -> None:
+            if (call := next(calls)) < passed:
+                return
+            if call > passed:
+                if time.monotonic() > deadline:
                     raise _Enough
+                if not isinstance(answer := self._device.attempt(case), ViolationError):
+                    return
+                result.failure = Failure.of(case, answer)
+            raise ViolationError("")  # One origin, so that a shrink may change the symptom.
 
-        conforms()
+        # A device that fails only now and then is wrong all the same.
+        with contextlib.suppress(ViolationError, Flaky, _Enough):
+            self._explore(result.subject, check)
 
-
-@contextlib.contextmanager
-def _scratch_home() -> Iterator[None]:
-    """Else Hypothesis leaves a folder wherever the command ran."""
-    with tempfile.TemporaryDirectory() as home:
-        set_hypothesis_home_dir(home)
-        try:
-            yield
-        finally:
-            set_hypothesis_home_dir(None)
+    def _explore(self, subject: Subject, visit: Callable[[Case], None]) -> None:
+        explore(subject, case_count(subject, self._profile), self._seed, visit)

@@ -54,7 +54,8 @@ def load(path: Path) -> Saved:
         if not isinstance(case, Case):
             raise ValueError("it holds no case")
         str(case)  # This reads every operand.
-        return Saved(*(str(document[key]) for key in ("device", "subject", "message")), case)
+        device, subject, message = (str(document[x]) for x in ("device", "subject", "message"))
+        return Saved(device, subject, message, case)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except KeyError as error:

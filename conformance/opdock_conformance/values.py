@@ -94,9 +94,8 @@ def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
     count = (*shape[:-1], shape[-1] // dtype.block)
     if dtype not in SIMPLE_BLOCKS:
         pool = _pool(dtype)
-        return pool[rng.integers(len(pool), size=count)].reshape(
-            *shape[:-1], dtype.nbytes(shape[-1])
-        )
+        chosen = pool.take(rng.integers(len(pool), size=count), axis=0)
+        return chosen.reshape(*shape[:-1], dtype.nbytes(shape[-1]))
     data = rng.integers(256, size=(*count, dtype.block_bytes), dtype=np.uint8)
     if flavour == "one sign":  # The extreme quants, whose sums saturate a narrow accumulator.
         data[...] = rng.choice([0x00, 0x7F, 0x80, 0xFF])
@@ -115,6 +114,6 @@ def _pool(dtype: DType) -> Bytes:
     data = rng.integers(256, size=shape, dtype=np.uint8)
     with np.errstate(all="ignore"):
         largest = abs(dtype.decode(data)).max(axis=-1)
-    pool = data[(largest > 1e-2) & (largest < 30)][:_POOL_BLOCKS]
+    pool: Bytes = data[(largest > 1e-2) & (largest < 30)][:_POOL_BLOCKS]
     pool[: len(pool) // 64] = 0
     return pool

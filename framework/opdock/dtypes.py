@@ -13,6 +13,9 @@ __all__ = ["ALL", "FLOATS", "DType", "bf16", "f16", "f32", "i32", "named", "q4_0
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
 
+_RUN = 1 << 16
+"""Elements that are converted at a time, so that the temporaries stay in cache."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
@@ -41,12 +44,11 @@ class DType:
         shape = (*data.shape[:-1], data.shape[-1] // self.block_bytes * self.block)
         if self.numpy is not None:
             return data.reshape(-1).view(self.numpy).reshape(shape)
-        if not data.size:
-            return np.zeros(shape, np.float32)
-        import gguf  # Slow to import, and most commands never need it.
-
-        rows = data.reshape(-1, data.shape[-1])
-        return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.name.upper()]).reshape(shape)
+        values = np.empty(shape, np.float32)
+        self._convert(
+            "dequantize", data.reshape(-1, self.block_bytes), values.reshape(-1, self.block)
+        )
+        return values
 
     def encode(self, values: ArrayLike) -> Bytes:
         """Round `[..., row length]` to this type, as `[..., row bytes]`."""
@@ -55,15 +57,26 @@ class DType:
             raise InputError(
                 f"{self} needs rows in multiples of {self.block}, not {rows.shape[-1]}"
             )
-        if self.numpy is not None or not rows.size:
-            shape = (*rows.shape[:-1], self.nbytes(rows.shape[-1]))
+        shape = (*rows.shape[:-1], self.nbytes(rows.shape[-1]))
+        if self.numpy is not None:
             return rows.reshape(-1).view(np.uint8).reshape(shape)
-        import gguf
-
+        data = np.empty(shape, np.uint8)
         try:
-            return gguf.quantize(rows, gguf.GGMLQuantizationType[self.name.upper()])
+            self._convert(
+                "quantize", rows.reshape(-1, self.block), data.reshape(-1, self.block_bytes)
+            )
         except NotImplementedError:
             raise InputError(f"opdock reads {self} but cannot quantize to it") from None
+        return data
+
+    def _convert(self, function: str, source: Array, target: Array) -> None:
+        """Both have a row for each block. Left alone, gguf takes 16 rows at a time."""
+        import gguf  # Slow to import, and most commands never need it.
+
+        kind, run = gguf.GGMLQuantizationType[self.name.upper()], _RUN // self.block
+        for start in range(0, len(source), run):
+            result = getattr(gguf, function)(source[start : start + run].reshape(1, -1), kind)
+            target[start : start + run] = result.reshape(-1, target.shape[1])
 
 
 f32 = DType("f32", 1, 4, numpy=np.dtype(np.float32))

@@ -80,13 +80,13 @@ class Registry:
         return [self._listing(name) for name in self._backends]
 
     def resolve(self, name: str | None = None) -> DeviceInfo:
-        """The device for `backend` or `backend:index`. It opens and checks nothing.
+        """The real device that `open` would use for `name`. It opens and checks nothing.
 
         With no name it is the best real GPU, or else the CPU, whatever their verdicts.
         """
         if name is None:
             return self._candidates()[0]
-        return self._find(name)[2]
+        return self._find(_split(name)[0])[2]
 
     def open(
         self, name: str | None = None, *, threads: int | None = None, vet: bool = True
@@ -98,13 +98,7 @@ class Registry:
         """
         if threads is not None and (type(threads) is not int or threads < 1):
             raise InputError(f"threads must be a whole number, at least 1, not {threads!r}")
-        if not isinstance(name, str | None):
-            raise InputError(f"a device's name is a str, not {name!r:.40}")
-        base, *wrappers = (self._default() if name is None else name).strip().split("+")
-        for wrapper in wrappers:
-            if wrapper not in _SIMULATIONS:
-                known = ", ".join(_SIMULATIONS)
-                raise InputError(f"unknown simulation {wrapper!r} in {name!r}; there are {known}")
+        base, *wrappers = _split(self._default() if name is None else name)
         backend, index, info = self._find(base)
         if vet and name is not None and (failure := self._failure(info)):
             message = f"{info.name} {failure}, so its results may be wrong; see `opdock conform`"
@@ -214,6 +208,18 @@ class Registry:
         known = ", ".join(info.name for info in self._devices()) or "none"
         broken = "".join(f"; plugin {key!r} is broken: {why}" for key, why in self.problems.items())
         return InputError(f"unknown device {name!r}; the devices are {known}{broken}")
+
+
+def _split(name: str) -> list[str]:
+    """A device's own name, and then its simulations."""
+    if not isinstance(name, str):
+        raise InputError(f"a device's name is a str, not {name!r:.40}")
+    parts = name.strip().split("+")
+    for wrapper in parts[1:]:
+        if wrapper not in _SIMULATIONS:
+            known = ", ".join(_SIMULATIONS)
+            raise InputError(f"unknown simulation {wrapper!r} in {name!r}; there are {known}")
+    return parts
 
 
 def _describe(error: BaseException) -> str:

@@ -54,6 +54,10 @@ class View:
             return self.offset + self.packing.size
         return self.offset + self.dtype.nbytes(span(self.shape, self.strides))
 
+    def meets(self, other: View) -> bool:
+        """Whether their ranges of bytes overlap, though their elements may interleave."""
+        return self.buffer is other.buffer and self.offset < other.end and other.offset < self.end
+
     def raw(self, memory: Bytes) -> Bytes:
         """Its bytes within `memory`, which holds its buffer, as `[..., blocks, block bytes]`."""
         shape = (*self.shape[:-1], self.shape[-1] // self.dtype.block, self.dtype.block_bytes)
@@ -89,9 +93,14 @@ class Step:
     """The weights and state that it touches, by name, for messages and profiles."""
 
     @property
+    def operands(self) -> tuple[tuple[View, ...], ...]:
+        """Its tables and then its inputs, each as segments."""
+        return (*self.tables, *((view,) for view in self.inputs))
+
+    @property
     def types(self) -> tuple[DType, ...]:
         """The types of its tables and inputs."""
-        return tuple(view.dtype for view in (*(table[0] for table in self.tables), *self.inputs))
+        return tuple(segments[0].dtype for segments in self.operands)
 
     @property
     def mandatory(self) -> bool:
@@ -116,8 +125,9 @@ class Step:
 
     def load(self, memory: Callable[[Buffer], Bytes]) -> list[Array]:
         """The operands as the op's reference takes them, given each buffer's bytes on the host."""
-        operands = (*self.tables, *((view,) for view in self.inputs))
-        return [np.concatenate([x.load(memory(x.buffer)) for x in views]) for views in operands]
+        return [
+            np.concatenate([x.load(memory(x.buffer)) for x in views]) for views in self.operands
+        ]
 
     def store(self, memory: Callable[[Buffer], Bytes], results: Sequence[Array]) -> None:
         for segments, rows in zip(self.results, results, strict=True):

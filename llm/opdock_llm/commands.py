@@ -1,4 +1,4 @@
-"""The commands `run`, `plan` and `bench`. Each imports the runtime only once it is called."""
+"""The commands `run`, `plan`, `bench` and `diff`. Each imports the runtime once it is called."""
 
 import functools
 import json
@@ -9,13 +9,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from opdock import InputError, format_bytes
+from opdock import InputError, format_bytes, installed, open_device
 from opdock_llm.sampling import Sampling
 
-ModelName = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder or a hub name."),
-]
+_MODEL = "A GGUF file, a Hugging Face folder or a hub name."
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 DeviceNames = Annotated[
     str | None,
     Option(help="A device, or several by preference. By default, the best GPU or else the CPU."),
@@ -129,30 +128,65 @@ def plan(
 
 
 def bench(
-    model: ModelName,
+    model: Annotated[str | None, typer.Argument(help=f"{_MODEL} Optional with --ops.")] = None,
     prompt: Annotated[int, Option(min=0, help="Tokens to prefill.")] = 512,
     gen: Annotated[int, Option(min=0, help="Steps to decode.")] = 64,
     depth: Annotated[int, Option(min=0, help="Tokens already in each sequence.")] = 0,
     parallel: Annotated[int, Option(min=1, help="Sequences that decode together.")] = 1,
     runs: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3,
+    by_op: Annotated[
+        bool, Option("--ops", help="Time each op, of the model or else at a 1B model's shapes.")
+    ] = False,
     device: DeviceNames = None,
     quant: Quant = None,
     kv_type: KvType = "f16",
     threads: Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure a model's prefill and decode, in tokens per second."""
+    """Measure a model's prefill and decode in tokens per second, or each op's speed."""
     from opdock_llm.bench import measure
     from opdock_llm.loading import open_decoder
 
     if not prompt and not gen:
         raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
     work = {"prompt": prompt, "gen": gen, "depth": depth, "parallel": parallel, "runs": runs}
-    with open_decoder(model, device, kv_type=kv_type, quant=quant, threads=threads) as (decoder, _):
-        rates, info = measure(decoder, **work), decoder.scheduler.devices[0].info
+    if by_op:
+        from opdock_llm import op_bench
+
+        with open_device(device, threads=threads) as opened:
+            rows = op_bench.measure(opened, model, kv_type=kv_type, quant=quant, **work)
+            info = opened.info
+        figures: dict[str, object] = {"ops": [row.as_dict() for row in rows]}
+        lines = op_bench.table(rows)
+    elif model is None:
+        raise InputError("name a MODEL, or give --ops to time the ops alone")
+    else:
+        with open_decoder(model, device, kv_type=kv_type, quant=quant, threads=threads) as (
+            decoder,
+            _,
+        ):
+            rates, info = measure(decoder, **work), decoder.scheduler.devices[0].info
+        figures, lines = (
+            {**rates},
+            [f"{name:8}{rate:9.1f} tokens/s" for name, rate in rates.items()],
+        )
     if as_json:
-        print(json.dumps({**rates, "device": info.name, **work}))
-        return
-    print(f"{info.name}: {info.description} ({info.driver})")
-    for name, rate in rates.items():
-        print(f"{name:8}{rate:9.1f} tokens/s")
+        print(json.dumps({**figures, "device": info.name, **work}))
+    else:
+        print(f"{info.name}: {info.description} ({info.driver})", *lines, sep="\n")
+
+
+def diff(
+    model: ModelName,
+    device: Annotated[str | None, Option(help="By default, the best GPU or else the CPU.")] = None,
+    prompt: Annotated[str | None, Option("--prompt", "-p", help="The text to run.")] = None,
+    quant: Quant = None,
+    kv_type: KvType = "f16",
+    threads: Threads = None,
+) -> None:
+    """Name the first op of a model that departs from the reference."""
+    from opdock_llm.diff import agrees
+
+    name = installed().resolve().name if device is None else device
+    with installed().open(name, threads=threads, vet=False) as opened:
+        raise typer.Exit(0 if agrees(opened, model, prompt, kv_type=kv_type, quant=quant) else 1)

@@ -29,8 +29,8 @@ def open_decoder(
     threads: int | None = None,
 ) -> Iterator[tuple[Decoder, GgufFile | Folder]]:
     """A decoder whose weights are not loaded yet, and its file."""
-    kv = _one_of("kv_type", kv_type, KV_TYPES)
-    weights = None if quant is None else _one_of("quant", quant, QUANT_TYPES)
+    kv = type_among("kv_type", kv_type, KV_TYPES)
+    weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     with contextlib.ExitStack() as stack:
         # Devices come first, as a mistyped one should not wait for a download.
         scheduler = stack.enter_context(Scheduler(*_open_devices(stack, device, threads)))
@@ -60,7 +60,7 @@ def _open_devices(
     return devices
 
 
-def _one_of(option: str, name: str, choices: Sequence[str]) -> DType:
+def type_among(option: str, name: str, choices: Sequence[str]) -> DType:
     if str(name).lower() not in choices:
         raise InputError(f"{option} must be one of {', '.join(choices)}, not {name!r}")
     return dtypes.named(str(name))

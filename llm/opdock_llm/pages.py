@@ -45,10 +45,6 @@ class PagePool:
         self._holders: Counter[int] = Counter()
         self._free: list[int] = []  # A heap: the lowest pages go first, which keeps segments few.
 
-    @property
-    def pages_in_use(self) -> int:
-        return len(self._holders)
-
     def reserve(self, sequence: Sequence, count: int) -> None:
         """Give `sequence` the pages for `count` more tokens."""
         while len(sequence.pages) * PAGE_SIZE < len(sequence.tokens) + count:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def opdock_commands() -> list[Callable[..., None]]:
     from opdock_llm import commands
 
-    return [commands.run, commands.plan, commands.bench]
+    return [commands.run, commands.plan, commands.bench, commands.diff]
 
 
 @hookimpl

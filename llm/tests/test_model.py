@@ -136,7 +136,8 @@ def test_logits_have_the_same_bits_in_any_batch(tiny_llama, quant):
         np.testing.assert_array_equal(decoder.extend(fork, TOKENS[128:]), alone[-1])
         decoder.release(fork)
         decoder.release(noise)
-        assert decoder.pool.pages_in_use == 0
+        decoder.pool.reserve(fresh := Sequence(), 64 * 100)
+        assert fresh.pages == list(range(100))
 
 
 def test_a_cache_and_a_table_larger_than_any_buffer_change_nothing(tiny_llama):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, get_args, get_type_hints
 
+import numpy as np
+
 from opdock import Tensor, dtypes, ops
 from opdock.backend import Array, Device, DeviceInfo
 from opdock_conformance.calls import Call, Trial
@@ -29,7 +31,7 @@ class Stranger(ops.Op):
         return self.emit([a, b], a.dtype, a.shape, out, kind=kind)
 
     def reference(self, a: Array, b: Array, *, kind: str) -> Array:
-        return a - 2 * b
+        return np.asarray(a - 2 * b)
 
     def decompose(self, a: Tensor, b: Tensor, *, out: Tensor, **_: Any) -> None:
         ops.binary("sub", a, b + b, out=out)
@@ -149,8 +151,10 @@ _WEIGHTED = [
     each for each in STRATEGIES if each.op in (ops.gather_rows, ops.matmul, ops.matmul_experts)
 ]
 
+DESCRIPTION = Subject("claims", "description", lambda d: Description(), 0)
+
 SUBJECTS = [
-    Subject("claims", "description", lambda d: Description(), 0),
+    DESCRIPTION,
     Subject("claims", "unknown op", _unknown, 0.1),
     *(
         of_variant("claims", each, variant, 0.5, optional=True)

@@ -16,7 +16,7 @@ from opdock_conformance.cases import Part
 
 Kind = Literal["full", "sliding", "recurrent", "experts"]
 
-SEQUENCES, CONTEXT, VOCABULARY = 3, 48, 600
+SEQUENCES, CONTEXT, VOCABULARY = 3, 48, 300
 
 _WIDTH, _HIDDEN, _EXPERTS, _LAYERS = 64, 96, 6, 2
 _KV_HEADS, _PAGE, _WINDOW, _TAPS = 2, 8, 11, 4
@@ -34,11 +34,11 @@ class Shapes(Part):
 
 
 class Feed(NamedTuple):
-    """The next `count` tokens of a sequence."""
+    """The next `length` tokens of a sequence."""
 
     sequence: int
     start: int
-    count: int
+    length: int
 
 
 class Decoder:
@@ -55,7 +55,7 @@ class Decoder:
         """For a graph of `tokens` rows, of which those past the feeds' are padding."""
         rows, pages = np.full((tokens, 7), -1), self._pages.copy()
         rows[:, 5], positions = SEQUENCES, np.zeros(tokens)
-        fed = ((feed, at) for feed in feeds for at in range(feed.start, feed.start + feed.count))
+        fed = ((feed, at) for feed in feeds for at in range(feed.start, feed.start + feed.length))
         for row, ((sequence, start, count), at) in enumerate(fed):
             first = max(0, at + 1 - _WINDOW) if self._shapes.kind == "sliding" else 0
             if at == start:
@@ -103,7 +103,7 @@ class Decoder:
             ops.scatter_rows(keys, rows[:, 1], k)
             ops.scatter_rows(values, rows[:, 1], v)
         attrs = {"page_size": _PAGE, "scale": size**-0.5, "softcap": 5.0 * sliding}
-        mixed = ops.attention(keys, values, q, pages, rows[:, 2:5], **attrs)  # type: ignore[arg-type]
+        mixed = ops.attention(keys, values, q, pages, rows[:, 2:5], **attrs)
         return self._linear(mixed.reshape(tokens, -1), f"{name} output", _WIDTH)
 
     def _recur(self, x: Tensor, slots: Tensor) -> Tensor:

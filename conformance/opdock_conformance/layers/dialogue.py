@@ -116,10 +116,8 @@ class Dialogue(Case):
             for at, (got, expected) in enumerate(reads):
                 if expected is None:
                     continue
-                if not isinstance(got, np.ndarray) or (got.dtype, got.shape) != (
-                    np.uint8,
-                    expected.shape,
-                ):
+                form = expected.dtype, expected.shape
+                if not isinstance(got, np.ndarray) or (got.dtype, got.shape) != form:
                     raise ViolationError(
                         f"action {at} must give {expected.size} flat uint8, not {got!r}"
                     )

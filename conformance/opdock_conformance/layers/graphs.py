@@ -81,7 +81,7 @@ class Network(Case):
         return Outcome(route, tuple(map(str, watched.precisions)), worst)
 
     def _play(self, *devices: Device) -> tuple[oracle.Outputs, Route]:
-        graph, results = Graph(), {}
+        graph, results = Graph(), dict[str, Array]()
         tensors = {name: _declare(graph, name, leaf) for name, leaf in self.leaves.items()}
         for line in self.lines:
             operands = {key: x.layout.within(tensors[x.name]) for key, x in line.operands.items()}

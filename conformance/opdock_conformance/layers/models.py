@@ -80,7 +80,7 @@ class Generation(Case):
                 logits = iter(run.result()["logits"])
                 for feed in feeds:
                     own = rows.setdefault(f"sequence {feed.sequence}: {name}", [])
-                    own += (next(logits) for _ in range(feed.count))
+                    own += (next(logits) for _ in range(feed.length))
         return {name: np.stack(each) for name, each in rows.items()}, route_of(plans.popitem()[1])
 
     def __str__(self) -> str:

@@ -1,92 +1,119 @@
-"""A run of the suite as a person sees it: progress, each failure, and a table."""
+"""A run as a person sees it: progress, each failure, and a table."""
 
-import itertools
-import shlex
-import tempfile
 import textwrap
-import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import get_args
 
-from hypothesis.configuration import set_hypothesis_home_dir
-from opdock_conformance.checking import RAN, Route
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress as Bar
 from rich.table import Table
 from rich.text import Text
 
-from opdock.backend import Device
-from opdock_conformance.runner import Result, case_count, examine
-from opdock_conformance.strategies import Subject
+from opdock_conformance.cases import Route, Subject
+from opdock_conformance.checker import Progress
+from opdock_conformance.reports.document import explain
+from opdock_conformance.results import Report, Result
+from opdock_conformance.runner import case_count
+
+_SHOWN_WHOLE = 12
+"""Failures after these take one line each."""
+_STYLES = {"passed": "green", "waived": "bold yellow", "failed": "bold red", "not run": "bold red"}
+_MARKS = {"failed": "FAIL", "not run": "NOT RUN", "waived": "WAIVED", "passed": "ok"}
 
 
-def conform(device: Device, subjects: Sequence[Subject], profile: str, seed: int) -> bool:
-    """Run and report `subjects`, and say whether the device passed."""
-    console, info, began = Console(highlight=False, markup=False), device.info, time.monotonic()
-    print(
-        f"{info.name}: {info.description} ({info.driver}); profile {profile}, seed {seed}",
-        flush=True,
-    )
-    with tempfile.TemporaryDirectory() as home:
-        set_hypothesis_home_dir(home)  # Else it leaves a folder wherever the command ran.
-        results = _run(device, subjects, profile, seed)
-        set_hypothesis_home_dir(None)
-    failed = [result for result in results if result.failure]
-    for result in failed:
-        assert result.failure
-        console.print(f"\nFAIL {result.subject}", style="bold red")
-        options = ["--op", result.subject.op.name, "--profile", profile, "--seed", str(seed)]
-        again = f"To run it again: {shlex.join(['opdock', 'conform', info.name, *options])}"
-        case = f"The shrunk case: {result.failure.case}\n" if result.failure.case else ""
-        print(textwrap.indent(f"{result.failure.message}\n{case}{again}", "  "))
-    console.print(_table(results))
-    cases = sum(result.routes[route] for result in results for route in RAN)
-    verdict = f"FAILED {len(failed)} of" if failed else "passed all"
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+
+
+def _row(subject: Subject) -> str:
+    return subject.op if subject.layer == "ops" else subject.layer
+
+
+@contextmanager
+def progress(device: str, subjects: Sequence[Subject], profile: str) -> Iterator[Progress]:
+    """A bar on a terminal, and elsewhere a line for each row of the table."""
+    console, starts, total = _console(stderr=True), {}, 0
+    for subject in subjects:
+        starts[subject], total = total, total + case_count(subject, profile)
+    with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task, last = bar.add_task(device, total=total), None
+
+        def advance(subject: Subject) -> None:
+            nonlocal last
+            if subject is not last:
+                bar.update(task, description=f"{subject!s:40}", completed=starts[subject])
+                if not console.is_terminal and (not last or _row(last) != _row(subject)):
+                    console.print(f"[{starts[subject] / total:4.0%}] {device}: {_row(subject)}")
+            last = subject
+            bar.advance(task)
+
+        yield advance
+
+
+def show(report: Report) -> None:
+    console, info, settings = _console(), report.info, report.settings
     console.print(
-        f"{info.name} {verdict} {len(results)} subjects: {cases:,} cases in "
-        f"{time.monotonic() - began:.0f} s",
-        style="bold red" if failed else "bold green",
+        f"{info.name}: {info.description}{f' ({info.driver})' * bool(info.driver)}; "
+        f"profile {settings.profile}, seed {settings.seed}",
+        soft_wrap=True,
     )
-    return not failed
+    failures = sorted((x for x in report.results if x.failure), key=lambda x: bool(x.waiver))
+    for at, result in enumerate(failures):
+        text = explain(result, info.name, settings)
+        if result.waiver or at >= _SHOWN_WHOLE:
+            replays = [line for line in text.splitlines() if line.startswith("To replay")]
+            text = "\n".join([result.waiver or text.partition("\n")[0], *replays])
+        console.print(f"\n{_MARKS[result.status]} {result.subject}", style=_STYLES[result.status])
+        console.print(textwrap.indent(text, "  "), soft_wrap=True)
+    console.print(_table(report.results))
+    for waiver in settings.waivers:
+        covered = [x for x in report.results if waiver.covers(str(x.subject))]
+        if waiver.concerns(info.name) and covered and not any(x.waiver for x in covered):
+            console.print(f"The waiver for {waiver.subject!r} was not needed.", soft_wrap=True)
+    console.print(_summary(report), style=_STYLES[report.status], soft_wrap=True)
 
 
-def _run(device: Device, subjects: Sequence[Subject], profile: str, seed: int) -> list[Result]:
-    console, results = Console(stderr=True, highlight=False, markup=False), []
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        total, done = sum(case_count(subject, profile) for subject in subjects), 0
-        task = bar.add_task("", total=total)
-        for op, group in itertools.groupby(subjects, key=lambda subject: subject.op):
-            if not console.is_terminal:
-                console.print(f"[{done / total:4.0%}] {op}")
-            for subject in group:
-                bar.update(task, description=f"{subject!s:20}", completed=done)
-                results.append(examine(device, subject, profile, seed, lambda: bar.advance(task)))
-                done += case_count(subject, profile)
-    return results
+def _summary(report: Report) -> str:
+    counts, total = report.counts, len(report.results)
+    of_all = f"of {total} subject{'s' * (total != 1)}"
+    outcome = {
+        "passed": f"passed {total} {of_all}",
+        "waived": f"is not clean: it failed {counts['waived']} {of_all}, all WAIVED",
+        "failed": f"FAILED {counts['failed']} {of_all}",
+    }[report.status]
+    if report.status == "failed":
+        outcome += f", and {counts['waived']} more with waivers" * bool(counts["waived"])
+        outcome += f"; {counts['not run']} were not run, as it was lost too often" * bool(
+            counts["not run"]
+        )
+    cases, part = sum(x.cases for x in report.results), "; a partial run" * (not report.complete)
+    return f"{report.info.name} {outcome} ({cases:,} cases in {report.seconds:.0f} s{part})"
 
 
 def _table(results: Sequence[Result]) -> Table:
     seen = {"native"}.union(*(result.routes for result in results)) - {"empty"}
     routes = [route for route in get_args(Route) if route in seen]
-    table = Table("op", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.columns[0].no_wrap = True
     for route in routes:
-        table.add_column(route, justify="right")
+        table.add_column(route, justify="right", no_wrap=True)
     table.add_column("precision")
-    table.add_column("error/bound", justify="right")
-    table.add_column("result")
-    for op, group in itertools.groupby(results, key=lambda result: result.subject.op):
-        rows = list(group)
-        counts = sum((row.routes for row in rows), Counter[Route]())
+    table.add_column("error", justify="right", no_wrap=True)
+    table.add_column("result", no_wrap=True)
+    rows: dict[str, list[Result]] = {}
+    for result in results:
+        rows.setdefault(_row(result.subject), []).append(result)
+    for name, group in rows.items():
+        counts = sum((each.routes for each in group), Counter[Route]())
+        status = min((each.status for each in group), key=list(_MARKS).index)
         table.add_row(
-            op.name,
+            name,
             *(str(counts[route] or "") for route in routes),
-            " ".join(sorted({precision for row in rows for precision in row.precisions})),
-            f"{max(row.worst for row in rows):.2f}",
-            Text("FAIL", "bold red") if any(row.failure for row in rows) else Text("ok", "green"),
+            " ".join(sorted({precision for each in group for precision in each.precisions})),
+            f"{max(each.worst for each in group):.2f}",
+            Text(_MARKS[status], _STYLES[status]),
         )
     return table

@@ -1,6 +1,5 @@
 """Cases of a mixture of experts, with ids that repeat, crowd one expert or name none."""
 
-
 from opdock import DType, ops
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer, volume
@@ -17,7 +16,7 @@ def matmul_experts(d: Drawer, dtype: DType) -> Call:
     count = d.axis(260 if d.chance(5) else 9)
     k = d.axis(min(1100, 2 * d.room // max(count, 1)), dtype.block)
     n = d.axis(4 * d.room // volume((count, k)))
-    slots = d.axis(10)
+    slots = d.extent(10)
     tokens = d.axis(min(300, 32 * d.room // volume((slots, max(n, 8), max(k, 8)))))
     a, flavour, sureness = activations(d, (tokens, d.pick([1, slots]), k), dtype)
     flavour, weight = flavour or d.flavour(), d.weight() or d.weight()

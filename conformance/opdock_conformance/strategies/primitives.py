@@ -120,7 +120,10 @@ def reduce(d: Drawer, kind: str) -> Call:
 def matmul(d: Drawer, dtype: DType) -> Call:
     batch = tuple(d.axis(4) for _ in range(d.pick([0, 0, 0, 1, 2])))
     room = 4 * d.room * (2 if dtype.block > 32 else 1) // volume(batch)
-    if d.chance(2):
+    if not d.thin and not batch and d.chance(6):  # As large and as odd as a vocabulary.
+        n = d.integer(512, 2100)
+        k = d.axis(room // n, dtype.block)
+    elif d.chance(2):
         n = d.axis(room // dtype.block)
         k = d.axis(room // max(n, 1), dtype.block)
     else:

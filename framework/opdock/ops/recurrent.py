@@ -184,8 +184,9 @@ class GatedDelta(_Recurrence):
             return np.sqrt((x * x).sum(axis, keepdims=True))  # type: ignore[no-any-return]
 
         def advance(t: int, both: Array) -> tuple[Array, Array]:
-            state, errors = both.reshape(2, *shape) * np.exp(decay[t])
-            error = errors[:, :1] + (exp_ulps(decay[t]) + 1) * ULP * norm(state, 1)
+            (old, errors), kept = both.reshape(2, *shape), np.exp(decay[t])
+            state, error = old * kept, errors.max(axis=1, keepdims=True, initial=0) * kept
+            error += ((exp_ulps(decay[t]) + 1) * ULP * kept + TINY) * norm(old, 1)
             size, recalled = abs(state) + error, k[t] @ state
             change = abs(beta[t]) * (abs(v[t]) + abs(recalled) + norm(k[t], 2) * error)
             slip = abs(beta[t]) * precision.product_error(k[t], size.mT) + roundings(4) * change

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opdock.backend import Buffer
-from opdock.dtypes import Array, Bytes, i32
+from opdock.dtypes import Array, Bytes
 from opdock.errors import DeviceTimeoutError, InputError
 from opdock.scheduling.pieces import to_step
 from opdock.scheduling.queue import Allocation, Queue, Ticket
 from opdock.scheduling.residence import Place
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch
-from opdock.storage import Input, Storage
+from opdock.storage import Storage
 from opdock.tensor import Tensor
 
 _Stage = Callable[[list[Ticket]], None]

@@ -40,7 +40,10 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
         stream.seek(start)
         if stream.read(len(MAGIC)) != MAGIC:
             file.reject_impostor()
-            raise file.error(TRUNCATED if file.size < len(MAGIC) else "this is not a GGUF file")
+            cause = "this is not a GGUF file"
+            if file.path.suffix in (".safetensors", ".json"):
+                cause += "; for a Hugging Face model, name its folder"
+            raise file.error(TRUNCATED if file.size < len(MAGIC) else cause)
         reader = _Reader(file, stream)
         reader.check_version()
         tensor_count, key_count = reader.scalar("Q"), reader.scalar("Q")

@@ -107,3 +107,5 @@ def _configured_ids(folder: Folder, name: str) -> Iterator[int]:
         for id in ids if isinstance(ids, list) else [ids]:
             if type(id) is int and 0 <= id < 2**31:
                 yield id
+            elif id is not None and type(id) is not int:
+                raise InputError(f"{folder.path}: {name}_token_id must be an int, not {id!r:.40}")

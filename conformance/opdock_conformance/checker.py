@@ -1,0 +1,83 @@
+"""Runs the suite on a named device, and records the verdict."""
+
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from opdock import installed
+from opdock_conformance.cases import Subject, ViolationError
+from opdock_conformance.isolation import Isolated
+from opdock_conformance.layers.claims import DESCRIPTION
+from opdock_conformance.results import Failure, Report, Result, Settings
+from opdock_conformance.runner import CASES, Examiner
+from opdock_conformance.saved import Saved, save
+from opdock_conformance.waivers import waiver_for
+
+Progress = Callable[[Subject], object]
+"""Hears of each case that has run."""
+
+
+class Checker:
+    """Checks subjects on one device, saves what fails and applies the waivers."""
+
+    def __init__(self, device: str, settings: Settings) -> None:
+        self._device, self.settings = Isolated(device, settings.timeout), settings
+        self.info = self._device.info
+        self._examiner = Examiner(
+            self._device, settings.profile, settings.seed, shrink=settings.cases is not None
+        )
+
+    def check(self, subject: Subject, progress: Progress = lambda subject: None) -> Result:
+        result = self._examiner.examine(subject, lambda: progress(subject))
+        if result.status != "passed":
+            waiver = waiver_for(self.settings.waivers, self.info.name, str(subject))
+            result.waiver = waiver.reason if waiver else None
+        if (failure := result.failure) and failure.case and self.settings.cases:
+            saved = Saved(self.info.name, str(subject), failure.message, failure.case)
+            result.failure = replace(failure, path=_save_somewhere(saved, self.settings.cases))
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._device.__exit__(*failure)
+
+
+def _save_somewhere(saved: Saved, folder: Path) -> Path:
+    try:
+        return save(saved, folder)
+    except OSError as error:
+        warnings.warn(f"cannot save a case in {folder}: {error.strerror}", stacklevel=1)
+        return save(saved, Path(tempfile.mkdtemp(prefix="opdock-")))
+
+
+def run(
+    device: str,
+    subjects: Sequence[Subject],
+    settings: Settings,
+    progress: Progress = lambda subject: None,
+) -> Report:
+    began = time.monotonic()
+    try:
+        checker = Checker(device, settings)
+    except ViolationError as violation:
+        failed = Result(DESCRIPTION, failure=Failure(f"while it was being opened, {violation}"))
+        return Report(installed().resolve(device), settings, [failed], time.monotonic() - began)
+    with checker:
+        results = [checker.check(subject, progress) for subject in subjects]
+    return Report(checker.info, settings, results, time.monotonic() - began)
+
+
+def record(report: Report) -> None:
+    """Any failure counts. Only a whole run, at least as deep as the last verdict's, undoes one."""
+    if "+" in report.info.name:
+        return  # A simulation is not the device.
+    old = installed().verdict(report.info)
+    as_deep = not old or CASES[report.settings.profile] >= CASES.get(old.profile, 0)
+    if report.status == "failed" or (report.complete and as_deep):
+        installed().record(report.info, report.verdict)

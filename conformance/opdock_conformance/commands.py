@@ -1,0 +1,147 @@
+"""The commands `conform`, `replay` and `new-backend`. Each imports the suite once it is called."""
+
+import random
+from contextlib import closing
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from opdock import InputError, installed, ops
+
+FAILED = 1
+
+
+class Profile(StrEnum):
+    QUICK = "quick"
+    STANDARD = "standard"
+    DEEP = "deep"
+
+
+class Layer(StrEnum):
+    OPS = "ops"
+    GRAPHS = "graphs"
+    PROTOCOL = "protocol"
+    LIMITS = "limits"
+    CLAIMS = "claims"
+    MODELS = "models"
+
+
+Timeout = Annotated[
+    int, Option(min=1, max=10**6, help="Seconds after which a case counts as a hang.")
+]
+
+
+def conform(
+    devices: Annotated[
+        list[str] | None, Argument(help="By default, the best GPU or else the CPU.")
+    ] = None,
+    profile: Annotated[Profile, Option(help="How many cases to draw.")] = Profile.STANDARD,
+    op: Annotated[list[str] | None, Option(help="Check only this op. May repeat.")] = None,
+    layer: Annotated[list[Layer] | None, Option(help="Run only this layer. May repeat.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Repeat an earlier run's cases.")] = None,
+    json: Annotated[Path | None, Option(help="Write a JSON report here.")] = None,
+    junit: Annotated[Path | None, Option(help="Write a JUnit report here.")] = None,
+    html: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
+    waivers: Annotated[Path | None, Option(help="A TOML file of known failures.")] = None,
+    cases: Annotated[Path, Option(help="The folder for failing cases.")] = Path("opdock-cases"),
+    timeout: Timeout = 30,
+    self_test: Annotated[
+        bool, Option("--self-test", help="Check the suite itself, on faulty backends.")
+    ] = False,
+) -> None:
+    """Check that devices compute what the reference does."""
+    seed = random.randrange(10**6) if seed is None else seed
+    if self_test:
+        if any((devices, op, layer, json, junit, html, waivers)):
+            raise InputError("--self-test takes only --profile and --seed")
+        from opdock_conformance.selftest import self_test as hunt_all
+
+        raise typer.Exit(0 if hunt_all(profile.value, seed) else FAILED)
+
+    chosen = {ops.named(name).name for name in op or ()}
+    listed = [name.strip() for each in devices or () for name in each.split(",")]
+    names = list(dict.fromkeys(listed)) or [installed().resolve().name]
+    for name in names:
+        installed().resolve(name)
+
+    from opdock_conformance import checker
+    from opdock_conformance.layers import SUBJECTS
+    from opdock_conformance.reports import files, terminal
+    from opdock_conformance.reports.document import document
+    from opdock_conformance.results import Settings
+    from opdock_conformance.waivers import load_waivers
+
+    subjects = [
+        x for x in SUBJECTS if (not op or x.op in chosen) and (not layer or x.layer in layer)
+    ]
+    if not subjects:
+        raise InputError(
+            "those layers do not check those ops one by one; leave out --op or --layer"
+        )
+    forms = (json, files.as_json), (junit, files.as_junit), (html, files.as_html)
+    outputs = [(path, render) for path, render in forms if path]
+    if len({path.resolve() for path, _ in outputs}) < len(outputs):
+        raise InputError("each report needs a file of its own")
+    for path, _ in outputs:
+        files.check_writable(path)
+    known = load_waivers(waivers) if waivers else ()
+    settings, reports = Settings(profile.value, seed, timeout, known, cases), []
+    for name in names:
+        with terminal.progress(name, subjects, profile.value) as progress:
+            reports.append(report := checker.run(name, subjects, settings, progress))
+        terminal.show(report)
+        checker.record(report)
+        for path, render in outputs:  # After each device, in case the next is interrupted.
+            files.write(path, render(document(reports)))
+    raise typer.Exit(FAILED * any(report.status == "failed" for report in reports))
+
+
+def replay(
+    case: Annotated[Path, Argument(help="A file that `opdock conform` saved.")],
+    device: Annotated[str | None, Option(help="By default, the one that failed it.")] = None,
+    isolation: Annotated[
+        bool, Option(help="Without it the device opens in this process, for a debugger.")
+    ] = True,
+    timeout: Timeout = 30,
+) -> None:
+    """Run one saved failing case."""
+    from opdock_conformance.cases import ViolationError
+    from opdock_conformance.interpreter import Interpreter
+    from opdock_conformance.isolation import Isolated, open_unvetted
+    from opdock_conformance.saved import load
+
+    saved = load(case)
+    name = saved.device if device is None else device
+    print(f"{saved.subject} on {name}: {saved.case}", flush=True)
+    if isolation:
+        try:
+            with Isolated(name, timeout) as isolated:
+                answer = isolated.attempt(saved.case)
+        except ViolationError as violation:
+            answer = violation
+    else:
+        with closing(open_unvetted(name)) as opened:
+            answer = saved.case.attempt(opened)
+    if not isinstance(answer, ViolationError):
+        print(f"passed ({answer.route}; the worst error is {answer.worst:.2f} of its bound)")
+        return
+    with Isolated(Interpreter, timeout) as definitions:
+        if isinstance(fault := definitions.attempt(saved.case), ViolationError):
+            cause = str(fault).partition("\n")[0]
+            raise InputError(f"{case} is damaged, since the definitions fail it too: {cause}")
+    print(f"FAILED: {answer}")
+    raise typer.Exit(FAILED)
+
+
+def new_backend(
+    name: Annotated[str, Argument(help="The device's name, and the folder's.")],
+) -> None:
+    """Write an installable plugin to ./NAME, with the primitives in NumPy."""
+    from opdock_conformance.scaffold import write_plugin
+
+    for path in write_plugin(name, Path(name)):
+        print(f"wrote {path}")
+    print(f"Next: pip install -e ./{name} && opdock conform {name} --profile quick")

@@ -1,0 +1,82 @@
+"""Lets a backend's own tests run the suite: a test that takes `opdock_conform` runs per subject.
+
+pytest loads this wherever opdock is installed, so it imports the suite only when a test asks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from opdock_conformance.cases import Subject
+    from opdock_conformance.checker import Checker
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("opdock", "opdock conformance").addoption
+    add("--opdock-profile", choices=("quick", "standard", "deep"), default="quick")
+    add("--opdock-seed", type=int, default=0, help="Chooses the cases.")
+    add("--opdock-waivers", type=Path, help="A TOML file of known failures, which become xfails.")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "opdock_conform" in metafunc.fixturenames:
+        from opdock_conformance.layers import SUBJECTS
+
+        names = [str(subject).replace("/", "-").replace(" ", "-") for subject in SUBJECTS]
+        metafunc.parametrize("_opdock_subject", SUBJECTS, ids=names)
+
+
+@pytest.fixture(scope="session")
+def _opdock_checkers(pytestconfig: pytest.Config) -> Iterator[Callable[[str], Checker]]:
+    from opdock import OpdockError
+    from opdock_conformance.cases import ViolationError
+    from opdock_conformance.checker import Checker
+    from opdock_conformance.results import Settings
+    from opdock_conformance.waivers import load_waivers
+
+    option = pytestconfig.option
+
+    @cache
+    def open_once(device: str) -> Checker | str:
+        try:
+            waivers = load_waivers(option.opdock_waivers) if option.opdock_waivers else ()
+            cases = pytestconfig.rootpath / "opdock-cases"
+            settings = Settings(
+                option.opdock_profile, option.opdock_seed, waivers=waivers, cases=cases
+            )
+            return stack.enter_context(Checker(device, settings))
+        except (OpdockError, ViolationError) as error:
+            return str(error)
+
+    def checker(device: str) -> Checker:
+        if isinstance(opened := open_once(device), str):
+            pytest.fail(opened, pytrace=False)
+        return opened
+
+    with ExitStack() as stack:
+        yield checker
+
+
+@pytest.fixture
+def opdock_conform(
+    _opdock_checkers: Callable[[str], Checker], _opdock_subject: Subject
+) -> Callable[[str], None]:
+    """Call it with a device's name, to check one subject of the conformance suite."""
+    from opdock_conformance.reports.document import explain
+
+    def conform(device: str) -> None:
+        checker = _opdock_checkers(device)
+        result = checker.check(_opdock_subject)
+        if result.waiver:
+            pytest.xfail(f"waived: {result.waiver}")
+        if result.status != "passed":
+            pytest.fail(explain(result, checker.info.name, checker.settings), pytrace=False)
+
+    return conform

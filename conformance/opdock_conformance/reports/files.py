@@ -1,0 +1,95 @@
+"""Reports as files: JSON, JUnit and one self-contained page."""
+
+import json
+import os
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import jinja2
+
+from opdock import InputError, dtypes, ops
+from opdock_conformance.judge import NOT_FINITE, WRONG
+from opdock_conformance.reports.document import Document
+
+_NOT_TEXT = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+"""What XML cannot hold, though a driver's message may."""
+
+
+def check_writable(path: Path) -> None:
+    """Before a run, so that a mistyped path does not waste it."""
+    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if nearest.is_dir() == (nearest is path) or not os.access(nearest, os.W_OK):
+        kind = "a folder" if nearest.is_dir() else "a file"
+        why = f"{nearest} is {kind}" if os.access(nearest, os.W_OK) else "permission denied"
+        raise InputError(f"cannot write {path}: {why}")
+
+
+def write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(_NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text), "utf-8")
+
+
+def as_json(document: Document) -> str:
+    return json.dumps(document, indent=1) + "\n"
+
+
+def as_junit(document: Document) -> str:
+    root = ElementTree.Element("testsuites", name="opdock conform")
+    for run in document["devices"]:
+        name, counts = run["device"]["name"], run["counts"]
+        totals = {
+            "tests": len(run["subjects"]),
+            "failures": counts["failed"],
+            "errors": counts["not run"],
+            "skipped": counts["waived"],
+            "time": run["seconds"],
+        }
+        suite = _child(root, "testsuite", name=name, timestamp=document["date"], **totals)
+        properties = _child(suite, "properties")
+        facts = {key: document[key] for key in ("profile", "seed")} | document["versions"]
+        for key, value in (facts | {"driver": run["device"]["driver"]}).items():
+            _child(properties, "property", name=key, value=value)
+        for subject in run["subjects"]:
+            names = {"classname": f"{name}.{subject['layer']}", "name": subject["name"]}
+            case = _child(suite, "testcase", **names, time=subject["seconds"])
+            if failure := subject.get("failure"):
+                tag = {"failed": "failure", "waived": "skipped"}.get(subject["status"], "error")
+                message = failure["text"].partition("\n")[0]
+                waived = f"waived: {subject['waiver']}" if subject["waiver"] else message
+                _child(case, tag, message=waived).text = failure["text"]
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _child(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+    return ElementTree.SubElement(parent, tag, {key: str(x) for key, x in attributes.items()})
+
+
+def as_html(document: Document) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    cells = {
+        (cell["op"], cell["type"], at): cell
+        for at, run in enumerate(document["devices"])
+        for cell in run["ops"]
+    }
+    return environment.get_template("page.html").render(
+        document,
+        cells=cells,
+        ops=[op.name for op in ops.ALL if any(op.name == key[0] for key in cells)],
+        types=[x.name for x in dtypes.ALL if any(x.name == key[1] for key in cells)],
+        marks={"wrong": WRONG, "not-finite": NOT_FINITE},
+        outline=_outline,
+    )
+
+
+def _outline(rows: list[str], mark: str) -> str:
+    """An SVG path over each run of `mark` in a picture."""
+    runs = ((y, run) for y, row in enumerate(rows) for run in re.finditer(f"[{mark}]+", row))
+    return "".join(f"M{run.start()} {y}H{run.end()}v1H{run.start()}z" for y, run in runs)

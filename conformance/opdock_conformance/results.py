@@ -1,0 +1,99 @@
+"""What a run finds: for a subject, and for a device."""
+
+import datetime
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Self
+
+from opdock import Verdict
+from opdock.backend import DeviceInfo
+from opdock_conformance.cases import RAN, Case, Outcome, Route, Subject, ViolationError
+from opdock_conformance.isolation import DEFAULT_TIMEOUT
+from opdock_conformance.judge import Picture
+from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.waivers import Waiver
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    case: Case | None = None
+    picture: Picture | None = None
+    lost: bool = False
+    path: Path | None = None
+    """Where the case is saved."""
+
+    @classmethod
+    def of(cls, case: Case, violation: ViolationError) -> Self:
+        return cls(str(violation), case, violation.picture, violation.lost)
+
+
+@dataclass
+class Result:
+    subject: Subject
+    routes: Counter[Route] = field(default_factory=Counter)
+    precisions: set[str] = field(default_factory=set)
+    worst: float = 0.0
+    seconds: float = 0.0
+    failure: Failure | None = None
+    """The smallest that was found."""
+    first_picture: Picture | None = None
+    """Of the failure before it was shrunk, where a pattern is easier to see."""
+    waiver: str | None = None
+    abandoned: bool = False
+
+    @property
+    def status(self) -> Literal["passed", "failed", "waived", "not run"]:
+        if not self.failure and not self.abandoned:
+            return "passed"
+        return "waived" if self.waiver else "failed" if self.failure else "not run"
+
+    @property
+    def cases(self) -> int:
+        return sum(self.routes[route] for route in RAN)
+
+    def count(self, outcome: Outcome) -> None:
+        self.routes[outcome.route] += 1
+        self.precisions.update(outcome.precisions)
+        self.worst = max(self.worst, outcome.worst)
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: str
+    seed: int
+    timeout: float = DEFAULT_TIMEOUT
+    waivers: Sequence[Waiver] = ()
+    cases: Path | None = None
+    """The folder for failing cases. Without one they are neither shrunk nor saved."""
+
+
+@dataclass(frozen=True)
+class Report:
+    info: DeviceInfo
+    settings: Settings
+    results: Sequence[Result]
+    seconds: float
+
+    @property
+    def complete(self) -> bool:
+        return len(self.results) == len(SUBJECTS)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """Subjects by status."""
+        return Counter(result.status for result in self.results)
+
+    @property
+    def status(self) -> Literal["passed", "waived", "failed"]:
+        counts = self.counts
+        if counts["failed"] or counts["not run"]:
+            return "failed"
+        return "waived" if counts["waived"] else "passed"
+
+    @property
+    def verdict(self) -> Verdict:
+        today = datetime.date.today().isoformat()
+        return Verdict(self.status, self.settings.profile, self.settings.seed, today)

@@ -1,0 +1,38 @@
+"""Writes a new plugin from the files in `template/`."""
+
+import re
+from pathlib import Path
+
+from opdock import InputError, installed
+
+_TEMPLATE = Path(__file__).parent / "template"
+_PLACEHOLDER = "example"
+_NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
+_LONGEST_NAME = 40
+
+
+def write_plugin(name: str, folder: Path) -> list[Path]:
+    if not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+        raise InputError(
+            f"{name!r:.60} cannot name a backend: use up to {_LONGEST_NAME} lower-case letters and "
+            "digits, with single - or _ between them, starting with a letter"
+        )
+    registry = installed()
+    if name in {*registry.versions, *(listing.backend for listing in registry.listings())}:
+        raise InputError(f"an installed plugin or backend is already named {name!r}")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and is not an empty folder")
+
+    def renamed(text: str) -> str:
+        def fill(match: re.Match[str]) -> str:
+            return match[1] + name.replace("-", "_") if match[1] else name
+
+        return re.sub(f"(opdock_)?{_PLACEHOLDER}", fill, text)
+
+    written = []
+    for source in sorted(_TEMPLATE.iterdir()):
+        if source.is_file():
+            folder.mkdir(exist_ok=True)
+            written.append(folder / renamed(source.name))
+            written[-1].write_text(renamed(source.read_text("utf-8")), "utf-8")
+    return written

@@ -1,0 +1,69 @@
+"""The file of known failures, each with its reason."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from opdock import InputError
+from opdock_conformance.layers import SUBJECTS
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Waiver:
+    subject: str
+    reason: str
+    device: str = "*"
+
+    def concerns(self, device: str) -> bool:
+        """A backend's name stands for each of its devices."""
+        names = device, device.partition(":")[0]
+        return any(fnmatchcase(name, self.device) for name in names)
+
+    def covers(self, subject: str) -> bool:
+        return fnmatchcase(subject, self.subject)
+
+
+def waiver_for(waivers: Sequence[Waiver], device: str, subject: str) -> Waiver | None:
+    return next((each for each in waivers if each.concerns(device) and each.covers(subject)), None)
+
+
+def load_waivers(path: Path) -> tuple[Waiver, ...]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError("it is over 1 MiB")
+        # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        document = tomllib.loads(text)
+        version, entries = document.pop("version", None), document.pop("waiver", [])
+        if version != VERSION:
+            raise ValueError(f"it must start with `version = {VERSION}`")
+        if document or not isinstance(entries, list):
+            raise ValueError("after its version it may hold only [[waiver]] tables")
+        return tuple(_waiver(number, entry) for number, entry in enumerate(entries, 1))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a waivers file: {error}") from None
+
+
+def _waiver(number: int, entry: Any) -> Waiver:
+    if not isinstance(entry, dict) or entry.keys() - {"device"} != {"subject", "reason"}:
+        raise ValueError(f"waiver {number} takes a subject, a reason and perhaps a device")
+    for key, value in entry.items():
+        if not isinstance(value, str) or not value.strip():
+            raise ValueError(f"the {key} of waiver {number} must be text, and not empty")
+    waiver = Waiver(**{key: value.strip() for key, value in entry.items()})
+    if not any(waiver.covers(str(subject)) for subject in SUBJECTS):
+        raise ValueError(
+            f"no subject matches {waiver.subject!r} of waiver {number}; "
+            "they are named as a failure shows them, such as 'ops/matmul q8_0'"
+        )
+    return waiver

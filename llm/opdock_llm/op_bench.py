@@ -1,0 +1,159 @@
+"""Each op's GB/s and GFLOP/s: within a model's own steps, or alone at a real model's shapes."""
+
+import math
+import statistics
+from collections import abc
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from opdock import Graph, InputError, Scheduler, Tensor, ops
+from opdock.backend import Device, Step, View
+from opdock_conformance.stepwise import Timed, signature
+from opdock_llm.batch import Feed
+from opdock_llm.checkpoint import QUANT_TYPES
+from opdock_llm.decoder import MAX_CHUNK
+from opdock_llm.loading import KV_TYPES, open_decoder, type_among
+from opdock_llm.op_shapes import Load, Samples
+from opdock_llm.pages import Sequence
+
+_WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
+
+
+@dataclass(frozen=True)
+class Row:
+    """The figures are for one call."""
+
+    phase: str
+    op: str
+    calls: int
+    seconds: float
+    bytes: int
+    flops: int
+    route: str = "native"
+
+    def as_dict(self) -> dict[str, Any]:
+        rates = {"gb_per_s": self.bytes, "gflop_per_s": self.flops}
+        return asdict(self) | {name: round(n / self.seconds / 1e9, 3) for name, n in rates.items()}
+
+
+def measure(
+    device: Device, model: str | None, *, kv_type: str, quant: str | None, **work: int
+) -> list[Row]:
+    """One step of each phase. A decode step comes after the prompt."""
+    prompt, depth, parallel = min(work["prompt"], MAX_CHUNK), work["depth"], work["parallel"]
+    loads = {"prefill": Load(1, prompt, depth), "decode": Load(parallel, 1, depth + prompt)}
+    loads = {
+        phase: x for (phase, x), n in zip(loads.items(), (prompt, work["gen"]), strict=True) if n
+    }
+    if model is not None:
+        return list(_within(device, model, loads, work["runs"], kv_type, quant))
+    cache = type_among("kv_type", kv_type, KV_TYPES)
+    weights = [type_among("quant", x, QUANT_TYPES) for x in ([quant] if quant else _WEIGHT_TYPES)]
+    return [
+        row
+        for phase, load in loads.items()
+        for row in _alone(device, phase, Samples(load, weights, cache), work["runs"])
+    ]
+
+
+def _within(
+    device: Device, model: str, loads: dict[str, Load], runs: int, kv_type: str, quant: str | None
+) -> abc.Iterator[Row]:
+    timed = Timed(device)
+    with open_decoder(model, timed, kv_type=kv_type, quant=quant) as (decoder, _):
+        for phase, load in loads.items():
+            load = load._replace(tokens=min(load.tokens, decoder.chunk))
+            if load.depth + load.tokens > decoder.architecture.context_length:
+                raise InputError("--depth and --prompt together exceed the model's context")
+            bases, logs = [Sequence() for _ in range(load.sequences)], []
+            for base in bases * bool(load.depth):
+                decoder.extend(base, [0] * load.depth)
+            for _ in range(1 + runs):
+                forks = [decoder.fork(base, load.depth) for base in bases]
+                for fork in forks:
+                    if rest := load.depth - len(fork.tokens):
+                        decoder.extend(fork, [0] * rest)
+                timed.log = []
+                tokens = [at % decoder.architecture.vocab_size for at in range(load.tokens)]
+                decoder.step([Feed(fork, tokens) for fork in forks])
+                logs.append(timed.log)
+                for fork in forks:
+                    decoder.release(fork)
+            alike: dict[str, list[tuple[Step, float]]] = {}
+            for entries in zip(*logs[1:], strict=True):
+                step, seconds = entries[0][0], statistics.median(x for _, x in entries)
+                alike.setdefault(signature(step), []).append((step, seconds))
+            rows = (
+                Row(phase, name, len(x), statistics.mean(s for _, s in x), *_work(x[0][0], load))
+                for name, x in alike.items()
+            )
+            yield from sorted(rows, key=lambda row: -row.calls * row.seconds)
+
+
+def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Iterator[Row]:
+    """The ops take turns, so that each finds its weights out of the cache, as in a model."""
+    timed = Timed(device)
+    with Scheduler(timed, "reference") as scheduler:
+        graphs: list[Graph] = list(samples.graphs())
+        plans = list(map(scheduler.compile, graphs))
+        for state, values in samples.values.items():
+            scheduler.write(state, values)
+        times: list[list[float]] = [[] for _ in plans]
+        for _ in range(1 + runs):
+            for plan, own in zip(plans, times, strict=True):
+                timed.log = []
+                plan.run()
+                own.append(sum(seconds for _, seconds in timed.log))
+    for graph, plan, own in zip(graphs, plans, times, strict=True):
+        kinds, (call,) = {note.kind for note in plan.schedule.notes}, graph.nodes
+        if "fallback" not in kinds:
+            route = next((x for x in ("decomposed", "converted") if x in kinds), "native")
+            seconds = statistics.median(own[1:])
+            yield Row(phase, signature(call), 1, seconds, *_work(call, samples.load), route)
+
+
+def _work(call: Any, load: Load) -> tuple[int, int]:
+    """The bytes that a step or a graph's call must move, and the operations of its products."""
+
+    def size(x: View | Tensor) -> int:
+        distinct = (
+            n if stride else min(n, 1) for n, stride in zip(x.shape, x.strides, strict=True)
+        )
+        return x.dtype.nbytes(math.prod(distinct))
+
+    first, rows, flops = call.inputs[0], 0, 0
+    results = sum(math.prod(out.shape) for out in call.outputs)
+    match call.op:
+        case ops.gather_rows | ops.scatter_rows:
+            rows = first.shape[0]
+        case ops.matmul:
+            flops = 2 * results * first.shape[-1]
+        case ops.matmul_experts:
+            rows = min(sum(x.shape[0] for x in call.tables[0]), math.prod(first.shape[:2]))
+            flops = 2 * results * first.shape[-1]
+        case ops.attention:
+            rows, seen = (
+                load.sequences * (load.depth + load.tokens),
+                load.depth + (load.tokens + 1) / 2,
+            )
+            flops = int(2 * (math.prod(first.shape) + results) * seen)
+        case ops.causal_conv1d:
+            rows, flops = 2 * load.sequences, 2 * results * call.inputs[1].shape[1]
+        case ops.gated_delta:
+            rows, flops = 2 * load.sequences, 7 * results * first.shape[-1]
+    tables = sum(rows * x.dtype.nbytes(math.prod(x.shape[1:])) for x, *_ in call.tables)
+    return tables + sum(map(size, (*call.inputs, *call.outputs))), flops
+
+
+def table(rows: abc.Sequence[Row]) -> list[str]:
+    lines, phase = [], ""
+    for row in rows:
+        if row.phase != phase:
+            phase = row.phase
+            lines.append(f"\n{'calls':>5}{'us a call':>12}{'GB/s':>8}{'GFLOP/s':>9}  {phase}")
+        rate = f"{row.flops / row.seconds / 1e9:.1f}" if row.flops else ""
+        lines.append(
+            f"{row.calls:5}{row.seconds * 1e6:12,.0f}{row.bytes / row.seconds / 1e9:8.1f}{rate:>9}"
+            f"  {row.op}" + f", {row.route}" * (row.route != "native")
+        )
+    return lines
