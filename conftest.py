@@ -5,18 +5,25 @@ import sys
 import hypothesis
 import pytest
 
-from opdock import InputError, UnavailableError, open_device
+from opdock import InputError, UnavailableError, installed
+from opdock_conformance.scaffold import write_plugin
 from opdock_llm.files import locate
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def _own_verdicts(tmp_path_factory, monkeypatch):
+    """No test reads or changes the user's verdicts, or those of another test."""
+    monkeypatch.setenv("OPDOCK_HOME", str(tmp_path_factory.mktemp("home")))
+
+
 @pytest.fixture(scope="session")
 def needs_cpu():
     """An install without a compiler has no `cpu`. CI must not pass by skipping it."""
     try:
-        open_device("cpu").close()
+        installed().resolve("cpu")
     except UnavailableError as error:
         if os.environ.get("CI"):
             raise
@@ -50,6 +57,28 @@ def opdock(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Makes a module's source a plugin, for the commands that the `opdock` fixture runs."""
+
+    def write(name, source):
+        info = tmp_path / f"opdock_{name}-1.0.dist-info"
+        info.mkdir(exist_ok=True)
+        (info / "METADATA").write_text(f"Name: opdock-{name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[opdock]\n{name} = opdock_{name}\n")
+        (tmp_path / f"opdock_{name}.py").write_text(source, "utf-8")
+
+    return write
+
+
+@pytest.fixture
+def demo(install, tmp_path_factory):
+    """Installs the template as the device `demo`, with some code added at its end."""
+    folder = tmp_path_factory.mktemp("template")
+    write_plugin("demo", folder)
+    return lambda added="": install("demo", (folder / "opdock_demo.py").read_text("utf-8") + added)
 
 
 @pytest.fixture

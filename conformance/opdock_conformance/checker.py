@@ -33,7 +33,7 @@ class Checker:
 
     def check(self, subject: Subject, progress: Progress = lambda subject: None) -> Result:
         result = self._examiner.examine(subject, lambda: progress(subject))
-        if result.status != "passed":
+        if not result.clean:
             waiver = waiver_for(self.settings.waivers, self.info.name, str(subject))
             result.waiver = waiver.reason if waiver else None
         if (failure := result.failure) and failure.case and self.settings.cases:

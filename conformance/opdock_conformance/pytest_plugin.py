@@ -76,7 +76,9 @@ def opdock_conform(
         result = checker.check(_opdock_subject)
         if result.waiver:
             pytest.xfail(f"waived: {result.waiver}")
-        if result.status != "passed":
+        if result.status == "skipped":
+            pytest.skip("it is optional, and the device ran none of it")
+        if not result.clean:
             pytest.fail(explain(result, checker.info.name, checker.settings), pytrace=False)
 
     return conform

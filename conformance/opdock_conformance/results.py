@@ -45,10 +45,15 @@ class Result:
     abandoned: bool = False
 
     @property
-    def status(self) -> Literal["passed", "failed", "waived", "not run"]:
-        if not self.failure and not self.abandoned:
-            return "passed"
+    def status(self) -> Literal["passed", "skipped", "failed", "waived", "not run"]:
+        """`skipped` is for what a device need not have, and `not run` follows its crashes."""
+        if self.clean:
+            return "passed" if self.cases else "skipped"
         return "waived" if self.waiver else "failed" if self.failure else "not run"
+
+    @property
+    def clean(self) -> bool:
+        return not self.failure and not self.abandoned
 
     @property
     def cases(self) -> int:

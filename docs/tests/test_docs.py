@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 DOCS = Path(__file__).parents[1]
+TUTORIAL = DOCS / "tutorial.md"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
@@ -19,6 +21,7 @@ def examples(page):
         pytest.param(code, id=f"{page.stem}-{at}")
         for page in PAGES
         for at, code in enumerate(examples(page))
+        if page != TUTORIAL and "opdock_conform(" not in code
     ],
 )
 def test_examples_run(code, request):
@@ -28,14 +31,17 @@ def test_examples_run(code, request):
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code], check=True)
 
 
-def test_the_example_backend_conforms(opdock, tmp_path):
-    (tmp_path / "opdock_toy.py").write_text(examples(DOCS / "backends.md")[0])
-    info = tmp_path / "opdock_toy-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: opdock-toy\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[opdock]\ntoy = opdock_toy\n")
-    result = opdock("conform", "toy", "--profile", "quick", "--seed", 3)
-    assert result.returncode == 0, result.stdout
+def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(opdock, demo, tmp_path):
+    wrong, right = examples(TUTORIAL)
+    conform = "conform", "demo", "--op", "rms_norm", "--profile", "quick", "--seed", 1
+    demo(wrong)
+    shown = opdock(*conform).stdout
+    quoted = re.search(r"```text\n(FAIL.*?)```", TUTORIAL.read_text("utf-8"), re.DOTALL)[1]
+    assert all(line in shown for line in quoted.splitlines() if "opdock-cases" not in line), shown
+    demo(right)
+    assert opdock(*conform, "--json", "report.json").returncode == 0
+    cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
+    assert {cell["state"] for cell in cells} == {"native"}
 
 
 def test_the_op_reference_is_current():

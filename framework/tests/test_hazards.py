@@ -178,3 +178,31 @@ def test_a_plan_of_a_closed_scheduler_refuses_to_run(scheduler, state):
     scheduler.close()
     with pytest.raises(OpdockError, match="closed"):
         plan.run({"x": [1]})
+
+
+def test_released_state_that_a_plan_still_binds_stays_one_state(scheduler, state):
+    plan = scheduler.compile(accumulator(state))
+    scheduler.release(state)
+    plan.run({"x": [5]})
+    assert scheduler.read(state) == [5]
+
+
+def test_a_timeout_holds_while_another_thread_has_the_devices(scheduler, state):
+    run, building, done = (
+        scheduler.compile(accumulator(state)).submit({"x": [1]}),
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def build():
+        building.set()
+        done.wait()
+        return accumulator(state)
+
+    threading.Thread(target=scheduler.plan, args=("key", build), daemon=True).start()
+    building.wait()
+    try:
+        with pytest.raises(DeviceTimeoutError):
+            run.result(0.01)
+    finally:
+        done.set()

@@ -26,6 +26,13 @@ def evaluate(op, *operands, **attrs):
         (ops.reduce, (np.zeros((1, 0)),), {"kind": "max"}, [[-INF]]),
         (ops.matmul, ([[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]]), {}, [[11, 17]]),
         (ops.softmax, ([[0, math.log(3), -INF], [-INF] * 3],), {}, [[0.25, 0.75, 0], [0] * 3]),
+        (ops.layer_norm, ([1.0, 5.0], [1.0, 2.0], [0.0, 7.0]), {"eps": 12.0}, [-0.5, 8]),
+        (
+            ops.matmul_experts,
+            ([[[1.0, 2.0]], [[3.0, 4.0]]], [[[1.0, 10.0]]], [[1, 1, 2, 0]]),
+            {},
+            [[[43], [43], [0], [21]]],
+        ),
         (ops.rms_norm, ([3.0, 4.0], [1.0, 2.0]), {"eps": 3.5}, [0.75, 2]),
         (
             ops.rope,
@@ -63,3 +70,34 @@ def test_attention_equals_dense_attention_over_the_span():
         powers = np.exp(2 * np.tanh(k[1:5, head // 2] @ q[head] * 0.5 / 2))
         np.testing.assert_allclose(out[0, head], powers @ v[1:5, head // 2] / powers.sum())
     assert not out[1].any()
+
+
+def test_a_convolution_equals_numpys_and_resumes_from_a_snapshot():
+    rng = np.random.default_rng(0)
+    x, weight, states = rng.normal(size=(6, 1)), rng.normal(size=(1, 3)), np.full((2, 2, 1), np.nan)
+    slots = np.array([[9, -1], [-1, -1], [-1, 1], [-1, -1], [-1, -1], [-1, 0]])
+    states, out = ops.causal_conv1d.evaluate([states, x, weight, slots], {})
+    np.testing.assert_allclose(out[:, 0], np.convolve(x[:, 0], weight[0, ::-1])[:6])
+    np.testing.assert_array_equal(states, [x[4:], x[1:3]])
+    slots = np.array([[1, -1], [-1, -1], [-1, -1]])
+    np.testing.assert_array_equal(
+        ops.causal_conv1d.evaluate([states, x[3:], weight, slots], {})[1], out[3:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads"), [("grouped", [0, 0, 1, 1]), ("interleaved", [0, 1, 0, 1])]
+)
+def test_the_delta_rule_equals_its_householder_form(heads, key_heads):
+    rng = np.random.default_rng(0)
+    (q, k), v = rng.normal(size=(2, 3, 2, 5)), rng.normal(size=(3, 4, 6))
+    decay, beta, before = -rng.random((3, 4)), rng.random((3, 4)), rng.normal(size=(1, 20, 6))
+    slots = np.array([[0, -1], [-1, -1], [-1, 0]])
+    after, out = ops.gated_delta.evaluate([before, q, k, v, decay, beta, slots], {"heads": heads})
+    for h, g in enumerate(key_heads):
+        state = before.reshape(4, 5, 6)[h]
+        for t in range(3):
+            forget = np.eye(5) - beta[t, h] * np.outer(k[t, g], k[t, g])
+            state = math.exp(decay[t, h]) * forget @ state + beta[t, h] * np.outer(k[t, g], v[t, h])
+            np.testing.assert_allclose(out[t, h], q[t, g] @ state)
+        np.testing.assert_allclose(after.reshape(4, 5, 6)[h], state)

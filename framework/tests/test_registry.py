@@ -1,10 +1,20 @@
 import dataclasses
 import json
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from opdock import InputError, Registry, UnavailableError, hookimpl, open_device
+from opdock import (
+    ConformanceWarning,
+    InputError,
+    Registry,
+    UnavailableError,
+    Verdict,
+    hookimpl,
+    open_device,
+)
 from opdock.backend import Backend
 from opdock.simulated import Cramped, Lazy
 
@@ -72,16 +82,62 @@ def test_each_broken_plugin_has_its_reason_and_the_rest_work():
         registry.open("driver")
 
 
-def test_the_command_lists_a_plugin_that_fails_to_import(opdock, tmp_path):
-    info = tmp_path / "broken-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: broken\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[opdock]\nbroken = broken_plugin\n")
-    (tmp_path / "broken_plugin.py").write_text("import a_missing_driver\n")
+def test_the_command_lists_a_plugin_that_fails_to_import(opdock, install):
+    install("broken", "import a_missing_driver")
     text = opdock("devices")
     assert text.returncode == 0
-    assert "broken (broken 1.0) is broken: ModuleNotFoundError" in text.stdout
+    assert "broken (opdock-broken 1.0) is broken: ModuleNotFoundError" in text.stdout
     report = json.loads(opdock("devices", "--json").stdout)
     problems = {plugin["name"]: plugin["problem"] for plugin in report["plugins"]}
     assert "a_missing_driver" in problems["broken"]
     assert "reference" in [d["name"] for backend in report["backends"] for d in backend["devices"]]
+
+
+def test_a_command_that_typer_rejects_breaks_no_other(opdock, install):
+    source = "import opdock\ndef odd(x: complex): ...\n"
+    install("odd", source + "opdock_commands = opdock.hookimpl(lambda: [odd])")
+    assert "odd (opdock-odd 1.0) is broken" in opdock("devices").stdout
+
+
+def test_a_backend_that_lists_no_device_infos_has_a_problem():
+    broken = plugin("odd")
+    (backend,) = broken.opdock_backends()
+    backend.devices = lambda: ["gpu"]
+    broken.opdock_backends = hookimpl(lambda: [backend])
+    registry = Registry({"odd": broken, "good": plugin("good", "cpu")})
+    assert registry.open().opened[0] == "good"
+
+
+def checker(status, checked):
+    def first_check(device):
+        checked.append(device)
+        return Verdict(status, "first use", 0, "2000-01-01")
+
+    return SimpleNamespace(opdock_first_check=hookimpl(first_check))
+
+
+def test_a_gpu_is_checked_once_before_its_first_use():
+    checked = []
+    plugins = {"a": plugin("a", "gpu"), "b": plugin("b", "cpu"), "c": checker("passed", checked)}
+    for name in "b", None, "a":
+        assert Registry(plugins).open(name).opened[0] == (name or "a")
+    assert checked == ["a:0"]
+
+
+def test_a_failed_device_is_never_picked_and_warns_when_named():
+    plugins = {"a": plugin("a", "gpu"), "b": plugin("b", "cpu"), "c": checker("failed", [])}
+    with pytest.warns(ConformanceWarning, match="passing over a:0"):
+        assert Registry(plugins).open().opened[0] == "b"
+    with pytest.warns(ConformanceWarning, match="a:0 FAILED"):
+        assert Registry(plugins).open("a").opened[0] == "a"
+
+
+def test_a_verdict_holds_for_one_driver_and_may_be_damaged():
+    registry = Registry({"a": plugin("a", "cpu")})
+    info, verdict = registry.resolve("a"), Verdict("failed", "quick", 1, "2000-01-01")
+    registry.record(info, verdict)
+    assert registry.verdict(info) == verdict
+    assert registry.verdict(dataclasses.replace(info, driver="newer")) is None
+    (path,) = Path(os.environ["OPDOCK_HOME"]).rglob("*.json")
+    path.write_text("[")
+    assert registry.verdict(info) is None

@@ -268,3 +268,59 @@ def test_any_graph_over_any_mix_of_devices_equals_numpy(moves, declined, home, s
             for at, y in enumerate(play([x.copy(), held], 1)):
                 np.testing.assert_allclose(run.result()[str(at)], y, rtol=1e-4, atol=1e-4)
         np.testing.assert_allclose(scheduler.read(state), held, rtol=1e-4, atol=1e-4)
+
+
+def test_no_device_sees_an_empty_allocation_copy_or_step():
+    sizes = []
+
+    class Measuring(Picky):
+        def allocate(self, size, purpose):
+            buffer = super().allocate(size, purpose)
+            write, read = buffer.write, buffer.read
+            buffer.write = lambda at, data: (sizes.append(data.size), write(at, data))
+            buffer.read = lambda at, count: (sizes.append(count), read(at, count))[1]
+            sizes.append(size)
+            return buffer
+
+    graph, state, devices = Graph(), State("s", f32, (0, 3)), [Measuring("matmul"), Measuring()]
+    x = ops.unary("neg", graph.input("x", f32, (2, 0)))
+    graph.output("empty", x)
+    graph.output("zeros", ops.matmul(x, graph.tensor(Weight.from_array("w", np.ones((3, 0))))))
+    ops.copy(graph.constant(1.0), out=graph.tensor(state))
+    with Scheduler(*devices) as scheduler:
+        with pytest.warns(FallbackWarning):
+            outputs = scheduler.compile(graph).run({"x": np.ones((2, 0))})
+        scheduler.write(state, scheduler.read(state))
+    assert (outputs["empty"].shape, outputs["zeros"].tolist()) == ((2, 0), [[0] * 3] * 2)
+    assert min(sizes) > 0
+    assert [step.op for device in devices for p in device.programs for step in p] == [ops.matmul]
+
+
+def test_a_weight_is_split_whatever_the_rank_of_its_activations():
+    w, x = RNG.normal(size=(600, 32)), RNG.normal(size=(2, 3, 32))
+    weight = Weight.from_array("w", w)
+    graph = graph_of(lambda x: ops.matmul(x, x.graph.tensor(weight)), x.shape)
+    with Scheduler("reference+cramped") as scheduler:
+        np.testing.assert_allclose(scheduler.compile(graph).run({"x": x})["y"], x @ w.T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda s, x: s.write(State("s", i32, (1,)), [1.5]),
+        lambda s, x: s.write(State("s", i32, (1,)), [2**31]),
+        lambda s, x: s.compile(x.graph).run([1.0]),
+        lambda s, x: s.compile(x.graph).run({"x": [[1], [2, 3]]}),
+        lambda s, x: x[0.5:2],
+        lambda s, x: x.reshape((4,)),
+        lambda s, x: x.graph.input("y", f32, 3),
+        lambda s, x: x.graph.constant("a"),
+        lambda s, x: ops.copy(x, "f16"),
+        lambda s, x: Weight.from_array("w", [1.0], "f16"),
+        lambda s, x: Scheduler(["reference"]),
+        lambda s, x: open_device("reference", threads=2.0),
+    ],
+)
+def test_a_wrong_argument_is_one_of_our_errors(misuse):
+    with Scheduler("reference") as scheduler, pytest.raises((GraphError, InputError)):
+        misuse(scheduler, Graph().input("x", f32, (4,)))

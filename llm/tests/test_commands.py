@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from opdock import ops
+
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 QUESTION = "What is the capital of France?"
@@ -56,3 +58,48 @@ def test_bad_input_gives_one_message(refused, tiny_llama, tmp_path):
         assert cause in message
         assert message.count("\n") == 1
     assert "of KV cache" in refused("bench", good, "--depth", 10**12)
+
+
+def test_a_real_model_answers_on_the_template(opdock, smollm, demo):
+    demo()
+    result = opdock("run", smollm, "--device", "demo", "-p", QUESTION, "-n", 8, "--temp", 0)
+    assert "Paris" in result.stdout
+    assert "falls back" not in result.stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu+lazy+cramped"])
+def test_diff_finds_nothing_on_a_right_device(opdock, tiny_llama, device):
+    result = opdock("diff", tiny_llama(), "--device", device, "--quant", "q8_0")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "within their bounds" in result.stdout
+
+
+def test_diff_names_the_first_wrong_op(opdock, tiny_llama, demo):
+    demo("""
+def matmul(a, b, out):
+    out[...] = a @ b.mT * (1.001 if b.shape == (64, 96) else 1)
+KERNELS["matmul"] = matmul
+""")
+    result = opdock("diff", tiny_llama(), "--device", "demo", "-p", "abc")
+    assert result.returncode == 1
+    assert "matmul(f32[2, 96], f32[64, 96]), with weight blk.0.ffn_down.weight" in result.stdout
+
+
+def test_diff_finds_a_fault_that_only_whole_programs_have(opdock, tiny_llama, demo):
+    demo("NumpyDevice.compile = lambda self, steps: Calls([*steps[:-2], *steps[:-3:-1]])")
+    result = opdock("diff", tiny_llama(), "--device", "demo")
+    assert result.returncode == 1
+    assert "when it runs whole programs" in result.stdout
+
+
+def test_bench_times_a_models_ops(opdock, tiny_llama):
+    rows = json.loads(opdock("bench", tiny_llama(), "--ops", "--prompt", 8, "--json").stdout)["ops"]
+    (down,) = (row for row in rows if row["op"] == "matmul(f32[8, 96], f32[64, 96])")
+    assert (down["flops"], down["bytes"]) == (2 * 8 * 96 * 64, 4 * (8 * 96 + 64 * 96 + 8 * 64))
+    assert down["gflop_per_s"] > 0
+
+
+def test_bench_times_every_op_without_a_model(opdock, refused):
+    shown = opdock("bench", "--ops", "--prompt", 2, "--runs", 1, "--quant", "q4_0").stdout
+    assert all(shown.count(f"  {op}") >= 2 for op in ops.ALL)
+    assert "name a MODEL" in refused("bench")

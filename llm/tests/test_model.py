@@ -190,6 +190,7 @@ def test_bad_tokens_are_refused(tiny_llama, tokens):
     [
         ({"block_count": None}, {}, "llama.block_count is missing"),
         ({"block_count": 2**30}, {}, "only 20 tensors"),
+        ({"block_count": 1}, {}, "tensors for more"),
         ({"block_count": "two"}, {}, "positive whole number, not 'two'"),
         ({"attention.head_count": 0}, {}, "positive whole number"),
         ({"attention.head_count_kv": 3}, {}, "cannot share"),

@@ -65,7 +65,9 @@ def _device(report: Report) -> Document:
         "status": report.status,
         "complete": report.complete,
         "seconds": round(report.seconds, 1),
-        "counts": {status: report.counts[status] for status in ("passed", *_WORST_FIRST)},
+        "counts": {
+            status: report.counts[status] for status in ("passed", "skipped", *_WORST_FIRST)
+        },
         **_tally(report.results),
         "ops": [
             {"op": op, "type": dtype or None, **_cell(list(results))}
@@ -105,7 +107,7 @@ def _subject(result: Result, report: Report) -> Document:
         "seconds": round(result.seconds, 3),
         **_tally([result]),
     }
-    if result.status != "passed":
+    if not result.clean:
         pictures = {"as found": result.first_picture, "shrunk": failure and failure.picture}
         entry["waiver"] = result.waiver
         entry["failure"] = {

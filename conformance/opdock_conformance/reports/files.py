@@ -42,7 +42,7 @@ def as_junit(document: Document) -> str:
             "tests": len(run["subjects"]),
             "failures": counts["failed"],
             "errors": counts["not run"],
-            "skipped": counts["waived"],
+            "skipped": counts["waived"] + counts["skipped"],
             "time": run["seconds"],
         }
         suite = _child(root, "testsuite", name=name, timestamp=document["date"], **totals)
@@ -58,6 +58,8 @@ def as_junit(document: Document) -> str:
                 message = failure["text"].partition("\n")[0]
                 waived = f"waived: {subject['waiver']}" if subject["waiver"] else message
                 _child(case, tag, message=waived).text = failure["text"]
+            elif subject["status"] == "skipped":
+                _child(case, "skipped", message="optional, and not run on this device")
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

@@ -21,11 +21,20 @@ from opdock_conformance.runner import case_count
 _SHOWN_WHOLE = 12
 """Failures after these take one line each."""
 _STYLES = {"passed": "green", "waived": "bold yellow", "failed": "bold red", "not run": "bold red"}
-_MARKS = {"failed": "FAIL", "not run": "NOT RUN", "waived": "WAIVED", "passed": "ok"}
+_MARKS = {
+    "failed": "FAIL",
+    "not run": "NOT RUN",
+    "waived": "WAIVED",
+    "passed": "ok",
+    "skipped": "-",
+}
 
 
 def _console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 100
+    return console
 
 
 def _row(subject: Subject) -> str:
@@ -68,39 +77,35 @@ def show(report: Report) -> None:
             text = "\n".join([result.waiver or text.partition("\n")[0], *replays])
         console.print(f"\n{_MARKS[result.status]} {result.subject}", style=_STYLES[result.status])
         console.print(textwrap.indent(text, "  "), soft_wrap=True)
-    console.print(_table(report.results))
+    console.print("", _table(report.results))
     for waiver in settings.waivers:
         covered = [x for x in report.results if waiver.covers(str(x.subject))]
         if waiver.concerns(info.name) and covered and not any(x.waiver for x in covered):
             console.print(f"The waiver for {waiver.subject!r} was not needed.", soft_wrap=True)
+    if report.counts["not run"]:
+        console.print("After three crashes, hangs or lost devices, the like subjects were not run.")
+    console.print()
     console.print(_summary(report), style=_STYLES[report.status], soft_wrap=True)
 
 
 def _summary(report: Report) -> str:
-    counts, total = report.counts, len(report.results)
-    of_all = f"of {total} subject{'s' * (total != 1)}"
-    outcome = {
-        "passed": f"passed {total} {of_all}",
-        "waived": f"is not clean: it failed {counts['waived']} {of_all}, all WAIVED",
-        "failed": f"FAILED {counts['failed']} {of_all}",
-    }[report.status]
-    if report.status == "failed":
-        outcome += f", and {counts['waived']} more with waivers" * bool(counts["waived"])
-        outcome += f"; {counts['not run']} were not run, as it was lost too often" * bool(
-            counts["not run"]
-        )
-    cases, part = sum(x.cases for x in report.results), "; a partial run" * (not report.complete)
-    return f"{report.info.name} {outcome} ({cases:,} cases in {report.seconds:.0f} s{part})"
+    outcome = {"passed": "passed", "waived": "is not clean: its failures are WAIVED"}
+    subjects = ", ".join(f"{report.counts[x]} {x}" for x in _MARKS if report.counts[x])
+    return (
+        f"{report.info.name} {outcome.get(report.status, 'FAILED')}"
+        f"{' (a partial run)' * (not report.complete)}. Subjects: {subjects}. "
+        f"Cases: {sum(x.cases for x in report.results):,} in {report.seconds:.0f} s."
+    )
 
 
 def _table(results: Sequence[Result]) -> Table:
     seen = {"native"}.union(*(result.routes for result in results)) - {"empty"}
     routes = [route for route in get_args(Route) if route in seen]
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.columns[0].no_wrap = True
     for route in routes:
         table.add_column(route, justify="right", no_wrap=True)
-    table.add_column("precision")
+    table.add_column("precision", overflow="fold")
     table.add_column("error", justify="right", no_wrap=True)
     table.add_column("result", no_wrap=True)
     rows: dict[str, list[Result]] = {}
@@ -114,6 +119,6 @@ def _table(results: Sequence[Result]) -> Table:
             *(str(counts[route] or "") for route in routes),
             " ".join(sorted({precision for each in group for precision in each.precisions})),
             f"{max(each.worst for each in group):.2f}",
-            Text(_MARKS[status], _STYLES[status]),
+            Text(_MARKS[status], _STYLES.get(status, "")),
         )
     return table

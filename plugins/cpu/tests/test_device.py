@@ -1,4 +1,6 @@
 import dataclasses
+import json
+import os
 import threading
 
 import numpy as np
@@ -18,16 +20,23 @@ from opdock import (
     open_device,
     ops,
 )
-from opdock.backend import Step, View
+from opdock.backend import Declined, Step, View
 from opdock.dtypes import f32
 from opdock_cpu import host
 
 
-def test_it_conforms(isa, opdock):
-    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1)
+def test_it_conforms(isa, opdock, tmp_path):
+    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json")
     assert result.returncode == 0, result.stdout
     assert f"({isa})" in result.stdout
-    assert not {"decomposed", "converted", "declined"} & set(result.stdout.split())
+    cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
+    lacking = {
+        cell["op"]
+        for cell in cells
+        if cell["type"] in ("f32", "f16", "bf16", "i32", "q8_0", "q4_0")
+        and cell["state"] != "native"
+    }
+    assert lacking == {"layer_norm", "matmul_experts", "causal_conv1d", "gated_delta"}
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal+lazy"])
@@ -117,4 +126,34 @@ def test_a_containers_limit_bounds_the_free_memory(monkeypatch, tmp_path):
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(text)
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_mapped", {})
     assert host.memory() == (1000, 500)
+
+
+def test_memory_that_is_promised_but_untouched_is_not_free():
+    with open_device("reference") as device:
+        before = device.info.free_memory
+        buffer = device.allocate(before * 3 // 4, "state")
+        assert device.info.free_memory < before // 2
+        buffer.close()
+        assert device.info.free_memory > before // 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_can_run_and_close(needs_cpu):
+    graph = Graph()
+    graph.output("y", graph.input("x", f32, (1 << 20,)) + 1)
+    with Scheduler("cpu") as scheduler:
+        plan, x = scheduler.compile(graph), np.ones(1 << 20)
+        plan.run({"x": x})
+        if not (child := os.fork()):
+            right = (plan.run({"x": x + 1})["y"] == 3).all()
+            scheduler.close()
+            os._exit(0 if right else 1)
+        assert psutil.Process(child).wait(60) == 0
+
+
+def test_another_op_of_a_known_name_is_declined(needs_cpu):
+    with open_device("cpu") as device:
+        x = View(device.allocate(64, "state"), 0, f32, (2, 2), (2, 1))
+        assert isinstance(device.supports(Step(type(ops.matmul)(), (), (x, x), (x,), {})), Declined)

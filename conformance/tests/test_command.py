@@ -1,0 +1,165 @@
+"""`opdock conform` and `opdock replay`, on the template with faults planted in it."""
+
+import json
+import re
+import shlex
+from xml.etree import ElementTree
+
+import pytest
+
+WRONG_TAIL = """
+UNARY["abs"] = lambda x: np.where(np.arange(x.shape[-1]) < 8, abs(x), 99)
+"""
+UNARY = "conform", "demo", "--profile", "quick", "--seed", 1, "--op", "unary", "--layer", "ops"
+
+
+def command(label, output):
+    return shlex.split(re.search(f"{label}: opdock (.*)", output)[1])
+
+
+def verdict(opdock):
+    backends = json.loads(opdock("devices", "--json").stdout)["backends"]
+    return next(x for x in backends if x["backend"] == "demo")["devices"][0]["verdict"]
+
+
+def test_a_pass_shows_progress_and_a_table_and_leaves_no_files(opdock, tmp_path):
+    result = opdock("conform", "reference", "--profile", "quick", "--op", "softmax", "--op", "rope")
+    assert result.returncode == 0
+    assert "%] reference: rope" in result.stderr
+    assert re.search(r"rope +\d+ +f32 +0.00 +ok", result.stdout)
+    assert "reference passed (a partial run)" in result.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failure_is_shrunk_saved_and_replayed(opdock, demo):
+    demo(WRONG_TAIL)
+    result = opdock(*UNARY)
+    assert result.returncode == 1
+    assert "out[8] is 99" in result.stdout
+    assert "x: f32[9]\n" in result.stdout
+    replay = command("To replay it", result.stdout)
+    assert (
+        command("To replay it", opdock(*command("To search again", result.stdout)).stdout) == replay
+    )
+    for flags in [], ["--no-isolation"]:
+        again = opdock(*replay, *flags)
+        assert (again.returncode, "FAILED: out[8] is 99" in again.stdout) == (1, True)
+    assert opdock(*replay, "--device", "reference").returncode == 0
+    demo()
+    assert opdock(*replay).returncode == 0
+
+
+def test_only_a_whole_run_undoes_a_failed_verdict(opdock, demo):
+    demo(WRONG_TAIL)
+    assert verdict(opdock) is None
+    opdock(*UNARY)
+    demo()
+    assert opdock(*UNARY).returncode == 0
+    assert verdict(opdock)["status"] == "failed"
+    result = opdock("conform", "demo", "--profile", "quick", "--seed", 3)
+    assert result.returncode == 0, result.stdout
+    assert verdict(opdock)["status"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        ("__import__('ctypes').string_at(0)", "crashed with SIGSEGV"),
+        ("__import__('os')._exit(3)", "crashed with exit status 3"),
+        ("__import__('time').sleep(1e6)", "hung: no answer in 2 s"),
+        ("lose()", "DeviceLostError"),
+    ],
+)
+def test_the_run_outlives_its_device(opdock, demo, tmp_path, fault, symptom):
+    demo(f"""
+def lose():
+    UNARY.clear()
+    raise __import__("opdock").DeviceLostError("gone")
+UNARY["abs"] = lambda x: {fault}
+""")
+    result = opdock(*UNARY, "--timeout", 2, "--json", "report.json")
+    (run,) = json.loads((tmp_path / "report.json").read_text())["devices"]
+    assert (result.returncode, run["counts"]["failed"], run["counts"]["passed"]) == (1, 1, 11)
+    assert symptom in result.stdout
+    assert symptom in opdock(*command("To replay it", result.stdout), "--timeout", 2).stdout
+
+
+@pytest.mark.parametrize("method", ["NumpyBackend.open", "Calls.run"])
+def test_a_device_that_always_crashes_fails(opdock, demo, method):
+    demo(f"{method} = lambda *_: __import__('os').abort()")
+    result = opdock("conform", "demo", "--profile", "quick")
+    assert (result.returncode, "SIGABRT" in result.stdout) == (1, True)
+
+
+def test_a_gpu_that_fails_its_first_check_is_passed_over(opdock, demo, tmp_path):
+    as_gpu = """
+import dataclasses
+plain = NumpyDevice.info.fget
+NumpyDevice.info = property(lambda self: dataclasses.replace(plain(self), kind="gpu"))
+"""
+    demo(WRONG_TAIL + as_gpu)
+    result = opdock("bench", "--ops", "--prompt", 0, "--runs", 1, "--quant", "q4_0", "--json")
+    assert "checking demo before its first use" in result.stderr
+    assert "passing over demo" in result.stderr
+    assert json.loads(result.stdout)["device"] != "demo"
+
+
+def test_reports_say_what_failed_and_keep_text_as_text(opdock, demo, tmp_path):
+    demo(
+        WRONG_TAIL
+        + r"""
+def neg(x):
+    raise ValueError("<script>\x00&")
+UNARY["neg"] = neg
+"""
+    )
+    opdock(*UNARY, "reference", "--json", "a/r.json", "--junit", "r.xml", "--html", "r.html")
+    report = json.loads((tmp_path / "a/r.json").read_text())
+    assert (report["format"], report["version"], report["seed"]) == ("opdock-report", 1, 1)
+    assert [run["status"] for run in report["devices"]] == ["failed", "passed"]
+    assert [run["ops"][0]["state"] for run in report["devices"]] == ["failed", "native"]
+    pictures = report["devices"][0]["subjects"][1]["failure"]["pictures"]
+    assert pictures["shrunk"]["rows"] == ["........x"]
+    suite = ElementTree.parse(tmp_path / "r.xml").getroot()[0]
+    assert (suite.get("tests"), suite.get("failures")) == ("12", "2")
+    assert "<script>" in suite.find("testcase/failure").get("message")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "&lt;script&gt;" in page
+    assert 'd="M8 0H9v1H8z"' in page
+    assert not re.search(r"<script|src=|https?:", page)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_waived_run_is_not_a_clean_pass(opdock, demo, tmp_path, encoding):
+    demo(WRONG_TAIL)
+    entry = '[[waiver]]\r\nsubject = "{}"\r\nreason = "driver 1.2 is wrong"\r\n'
+    text = "version = 1\r\n" + entry.format("*/unary abs") + entry.format("ops/unary exp")
+    (tmp_path / "w.toml").write_bytes(text.encode(encoding))
+    result = opdock(*UNARY, "--waivers", "w.toml", "--json", "r.json", "--junit", "r.xml")
+    assert result.returncode == 0
+    assert "is not clean" in result.stdout
+    assert "'ops/unary exp' was not needed" in result.stdout
+    assert json.loads((tmp_path / "r.json").read_text())["devices"][0]["status"] == "waived"
+    assert 'message="waived: driver 1.2 is wrong"' in (tmp_path / "r.xml").read_text()
+
+
+def test_a_waiver_covers_only_its_device(opdock, demo, tmp_path):
+    demo(WRONG_TAIL)
+    (tmp_path / "w").write_text('version = 1\nwaiver = [{subject="*", reason="r", device="cpu"}]')
+    assert opdock(*UNARY, "--waivers", "w").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["reference", "tpu"], "unknown device 'tpu'"),
+        (["--op", "conv"], "unknown op 'conv'"),
+        (["--op", "rope", "--layer", "graphs"], "leave out --op"),
+        (["--json", "."], "is a folder"),
+        (["--json", "x", "--html", "x"], "a file of its own"),
+        (["--waivers", "absent"], "cannot read absent"),
+        (["cpu", "--self-test"], "takes only"),
+    ],
+)
+def test_bad_usage_is_refused(refused, arguments, cause):
+    assert cause in refused("conform", *arguments)

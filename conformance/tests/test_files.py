@@ -1,0 +1,92 @@
+"""Saved cases and waivers."""
+
+import json
+
+import pytest
+
+from opdock import InputError, open_device
+from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.saved import Saved, load, save
+from opdock_conformance.search import explore
+from opdock_conformance.waivers import load_waivers
+
+BY_NAME = {str(subject): subject for subject in SUBJECTS}
+
+
+def drawn(subject, seed=0, count=4):
+    cases = []
+    explore(BY_NAME[subject], count, seed, cases.append)
+    return cases
+
+
+def test_a_seed_repeats_its_cases():
+    first, again, other = (list(map(str, drawn("ops/softmax", seed))) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        *("ops/binary add f32", "ops/attention bf16", "ops/gated_delta grouped", "ops/top_k"),
+        *("graphs/two devices", "protocol/dialogue", "protocol/rebuilt rope", "protocol/leaks"),
+        *("limits/far copy", "limits/out of memory", "claims/unknown op", "claims/matmul q4_k"),
+        *("claims/repeats glu", "claims/batch invariance matmul", "models/experts"),
+    ],
+)
+def test_a_case_is_saved_whole(subject, tmp_path):
+    for case in drawn(subject):
+        path = save(Saved("d", subject, "m", case), tmp_path)
+        loaded = load(path)
+        assert (str(loaded.case), save(loaded, tmp_path)) == (str(case), path)
+    with open_device("reference") as device:
+        assert loaded.case.attempt(device) == case.attempt(device)
+
+
+def test_a_case_opens_as_an_editor_saves_it(tmp_path):
+    path = save(Saved("d", "s", "m", case := drawn("ops/softmax")[-1]), tmp_path)
+    text = path.read_text().replace("\n", "\r\n")
+    for encoding in "utf-8-sig", "utf-16":
+        path.write_bytes(text.encode(encoding))
+        assert str(load(path).case) == str(case)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:-9], "not a saved case"),
+        (lambda text: "[]", "no .format"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"Call"', '"Popen"'), "'Popen' is missing or unknown"),
+        (lambda text: text.replace('"offset": 0', '"offset": 999'), "not a saved case"),
+    ],
+)
+def test_a_damaged_case_is_refused(tmp_path, damage, cause):
+    path = save(Saved("d", "s", "m", drawn("ops/softmax")[0]), tmp_path)
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(InputError, match=cause):
+        load(path)
+
+
+def test_a_case_that_no_device_could_pass_blames_none(refused, tmp_path):
+    path = save(Saved("reference", "s", "m", drawn("ops/rms_norm")[0]), tmp_path)
+    document = json.loads(path.read_text())
+    document["case"]["attrs"]["items"] = []
+    path.write_text(json.dumps(document))
+    assert "is damaged" in refused("replay", path)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "version = 1"),
+        ("version = 1\n[[waiver]", "line 2"),
+        ("version = 1\n[[waivers]]", r"only \[\[waiver"),
+        ("version = 1\n[[waiver]]\nsubject = '*'", "a reason"),
+        ("version = 1\n[[waiver]]\nsubject = '*'\nreason = ' '", "not empty"),
+        ("version = 1\n[[waiver]]\nsubject = 'matmul'\nreason = 'r'", "no subject matches"),
+    ],
+)
+def test_bad_waivers_are_refused(tmp_path, text, cause):
+    (tmp_path / "w.toml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_waivers(tmp_path / "w.toml")

@@ -1,0 +1,60 @@
+"""The suite must fail each faulty backend, for its fault, and pass the same backend without it."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from opdock import ops
+from opdock_conformance import selftest
+from opdock_conformance.interpreter import Interpreter
+from opdock_conformance.isolation import Isolated
+from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.mutants import MUTANTS, PREVENTED, attention, claims, programs
+from opdock_conformance.runner import Examiner
+from opdock_conformance.strategies import STRATEGIES
+
+
+def test_every_op_has_a_strategy():
+    assert [strategy.op for strategy in STRATEGIES] == list(ops.ALL)
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_is_caught(name):
+    result = selftest.hunt(MUTANTS[name], "standard", seed=0, thorough=False)
+    assert result
+    # Any other exception would be a slip in the mutant, and not its fault.
+    assert not re.search(r"raised (?!Device|OutOfMemory)", result.failure.message)
+
+
+@pytest.mark.parametrize(
+    ("device", "subjects"),
+    [
+        (attention.Tiled, "ops/attention *"),
+        (programs.Queued, "protocol/dialogue"),
+        (programs.Queued, "models/*"),
+        (claims.Packer, "claims/packing matmul"),
+        (Interpreter, "graphs/*"),
+    ],
+)
+def test_a_mutants_base_passes(device, subjects):
+    with Isolated(device) as isolated:
+        examiner = Examiner(isolated, "quick", seed=0, shrink=False)
+        results = [examiner.examine(x) for x in SUBJECTS if fnmatchcase(str(x), subjects)]
+    assert {result.status for result in results} == {"passed"}
+
+
+def test_each_prevented_fault_has_its_test():
+    tests = "".join(x.read_text() for x in Path(__file__).parents[2].glob("framework/tests/*.py"))
+    assert all(f"def {name}(" in tests for name in PREVENTED.values())
+
+
+def test_the_self_test_prints_the_layer_and_fails_on_a_miss(monkeypatch, capsys):
+    name = "fences: one signals before its program's last step"
+    monkeypatch.setattr(selftest, "MUTANTS", {name: MUTANTS[name]})
+    assert selftest.self_test("quick", 0)
+    assert f"{name}  protocol  dialogue" in capsys.readouterr().out
+    monkeypatch.setattr(selftest, "SUBJECTS", SUBJECTS[:1])
+    assert not selftest.self_test("quick", 0)
+    assert "MISSED" in capsys.readouterr().out
