@@ -24,6 +24,7 @@ _EDGES: list[int] = sorted({2**power + step for power in range(3, 14) for step i
 _TILES = (4, 16, 32, 64, 128, 256)
 _CEILINGS = (100, 700, 2100, _LARGEST_EXTENT)
 _ODDLY_EMPTY = 24
+_RANK = 4
 
 
 def volume(shape: Sequence[int]) -> int:
@@ -96,12 +97,15 @@ class Drawer:
 
     def shape(self, rank: int | None = None, block: int = 1) -> Shape:
         """Any axis may be the long one, though most often the last is."""
-        rank = rank or self.integer(1, 4)
+        rank, most = (rank, rank) if rank else (self.integer(1, _RANK), _RANK)
         first = self.integer(0, rank - 1) if self.chance(3) else rank - 1
         extents = [*[1] * (rank - 1), block]
         for axis in first, *(axis for axis in reversed(range(rank)) if axis != first):
             unit = extents[axis]
             extents[axis] = self.axis(self.room * unit // volume(extents), unit)
+        # With as many draws at every rank, a shrink can drop an axis and leave the rest as it is.
+        for _ in range(most - rank):
+            self.extent(1)
         return tuple(extents)
 
     def flavour(self) -> str:

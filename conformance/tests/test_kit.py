@@ -33,7 +33,7 @@ def test_a_new_backend_installs_and_runs_its_own_tests(opdock, tmp_path):
         ).stdout
 
     assert "2 passed, 1 skipped" in tests()
-    module = site / "opdock_my_npu.py"
+    module = project / "opdock_my_npu.py"
     module.write_text(module.read_text().replace("where(condition,", "where(condition > 0,"))
     shown = tests("--opdock-seed", "1")
     assert "2 failed" in shown

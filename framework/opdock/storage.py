@@ -56,14 +56,15 @@ class Storage:
 
     def fitting(self, given: ArrayLike) -> Array:
         """`given`, if it has this shape and storing it would at most round it."""
-        values = numbers(self.name, given)
+        what = f"{type(self).__name__.lower()} {self.name!r}"
+        values = numbers(what, given)
         if values.shape == self.shape:
             if self.dtype is not dtypes.i32 or values.dtype == np.int32 or not values.size:
                 return values
             if values.dtype.kind != "f" and _I32.min <= values.min() and values.max() <= _I32.max:
                 return values
         raise InputError(
-            f"{type(self).__name__.lower()} {self.name!r} is {self.dtype}{list(self.shape)}, "
+            f"{what} is {self.dtype}{list(self.shape)}, "
             f"which cannot hold this {values.dtype}{list(values.shape)}"
         )
 

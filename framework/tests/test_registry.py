@@ -94,7 +94,7 @@ def test_the_command_lists_a_plugin_that_fails_to_import(opdock, install):
 
 
 def test_a_command_that_typer_rejects_breaks_no_other(opdock, install):
-    source = "import opdock\ndef odd(x: complex): ...\n"
+    source = "import opdock\ndef odd(x: 'Undefined'): ...\n"
     install("odd", source + "opdock_commands = opdock.hookimpl(lambda: [odd])")
     assert "odd (opdock-odd 1.0) is broken" in opdock("devices").stdout
 

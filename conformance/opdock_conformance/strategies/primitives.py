@@ -120,8 +120,8 @@ def reduce(d: Drawer, kind: str) -> Call:
 def matmul(d: Drawer, dtype: DType) -> Call:
     batch = tuple(d.axis(4) for _ in range(d.pick([0, 0, 0, 1, 2])))
     room = 4 * d.room * (2 if dtype.block > 32 else 1) // volume(batch)
-    if not d.thin and not batch and d.chance(6):  # As large and as odd as a vocabulary.
-        n = d.integer(512, 2100)
+    if not d.thin and not batch and d.chance(5):  # Large and odd, as a vocabulary is.
+        n = d.integer(1, 2100)
         k = d.axis(room // n, dtype.block)
     elif d.chance(2):
         n = d.axis(room // dtype.block)
