@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
 from opdock import Tensor, Weight, installed, ops
@@ -22,6 +23,8 @@ class KeyValues:
     heads: int
     key_size: int
     value_size: int
+    window: int | None = None
+    """How many positions a query sees, its own among them. None is all of them."""
 
 
 class Architecture(ABC):
@@ -34,6 +37,8 @@ class Architecture(ABC):
     context_length: int
     caches: Mapping[int, KeyValues]
     """By layer."""
+    recurrences: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    """The shape of each f32 state that a sequence carries, as its op takes it, by any name."""
     rotaries: tuple[Rotary, ...]
 
     @abstractmethod
