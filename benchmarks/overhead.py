@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from opdock import open_device
 from opdock.backend import Fence, Finished, Program, Step
 from opdock.simulated import Wrapper
-from opdock_llm import pages
 from opdock_llm.loading import open_decoder
 
 
@@ -29,7 +28,7 @@ def main() -> None:
     args = parser.parse_args()
     whole, python = [], []
     with Timed(open_device("cpu")) as device, open_decoder(args.model, device) as (decoder, _):
-        sequence = pages.Sequence()
+        sequence = decoder.begin()
         for token in range(args.steps):
             began = time.perf_counter()
             decoder.extend(sequence, [token])

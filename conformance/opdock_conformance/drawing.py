@@ -139,7 +139,7 @@ class Drawer:
         self, x: Array, dtype: DType = dtypes.f32, *, weight: bool = False, repeats: bool = True
     ) -> Operand:
         """`x` in some layout. With `repeats`, that may broadcast one slice of it over an axis."""
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             return self._place(dtype.encode(x), dtype, x.shape, weight, repeats)
 
     def any_operand(

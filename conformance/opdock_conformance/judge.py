@@ -42,6 +42,9 @@ def tolerance(
     precision: Precision,
 ) -> tuple[Array, ...]:
     """The op's bound, with what a kernel may lose where a block's scale and offset cancel."""
+    if op is ops.scatter_rows and types[0].block > 1:
+        table, ids, rows = operands
+        return op.evaluate([np.zeros_like(table), ids, _quantizing_error(rows, types[0])], attrs)
     bounds = op.tolerance(operands, attrs, precision)
     product = op in (ops.matmul, ops.matmul_experts)
     at = next((at for at, dtype in enumerate(types) if dtype.block > 1), None)
@@ -53,6 +56,16 @@ def tolerance(
     sizes = [abs(x) if x.dtype.kind == "f" else x for x in operands]
     (magnitude,) = op.evaluate([*sizes[:at], terms, *sizes[at + 1 :]], attrs)
     return (bounds[0] + (4 + product * weights.shape[-1]) * _ULP * magnitude,)
+
+
+def _quantizing_error(rows: Array, dtype: DType) -> Array:
+    """Half a step, or a whole one where q4_0 has no quant of +8, and the rounding of the scale."""
+    top = 127 if dtype is dtypes.q8_0 else 8
+    size = abs(rows).reshape(-1, dtype.block)
+    step = size.max(axis=-1, keepdims=True) / top
+    clipped = size > 7.5 * step if dtype is dtypes.q4_0 else False
+    error = step * np.where(clipped, 1, 0.5) + top * (step * 2.0**-10 + 2.0**-24)
+    return np.asarray(np.broadcast_to(error, size.shape)).reshape(rows.shape)
 
 
 def judge(
@@ -69,7 +82,7 @@ def judge(
     `got` must be what some value within `bound` of `expected` rounds to in the first of `types`.
     A value that is subnormal in any of them may have been flushed to zero.
     """
-    dtype, tiny = types[0], least_normal(*types)
+    dtype, tiny = dtypes.f32 if types[0].block > 1 else types[0], least_normal(*types)
     if dtype is dtypes.i32:
         demand(name, got == expected, got, expected)
         return 0.0

@@ -16,6 +16,7 @@ OUTLIER = 1e5
 
 SIMPLE_BLOCKS = (dtypes.q8_0, dtypes.q4_0)
 """The types whose blocks are one f16 scale and then quants, any bytes of which are valid."""
+CACHE_TYPES = (*dtypes.FLOATS, *SIMPLE_BLOCKS)
 OTHER_BLOCKS = tuple(t for t in dtypes.ALL if t.block > 1 and t not in SIMPLE_BLOCKS)
 
 _POOL_BLOCKS = 4096
@@ -85,7 +86,8 @@ def least_normal(*types: DType) -> float:
 
 def in_range(x: Array, dtype: DType) -> Array:
     """`x` without what `dtype` would turn into an infinity or a subnormal."""
-    largest = float(np.finfo(np.float16 if dtype is dtypes.f16 else np.float32).max)
+    narrow = dtype is dtypes.f16 or dtype.block > 1
+    largest = float(np.finfo(np.float16 if narrow else np.float32).max)
     return np.where(abs(x) < least_normal(dtype), 0, np.clip(x, -largest, largest))
 
 

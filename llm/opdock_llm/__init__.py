@@ -4,10 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from opdock_llm.engine import Engine
     from opdock_llm.model import Model
+    from opdock_llm.request import Request
     from opdock_llm.tokenizer import Tokenizer
 
-__all__ = ["Model", "Tokenizer"]
+__all__ = ["Engine", "Model", "Request", "Tokenizer"]
 
 
 def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import abc
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ import numpy as np
 from opdock import Graph, Tensor, ops
 from opdock.backend import Array
 from opdock.dtypes import f32, i32
-from opdock_llm.pages import PAGE_SIZE, PagePool, Sequence
 from opdock_llm.rotary import Rotary
+from opdock_llm.state.memory import Memory, table_names
+from opdock_llm.state.pools import KeyValuePool, RecurrentPool, Sequence
 
-_FEWEST_PAGES = 4
-_COLUMNS = 6
-"""For each token: its position, id and cell, then its span as (sequence, start, stop)."""
+_FEWEST_PAGES, _FEWEST_POSITIONS = 4, 256
+_NO_STATE = -2
+"""As a recurrence's source. Padding is -1, which continues from the token before."""
 
 
 class Feed(NamedTuple):
@@ -40,36 +42,47 @@ class Shape(NamedTuple):
     """All that a step's graph depends on."""
 
     tokens: int
-    wanted: int = 1
-    sequences: int = 1
-    pages: int = _FEWEST_PAGES
-    segments: int = 1
-
-    @property
-    def indices(self) -> int:
-        """The length of the one i32 input: the tokens' rows, the wanted ones, the page table."""
-        return self.tokens * _COLUMNS + self.wanted + self.sequences * self.pages
+    wanted: int
+    sequences: int
+    pages: tuple[int, ...]
+    """The columns of each paged pool's page table."""
+    segments: tuple[int, ...]
+    """Of each pool."""
 
     @classmethod
     def holding(
-        cls, pool: PagePool, tokens: int, wanted: int, sequences: int, pages: int, last_page: int
+        cls, memory: Memory, tokens: int, wanted: int, sequences: int, pages: abc.Iterable[int]
     ) -> Shape:
-        columns = max(_FEWEST_PAGES, _power_of_two(pages))
-        segments = last_page // pool.segment_pages + 1
+        columns = tuple(max(_FEWEST_PAGES, _power_of_two(count)) for count in pages)
+        segments = tuple(pool.segments for pool in memory.pools)
         return cls(bucket(tokens), bucket(wanted), bucket(sequences), columns, segments)
+
+    @property
+    def parts(self) -> list[tuple[int, ...]]:
+        """What the one i32 input holds, in order, so that a run takes one upload.
+
+        The tokens, the wanted rows, and each token's recurrent (source, target). Then, for each
+        paged pool, each token's (cell, sequence, start, stop), and the page table.
+        """
+        parts: list[tuple[int, ...]] = [(self.tokens,), (self.wanted,), (self.tokens, 2)]
+        for columns in self.pages:
+            parts += (self.tokens, 4), (self.sequences, columns)
+        return parts
 
 
 class Batch:
-    """What a forward pass sees of the batch. It hides padding, positions and pages."""
+    """What a forward pass sees of the batch. It hides padding, positions, pages and snapshots."""
 
-    def __init__(self, shape: Shape, pool: PagePool, rotaries: abc.Sequence[Rotary]) -> None:
+    def __init__(self, shape: Shape, memory: Memory, rotaries: abc.Sequence[Rotary]) -> None:
         self.graph = graph = Graph()
-        self._pool, self._segments = pool, shape.segments
-        indices, split = graph.input("indices", i32, (shape.indices,)), shape.tokens * _COLUMNS
-        rows = indices[:split].reshape(shape.tokens, _COLUMNS)
-        self.tokens, self._cells, self._spans = rows[:, 1], rows[:, 2], rows[:, 3:]
-        self._wanted = indices[split : split + shape.wanted]
-        self._pages = indices[split + shape.wanted :].reshape(shape.sequences, shape.pages)
+        self._memory, self._segments = memory, dict(zip(memory.pools, shape.segments, strict=True))
+        rest, parts = graph.input("indices", i32, (sum(map(math.prod, shape.parts)),)), []
+        for part in shape.parts:
+            parts.append(rest[: math.prod(part)].reshape(*part))
+            rest = rest[math.prod(part) :]
+        self.tokens, self._wanted, self._slots, *paging = parts
+        self._rows = dict(zip(memory.paged, paging[::2], strict=True))
+        self._pages = dict(zip(memory.paged, paging[1::2], strict=True))
         self._angles = {
             rotary: graph.input(f"angles {at}", f32, (shape.tokens, 2, len(rotary.frequencies)))
             for at, rotary in enumerate(rotaries)
@@ -82,48 +95,94 @@ class Batch:
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Put the tokens' keys and values into the cache of `layer`."""
-        keys, values = self._pool.tables(self.graph, layer, self._segments)
-        ops.scatter_rows(keys, self._cells, k)
-        ops.scatter_rows(values, self._cells, v)
+        cells = self._rows[self._memory.pool_of[layer]][:, 0]
+        for table, rows in zip(self._cache(layer), (k, v), strict=True):
+            ops.scatter_rows(table, cells, rows)
 
-    def attend(self, layer: int, q: Tensor, *, scale: float) -> Tensor:
+    def attend(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
         """Causal attention over the cache of `layer`, which must hold this batch already."""
-        keys, values = self._pool.tables(self.graph, layer, self._segments)
+        pool, (keys, values) = self._memory.pool_of[layer], self._cache(layer)
+        pages, spans = self._pages[pool], self._rows[pool][:, 1:]
         return ops.attention(
-            keys, values, q, self._pages, self._spans, page_size=PAGE_SIZE, scale=scale
+            keys, values, q, pages, spans, page_size=pool.cells, scale=scale, softcap=softcap
         )
 
+    def convolve(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
+        """`ops.causal_conv1d`, on the recurrence `name`."""
+        return ops.causal_conv1d(self._recurrence(name), x, weight, self._slots)
+
+    def gated_delta(
+        self, name: str, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, *, heads: str
+    ) -> Tensor:
+        """`ops.gated_delta`, on the recurrence `name`."""
+        states = self._recurrence(name)
+        return ops.gated_delta(states, q, k, v, decay, beta, self._slots, heads=heads)
+
     def wanted(self, x: Tensor) -> Tensor:
-        """The rows of `x` that need logits."""
+        """The rows of `x` that need logits. There may be none."""
         return ops.gather_rows(x, self._wanted)
+
+    def _cache(self, layer: int) -> list[list[Tensor]]:
+        pool = self._memory.pool_of[layer]
+        return [pool.table(self.graph, name, self._segments[pool]) for name in table_names(layer)]
+
+    def _recurrence(self, name: str) -> list[Tensor]:
+        pool = self._memory.recurrent
+        assert pool, "the architecture declares no recurrences"
+        return pool.table(self.graph, name, self._segments[pool])
 
 
 def pack(
-    feeds: abc.Sequence[Feed], pool: PagePool, rotaries: abc.Sequence[Rotary]
+    feeds: abc.Sequence[Feed], memory: Memory, rotaries: abc.Sequence[Rotary]
 ) -> tuple[Shape, dict[str, Array]]:
     """The shape and inputs of the `Batch` for `feeds`, whose pages are reserved."""
-    rows: list[int] = []
+    tokens: list[int] = []
+    positions: list[int] = []
     wanted: list[int] = []
-    count = most = last = 0
-    for index, (sequence, tokens, logits) in enumerate(feeds):
-        for position, token in enumerate(tokens, len(sequence.tokens)):
-            cell = sequence.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-            rows += position, token, cell, index, 0, position + 1
-        count += len(tokens)
-        wanted += range(count - logits, count)
-        most, last = max(most, len(sequence.pages)), max(last, *sequence.pages)
-    shape = Shape.holding(pool, count, len(wanted), len(feeds), most, last)
+    for sequence, new, logits in feeds:
+        positions += range(len(sequence.tokens), len(sequence.tokens) + len(new))
+        tokens += new
+        wanted += range(len(tokens) - logits, len(tokens))
+    most = (max(len(feed.sequence.pages[pool]) for feed in feeds) for pool in memory.paged)
+    shape = Shape.holding(memory, len(tokens), len(wanted), len(feeds), most)
 
-    # Padding is out of range, so it embeds as zeros, stores nothing and sees nothing.
-    indices = _padded(rows, shape.tokens * _COLUMNS) + _padded(wanted, shape.wanted)
-    for feed in feeds:
-        indices += _padded(feed.sequence.pages, shape.pages)
-    inputs = {"indices": np.array(_padded(indices, shape.indices), np.int32)}
-    positions = inputs["indices"][: shape.tokens * _COLUMNS : _COLUMNS]
+    parts = [tokens, wanted, _slots(feeds, memory.recurrent) if memory.recurrent else []]
+    for pool, columns in zip(memory.paged, shape.pages, strict=True):
+        parts += _paging(feeds, pool, columns)
+    indices: list[int] = []
+    for values, part in zip(parts, shape.parts, strict=True):
+        indices += _padded(values, math.prod(part))
+    inputs: dict[str, Array] = {"indices": np.array(indices, np.int32)}
+    stop = max(_FEWEST_POSITIONS, _power_of_two(max(positions) + 1))
     for at, rotary in enumerate(rotaries):
-        inputs[f"angles {at}"] = rotary.angles(positions, shape.pages * PAGE_SIZE)
+        inputs[f"angles {at}"] = rotary.angles(np.array(_padded(positions, shape.tokens)), stop)
     return shape, inputs
 
 
+def _slots(feeds: abc.Sequence[Feed], pool: RecurrentPool) -> list[int]:
+    slots = []
+    for sequence, tokens, _ in feeds:
+        pages = sequence.pages[pool]
+        source = pages[0].index if sequence.tokens else _NO_STATE
+        slots += [source, *[-1] * (2 * len(tokens) - 2), pages[-1].index]
+    return slots
+
+
+def _paging(feeds: abc.Sequence[Feed], pool: KeyValuePool, columns: int) -> list[list[int]]:
+    """Positions count from a sequence's first live page, so a window's table stays short."""
+    rows: list[int] = []
+    table: list[int] = []
+    size = pool.cells
+    for index, (sequence, tokens, _) in enumerate(feeds):
+        pages = [page.index for page in sequence.pages[pool]]
+        start = len(sequence.tokens) - pool.first(len(sequence.tokens)) * size
+        for at in range(start, start + len(tokens)):
+            oldest = max(0, at + 1 - pool.window) if pool.window else 0
+            rows += pages[at // size] * size + at % size, index, oldest, at + 1
+        table += _padded(pages, columns)
+    return [rows, table]
+
+
 def _padded(values: list[int], length: int) -> list[int]:
+    """Padding is out of range, so it embeds as zeros, stores nothing and sees nothing."""
     return values + [-1] * (length - len(values))

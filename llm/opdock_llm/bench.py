@@ -8,7 +8,6 @@ import warnings
 from opdock import OutOfMemoryError, format_bytes
 from opdock_llm.batch import Feed
 from opdock_llm.decoder import Decoder
-from opdock_llm.pages import Sequence
 
 _WARM_UP_TOKENS = 8
 
@@ -21,45 +20,43 @@ def measure(
     def tokens(count: int) -> list[int]:
         return random.choices(range(decoder.architecture.vocab_size), k=count)
 
-    def deepened(sequence: Sequence) -> Sequence:
-        if len(sequence.tokens) < depth:
-            decoder.extend(sequence, tokens(depth - len(sequence.tokens)))
-        return sequence
-
     def prefill() -> float:
-        sequence, new = deepened(decoder.fork(bases[0], depth)), tokens(prompt)
+        sequence, new = memory.fork(bases[0]), tokens(prompt)
         began = time.perf_counter()
         decoder.extend(sequence, new)
         seconds = time.perf_counter() - began
-        decoder.release(sequence)
+        memory.release(sequence)
         return prompt / seconds
 
     def decode() -> float:
-        sequences = [deepened(decoder.fork(base, depth)) for base in bases]
+        sequences = list(map(memory.fork, bases))
         steps = [[Feed(sequence, tokens(1)) for sequence in sequences] for _ in range(gen)]
         began = time.perf_counter()
         for feeds in steps:
             decoder.step(feeds)
         seconds = time.perf_counter() - began
         for sequence in sequences:
-            decoder.release(sequence)
+            memory.release(sequence)
         return gen * parallel / seconds
 
-    if (longest := depth + max(prompt, gen)) > (context := decoder.architecture.context_length):
-        warnings.warn(f"{longest} tokens exceed the model's context of {context}", stacklevel=2)
-    cache = decoder.pool.token_bytes * max(parallel * (depth + gen), parallel * depth + prompt)
-    decoder.load()
-    info = decoder.scheduler.devices[0].info
-    if cache > info.free_memory:
+    memory, longest = decoder.memory, depth + max(prompt, gen)
+    needed = max(memory.footprint(depth + gen, parallel), memory.footprint(longest))
+    if needed > memory.budget:
         raise OutOfMemoryError(
-            f"this run needs {format_bytes(cache)} of KV cache, "
-            f"but {format_bytes(info.free_memory)} is free on {info.name}"
+            f"this run needs {format_bytes(needed)} of KV cache, "
+            f"but {format_bytes(memory.budget)} is safely free"
         )
-    decoder.all_logits(tokens(_WARM_UP_TOKENS))
-    bases = [deepened(Sequence()) for _ in range(parallel)]
+    if longest > (context := decoder.architecture.context_length):
+        warnings.warn(f"{longest} tokens exceed the model's context of {context}", stacklevel=2)
+    decoder.load()
+    decoder.extend(warm := decoder.begin(), tokens(_WARM_UP_TOKENS))
+    memory.release(warm)
+    bases = [decoder.begin() for _ in range(parallel)]
+    for base in bases * bool(depth):
+        decoder.extend(base, tokens(depth))
     works = [work for work, count in ((prefill, prompt), (decode, gen)) if count]
     rates = [[work() for work in works] for _ in range(runs)]
     for base in bases:
-        decoder.release(base)
+        memory.release(base)
     medians = (round(statistics.median(column), 1) for column in zip(*rates, strict=True))
     return {work.__name__: rate for work, rate in zip(works, medians, strict=True)}

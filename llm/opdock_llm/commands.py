@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from opdock import InputError, format_bytes, installed, open_device
+from opdock import InputError, installed, open_device
 from opdock_llm.sampling import Sampling
 
 _MODEL = "A GGUF file, a Hugging Face folder or a hub name."
@@ -20,7 +20,11 @@ DeviceNames = Annotated[
     Option(help="A device, or several by preference. By default, the best GPU or else the CPU."),
 ]
 Quant = Annotated[str | None, Option(help="Convert the weights: q8_0, q4_0, f16, bf16 or f32.")]
-KvType = Annotated[str, Option(help="The type of the KV cache: f16, bf16 or f32.")]
+KvType = Annotated[str, Option(help="The type of the KV cache: f16, bf16, f32, q8_0 or q4_0.")]
+StateBudget = Annotated[
+    int | None,
+    Option(min=-1, max=1 << 40, help="MiB for all sequence state; -1 is all that is safely free."),
+]
 Threads = Annotated[
     int | None, Option("--threads", "-t", min=1, help="By default, the physical cores.")
 ]
@@ -44,12 +48,20 @@ def run(
     quant: Quant = None,
     kv_type: KvType = "f16",
     threads: Threads = None,
+    state_budget: StateBudget = None,
 ) -> None:
     """Generate text to standard output."""
     from opdock_llm.model import Model
 
     Sampling(temp, top_k, top_p, min_p, seed)  # A bad one should not wait for the model to load.
-    with Model.load(model, device, kv_type=kv_type, quant=quant, threads=threads) as loaded:
+    with Model.load(
+        model,
+        device,
+        kv_type=kv_type,
+        quant=quant,
+        threads=threads,
+        state_budget=_bytes(state_budget),
+    ) as loaded:
         generate = functools.partial(
             loaded.generate,
             max_tokens=max_tokens,
@@ -106,25 +118,29 @@ def _show(pieces: Iterable[str]) -> str:
 
 def plan(
     model: ModelName,
+    context: Annotated[
+        int | None, Option("--ctx-size", "-c", min=1, help="Tokens in a sequence; by default, all.")
+    ] = None,
+    parallel: Annotated[int, Option("--parallel", "-np", min=1, help="Sequences at once.")] = 1,
     device: DeviceNames = None,
     quant: Quant = None,
     kv_type: KvType = "f16",
     threads: Threads = None,
+    state_budget: StateBudget = None,
 ) -> None:
     """Show where a model's ops would run and what memory they would take. It allocates nothing."""
+    from opdock_llm.forecast import forecast
     from opdock_llm.loading import open_decoder
 
-    with open_decoder(model, device, kv_type=kv_type, quant=quant, threads=threads) as (decoder, _):
-        print(
-            f"A prefill step of {decoder.chunk} tokens\n{decoder.schedule(decoder.chunk).explain()}"
-        )
-        print(f"\nA decode step\n{decoder.schedule(1).explain()}")
-        each, context = decoder.pool.token_bytes, decoder.architecture.context_length
-        print(
-            f"\nThe KV cache grows with use by {format_bytes(each)} a token, "
-            f"to {format_bytes(each * context)} at the full context of {context:,}. "
-            "The state above is its first segment."
-        )
+    budget = _bytes(state_budget)
+    with open_decoder(
+        model, device, kv_type=kv_type, quant=quant, threads=threads, state_budget=budget
+    ) as (decoder, _):
+        print(forecast(decoder, context or decoder.architecture.context_length, parallel))
+
+
+def _bytes(mebibytes: int | None) -> int | None:
+    return mebibytes if mebibytes is None or mebibytes < 0 else mebibytes << 20
 
 
 def bench(
@@ -161,7 +177,9 @@ def bench(
     elif model is None:
         raise InputError("name a MODEL, or give --ops to time the ops alone")
     else:
-        with open_decoder(model, device, kv_type=kv_type, quant=quant, threads=threads) as (
+        with open_decoder(
+            model, device, kv_type=kv_type, quant=quant, threads=threads, state_budget=-1
+        ) as (
             decoder,
             _,
         ):

@@ -1,36 +1,40 @@
-"""Runs an architecture over paged sequences, with one cached plan for each shape of batch."""
+"""Runs an architecture over sequences, with one cached plan for each shape of batch."""
 
 import contextlib
-import threading
 from collections import abc
 
 import numpy as np
 
-from opdock import DType, Graph, OutOfMemoryError, Plan, Schedule, Scheduler, ops
+from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes, ops
 from opdock.backend import Array
 from opdock_llm.architecture import Architecture
 from opdock_llm.batch import Batch, Feed, Shape, pack
-from opdock_llm.pages import PAGE_SIZE, PagePool, Sequence
+from opdock_llm.state.memory import Memory
+from opdock_llm.state.pools import Sequence
 
 MAX_CHUNK = 512
 DECOMPOSED_CHUNK = 64
-"""Decomposed attention gains nothing from a longer chunk, and its plans grow with it."""
 MAX_WANTED = 64
 """Rows of logits in one step. Each is as long as the vocabulary."""
 
+_BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
+"""Decomposed, these gain nothing from a long chunk, and their plans grow with it."""
+
 
 class Decoder:
-    """Making one allocates nothing, but refuses a model that does not fit."""
+    """Making one allocates nothing, but refuses a model that does not fit.
 
-    def __init__(self, architecture: Architecture, scheduler: Scheduler, kv_type: DType) -> None:
-        self.architecture, self.scheduler = architecture, scheduler
-        self.lock = threading.RLock()
-        """Guards the pool."""
-        max_buffer = scheduler.devices[0].info.max_buffer
-        self.pool = PagePool(architecture.caches, kv_type, architecture.context_length, max_buffer)
+    One thread uses it at a time. After an error from a step, call `memory.reset`.
+    """
+
+    def __init__(self, architecture: Architecture, scheduler: Scheduler, memory: Memory) -> None:
+        self.architecture, self.scheduler, self.memory = architecture, scheduler, memory
         self._schedules: dict[Shape, Schedule] = {}
         self.chunk = self._largest_chunk()
         """The most tokens in one step."""
+        needs = self.schedule(self.chunk).memory[0]
+        memory.fit_beside(sum(needs.values()) - needs["state"])
+        max_buffer = scheduler.devices[0].info.max_buffer
         rows = min(self.chunk, MAX_WANTED, max_buffer // (4 * architecture.vocab_size))
         self.max_wanted = 1 << max(rows, 1).bit_length() - 1
 
@@ -45,49 +49,41 @@ class Decoder:
         """Load the weights, and take the scratch memory of the largest step."""
         for tokens in self.chunk, 1:
             self._plan(self._first_step(tokens))
+        self._schedules.clear()
+
+    def begin(self) -> Sequence:
+        return self.memory.begin()
 
     def step(self, feeds: abc.Sequence[Feed]) -> Array:
-        """Extend each sequence, or on failure none, and give the wanted logits in order."""
-        with self.lock:
-            for feed in feeds:
-                self.pool.reserve(feed.sequence, len(feed.tokens))
-            shape, inputs = pack(feeds, self.pool, self.architecture.rotaries)
-            logits = self._plan(shape).run(inputs)["logits"]
-            wanted = 0
-            for feed in feeds:
-                feed.sequence.tokens += feed.tokens
-                wanted += feed.wanted
-            return logits[:wanted]
+        """Extend each sequence, and give the wanted logits in order. With none it only submits."""
+        memory = self.memory
+        for sequence, tokens, _ in feeds:
+            if not sequence.reserved and not memory.reserve(sequence, len(tokens)):
+                raise OutOfMemoryError(
+                    f"{len(sequence.tokens) + len(tokens)} tokens do not fit the state budget of "
+                    f"{format_bytes(memory.budget)}, of which {format_bytes(memory.held)} is held"
+                )
+        shape, inputs = pack(feeds, memory, self.architecture.rotaries)
+        memory.pending.append(run := self._plan(shape).submit(inputs))
+        for feed in feeds:
+            memory.commit(feed.sequence, feed.tokens)
+        if not shape.wanted:
+            return np.empty((0, self.architecture.vocab_size), np.float32)
+        memory.settle()
+        return run.result()["logits"][: sum(feed.wanted for feed in feeds)]
 
     def extend(self, sequence: Sequence, tokens: abc.Sequence[int]) -> Array:
         """Feed at least one token, chunk by chunk, and give the logits after the last."""
         for start in range(0, len(tokens), self.chunk):
-            logits = self.step([Feed(sequence, tokens[start : start + self.chunk])])
+            stop = start + self.chunk
+            logits = self.step([Feed(sequence, tokens[start:stop], stop >= len(tokens))])
         row: Array = logits[0]
         return row
 
-    def all_logits(self, tokens: abc.Sequence[int]) -> Array:
-        logits = np.empty((len(tokens), self.architecture.vocab_size), np.float32)
-        sequence = Sequence()
-        try:
-            for start in range(0, len(tokens), self.max_wanted):
-                chunk = tokens[start : start + self.max_wanted]
-                logits[start : start + len(chunk)] = self.step([Feed(sequence, chunk, len(chunk))])
-        finally:
-            self.release(sequence)
-        return logits
-
-    def fork(self, sequence: Sequence, length: int) -> Sequence:
-        with self.lock:
-            return self.pool.fork(sequence, length)
-
-    def release(self, sequence: Sequence) -> None:
-        with self.lock:
-            self.pool.release(sequence)
-
     def _largest_chunk(self) -> int:
         def decomposed(tokens: int) -> bool:
-            return any(note.op == ops.attention.name for note in self.schedule(tokens).notes)
+            notes = self.schedule(tokens).notes
+            return any(note.kind == "decomposed" and note.op in _BY_TOKEN for note in notes)
 
         self.schedule(1).check_fits()
         chunk = DECOMPOSED_CHUNK if decomposed(1) else MAX_CHUNK
@@ -105,10 +101,12 @@ class Decoder:
         )
 
     def _first_step(self, tokens: int) -> Shape:
-        pages = -(-tokens // PAGE_SIZE)
-        return Shape.holding(self.pool, tokens, 1, 1, pages, pages - 1)
+        pages = (-(-tokens // pool.cells) for pool in self.memory.paged)
+        return Shape.holding(self.memory, tokens, 1, 1, pages)
 
     def _graph(self, shape: Shape) -> Graph:
-        batch = Batch(shape, self.pool, self.architecture.rotaries)
-        batch.graph.output("logits", self.architecture(batch))
+        batch = Batch(shape, self.memory, self.architecture.rotaries)
+        logits = self.architecture(batch)
+        if shape.wanted:
+            batch.graph.output("logits", logits)
         return batch.graph

@@ -9,7 +9,6 @@ from opdock_conformance.stepwise import Compared
 from opdock_llm.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.loading import open_decoder
-from opdock_llm.pages import Sequence
 from opdock_llm.tokenizer import Tokenizer
 
 _TEXT = (
@@ -28,7 +27,7 @@ def agrees(
 
     def logits(on: Device) -> Array:
         with open_decoder(model, on, kv_type=kv_type, quant=quant) as (decoder, file):
-            (*start, last), sequence = _tokens(decoder, file, prompt), Sequence()
+            (*start, last), sequence = _tokens(decoder, file, prompt), decoder.begin()
             return np.stack(
                 [decoder.extend(sequence, x) for x in (start, [last]) if x], dtype=float
             )

@@ -11,10 +11,11 @@ from opdock_llm.architecture import architecture_of
 from opdock_llm.checkpoint import QUANT_TYPES, Checkpoint
 from opdock_llm.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
+from opdock_llm.state.memory import Memory
 
 Devices: TypeAlias = str | Device | Sequence[str | Device] | None
 
-KV_TYPES = ("f32", "f16", "bf16")
+KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
 _FALLBACKS = ("cpu", "reference")
 
@@ -27,6 +28,7 @@ def open_decoder(
     kv_type: str = "f16",
     quant: str | None = None,
     threads: int | None = None,
+    state_budget: int | None = None,
 ) -> Iterator[tuple[Decoder, GgufFile | Folder]]:
     """A decoder whose weights are not loaded yet, and its file."""
     kv = type_among("kv_type", kv_type, KV_TYPES)
@@ -35,7 +37,9 @@ def open_decoder(
         # Devices come first, as a mistyped one should not wait for a download.
         scheduler = stack.enter_context(Scheduler(*_open_devices(stack, device, threads)))
         file = open_model(model)
-        yield Decoder(architecture_of(Checkpoint(file, weights)), scheduler, kv), file
+        architecture = architecture_of(Checkpoint(file, weights))
+        memory = Memory(architecture, scheduler, kv, state_budget)
+        yield Decoder(architecture, scheduler, memory), file
 
 
 def _open_devices(

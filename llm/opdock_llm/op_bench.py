@@ -14,7 +14,7 @@ from opdock_llm.checkpoint import QUANT_TYPES
 from opdock_llm.decoder import MAX_CHUNK
 from opdock_llm.loading import KV_TYPES, open_decoder, type_among
 from opdock_llm.op_shapes import Load, Samples
-from opdock_llm.pages import Sequence
+from opdock_llm.state.memory import ALL_FREE
 
 _WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
 
@@ -60,25 +60,26 @@ def _within(
     device: Device, model: str, loads: dict[str, Load], runs: int, kv_type: str, quant: str | None
 ) -> abc.Iterator[Row]:
     timed = Timed(device)
-    with open_decoder(model, timed, kv_type=kv_type, quant=quant) as (decoder, _):
+    opened = open_decoder(model, timed, kv_type=kv_type, quant=quant, state_budget=ALL_FREE)
+    with opened as (decoder, _):
+        memory = decoder.memory
         for phase, load in loads.items():
             load = load._replace(tokens=min(load.tokens, decoder.chunk))
             if load.depth + load.tokens > decoder.architecture.context_length:
                 raise InputError("--depth and --prompt together exceed the model's context")
-            bases, logs = [Sequence() for _ in range(load.sequences)], []
+            bases, logs = [decoder.begin() for _ in range(load.sequences)], []
             for base in bases * bool(load.depth):
                 decoder.extend(base, [0] * load.depth)
+            tokens = [at % decoder.architecture.vocab_size for at in range(load.tokens)]
             for _ in range(1 + runs):
-                forks = [decoder.fork(base, load.depth) for base in bases]
+                forks = [memory.fork(base) for base in bases]
                 for fork in forks:
-                    if rest := load.depth - len(fork.tokens):
-                        decoder.extend(fork, [0] * rest)
-                timed.log = []
-                tokens = [at % decoder.architecture.vocab_size for at in range(load.tokens)]
+                    memory.reserve(fork, load.tokens)  # Any copy of a page is not of the step.
+                timed.log.clear()
                 decoder.step([Feed(fork, tokens) for fork in forks])
-                logs.append(timed.log)
+                logs.append(list(timed.log))
                 for fork in forks:
-                    decoder.release(fork)
+                    memory.release(fork)
             alike: dict[str, list[tuple[Step, float]]] = {}
             for entries in zip(*logs[1:], strict=True):
                 step, seconds = entries[0][0], statistics.median(x for _, x in entries)

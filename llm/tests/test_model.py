@@ -6,12 +6,12 @@ import pytest
 import safetensors.numpy
 
 from opdock import DeviceError, FallbackWarning, InputError, OutOfMemoryError, open_device
-from opdock.simulated import Cramped, Faulty
+from opdock.backend import Declined
+from opdock.simulated import Cramped, Faulty, Wrapper
 from opdock_llm import Model
 from opdock_llm.batch import Feed, bucket
 from opdock_llm.files import read_gguf
 from opdock_llm.loading import open_decoder
-from opdock_llm.pages import Sequence
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -109,11 +109,16 @@ def test_a_folder_equals_its_gguf(tiny_llama, tmp_path):
     assert distance(logits_of(tmp_path), logits_of(path)) < 1e-5
 
 
+class NoQ5(Wrapper):
+    def supports(self, step):
+        return Declined("no q5_0") if "q5_0" in map(str, step.types) else super().supports(step)
+
+
 def test_a_type_without_a_kernel_is_converted(tiny_llama):
     kind, name = gguf.GGMLQuantizationType.Q5_0, "blk.0.ffn_up.weight"
     path = tiny_llama(tensors={name: (gguf.quantize(weights_of(tiny_llama())[name], kind), kind)})
     with pytest.warns(FallbackWarning, match="q5_0"):
-        assert distance(logits_of(path), textbook(path, TOKENS)) < 1e-5
+        assert distance(logits_of(path, NoQ5(open_device("cpu"))), textbook(path, TOKENS)) < 1e-5
 
 
 @pytest.mark.parametrize("quant", ["f16", "q8_0", "q4_0"])
@@ -121,23 +126,13 @@ def test_logits_have_the_same_bits_in_any_batch(tiny_llama, quant):
     path, rng = tiny_llama(), np.random.default_rng(2)
     alone = logits_of(path, quant=quant, kv_type="f16", threads=1)
     with open_decoder(path, "cpu+lazy", quant=quant, threads=3) as (decoder, _):
-        sequences = [Sequence() for _ in range(3)]
+        sequences = [decoder.begin() for _ in range(3)]
         while active := [s for s in sequences if len(s.tokens) < len(TOKENS)]:
             cuts = [slice(len(s.tokens), len(s.tokens) + rng.choice([1, 1, 2, 9])) for s in active]
             feeds = [Feed(s, TOKENS[c], len(TOKENS[c])) for s, c in zip(active, cuts, strict=True)]
             np.testing.assert_array_equal(
                 decoder.step(feeds), np.concatenate([alone[c] for c in cuts])
             )
-        fork = decoder.fork(sequences[0], 140)
-        for sequence in sequences:
-            decoder.release(sequence)
-        decoder.extend(noise := Sequence(), TOKENS[::-1])
-        assert len(fork.tokens) == 128
-        np.testing.assert_array_equal(decoder.extend(fork, TOKENS[128:]), alone[-1])
-        decoder.release(fork)
-        decoder.release(noise)
-        decoder.pool.reserve(fresh := Sequence(), 64 * 100)
-        assert fresh.pages == list(range(100))
 
 
 def test_a_cache_and_a_table_larger_than_any_buffer_change_nothing(tiny_llama):

@@ -4,20 +4,25 @@ import numpy as np
 
 from opdock import DType, ops
 from opdock.backend import Array
-from opdock.dtypes import FLOATS, f32, i32
+from opdock.dtypes import f32, i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.strategies.base import strategy
+from opdock_conformance.values import CACHE_TYPES
 
 _HEAD_SIZES = (64, 72, 80, 128, 256, 512)
 _PAGE_SIZES = (1, 2, 3, 16, 32, 64, 100, 256)
 _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
 
-@strategy(ops.attention, 1.5, FLOATS, batched=("q", "spans"))
+@strategy(ops.attention, 1.2, CACHE_TYPES, batched=("q", "spans"))
 def attention(d: Drawer, dtype: DType) -> Call:
     width = d.pick(_HEAD_SIZES) if not d.thin and d.chance(2) else d.extent(40)
     value_width = d.extent(96) if d.chance(4) else width
+    value_type = d.pick(CACHE_TYPES) if d.chance(6) else dtype
+    width, value_width = (
+        -(-n // t.block) * t.block for n, t in ((width, dtype), (value_width, value_type))
+    )
     kv_heads = d.pick([1, 2] if d.thin else [1, 2, 3, 1, 2, 8])
     group, page_size = (d.pick(sizes[: 2 if d.thin else None]) for sizes in (_GROUPS, _PAGE_SIZES))
     sequences, cell = (
@@ -40,7 +45,6 @@ def attention(d: Drawer, dtype: DType) -> Call:
         spans = np.concatenate([np.full((d.axis(), 3), -1), spans])
 
     cells = page_count * page_size
-    value_type = d.pick(FLOATS) if d.chance(6) else dtype
     # With flat scores every term counts, and with sparse values a lost one shows.
     flavour = d.pick(["integers", "normal", "normal", "small", "hundreds", "one sign"])
     q = d.values((len(spans), kv_heads * group, width), f32, flavour)

@@ -14,7 +14,7 @@ from opdock_conformance.strategies.base import (
     row_ids,
     strategy,
 )
-from opdock_conformance.values import OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
+from opdock_conformance.values import CACHE_TYPES, OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
 
 _CASTS = [
     *((i32, target) for target in (i32, f32)),
@@ -47,16 +47,21 @@ def gather_rows(d: Drawer, dtype: DType) -> Call:
     return Call(ops.gather_rows, operands, (d.output((count, *row), i32 if dtype is i32 else f32),))
 
 
-@strategy(ops.scatter_rows, 0.6, (*FLOATS, i32))
+@strategy(ops.scatter_rows, 0.6, (*CACHE_TYPES, i32))
 def scatter_rows(d: Drawer, dtype: DType) -> Call:
-    rows, *row = d.shape(d.integer(2, 3))
+    rows, *row = d.shape(d.integer(2, 3), dtype.block)
     before, source = d.values((rows, *row), dtype, "normal"), i32 if dtype is i32 else f32
     table = tuple(d.operand(before[cut], dtype, repeats=False) for cut in d.segments(rows))
     count = d.pick([rows, d.axis(rows + 2)])
     ids, new = row_ids(d, (count,), rows, distinct=True), d.values((count, *row), source)
-    if source is f32 and d.chance(3):
+    exact = dtype.block > 1 and d.chance(2)
+    if dtype.block > 1:
+        new = values.in_range(new, dtype)
+        new = dtype.decode(dtype.encode(new)) if exact else new
+    elif source is f32 and d.chance(3):
         new = values.special(d.rng(), new)
-    return Call(ops.scatter_rows, {"table": table, "ids": ids, "rows": d.operand(new, source)}, ())
+    given = d.operand(new, source, repeats=not exact)
+    return Call(ops.scatter_rows, {"table": table, "ids": ids, "rows": given}, (), exact=exact)
 
 
 @strategy(ops.unary, 0.5, ops.unary.kinds, batched=("x",))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
-from opdock.dtypes import Array, DType, f32, i32
+from opdock.dtypes import FLOATS, Array, DType, f32, i32, q4_0, q8_0
 from opdock.errors import GraphError
 from opdock.graph import Node
 from opdock.precision import Precision
@@ -17,6 +17,9 @@ from opdock.tensor import Tensor
 
 Table: TypeAlias = Tensor | Sequence[Tensor]
 """Rows along the first axis: one tensor, or equal segments of which the last may be shorter."""
+
+CACHE_TYPES = (*FLOATS, q8_0, q4_0)
+"""Those that an op can write rows of, and attend over."""
 
 
 class Op(ABC):

@@ -4,7 +4,7 @@ import numpy as np
 
 from opdock.dtypes import FLOATS, Array, DType, f32, i32
 from opdock.graph import Node
-from opdock.ops.base import Op, Table, loaded
+from opdock.ops.base import CACHE_TYPES, Op, Table, loaded
 from opdock.tensor import Tensor
 
 
@@ -57,8 +57,12 @@ class GatherRows(Op):
 class ScatterRows(Op):
     """`table[ids[i]] = rows[i]`, in place. An id out of range writes nothing.
 
-    table: a float type or i32, [R, C] or [R, H, C]; ids: i32 [N]; rows: f32, or i32 for an i32
-    table. Where ids repeat, each element of that row comes from any one of their rows.
+    table: a float type, q8_0, q4_0 or i32, [R, C] or [R, H, C]; ids: i32 [N]; rows: f32, or i32
+    for an i32 table. Where ids repeat, that row's bytes come from any of their rows.
+
+    A q8_0 block's scale is its largest magnitude over 127, and a q4_0 block's is its value of
+    largest magnitude over -8. Each value takes the nearest quant. So rows that were gathered from
+    such a table are stored unchanged. A scale past the largest f16 gives any values in its block.
     """
 
     name = "scatter_rows"
@@ -67,7 +71,7 @@ class ScatterRows(Op):
     writes_tables = True
 
     def __call__(self, table: Table, ids: Tensor, rows: Tensor) -> None:
-        segments = self.table("table", table, *FLOATS, i32, ranks=(2, 3))
+        segments = self.table("table", table, *CACHE_TYPES, i32, ranks=(2, 3))
         self.operand("ids", ids, i32, ranks=(1,))
         self.operand("rows", rows, loaded(segments[0].dtype))
         if rows.shape != (*ids.shape, *segments[0].shape[1:]):

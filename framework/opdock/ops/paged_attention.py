@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opdock.dtypes import FLOATS, Array, DType, f32, i32
-from opdock.ops.base import Op, Table
+from opdock.dtypes import Array, DType, f32, i32
+from opdock.ops.base import CACHE_TYPES, Op, Table
 from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul, reduce
@@ -18,7 +18,8 @@ from opdock.tensor import Tensor
 class Attention(Op):
     """`out[t, h] = softmax(scale * K q[t, h]) V`, over the positions that query `t` sees.
 
-    keys: table [cells, G, D]; values: table [cells, G, E], segmented alike, in whole pages
+    keys: table [cells, G, D]; values: table [cells, G, E], segmented alike, in whole pages,
+        each of a float type, q8_0 or q4_0
     q: f32 [T, H, D], where head `h` reads KV head `h // (H / G)`; out: f32 [T, H, E]
     pages: i32 [S, P]. Position `p` of sequence `s` is cell `p % page_size` of page
         `pages[s, p // page_size]`, and page `n` starts at cell `n * page_size`.
@@ -45,8 +46,8 @@ class Attention(Op):
         softcap: float = 0.0,
         out: Tensor | None = None,
     ) -> Tensor:
-        keys = self.table("keys", keys, *FLOATS, ranks=(3,))
-        values = self.table("values", values, *FLOATS, ranks=(3,))
+        keys = self.table("keys", keys, *CACHE_TYPES, ranks=(3,))
+        values = self.table("values", values, *CACHE_TYPES, ranks=(3,))
         tokens, heads, width = self.operand("q", q, f32, ranks=(3,)).shape
         self.operand("pages", pages, i32, ranks=(2,))
         page_size = self.count("page_size", page_size, 1, 2**20)

@@ -1,0 +1,45 @@
+"""One generation, as its caller sees it."""
+
+from __future__ import annotations
+
+from collections import abc
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from opdock_llm.engine import Engine
+
+Finish = Literal["stop", "length", "cancelled", "failed"]
+
+
+class Request:
+    """Get one from `Engine.submit`. Iterating it gives its tokens, and runs the engine to do so."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.tokens: list[int] = []
+        """Those generated so far, without the one that stopped it."""
+        self.reused = 0
+        """How many of the prompt's tokens came from the cache."""
+        self.finish: Finish | None = None
+        self.error: BaseException | None = None
+        """Why it failed. Iterating raises this after the last token."""
+        self._engine, self._cancelled = engine, False
+
+    def __iter__(self) -> abc.Iterator[int]:
+        given = 0
+
+        def ready() -> bool:
+            return given < len(self.tokens) or self.finish is not None
+
+        while True:
+            self._engine._run_until(ready)
+            if given == len(self.tokens):
+                break
+            yield self.tokens[given]
+            given += 1
+        if self.error:
+            raise self.error
+
+    def cancel(self) -> None:
+        """End it, at once or after the step in progress. What it computed stays in the cache."""
+        self._cancelled = True
+        self._engine._reap_if_idle()

@@ -1,0 +1,204 @@
+"""Pages of state, shared by reference count. What a page holds for one holder never changes."""
+
+from __future__ import annotations
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opdock import DType, Graph, State, Tensor
+
+
+@dataclass(eq=False)
+class Page:
+    index: int
+    """Its place in the pool, which changes if the pool shrinks."""
+    holders: int = 1
+    filled: int = 0
+    """The cells that some holder has claimed."""
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens, and the pages of each pool that hold their state. It can grow, but never erase."""
+
+    tokens: list[int] = field(default_factory=list)
+    pages: dict[Pool, list[Page]] = field(default_factory=dict)
+    reserved: int = 0
+    """The tokens of its next step, for which it already has pages."""
+
+
+class Copy(NamedTuple):
+    source: int
+    target: int
+    cells: int
+
+
+class Pool(ABC):
+    """A page has the same place in each of the pool's tables, which lie in equal segments."""
+
+    def __init__(self, rows: Mapping[str, tuple[int, int]], dtype: DType, cells: int) -> None:
+        self.rows, self.dtype, self.cells = rows, dtype, cells
+        """The shape of a cell in each table, its type, and the cells in a page."""
+        sizes = [dtype.nbytes(cells * a * b) for a, b in rows.values()]
+        self.page_bytes, self.widest = max(1, sum(sizes)), max(1, *sizes)
+        self.segment_pages, self.segments = 1, 1
+        self._states: dict[tuple[str, int], State] = {}
+        self._pages: dict[int, Page] = {}
+        self._free: list[int] = []  # A heap: the lowest go first, so that a shrink moves few.
+
+    @abstractmethod
+    def lacks(self, pages: list[Page], length: int, count: int) -> int:
+        """The new pages that a sequence of `length` tokens needs for `count` more."""
+
+    @abstractmethod
+    def extend(self, pages: list[Page], length: int, count: int) -> list[Copy]:
+        """Add those pages, and give the copies that must come before the step."""
+
+    @abstractmethod
+    def trim(self, pages: list[Page], length: int, count: int) -> None:
+        """Drop the pages that no step after that one will read."""
+
+    @abstractmethod
+    def peak(self, length: int) -> int:
+        """The most pages that one sequence holds on its way to `length`, token by token."""
+
+    @abstractmethod
+    def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
+        """As `[cells, *row]`."""
+
+    @property
+    def used(self) -> int:
+        return len(self._pages)
+
+    @property
+    def segment_bytes(self) -> int:
+        return self.segment_pages * self.page_bytes
+
+    def segments_for(self, pages: int) -> int:
+        return max(1, -(-pages // self.segment_pages))
+
+    def hold(self, pages: Iterable[Page]) -> list[Page]:
+        held = list(pages)
+        for page in held:
+            page.holders += 1
+        return held
+
+    def drop(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.holders -= 1
+            if not page.holders:
+                heapq.heappush(self._free, self._pages.pop(page.index).index)
+
+    def compact(self, segments: int) -> list[Copy]:
+        """Move every page into the first `segments`, and give the copies that this takes."""
+        copies, stop = [], segments * self.segment_pages
+        for page in [page for page in self._pages.values() if page.index >= stop]:
+            copies.append(Copy(page.index, heapq.heappop(self._free), page.filled))
+            page.index = copies[-1].target
+            self._pages[page.index] = self._pages.pop(copies[-1].source)
+        self._free = sorted(index for index in self._free if index < stop)
+        return copies
+
+    def shrink(self, segments: int) -> list[State]:
+        """Give up the segments after these, which must be empty."""
+        self.segments = segments
+        return [self._states.pop(key) for key in list(self._states) if key[1] >= segments]
+
+    def forget(self) -> None:
+        """Take back every page, whoever holds it."""
+        self._pages, self._free = {}, []
+
+    def _take(self, filled: int = 0) -> Page:
+        index = heapq.heappop(self._free) if self._free else len(self._pages)
+        assert index < self.segments * self.segment_pages, "a page was taken before it was charged"
+        self._pages[index] = Page(index, filled=filled)
+        return self._pages[index]
+
+    def _segments(self, graph: Graph, name: str, count: int, *shape: int) -> list[Tensor]:
+        for at in range(count):
+            if (name, at) not in self._states:
+                self._states[name, at] = State(name, self.dtype, shape)
+        return [graph.tensor(self._states[name, at]) for at in range(count)]
+
+
+class KeyValuePool(Pool):
+    """The layers that share one `window`. A sequence holds only the pages within it."""
+
+    def __init__(
+        self, rows: Mapping[str, tuple[int, int]], dtype: DType, cells: int, window: int | None
+    ) -> None:
+        super().__init__(rows, dtype, cells)
+        self.window = window
+
+    def first(self, length: int) -> int:
+        """The number of the first page that the token after `length` others can see."""
+        return max(0, length + 1 - self.window) // self.cells if self.window else 0
+
+    def lacks(self, pages: list[Page], length: int, count: int) -> int:
+        return self._appended(length, count) + self._forks(pages, length)
+
+    def extend(self, pages: list[Page], length: int, count: int) -> list[Copy]:
+        copies = []
+        if self._forks(pages, length):
+            shared, pages[-1] = pages[-1], self._take()
+            copies.append(Copy(shared.index, pages[-1].index, length % self.cells))
+            self.drop([shared])
+        if length % self.cells:
+            pages[-1].filled = self.cells
+        pages += (self._take(self.cells) for _ in range(self._appended(length, count)))
+        pages[-1].filled = (length + count - 1) % self.cells + 1
+        return copies
+
+    def trim(self, pages: list[Page], length: int, count: int) -> None:
+        if gone := self.first(length + count) - self.first(length):
+            self.drop(pages[:gone])
+            del pages[:gone]
+
+    def peak(self, length: int) -> int:
+        whole = -(-length // self.cells)
+        return min(whole, -(-(self.window - 1) // self.cells) + 1) if self.window else whole
+
+    def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
+        # Heads come first in memory, so that one head's page is one run of bytes.
+        (heads, size), cells = self.rows[name], self.segment_pages * self.cells
+        stored = self._segments(graph, name, segments, heads, cells, size)
+        return [segment.transpose(1, 0, 2) for segment in stored]
+
+    def _appended(self, length: int, count: int) -> int:
+        return (length + count - 1) // self.cells - (length - 1) // self.cells
+
+    def _forks(self, pages: list[Page], length: int) -> bool:
+        """Whether another holder has claimed the cells that come next in the last page."""
+        filled = length % self.cells
+        return bool(filled) and pages[-1].holders > 1 and pages[-1].filled > filled
+
+
+class RecurrentPool(Pool):
+    """A page is all of a sequence's recurrent state. A step reads its first and writes its last.
+
+    So a snapshot is one more holder, which makes the next step write to a new page.
+    """
+
+    def __init__(self, rows: Mapping[str, tuple[int, int]], dtype: DType) -> None:
+        super().__init__(rows, dtype, cells=1)
+
+    def lacks(self, pages: list[Page], length: int, count: int) -> int:
+        return not pages or pages[0].holders > 1
+
+    def extend(self, pages: list[Page], length: int, count: int) -> list[Copy]:
+        if self.lacks(pages, length, count):
+            pages.append(self._take(1))
+        return []
+
+    def trim(self, pages: list[Page], length: int, count: int) -> None:
+        if len(pages) > 1:
+            self.drop([pages.pop(0)])
+
+    def peak(self, length: int) -> int:
+        return 1
+
+    def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
+        return self._segments(graph, name, segments, self.segment_pages, *self.rows[name])
