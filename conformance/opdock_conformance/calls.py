@@ -108,13 +108,11 @@ class Trial:
         declared = {Precision(), *self._device.precisions}
         precision = max(declared, key=lambda each: (each.block, each.kind != "f32"))
         allowed = Precision() if call.lossless and precision.kind == "int8" else precision
-        bounds = (
-            (np.zeros(()),) if call.exact else tolerance(call.op, operands, types, attrs, allowed)
-        )
+        bounds = None if call.exact else tolerance(call.op, operands, types, attrs, allowed)
         sources = types if call.op is ops.copy else []  # Only its cases start with subnormals.
         expected, worst = call.op.evaluate(operands, attrs), 0.0
         for at, (name, (first, *_)) in enumerate(call.targets().items()):
-            bound, stored = bounds[at % len(bounds)], [first.dtype, *sources]
+            bound, stored = bounds[at] if bounds else np.zeros(()), [first.dtype, *sources]
             share = judge(
                 name, results[name], expected[at], bound, stored, free_nans=call.free_nans
             )

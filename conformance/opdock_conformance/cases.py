@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opdock_conformance.judge import Picture
 
 Route = Literal["native", "decomposed", "converted", "declined", "too large", "empty"]
+"""An `empty` case has nothing to judge: no result, or one that is ill-scaled."""
 RAN: tuple[Route, ...] = ("native", "decomposed", "converted")
 
 
@@ -36,9 +37,11 @@ class Outcome:
 class ViolationError(Exception):
     """The device did wrong. If it is `lost`, it must be opened anew."""
 
-    def __init__(self, message: str, picture: Picture | None = None, lost: bool = False) -> None:
+    def __init__(
+        self, message: str, picture: Picture | None = None, lost: bool = False, hung: bool = False
+    ) -> None:
         super().__init__(message)
-        self.picture, self.lost = picture, lost
+        self.picture, self.lost, self.hung = picture, lost, hung
 
     def add(self, context: str) -> None:
         self.args = (f"{self}\n{context}",)
@@ -65,6 +68,8 @@ class Case(Part, ABC):
 
     patience: ClassVar[int] = 1
     """Multiplies the time limit."""
+    closes: ClassVar[bool] = False
+    """Whether it closes the device."""
 
     @abstractmethod
     def check(self, device: Device) -> Outcome:
@@ -92,7 +97,7 @@ class Subject:
     """Of the profile's number of cases. With 0 there is just one."""
     op: str = ""
     dtype: str = ""
-    optional: bool = False
+    native_only: bool = False
     """It is cut short on a device that runs none of its first cases natively."""
 
     def __str__(self) -> str:

@@ -73,11 +73,13 @@ def run(
     return Report(checker.info, settings, results, time.monotonic() - began)
 
 
-def record(report: Report) -> None:
+def record(device: str, report: Report) -> None:
     """Any failure counts. Only a whole run, at least as deep as the last verdict's, undoes one."""
-    if "+" in report.info.name:
+    if "+" in device:
         return  # A simulation is not the device.
-    old = installed().verdict(report.info)
+    info = installed().resolve(device)  # As listed, which is how a verdict is looked up.
+    old = installed().verdict(info)
     as_deep = not old or CASES[report.settings.profile] >= CASES.get(old.profile, 0)
-    if report.status == "failed" or (report.complete and as_deep):
-        installed().record(report.info, report.verdict)
+    news = report.status == "failed" and (not old or old.status != "failed")
+    if news or (as_deep and (report.complete or report.status == "failed")):
+        installed().record(info, report.verdict)

@@ -1,7 +1,7 @@
 """The commands `conform`, `replay` and `new-backend`. Each imports the suite once it is called."""
 
 import random
-from contextlib import closing
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -93,7 +93,7 @@ def conform(
         with terminal.progress(name, subjects, profile.value) as progress:
             reports.append(report := checker.run(name, subjects, settings, progress))
         terminal.show(report)
-        checker.record(report)
+        checker.record(name, report)
         for path, render in outputs:  # After each device, in case the next is interrupted.
             files.write(path, render(document(reports)))
     raise typer.Exit(FAILED * any(report.status == "failed" for report in reports))
@@ -108,7 +108,7 @@ def replay(
     timeout: Timeout = 30,
 ) -> None:
     """Run one saved failing case."""
-    from opdock_conformance.cases import ViolationError
+    from opdock_conformance.cases import RAN, ViolationError
     from opdock_conformance.interpreter import Interpreter
     from opdock_conformance.isolation import Isolated, open_unvetted
     from opdock_conformance.saved import load
@@ -123,9 +123,14 @@ def replay(
         except ViolationError as violation:
             answer = violation
     else:
-        with closing(open_unvetted(name)) as opened:
-            answer = saved.case.attempt(opened)
+        with ExitStack() as stack:
+            opened = open_unvetted(name)
+            answer = saved.case.attempt(
+                opened if saved.case.closes else stack.enter_context(opened)
+            )
     if not isinstance(answer, ViolationError):
+        if answer.route not in RAN:
+            raise InputError(f"{name} did not run the case: it is {answer.route}")
         print(f"passed ({answer.route}; the worst error is {answer.worst:.2f} of its bound)")
         return
     with Isolated(Interpreter, timeout) as definitions:

@@ -21,7 +21,7 @@ _ELEMENTS = 1 << 15
 _LARGEST_EXTENT = 8200
 # Kernels change their ways at powers of two, so draw both sides of each.
 _EDGES: list[int] = sorted({2**power + step for power in range(3, 14) for step in (-1, 0, 1)})
-_TILES = (4, 16, 32, 64, 128, 256)
+_TILES = (64, 4, 16, 32, 128, 256)
 _CEILINGS = (100, 700, 2100, _LARGEST_EXTENT)
 _ODDLY_EMPTY = 24
 _RANK = 4
@@ -50,14 +50,21 @@ class Drawer:
         self._draw = draw
         self._tags, self._weighted = 0, False
         # A kernel's fastest path asks much of all operands at once, which chance seldom gives.
-        self._dense = self.chance(4)
-        self._round = self._dense and self.chance(2)
+        self._dense, self.real = self.chance(6), False
+        """Whether the call must look like one of a real model's."""
+        if not self.thin and self.chance(5):
+            self.like_a_model()
         self.room = _ELEMENTS * (8 if self.chance(12) else 1)
         """The most elements in an operand."""
 
     def whole_weights(self) -> None:
         """From now on, each operand that may be a weight is a whole one, as in a model."""
         self._dense = self._weighted = True
+
+    def like_a_model(self) -> None:
+        """From now on, weights are whole, operands dense and extents multiples of tiles."""
+        self.whole_weights()
+        self.real = True
 
     def pick(self, options: Sequence[T]) -> T:
         return options[self._draw(_index(len(options)))]
@@ -83,8 +90,8 @@ class Drawer:
         if self.chance(_ODDLY_EMPTY):
             return 0
         most = max(1, min(most, _LARGEST_EXTENT))
-        kind = "round" if self._round else self.pick(["small", "edge", "any"])
-        if kind == "round" and most >= _TILES[0]:
+        kind = "round" if self.real else self.pick(["small", "edge", "any"])
+        if kind == "round" and most >= min(_TILES):
             tile = self.pick([tile for tile in _TILES if tile <= most])
             return tile * self.integer(1, min(most // tile, 12))
         if kind == "edge" and most >= _EDGES[0]:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -17,6 +17,7 @@ from typing import Self
 from opdock import OpdockError, installed
 from opdock.backend import Device, DeviceInfo
 from opdock_conformance.cases import Case, Outcome, ViolationError
+from opdock_conformance.layers.limits import counting
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -24,7 +25,7 @@ Answer = Outcome | ViolationError
 
 _OPENING_SECONDS = 60
 _GRACE_SECONDS = 10
-_HASTY_SECONDS, _HASTY_FACTOR = 2.0, 5
+_POLL_SECONDS = 0.2
 _TRACE_LINES = 6
 
 
@@ -39,118 +40,149 @@ class Isolated:
         self, device: str | Callable[[], Device], timeout: float = DEFAULT_TIMEOUT
     ) -> None:
         self._opener = partial(open_unvetted, device) if isinstance(device, str) else device
-        self._timeout, self._slowest, self._hung = timeout, 0.0, False
-        self._process: subprocess.Popen[bytes] | None = None
-        self._cleanup = contextlib.ExitStack()
-        self._trace = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "trace")
-        self._thread = self._cleanup.enter_context(ThreadPoolExecutor(1))
-        self._cleanup.callback(self._stop)
-        try:
-            self.info = self._start()
-        except BaseException:
-            self.close()
-            raise
+        self._timeout, self._can_count = timeout, True
+        self._worker: _Worker | None = None
+        self.info = self._open()[1]
 
     def attempt(self, case: Case) -> Answer:
         return self.begin(case)()
 
     def begin(self, case: Case) -> Callable[[], Answer]:
         """Start a case, and give the function that waits for it. One may run at a time."""
-        try:
-            if not self._process:
-                self._start()
-        except (ViolationError, OpdockError) as error:
-            failure = ViolationError(f"it could not be opened again: {error}", lost=True)
-            return lambda: failure
-        began, receive = time.monotonic(), self._send(case, self._limit() * case.patience)
+        receive = self._begin(case)
 
         def finish() -> Answer:
-            try:
-                answer = receive()
-            except ViolationError as violation:
-                return violation
-            assert isinstance(answer, Answer)
-            self._slowest = max(self._slowest, (time.monotonic() - began) / case.patience)
-            if isinstance(answer, ViolationError) and answer.lost:
-                self._stop(at_once=True)
+            answer = receive()
+            if isinstance(answer, ViolationError) and not answer.lost:
+                answer.lost = self._spoiled()
             return answer
 
         return finish
-
-    def close(self) -> None:
-        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        self._stop(at_once=failure is not None)
-        self.close()
+        self._stop(patiently=failure is None)
 
-    def _limit(self) -> float:
-        """A device that has hung has failed already, so later hangs get less of the user's time."""
-        hasty = max(_HASTY_SECONDS, _HASTY_FACTOR * self._slowest)
-        return min(self._timeout, hasty) if self._hung else self._timeout
+    def _begin(self, case: Case) -> Callable[[], Answer]:
+        try:
+            worker = self._worker or self._open()[0]
+        except (ViolationError, OpdockError) as error:
+            failure = ViolationError(f"it could not be opened again: {error}", lost=True)
+            return lambda: failure
+        worker.send(case, self._timeout * case.patience)
 
-    def _start(self) -> DeviceInfo:
-        # Idle BLAS threads would spin on the cores of a CPU device.
-        environment = {
-            "OPENBLAS_NUM_THREADS": "1",
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-        }
-        command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(self._trace)]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-        )
-        answer = self._send(self._opener, max(_OPENING_SECONDS, self._timeout))()
-        if isinstance(answer, OpdockError):
-            self._stop()
-            raise answer
-        assert isinstance(answer, DeviceInfo)
-        return answer
-
-    def _send(self, request: object, seconds: float) -> Callable[[], object]:
-        process, began = self._process, time.monotonic()
-        assert process and process.stdin and process.stdout  # noqa: PT018
-        with contextlib.suppress(OSError):  # A dead worker shows in the answer.
-            pickle.dump((request, seconds), process.stdin)
-            process.stdin.flush()
-        load = partial(pickle.load, process.stdout)
-
-        def receive() -> object:
-            try:
-                # The worker ends itself on time, with a stack. This is for one that cannot.
-                return self._thread.submit(load).result(seconds + _GRACE_SECONDS)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                raise self._obituary(seconds, time.monotonic() - began >= seconds) from None
+        def receive() -> Answer:
+            answer = worker.receive()
+            assert isinstance(answer, Answer)
+            if isinstance(answer, ViolationError):
+                if answer.lost or case.closes:
+                    self._stop()
+            elif case.closes and (status := self._stop(patiently=True)):
+                return ViolationError(f"after `close`, its process ended with {_ending(status)}")
+            return answer
 
         return receive
 
-    def _obituary(self, seconds: float, hung: bool) -> ViolationError:
-        status = self._stop(at_once=hung)
-        self._hung |= hung
-        ending = (
-            signal.Signals(-status).name
-            if -status in [*signal.Signals]
-            else f"exit status {status}"
+    def _spoiled(self) -> bool:
+        """Whether a sticky error has left it unable to do a sum that it can do when fresh."""
+        if not self._can_count or isinstance(self._begin(counting(8))(), Outcome):
+            return False
+        self._stop()
+        self._can_count = isinstance(self._begin(counting(8))(), Outcome)
+        return self._can_count
+
+    def _open(self) -> tuple["_Worker", DeviceInfo]:
+        self._worker = worker = _Worker()
+        try:
+            worker.send(self._opener, max(_OPENING_SECONDS, self._timeout))
+            if isinstance(answer := worker.receive(), Exception):
+                raise answer
+        except BaseException:
+            self._stop()
+            raise
+        assert isinstance(answer, DeviceInfo)
+        return worker, answer
+
+    def _stop(self, *, patiently: bool = False) -> int:
+        worker, self._worker = self._worker, None
+        return worker.stop(patiently) if worker else 0
+
+
+class _Worker:
+    """Its pipes are used from a thread, so that no state of the process can block the caller."""
+
+    def __init__(self) -> None:
+        self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
+        self._trace = Path(self._folder.name, "trace")
+        # Idle BLAS threads would spin on the cores of a CPU device.
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.worker", str(self._trace)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # So that whatever a backend starts can be ended with it.
         )
-        what = f"it hung: no answer in {seconds:.3g} s" if hung else f"it crashed with {ending}"
-        return ViolationError("\n".join([what, *self._last_frames()]), lost=True)
+        assert self._process.stdin
+        assert self._process.stdout
+        self._requests, self._answers = self._process.stdin, self._process.stdout
+        self._began, self._seconds = 0.0, 0.0
+
+    def send(self, request: object, seconds: float) -> None:
+        def write() -> None:
+            pickle.dump((request, seconds), self._requests)
+            self._requests.flush()
+
+        self._began, self._seconds = time.monotonic(), seconds
+        with contextlib.suppress(OSError):  # A dead worker shows in the answer.
+            self._call(write)
+
+    def receive(self) -> object:
+        """Its answer, or a `ViolationError` that says how it died."""
+        try:
+            return self._call(partial(pickle.load, self._answers))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            hung = time.monotonic() - self._began >= self._seconds
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_GRACE_SECONDS)
+        what = f"it crashed with {_ending(self._kill())}"
+        what = f"it hung: no answer in {self._seconds:.3g} s" if hung else what
+        return ViolationError("\n".join([what, *self._last_frames()]), lost=True, hung=hung)
+
+    def stop(self, patiently: bool) -> int:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            if patiently:
+                self._requests.close()
+                self._process.wait(_GRACE_SECONDS)
+        status = self._kill()
+        self._thread.shutdown()
+        with contextlib.suppress(OSError), self._folder, self._process:
+            pass
+        return status
+
+    def _call(self, function: Callable[[], object]) -> object:
+        future = self._thread.submit(function)
+        # The worker ends itself on time, with a stack. The grace is for one that cannot.
+        deadline = self._began + self._seconds + _GRACE_SECONDS
+        while wait([future], _POLL_SECONDS).not_done:
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self._kill()
+        return future.result()
+
+    def _kill(self) -> int:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        return self._process.wait()
 
     def _last_frames(self) -> list[str]:
         text = self._trace.read_text("utf-8", "replace") if self._trace.exists() else ""
         stack = text.rpartition("Current thread" if "Current thread" in text else "Thread 0x")[2]
         return [line for line in stack.splitlines() if line.startswith("  File")][:_TRACE_LINES]
 
-    def _stop(self, *, at_once: bool = False) -> int:
-        process, self._process = self._process, None
-        if not process:
-            return 0
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            if not at_once:
-                process.communicate(timeout=_GRACE_SECONDS)
-        process.kill()
-        with contextlib.suppress(OSError), process:
-            pass
-        return process.wait()
+
+def _ending(status: int) -> str:
+    return signal.Signals(-status).name if -status in [*signal.Signals] else f"exit status {status}"

@@ -41,21 +41,31 @@ def tolerance(
     attrs: Mapping[str, Any],
     precision: Precision,
 ) -> tuple[Array, ...]:
-    """The op's bound, with what a kernel may lose where a block's scale and offset cancel."""
+    """The op's bound for each result, with what the types of its operands add to it."""
     if op is ops.scatter_rows and types[0].block > 1:
         table, ids, rows = operands
         return op.evaluate([np.zeros_like(table), ids, _quantizing_error(rows, types[0])], attrs)
-    bounds = op.tolerance(operands, attrs, precision)
+    first, *rest = op.tolerance(operands, attrs, precision)
     product = op in (ops.matmul, ops.matmul_experts)
-    at = next((at for at, dtype in enumerate(types) if dtype.block > 1), None)
-    if at is None or not operands[at].size or (types[at] in SIMPLE_BLOCKS and not product):
-        return bounds
-    # Neither term of `scale * quant + offset` is much past the block's largest value.
-    weights, block = operands[at], types[at].block
-    terms = 3 * abs(weights).reshape(-1, block).max(axis=-1).repeat(block).reshape(weights.shape)
-    sizes = [abs(x) if x.dtype.kind == "f" else x for x in operands]
-    (magnitude,) = op.evaluate([*sizes[:at], terms, *sizes[at + 1 :]], attrs)
-    return (bounds[0] + (4 + product * weights.shape[-1]) * _ULP * magnitude,)
+
+    def effect(at: int, error: Array) -> Array:
+        """How far the result can move if an operand does."""
+        if op is ops.attention:
+            moved = [*operands[:at], operands[at] - error, *operands[at + 1 :]]
+            change = abs(op.evaluate(moved, attrs)[0] - op.evaluate(operands, attrs)[0])
+        else:
+            sizes = [abs(x) if x.dtype.kind == "f" else x for x in operands]
+            (change,) = op.evaluate([*sizes[:at], abs(error), *sizes[at + 1 :]], attrs)
+        return np.where(np.isfinite(change), change, 0)
+
+    for at, (dtype, x) in enumerate(zip(types, operands, strict=True) if op.reads_tables else ()):
+        if dtype is dtypes.f16 and (tiny := np.where(abs(x) < least_normal(dtype), x, 0)).any():
+            first = first + effect(at, tiny)  # Subnormals may flush.
+        elif dtype.block > 1 and x.size and (product or dtype not in SIMPLE_BLOCKS):
+            # A scale and an offset may cancel. Neither term is much past the block's largest value.
+            tops = abs(x).reshape(-1, dtype.block).max(axis=-1).repeat(dtype.block).reshape(x.shape)
+            first = first + (4 + product * x.shape[-1]) * _ULP * effect(at, 3 * tops)
+    return (first, *rest)
 
 
 def _quantizing_error(rows: Array, dtype: DType) -> Array:
@@ -106,7 +116,8 @@ def judge(
 def demand_same(name: str, got: Array, expected: Array, claim: str) -> None:
     """Raise unless two results of the device are equal, as its `claim` says that they are."""
     try:
-        demand(name, (got == expected) | (np.isnan(got) & np.isnan(expected)), got, expected)
+        same = (got == expected) & (np.signbit(got) == np.signbit(expected))
+        demand(name, same | (np.isnan(got) & np.isnan(expected)), got, expected)
     except ViolationError as violation:
         raise ViolationError(f"{claim}:\n{violation}", violation.picture) from None
 

@@ -51,7 +51,7 @@ class _Shaken(Interpreter):
             if first.dtype is not dtypes.i32:
                 # A value that is slightly off may round to the next f16.
                 cast = _HALF.weight_error(results[at]) * (first.dtype is dtypes.f16)
-                results[at] = self._shake(results[at], bounds[at % len(bounds)] + cast)
+                results[at] = self._shake(results[at], bounds[at] + cast)
         step.store(bytes_of, results)
 
     def _shake(self, x: Array, error: Array) -> Array:

@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("opdock", "opdock conformance").addoption
     add("--opdock-profile", choices=("quick", "standard", "deep"), default="quick")
     add("--opdock-seed", type=int, default=0, help="Chooses the cases.")
+    add("--opdock-timeout", type=float, default=30, help="Seconds after which a case is a hang.")
     add("--opdock-waivers", type=Path, help="A TOML file of known failures, which become xfails.")
 
 
@@ -49,7 +50,7 @@ def _opdock_checkers(pytestconfig: pytest.Config) -> Iterator[Callable[[str], Ch
             waivers = load_waivers(option.opdock_waivers) if option.opdock_waivers else ()
             cases = pytestconfig.rootpath / "opdock-cases"
             settings = Settings(
-                option.opdock_profile, option.opdock_seed, waivers=waivers, cases=cases
+                option.opdock_profile, option.opdock_seed, option.opdock_timeout, waivers, cases
             )
             return stack.enter_context(Checker(device, settings))
         except (OpdockError, ViolationError) as error:

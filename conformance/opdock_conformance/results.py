@@ -22,12 +22,13 @@ class Failure:
     case: Case | None = None
     picture: Picture | None = None
     lost: bool = False
+    hung: bool = False
     path: Path | None = None
     """Where the case is saved."""
 
     @classmethod
     def of(cls, case: Case, violation: ViolationError) -> Self:
-        return cls(str(violation), case, violation.picture, violation.lost)
+        return cls(str(violation), case, violation.picture, violation.lost, violation.hung)
 
 
 @dataclass
@@ -58,6 +59,12 @@ class Result:
     @property
     def cases(self) -> int:
         return sum(self.routes[route] for route in RAN)
+
+    @property
+    def starved(self) -> bool:
+        """Whether the device's stated memory kept almost every case from running."""
+        least = 1 if self.subject.layer == "ops" and not self.cases else 10 * (self.cases + 1)
+        return self.routes["too large"] >= least
 
     def count(self, outcome: Outcome) -> None:
         self.routes[outcome.route] += 1

@@ -18,8 +18,8 @@ CASES = {"first use": 3, "quick": 14, "standard": 140, "deep": 700}
 """For each profile, the cases of a subject whose share is 1."""
 
 _SHRINK_SECONDS = 20
-_OPTIONAL_TRIAL = 0.1
-"""The part of an optional subject within which a case must run natively."""
+_NATIVE_TRIAL = 0.1
+"""The part of a `native_only` subject within which a case must run natively."""
 _MOST_LOSSES = 3
 
 
@@ -43,23 +43,19 @@ class Examiner:
 
     def examine(self, subject: Subject, on_case: Callable[[], object] = lambda: None) -> Result:
         result, began = Result(subject), time.monotonic()
-        # Each loss costs seconds, and after a few of one op the rest would tell nothing new.
-        losses = (
-            self._losses[subject.op] * bool(subject.op)
-            if self._ever_passed
-            else self._losses.total()
-        )
-        if losses >= _MOST_LOSSES:
+        # Each loss costs seconds, and after a few alike the rest would tell nothing new.
+        kind = subject.op or subject.layer
+        if (self._losses[kind] if self._ever_passed else self._losses.total()) >= _MOST_LOSSES:
             result.abandoned = True
             return result
         self._survey(result, on_case)
-        if result.failure and self._shrinks:
+        if result.failure and self._shrinks and not result.failure.hung:
             self._shrink(result)
-        if not result.failure and result.routes["too large"] > 10 * (result.cases + 1):
+        if not result.failure and result.starved:
             result.failure = Failure("its stated memory limits leave almost no case that can run")
         if result.failure:
             self._failures += 1
-            self._losses[subject.op] += result.failure.lost
+            self._losses[kind] += result.failure.lost
         self._ever_passed |= bool(result.cases)
         result.seconds = time.monotonic() - began
         return result
@@ -67,7 +63,7 @@ class Examiner:
     def _survey(self, result: Result, on_case: Callable[[], object]) -> None:
         """Tally cases up to the first failure. Each is drawn while the one before it runs."""
         subject, running = result.subject, list[tuple[Case, Callable[[], Answer]]]()
-        trial = 1 + case_count(subject, self._profile) * _OPTIONAL_TRIAL
+        trial = 1 + case_count(subject, self._profile) * _NATIVE_TRIAL
 
         def tally() -> None:
             case, finish = running.pop()
@@ -76,7 +72,11 @@ class Examiner:
                 raise _Enough
             result.count(answer)
             on_case()
-            if subject.optional and result.routes.total() > trial and not result.routes["native"]:
+            if (
+                subject.native_only
+                and result.routes.total() > trial
+                and not result.routes["native"]
+            ):
                 raise _Enough
 
         def start(case: Case) -> None:

@@ -122,7 +122,7 @@ class Compared(_Stepwise):
             operands = [dtype.decode(x) for dtype, x in zip(step.types, some, strict=True)]
             bounds = tolerance(step.op, operands, step.types, step.attrs, answer.precision)
             for at, expected in enumerate(step.op.evaluate(operands, step.attrs)):
-                types, bound = [step.results[at][0].dtype], bounds[at % len(bounds)]
+                types, bound = [step.results[at][0].dtype], bounds[at]
                 yield judge(name, got[at], expected, bound, types, free_nans=True)
 
 

@@ -104,7 +104,8 @@ def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
     if flavour == "integers":
         scales = rng.choice([1, -1, 2], (*count, 1))
     else:
-        scales = rng.choice([1, 1, -1, 0], (*count, 1)) * 10 ** rng.uniform(-4, 0, (*count, 1))
+        powers = (-7, -4) if flavour in ("small", "sparse") else (-4, 0)  # Subnormal, or not.
+        scales = rng.choice([1, 1, -1, 0], (*count, 1)) * 10 ** rng.uniform(*powers, (*count, 1))
     data[..., :2] = dtypes.f16.encode(scales)
     return data.reshape(*shape[:-1], dtype.nbytes(shape[-1]))
 

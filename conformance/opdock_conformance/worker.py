@@ -4,18 +4,12 @@ import contextlib
 import faulthandler
 import os
 import pickle
-import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from opdock import OpdockError
 from opdock.backend import Device
-from opdock_conformance.cases import Case, Outcome
-from opdock_conformance.layers.limits import counting
-
-
-def _healthy(device: Device) -> bool:
-    return isinstance(counting(8).attempt(device), Outcome)
 
 
 def main(trace: Path) -> None:
@@ -23,7 +17,6 @@ def main(trace: Path) -> None:
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     stack = trace.open("w")
     faulthandler.enable(stack)
 
@@ -32,28 +25,24 @@ def main(trace: Path) -> None:
         pickle.dump(answer, answers)
         answers.flush()
 
-    def receive() -> object:
+    def receive() -> Any:
         request, seconds = pickle.load(requests)
         faulthandler.dump_traceback_later(seconds, file=stack, exit=True)
         return request
 
-    opener = receive()
-    assert callable(opener)
     try:
-        device: Device = opener()
+        device: Device = receive()()
     except OpdockError as error:
         send(error)
         return
-    with device, contextlib.suppress(EOFError, BrokenPipeError):
-        send(device.info)
-        worked = False
-        while isinstance(case := receive(), Case):
-            answer = case.attempt(device)
-            if isinstance(answer, Outcome):
-                worked = True
-            elif worked and not answer.lost:
-                answer.lost = not _healthy(device)  # A sticky error would fail every later case.
-            send(answer)
+    send(device.info)
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            case = receive()
+            send(case.attempt(device))
+            if case.closes:
+                return
+    device.close()
 
 
 if __name__ == "__main__":

@@ -68,10 +68,13 @@ def test_only_a_whole_run_undoes_a_failed_verdict(opdock, demo):
         ("__import__('os')._exit(3)", "crashed with exit status 3"),
         ("__import__('time').sleep(1e6)", "hung: no answer in 2 s"),
         ("lose()", "DeviceLostError"),
+        ("UNARY.clear() or BINARY.clear() or 1 / 0", "ZeroDivisionError"),
+        ("os.abort() if os.fork() else time.sleep(1e3)", "crashed with SIGABRT"),
     ],
 )
 def test_the_run_outlives_its_device(opdock, demo, tmp_path, fault, symptom):
     demo(f"""
+import os, time
 def lose():
     UNARY.clear()
     raise __import__("opdock").DeviceLostError("gone")
@@ -89,6 +92,23 @@ def test_a_device_that_always_crashes_fails(opdock, demo, method):
     demo(f"{method} = lambda *_: __import__('os').abort()")
     result = opdock("conform", "demo", "--profile", "quick")
     assert (result.returncode, "SIGABRT" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "symptom"),
+    [
+        (
+            "NumpyDevice.close = lambda self: os.abort()",
+            ["--layer", "protocol"],
+            "FAIL protocol/close",
+        ),
+        ("psutil.virtual_memory = lambda: Full", ["--op", "unary"], "almost no case that can run"),
+    ],
+)
+def test_a_fault_outside_any_kernel_fails(opdock, demo, fault, flags, symptom):
+    demo(f"import os\nclass Full: total, available = 1 << 30, 0\n{fault}")
+    result = opdock("conform", "demo", "--profile", "quick", *flags)
+    assert (result.returncode, symptom in result.stdout) == (1, True)
 
 
 def test_a_gpu_that_fails_its_first_check_is_passed_over(opdock, demo, tmp_path):

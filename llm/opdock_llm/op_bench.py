@@ -1,12 +1,13 @@
 """Each op's GB/s and GFLOP/s: within a model's own steps, or alone at a real model's shapes."""
 
+import contextlib
 import math
 import statistics
 from collections import abc
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from opdock import Graph, InputError, Scheduler, Tensor, ops
+from opdock import InputError, OutOfMemoryError, Scheduler, State, Tensor, ops
 from opdock.backend import Device, Step, View
 from opdock_conformance.stepwise import Timed, signature
 from opdock_llm.batch import Feed
@@ -95,10 +96,14 @@ def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Itera
     """The ops take turns, so that each finds its weights out of the cache, as in a model."""
     timed = Timed(device)
     with Scheduler(timed, "reference") as scheduler:
-        graphs: list[Graph] = list(samples.graphs())
-        plans = list(map(scheduler.compile, graphs))
-        for state, values in samples.values.items():
-            scheduler.write(state, values)
+        graphs, plans = [], []
+        for graph in samples.graphs():
+            with contextlib.suppress(OutOfMemoryError):  # The device cannot hold this one.
+                plans.append(scheduler.compile(graph))
+                graphs.append(graph)
+        for state in {x.storage for graph in graphs for x in graph.nodes[0].tensors()}:
+            if isinstance(state, State) and state in samples.values:
+                scheduler.write(state, samples.values[state])
         times: list[list[float]] = [[] for _ in plans]
         for _ in range(1 + runs):
             for plan, own in zip(plans, times, strict=True):

@@ -157,7 +157,7 @@ SUBJECTS = [
     DESCRIPTION,
     Subject("claims", "unknown op", _unknown, 0.1),
     *(
-        of_variant("claims", each, variant, 0.5, optional=True)
+        of_variant("claims", each, variant, 0.5)
         for each in STRATEGIES
         for variant in each.variants
         if variant not in each.common

@@ -188,7 +188,8 @@ class Broad(Case):
 
     def check(self, device: Device) -> Outcome:
         size = _GRID * 256 + 3
-        if 4 * i32.nbytes(size) > _spacious(device):
+        info = device.info
+        if i32.nbytes(size) > min(info.max_buffer, info.free_memory // 8):
             raise NotRunError("declined")
         return counting(size).check(device)
 

@@ -14,7 +14,7 @@ from opdock.backend import Device
 from opdock.dtypes import f16, f32, q4_0, q8_0
 from opdock.simulated import Cramped
 from opdock_conformance import oracle
-from opdock_conformance.audit import Audited, plan_for, route_of
+from opdock_conformance.audit import Audited, Watched, plan_for, route_of
 from opdock_conformance.cases import Case, Outcome, Route, Subject
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.judge import demand_same
@@ -42,11 +42,12 @@ class Generation(Case):
         def play(other: Device) -> oracle.Outputs:
             return self._play(other)[0]
 
-        audited = Audited(Cramped(device) if self.scenario == "small buffers" else device)
+        audit = Watched if self.scenario == "plain" else Audited
+        audited = audit(Cramped(device) if self.scenario == "small buffers" else device)
         got, route = self._play(audited)
         worst = oracle.hold_to(oracle.reference(play), got, play, audited.precisions)
         if self.scenario == "plain" and device.info.batch_invariant:
-            for name, alone in self._one_by_one()._play(audited)[0].items():
+            for name, alone in self._one_by_one()._play(Audited(device))[0].items():
                 claim = "it declares batch invariance, but a sequence differs when it runs alone"
                 demand_same(name, alone, got[name], claim)
         return Outcome(route, tuple(map(str, audited.precisions)), worst)

@@ -16,9 +16,9 @@ from opdock import GraphError, format_bytes, ops
 from opdock.backend import Device, Step, View
 from opdock.dtypes import i32
 from opdock_conformance.calls import Call, Trial
-from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
+from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.layers.dialogue import dialogue
-from opdock_conformance.layers.limits import with_workspace
+from opdock_conformance.layers.limits import counting, with_workspace
 from opdock_conformance.layers.single import for_each_op
 from opdock_conformance.operands import Operand
 
@@ -80,7 +80,7 @@ def _neighbour(op: ops.Op, value: object) -> object:
 
 @dataclass(frozen=True)
 class Churn(Case):
-    """Memory must level off while the same few programs are built, run and closed."""
+    """Memory must level off while programs are built, run and closed."""
 
     patience = 4
 
@@ -111,8 +111,8 @@ class Churn(Case):
             with ExitStack() as stack:
                 buffer = stack.enter_context(closing(device.allocate(data.size, "state")))
                 buffer.write(0, data)
-                starts = 0, 4096 + 64 * number
-                x, out = (View(buffer, at, i32, (1 + index % 4, 64), (64, 1)) for at in starts)
+                starts = 0, 8192 + 64 * number
+                x, out = (View(buffer, at, i32, (1 + index, 64), (64, 1)) for at in starts)
                 step = with_workspace(
                     device, Step(ops.binary, (), (x, x), (out,), {"kind": "add"}), stack
                 )
@@ -128,8 +128,23 @@ class Churn(Case):
         return "rounds of allocate, write, compile, run, read and close"
 
 
+@dataclass(frozen=True)
+class Closing(Case):
+    closes = True
+
+    def check(self, device: Device) -> Outcome:
+        outcome = counting(100).check(device)
+        with blame("`close`"):
+            device.close()
+        return outcome
+
+    def __str__(self) -> str:
+        return "a sum, then `close`, then the end of the process"
+
+
 SUBJECTS = [
     Subject("protocol", "dialogue", dialogue, 2),
     *for_each_op("protocol", "rebuilt", lambda d, each: Rebuilt(each.any_call(d)), 0.08),
     Subject("protocol", "leaks", lambda d: Churn(), 0),
+    Subject("protocol", "close", lambda d: Closing(), 0),
 ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opdock import ops
+from opdock import dtypes, ops
 from opdock.backend import Array, Precision, Step
 from opdock_conformance.interpreter import bytes_of, evaluate, load
 from opdock_conformance.mutants.base import half, kernel
@@ -52,6 +52,15 @@ def term_dropped(step: Step) -> Array | None:
     if step.types[1].block == 1 or a.shape[-1] <= 256:
         return None
     return _quantized(a, 1e-38)[..., 1:] @ b[..., 1:].mT
+
+
+@kernel("precision: a subnormal block scale flushes", ops.gather_rows, "ops/gather_rows q*")
+def scale_flushed(step: Step) -> Array | None:
+    if step.types[0] is not dtypes.q8_0:
+        return None
+    (rows,) = evaluate(step)
+    tops = abs(rows).reshape(-1, 32).max(axis=-1).repeat(32).reshape(rows.shape)
+    return np.where(tops < 100 * 2.0**-14, 0, rows)
 
 
 @kernel("precision: f16 operands are not declared", ops.matmul, "ops/matmul f16")

@@ -12,7 +12,7 @@ from typing import Any
 
 from opdock import installed
 from opdock.backend import INTERFACE
-from opdock_conformance.cases import Route
+from opdock_conformance.cases import RAN, Route
 from opdock_conformance.results import Report, Result, Settings
 
 FORMAT, VERSION = "opdock-report", 1
@@ -20,7 +20,6 @@ FORMAT, VERSION = "opdock-report", 1
 Document = dict[str, Any]
 
 _WORST_FIRST = ("failed", "not run", "waived")
-_ROUTES: tuple[Route, ...] = ("native", "decomposed", "converted")
 
 
 def document(reports: Sequence[Report]) -> Document:
@@ -90,7 +89,7 @@ def _cell(results: Sequence[Result]) -> Document:
     tally, statuses = _tally(results), {result.status for result in results}
     states = (
         *(status for status in _WORST_FIRST if status in statuses),
-        *(route for route in _ROUTES if route in tally["routes"]),
+        *(route for route in RAN if route in tally["routes"]),
         "declined",
     )
     return {"state": states[0], **tally}

@@ -12,19 +12,21 @@ from opdock_conformance.values import CACHE_TYPES
 
 _HEAD_SIZES = (64, 72, 80, 128, 256, 512)
 _PAGE_SIZES = (1, 2, 3, 16, 32, 64, 100, 256)
+_RUNTIME_PAGE = 64
 _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
 
 @strategy(ops.attention, 1.2, CACHE_TYPES, batched=("q", "spans"))
 def attention(d: Drawer, dtype: DType) -> Call:
-    width = d.pick(_HEAD_SIZES) if not d.thin and d.chance(2) else d.extent(40)
-    value_width = d.extent(96) if d.chance(4) else width
-    value_type = d.pick(CACHE_TYPES) if d.chance(6) else dtype
+    width = d.pick(_HEAD_SIZES) if d.real or (not d.thin and d.chance(2)) else d.extent(40)
+    value_width = d.extent(96) if not d.real and d.chance(4) else width
+    value_type = d.pick(CACHE_TYPES) if not d.real and d.chance(6) else dtype
     width, value_width = (
         -(-n // t.block) * t.block for n, t in ((width, dtype), (value_width, value_type))
     )
     kv_heads = d.pick([1, 2] if d.thin else [1, 2, 3, 1, 2, 8])
     group, page_size = (d.pick(sizes[: 2 if d.thin else None]) for sizes in (_GROUPS, _PAGE_SIZES))
+    page_size = _RUNTIME_PAGE if d.real else page_size
     sequences, cell = (
         d.pick([1, 2] if d.thin else [1, 2, 3, 9]),
         kv_heads * max(width, value_width, 8),

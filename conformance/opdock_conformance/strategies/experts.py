@@ -1,5 +1,7 @@
 """Cases of a mixture of experts, with ids that repeat, crowd one expert or name none."""
 
+import numpy as np
+
 from opdock import DType, ops
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer, volume
@@ -24,5 +26,9 @@ def matmul_experts(d: Drawer, dtype: DType) -> Call:
         d.any_operand((cut.stop - cut.start, n, k), dtype, flavour, weight=weight)
         for cut in d.segments(count)
     )
-    operands: Operands = {"experts": experts, "a": a, "ids": row_ids(d, (tokens, slots), count)}
+    ids = row_ids(d, (tokens, slots), count)
+    if a.layout.shape[1] == slots and all(a.layout.strides):  # A row with no expert may be junk.
+        unused = (ids.values() < 0) | (ids.values() >= count)
+        a.layout.blocks(a.dtype, a.parent).view(np.float32)[unused] = np.nan
+    operands: Operands = {"experts": experts, "a": a, "ids": ids}
     return Call(ops.matmul_experts, operands, (d.output((tokens, slots, n)),), {}, *sureness)

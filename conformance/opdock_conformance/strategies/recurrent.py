@@ -37,7 +37,7 @@ def causal_conv1d(d: Drawer) -> Call:
     batched=("q", "k", "v", "decay", "beta", "slots"),
 )
 def gated_delta(d: Drawer, order: str) -> Call:
-    real = not d.thin and d.chance(4)
+    real = d.real or (not d.thin and d.chance(12))
     width, value_width = (d.pick([64, 128]) if real else d.extent(40) for _ in "kv")
     groups = max(1, d.axis(2 if real else 4))
     heads = groups * d.pick([1, 2] if real or d.thin else [1, 2, 3, 4])

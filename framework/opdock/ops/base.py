@@ -88,7 +88,7 @@ class Op(ABC):
     def tolerance(
         self, operands: Sequence[Array], attrs: Mapping[str, Any], precision: Precision
     ) -> tuple[Array, ...]:
-        """`bound` on arrays of any type: one for each result, or else one for all."""
+        """`bound` on arrays of any type: with an entry for each result."""
         with np.errstate(all="ignore"):
             bound = self.bound(precision, *map(_widen, operands), **attrs)
         # Where a bound is not finite, neither is the result.

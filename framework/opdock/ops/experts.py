@@ -6,6 +6,7 @@ import numpy as np
 
 from opdock.dtypes import Array, DType, f32, i32
 from opdock.ops.base import Op, Table
+from opdock.ops.elementwise import binary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul
 from opdock.precision import Precision
@@ -58,6 +59,8 @@ class MatmulExperts(Op):
                     some, rows = slice(first, first + tile_tokens), slice(start, start + tile_rows)
                     chosen = gather_rows([x[:, rows] for x in experts], ids[some, slot])
                     matmul(a[some, slot, None], chosen, out=out[some, slot, None, rows])
+        known = binary("le", 0, ids) * binary("lt", ids, sum(x.shape[0] for x in experts))
+        where(known[..., None], out, 0.0, out=out)  # Zeros times a NaN row would not be zeros.
 
 
 def _by_expert(

@@ -13,6 +13,7 @@ from opdock.precision import TINY, ULP, Precision, roundings
 from opdock.tensor import Tensor
 
 CONTINUE = -1
+_CHUNK = 128
 
 _SLOTS = """
     slots: i32 [T, 2], as `(source, target)`. A source of -1 continues from the token before. Any
@@ -186,7 +187,9 @@ class GatedDelta(_Recurrence):
         def advance(t: int, both: Array) -> tuple[Array, Array]:
             (old, errors), kept = both.reshape(2, *shape), np.exp(decay[t])
             state, error = old * kept, errors.max(axis=1, keepdims=True, initial=0) * kept
-            error += ((exp_ulps(decay[t]) + 1) * ULP * kept + TINY) * norm(old, 1)
+            # A chunked kernel takes each decay as a difference of running sums.
+            running = abs(decay[max(0, t - _CHUNK) : t + 1]).sum(axis=0)
+            error += ((exp_ulps(running) + 1) * ULP * kept + TINY) * norm(old, 1)
             size, recalled = abs(state) + error, k[t] @ state
             change = abs(beta[t]) * (abs(v[t]) + abs(recalled) + norm(k[t], 2) * error)
             slip = abs(beta[t]) * precision.product_error(k[t], size.mT) + roundings(4) * change

@@ -94,6 +94,9 @@ class TopK(Op):
         indices = np.argsort(-x, axis=-1, kind="stable")[..., :k]
         return np.take_along_axis(x, indices, axis=-1), indices
 
+    def bound(self, precision: Precision, x: Array, *, k: int) -> tuple[float, float]:
+        return 0.0, 0.0
+
 
 reduce = Reduce()
 matmul = Matmul()

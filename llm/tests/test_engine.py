@@ -1,0 +1,431 @@
+"""Requests cannot affect each other, and their state stays within its budget."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import threading
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from opdock import (
+    DeviceError,
+    InputError,
+    OutOfMemoryError,
+    Scheduler,
+    Weight,
+    dtypes,
+    open_device,
+    ops,
+)
+from opdock.scheduling.queue import Queue
+from opdock.simulated import Cramped, Faulty, Lazy, Wrapper
+from opdock_llm.architecture import Architecture, KeyValues
+from opdock_llm.decoder import Decoder
+from opdock_llm.engine import CHECKPOINT_SPACING, TEMPLATE_TAIL, Engine
+from opdock_llm.forecast import forecast
+from opdock_llm.rotary import Rotary
+from opdock_llm.state.memory import Memory
+
+pytestmark = pytest.mark.usefixtures("needs_cpu")
+
+KINDS = ["full", "sliding", "recurrent"]
+VOCAB, WIDTH = 300, 32
+
+
+class Toy(Architecture):
+    """A layer of full attention, and then one of the `kind`."""
+
+    vocab_size = VOCAB
+
+    def __init__(self, kind, window=9, heads=1, context=4096):
+        self.kind, self.heads, self.context_length = kind, heads, context
+        self.caches = {0: KeyValues(heads, WIDTH, WIDTH)}
+        if kind == "recurrent":
+            self.recurrences = {"conv": (2, WIDTH), "delta": (WIDTH, WIDTH)}
+        else:
+            self.caches[1] = KeyValues(heads, WIDTH, WIDTH, window if kind == "sliding" else None)
+        self.rotaries = (Rotary(0.7 ** np.arange(WIDTH // 2), "halves"),)
+        rng = np.random.default_rng(0)
+        shapes = {"embedding": (VOCAB, WIDTH), "taps": (WIDTH, 3), "kv": (heads * WIDTH, WIDTH)}
+        self.weights = {k: Weight.from_array(k, rng.normal(0, 0.5, x)) for k, x in shapes.items()}
+
+    def __call__(self, batch):
+        embedding, taps, kv = map(batch.graph.tensor, self.weights.values())
+        x = ops.gather_rows(embedding, batch.tokens)
+        for layer in self.caches:
+            v = ops.matmul(ops.rms_norm(x, eps=1e-3), kv).reshape(-1, self.heads, WIDTH)
+            k = batch.rotate(self.rotaries[0], v)
+            batch.store(layer, k, v)
+            x = x + batch.attend(layer, k, scale=0.002)[:, 0]
+        if self.kind == "recurrent":
+            v = batch.convolve("conv", x, taps)[:, None]
+            k, beta = ops.rms_norm(v, eps=1e-3) * WIDTH**-0.5, ops.unary("sigmoid", x[:, :1])
+            x = x + batch.gated_delta("delta", k, k, v, beta * -0.1, beta, heads="grouped")[:, 0]
+        return ops.matmul(batch.wanted(x), embedding)
+
+
+class Metered(Wrapper):
+    """Knows the bytes of state that are really allocated."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.state = self.peak = 0
+
+    def allocate(self, size, purpose):
+        buffer = super().allocate(size, purpose)
+        if purpose == "state":
+            self.state += size
+            self.peak, close = max(self.peak, self.state), buffer.close
+
+            def counted_close():
+                self.state -= size
+                close()
+
+            buffer.close = counted_close
+        return buffer
+
+
+@pytest.fixture
+def engines():
+    with contextlib.ExitStack() as stack:
+
+        def make(model, wrap=None, budget=None, page_size=64, chunk=None, kv="f16", parallel=8):
+            device = stack.enter_context(Metered((wrap or Wrapper)(open_device("cpu", threads=1))))
+            scheduler = stack.enter_context(Scheduler(device, max_plans=256))
+            model = Toy(model) if isinstance(model, str) else model
+            memory = Memory(model, scheduler, dtypes.named(kv), budget, page_size)
+            decoder = Decoder(model, scheduler, memory)
+            decoder.chunk = chunk or decoder.chunk
+            engine = Engine(decoder, parallel)
+            engine.device, engine.decoder = device, decoder
+            return engine
+
+        yield make
+
+
+def start(engine, prompt, max_tokens=4):
+    """A request that keeps its prompt and the logits that it samples from."""
+    rows = []
+
+    def sampler(logits):
+        rows.append(logits.copy())
+        return int(abs(logits[0]) * 1e4) % VOCAB  # Greedy replies would all be alike.
+
+    request = engine.submit(prompt, max_tokens=max_tokens, sampler=sampler)
+    request.prompt, request.rows = list(prompt), rows
+    return request
+
+
+def finished(engine, prompt, max_tokens=4):
+    list(request := start(engine, prompt, max_tokens))
+    return request
+
+
+def assert_as_if_alone(request, cold):
+    cold.evict()
+    alone = finished(cold, request.prompt, len(request.rows))
+    assert alone.reused == 0
+    np.testing.assert_array_equal(request.rows, alone.rows)
+
+
+def text(length, seed=0):
+    return np.random.default_rng(seed).integers(VOCAB, size=length).tolist()
+
+
+class Traffic(RuleBasedStateMachine):
+    LONGEST = 70
+    tails = st.builds(text, st.integers(1, 40), st.integers(0, 3))
+    replies = st.integers(1, 12)
+    choices = st.integers(0, 100)
+
+    def __init__(self, engine, cold):
+        super().__init__()
+        self.engine, self.cold, self.requests = engine, cold, []
+
+    def ask(self, prompt, reply):
+        self.requests.append(start(self.engine, prompt[: self.LONGEST], reply))
+
+    def earlier(self, choice):
+        return self.requests[-1 - choice % len(self.requests)]
+
+    @rule(prompt=tails, reply=replies)
+    def submit(self, prompt, reply):
+        self.ask(prompt, reply)
+
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices, tail=tails, reply=replies)
+    def extend(self, choice, tail, reply):
+        self.ask(self.earlier(choice).prompt + self.earlier(choice).tokens + tail, reply)
+
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices, cut=choices, tail=tails, reply=replies)
+    def branch(self, choice, cut, tail, reply):
+        whole = self.earlier(choice).prompt + self.earlier(choice).tokens
+        self.ask(whole[: len(whole) - cut % len(whole)] + tail, reply)
+
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices, reply=replies)
+    def repeat(self, choice, reply):
+        self.ask(self.earlier(choice).prompt, reply)
+
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices)
+    def cancel(self, choice):
+        self.earlier(choice).cancel()
+
+    @rule()
+    def evict(self):
+        self.engine.evict()
+
+    @rule(steps=st.integers(1, 25))
+    def run(self, steps):
+        for _ in range(steps):
+            self.engine.step()
+
+    @invariant()
+    def within_the_budget(self):
+        assert self.engine.held <= self.engine.charged <= self.engine.budget
+        assert self.engine.device.peak <= self.engine.budget
+
+    def teardown(self):
+        while self.engine.step():
+            self.within_the_budget()
+        self.engine.evict()
+        assert self.engine.held == 0
+        for request in self.requests:
+            assert request.finish in ("length", "cancelled"), request.error
+            assert_as_if_alone(request, self.cold)
+
+
+TIGHT = {"full": 26 << 10, "sliding": 16 << 10, "recurrent": 26 << 10}
+"""Room for one request of the longest, or for two or three short ones."""
+
+
+def traffic(engines, kind, wrap, kv="f16"):
+    budget = TIGHT[kind] * dtypes.named(kv).nbytes(32) // dtypes.f16.nbytes(32)
+    engine = engines(kind, wrap, budget, page_size=4, chunk=8, kv=kv, parallel=4)
+    options = settings(
+        max_examples=20,
+        stateful_step_count=30,
+        phases=[Phase.generate],  # Examples share an engine, so that they share its plans.
+        suppress_health_check=list(HealthCheck),
+    )
+    cold = engines(kind, page_size=4, kv=kv)
+    run_state_machine_as_test(lambda: Traffic(engine, cold), settings=options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("wrap", [Lazy, functools.partial(Cramped, max_buffer=32 << 10)])
+def test_no_request_affects_another(engines, kind, wrap):
+    traffic(engines, kind, wrap)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_the_cores_fence_wait_requests_do_affect_each_other(engines, kind, monkeypatch):
+    monkeypatch.setattr(Queue, "_settle", lambda *_, **__: None)
+    with pytest.raises((AssertionError, ExceptionGroup)) as caught:
+        traffic(engines, kind, Lazy)
+    assert "Arrays are not equal" in str(caught.getrepr())
+
+
+@pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
+def test_quantized_pages_survive_their_copies(engines, kv):
+    traffic(engines, "sliding", Lazy, kv=kv)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_requests_that_fit_only_singly_are_pre_empted_and_all_finish(engines, kind):
+    budget = Memory(Toy(kind), Scheduler("reference"), dtypes.f16, 1 << 16, 4).footprint(420)
+    engine, cold = engines(kind, Lazy, budget, page_size=4), engines(kind, page_size=4)
+    requests = [start(engine, text(5, seed), 300) for seed in range(4)]
+    widths = []
+    while True:
+        before = [len(request.tokens) for request in requests]
+        more = engine.step()
+        widths.append([len(x.tokens) > n for x, n in zip(requests, before, strict=True)])
+        if not more:
+            break
+    second = [busy for busy, _ in itertools.groupby(row[1] for row in widths)]
+    assert second.count(True) > 1  # It ran beside the first, was put aside, and went on.
+    for request in requests:
+        assert len(request.tokens) == 300
+        assert_as_if_alone(request, cold)
+
+
+def test_a_long_prompt_does_not_hold_up_a_reply(engines):
+    engine = engines("full", chunk=16)
+    reply = start(engine, text(3), 100)
+    engine.step()
+    long = start(engine, text(160, 1))
+    for _ in range(10):
+        engine.step()
+    assert (len(reply.tokens), long.tokens) == (11, [])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_turn_recomputes_only_from_the_last_checkpoint_before_its_first_change(engines, kind):
+    engine, cold, prompt = engines(kind), engines(kind), text(CHECKPOINT_SPACING + 100)
+    first, end = finished(engine, prompt, 20), len(prompt)
+    whole = prompt + first.tokens
+    for same, checkpoint in [
+        (len(whole), len(whole) - 1),  # The reply's last token was never fed.
+        (end + 5, end - 1),
+        (end - 3, end - 1 - TEMPLATE_TAIL),
+        (end - 50, CHECKPOINT_SPACING),
+        (1000, 0),
+    ]:
+        changed = [(token + 1) % VOCAB for token in whole[same : same + 1]]
+        turn = finished(engine, whole[:same] + changed + text(30, same))
+        assert turn.reused == (min(same, len(whole) - 1) if kind == "full" else checkpoint)
+        assert_as_if_alone(turn, cold)
+    assert finished(engine, prompt).reused == end - 1
+    assert finished(engine, prompt[:1000] + text(30, 7)).reused == 1000  # Prompts parted there.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_short_turns_keep_their_checkpoints_while_old_ones_are_evicted(engines, kind):
+    engine, history = engines(kind, budget=200 << 10), []
+    for turn in range(25):
+        request = finished(engine, history + text(7, turn), 5)
+        assert request.reused == max(0, len(history) - 1)
+        history = request.prompt + request.tokens
+
+
+class Hoarder(Toy):
+    """Stores 16 KiB a token for full attention, but spares the test the time of reading it."""
+
+    def __init__(self, window, context):
+        super().__init__("sliding", window, context=context)
+        self.caches[0] = KeyValues(128, WIDTH, WIDTH)
+
+    def __call__(self, batch):
+        embedding = batch.graph.tensor(self.weights["embedding"])
+        x = batch.rotate(self.rotaries[0], ops.gather_rows(embedding, batch.tokens)[:, None])
+        batch.store(0, *[x.broadcast_to(x.shape[0], 128, WIDTH)] * 2)
+        batch.store(1, x, x)
+        return ops.matmul(batch.wanted(batch.attend(1, x, scale=0.1)[:, 0]), embedding)
+
+
+def test_long_prompts_overflow_the_budget_and_not_the_memory(engines):
+    budget, window, length = 256 << 20, 1024, 15 << 10
+    engine, process = engines(Hoarder(window, 16 << 10), budget=budget), psutil.Process()
+    _, sliding = engine.decoder.memory.paged
+    finished(engine, text(600), 1)
+    gc.collect()
+    warm = process.memory_info().rss
+    for seed in range(6):
+        assert len(list(start(engine, text(length, seed), 2))) == 2
+        assert process.memory_info().rss - warm <= 1.1 * budget
+    assert 0.9 * budget < engine.device.peak <= budget
+    entries = engine.decoder.memory.prefixes._ages
+    held = [len(x.pages[sliding]) for x in entries if hasattr(x, "offset")]
+    assert window < max(held) * sliding.cells <= window + sliding.cells
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines, kind):
+    limit, prompts = 32 << 10, [text(550 if at == 0 else 70, at) for at in range(8)]
+    assert limit < min(4 * VOCAB * WIDTH, 2 * len(prompts[0]) * WIDTH)
+    engine, roomy = engines(kind, functools.partial(Cramped, max_buffer=limit)), engines(kind)
+    expected = [finished(roomy, prompt).rows for prompt in prompts]
+    for parallel in range(1, 9):
+        requests = [start(engine, prompt) for prompt in prompts[:parallel]]
+        for request, rows in zip(requests, expected, strict=False):
+            list(request)
+            np.testing.assert_array_equal(request.rows, rows)
+        engine.evict()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_plan_predicts_the_memory(engines, kind):
+    engine = engines(kind, budget=1 << 20)
+    assert f"a sequence of {engine.context_length:,}" in forecast(engine.decoder, 100, 1)
+    predicted = engine.decoder.memory.footprint(1000, 3)
+    tight = engines(kind, budget=1 << 20, chunk=16)
+    sequences = [tight.decoder.begin() for _ in range(3)]
+    for sequence in sequences:
+        tight.decoder.extend(sequence, text(1000))
+    assert 0.9 * predicted <= tight.device.peak <= predicted
+
+
+def test_a_budget_bounds_a_sequence_as_a_context_does(engines):
+    engine = engines("full", budget=64 << 10)
+    assert engine.context_length == 256
+    assert len(finished(engine, text(250), None).tokens) == 7
+    with pytest.raises(OutOfMemoryError, match=r"257 tokens need 80\.0 KiB .* is 64\.0 KiB"):
+        engine.submit(text(257))
+    with pytest.raises(OutOfMemoryError, match="holds no sequence"):
+        engines("full", budget=100)
+    with pytest.raises(OutOfMemoryError, match="does not fit"):
+        engines("full", budget=1 << 50)
+    with pytest.raises(InputError, match="number of bytes"):
+        engines("full", budget="1G")
+
+
+@pytest.mark.parametrize("fault", [{"run": 1}, {"run": 4}, {"run": 9}, {"allocation": 12}])
+def test_a_passing_fault_fails_no_request(engines, fault):
+    engine = engines("recurrent", functools.partial(Faulty, **fault), chunk=16)
+    requests, cold = [start(engine, text(30, seed), 6) for seed in range(3)], engines("recurrent")
+    for request in requests:
+        assert len(list(request)) == 6
+        assert_as_if_alone(request, cold)
+
+
+def test_a_request_that_breaks_the_device_or_its_sampler_fails_alone(engines):
+    class NoLongSteps(Wrapper):
+        def launch(self, program, steps):
+            if steps[0].outputs[0].shape[0] > 32:
+                raise DeviceError("the watchdog fired")
+            return program.run()
+
+    engine, cold = engines("sliding", NoLongSteps), engines("sliding")
+    good = [start(engine, text(5, seed), 9) for seed in range(2)]
+    engine.step()
+    long, picky = start(engine, text(100)), engine.submit(text(5), sampler=lambda logits: 1 / 0)
+    with pytest.raises(DeviceError, match="watchdog"):
+        list(long)
+    with pytest.raises(ZeroDivisionError):
+        list(picky)
+    for request in good:
+        assert len(list(request)) == 9
+        assert_as_if_alone(request, cold)
+    engine.evict()
+    assert engine.held == 0
+
+
+def test_a_request_is_cancelled_in_any_phase_and_keeps_its_work(engines):
+    engine = engines("recurrent", chunk=16, parallel=1)
+    prefilling, queued = start(engine, text(100)), start(engine, text(100, 1))
+    engine.step()
+    queued.cancel()
+    prefilling.cancel()
+    assert (prefilling.finish, queued.finish, engine.step()) == ("cancelled", "cancelled", False)
+    assert finished(engine, text(100)).reused == 16
+
+
+def test_threads_share_steps(engines):
+    engine, cold, requests = engines("sliding", Lazy), engines("sliding"), []
+
+    def client(seed):
+        requests.extend(finished(engine, text(20, seed + turn), 15) for turn in range(5))
+
+    threads = [threading.Thread(target=client, args=(seed,), daemon=True) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(120)
+    assert len(requests) == 20
+    for request in requests:
+        assert_as_if_alone(request, cold)
