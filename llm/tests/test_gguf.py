@@ -1,4 +1,7 @@
+import shutil
 import struct
+import subprocess
+import tracemalloc
 
 import gguf
 import ml_dtypes
@@ -11,7 +14,7 @@ from opdock import InputError, dtypes
 from opdock_llm.files import read_gguf
 
 RNG = np.random.default_rng(0)
-TENSORS = {f"t{n}": RNG.standard_normal((n + 1, 5), np.float32) for n in range(5)}
+TENSORS = {f"t{n}": RNG.standard_normal((n + 2, 5), np.float32) for n in range(5)}
 METADATA = {"count": 7, "rate": 0.5, "on": True, "text": "naïve", "words": ["a", "", "中"]}
 
 
@@ -44,12 +47,30 @@ def raw(keys=(), tensors=(), version=3):
     return b"".join([b"GGUF", counts, *keys, *tensors, bytes(256)])
 
 
-@pytest.mark.parametrize("alignment", [None, 8, 256])
-def test_reads_what_was_written(write_gguf, alignment):
+@pytest.mark.parametrize("order", gguf.GGUFEndian)
+@pytest.mark.parametrize("alignment", [None, 4, 8, 256])
+def test_reads_what_was_written(write_gguf, alignment, order):
     metadata = METADATA | {"heads": [0, 0, 8, 0], "nested": [[1, 2], ["x"]]}
-    file = read_gguf(write_gguf(metadata, TENSORS, alignment=alignment))
+    file = read_gguf(write_gguf(metadata, TENSORS, alignment=alignment, endianess=order))
     assert {name: file.metadata[name] for name in metadata} == metadata
     assert_has_all_tensors(file)
+
+
+def test_an_alignment_that_is_no_power_of_two_and_tensors_out_of_order(tmp_path):
+    keys = [key("general.alignment", 4, struct.pack("<I", 24))]
+    header = raw(keys, [entry("b", (2,), offset=48), entry("a", (6,))])[:-256]
+    data = bytes(-len(header) % 24) + np.arange(14, dtype="<f4").tobytes()
+    (tmp_path / "odd.gguf").write_bytes(header + data)
+    weights = read_gguf(tmp_path / "odd.gguf").weights
+    assert [values(weights[name]).tolist() for name in "ab"] == [[0, 1, 2, 3, 4, 5], [12, 13]]
+
+
+def test_empty_values_and_tensors(tmp_path):
+    keys = [key("list", 9, struct.pack("<IQ", 8, 0)), key("text", 8, string(""))]
+    (tmp_path / "empty.gguf").write_bytes(raw(keys, [entry("none", (4, 0)), entry("scalar", ())]))
+    file = read_gguf(tmp_path / "empty.gguf")
+    assert file.metadata == {"list": [], "text": ""}
+    assert [values(weight).shape for weight in file.weights.values()] == [(0, 4), (1,)]
 
 
 def test_every_scalar_type_in_version_2(tmp_path):
@@ -94,7 +115,8 @@ BAD_FILES = {
     "web page": b"\n<!DOCTYPE html><html>Sign in</html>",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
     "not a GGUF file": b"PK\x03\x04" + bytes(40),
-    "big-endian": b"GGUF" + struct.pack(">IQQ", 3, 0, 0),
+    "GGML format": b"tjgg" + bytes(40),
+    "not 5; it is too new": b"GGUF" + struct.pack(">IQQ", 5, 0, 0),
     "not 1; convert": raw(version=1),
     "not 4; it is too new": raw(version=4),
     "cut short": b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0),
@@ -105,14 +127,16 @@ BAD_FILES = {
     "duplicate key 'a'": raw([key("a", 0, b"\1")] * 2),
     "duplicate tensor 't'": raw(tensors=[entry(), entry(offset=32)]),
     "unknown type 999": raw(tensors=[entry(kind=999)]),
-    "type F64": raw(tensors=[entry(kind=28)]),
+    "type Q8_K, which opdock lacks": raw(tensors=[entry(extents=(256,), kind=15)]),
+    "type 31, which GGUF has dropped": raw(tensors=[entry(kind=31)]),
+    "neither 0 nor 1": raw([key("a", 9, struct.pack("<IQ3B", 7, 3, 1, 2, 0))]),
     "5 axes": raw(tensors=[entry(extents=(1,) * 5)]),
     "q8_0 cannot have the shape": raw(tensors=[entry(kind=8)]),
     "f32 cannot have the shape": raw(tensors=[entry(extents=(0, 2**63))]),
     "breaks the alignment": raw(tensors=[entry(offset=4)]),
     "overlaps": raw(tensors=[entry("a"), entry("b")]),
     "alignment, 0,": raw([key("general.alignment", 0, b"\0")]),
-    "alignment, 24,": raw([key("general.alignment", 0, b"\x18")]),
+    "alignment, 12,": raw([key("general.alignment", 0, b"\x0c")]),
     "split.count is 'x'": raw([key("split.count", 8, string("x"))]),
 }
 
@@ -122,6 +146,23 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, cause):
     (tmp_path / "bad.gguf").write_bytes(BAD_FILES[cause])
     with pytest.raises(InputError, match=rf"bad\.gguf: .*{cause}"):
         read_gguf(tmp_path / "bad.gguf")
+
+
+@pytest.mark.parametrize("count", [2**24, 2**32, 2**64 - 1])
+def test_a_false_count_is_refused_before_anything_is_allocated(tmp_path, count):
+    files = [b"GGUF" + struct.pack("<IQQ", 3, *counts) for counts in ((count, 0), (0, count))]
+    files += [raw([key("a", 9, struct.pack("<IQ", kind, count))]) for kind in (0, 8, 9, 12)]
+    files += [raw([struct.pack("<Q", count)]), raw([key("a", 8, struct.pack("<Q", count))])]
+    files += [raw(tensors=[struct.pack("<Q", count)])]
+    for data in files:
+        (tmp_path / "bad.gguf").write_bytes(data + bytes(1 << 20))
+        tracemalloc.start()
+        try:
+            with pytest.raises(InputError, match="cut short"):
+                read_gguf(tmp_path / "bad.gguf")
+            assert tracemalloc.get_traced_memory()[1] < 1 << 19
+        finally:
+            tracemalloc.stop()
 
 
 def test_what_is_no_file(tmp_path):
@@ -191,9 +232,32 @@ def test_renamed_shards(shards):
         read_gguf(shards[0].rename(shards[0].with_name("model.gguf")))
 
 
-def test_damage_gives_a_readable_model_or_an_input_error(write_gguf):
+def test_what_llama_cpp_splits_and_merges(write_gguf, tmp_path):
+    tool = shutil.which("llama-gguf-split")
+    if not tool:
+        pytest.skip("llama.cpp's llama-gguf-split is not on the PATH")
+    whole = write_gguf(METADATA, TENSORS)
+    subprocess.run([tool, "--split-max-tensors", "2", whole, tmp_path / "model"], check=True)
+    shards = sorted(tmp_path.iterdir())
+    assert len(shards) == 3
+    subprocess.run([tool, "--merge", shards[0], tmp_path / "merged.gguf"], check=True)
+    (tmp_path / "joined.gguf").write_bytes(b"".join(shard.read_bytes() for shard in shards))
+    for path in tmp_path.iterdir():
+        assert_has_all_tensors(read_gguf(path))
+
+
+def reads_whole(weight):
+    try:
+        return weight.read().size == weight.nbytes
+    except InputError as error:  # Only reading an I64 tensor can show that it does not fit.
+        return "do not fit in 32 bits" in str(error)
+
+
+@pytest.mark.parametrize("order", gguf.GGUFEndian)
+def test_damage_gives_a_readable_model_or_an_input_error(write_gguf, order):
     split = {"split.no": 0, "split.count": 2, "split.tensors.count": len(TENSORS)}
-    path = write_gguf(METADATA | split | {"nested": [[1], [2]]}, TENSORS, alignment=16)
+    metadata = METADATA | split | {"nested": [[1], [2]]}
+    path = write_gguf(metadata, TENSORS, alignment=16, endianess=order)
     intact = path.read_bytes()
     position = st.integers(0, len(intact))
     patch = st.sampled_from([b"\0", b"\1", b"\2", b"\x08", b"\x09", b"\xff" * 8])
@@ -211,7 +275,8 @@ def test_damage_gives_a_readable_model_or_an_input_error(write_gguf):
             file = read_gguf(path)
         except InputError:
             return
-        assert all(weight.read().size == weight.nbytes for weight in file.weights.values())
+        assert all(weight.nbytes <= 4 * len(data) for weight in file.weights.values())
+        assert all(map(reads_whole, file.weights.values()))
 
     check()
 

@@ -21,7 +21,7 @@ SPLIT = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
 REPOSITORIES = {
     "acme/single": [*SETTINGS, *CLUTTER, "model.safetensors", "q4.gguf"],
     "acme/sharded": [*SETTINGS, *CLUTTER, *SHARDS, "consolidated.safetensors"],
-    "acme/one": ["config.json", "q4.gguf", "mmproj-f16.gguf"],
+    "acme/one": ["config.json", "q4.gguf", "mmproj-f16.gguf", "mtp-q4.gguf", "imatrix.gguf"],
     "acme/many": ["q4.gguf", "q8.gguf", *SPLIT],
     "acme/pickled": [*SETTINGS, *CLUTTER],
     "acme/gated": [*SETTINGS, "model.safetensors"],

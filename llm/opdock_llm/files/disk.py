@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
@@ -12,10 +12,25 @@ from typing import Self
 
 import numpy as np
 
-from opdock import DType, InputError, Weight, dtypes
+from opdock import DType, InputError, Weight
+from opdock.dtypes import Bytes
 
 MAX_RANK = 4
 TRUNCATED = "the file is cut short or damaged; was its download interrupted?"
+
+
+@dataclass(frozen=True)
+class StoredType:
+    """How a file holds a tensor's elements."""
+
+    dtype: DType
+    block_bytes: int
+    """What a block of `dtype` takes in the file."""
+    convert: Callable[[Bytes], Bytes] | None = None
+    """From the file's bytes to those of `dtype`. It may work in place."""
+
+    def nbytes(self, elements: int) -> int:
+        return elements // self.dtype.block * self.block_bytes
 
 
 @dataclass(frozen=True)
@@ -58,19 +73,22 @@ class DiskFile:
         if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<!doctype", b"<html", b"<?xml")):
             raise self.error("this is a web page; download the file that the page links to")
 
-    def weight(self, name: str, dtype: DType, shape: tuple[int, ...], offset: int) -> Weight:
+    def weight(self, name: str, stored: StoredType, shape: tuple[int, ...], offset: int) -> Weight:
         """The tensor stored at `offset`, read whenever its rows are asked for."""
         row = prod(shape[1:])
 
         # Not mmap: mapped pages count as resident, and a file that shrinks raises SIGBUS.
-        def source(start: int, stop: int) -> dtypes.Bytes:
-            data = np.empty(dtype.nbytes((stop - start) * row), np.uint8)
+        def source(start: int, stop: int) -> Bytes:
+            data = np.empty(stored.nbytes((stop - start) * row), np.uint8)
             with self.open() as stream:
-                stream.seek(offset + dtype.nbytes(start * row))
+                stream.seek(offset + stored.nbytes(start * row))
                 count = stream.readinto(data.data)
-            return data[:count]
+            try:
+                return stored.convert(data[:count]) if stored.convert else data[:count]
+            except ValueError as error:
+                raise self.error(f"tensor {name!r} {error}") from None
 
-        return Weight(name, dtype, shape, source)
+        return Weight(name, stored.dtype, shape, source)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from opdock import InputError, Weight, dtypes
-from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile
+from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile, StoredType
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -90,7 +90,8 @@ def _read_safetensors(path: Path) -> dict[str, Weight | None]:
         dtype, shape = _DTYPES.get(entry["dtype"]), tuple(entry["shape"])
         if dtype is None or not 1 <= len(shape) <= MAX_RANK:
             return None
-        return file.weight(name, dtype, shape, data + entry["data_offsets"][0])
+        stored = StoredType(dtype, dtype.block_bytes)
+        return file.weight(name, stored, shape, data + entry["data_offsets"][0])
 
     return {name: weight(name, entry) for name, entry in header.items()}
 

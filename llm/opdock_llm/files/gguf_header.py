@@ -4,14 +4,16 @@ import struct
 from dataclasses import dataclass
 from io import BufferedReader
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from opdock import DType, InputError, Weight, dtypes
-from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile
+from opdock import Weight
+from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile, StoredType
+from opdock_llm.files.gguf_types import stored_type
 
 MAGIC = b"GGUF"
+OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 
@@ -38,22 +40,26 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
     """Parse the header at `start`. With `weights=False`, stop before its table of tensors."""
     with file.open() as stream:
         stream.seek(start)
-        if stream.read(len(MAGIC)) != MAGIC:
+        if (magic := stream.read(len(MAGIC))) != MAGIC:
             file.reject_impostor()
             cause = "this is not a GGUF file"
-            if file.path.suffix in (".safetensors", ".json"):
+            if magic in OLDER_MAGICS:
+                cause += ", but in the GGML format that came before; convert the model again"
+            elif file.path.suffix in (".safetensors", ".json"):
                 cause += "; for a Hugging Face model, name its folder"
             raise file.error(TRUNCATED if file.size < len(MAGIC) else cause)
         reader = _Reader(file, stream)
-        reader.check_version()
+        reader.read_version()
         tensor_count, key_count = reader.scalar("Q"), reader.scalar("Q")
         metadata = reader.metadata(key_count)
         table = reader.tensors(tensor_count if weights else 0)
         header_end = stream.tell()
 
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
-        raise file.error(f"its alignment, {alignment!r:.40}, is not a power of two")
+    # The specification asks for a multiple of 8, and llama.cpp for a power of two.
+    if type(alignment) is not int or alignment <= 0 or (alignment % 8 and 8 % alignment):
+        cause = f"its alignment, {alignment!r:.40}, is neither a multiple of 8 nor a power of two"
+        raise file.error(cause)
     data = header_end + (start - header_end) % alignment
     used = 0
     for tensor in sorted(table, key=lambda tensor: (tensor.offset, tensor.nbytes)):
@@ -64,20 +70,20 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
         used = tensor.offset + tensor.nbytes
     if table and data + used > file.size:
         raise file.error(f"it has {file.size:,} bytes of {data + used:,}: {TRUNCATED}")
-    stored = [file.weight(t.name, t.dtype, t.shape, data + t.offset) for t in table]
+    stored = [file.weight(t.name, t.stored, t.shape, data + t.offset) for t in table]
     return Header(metadata, stored, data + used + -used % alignment)
 
 
 @dataclass(frozen=True)
 class _Tensor:
     name: str
-    dtype: DType
+    stored: StoredType
     shape: tuple[int, ...]
     offset: int
 
     @property
     def nbytes(self) -> int:
-        return self.dtype.nbytes(prod(self.shape))
+        return self.stored.nbytes(prod(self.shape))
 
 
 class _Reader:
@@ -86,12 +92,14 @@ class _Reader:
     def __init__(self, file: DiskFile, stream: BufferedReader) -> None:
         self._file, self._stream = file, stream
         self._left = min(file.size - stream.tell(), MAX_HEADER_BYTES)
+        self._order = "<"
 
-    def check_version(self) -> None:
+    def read_version(self) -> None:
+        """Nothing marks a big-endian file but that its version makes sense that way round."""
         raw = self._take(4)
-        version = int.from_bytes(raw, "little")
-        if int.from_bytes(raw, "big") in (1, *VERSIONS):
-            raise self._file.error("this GGUF file is big-endian; get a little-endian one")
+        if raw[:2] == bytes(2):
+            self._order = ">"
+        (version,) = struct.unpack(self._order + "I", raw)
         if version not in VERSIONS:
             advice = "convert the model again" if version == 1 else "it is too new, or damaged"
             raise self._file.error(f"opdock reads GGUF versions 2 and 3, not {version}; {advice}")
@@ -111,7 +119,8 @@ class _Reader:
         return [self._tensor() for _ in range(count)]
 
     def scalar(self, code: str) -> int:
-        value: int = struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
+        form = self._order + code
+        value: int = struct.unpack(form, self._take(struct.calcsize(form)))[0]
         return value
 
     def _tensor(self) -> _Tensor:
@@ -121,30 +130,24 @@ class _Reader:
         if rank > MAX_RANK:
             raise self._file.error(f"{what} has {rank} axes; the file is damaged")
         shape = tuple(reversed([self.scalar("Q") for _ in range(rank)])) or (1,)
-        dtype = self._dtype(what, self.scalar("I"))
-        if shape[-1] % dtype.block or prod(filter(None, shape)) > MAX_ELEMENTS:
-            raise self._file.error(f"{what} of {dtype} cannot have the shape {shape}")
-        return _Tensor(name, dtype, shape, self.scalar("Q"))
-
-    def _dtype(self, what: str, number: int) -> DType:
-        from gguf import GGMLQuantizationType  # Slow to import, and only weights need it.
-
+        number = self.scalar("I")
         try:
-            name = GGMLQuantizationType(number).name
-        except ValueError:
-            cause = f"{what} has the unknown type {number}; is the file from a fork of llama.cpp?"
-            raise self._file.error(cause) from None
-        try:
-            return dtypes.named(name)
-        except InputError:
-            raise self._file.error(f"{what} has the type {name}, which opdock lacks") from None
+            stored = stored_type(number, self._order)
+        except ValueError as error:
+            raise self._file.error(f"{what} has {error}") from None
+        if shape[-1] % stored.dtype.block or prod(filter(None, shape)) > MAX_ELEMENTS:
+            raise self._file.error(f"{what} of {stored.dtype} cannot have the shape {shape}")
+        return _Tensor(name, stored, shape, self.scalar("Q"))
 
     def _values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind == STRING:
             return self._strings(count)
         if kind in SCALARS:
-            dtype = np.dtype("<" + SCALARS[kind])
-            values: list[Any] = np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+            dtype = np.dtype(self._order + SCALARS[kind])
+            data = self._take(count * dtype.itemsize)
+            if dtype.kind == "b" and data.strip(b"\0\1"):
+                raise self._file.error("a boolean is neither 0 nor 1; the file is damaged")
+            values: list[Any] = np.frombuffer(data, dtype).tolist()
             return values
         if kind != ARRAY:
             raise self._file.error(f"unknown value type {kind}; the file is damaged")
@@ -157,9 +160,10 @@ class _Reader:
         # A vocabulary passes through here 400,000 times, hence locals and no calls to `_take`.
         self._require(count * 8)
         read, to_int, left = self._stream.read, int.from_bytes, self._left
+        order: Literal["little", "big"] = "little" if self._order == "<" else "big"
         strings = []
         for _ in range(count):
-            length = to_int(read(8), "little")
+            length = to_int(read(8), order)
             left -= 8 + length
             if left < 0:
                 raise self._file.error(TRUNCATED)

@@ -11,6 +11,8 @@ from opdock_llm.files.folder import INDEX, SINGLE
 from opdock_llm.files.gguf import shard_names
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(/(?P<file>.+\.gguf))?")
+# A model's vision part, its drafting heads, and the statistics that it was quantized with.
+_NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
 _LISTING_TIMEOUT = 15  # Seconds. After that the cache is the better bet.
 _SETTINGS = (
     "config.json",
@@ -19,6 +21,7 @@ _SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
 
@@ -74,8 +77,9 @@ def _choose(repo: str, files: Collection[str], gguf: str | None, weights: bool) 
     """The files to fetch. Many repositories hold the same weights in several forms."""
     if gguf is None and (needed := _choose_folder(files, weights)):
         return needed
-    # One name for each model: its first shard. An mmproj file is a model's vision part.
-    models = sorted({shard_names(f)[0] for f in files if f.endswith(".gguf") and "mmproj" not in f})
+    # One name for each model: its first shard.
+    ggufs = [name for name in files if name.endswith(".gguf") and not _NO_MODEL.search(name)]
+    models = sorted({shard_names(name)[0] for name in ggufs})
     choices = "".join(f"\n  {repo}/{model}" for model in models)
     if gguf is None:
         if not models:
