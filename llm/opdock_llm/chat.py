@@ -121,6 +121,8 @@ def _sources(file: GgufFile | Folder) -> tuple[Any, Any]:
     if source := file.read_text("chat_template.jinja"):
         return source, file.read_text("additional_chat_templates/tool_use.jinja")
     entry = file.read_json("tokenizer_config.json").get("chat_template")
+    if entry is None:  # A multimodal model may keep it with its processor's settings.
+        entry = file.read_json("chat_template.json").get("chat_template")
     if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
         named = {str(item.get("name")): item.get("template") for item in entry}
         return named.get("default"), named.get("tool_use")

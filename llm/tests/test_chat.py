@@ -132,6 +132,12 @@ def test_where_a_folder_keeps_its_template(template, tmp_path, entry, jinja, exp
     assert (chat and (chat.render(HELLO), chat.render(HELLO, tools=[{}]))) == expected
 
 
+def test_a_processors_template_serves_where_the_tokenizer_has_none(template, tmp_path):
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "plain"}')
+    chat = ChatTemplate.from_file(open_model(tmp_path, weights=False), template(TURNS).tokenizer)
+    assert chat.render(HELLO) == "plain"
+
+
 def test_a_template_that_is_not_text(template):
     with pytest.raises(InputError, match="chat template is not text"):
         template(7)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -6,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opdock import InputError
+from opdock_llm.files import GgufFile
 from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer.scored_merges import scored_merges
 
 BOS, EOS = 259, 260  # In `byte_level_metadata`'s default vocabulary.
 WORDS = ["▁", "a", "b", "▁▁", "▁▁▁", "ab", "▁a", "▁ab", "ba"]
@@ -144,6 +147,7 @@ def test_end_ids_include_end_of_turn_tokens_however_they_are_marked(byte_level):
         ("smollm", ["1", "2", "3", "4", "(", "a", "'", "S"]),
         ("llama-bpe", ["123", "4", "(a", "'S"]),
         ("qwen2", ["1", "2", "3", "4", "(a", "'S"]),
+        ("qwen35", ["1", "2", "3", "4", "(a", "'S"]),
     ],
 )
 def test_pre_tokenizers_cut_where_they_should(byte_level, pre, words):
@@ -152,9 +156,38 @@ def test_pre_tokenizers_cut_where_they_should(byte_level, pre, words):
     assert [tokenizer.decode([id]) for id in ids] == words
 
 
+def test_only_qwen35_keeps_a_combining_mark_with_its_letter(byte_level):
+    merges = ["Ì ģ", "e Ìģ"]  # U+0301, and then an e with it.
+    assert byte_level(pre="qwen35", merges=merges).encode("e\u0301") == [257]
+    assert byte_level(pre="qwen2", merges=merges).encode("e\u0301") == [ord("e"), 256]
+
+
+def test_a_merge_that_is_listed_twice_has_its_first_rank(byte_level):
+    tokenizer = byte_level(merges=["a b", "b c", "a b"])
+    assert list(map(tokenizer.piece, tokenizer.encode("abc"))) == [b"ab", b"c"]
+
+
+def test_whole_number_scores_and_the_halves_of_a_control_token(write_gguf):
+    tokens = [*PIECES, "<", "s", ">", "<s"]
+    keys = {"tokens": tokens, "scores": [int(token == "ba") for token in tokens]}
+    keys["token_type"] = SENTENCEPIECE["tokenizer.ggml.token_type"] + [1] * 4
+    metadata = SENTENCEPIECE | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    ids = Tokenizer.load(write_gguf(metadata)).encode("aba<s>", add_special=False)
+    assert [tokens[id] for id in ids] == ["▁a", "ba", "<s", ">"]
+
+
 def test_sentencepiece_joins_by_score_then_from_the_left(sentencepiece):
     assert spelled(sentencepiece.encode("ab aba")) == ["<s>", "▁ab", "▁a", "ba"]
     assert spelled(sentencepiece.encode("   \t")) == ["<s>", "▁▁▁", "▁", "<0x09>"]
+
+
+@examples
+@given(st.dictionaries(st.text("a▁\0😀", min_size=1, max_size=4), st.integers(-2, 2), max_size=40))
+def test_every_cut_into_two_tokens_is_a_merge(scores):
+    cuts = [(token[:cut], token[cut:]) for token in scores for cut in range(1, len(token))]
+    expected = [(left, right) for left, right in cuts if left in scores and right in scores]
+    expected.sort(key=lambda pair: (-scores["".join(pair)], -len(pair[0])))
+    assert scored_merges(list(scores), list(scores.values())) == expected
 
 
 def test_a_continuation_keeps_its_leading_space(sentencepiece):
@@ -175,6 +208,7 @@ def test_sentencepiece_without_space_prefix_or_byte_tokens(write_gguf):
     [
         ({"pre": "martian"}, "unknown pre-tokenizer 'martian'"),
         ({"pre": None}, "names no pre-tokenizer"),
+        ({"pre": "default"}, "names no pre-tokenizer"),
         ({"model": "bert"}, "unknown tokenizer model 'bert'"),
         ({"tokens": None}, "no vocabulary"),
         ({"tokens": [1, 2]}, "tokens is not an array of str"),
@@ -185,6 +219,30 @@ def test_sentencepiece_without_space_prefix_or_byte_tokens(write_gguf):
 def test_unusable_metadata(byte_level, keys, message):
     with pytest.raises(InputError, match=rf"model\.gguf: .*{message}"):
         byte_level(**keys)
+
+
+def test_any_metadata_gives_a_working_tokenizer_or_an_input_error(byte_level_metadata):
+    words = st.sampled_from(["", "a", "a b", " ", "\n", "<eos>", "gemma4", "llama", "gpt2", "▁"])
+    scalars = words, st.integers(-1, 7), st.integers(), st.floats(), st.booleans()
+    arrays = [st.lists(items, max_size=4) for items in (*scalars, st.just([]))]
+    names = ["model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix"]
+    names += ["bos_token_id", "eot_token_id", "unknown_token_id", "add_bos_token"]
+    keys = st.sampled_from([f"tokenizer.ggml.{name}" for name in names])
+    bare = {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": ["a b"]}
+    bases = [SENTENCEPIECE, byte_level_metadata(), SENTENCEPIECE | bare]
+    bases.append({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a"]})
+
+    @settings(examples, max_examples=500)
+    @given(st.sampled_from(bases), st.dictionaries(keys, st.one_of(*scalars, *arrays), max_size=2))
+    def check(base, changes):
+        try:
+            tokenizer = Tokenizer.from_file(GgufFile(Path("model.gguf"), base | changes, {}))
+            ids = tokenizer.encode("ab é\n\n<eos>", parse_special=True)
+        except InputError:
+            return
+        assert all(0 <= id < tokenizer.vocab_size for id in ids)
+
+    check()
 
 
 def test_a_folder_follows_its_tokenizer_json(folder):
@@ -201,6 +259,10 @@ def test_a_folder_follows_its_settings(folder):
     )
     assert spelled(tokenizer.encode("a")) == ["▁a"]
     assert tokenizer.end_ids == {0, 2, 7}
+
+
+def test_a_multimodal_folder_has_its_end_ids_in_its_text_part(folder):
+    assert 7 in folder(config={"text_config": {"eos_token_id": 7}}).end_ids
 
 
 def test_a_folder_with_no_usable_tokenizer(tmp_path):

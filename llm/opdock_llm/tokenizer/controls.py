@@ -7,23 +7,7 @@ ever given the text between them.
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-
-END_OF_TURN = frozenset(
-    {
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<turn|>",
-        "<end_of_utterance>",
-        "<EOT>",
-    }
-)
-"""Tokens that end a reply, though many files name some other token as their EOS."""
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -36,39 +20,51 @@ class Control:
     """Whether it swallows the white space after it."""
 
 
+@dataclass(slots=True)
+class _Node:
+    """In a tree of the tokens' characters. A regex would try Gemma's 6,000 tokens one by one."""
+
+    next: dict[str, "_Node"] = field(default_factory=dict)
+    control: Control | None = None
+
+
 class Controls:
     """A vocabulary's control tokens."""
 
     def __init__(self, controls: Iterable[Control]) -> None:
-        self._by_text = {control.text: control for control in controls if control.text}
-        longest_first = sorted(self._by_text, key=len, reverse=True)
-        self._longest = max(map(len, longest_first), default=0)
-        self._pattern = _any_of(longest_first)
-        self._openers = _any_of({text[0] for text in longest_first})
+        self._root = _Node()
+        for control in controls:
+            node = self._root
+            for character in control.text:
+                node = node.next.get(character) or node.next.setdefault(character, _Node())
+            node.control = control
+        self._openers = re.compile("|".join(map(re.escape, self._root.next)) or "(?!)")
 
     def split(self, text: str) -> list[str | int]:
         """The ids of the control tokens in `text`, and the runs of plain text between them."""
         parts: list[str | int] = []
-        runs = self._pattern.split(text)  # Plain text and control tokens, in turn.
-        for at in range(1, len(runs), 2):
-            control = self._by_text[runs[at]]
-            parts += runs[at - 1].rstrip() if control.lstrip else runs[at - 1], control.id
-            if control.rstrip:
-                runs[at + 1] = runs[at + 1].lstrip()
-        return [part for part in (*parts, runs[-1]) if part != ""]
+        done, trim = 0, False
+        for opener in self._openers.finditer(text):
+            at = opener.start()
+            if at >= done and (control := self._follow(text, at)[0]):
+                run = text[done:at].lstrip() if trim else text[done:at]
+                parts += run.rstrip() if control.lstrip else run, control.id
+                done, trim = at + len(control.text), control.rstrip
+        parts.append(text[done:].lstrip() if trim else text[done:])
+        return [part for part in parts if part != ""]
 
     def starts(self, text: str) -> Iterator[int]:
         """Where a control token starts in `text`, or could if it were trimmed and continued."""
         end = len(text.rstrip())
         for opener in self._openers.finditer(text):
             at = opener.start()
-            if self._pattern.match(text, at) or (
-                0 < end - at < self._longest
-                and any(control.startswith(text[at:end]) for control in self._by_text)
-            ):
+            control, reached = self._follow(text, at)
+            if control or at < end <= reached:
                 yield at
 
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    alternatives = "|".join(map(re.escape, texts)) or "(?!)"  # With none, match nothing.
-    return re.compile(f"({alternatives})")
+    def _follow(self, text: str, at: int) -> tuple[Control | None, int]:
+        """The longest token at `at`, and where the text stops looking like the start of any."""
+        node, longest = self._root, None
+        while child := node.next.get(text[at : at + 1]):
+            node, longest, at = child, child.control or longest, at + 1
+        return longest, at

@@ -16,11 +16,18 @@ class PreTokenizer:
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _gpt4_words(number: str) -> str:
-    return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + number
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+def _gpt4_words(number: str, letter: str = r"\p{L}") -> str:
+    return "|".join(
+        (
+            r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])",  # Ignoring case would take the long s too.
+            rf"[^\r\n\p{{L}}\p{{N}}]?[{letter}]+",
+            number,
+            rf" ?[^\s{letter}\p{{N}}]+[\r\n]*",
+            r"\s*[\r\n]+",
+            # The group changes no match. It keeps a long run off the regex engine's stack.
+            r"(?:\s{256})*\s+(?!\S)",
+            r"\s+",
+        )
     )
 
 
@@ -32,6 +39,7 @@ _FAMILIES = {
     ),
     ("smaug-bpe", "dbrx"): PreTokenizer((_gpt4_words(r"\p{N}{1,3}"),)),
     ("qwen2", "deepseek-r1-qwen", "stablelm2"): PreTokenizer((_gpt4_words(r"\p{N}"),)),
+    ("qwen35",): PreTokenizer((_gpt4_words(r"\p{N}", letter=r"\p{L}\p{M}"),)),
 }
 
 PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names}

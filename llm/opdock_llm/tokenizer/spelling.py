@@ -9,15 +9,16 @@ BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 # GPT-2's alphabet: visible Latin-1 characters stand for themselves, and the other bytes take the
 # code points from 256 on, in order.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(point): byte for point, byte in enumerate(sorted(set(range(256)) - _VISIBLE), 256)
-}
+_TO_LATIN_1 = [
+    *(byte if byte in _VISIBLE else 0xFFFD for byte in range(256)),
+    *(byte for byte in range(256) if byte not in _VISIBLE),
+]
 
 
 def byte_level_piece(token: str) -> bytes:
     try:
-        return bytes([_ALPHABET[character] for character in token])
-    except KeyError:
+        return token.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:
         return token.encode()  # Added after training, and spelled as plain text.
 
 

@@ -1,7 +1,6 @@
 """The tokenizer that the rest of the runtime sees."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -12,8 +11,6 @@ from opdock_llm.tokenizer.from_folder import from_folder
 from opdock_llm.tokenizer.from_gguf import from_gguf
 from opdock_llm.tokenizer.stream import TextStream
 from opdock_llm.tokenizer.vocabulary import Vocabulary
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +58,8 @@ class Tokenizer:
         for part in parts:
             if isinstance(part, int):
                 ids.append(part)
-                continue
-            # Python keeps undecodable arguments and unpaired JSON escapes as lone surrogates.
-            text = _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", part)
-            encoder = vocabulary.later_encoder if ids else vocabulary.encoder
-            ids += encoder.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+            else:
+                ids += (vocabulary.later_encoder if ids else vocabulary.encoder)(part)
         bos, eos = vocabulary.bos, vocabulary.eos
         opening = [bos.id] if add_bos and bos and bos.added and ids[:1] != [bos.id] else []
         closing = [eos.id] if add_eos and eos and eos.added and ids[-1:] != [eos.id] else []

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenizers import CompiledTokenizer
-
 from opdock_llm.tokenizer.controls import Controls
+from opdock_llm.tokenizer.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,9 @@ class Marker:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Vocabulary:
-    encoder: CompiledTokenizer
+    encoder: Encoder
     """Encodes plain text at the start of an input."""
-    later_encoder: CompiledTokenizer
+    later_encoder: Encoder
     """Encodes plain text after a control token, where some tokenizers put no space in front."""
     pieces: Sequence[bytes]
     """What each id renders as."""
