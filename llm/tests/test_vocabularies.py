@@ -45,6 +45,12 @@ def drawn(seed, count):
     return ["".join(fragment() for _ in range(rng.randint(0, 12))) for _ in range(count)]
 
 
+# What drawing seldom finds: words that no merge makes, and text beside every length of run.
+CORNERS = ["\ntheing\n", "a THEa\n"]
+CORNERS += [f"{word}{space * n}{word}" for word in "a.1" for space in "\n \t" for n in range(40)]
+SAMPLE = "".join(drawn(1, 1000) + CORNERS)
+
+
 def train(text, count, allowed=lambda token: True):
     """Merges of neighbours in `text`, drawn by frequency. They take no notice of words, so that
     a cut in the wrong place changes the ids."""
@@ -95,7 +101,8 @@ def pieces(model, controls, user_defined=(), normal=(), **keys):
     kinds |= dict.fromkeys(BYTES, BYTE) | dict.fromkeys([*merges, *characters, *normal], NORMAL)
     kinds |= dict.fromkeys(user_defined, USER_DEFINED)
     if model == "gemma4":
-        keys["merges"] = [" ".join(pair) for pair in merges.values()]
+        kinds["a\n"] = NORMAL  # The best merge of all, were it not across the end of a line.
+        keys["merges"] = ["a \n", *(" ".join(pair) for t, pair in merges.items() if t != "a\n")]
     scores = [-float(id) for id in range(len(kinds))]
     return ggml(kinds, model=model, scores=scores, bos_token_id=1, eos_token_id=2, **keys)
 
@@ -128,17 +135,17 @@ FAMILIES = {
 }
 
 RECORDED = {
-    "llama2": "5675296b10fcc9c8",
-    "llama3": "82361550fd27fa08",
-    "qwen2": "18103c55542f438d",
-    "qwen35": "26ddbc45a7a0cc83",
-    "lfm2": "82361550fd27fa08",
-    "phi2": "a9340fadb7cf7b40",
-    "smollm": "bd9642208a8cb152",
-    "gemma3": "3496dd106a1ef3c9",
-    "gemma4": "549c70b638e333f9",
+    "llama2": "de9d2f289c8a5650",
+    "llama3": "e4279466ed161c1e",
+    "qwen2": "03a9c25913fb6743",
+    "qwen35": "731bdc86a40f1d7f",
+    "lfm2": "e4279466ed161c1e",
+    "phi2": "ae25c0109fc0f605",
+    "smollm": "43e6ad0ea4b2215a",
+    "gemma3": "8c2f5b7b339a9ea5",
+    "gemma4": "e44c790a0b0ed7bb",
 }
-"""Digests of the ids that llama.cpp build 9222 gives for `drawn(1, 1000)`."""
+"""Digests of the ids that llama.cpp build 9222 gives for `SAMPLE`."""
 
 
 def write(path, metadata):
@@ -177,7 +184,7 @@ def digest(ids):
 
 def test_equals_llama_cpp(family, llama_tokenize):
     _, path, tokenizer = family
-    texts = drawn(2, 5000)
+    texts = drawn(2, 5000) + CORNERS
     # A control token between the strings makes each an input of its own, in one run of the tool.
     (separator,) = tokenizer.encode(SEPARATOR, add_special=False, parse_special=True)
     answers = [[]]
@@ -189,15 +196,14 @@ def test_equals_llama_cpp(family, llama_tokenize):
 
 def test_the_recorded_ids_are_llama_cpps(family, llama_tokenize):
     name, path, tokenizer = family
-    text = "".join(drawn(1, 1000))
-    ids = llama_tokenize(path, text, "--no-parse-special")
-    assert tokenizer.encode(text) == ids
+    ids = llama_tokenize(path, SAMPLE, "--no-parse-special")
+    assert tokenizer.encode(SAMPLE) == ids
     assert digest(ids) == RECORDED[name]
 
 
 def test_gives_the_recorded_ids(family):
     name, _, tokenizer = family
-    assert digest(tokenizer.encode("".join(drawn(1, 1000)))) == RECORDED[name]
+    assert digest(tokenizer.encode(SAMPLE)) == RECORDED[name]
 
 
 def test_decoding_restores_the_text(family):
