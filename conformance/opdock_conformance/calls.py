@@ -11,7 +11,7 @@ import numpy as np
 from opdock import Graph, Plan, Scheduler, State, Tensor, Weight, ops
 from opdock.backend import Array, Device, Precision
 from opdock_conformance.audit import Watched, plan_for, route_of
-from opdock_conformance.cases import Case, NotRunError, Outcome, Route
+from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
 from opdock_conformance.judge import judge, tolerance
 from opdock_conformance.operands import Operand
 
@@ -113,10 +113,13 @@ class Trial:
         expected, worst = call.op.evaluate(operands, attrs), 0.0
         for at, (name, (first, *_)) in enumerate(call.targets().items()):
             bound, stored = bounds[at] if bounds else np.zeros(()), [first.dtype, *sources]
-            share = judge(
-                name, results[name], expected[at], bound, stored, free_nans=call.free_nans
-            )
-            worst = max(worst, share)
+            try:
+                got, free = results[name], call.free_nans
+                worst = max(worst, judge(name, got, expected[at], bound, stored, free_nans=free))
+            except ViolationError as violation:
+                for note in dict.fromkeys(self._plans[call].schedule.notes):
+                    violation.add(str(note))
+                raise
         return Outcome(self.route(call), (str(precision),), worst)
 
     def graph(self, call: Call) -> Graph:

@@ -1,5 +1,6 @@
 """Runs the suite on a named device, and records the verdict."""
 
+import contextlib
 import tempfile
 import time
 import warnings
@@ -68,9 +69,14 @@ def run(
     except ViolationError as violation:
         failed = Result(DESCRIPTION, failure=Failure(f"while it was being opened, {violation}"))
         return Report(installed().resolve(device), settings, [failed], time.monotonic() - began)
-    with checker:
-        results = [checker.check(subject, progress) for subject in subjects]
-    return Report(checker.info, settings, results, time.monotonic() - began)
+    results = []
+    with contextlib.suppress(KeyboardInterrupt), checker:  # What has been found is still reported.
+        for subject in subjects:
+            results.append(checker.check(subject, progress))
+    if not results:
+        raise KeyboardInterrupt
+    interrupted = len(results) < len(subjects)
+    return Report(checker.info, settings, results, time.monotonic() - began, interrupted)
 
 
 def record(device: str, report: Report) -> None:

@@ -96,6 +96,8 @@ def conform(
         checker.record(name, report)
         for path, render in outputs:  # After each device, in case the next is interrupted.
             files.write(path, render(document(reports)))
+        if report.interrupted:
+            raise KeyboardInterrupt
     raise typer.Exit(FAILED * any(report.status == "failed" for report in reports))
 
 

@@ -131,13 +131,14 @@ def demand(
     first = tuple(places[0])
     limit = 0 if bound is None else bound[first]
     allowed = f"at most {limit:.3g} is allowed" if limit else "it must be exact"
+    error = abs(float(got[first]) - float(expected[first]))
     region = ", ".join(
         f"{low}" if low == high else f"{low}:{high + 1}"
         for low, high in zip(places.min(axis=0), places.max(axis=0), strict=True)
     )
     raise ViolationError(
-        f"{name}{list(map(int, first))} is {got[first]:.10g}, not {expected[first]:.10g}: "
-        f"off by {abs(float(got[first]) - float(expected[first])):.3g}, where {allowed}\n"
+        f"{name}{list(map(int, first))} is {got[first]:.10g}, not {expected[first]:.10g}"
+        f"{f': off by {error:.3g}, where {allowed}' if np.isfinite(error) else ''}\n"
         f"wrong: {len(places)} of {right.size} values, within {name}[{region}]",
         Picture.of(~right, got),
     )

@@ -28,5 +28,7 @@ def opdock_first_check(device: str) -> Verdict | None:
         report = run(device, subjects, Settings("first use", 0, _FIRST_TIMEOUT))
     except OpdockError:
         return None  # It does not open, which the caller is about to hear for itself.
+    if report.interrupted:
+        raise KeyboardInterrupt
     # Its memory may be full only for now.
     return None if any(result.starved for result in report.results) else report.verdict

@@ -88,6 +88,7 @@ class Report:
     settings: Settings
     results: Sequence[Result]
     seconds: float
+    interrupted: bool = False
 
     @property
     def complete(self) -> bool:

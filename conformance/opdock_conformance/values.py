@@ -51,6 +51,8 @@ FLAVOURS: dict[str, Callable[[Generator, Shape], Array]] = {
 
 def whole_numbers(rng: Generator, shape: Shape, flavour: str) -> Array:
     """i32 values: few and small, or of any size, which no float holds exactly."""
+    if flavour == "one sign":  # Neighbours that an f32 cannot tell apart.
+        return 2**30 + rng.integers(-2, 3, shape)
     limit = 2**31 if flavour in ("hundreds", "outliers", "any size") else 4
     return rng.integers(-limit, limit, shape)
 

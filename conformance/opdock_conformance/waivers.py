@@ -51,7 +51,7 @@ def load_waivers(path: Path) -> tuple[Waiver, ...]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a waivers file: {error}") from None
+        raise InputError(f"cannot use the waivers in {path}: {error}") from None
 
 
 def _waiver(number: int, entry: Any) -> Waiver:

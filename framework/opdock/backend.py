@@ -45,6 +45,8 @@ Purpose: TypeAlias = Literal["weight", "state", "scratch", "input", "output"]
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
+    """What a device says of itself. Sizes are in bytes, and the suite tests each claim."""
+
     name: str
     """The backend's name, with `:index` if it can have several devices."""
     description: str
@@ -73,6 +75,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Supported:
+    """The device runs the step, rounding as `precision` allows, given `workspace` bytes."""
+
     precision: Precision = field(default_factory=Precision)
     workspace: int = 0
     """Bytes of scratch memory. The core allocates them, so that a plan's total is the truth."""

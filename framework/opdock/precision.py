@@ -26,7 +26,8 @@ class Precision:
     """How the operands of a product are rounded. Sums are always kept in f32 or better.
 
     `f32` keeps them. `f16` rounds both to half precision. `int8` scales each `block` of
-    activations by its largest magnitude and rounds to the nearest of -127 to 127.
+    activations by its largest magnitude and rounds to the nearest of -127 to 127. The scale stays
+    an f32: as an f16 it would lose small blocks and overflow on outliers.
     """
 
     kind: Literal["f32", "f16", "int8"] = "f32"

@@ -37,6 +37,7 @@ class Rebuilt(Case):
                 try:
                     outcome = trial.judge(self.call, trial.run(self.call))
                 except ViolationError as violation:
+                    self.call.check(device)  # If it is wrong with no decoy, say just that.
                     violation.add(f"after the same call with {change}")
                     raise
         return outcome
@@ -66,7 +67,7 @@ class Rebuilt(Case):
             yield "shorter input rows", replace(call, operands={**call.operands, **halves})
 
     def __str__(self) -> str:
-        return f"after a decoy, {self.call}"
+        return f"after calls that differ from it in one way, {self.call}"
 
 
 def _neighbour(op: ops.Op, value: object) -> object:

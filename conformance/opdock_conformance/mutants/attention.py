@@ -9,7 +9,7 @@ from opdock.backend import Array, Precision, Step, Supported
 from opdock_conformance.interpreter import Interpreter, bytes_of
 from opdock_conformance.mutants.base import half, mutant
 
-_TILE = 32
+_TILE, _SPLIT = 32, 1024
 _SUSPECTS = "ops/attention *"
 
 
@@ -99,6 +99,21 @@ class ZeroTimesNan(Tiled):
     def mix(self, powers: Array, v: Array, seen: Array) -> Array:
         tile = np.arange(len(seen)) // _TILE
         return super().mix(powers, v, np.isin(tile, tile[seen]))
+
+
+@mutant("splits: a decode step merges its parts without rescaling", "ops/attention f16 decode")
+class UnscaledMerge(Tiled):
+    _decoding = False
+
+    def mask(self, query: Query) -> Array:
+        self._decoding = query.batch == 1
+        return query.seen
+
+    def mix(self, powers: Array, v: Array, seen: Array) -> Array:
+        if self._decoding and seen[:_SPLIT].any() and v.shape[-1] >= 128:
+            powers = powers.copy()
+            powers[..., :_SPLIT] /= powers[..., :_SPLIT].max(axis=-1, keepdims=True) + 1e-300
+        return super().mix(powers, v, seen)
 
 
 @mutant("barriers: after a skipped tile, now and then the next one's mask applies", _SUSPECTS)

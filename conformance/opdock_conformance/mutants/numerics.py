@@ -69,6 +69,12 @@ def undeclared_half(step: Step) -> Array:
     return np.asarray(np.where(abs(a) < 6e4, half(a), a) @ b.mT)
 
 
+@kernel("precision: integers are compared as floats", ops.binary, "ops/binary eq i32")
+def compared_as_floats(step: Step) -> Array | None:
+    operands = [load(x).astype(np.float32) for x in step.inputs]
+    return step.op.evaluate(operands, step.attrs)[0] if step.attrs["kind"] == "eq" else None
+
+
 @kernel("masks: softmax has no case for an empty row", ops.softmax, "ops/softmax")
 def plain_softmax(step: Step) -> Array:
     x = load(step.inputs[0]).astype(np.float64)

@@ -90,6 +90,11 @@ def show(report: Report) -> None:
 
 def _summary(report: Report) -> str:
     outcome = {"passed": "passed", "waived": "is not clean: its failures are WAIVED"}
+    outcome = (
+        {"passed": "was interrupted"}
+        if report.interrupted and report.status == "passed"
+        else outcome
+    )
     subjects = ", ".join(f"{report.counts[x]} {x}" for x in _MARKS if report.counts[x])
     return (
         f"{report.info.name} {outcome.get(report.status, 'FAILED')}"

@@ -4,7 +4,7 @@ import numpy as np
 
 from opdock import DType, ops
 from opdock.backend import Array
-from opdock.dtypes import f32, i32
+from opdock.dtypes import f16, f32, i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.strategies.base import strategy
@@ -13,11 +13,15 @@ from opdock_conformance.values import CACHE_TYPES
 _HEAD_SIZES = (64, 72, 80, 128, 256, 512)
 _PAGE_SIZES = (1, 2, 3, 16, 32, 64, 100, 256)
 _RUNTIME_PAGE = 64
+_DECODE_ELEMENTS = 640 << 10
 _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
 
-@strategy(ops.attention, 1.2, CACHE_TYPES, batched=("q", "spans"))
-def attention(d: Drawer, dtype: DType) -> Call:
+@strategy(ops.attention, 1.1, (*CACHE_TYPES, (f16, "decode")), batched=("q", "spans"))
+def attention(d: Drawer, dtype: DType, phase: str = "") -> Call:
+    """Decoding has kernels of its own, which split a long context, so it has a subject too."""
+    if decode := phase == "decode" and not d.thin:
+        d.like_a_model()
     width = d.pick(_HEAD_SIZES) if d.real or (not d.thin and d.chance(2)) else d.extent(40)
     value_width = d.extent(96) if not d.real and d.chance(4) else width
     value_type = d.pick(CACHE_TYPES) if not d.real and d.chance(6) else dtype
@@ -31,16 +35,22 @@ def attention(d: Drawer, dtype: DType) -> Call:
         d.pick([1, 2] if d.thin else [1, 2, 3, 9]),
         kv_heads * max(width, value_width, 8),
     )
-    lengths = [d.axis(2 * d.room // cell // sequences)]
-    lengths += [d.extent(2 * d.room // cell // sequences) for _ in range(sequences - 1)]
+    if decode:
+        kv_heads, sequences = d.pick([1, 1, 2]), d.pick([1, 1, 1, 2])
+        longest = _DECODE_ELEMENTS // (kv_heads * width * sequences)
+        lengths = [d.integer(1, min(longest, 8200)) for _ in range(sequences)]
+    else:
+        lengths = [d.axis(2 * d.room // cell // sequences)]
+        lengths += [d.extent(2 * d.room // cell // sequences) for _ in range(sequences - 1)]
     # Queries by positions by the elements of a cell set the time that the reference takes.
     most_queries = max(1, 64 * d.room // (sequences * group * cell * max(*lengths, 1)))
+    most_queries = 1 if decode else most_queries
 
     pages, page_count = _page_table(d, lengths, page_size)
     spans = np.concatenate([_spans(d, s, n, most_queries) for s, n in enumerate(lengths)])
     if d.chance(4):
         spans = d.rng().permutation(spans)
-    if d.chance(4):
+    if d.chance(4) and not decode:
         strays = [[0, 0, 0], [0, 5, 2], [-1, 0, 9], [sequences, 0, 9], [0, -(2**31), 2**31 - 1]]
         spans = np.insert(spans, d.integer(0, len(spans)), d.pick(strays), axis=0)
     if d.thin and max(lengths) < 9:  # Many queries cost little if nearly all are padding.
@@ -98,7 +108,7 @@ def _spans(d: Drawer, sequence: int, length: int, most: int) -> Array:
     """The spans of the last few positions of one sequence."""
     stop = np.arange(length - min(length, d.extent(min(most, 140))), length) + 1
     start = np.zeros_like(stop)
-    match d.pick(["causal", "window", "bidirectional", "any"]):
+    match d.pick(["causal", "window", "bidirectional", "any", *["causal"] * 4 * d.real]):
         case "window":
             start = np.maximum(stop - max(1, d.extent(length)), 0)
         case "bidirectional":

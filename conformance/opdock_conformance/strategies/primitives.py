@@ -84,7 +84,8 @@ def binary(d: Drawer, kind: str, dtype: DType) -> Call:
     shape = d.shape()
     shapes = (shape, _broadcasts_to(d, shape))[:: d.pick([1, -1])]
     exact = kind != "div" and d.chance(4)
-    first, second = (d.values(each, dtype, "integers" if exact else None) for each in shapes)
+    flavour = "integers" if exact else d.pick([None, None, "one sign"])
+    first, second = (d.values(each, dtype, flavour) for each in shapes)
     if kind == "div":
         second = np.where(second == 0, 1, second)
     elif dtype is f32 and kind != "mul":

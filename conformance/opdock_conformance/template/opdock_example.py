@@ -121,6 +121,7 @@ class Memory(Buffer):
 def array(view: View) -> Array:
     """The view's own memory as an array, so that storing to it stores to the buffer."""
     assert isinstance(view.buffer, Memory)
+    assert view.dtype.numpy is not None, f"NumPy has no {view.dtype}: use view.load or view.raw"
     memory = view.buffer.bytes
     return np.ndarray(view.shape, view.dtype.numpy, memory, view.offset, view.byte_strides)
 

@@ -29,7 +29,10 @@ def softmax_term_error(x: Array) -> Array:
 
 
 class Softmax(Op):
-    """Softmax along the last axis of f32 [..., N]. -inf masks; a wholly masked row gives zeros."""
+    """Softmax along the last axis of f32 [..., N]. -inf masks; a wholly masked row gives zeros.
+
+    Subtract the maximum before scaling by log2(e). The other order cancels, and is past the bound.
+    """
 
     name = "softmax"
     in_place = (0,)
