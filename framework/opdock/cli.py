@@ -1,5 +1,6 @@
 """The `opdock` command: a shell for the plugins' subcommands, and `devices`."""
 
+import io
 import json
 import sys
 import warnings
@@ -90,6 +91,8 @@ def main() -> None:
     for command in devices, *installed().collect("opdock_commands", _check_command):
         app.command()(command)
     warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.
     try:
         app(prog_name="opdock")
     except (OpdockError, MemoryError, OSError) as error:

@@ -108,9 +108,9 @@ def _lines() -> Iterator[str]:
 
 
 def _show(pieces: Iterable[str]) -> str:
-    shown, encoding = [], sys.stdout.encoding
+    shown = []
     for piece in pieces:
-        print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        print(piece, end="", flush=True)
         shown.append(piece)
     print(flush=True)
     return "".join(shown)
