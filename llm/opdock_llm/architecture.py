@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
-from opdock import Tensor, Weight, installed, ops
+from opdock import Tensor, installed
 from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.hugging_face import Dialect
 
 if TYPE_CHECKING:
     from opdock_llm.batch import Batch
@@ -32,6 +33,7 @@ class Architecture(ABC):
 
     names: ClassVar[tuple[str, ...]]
     """GGUF's `general.architecture`, and the `model_type` of config.json."""
+    dialect: ClassVar[Dialect] = Dialect()
 
     vocab_size: int
     context_length: int
@@ -56,32 +58,8 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     if checkpoint.architecture not in known:
         names = ", ".join(sorted(known))
         checkpoint.fail(f"unknown architecture {checkpoint.architecture!r}; opdock runs {names}")
-    return known[checkpoint.architecture](checkpoint)
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Weight
-    bias: Weight | None = None
-
-    @classmethod
-    def load(cls, checkpoint: Checkpoint, name: str, outputs: int | None, inputs: int) -> Linear:
-        weight, bias = checkpoint.weight(f"{name}.weight", outputs, inputs), f"{name}.bias"
-        return cls(weight, checkpoint.weight(bias, weight.shape[0]) if bias in checkpoint else None)
-
-    @property
-    def outputs(self) -> int:
-        return self.weight.shape[0]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        y = ops.matmul(x, x.graph.tensor(self.weight))
-        return y + x.graph.tensor(self.bias) if self.bias else y
-
-
-@dataclass(frozen=True)
-class RmsNorm:
-    weight: Weight
-    eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, x.graph.tensor(self.weight), eps=self.eps)
+    family = known[checkpoint.architecture]
+    checkpoint = replace(checkpoint, dialect=family.dialect)
+    architecture = family(checkpoint)
+    checkpoint.refuse_unused()
+    return architecture

@@ -2,17 +2,48 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from opdock import DType, InputError, Weight, dtypes
 from opdock_llm.files import Folder, GgufFile
+from opdock_llm.hugging_face import Dialect, text_settings, text_weights
+from opdock_llm.weights import reshaped
 
 QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
-_VOCABULARY_MATRICES = ("token_embd.weight", "output.weight")
+_EIGHT_BITS_AT_LEAST = (
+    "token_embd.weight",
+    "output.weight",
+    "per_layer_token_embd.weight",
+    "per_layer_model_proj.weight",
+)
+"""Four bits cost far more quality in these matrices than in any other."""
 _LARGEST = 2**63
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+
+_INERT: Mapping[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.sliding_window": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.global.freq_base": (),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+}
+"""GGUF keys that change a model's output, with the values at which they do not."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +53,9 @@ class Checkpoint:
     file: GgufFile | Folder
     quant: DType | None = None
     """Matrices are converted to this type as they load."""
+    dialect: Dialect = field(default_factory=Dialect)
+    _used: set[str] = field(default_factory=set, init=False, repr=False)
+    """The tensors, GGUF keys and per-layer settings that were asked for."""
 
     @property
     def is_gguf(self) -> bool:
@@ -35,12 +69,26 @@ class Checkpoint:
             self.fail(f"it has no {key}, so it is not a model")
         return name
 
+    @functools.cached_property
+    def layers(self) -> int:
+        """Those of the main pass. GGUF also counts trailing blocks that predict further tokens."""
+        blocks, further = self._blocks, self.optional_count("nextn_predict_layers")
+        if blocks > len(self):
+            self.fail(f"it has {blocks} layers by its settings, but only {len(self)} tensors")
+        if any(block >= blocks for block in self._block_of.values()):
+            self.fail(f"it has {blocks} layers by its settings, but tensors for more")
+        if further >= blocks:
+            self.fail(f"nextn_predict_layers is {further}, which leaves none of {blocks} layers")
+        return blocks - further
+
     def fail(self, cause: str) -> NoReturn:
         raise InputError(f"{self.file.path}: {cause}")
 
     def setting(self, gguf: str | None, *hugging_face: str) -> Any:
         """The value under the first key that has one, or None. A dot reaches into a JSON object."""
         if self.is_gguf:
+            if gguf:
+                self._used.add(gguf)
             return gguf and self._settings.get(f"{self.architecture}.{gguf}")
         for key in hugging_face:
             value: Any = self._settings
@@ -58,22 +106,39 @@ class Checkpoint:
 
     def count(self, gguf: str | None, *hugging_face: str, default: int | None = None) -> int:
         value = self.setting(gguf, *hugging_face)
-        return int(
-            self._positive(default if value is None else value, gguf, hugging_face, whole=True)
-        )
+        return self._whole(default if value is None else value, gguf, hugging_face)
 
-    def counts(
-        self, layers: int, gguf: str, *hugging_face: str, default: int | None = None
-    ) -> list[int]:
-        """A count for each layer. Files give one for all, or a list."""
+    def optional_number(self, gguf: str | None, *hugging_face: str) -> float:
+        """0 where the setting is absent or 0."""
+        return self.number(gguf, *hugging_face) if self.setting(gguf, *hugging_face) else 0.0
+
+    def optional_count(self, gguf: str | None, *hugging_face: str) -> int:
+        """0 where the setting is absent or 0."""
+        return self.count(gguf, *hugging_face) if self.setting(gguf, *hugging_face) else 0
+
+    def flag(self, gguf: str | None, *hugging_face: str, default: bool = False) -> bool:
+        value = self.require(gguf, *hugging_face, among=(False, True))
+        return default if value is None else bool(value)
+
+    def count_at(self, layer: int, gguf: str, hugging_face: str, *, default: int | None) -> int:
+        """A count that files give once for all layers, or for each."""
+        value = self.setting(gguf, hugging_face)
+        if isinstance(value, list):
+            value = self._by_layer(value, gguf, (hugging_face,))[layer]
+        self._used.add(f"{layer}.{hugging_face}")
+        value = self._overrides.get(layer, {}).get(hugging_face, value)
+        return self._whole(default if value is None else value, gguf, (hugging_face,))
+
+    def kinds(self, gguf: str | None, *hugging_face: str, among: Collection[Any]) -> list[Any]:
+        """A list with an entry for each layer, or an empty one if the setting is absent."""
         value = self.setting(gguf, *hugging_face)
-        if not isinstance(value, list):
-            return [self.count(gguf, *hugging_face, default=default)] * layers
-        if len(value) != layers:
-            self.fail(
-                f"{self._key(gguf, hugging_face)} has {len(value)} entries for {layers} layers"
-            )
-        return [int(self._positive(each, gguf, hugging_face, whole=True)) for each in value]
+        entries = [] if value is None else self._by_layer(value, gguf, hugging_face)
+        return [self._among(entry, among, gguf, hugging_face) for entry in entries]
+
+    def require(self, gguf: str | None, *hugging_face: str, among: Collection[Any] = ()) -> Any:
+        """A setting, which is refused unless it is absent or has one of the implemented values."""
+        value = self.setting(gguf, *hugging_face)
+        return None if value is None else self._among(value, among, gguf, hugging_face)
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
@@ -81,15 +146,22 @@ class Checkpoint:
     def __len__(self) -> int:
         return len(self._weights)
 
-    def weight(self, name: str, *shape: int | None) -> Weight:
-        """The weight `name`, which must have `shape`, where None is any extent. Vectors are f32."""
+    def weight(self, name: str, *shape: int | None, exact: bool = False) -> Weight:
+        """The weight `name`, which must have `shape`, where None is any extent.
+
+        Vectors and `exact` weights are f32, whatever `quant` is.
+        """
         if name not in self._weights:
             naming = "" if self.is_gguf else " (as GGUF names it)"
             self.fail(f"it has no tensor {name}{naming}, which its settings call for")
+        self._used.add(name)
         weight = self._weights[name]
-        fits = len(shape) == len(weight.shape) and all(
+        extents = list(weight.shape)
+        if len(extents) > len(shape) and 1 in extents[:-1]:  # As PyTorch keeps a conv's taps.
+            extents.remove(1)
+        fits = len(shape) == len(extents) and all(
             actual > 0 and wanted in (None, actual)
-            for wanted, actual in zip(shape, weight.shape, strict=True)
+            for wanted, actual in zip(shape, extents, strict=True)
         )
         if not fits or weight.dtype is dtypes.i32:
             wanted = ", ".join(str(extent or "any") for extent in shape)
@@ -97,40 +169,87 @@ class Checkpoint:
                 f"tensor {weight.name} is {weight.dtype}{list(weight.shape)}, "
                 f"but the model's settings call for [{wanted}]"
             )
-        if len(shape) == 1:
+        if len(extents) < len(weight.shape):
+            weight = reshaped(weight, *extents)
+        if exact or len(shape) == 1:
             return weight.astype(dtypes.f32)
         if self.quant is None or weight.shape[-1] % self.quant.block:
             return weight
-        # Four bits cost far more quality in the vocabulary's matrices than in any other.
-        sensitive = self.quant is dtypes.q4_0 and name in _VOCABULARY_MATRICES
+        sensitive = self.quant is dtypes.q4_0 and name in _EIGHT_BITS_AT_LEAST
         return weight.astype(dtypes.q8_0 if sensitive else self.quant)
 
-    @property
+    def skip(self, *names: str) -> None:
+        """Declare that the model has no use for these tensors, if the file has them."""
+        self._used.update(names)
+
+    def refuse_unused(self) -> None:
+        """Fail on anything that would change the output, but that the family never asked for."""
+        for key in _INERT:
+            if key not in self._used:
+                self.require(key, among=_INERT[key])
+        self.require(None, "is_causal", among=(True,))
+        for layer, overrides in self._overrides.items():
+            for key, value in overrides.items():
+                if f"{layer}.{key}" not in self._used and value != self._settings.get(key):
+                    self.fail(f"{key} in per_layer_config is not supported")
+        for name, block in self._block_of.items():
+            if name not in self._used and block < self.layers:
+                tensor = self._weights[name].name
+                self.fail(f"the tensor {tensor} is not supported in {self.architecture}")
+
+    @functools.cached_property
     def _settings(self) -> Mapping[str, Any]:
-        return self.file.metadata if isinstance(self.file, GgufFile) else self.file.config
+        if isinstance(self.file, GgufFile):
+            return self.file.metadata
+        return text_settings(self.file, self.dialect)
 
     @functools.cached_property
     def _weights(self) -> Mapping[str, Weight]:
-        if self.is_gguf:
+        if isinstance(self.file, GgufFile):
             return self.file.weights
-        import gguf  # Slow to import.
+        return text_weights(self.file, self.dialect)
 
-        family = next(
-            arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture
-        )
-        layers = len(
-            {layer for key in self.file.weights for layer in re.findall(r"\.(\d+)\.", key)}
-        )
-        names = gguf.get_tensor_name_map(family, layers)
-        return {
-            names.get_name(key, try_suffixes=(".weight", ".bias")) or key: weight
-            for key, weight in self.file.weights.items()
-        }
+    @property
+    def _blocks(self) -> int:
+        return self.count("block_count", "num_hidden_layers")
+
+    @functools.cached_property
+    def _block_of(self) -> Mapping[str, int]:
+        return {name: int(found[1]) for name in self._weights if (found := _BLOCK.match(name))}
+
+    @functools.cached_property
+    def _overrides(self) -> Mapping[int, Mapping[str, Any]]:
+        """The settings of single layers in config.json."""
+        try:
+            given = self.setting(None, "per_layer_config") or {}
+            return {int(layer): {**overrides} for layer, overrides in given.items()}
+        except (AttributeError, TypeError, ValueError):
+            self.fail("per_layer_config in config.json must map layer numbers to objects")
 
     def _key(self, gguf: str | None, hugging_face: tuple[str, ...]) -> str:
-        return (
-            f"{self.architecture}.{gguf}" if self.is_gguf else f"{hugging_face[0]} in config.json"
-        )
+        if self.is_gguf:
+            return f"{self.architecture}.{gguf}"
+        given = (key for key in hugging_face if self.setting(None, key) is not None)
+        return f"{next(given, hugging_face[0])} in config.json"
+
+    def _by_layer(self, value: Any, gguf: str | None, hugging_face: tuple[str, ...]) -> list[Any]:
+        key = self._key(gguf, hugging_face)
+        if not isinstance(value, list):
+            self.fail(f"{key} must be a list, not {value!r:.40}")
+        if len(value) not in (self.layers, self._blocks):
+            self.fail(f"{key} has {len(value)} entries for {self.layers} layers")
+        return value[: self.layers]
+
+    def _among(
+        self, value: Any, among: Collection[Any], gguf: str | None, hugging_face: tuple[str, ...]
+    ) -> Any:
+        if value not in tuple(among):
+            choices = f", only {' or '.join(map(repr, among))}" if among else ""
+            self.fail(f"{self._key(gguf, hugging_face)}: {value!r:.40} is not supported{choices}")
+        return value
+
+    def _whole(self, value: Any, gguf: str | None, hugging_face: tuple[str, ...]) -> int:
+        return int(self._positive(value, gguf, hugging_face, whole=True))
 
     def _positive(
         self, value: Any, gguf: str | None, hugging_face: tuple[str, ...], whole: bool = False

@@ -20,6 +20,6 @@ def opdock_commands() -> list[Callable[..., None]]:
 
 @hookimpl
 def opdock_architectures() -> list[type[Architecture]]:
-    from opdock_llm.architectures.llama import Llama
+    from opdock_llm.architectures import FAMILIES
 
-    return [Llama]
+    return list(FAMILIES)

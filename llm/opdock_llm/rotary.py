@@ -1,5 +1,7 @@
 """Rotary position embeddings: the frequencies that a checkpoint asks for."""
 
+import math
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -8,58 +10,158 @@ from opdock import dtypes
 from opdock.backend import Array
 from opdock_llm.checkpoint import Checkpoint
 
+_UNSCALED = ("none", "default", "mrope")
+"""For text, every section of a multimodal RoPE has the same position."""
+
 
 class Rotary:
-    def __init__(self, frequencies: Array, pairs: str) -> None:
+    def __init__(self, frequencies: Array, pairs: str, gain: float = 1, reach: int = 0) -> None:
         self.frequencies, self.pairs = frequencies, pairs
+        self.gain = gain
+        """Multiplies whatever is turned."""
+        self.reach = reach
+        """The context that its scaling provides for, if that is stated."""
         self._table = np.empty((0, 2, len(frequencies)), np.float32)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, head_size: int, pairs: str) -> Self:
-        share = checkpoint.number(None, *_keys("partial_rotary_factor"), default=1)
-        width = checkpoint.count("rope.dimension_count", default=int(head_size * share) or 1)
-        if width % 2 or width > head_size:
-            checkpoint.fail(f"RoPE cannot turn {width} dimensions of a head of {head_size}")
-        base = checkpoint.number("rope.freq_base", *_keys("rope_theta"), default=10000)
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, head_size: int, pairs: str, local: bool = False
+    ) -> Self:
+        """`local` asks for the RoPE that a family keeps apart for its sliding layers."""
+        c, rope = checkpoint, _Settings(checkpoint, local)
+        kind = rope.kind()
+        share = c.number(None, *rope.keys("partial_rotary_factor", top=True), default=1)
+        width = rope.width(head_size, 1 if kind == "proportional" else share)
+        base = rope.base()
         frequencies = base ** -(np.arange(0, width, 2) / width)
-        return cls(frequencies / _slowdown(checkpoint, frequencies), pairs)
+        gain, reach = c.number(*rope.scaling("attn_factor", "attn_factor"), default=1), 0
+        if kind == "yarn":
+            factor, context = rope.yarn_stretch()
+            frequencies = _blend(frequencies, factor, _yarn_kept(rope, width, base, context))
+            gain, reach = gain * _yarn_gain(rope, factor), int(factor * context)
+        elif kind == "llama3":
+            factor = c.number(None, *rope.keys("factor"))
+            frequencies = _blend(frequencies, factor, _llama3_kept(rope, frequencies))
+        elif kind not in _UNSCALED:
+            frequencies /= rope.factor() or 1
+        if kind == "proportional":  # Pairs span the whole head, but only the first ones turn.
+            frequencies[int(share * width // 2) :] = 0
+        return cls(frequencies / rope.divisors(len(frequencies)), pairs, gain, reach)
 
     def angles(self, positions: Array, stop: int) -> Array:
         """The cosines and sines of positions below `stop`, as `[positions, 2, pairs]`."""
         if stop > len(self._table):
             # In float64: an angle in f32 drifts far out in a long context.
             angles = np.arange(len(self._table), stop)[:, None] * self.frequencies
-            more = np.stack((np.cos(angles), np.sin(angles)), axis=1, dtype=np.float32)
-            self._table = np.concatenate((self._table, more))
+            more = self.gain * np.stack((np.cos(angles), np.sin(angles)), axis=1)
+            self._table = np.concatenate((self._table, more), dtype=np.float32)
         return self._table.take(positions, axis=0)
 
 
-def _keys(name: str) -> tuple[str, ...]:
-    """Where the versions of transformers keep a RoPE setting."""
-    return f"rope_parameters.{name}", f"rope_scaling.{name}", name
+@dataclass(frozen=True)
+class _Settings:
+    """Where GGUF and the versions of transformers keep the settings of one RoPE."""
 
+    checkpoint: Checkpoint
+    local: bool
 
-def _slowdown(checkpoint: Checkpoint, frequencies: Array) -> Array:
-    """What divides each frequency, to stretch a model over a longer context."""
-    divisors = np.ones_like(frequencies)
-    if "rope_freqs.weight" in checkpoint:  # GGUF bakes Llama 3's scaling into this.
-        divisors *= dtypes.f32.decode(checkpoint.weight("rope_freqs.weight", len(divisors)).read())
-    kind = checkpoint.setting("rope.scaling.type", *_keys("rope_type"), *_keys("type")[:2])
-    if kind in ("none", "default"):
+    def keys(self, *names: str, top: bool = False) -> list[str]:
+        """Those of config.json. With `top`, the setting may also stand outside any object."""
+        places = ["rope_scaling", "rope_parameters.full_attention", "rope_parameters"]
+        if self.local:
+            places = ["rope_parameters.sliding_attention"]
+        return [f"{place}.{name}" for place in places for name in names] + [*names] * top
+
+    def scaling(self, gguf: str, *names: str) -> tuple[str | None, *tuple[str, ...]]:
+        """The keys of a scaling setting. Those of GGUF do not apply to a local RoPE."""
+        return None if self.local else f"rope.scaling.{gguf}", *self.keys(*names)
+
+    def kind(self) -> str:
+        c, kinds = self.checkpoint, (*_UNSCALED, "linear", "yarn")
+        among = kinds if c.is_gguf else (*kinds, "llama3", "proportional")
+        return c.require(*self.scaling("type", "rope_type", "type"), among=among) or "linear"
+
+    def width(self, head_size: int, share: float) -> int:
+        c = self.checkpoint
+        width = c.count("rope.dimension_count", default=int(head_size * share) or 1)
+        if self.local:
+            width = c.count("rope.dimension_count_swa", default=min(width, head_size))
+        if width % 2 or width > head_size:
+            c.fail(f"RoPE cannot turn {width} dimensions of a head of {head_size}")
+        return width
+
+    def base(self) -> float:
+        gguf, older = "rope.freq_base", "rope_theta"
+        if self.local:
+            gguf, older = "rope.freq_base_swa", "rope_local_base_freq"
+        base = self.checkpoint.number(gguf, *self.keys("rope_theta"), older, default=10000)
+        if base <= 1:
+            self.checkpoint.fail(f"the base of RoPE must be more than 1, not {base}")
+        return base
+
+    def factor(self) -> float:
+        """0 if there is none, which is also what GGUF files write."""
+        c, older = self.checkpoint, None if self.local else "rope.scale_linear"
+        return c.optional_number(*self.scaling("factor", "factor")) or c.optional_number(older)
+
+    def original_context(self) -> int:
+        c, name = self.checkpoint, "original_max_position_embeddings"
+        gguf, *keys = self.scaling("original_context_length", name)
+        return c.optional_count(gguf, name, *keys) or self.context()
+
+    def context(self) -> int:
+        return self.checkpoint.count("context_length", "max_position_embeddings")
+
+    def yarn_stretch(self) -> tuple[float, int]:
+        """The factor, and the context that it multiplies."""
+        original = self.original_context()
+        return self.factor() or self.context() / original, original
+
+    def divisors(self, count: int) -> Array | float:
+        """GGUF bakes Llama 3's scaling and Gemma 4's still pairs into a tensor."""
+        c, name = self.checkpoint, "rope_freqs.weight"
+        if self.local or name not in c:
+            return 1.0
+        divisors = dtypes.f32.decode(c.weight(name, count).read())
+        if not (divisors > 0).all():
+            c.fail(f"the entries of {name} must be positive")
         return divisors
-    older = checkpoint.setting("rope.scale_linear")
-    factor = checkpoint.setting("rope.scaling.factor", *_keys("factor")[:2])
-    if older or factor:  # GGUF files write 0 for no scaling.
-        key = "rope.scaling.factor" if factor else "rope.scale_linear"
-        factor = checkpoint.number(key, *_keys("factor"))
-    if kind in (None, "linear"):
-        return divisors * (factor or 1)
-    if kind != "llama3" or checkpoint.is_gguf:
-        checkpoint.fail(f"RoPE scaling {kind!r} is not supported; linear and llama3 are")
-    # Llama 3 slows the pairs that turn less than `low` times in the original context, leaves those
-    # that turn more than `high` times, and blends the ones between.
-    names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-    factor, low, high, context = (checkpoint.number(None, *_keys(name)) for name in names)
-    kept = np.interp(frequencies * context / (2 * np.pi), [low, high], [0, 1])
-    result: Array = 1 / (kept + (1 - kept) / factor)
-    return result
+
+
+def _blend(frequencies: Array, factor: float, kept: Array) -> Array:
+    """Each frequency as it is where `kept` is 1, and slowed by `factor` where it is 0."""
+    blended: Array = frequencies * (kept + (1 - kept) / factor)
+    return blended
+
+
+def _llama3_kept(rope: _Settings, frequencies: Array) -> Array:
+    """Linear in the number of turns that a pair makes within the original context."""
+    c = rope.checkpoint
+    low, high = (c.number(None, *rope.keys(f"{end}_freq_factor")) for end in ("low", "high"))
+    kept: Array = np.interp(frequencies * rope.original_context() / math.tau, [low, high], [0, 1])
+    return kept
+
+
+def _yarn_kept(rope: _Settings, width: int, base: float, context: int) -> Array:
+    """Linear in a pair's index, from the one that turns `beta_fast` times to `beta_slow`."""
+    c = rope.checkpoint
+    c.require(*rope.scaling("yarn_ext_factor", "extrapolation_factor"), among=(1, -1))
+
+    def pair_turning(beta: str, default: float) -> float:
+        turns = c.optional_number(*rope.scaling(f"yarn_{beta}", beta)) or default
+        return width / 2 * math.log(context / (math.tau * turns), base)
+
+    first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
+    if c.flag(*rope.scaling("yarn_truncate", "truncate"), default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    kept: Array = 1 - np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
+    return kept
+
+
+def _yarn_gain(rope: _Settings, factor: float) -> float:
+    """Sharpens attention, which the slower frequencies flatten."""
+    c, growth = rope.checkpoint, 0.1 * math.log(max(factor, 1))
+    above, below = (c.optional_number(None, *rope.keys(n)) for n in ("mscale", "mscale_all_dim"))
+    derived = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return c.number(*rope.scaling("yarn_attn_factor", "attention_factor"), default=derived)

@@ -1,0 +1,74 @@
+"""What Gemma 3 and 4 share: sliding and global layers, and a norm on both sides of each part."""
+
+import math
+from typing import TypeVar
+
+from opdock import Tensor, ops
+from opdock_llm.batch import Batch
+from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.layers import TANH_GELU, Mixer, Rowwise, Scope
+from opdock_llm.transformer import Layer, Transformer
+
+DEFAULTS = {
+    "hidden_size": 2304,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+}
+NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+
+
+class Sandwich(Layer):
+    def __init__(self, scope: Scope, mixer: Mixer, ffn: Rowwise) -> None:
+        """`ffn` reads the stream itself, and so applies its own first norm."""
+        super().__init__(scope, mixer)
+        self.mixer_norm = scope.rms_norm("attn_norm")
+        self.after_mixer = scope.rms_norm("post_attention_norm")
+        self.ffn, self.after_ffn = ffn, scope.rms_norm("post_ffw_norm")
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        x = self.needed(batch, x + self.after_mixer(self.mixer(batch, self.mixer_norm(x))))
+        return x + self.after_ffn(self.ffn(x))
+
+
+def normed(scope: Scope, ffn: Rowwise) -> Rowwise:
+    norm = scope.rms_norm("ffn_norm")
+    return lambda x: ffn(norm(x))
+
+
+S = TypeVar("S", bound=Sandwich)
+
+
+class Gemma(Transformer[S]):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        c = checkpoint
+        c.require(None, "hidden_activation", among=TANH_GELU)
+        c.require(None, "attn_logit_softcapping", among=(0,))
+        c.require(None, "use_bidirectional_attention", among=(False, "vision"))
+        self.softcap = c.optional_number("final_logit_softcapping", "final_logit_softcapping")
+        window = c.optional_count("attention.sliding_window", "sliding_window") or None
+        self.windows = [window if slides else None for slides in self.sliding(c)]
+        """By layer. None marks a global one."""
+        super().__init__(c)
+
+    def sliding(self, c: Checkpoint) -> list[bool]:
+        """By layer. Files list them, or give the period of the global ones."""
+        if kinds := c.kinds(None, "layer_types", among=("full_attention", "sliding_attention")):
+            return [kind == "sliding_attention" for kind in kinds]
+        keys = "attention.sliding_window_pattern", "sliding_window_pattern"
+        if isinstance(c.setting(*keys), list):
+            return c.kinds(*keys, among=(False, True))
+        period = c.count(*keys, default=6)
+        return [(at + 1) % period != 0 for at in range(c.layers)]
+
+    def embed(self, batch: Batch) -> Tensor:
+        return super().embed(batch) * math.sqrt(self.scope.width)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        logits, cap = super().__call__(batch), self.softcap
+        return cap * ops.unary("tanh", logits / cap) if cap else logits

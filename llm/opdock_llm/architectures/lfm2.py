@@ -1,0 +1,66 @@
+"""LFM2: short gated convolutions in most layers, and attention in the rest."""
+
+from opdock import Tensor
+from opdock_llm.batch import Batch
+from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.hugging_face import Dialect
+from opdock_llm.layers import Attention, Convolution, GatedFfn, Mixer, Rowwise, Scope, split
+from opdock_llm.transformer import PreNorm, Transformer
+
+
+class ShortConvolution(Mixer):
+    def __init__(self, layer: Scope) -> None:
+        c, self.width = layer.checkpoint, layer.width
+        taps = c.count("shortconv.l_cache", "conv_L_cache")
+        self.input = layer.linear("shortconv.in_proj", 3 * self.width)
+        self.convolution = Convolution(layer, "shortconv.conv", self.width, taps)
+        self.output = layer.linear("shortconv.out_proj", self.width)
+        self.recurrences = self.convolution.recurrences
+        if c.flag(None, "conv_bias") and not self.convolution.bias:
+            c.fail("conv_bias is set in config.json, but it has no such biases")
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        before, after, x = split(self.input(x), self.width, self.width, self.width)
+        return self.output(after * self.convolution(batch, before * x))
+
+
+class Lfm2(Transformer[PreNorm]):
+    names = ("lfm2",)
+    dialect = Dialect(
+        defaults={
+            "hidden_size": 2560,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 128000,
+            "rope_theta": 1e6,
+            "conv_L_cache": 3,
+        },
+        names={
+            "embedding_norm": "token_embd_norm",
+            "operator_norm": "attn_norm",
+            "self_attn.out_proj": "attn_output",
+            "conv.in_proj": "shortconv.in_proj",
+            "conv.conv": "shortconv.conv",
+            "conv.out_proj": "shortconv.out_proj",
+            "feed_forward.w1": "ffn_gate",
+            "feed_forward.w3": "ffn_up",
+            "feed_forward.w2": "ffn_down",
+        },
+    )
+
+    def layer(self, scope: Scope) -> PreNorm:
+        scope.checkpoint.kinds(None, "layer_types", among=("full_attention", "conv"))
+        # Files state a layer's kind in several ways, but its tensors always tell.
+        mixer = (
+            Attention(scope, qk_norm=scope.rms_norm)
+            if "attn_output.weight" in scope
+            else ShortConvolution(scope)
+        )
+        return PreNorm(scope, mixer, GatedFfn(scope, "silu"))
+
+    def epsilon(self, c: Checkpoint) -> float:
+        return c.number("attention.layer_norm_rms_epsilon", "norm_eps", default=1e-5)
+
+    def last_norm(self, scope: Scope) -> Rowwise:
+        return scope.rms_norm("token_embd_norm")  # In spite of its name.

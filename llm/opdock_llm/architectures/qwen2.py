@@ -1,0 +1,56 @@
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v, and perhaps a window in its upper layers."""
+
+from typing import ClassVar
+
+from opdock_llm.hugging_face import Dialect
+from opdock_llm.layers import SILU, Attention, GatedFfn, Rowwise, Scope
+from opdock_llm.transformer import PreNorm, Transformer
+
+DEFAULTS = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
+
+class Qwen2(Transformer[PreNorm]):
+    names: ClassVar[tuple[str, ...]] = ("qwen2",)
+    dialect = Dialect(DEFAULTS)
+
+    def layer(self, scope: Scope) -> PreNorm:
+        scope.checkpoint.require(None, "hidden_act", among=SILU)
+        scope.checkpoint.require(None, "dual_chunk_attention_config")
+        return PreNorm(scope, self.attention(scope), self.ffn(scope))
+
+    def attention(self, scope: Scope) -> Attention:
+        return Attention(scope, window=self.window(scope))
+
+    def ffn(self, scope: Scope) -> Rowwise:
+        return GatedFfn(scope, "silu")
+
+    def window(self, scope: Scope) -> int | None:
+        """Only config.json can ask for one."""
+        c = scope.checkpoint
+        kinds = c.kinds(None, "layer_types", among=("full_attention", "sliding_attention"))
+        if not c.flag(None, "use_sliding_window"):
+            if "sliding_attention" in kinds:
+                c.fail("layer_types has sliding layers, but use_sliding_window is not set")
+            return None
+        slides = kinds[scope.index] == "sliding_attention" if kinds else self.slides(scope)
+        return c.optional_count(None, "sliding_window") or None if slides else None
+
+    def slides(self, scope: Scope) -> bool:
+        return scope.index >= scope.checkpoint.optional_count(None, "max_window_layers")
+
+
+class Qwen2Vl(Qwen2):
+    names = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
+    dialect = Dialect(
+        DEFAULTS
+        | {"hidden_size": 8192, "num_hidden_layers": 80, "max_window_layers": 80}
+        | {"num_attention_heads": 64, "num_key_value_heads": 8}
+        | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    )

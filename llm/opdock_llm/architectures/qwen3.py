@@ -1,0 +1,40 @@
+"""Qwen3: Qwen2 with a norm on each head of q and k, and a dense or a routed FFN."""
+
+from typing import ClassVar
+
+from opdock_llm.architectures.qwen2 import DEFAULTS, Qwen2
+from opdock_llm.hugging_face import Dialect
+from opdock_llm.layers import Attention, Experts, Rowwise, Scope
+
+
+class Qwen3(Qwen2):
+    names: ClassVar[tuple[str, ...]] = ("qwen3",)
+    dialect = Dialect(DEFAULTS | {"head_dim": 128})
+
+    def attention(self, scope: Scope) -> Attention:
+        return Attention(scope, window=self.window(scope), qk_norm=scope.rms_norm)
+
+
+class Qwen3Vl(Qwen3):
+    names = ("qwen3_vl", "qwen3_vl_text")
+    dialect = Dialect(
+        {**Qwen3.dialect.defaults, "rope_theta": 5e5, "max_position_embeddings": 128000}
+    )
+
+
+class Qwen3Moe(Qwen3):
+    names = ("qwen3moe", "qwen3_moe")
+    dialect = Dialect(
+        DEFAULTS
+        | {"hidden_size": 2048, "num_hidden_layers": 24, "num_key_value_heads": 4}
+        | {"num_experts_per_tok": 8, "norm_topk_prob": False}
+    )
+
+    def ffn(self, scope: Scope) -> Rowwise:
+        if "ffn_gate.weight" in scope:  # As `mlp_only_layers` and `decoder_sparse_step` leave it.
+            return super().ffn(scope)
+        renormalize = scope.checkpoint.flag("expert_weights_norm", "norm_topk_prob", default=True)
+        return Experts(scope, "silu", renormalize=renormalize)
+
+    def slides(self, scope: Scope) -> bool:
+        return True

@@ -1,0 +1,148 @@
+"""Qwen3.5: gated DeltaNet in most layers and gated attention in the rest, dense or routed."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from opdock import Tensor, Weight, ops
+from opdock_llm import weights
+from opdock_llm.batch import Batch
+from opdock_llm.hugging_face import Dialect
+from opdock_llm.layers import (
+    SILU,
+    Attention,
+    Convolution,
+    Experts,
+    GatedFfn,
+    Linear,
+    Mixer,
+    Rowwise,
+    Scope,
+    split,
+)
+from opdock_llm.transformer import PreNorm, Transformer
+
+_L2_EPS = 1e-6
+
+_DEFAULTS = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}
+
+
+def _convert(name: str, weight: Weight) -> Weight:
+    if name == "ssm_a":
+        return weights.mapped(weight, lambda log: -np.exp(log))
+    if name.endswith("norm.weight") and name != "ssm_norm.weight":
+        return weights.mapped(weight, lambda offset: 1 + offset)
+    return weight
+
+
+class DeltaNet(Mixer):
+    def __init__(self, layer: Scope) -> None:
+        c = layer.checkpoint
+        self.key_heads = c.count("ssm.group_count", "linear_num_key_heads")
+        self.value_heads = heads = c.count("ssm.time_step_rank", "linear_num_value_heads")
+        if heads % self.key_heads:
+            c.fail(f"its {heads} value heads cannot share {self.key_heads} key heads evenly")
+        self.key_size = c.count("ssm.state_size", "linear_key_head_dim")
+        inner = c.count("ssm.inner_size", default=heads * self.key_size)
+        value_size = c.count(None, "linear_value_head_dim", default=inner // heads or 1)
+        self.widths = *[self.key_heads * self.key_size] * 2, heads * value_size
+        # GGUF reorders the value heads, so that neighbours read different key heads.
+        self.order = "interleaved" if c.is_gguf else "grouped"
+
+        self.qkv = layer.linear("attn_qkv", sum(self.widths))
+        taps = c.count("ssm.conv_kernel", "linear_conv_kernel_dim")
+        self.convolution = Convolution(layer, "ssm_conv1d", sum(self.widths), taps)
+        alpha = layer.weight("ssm_alpha.weight", heads, layer.width, exact=True)
+        self.alpha = Linear(alpha, layer.weight("ssm_dt.bias", heads))
+        self.rate = layer.weight("ssm_a", heads)
+        self.beta = layer.linear("ssm_beta", heads, exact=True)
+        self.gate = layer.linear("attn_gate", heads * value_size)
+        self.norm = layer.rms_norm("ssm_norm", value_size)
+        self.output = layer.linear("ssm_out", layer.width, heads * value_size)
+        self.state = f"{layer.prefix}ssm_state"
+        self.recurrences = self.convolution.recurrences | {
+            self.state: (heads * self.key_size, value_size)
+        }
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        tokens = x.shape[0]
+        q, k, v = split(ops.unary("silu", self.convolution(batch, self.qkv(x))), *self.widths)
+        q, k = self._scaled_to(self.key_size**-0.5, q), self._scaled_to(1, k)
+        v = v.reshape(tokens, self.value_heads, -1)
+        decay = x.graph.tensor(self.rate) * ops.unary("softplus", self.alpha(x))
+        beta = ops.unary("sigmoid", self.beta(x))
+        recalled = batch.gated_delta(self.state, q, k, v, decay, beta, heads=self.order)
+        return self.output(ops.glu("silu", self.gate(x), self.norm(recalled).reshape(tokens, -1)))
+
+    def _scaled_to(self, length: float, x: Tensor) -> Tensor:
+        """Each key head at an L2 norm of `length`. An RMS norm would leave it at `sqrt(size)`."""
+        size = self.key_size
+        weight = x.graph.constant(np.full(size, length * size**-0.5))
+        return ops.rms_norm(x.reshape(-1, self.key_heads, size), weight, eps=_L2_EPS / size)
+
+
+class Qwen35(Transformer[PreNorm]):
+    names: ClassVar[tuple[str, ...]] = ("qwen35", "qwen3_5", "qwen3_5_text")
+    dialect = Dialect(_DEFAULTS, _NAMES, _convert)
+
+    def layer(self, scope: Scope) -> PreNorm:
+        c = scope.checkpoint
+        c.require(None, "hidden_act", among=SILU)
+        c.require(None, "output_gate_type", among=SILU)
+        c.require(None, "attn_output_gate", among=(True,))
+        c.kinds(None, "layer_types", among=("full_attention", "linear_attention"))
+        # Files state a layer's kind in several ways, but its tensors always tell.
+        mixer = (
+            Attention(scope, qk_norm=scope.rms_norm, gated=True)
+            if "attn_output.weight" in scope
+            else DeltaNet(scope)
+        )
+        return PreNorm(scope, mixer, self.ffn(scope), ffn_norm="post_attention_norm")
+
+    def ffn(self, scope: Scope) -> Rowwise:
+        return GatedFfn(scope, "silu")
+
+
+class Qwen35Moe(Qwen35):
+    names = ("qwen35moe", "qwen3_5_moe", "qwen3_5_moe_text")
+    dialect = Dialect(
+        _DEFAULTS
+        | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
+        | {"num_experts_per_tok": 8},
+        _NAMES,
+        _convert,
+    )
+
+    def ffn(self, scope: Scope) -> Rowwise:
+        scope.checkpoint.require("expert_weights_norm", "norm_topk_prob", among=(True,))
+        routed, shared = Experts(scope, "silu"), GatedFfn(scope, "silu", "_shexp")
+        vector = scope.weight("ffn_gate_inp_shexp.weight", scope.width)
+        gate = Linear(weights.reshaped(vector, 1, scope.width))
+        return lambda x: routed(x) + ops.unary("sigmoid", gate(x)) * shared(x)

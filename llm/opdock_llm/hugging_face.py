@@ -1,0 +1,117 @@
+"""The text model within a Hugging Face folder: its settings, and its tensors by GGUF's names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opdock import InputError, Weight
+from opdock_llm.files import Folder
+from opdock_llm.weights import stacked
+
+_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.q_layernorm": "attn_q_norm",
+    "self_attn.k_layernorm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+}
+
+_EMBEDDING = "embed_tokens.weight"
+_LAYER = re.compile(r"layers\.(\d+)\.(.+)")
+_EXPERTS = re.compile(
+    r"(?:mlp\.)?experts\.(?:(\d{1,9})\.)?(gate|up|gate_up|down)_proj(?:\.weight)?"
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a family's folders differ from its GGUF files."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers assumes where config.json is silent."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """GGUF's names for tensors not named as in Llama, without the layer, `.weight` or `.bias`."""
+    convert: Callable[[str, Weight], Weight] = lambda name, weight: weight
+    """Gives a tensor, by its GGUF name, the values that GGUF would store."""
+
+
+def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
+    """A multimodal model keeps these under `text_config`, and often only the unusual ones."""
+    outer = folder.config
+    text = outer.get("text_config") or outer
+    if not isinstance(text, Mapping):
+        raise InputError(f"{folder.path}: text_config in config.json must be an object")
+    settings = {"model_type": outer.get("model_type"), **dialect.defaults, **text}
+    if outer.get("tie_word_embeddings"):
+        settings["tie_word_embeddings"] = True
+    if not settings.get("rope_parameters"):
+        settings["rope_parameters"] = dialect.defaults.get("rope_parameters")
+    return settings
+
+
+def text_weights(folder: Folder, dialect: Dialect) -> dict[str, Weight]:
+    """Vision and audio towers and multi-token heads lie outside the text model, and stay there."""
+    prefix, names = _text_prefix(folder), _NAMES | dict(dialect.names)
+    weights = _head(folder, prefix)
+    experts: defaultdict[str, dict[int, Weight]] = defaultdict(dict)
+    for key, weight in folder.weights.items():
+        if not key.startswith(prefix) or key.endswith("rotary_emb.inv_freq"):
+            continue
+        block, name = "", key.removeprefix(prefix)
+        if layer := _LAYER.fullmatch(name):
+            block, name = f"blk.{layer[1]}.", layer[2]
+        if expert := _EXPERTS.fullmatch(name):
+            name = f"ffn_{expert[2]}_exps.weight"
+            if expert[1]:
+                experts[block + name][int(expert[1])] = weight
+                continue
+        stem, _, suffix = name.rpartition(".")
+        name = f"{names[stem]}.{suffix}" if stem in names else names.get(name, name)
+        weights[block + name] = dialect.convert(name, weight)
+    return weights | {name: _stack(folder, name, parts) for name, parts in experts.items()}
+
+
+def _text_prefix(folder: Folder) -> str:
+    """What precedes the text model's tensor names, such as `model.language_model.`."""
+    prefixes = [key.removesuffix(_EMBEDDING) for key in folder.weights if key.endswith(_EMBEDDING)]
+    return min(
+        prefixes, key=lambda each: ("language_model" not in each, len(each)), default="model."
+    )
+
+
+def _head(folder: Folder, prefix: str) -> dict[str, Weight]:
+    """The head lies beside the text model, or beside something that contains it."""
+    parts = prefix.split(".")
+    for depth in reversed(range(len(parts))):
+        stem = ".".join([*parts[:depth], "lm_head"])
+        keys = {f"output.{suffix}": f"{stem}.{suffix}" for suffix in ("weight", "bias")}
+        if found := {n: folder.weights[key] for n, key in keys.items() if key in folder.weights}:
+            return found
+    return {}
+
+
+def _stack(folder: Folder, name: str, experts: Mapping[int, Weight]) -> Weight:
+    first = experts[min(experts)]
+    for index in range(len(experts)):
+        if index not in experts:
+            raise InputError(f"{folder.path}: it has {first.name}, but not that of expert {index}")
+        each = experts[index]
+        if len(each.shape) != 2 or (each.dtype, each.shape) != (first.dtype, first.shape):
+            raise InputError(
+                f"{folder.path}: experts must be matrices of one type and shape, "
+                f"but {each.name} is {each.dtype}{list(each.shape)}"
+            )
+    return stacked(name, [experts[index] for index in range(len(experts))])

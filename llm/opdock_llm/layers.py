@@ -1,0 +1,279 @@
+"""The parts that families share. Activations are `[tokens, width]` unless said otherwise."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias
+
+from opdock import Tensor, Weight, ops
+from opdock_llm import weights
+from opdock_llm.architecture import KeyValues
+from opdock_llm.batch import Batch
+from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.rotary import Rotary
+
+Rowwise: TypeAlias = Callable[[Tensor], Tensor]
+"""A part in which no token affects another. It may be given no rows at all."""
+
+SILU = ("silu", "swish")
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
+
+
+def split(x: Tensor, *widths: int) -> list[Tensor]:
+    """Consecutive parts of the last axis."""
+    return [x[..., start:stop] for start, stop in _spans(widths)]
+
+
+def _spans(widths: tuple[int, ...]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Weight
+    bias: Weight | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    def split(self, *widths: int) -> list[Linear]:
+        """The layers that give consecutive parts of this one's output."""
+        return [
+            Linear(weights.rows(self.weight, *span), self.bias and weights.rows(self.bias, *span))
+            for span in _spans(widths)
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = ops.matmul(x, x.graph.tensor(self.weight))
+        return y + x.graph.tensor(self.bias) if self.bias else y
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Weight | None
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight = x.graph.tensor(self.weight) if self.weight else None
+        return ops.rms_norm(x, weight, eps=self.eps)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Weight
+    bias: Weight
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = x.graph.tensor(self.weight), x.graph.tensor(self.bias)
+        return ops.layer_norm(x, weight, bias, eps=self.eps)
+
+
+class Heads(NamedTuple):
+    query: int
+    key_value: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Finds the weights and settings of layer `index`, or of what lies outside the layers."""
+
+    checkpoint: Checkpoint
+    width: int
+    eps: float
+    rotary: Callable[[int, str, bool], Rotary]
+    """`Rotary.from_checkpoint`, with one result for all the layers that ask alike."""
+    prefix: str = ""
+    index: int = -1
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.checkpoint.layers - 1
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def weight(self, name: str, *shape: int | None, exact: bool = False) -> Weight:
+        return self.checkpoint.weight(self.prefix + name, *shape, exact=exact)
+
+    def bias(self, name: str, size: int) -> Weight | None:
+        return self.weight(f"{name}.bias", size) if f"{name}.bias" in self else None
+
+    def linear(
+        self, name: str, outputs: int | None, inputs: int | None = None, *, exact: bool = False
+    ) -> Linear:
+        """With a bias if the file has one. The inputs default to the model's width."""
+        weight = self.weight(f"{name}.weight", outputs, inputs or self.width, exact=exact)
+        return Linear(weight, self.bias(name, weight.shape[0]))
+
+    def rms_norm(self, name: str, size: int | None = None) -> RmsNorm:
+        return RmsNorm(self.weight(f"{name}.weight", size or self.width), self.eps)
+
+    def layer_norm(self, name: str, size: int | None = None) -> LayerNorm:
+        weight, bias = (self.weight(f"{name}.{n}", size or self.width) for n in ("weight", "bias"))
+        return LayerNorm(weight, bias, self.eps)
+
+    def heads(self, suffix: str = "") -> Heads:
+        """`suffix` picks another of GGUF's head sizes, where the file has it."""
+        c, at = self.checkpoint, self.index
+        query = c.count_at(at, "attention.head_count", "num_attention_heads", default=None)
+        key_value = c.count_at(at, "attention.head_count_kv", "num_key_value_heads", default=query)
+        size = c.count_at(at, "attention.key_length", "head_dim", default=self.width // query)
+        size = c.count(f"attention.key_length{suffix}", default=size)
+        c.require(f"attention.value_length{suffix}", among=(size,))
+        return Heads(query, key_value, size)
+
+
+class Mixer(ABC):
+    """The part of a layer in which tokens see earlier ones, and what it keeps of them."""
+
+    caches: Mapping[int, KeyValues] = MappingProxyType({})
+    recurrences: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    rotaries: tuple[Rotary, ...] = ()
+
+    @abstractmethod
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor: ...
+
+
+class Attention(Mixer):
+    """Causal attention with grouped heads and RoPE."""
+
+    def __init__(
+        self,
+        layer: Scope,
+        heads: Heads | None = None,
+        *,
+        pairs: str = "halves",
+        local_rope: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        qk_norm: Callable[[str, int], Rowwise] | None = None,
+        v_norm: Rowwise | None = None,
+        v_is_k: bool = False,
+        gated: bool = False,
+        source: int | None = None,
+    ) -> None:
+        """
+        qk_norm: loads the norm that each head of q and k gets before RoPE
+        v_is_k: v is the projection of k, before its norm
+        gated: each head of q is followed by a gate for that head's result
+        source: an earlier layer whose keys and values to read, so that this one has none
+        """
+        c = layer.checkpoint
+        self.heads = query, key_value, size = heads or layer.heads()
+        if query % key_value:
+            c.fail(f"its {query} heads cannot share {key_value} key and value heads evenly")
+        self.scale, self.gated, self.v_norm = scale or size**-0.5, gated, v_norm
+        self.source = layer.index if source is None else source
+
+        widths = {"q": query * size * (2 if gated else 1)}
+        if source is None:
+            widths |= dict.fromkeys("k" if v_is_k else "kv", key_value * size)
+            self.caches = {layer.index: KeyValues(key_value, size, size, window)}
+        if "attn_qkv.weight" in layer:
+            linears = layer.linear("attn_qkv", sum(widths.values())).split(*widths.values())
+        else:
+            linears = [layer.linear(f"attn_{part}", width) for part, width in widths.items()]
+        self.projections = dict(zip(widths, linears, strict=True))
+        self.norms = {n: qk_norm(f"attn_{n}_norm", size) for n in widths if qk_norm and n != "v"}
+        self.output = layer.linear("attn_output", layer.width, query * size)
+        if c.flag(None, "attention_bias") and not linears[0].bias:
+            c.fail("attention_bias is set in config.json, but it has no such biases")
+        self.rotaries = (layer.rotary(size, pairs, local_rope),)
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        tokens, (query, key_value, size) = x.shape[0], self.heads
+        projected = {
+            part: linear(x).reshape(tokens, query if part == "q" else key_value, -1)
+            for part, linear in self.projections.items()
+        }
+        q = self._position(batch, "q", projected["q"][..., :size])
+        if "k" in projected:
+            k, v = self._position(batch, "k", projected["k"]), projected.get("v", projected["k"])
+            batch.store(self.source, k, self.v_norm(v) if self.v_norm else v)
+        mixed = batch.attend(self.source, q, scale=self.scale)
+        if self.gated:
+            mixed = ops.glu("sigmoid", projected["q"][..., size:], mixed)
+        return self.output(mixed.reshape(tokens, query * size))
+
+    def _position(self, batch: Batch, part: str, x: Tensor) -> Tensor:
+        return batch.rotate(self.rotaries[0], self.norms[part](x) if self.norms else x)
+
+
+class Convolution:
+    """A causal filter along the tokens, for each channel apart."""
+
+    def __init__(self, layer: Scope, name: str, channels: int, taps: int) -> None:
+        self.name = layer.prefix + name
+        self.taps = layer.weight(f"{name}.weight", channels, taps, exact=True)
+        self.bias = layer.bias(name, channels)
+        self.recurrences = {self.name: (taps - 1, channels)}
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        y = batch.convolve(self.name, x, x.graph.tensor(self.taps))
+        return y + x.graph.tensor(self.bias) if self.bias else y
+
+
+class GatedFfn:
+    """`down(activation(gate(x)) * up(x))`, as wide as its tensors are."""
+
+    def __init__(self, layer: Scope, activation: str, suffix: str = "") -> None:
+        self.activation = activation
+        self.gate = layer.linear(f"ffn_gate{suffix}", None)
+        self.up = layer.linear(f"ffn_up{suffix}", self.gate.outputs)
+        self.down = layer.linear(f"ffn_down{suffix}", layer.width, self.gate.outputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(ops.glu(self.activation, self.gate(x), self.up(x)))
+
+
+class Experts:
+    """Gated FFNs, of which a router picks a few for each token and weighs their results."""
+
+    def __init__(self, layer: Scope, activation: str, *, renormalize: bool = True) -> None:
+        c, width = layer.checkpoint, layer.width
+        self.activation, self.renormalize = activation, renormalize
+        stated = c.optional_count("expert_count", "num_experts", "num_local_experts")
+        self.router = layer.linear("ffn_gate_inp", stated or None, exact=True)
+        count = self.router.outputs
+        self.used = c.count("expert_used_count", "num_experts_per_tok", "top_k_experts")
+        if self.used > count:
+            c.fail(f"each token cannot use {self.used} of its {count} experts")
+        self.down = layer.weight("ffn_down_exps.weight", count, width, None)
+        inner = self.down.shape[2]
+        fused = "ffn_gate_up_exps.weight" in layer
+        rows = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
+        self.gate_up = [layer.weight(f"ffn_{n}_exps.weight", count, rows[n], width) for n in rows]
+        self.scales = None
+        if "ffn_down_exps.scale" in layer:
+            self.scales = weights.reshaped(layer.weight("ffn_down_exps.scale", count), count, 1)
+
+    def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
+        graph, inner = x.graph, self.down.shape[2]
+        shares, ids = self._route(routed_by or x)
+        parts = [ops.matmul_experts(graph.tensor(w), x[:, None], ids) for w in self.gate_up]
+        gate, up = parts if len(parts) == 2 else split(parts[0], inner, inner)
+        hidden = ops.glu(self.activation, gate, up)
+        results = ops.matmul_experts(graph.tensor(self.down), hidden, ids) * shares[..., None]
+        return functools.reduce(operator.add, (results[:, slot] for slot in range(self.used)))
+
+    def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The share and the id of each chosen expert, as `[tokens, used]`."""
+        scores = self.router(x)
+        if self.renormalize:
+            best, ids = ops.top_k(scores, k=self.used)
+            shares = ops.softmax(best)
+        else:
+            shares, ids = ops.top_k(ops.softmax(scores), k=self.used)
+        if self.scales:
+            scales = ops.gather_rows(x.graph.tensor(self.scales), ids.reshape(ids.size))
+            shares = shares * scales.reshape(*ids.shape)
+        return shares, ids

@@ -1,0 +1,91 @@
+"""What every family here has around its layers: an embedding, a last norm and a head."""
+
+import functools
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from opdock import Tensor, ops
+from opdock_llm.architecture import Architecture
+from opdock_llm.batch import Batch
+from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.layers import Linear, Mixer, Rowwise, Scope
+from opdock_llm.rotary import Rotary
+
+
+class Layer(ABC):
+    def __init__(self, scope: Scope, mixer: Mixer) -> None:
+        self.mixer, self._is_last = mixer, scope.is_last
+
+    @abstractmethod
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        """The residual stream after this layer, cut down by `needed`."""
+
+    def needed(self, batch: Batch, x: Tensor) -> Tensor:
+        """The rows that matter after the mixer: in the last layer, those that need logits."""
+        return batch.wanted(x) if self._is_last else x
+
+
+class PreNorm(Layer):
+    """A mixer, then an FFN. Each reads a normalized stream, and adds its result to the stream."""
+
+    def __init__(
+        self, scope: Scope, mixer: Mixer, ffn: Rowwise, ffn_norm: str = "ffn_norm"
+    ) -> None:
+        super().__init__(scope, mixer)
+        self.mixer_norm = scope.rms_norm("attn_norm")
+        self.ffn, self.ffn_norm = ffn, scope.rms_norm(ffn_norm)
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        x = self.needed(batch, x + self.mixer(batch, self.mixer_norm(x)))
+        return x + self.ffn(self.ffn_norm(x))
+
+
+L = TypeVar("L", bound=Layer)
+
+
+class Transformer(Architecture, Generic[L]):
+    """A family defines `layer`, and overrides whatever else it does differently."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        c = checkpoint
+        width = c.count("embedding_length", "hidden_size")
+        rotary = functools.cache(functools.partial(Rotary.from_checkpoint, c))
+        self.scope = scope = Scope(c, width, self.epsilon(c), rotary)
+        self.embedding = c.weight("token_embd.weight", None, width)
+        self.vocab_size = self.embedding.shape[0]
+        self.layers = [
+            self.layer(replace(scope, prefix=f"blk.{at}.", index=at)) for at in range(c.layers)
+        ]
+        self.norm = self.last_norm(scope)
+        self.head = Linear(self.embedding, scope.bias("output", self.vocab_size))
+        tied = c.flag(None, "tie_embedding", "tie_word_embeddings", default=True)
+        if "output.weight" in c or not tied:
+            self.head = scope.linear("output", self.vocab_size)
+
+        mixers = [layer.mixer for layer in self.layers]
+        self.caches = {at: cache for m in mixers for at, cache in m.caches.items()}
+        self.recurrences = {name: shape for m in mixers for name, shape in m.recurrences.items()}
+        self.rotaries = tuple(dict.fromkeys(each for m in mixers for each in m.rotaries))
+        stated = c.count("context_length", "max_position_embeddings", default=2048)
+        self.context_length = max([stated, *(each.reach for each in self.rotaries)])
+
+    @abstractmethod
+    def layer(self, scope: Scope) -> L: ...
+
+    def epsilon(self, c: Checkpoint) -> float:
+        return c.number("attention.layer_norm_rms_epsilon", "rms_norm_eps", default=1e-6)
+
+    def last_norm(self, scope: Scope) -> Rowwise:
+        return scope.rms_norm("output_norm")
+
+    def embed(self, batch: Batch) -> Tensor:
+        return ops.gather_rows(batch.graph.tensor(self.embedding), batch.tokens)
+
+    def body(self, batch: Batch, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(batch, x)
+        return x
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.head(self.norm(self.body(batch, self.embed(batch))))

@@ -1,0 +1,46 @@
+"""Weights made from others. Each is whole, so a device can pack it, and is read only on demand."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opdock import Weight, dtypes
+from opdock.backend import Array
+
+
+def rows(weight: Weight, start: int, stop: int) -> Weight:
+    """`weight[start:stop]`."""
+    shape = (stop - start, *weight.shape[1:])
+    return Weight(weight.name, weight.dtype, shape, lambda a, b: weight.read(start + a, start + b))
+
+
+def stacked(name: str, parts: Sequence[Weight]) -> Weight:
+    """Weights of one shape and type, along a new first axis."""
+
+    def source(start: int, stop: int) -> dtypes.Bytes:
+        data = np.empty((stop - start, parts[0].nbytes), np.uint8)
+        for row, part in zip(data, parts[start:stop], strict=True):
+            row[:] = part.read().reshape(-1)
+        return data
+
+    return Weight(name, parts[0].dtype, (len(parts), *parts[0].shape), source)
+
+
+def reshaped(weight: Weight, *shape: int) -> Weight:
+    """A small weight in another shape. Any read of it reads all of it."""
+    row = weight.dtype.nbytes(math.prod(shape[1:]))
+    return Weight(
+        weight.name, weight.dtype, shape, lambda a, b: weight.read().reshape(-1)[a * row : b * row]
+    )
+
+
+def mapped(weight: Weight, function: Callable[[Array], Array]) -> Weight:
+    """`function` of each element, in f32."""
+    wide, f32 = weight.astype(dtypes.f32), dtypes.f32
+    return Weight(
+        weight.name,
+        f32,
+        weight.shape,
+        lambda a, b: f32.encode(function(f32.decode(wide.read(a, b)))),
+    )
