@@ -12,7 +12,7 @@ class Llama(Transformer[PreNorm]):
     def layer(self, scope: Scope) -> PreNorm:
         c = scope.checkpoint
         c.require(None, "hidden_act", among=SILU)
-        c.require("expert_count", among=(0,))
+        c.require("expert_count", among=(0,))  # Mixtral's files are named llama too.
         if c.flag(None, "mlp_bias") and "ffn_up.bias" not in scope:
             c.fail("mlp_bias is set in config.json, but it has no such biases")
         # GGUF permutes the rows of q and k, which brings the two members of a pair together.

@@ -40,7 +40,7 @@ class Qwen2(Transformer[PreNorm]):
                 c.fail("layer_types has sliding layers, but use_sliding_window is not set")
             return None
         slides = kinds[scope.index] == "sliding_attention" if kinds else self.slides(scope)
-        return c.optional_count(None, "sliding_window") or None if slides else None
+        return (c.optional_count(None, "sliding_window") or None) if slides else None
 
     def slides(self, scope: Scope) -> bool:
         return scope.index >= scope.checkpoint.optional_count(None, "max_window_layers")

@@ -1,0 +1,185 @@
+"""Random models in Hugging Face form, from their config.json alone."""
+
+import json
+import re
+
+import numpy as np
+import safetensors.numpy
+
+PARTS = "gate", "up", "down"
+
+
+def layer_setting(config, at, key):
+    overrides = {int(layer): each for layer, each in config.get("per_layer_config", {}).items()}
+    return overrides.get(at, {}).get(key, config.get(key))
+
+
+def head_size(config, at):
+    usual = config["hidden_size"] // config["num_attention_heads"]
+    return layer_setting(config, at, "head_dim") or usual
+
+
+def random_tensors(config):
+    """Matrices keep the size of what they multiply, and no norm or bias is neutral."""
+    rng, kind = np.random.RandomState(1), config["model_type"]  # Its stream never changes.
+    tensors = {}
+    for name, shape in sorted(_shapes(config).items()):
+        x = rng.standard_normal(shape)
+        if len(shape) > 1:
+            x /= np.sqrt(shape[-1])
+        elif name.endswith(("bias", "A_log")):
+            x *= 0.5
+        else:
+            offset = kind.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+            x = 0.2 * x + (not offset)
+        if kind.startswith("gemma4") and "q_norm" in name:  # Its attention has no scale.
+            x *= 2 / np.sqrt(shape[0])
+        tensors[name] = x.astype(np.float32)
+    return tensors
+
+
+def write_folder(folder, config, tensors):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    contiguous = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
+    safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def one_by_one(tensors):
+    """The same tensors, with a matrix for each expert where they had one for all."""
+    result = {}
+    for name, x in tensors.items():
+        if found := re.fullmatch(r"(.*experts)\.(\w+)_proj", name):
+            parts = found[2].split("_")
+            for part, stack in zip(parts, np.split(x, len(parts), axis=1), strict=True):
+                result |= {f"{found[1]}.{n}.{part}_proj.weight": m for n, m in enumerate(stack)}
+        else:
+            result[name] = x
+    return result
+
+
+def _shapes(config):
+    kind, width, vocab = config["model_type"], config["hidden_size"], config["vocab_size"]
+    layers, norm = config["num_hidden_layers"], {"phi": "final_layernorm", "lfm2": "embedding_norm"}
+    shapes = {"embed_tokens.weight": (vocab, width)}
+    shapes |= _norms(width, norm.get(kind, "norm"), bias=kind == "phi")
+    if size := config.get("hidden_size_per_layer_input"):
+        shapes["embed_tokens_per_layer.weight"] = vocab, layers * size
+        shapes |= _linear("per_layer_model_projection", layers * size, width)
+        shapes |= _norms(size, "per_layer_projection_norm")
+    for at in range(layers):
+        layer = _mixer(config, at) | _feed_forward(config, at) | _layer_norms(config)
+        shapes |= {f"layers.{at}.{name}": shape for name, shape in layer.items()}
+    shapes = {f"model.{name}": shape for name, shape in shapes.items()}
+    if not config["tie_word_embeddings"]:
+        shapes |= _linear("lm_head", vocab, width, kind == "phi")
+    return shapes
+
+
+def _linear(name, outputs, inputs, bias=False):
+    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+
+
+def _norms(size, *names, bias=False):
+    return {f"{name}.{part}": (size,) for name in names for part in ("weight", "bias")[: 1 + bias]}
+
+
+def _layer_norms(config):
+    kind, width = config["model_type"], config["hidden_size"]
+    if kind == "phi":
+        return _norms(width, "input_layernorm", bias=True)
+    if kind == "lfm2":
+        return _norms(width, "operator_norm", "ffn_norm")
+    names = ["input_layernorm", "post_attention_layernorm"]
+    if kind.startswith("gemma"):
+        names += "pre_feedforward_layernorm", "post_feedforward_layernorm"
+    return _norms(width, *names) | ({"layer_scalar": (1,)} if kind.startswith("gemma4") else {})
+
+
+def _mixer(config, at):
+    kind = config["layer_types"][at] if "layer_types" in config else "full_attention"
+    if kind == "conv":
+        width, bias = config["hidden_size"], config["conv_bias"]
+        shapes = _linear("conv.conv", width, 1, bias)
+        shapes["conv.conv.weight"] = width, 1, config["conv_L_cache"]
+        shapes |= _linear("conv.in_proj", 3 * width, width, bias)
+        return shapes | _linear("conv.out_proj", width, width, bias)
+    if kind == "linear_attention":
+        return {f"linear_attn.{name}": shape for name, shape in _delta_net(config).items()}
+    return {f"self_attn.{name}": shape for name, shape in _attention(config, at, kind).items()}
+
+
+def _delta_net(config):
+    width, heads = config["hidden_size"], config["linear_num_value_heads"]
+    inner = heads * config["linear_value_head_dim"]
+    channels = inner + 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    shapes = {"conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"])}
+    shapes |= {"A_log": (heads,), "dt_bias": (heads,), "norm.weight": (inner // heads,)}
+    for part, outputs in {"qkv": channels, "z": inner, "a": heads, "b": heads}.items():
+        shapes |= _linear(f"in_proj_{part}", outputs, width)
+    return shapes | _linear("out_proj", width, inner)
+
+
+def _attention(config, at, layer_kind):
+    kind, width, size = config["model_type"], config["hidden_size"], head_size(config, at)
+    query = config["num_attention_heads"] * size
+    key_value = layer_setting(config, at, "num_key_value_heads") * size
+    parts = {"q": query * (2 if kind.startswith("qwen3_5") else 1)}
+    if at < config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0):
+        v_is_k = config.get("attention_k_eq_v") and layer_kind == "full_attention"
+        parts |= dict.fromkeys("k" if v_is_k else "kv", key_value)
+    bias = config.get("attention_bias", kind == "phi")
+    shapes = _linear({"phi": "dense", "lfm2": "out_proj"}.get(kind, "o_proj"), width, query, bias)
+    for part, outputs in parts.items():
+        shapes |= _linear(f"{part}_proj", outputs, width, bias or kind == "qwen2")
+        if part != "v" and config.get("qk_layernorm", kind not in ("llama", "qwen2", "phi")):
+            norm = "layernorm" if kind in ("phi", "lfm2") else "norm"
+            shapes |= _norms(size, f"{part}_{norm}", bias=kind == "phi")
+    return shapes
+
+
+def _gated(names, width, inner, bias=False):
+    gate, up, down = names
+    shapes = _linear(gate, inner, width, bias) | _linear(up, inner, width, bias)
+    return shapes | _linear(down, width, inner, bias)
+
+
+def _experts(name, config):
+    count, inner = config["num_experts"], config["moe_intermediate_size"]
+    return {
+        f"{name}.gate_up_proj": (count, 2 * inner, config["hidden_size"]),
+        f"{name}.down_proj": (count, config["hidden_size"], inner),
+    }
+
+
+def _feed_forward(config, at):
+    kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    if kind == "phi":
+        return _linear("mlp.fc1", inner, width, True) | _linear("mlp.fc2", width, inner, True)
+    if kind == "lfm2":
+        if config["block_auto_adjust_ff_dim"]:
+            step = config["block_multiple_of"]
+            inner = -(-(2 * inner // 3) // step) * step
+        return _gated([f"feed_forward.w{n}" for n in (1, 3, 2)], width, inner)
+    sparse = (at + 1) % config.get("decoder_sparse_step", 1) == 0
+    if "moe" in kind and sparse and at not in config.get("mlp_only_layers", ()):
+        shapes = _experts("mlp.experts", config) | _linear("mlp.gate", config["num_experts"], width)
+        if shared := config.get("shared_expert_intermediate_size"):
+            shapes |= _gated([f"mlp.shared_expert.{part}_proj" for part in PARTS], width, shared)
+            shapes |= _linear("mlp.shared_expert_gate", 1, width)
+        return shapes
+    if config.get("use_double_wide_mlp"):
+        inner *= 1 + (at >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
+    shapes = _gated([f"mlp.{part}_proj" for part in PARTS], width, inner, config.get("mlp_bias"))
+    if size := config.get("hidden_size_per_layer_input"):
+        shapes |= _linear("per_layer_input_gate", size, width)
+        shapes |= _linear("per_layer_projection", width, size)
+        shapes |= _norms(width, "post_per_layer_input_norm")
+    if config.get("enable_moe_block"):
+        count = config["num_experts"]
+        shapes |= _experts("experts", config) | _linear("router.proj", count, width)
+        shapes |= {"router.scale": (width,), "router.per_expert_scale": (count,)}
+        shapes |= _norms(width, "pre_feedforward_layernorm_2")
+        shapes |= _norms(width, "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+    return shapes

@@ -1,0 +1,140 @@
+"""Every family against transformers, in float64, on random models. These tests are extras.
+
+transformers needs an older `tokenizers` than opdock does, so it runs in an environment of its own,
+whose interpreter OPDOCK_TRANSFORMERS_PYTHON names. With OPDOCK_RECORD=1, these tests rewrite the
+record that the others compare against.
+"""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from .architectures import cases
+from .architectures.cases import FAMILIES, MODELS, SCALINGS, SPELLINGS, folder_of, gguf_of
+from .architectures.conversion import split_experts
+from .architectures.folders import one_by_one
+from .architectures.running import TOKENS, TOLERANCE, distance, whole
+
+pytestmark = pytest.mark.usefixtures("needs_cpu")
+
+LONGER = np.random.RandomState(3).randint(3, 90, 80).tolist()
+"""More than a page, and than the context before scaling."""
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    """Calls a function of architectures/oracle.py."""
+    if not (python := os.environ.get("OPDOCK_TRANSFORMERS_PYTHON")):
+        pytest.skip("OPDOCK_TRANSFORMERS_PYTHON names no interpreter with torch and transformers")
+    command, pipe = [python, cases.RECORD.with_name("oracle.py")], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def call(*arguments):
+            print(json.dumps(arguments, default=str), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            assert "error" not in answer, answer["error"]
+            return answer["result"]
+
+        yield call
+
+
+@pytest.fixture
+def oracle(transformers):
+    def logits(folder, tokens=TOKENS, loader="AutoModelForCausalLM"):
+        return np.array(transformers("logits", folder, tokens, loader))
+
+    return logits
+
+
+@pytest.fixture
+def check(record_property):
+    def compare(path, expected, tokens=TOKENS):
+        record_property("distance", apart := distance(whole(path, tokens=tokens), expected))
+        assert apart < TOLERANCE
+
+    return compare
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_and_its_record(tmp_path, write_gguf, oracle, check, name):
+    expected = oracle(folder_of(tmp_path, MODELS[name]))
+    if os.environ.get("OPDOCK_RECORD"):
+        record = json.loads(cases.RECORD.read_text())
+        record[name] = [float(f"{each:.7g}") for each in cases.summary(expected)]
+        lines = (f' "{key}": {record[key]}' for key in MODELS if key in record)
+        cases.RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    assert distance(cases.recorded(name), cases.summary(expected)) < TOLERANCE / 10
+    check(tmp_path, expected)
+    if name in cases.BOTH_FORMS:
+        check(gguf_of(write_gguf, MODELS[name]), expected)
+
+
+@pytest.mark.parametrize("size", [64, 80, 128, 256, 512])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_real_head_sizes(tmp_path, write_gguf, oracle, check, family, size):
+    config = cases.with_heads_of(FAMILIES[family], size)
+    expected = oracle(folder_of(tmp_path, config), LONGER)
+    check(tmp_path, expected, LONGER)
+    check(gguf_of(write_gguf, config, edit=split_experts), expected, LONGER)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rope_scalings(tmp_path, write_gguf, oracle, check, family, scaling):
+    config = cases.scaled(cases.with_heads_of(FAMILIES[family], 128), SCALINGS[scaling])
+    expected = oracle(folder_of(tmp_path, config), LONGER)
+    check(tmp_path, expected, LONGER)
+    check(gguf_of(write_gguf, config), expected, LONGER)
+
+
+@pytest.mark.parametrize(("name", "changes"), SPELLINGS, ids=[name for name, _ in SPELLINGS])
+def test_older_spellings_and_defaults(tmp_path, oracle, check, name, changes):
+    check(tmp_path, oracle(folder_of(tmp_path, MODELS[name], changes)))
+
+
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe"])
+def test_a_matrix_for_each_expert(tmp_path, oracle, check, family):
+    check(tmp_path, oracle(folder_of(tmp_path, FAMILIES[family], edit=one_by_one)))
+
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_SIGLIP = _TOWER | {"num_attention_heads": 2, "image_size": 32, "patch_size": 16}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+
+
+def _with_sections(family, model_type, *sections):
+    rope = cases.PLAIN | {"mrope_section": list(sections)}
+    return FAMILIES[family] | {"model_type": model_type, "rope_parameters": rope}
+
+
+WRAPPERS = {
+    "gemma3": (FAMILIES["gemma3"], _SIGLIP),
+    "gemma4": (FAMILIES["gemma4"], _TOWER | {"position_embedding_size": 4}),
+    "gemma4_unified": (
+        FAMILIES["gemma4moe"] | {"model_type": "gemma4_unified_text", "enable_moe_block": False},
+        None,
+    ),
+    "lfm2_vl": (FAMILIES["lfm2"], _SIGLIP | {"model_type": "siglip2_vision_model"}),
+    "llava": (FAMILIES["qwen2"], _SIGLIP | {"model_type": "clip_vision_model"}),
+    "idefics3": (FAMILIES["llama"] | {"tie_word_embeddings": False}, _SIGLIP),
+    "qwen2_vl": (_with_sections("qwen2", "qwen2_vl_text", 2, 3, 3), {"depth": 1, "embed_dim": 32}),
+    "qwen2_5_vl": (_with_sections("qwen2", "qwen2_5_vl_text", 2, 3, 3), _QWEN_TOWER),
+    "qwen3_vl": (_with_sections("qwen3", "qwen3_vl_text", 6, 5, 5), _QWEN_TOWER),
+    "qwen3_5": (FAMILIES["qwen35"], _QWEN_TOWER),
+    "qwen3_5_moe": (FAMILIES["qwen35moe"], _QWEN_TOWER),
+}
+
+
+@pytest.mark.parametrize("original", [False, True], ids=["as held", "as published"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_text_part_of_a_multimodal_model(
+    tmp_path, transformers, oracle, check, wrapper, original
+):
+    text, vision = WRAPPERS[wrapper]
+    settings = {"text_config": text | {"pad_token_id": 0}, "vision_config": vision}
+    settings["tie_word_embeddings"] = text["tie_word_embeddings"]
+    transformers("save_multimodal", tmp_path, wrapper, settings, original)
+    check(tmp_path, oracle(tmp_path, loader="AutoModelForImageTextToText"))
