@@ -16,6 +16,7 @@ from opdock.errors import GraphError, InputError
 
 MAX_RANK = 4
 
+_CONVERTED_AT_ONCE = 1 << 22
 _I32 = np.iinfo(np.int32)
 
 
@@ -120,8 +121,15 @@ class Weight(Storage):
         if dtype is self.dtype:
             return self
 
+        row = math.prod(self.shape[1:])
+        step = max(1, _CONVERTED_AT_ONCE // max(1, row))
+
         def source(start: int, stop: int) -> Bytes:
-            return dtype.encode(self.dtype.decode(self.read(start, stop)))
+            data = np.empty(dtype.nbytes((stop - start) * row), np.uint8)
+            for at in range(start, stop, step):
+                part = dtype.encode(self.dtype.decode(self.read(at, min(at + step, stop))))
+                data[dtype.nbytes((at - start) * row) :][: part.size] = part.reshape(-1)
+            return data
 
         return Weight(self.name, dtype, self.shape, source)
 
