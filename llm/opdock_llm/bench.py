@@ -40,7 +40,7 @@ def measure(
         return gen * parallel / seconds
 
     memory, longest = decoder.memory, depth + max(prompt, gen)
-    needed = max(memory.footprint(depth + gen, parallel), memory.footprint(longest))
+    needed = memory.footprint(depth + gen, parallel) + memory.footprint(longest)
     if needed > memory.budget:
         raise OutOfMemoryError(
             f"this run needs {format_bytes(needed)} of KV cache, "
@@ -52,7 +52,7 @@ def measure(
     decoder.extend(warm := decoder.begin(), tokens(_WARM_UP_TOKENS))
     memory.release(warm)
     bases = [decoder.begin() for _ in range(parallel)]
-    for base in bases * bool(depth):
+    for base in bases if depth else ():
         decoder.extend(base, tokens(depth))
     works = [work for work, count in ((prefill, prompt), (decode, gen)) if count]
     rates = [[work() for work in works] for _ in range(runs)]

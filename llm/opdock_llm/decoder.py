@@ -14,8 +14,8 @@ from opdock_llm.state.pools import Sequence
 
 MAX_CHUNK = 512
 DECOMPOSED_CHUNK = 64
-MAX_WANTED = 64
-"""Rows of logits in one step. Each is as long as the vocabulary."""
+MAX_WANTED, MAX_LOGIT_BYTES = 64, 16 << 20
+"""Rows of logits in one step, and their size. Each cached plan has a buffer for its own."""
 
 _BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
 """Decomposed, these gain nothing from a long chunk, and their plans grow with it."""
@@ -34,8 +34,8 @@ class Decoder:
         """The most tokens in one step."""
         needs = self.schedule(self.chunk).memory[0]
         memory.fit_beside(sum(needs.values()) - needs["state"])
-        max_buffer = scheduler.devices[0].info.max_buffer
-        rows = min(self.chunk, MAX_WANTED, max_buffer // (4 * architecture.vocab_size))
+        room = min(MAX_LOGIT_BYTES, scheduler.devices[0].info.max_buffer)
+        rows = min(self.chunk, MAX_WANTED, room // (4 * architecture.vocab_size))
         self.max_wanted = 1 << max(rows, 1).bit_length() - 1
 
     def schedule(self, tokens: int) -> Schedule:

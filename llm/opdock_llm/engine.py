@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import gc
 import threading
+import traceback
 from collections import abc, deque
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from opdock import InputError, OpdockError, OutOfMemoryError, format_bytes
+from opdock import DeviceError, InputError, OpdockError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
 from opdock_llm.batch import Feed
 from opdock_llm.decoder import Decoder
 from opdock_llm.request import Finish, Request
+from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.state.pools import Sequence
 
 CHECKPOINT_SPACING = 2048
 TEMPLATE_TAIL = 8
 """The next turn of a chat may rewrite a prompt's last tokens, so one checkpoint comes before."""
 
+_INTS = (int, np.integer)
 _WORTH_A_CHECKPOINT = 64
 _HEADROOM = 64
 """Tokens that each running request must have room to add, before another joins them."""
-
-
-def _likeliest(logits: Array) -> int:
-    return int(logits.argmax())
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class _Job:
     """The lengths at which to store its state, the last first."""
     started: bool = False
     suspect: bool = False
-    """It was in a step that failed, so it runs alone until it has its next token."""
+    """It was in a step that failed, so it has steps to itself until it has its next token."""
 
 
 class Engine:
@@ -60,8 +60,10 @@ class Engine:
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         """Oldest first."""
-        self._submitted: list[_Job] = []
-        self._changed, self._busy = threading.Condition(), False
+        self._jobs: dict[Request, _Job] = {}
+        self._submitted: deque[_Job] = deque()
+        self._cancelled: list[Request] = []
+        self._changed, self._busy, self._urgent = threading.Condition(), False, 0
 
     @property
     def budget(self) -> int:
@@ -82,12 +84,18 @@ class Engine:
         prompt: ArrayLike,
         *,
         max_tokens: int | None = None,
-        sampler: abc.Callable[[Array], int] = _likeliest,
-        stop: abc.Container[int] = (),
+        sampler: abc.Callable[[Array], int] | None = None,
+        stop: abc.Iterable[int] = (),
     ) -> Request:
         """Queue a request. `sampler` turns each row of logits into a token, within the step."""
-        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 0):
+        if max_tokens is not None and (not isinstance(max_tokens, _INTS) or max_tokens < 0):
             raise InputError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}")
+        ends = list(stop) if isinstance(stop, abc.Iterable) else [stop, None]
+        if not all(isinstance(token, _INTS) for token in ends):
+            raise InputError(f"stop must be a collection of token ids, not {stop!r:.40}")
+        sampler = Sampler(Sampling(temperature=0)) if sampler is None else sampler
+        if not callable(sampler):
+            raise InputError(f"a sampler is a function of the logits, not {sampler!r:.40}")
         if not (tokens := self._checked(prompt)):
             raise InputError("the prompt is empty")
         longest, request = self.context_length + 1, Request(self)  # The last token is never fed.
@@ -96,7 +104,7 @@ class Engine:
             return request
         longest = longest if max_tokens is None else min(longest, len(tokens) + max_tokens)
         with self._changed:
-            self._submitted.append(_Job(request, tokens, longest, sampler, stop))
+            self._submitted.append(_Job(request, tokens, longest, sampler, frozenset(ends)))
         return request
 
     def step(self) -> bool:
@@ -109,13 +117,16 @@ class Engine:
         """The logits after each of `tokens`. It neither reads the cache nor adds to it."""
         ids, decoder = self._checked(tokens), self._decoder
         logits = np.empty((len(ids), decoder.architecture.vocab_size), np.float32)
-        with self._turn(), self._recovering():
-            sequence = decoder.begin()
-            while (done := len(sequence.tokens)) < len(ids):
-                count = self._reserve(sequence, min(decoder.max_wanted, len(ids) - done))
-                rows = slice(done, done + count)
-                logits[rows] = decoder.step([Feed(sequence, ids[rows], count)])
-            self._memory.release(sequence)
+        with self._turn():
+            with suppress(DeviceError), self._recovering():  # Such an error is another's.
+                self._memory.settle()
+            with self._recovering():
+                sequence = decoder.begin()
+                while (done := len(sequence.tokens)) < len(ids):
+                    count = self._reserve(sequence, min(decoder.max_wanted, len(ids) - done))
+                    rows = slice(done, done + count)
+                    logits[rows] = decoder.step([Feed(sequence, ids[rows], count)])
+                self._memory.release(sequence)
         return logits
 
     def evict(self) -> None:
@@ -129,17 +140,25 @@ class Engine:
                 if mine:
                     self._step()
 
-    def _reap_if_idle(self) -> None:
+    def _cancel(self, request: Request) -> None:
         with self._changed:
+            self._cancelled.append(request)
             if not self._busy:
                 self._reap()
 
     @contextmanager
-    def _turn(self, unless: abc.Callable[[], bool] = lambda: False) -> abc.Iterator[bool]:
-        """The sole use of the decoder. Unlike a lock, it lets a thread go once its token is in."""
+    def _turn(self, unless: abc.Callable[[], bool] | None = None) -> abc.Iterator[bool]:
+        """The sole use of the decoder. A thread that wants only a token goes last, if at all."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._busy or unless())
-            if mine := not self._busy and not unless():
+            if unless:
+                self._changed.wait_for(lambda: unless() or not (self._busy or self._urgent))
+            else:
+                self._urgent += 1
+                try:
+                    self._changed.wait_for(lambda: not self._busy)
+                finally:
+                    self._urgent -= 1
+            if mine := not self._busy and not (unless and unless()):
                 self._reap()
                 self._busy = True
         try:
@@ -147,27 +166,31 @@ class Engine:
         finally:
             if mine:
                 with self._changed:
-                    self._busy = False
                     self._reap()
 
     def _reap(self) -> None:
-        """Take in the new requests, and end the cancelled ones."""
+        """Take in the new requests, end the cancelled ones, and leave the decoder free."""
         self._busy = True  # A finalizer may cancel at any moment.
-        self._waiting += self._submitted
-        self._submitted.clear()
-        for job in [x for x in (*self._running, *self._waiting) if x.request._cancelled]:
-            self._finish(job, "cancelled")
-        self._busy = False
-        self._changed.notify_all()
+        try:
+            while self._submitted:
+                self._waiting.append(job := self._submitted.popleft())
+                self._jobs[job.request] = job
+            while self._cancelled:
+                if cancelled := self._jobs.get(self._cancelled.pop()):
+                    self._finish(cancelled, "cancelled")
+        finally:
+            self._busy = False
+            self._changed.notify_all()
 
     @contextmanager
     def _recovering(self) -> abc.Iterator[None]:
         """After an error, the running requests start again from their tokens."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self._waiting.extendleft(reversed(self._running))
             self._running = []
+            _let_go(error)
             self._memory.reset()
             raise
 
@@ -176,24 +199,24 @@ class Engine:
         try:
             with self._recovering():
                 self._admit()
-                batch += self._running
-                if feeds := self._feeds():
+                batch = [job for job in self._running if job.suspect][:1] or self._running[:]
+                if feeds := self._feeds(batch):
                     rows = iter(self._decoder.step(list(feeds.values())))
+                    if batch[0].suspect:
+                        self._memory.settle()  # Its error must not surface in another's step.
                     for job, feed in feeds.items():
                         self._advance(job, next(rows) if feed.wanted else None)
         except Exception as error:
             if not batch:
                 raise
             for job in (job for job in batch if not job.request.finish):
-                if job.suspect and len(batch) == 1:
+                if job.suspect:
                     self._finish(job, "failed", error)
                 job.suspect = True
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._parallel:
             job = self._waiting[0]
-            if self._running and (job.suspect or self._running[0].suspect):
-                return
             job.sequence, seen = self._memory.prefixes.restore(job.tokens[:-1])
             together = (*self._running, job)
             goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
@@ -212,12 +235,12 @@ class Engine:
                 job.started, job.request.reused = True, done
             self._running.append(self._waiting.popleft())
 
-    def _feeds(self) -> dict[_Job, Feed]:
+    def _feeds(self, batch: list[_Job]) -> dict[_Job, Feed]:
         """A token for each request, and the rest of the chunk for the oldest prompts."""
-        feeds: dict[_Job, Feed] = {}
-        spare = self._decoder.chunk - len(self._running)
-        while len(feeds) < len(self._running):
-            job = self._running[len(feeds)]
+        feeds, spare = {}, self._decoder.chunk - len(batch)
+        for job in batch:
+            if job not in self._running:
+                break  # It has just been pre-empted, like all that are newer.
             done, until = len(job.sequence.tokens), (job.checkpoints or [len(job.tokens)])[-1]
             if count := self._reserve(job.sequence, min(until - done, 1 + spare), job):
                 tokens = job.tokens[done : done + count]
@@ -248,7 +271,7 @@ class Engine:
         job.suspect = False
         try:
             token = job.sampler(logits)
-            if not isinstance(token, int | np.integer) or not 0 <= token < len(logits):
+            if not isinstance(token, _INTS) or not 0 <= token < len(logits):
                 raise OpdockError(f"the sampler gave {token!r:.40}, which is not a token")
             stopped = token in job.stop
         except Exception as error:
@@ -261,12 +284,13 @@ class Engine:
             self._finish(job, "stop" if stopped else "length")
 
     def _finish(self, job: _Job, finish: Finish, error: Exception | None = None) -> None:
+        job.request.error, job.request.finish = error, finish
+        del self._jobs[job.request]
         if job in self._running:
             self._running.remove(job)
             self._park(job)
         else:
             self._waiting.remove(job)
-        job.request.error, job.request.finish = error, finish
 
     def _park(self, job: _Job) -> None:
         """Leave its state in the cache, for as long as that has room."""
@@ -293,3 +317,11 @@ class Engine:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {vocabulary}")
         checked: list[int] = ids.tolist()
         return checked
+
+
+def _let_go(error: BaseException | None) -> None:
+    """An error outlives its step, but its frames must not keep a plan, and so old state, alive."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()

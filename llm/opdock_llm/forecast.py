@@ -1,5 +1,7 @@
 """What `opdock plan` prints."""
 
+import math
+
 from opdock import InputError, format_bytes
 from opdock_llm.decoder import Decoder
 
@@ -23,10 +25,13 @@ def forecast(decoder: Decoder, length: int, sequences: int) -> str:
     needed, needs = memory.footprint(length, sequences), prefill.memory[0]
     lines.append(f"  {sequences} x {length:,} tokens: {format_bytes(needed)}")
     if needed > memory.budget:
-        lines[-1] += f", which takes --state-budget {-(-needed >> 20)}"
+        lines[-1] += (
+            f", which takes --state-budget {math.ceil(memory.enough(length, sequences) / 2**20)}"
+        )
     total = sum(needs.values()) - needs["state"] + memory.budget
     lines.append(
         f"  the budget, which idle prefixes may fill: {format_bytes(memory.budget)}, "
         f"enough for a sequence of {memory.longest():,}"
     )
-    return "\n".join([*lines, "", f"With a full budget, about {format_bytes(total)} in all"])
+    whole = f"With a full budget, about {format_bytes(total)}, and each cached plan's logits"
+    return "\n".join([*lines, "", whole])

@@ -31,6 +31,8 @@ def open_decoder(
     state_budget: int | None = None,
 ) -> Iterator[tuple[Decoder, GgufFile | Folder]]:
     """A decoder whose weights are not loaded yet, and its file."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"a model is a path or a hub name, not {model!r:.40}")
     kv = type_among("kv_type", kv_type, KV_TYPES)
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     with contextlib.ExitStack() as stack:
@@ -49,7 +51,7 @@ def _open_devices(
     if isinstance(wanted, str):
         wanted = wanted.split(",")
     listed: Sequence[str | Device | None] = (
-        [wanted] if isinstance(wanted, Device) else wanted or [None]
+        (wanted or [None]) if isinstance(wanted, Sequence) else [wanted]
     )
     devices = [
         each

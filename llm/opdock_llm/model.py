@@ -105,6 +105,8 @@ class Model:
         stands if `raw` is set or the model has no chat template.
         """
         sampler = Sampler(Sampling(temperature, top_k, top_p, min_p, seed))
+        if not isinstance(prompt, abc.Sequence):
+            raise InputError(f"a prompt is text or a list of messages, not {prompt!r:.40}")
         if not isinstance(prompt, str) and not prompt:
             raise InputError("the prompt is empty")
         template = None if raw else self._template

@@ -69,7 +69,7 @@ def _within(
             if load.depth + load.tokens > decoder.architecture.context_length:
                 raise InputError("--depth and --prompt together exceed the model's context")
             bases, logs = [decoder.begin() for _ in range(load.sequences)], []
-            for base in bases * bool(load.depth):
+            for base in bases if load.depth else ():
                 decoder.extend(base, [0] * load.depth)
             tokens = [at % decoder.architecture.vocab_size for at in range(load.tokens)]
             for _ in range(1 + runs):

@@ -22,7 +22,7 @@ class Request:
         self.finish: Finish | None = None
         self.error: BaseException | None = None
         """Why it failed. Iterating raises this after the last token."""
-        self._engine, self._cancelled = engine, False
+        self._engine = engine
 
     def __iter__(self) -> abc.Iterator[int]:
         given = 0
@@ -41,5 +41,4 @@ class Request:
 
     def cancel(self) -> None:
         """End it, at once or after the step in progress. What it computed stays in the cache."""
-        self._cancelled = True
-        self._engine._reap_if_idle()
+        self._engine._cancel(self)

@@ -33,7 +33,7 @@ def test_plan_shows_memory_and_decompositions(opdock, tiny_llama):
     assert "attention is decomposed on cpu+minimal" in shown
     assert "256 B a token" in shown
     tight = opdock("plan", tiny_llama(), "-c", 2048, "-np", 8, "--state-budget", 1).stdout
-    assert "8 x 2,048 tokens: 4.0 MiB, which takes --state-budget 4" in tight
+    assert "8 x 2,048 tokens: 4.0 MiB, which takes --state-budget 5" in tight
 
 
 def test_bench_prints_json(opdock, tiny_llama):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import re
 import threading
 
 import numpy as np
@@ -81,7 +82,11 @@ class Metered(Wrapper):
 
     def __init__(self, inner):
         super().__init__(inner)
-        self.state = self.peak = 0
+        self.state = self.peak = self.programs = 0
+
+    def compile(self, steps):
+        self.programs += 1
+        return super().compile(steps)
 
     def allocate(self, size, purpose):
         buffer = super().allocate(size, purpose)
@@ -101,9 +106,11 @@ class Metered(Wrapper):
 def engines():
     with contextlib.ExitStack() as stack:
 
-        def make(model, wrap=None, budget=None, page_size=64, chunk=None, kv="f16", parallel=8):
+        def make(
+            model, wrap=None, budget=None, page_size=64, chunk=None, kv="f16", parallel=8, plans=32
+        ):
             device = stack.enter_context(Metered((wrap or Wrapper)(open_device("cpu", threads=1))))
-            scheduler = stack.enter_context(Scheduler(device, max_plans=256))
+            scheduler = stack.enter_context(Scheduler(device, max_plans=plans))
             model = Toy(model) if isinstance(model, str) else model
             memory = Memory(model, scheduler, dtypes.named(kv), budget, page_size)
             decoder = Decoder(model, scheduler, memory)
@@ -215,7 +222,7 @@ TIGHT = {"full": 26 << 10, "sliding": 16 << 10, "recurrent": 26 << 10}
 
 def traffic(engines, kind, wrap, kv="f16"):
     budget = TIGHT[kind] * dtypes.named(kv).nbytes(32) // dtypes.f16.nbytes(32)
-    engine = engines(kind, wrap, budget, page_size=4, chunk=8, kv=kv, parallel=4)
+    engine = engines(kind, wrap, budget, page_size=4, chunk=8, kv=kv, parallel=4, plans=256)
     options = settings(
         max_examples=20,
         stateful_step_count=30,
@@ -304,23 +311,23 @@ def test_short_turns_keep_their_checkpoints_while_old_ones_are_evicted(engines, 
 
 
 class Hoarder(Toy):
-    """Stores 16 KiB a token for full attention, but spares the test the time of reading it."""
+    """Stores 14 KiB a token for full attention, but spares the test the time of reading it."""
 
     def __init__(self, window, context):
         super().__init__("sliding", window, context=context)
-        self.caches[0] = KeyValues(128, WIDTH, WIDTH)
+        self.caches[0] = KeyValues(112, WIDTH, WIDTH)
 
     def __call__(self, batch):
         embedding = batch.graph.tensor(self.weights["embedding"])
         x = batch.rotate(self.rotaries[0], ops.gather_rows(embedding, batch.tokens)[:, None])
-        batch.store(0, *[x.broadcast_to(x.shape[0], 128, WIDTH)] * 2)
+        batch.store(0, *[x.broadcast_to(x.shape[0], 112, WIDTH)] * 2)
         batch.store(1, x, x)
         return ops.matmul(batch.wanted(batch.attend(1, x, scale=0.1)[:, 0]), embedding)
 
 
 def test_long_prompts_overflow_the_budget_and_not_the_memory(engines):
-    budget, window, length = 256 << 20, 1024, 15 << 10
-    engine, process = engines(Hoarder(window, 16 << 10), budget=budget), psutil.Process()
+    budget, window, length = 256 << 20, 1024, 16 << 10
+    engine, process = engines(Hoarder(window, 2 * length), budget=budget), psutil.Process()
     _, sliding = engine.decoder.memory.paged
     finished(engine, text(600), 1)
     gc.collect()
@@ -342,6 +349,8 @@ def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines
     expected = [finished(roomy, prompt).rows for prompt in prompts]
     for parallel in range(1, 9):
         requests = [start(engine, prompt) for prompt in prompts[:parallel]]
+        engine.step()
+        assert len(engine._running) == parallel
         for request, rows in zip(requests, expected, strict=False):
             list(request)
             np.testing.assert_array_equal(request.rows, rows)
@@ -349,15 +358,38 @@ def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_plan_predicts_the_memory(engines, kind):
-    engine = engines(kind, budget=1 << 20)
-    assert f"a sequence of {engine.context_length:,}" in forecast(engine.decoder, 100, 1)
-    predicted = engine.decoder.memory.footprint(1000, 3)
-    tight = engines(kind, budget=1 << 20, chunk=16)
-    sequences = [tight.decoder.begin() for _ in range(3)]
-    for sequence in sequences:
-        tight.decoder.extend(sequence, text(1000))
-    assert 0.9 * predicted <= tight.device.peak <= predicted
+def test_the_budget_that_the_plan_advises_is_enough_and_little_more(engines, kind):
+    advice = forecast(engines(kind, budget=1 << 20).decoder, 4000, 8)
+    budget = int(re.search(r"--state-budget (\d+)", advice)[1]) << 20
+    engine = engines(kind, budget=budget)
+    requests = [start(engine, text(3990, seed), 10) for seed in range(8)]
+    while engine.step():
+        assert not engine._waiting
+    assert [len(request.tokens) for request in requests] == [10] * 8
+    assert budget - (1 << 20) < 1.1 * engine.decoder.memory.footprint(4000, 8)
+    assert engine.device.peak <= budget
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_steady_traffic_builds_almost_no_plans(engines, kind):
+    engine, builds = engines(kind, budget=2 << 20), []
+    for seed in range(120):
+        finished(engine, text(150, seed))
+        builds.append(engine.device.programs)
+    assert builds[-1] - builds[-41] <= 10
+
+
+def test_a_request_waits_for_room_and_what_was_used_last_stays(engines):
+    engine, kept = engines("full", budget=256 << 10), text(300)
+    finished(engine, kept)
+    finished(engine, text(300, 1))
+    assert finished(engine, kept[:-1] + text(1, 9), 1).reused == 299
+    finished(engine, text(500, 2))
+    assert (finished(engine, kept, 1).reused, finished(engine, text(300, 1), 1).reused) == (299, 0)
+    first, second = (start(engine, text(600, seed), 3) for seed in (3, 4))
+    engine.step()
+    assert [job.request for job in engine._running] == [first]
+    assert len(list(second)) == 3
 
 
 def test_a_budget_bounds_a_sequence_as_a_context_does(engines):
@@ -415,7 +447,7 @@ def test_a_request_is_cancelled_in_any_phase_and_keeps_its_work(engines):
     assert finished(engine, text(100)).reused == 16
 
 
-def test_threads_share_steps(engines):
+def test_threads_may_share_an_engine(engines):
     engine, cold, requests = engines("sliding", Lazy), engines("sliding"), []
 
     def client(seed):
@@ -429,3 +461,35 @@ def test_threads_share_steps(engines):
     assert len(requests) == 20
     for request in requests:
         assert_as_if_alone(request, cold)
+
+
+def test_a_failure_pins_no_state_and_blames_no_bystander(engines):
+    class Late(Wrapper):
+        """Fails a prompt's later chunks, and says so only when they are waited for."""
+
+        def launch(self, program, steps):
+            doomed = steps[0].outputs[0].shape[0] > 32 and engine.held > 100 << 10
+            return Faulty(self.inner, run=1 * doomed).launch(program, steps)
+
+    engine = engines("full", Late, budget=256 << 10, chunk=64)
+    failed = [start(engine, text(900, seed)) for seed in range(2)]
+    good = start(engine, text(1), 50)
+    while engine.step():
+        assert engine.device.state <= engine.charged
+    assert [request.finish for request in (*failed, good)] == ["failed", "failed", "length"]
+
+
+def test_after_a_passing_fault_replies_share_steps_again(engines):
+    engine = engines("full", functools.partial(Faulty, run=3))
+    requests = [start(engine, text(4, seed), 50) for seed in range(4)]
+    for _ in range(20):
+        engine.step()
+    assert min(len(request.tokens) for request in requests) > 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"stop": 2}, {"stop": ["a"]}, {"sampler": 1}, {"max_tokens": -1}, {"prompt": []}]
+)
+def test_bad_arguments_are_refused_at_once(engines, options):
+    with pytest.raises(InputError):
+        engines("full").submit(**{"prompt": [1]} | options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -90,7 +91,7 @@ class Plan:
     ) -> None:
         self.schedule = schedule
         self._lock = lock
-        self._last: Run | None = None
+        self._last: weakref.ref[Run] | None = None
 
         def region(storage: Storage, device: int) -> _Region:
             return _Region(queues[device], *places[device][storage], storage.nbytes)
@@ -135,15 +136,16 @@ class Plan:
                 values = storage.fitting(inputs[name])
                 for slot in self._slots[storage]:
                     slot[...] = values
-            if self._last and self._outputs:
-                self._last._finish()  # This run is about to reuse the buffers of its outputs.
+            if self._outputs and self._last and (last := self._last()):
+                last._finish()  # This run is about to reuse the buffers of its outputs.
             for allocation, (queue, data) in self._uploads.items():
                 queue.write(allocation, 0, data)
             tickets: list[Ticket] = []
             for stage in self._stages:
                 stage(tickets)
-            self._last = Run(self._lock, tickets, self._outputs)
-            return self._last
+            run = Run(self._lock, tickets, self._outputs)
+            self._last = weakref.ref(run)
+            return run
 
 
 def _launcher(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> _Stage:

@@ -6,6 +6,7 @@ The budget is charged for whole segments, which are what the device allocates, a
 from __future__ import annotations
 
 import bisect
+import math
 from collections import abc
 
 import numpy as np
@@ -21,11 +22,10 @@ ALL_FREE = -1
 
 _SAFE_SHARE = 0.8
 """Of the memory that is free beside the model."""
-_LEAST_DEFAULT = 1 << 30
+_DEFAULT_CONTEXTS, _DEFAULT_BYTES = 8, 1 << 30
 _SEGMENTS = 32
 """About how many make up the budget. Each new one costs new plans."""
-_SEGMENT_TOKENS = range(1 << 10, 1 << 14)
-_SEGMENT_SNAPSHOTS = 8
+_SEGMENT_SNAPSHOTS = 256
 
 
 def table_names(layer: int) -> tuple[str, str]:
@@ -33,7 +33,7 @@ def table_names(layer: int) -> tuple[str, str]:
 
 
 class Memory:
-    """With no `budget`, it is what one full context takes or 1 GiB, as far as memory is free."""
+    """The default `budget` holds one full context, or up to 8 within 1 GiB, if that is free."""
 
     def __init__(
         self,
@@ -57,15 +57,15 @@ class Memory:
         self.pending: list[Run] = []
         """Runs that write state, and whose errors nobody has seen yet."""
 
-        if budget is None:  # With a little for the segments' rounding.
-            budget = max(_LEAST_DEFAULT, self.footprint(self._context) * 9 // 8)
+        if budget is None:
+            several = min(self.enough(self._context, _DEFAULT_CONTEXTS), _DEFAULT_BYTES)
+            budget = max(several, self.enough(self._context))
         safe = int(_SAFE_SHARE * self._info.free_memory)
         self.budget = (
             budget if self._insisted else safe if budget == ALL_FREE else min(budget, safe)
         )
-        tokens = min(max(self._context // 16, _SEGMENT_TOKENS.start), _SEGMENT_TOKENS.stop)
         for pool in self.pools:
-            most = _SEGMENT_SNAPSHOTS if pool is self.recurrent else tokens // page_size
+            most = _SEGMENT_SNAPSHOTS if pool is self.recurrent else -(-self._context // page_size)
             fair = self.budget // _SEGMENTS // pool.page_bytes
             pool.segment_pages = max(1, min(most, fair, self._info.max_buffer // pool.widest))
 
@@ -97,6 +97,11 @@ class Memory:
     def footprint(self, length: int, sequences: int = 1) -> int:
         """The least budget in which `sequences` that share nothing all reach `length`."""
         return self._cost({pool: sequences * pool.peak(length) for pool in self.pools})
+
+    def enough(self, length: int, sequences: int = 1) -> int:
+        """A budget that covers such a footprint, whatever the size of its own segments."""
+        pages = sum(sequences * pool.peak(length) * pool.page_bytes for pool in self.pools)
+        return -(-pages * _SEGMENTS // max(1, _SEGMENTS - len(self.pools)))
 
     def longest(self) -> int:
         """The longest sequence that the model and the budget allow."""
@@ -133,10 +138,15 @@ class Memory:
             wanted = {pool: pool.used + pool.lacks(pages, length, count) for pool, pages in held}
             if all(n <= pool.segments * pool.segment_pages for pool, n in wanted.items()):
                 break
-            if self._cost(wanted) <= self.budget:
-                self._resize({pool: pool.segments_for(n) for pool, n in wanted.items()})
+            # Each pool keeps a spare segment while it can, lest two trade one back and forth.
+            least = {pool: pool.segments_for(n) for pool, n in wanted.items()}
+            easy = {pool: n + (n < pool.segments) for pool, n in least.items()}
+            if self._price(easy) <= self.budget:
+                self._resize(easy)
             elif not self.prefixes.evict():
-                return False
+                if self._price(least) > self.budget:
+                    return False
+                self._resize(least)
         for pool, pages in held:
             self._copy(pool, pool.extend(pages, length, count))
         sequence.reserved = count
@@ -171,7 +181,10 @@ class Memory:
             self._shrink(pool, 1)
 
     def _cost(self, pages: abc.Mapping[Pool, int]) -> int:
-        return sum(pool.segments_for(n) * pool.segment_bytes for pool, n in pages.items())
+        return self._price({pool: pool.segments_for(n) for pool, n in pages.items()})
+
+    def _price(self, segments: abc.Mapping[Pool, int]) -> int:
+        return sum(n * pool.segment_bytes for pool, n in segments.items())
 
     def _resize(self, least: abc.Mapping[Pool, int]) -> None:
         """Grow each pool to at least these segments, after shrinking others to pay for it."""
@@ -179,7 +192,8 @@ class Memory:
         for pool, segments in least.items():
             excess = self.charged + growth - self.budget
             if excess > 0 and pool.segments > segments:
-                self._shrink(pool, max(segments, pool.segments + excess // -pool.segment_bytes))
+                given = math.ceil(excess / pool.segment_bytes)
+                self._shrink(pool, max(segments, pool.segments - given))
         for pool, segments in least.items():
             pool.segments = max(pool.segments, segments)
 
