@@ -5,9 +5,10 @@
 // its result depends neither on its neighbours nor on where its pages lie.
 #include <float.h>
 
-#include "panels.h"
+#include "cache_blocks.h"
+#include "float_product.h"
 
-enum { TILE = 64, MAX_QUERIES = 96, CHUNKS_PER_THREAD = 4 };
+enum { TILE = 64, MAX_QUERIES = 96 };
 
 typedef struct {
     int64_t tokens, kv_heads, group, width, value_width;
@@ -66,10 +67,6 @@ static int64_t attention_scratch(const od_task *task) {
     return state_in(NULL, &s).bytes;
 }
 
-static int64_t entry_at(const od_view *matrix, int64_t row, int64_t column) {
-    return load_i32(matrix->data + row * matrix->stride[2] + column * matrix->stride[3]);
-}
-
 static int64_t sequence_of(const od_task *task, int64_t token) {
     return entry_at(&task->in[2], token, 0);
 }
@@ -108,7 +105,7 @@ OD_INLINE void load_keys_as(float *keys, const sizes *s, const od_view *segment,
         for (int64_t d = 0; d < s->width; d += LANES) {
             vf square[LANES];
             OD_UNROLL
-            for (int i = 0; i < LANES; i++) square[i] = row_load_as(rows[i], type, d, 0);
+            for (int i = 0; i < LANES; i++) square[i] = cache_load_as(rows[i], type, d);
             vf_transpose(square);
             OD_UNROLL
             for (int i = 0; i < LANES; i++) vf_store(panel + (d + i) * PANEL, square[i]);
@@ -121,9 +118,30 @@ OD_INLINE void load_values_as(float *values, const sizes *s, const od_view *segm
     for (int64_t slot = slots.start; slot < slots.stop; slot++) {
         od_row row = cell_row(segment, cell + slot, head);
         for (int64_t d = 0; d < s->padded_value_width; d += LANES) {
-            vf value = d < row.length ? row_load_as(row, type, d, 0) : vf_zero();
+            vf value = d < row.length ? cache_load_as(row, type, d) : vf_zero();
             vf_store(values + slot * s->padded_value_width + d, value);
         }
+    }
+}
+
+// The usual types get copies of the loops of their own.
+static void load_keys(float *keys, const sizes *s, const od_view *segment, int64_t cell,
+                      int64_t head, od_range slots) {
+    switch (segment->type) {
+    case OD_f16: load_keys_as(keys, s, segment, cell, head, slots, OD_f16); break;
+    case OD_q8_0: load_keys_as(keys, s, segment, cell, head, slots, OD_q8_0); break;
+    case OD_q4_0: load_keys_as(keys, s, segment, cell, head, slots, OD_q4_0); break;
+    default: load_keys_as(keys, s, segment, cell, head, slots, segment->type);
+    }
+}
+
+static void load_values(float *values, const sizes *s, const od_view *segment, int64_t cell,
+                        int64_t head, od_range slots) {
+    switch (segment->type) {
+    case OD_f16: load_values_as(values, s, segment, cell, head, slots, OD_f16); break;
+    case OD_q8_0: load_values_as(values, s, segment, cell, head, slots, OD_q8_0); break;
+    case OD_q4_0: load_values_as(values, s, segment, cell, head, slots, OD_q4_0); break;
+    default: load_values_as(values, s, segment, cell, head, slots, segment->type);
     }
 }
 
@@ -133,14 +151,8 @@ static bool load_tile(const od_task *task, const sizes *s, const state *w, int64
     const od_view *keys = table_segment(&task->tables[0], &cell);
     if (!keys) return false;
     const od_view *values = task->tables[1].segments + (keys - task->tables[0].segments);
-    // The usual type gets a copy of the loops of its own.
-    if (keys->type == OD_f16 && values->type == OD_f16) {
-        load_keys_as(w->keys, s, keys, cell, head, slots, OD_f16);
-        load_values_as(w->values, s, values, cell, head, slots, OD_f16);
-    } else {
-        load_keys_as(w->keys, s, keys, cell, head, slots, keys->type);
-        load_values_as(w->values, s, values, cell, head, slots, values->type);
-    }
+    load_keys(w->keys, s, keys, cell, head, slots);
+    load_values(w->values, s, values, cell, head, slots);
     return true;
 }
 
@@ -174,13 +186,22 @@ static void soften(float *scores, od_range slots, float softcap, const sizes *s,
     vf_store(w->total + query * LANES, total);
 }
 
+OD_INLINE od_matrix dense_rows(const float *first, int64_t row_stride, int64_t rows) {
+    od_matrix matrix = {.stride = sizeof(float)};
+    OD_UNROLL
+    for (int r = 0; r < FLOAT_ROWS; r++) {
+        matrix.rows[r] = (const char *)(first + min64(r, rows - 1) * row_stride);
+    }
+    return matrix;
+}
+
 // Folds `slots` of the loaded tile into `queries`, which all see just those.
 static void attend(const od_task *task, const sizes *s, const state *w, od_range queries,
                    od_range slots) {
     for (int64_t query = queries.start; query < queries.stop; query += FLOAT_ROWS) {
         int64_t rows = min64(FLOAT_ROWS, queries.stop - query);
         float scores[FLOAT_ROWS][TILE];
-        od_matrix q = {(char *)(w->q + query * s->padded_width), s->padded_width * 4, 4};
+        od_matrix q = dense_rows(w->q + query * s->padded_width, s->padded_width, rows);
         for (int64_t at = slots.start / PANEL * PANEL; at < slots.stop; at += PANEL) {
             float_product product = {.c = scores[0] + at,
                                      .c_stride = TILE,
@@ -192,7 +213,7 @@ static void attend(const od_task *task, const sizes *s, const state *w, od_range
         }
         for (int64_t r = 0; r < rows; r++) soften(scores[r], slots, task->softcap, s, w, query + r);
         int64_t stride = s->padded_value_width;
-        od_matrix powers = {(char *)(scores[0] + slots.start), TILE * 4, 4};
+        od_matrix powers = dense_rows(scores[0] + slots.start, TILE, rows);
         for (int64_t d = 0; d < stride; d += PANEL) {
             float_product product = {.c = w->mixed + query * stride + d,
                                      .c_stride = stride,
@@ -281,4 +302,5 @@ static void attention_run(const od_task *task, int64_t chunk, char *scratch) {
         attend_sequence(task, &s, &w, (od_range){token, next}, chunk % s.kv_heads);
     }
 }
-const od_kernel od_attention = {attention_chunks, attention_scratch, attention_run};
+const od_kernel od_attention = {
+    .chunks = attention_chunks, .scratch = attention_scratch, .run = attention_run};

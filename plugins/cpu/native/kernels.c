@@ -33,6 +33,7 @@ OD_EXPORT void od_prepare(od_task *task) {
     const od_kernel *kernel = task->kernel;
     task->chunks = kernel->chunks(task);
     task->scratch_bytes = kernel->scratch ? round_up(kernel->scratch(task), CACHE_LINE) : 0;
+    task->prepared_bytes = kernel->prepared ? kernel->prepared(task) : 0;
 }
 
 // Whether the processor has AVX2, FMA and F16C, and the system saves their registers.

@@ -1,5 +1,5 @@
 // copy, gather_rows and scatter_rows. The rows of the last two are [1, ids, heads, width].
-#include "panels.h"
+#include "convert.h"
 
 static void copy_row(const od_task *task, int64_t row) {
     const od_view *x = &task->in[0], *out = &task->out[0];
@@ -43,4 +43,4 @@ static void scatter_run(const od_task *task, int64_t chunk, char *scratch) {
         }
     }
 }
-const od_kernel od_scatter_rows = {scatter_chunks, NULL, scatter_run};
+const od_kernel od_scatter_rows = {.chunks = scatter_chunks, .run = scatter_run};

@@ -1,100 +1,127 @@
-// Into panels and out of them, and from one type to another.
+// Into panels and out of them.
 #include "panels.h"
-
-// Copies `count` units of `size` bytes between strided places.
-OD_INLINE void move(char *to, int64_t to_stride, const char *from, int64_t from_stride,
-                    int64_t count, int size) {
-    for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride, from + i * from_stride, size);
-}
-
-void pack_panel(char *panel, const od_view *b, int64_t first, int64_t rows, od_range columns) {
-    int type = b->type, unit = is_block_type(type) ? BLOCK : 1;
-    int64_t k = columns.stop - columns.start, row_stride = b->stride[2];
-    const char *source = row_at(b, first) + columns.start / unit * b->stride[3];
-    if (rows < PANEL) memset(panel, 0, panel_bytes(type, k));
-    for (int64_t i = 0; i < k / unit; i++) {
-        const char *from = source + i * b->stride[3];
-        if (is_block_type(type)) {
-            char *to = panel + i * panel_block_bytes(type);
-            move(to, SCALE_BYTES, from, row_stride, rows, SCALE_BYTES);
-            for (int at = SCALE_BYTES; at < SCALE_BYTES + quant_bytes(type); at += GROUP) {
-                move(to + at * PANEL, GROUP, from + at, row_stride, rows, GROUP);
-            }
-        } else if (plain_size(type) == 2) {
-            move(panel + i * PANEL * 2, 2, from, row_stride, rows, 2);
-        } else {
-            move(panel + i * PANEL * 4, 4, from, row_stride, rows, 4);
-        }
-    }
-}
-
-static int64_t pack_chunks(const od_task *task) {
-    return min64(ceil_div(task->in[0].shape[2], PANEL), task->threads);
-}
-
-static void pack_run(const od_task *task, int64_t chunk, char *scratch) {
-    (void)scratch;
-    const od_view *b = &task->in[0];
-    od_range panels = share_of(ceil_div(b->shape[2], PANEL), task->chunks, chunk);
-    for (int64_t p = panels.start; p < panels.stop; p++) {
-        pack_panel(task->out[0].data + p * panel_bytes(b->type, b->shape[3]), b, p * PANEL,
-                   min64(PANEL, b->shape[2] - p * PANEL), (od_range){0, b->shape[3]});
-    }
-}
-const od_kernel od_pack = {pack_chunks, NULL, pack_run};
 
 OD_EXPORT int64_t od_packed_bytes(int32_t type, int64_t rows, int64_t k) {
     return ceil_div(rows, PANEL) * panel_bytes(type, k);
 }
 
-// Dequantizes one block, whose groups of four quant bytes are `group_stride` apart.
-static void decode_block(od_row out, int out_type, int64_t at, int type, const char *scale,
-                         const char *quants, int group_stride) {
-    float d = from_f16(load_u16(scale)), values[BLOCK];
-    for (int i = 0; i < quant_bytes(type); i++) {
-        uint8_t byte = (uint8_t)quants[i / GROUP * group_stride + i % GROUP];
-        if (type == OD_q8_0) {
-            values[i] = d * (int8_t)byte;
-        } else {
-            values[i] = d * (float)((byte & 0xF) - Q4_OFFSET);
-            values[i + BLOCK / 2] = d * (float)((byte >> 4) - Q4_OFFSET);
-        }
-    }
-    for (int i = 0; i < BLOCK; i += LANES) row_store_as(out, out_type, at + i, vf_load(values + i));
+od_view matrix_at(const od_view *v, int64_t index) {
+    od_view matrix = *v;
+    matrix.shape[0] = matrix.shape[1] = 1;
+    matrix.data += v->packed
+                       ? index * od_packed_bytes(v->type, v->shape[2], v->shape[3])
+                       : index / v->shape[1] * v->stride[0] + index % v->shape[1] * v->stride[1];
+    return matrix;
 }
 
-void convert_row(od_row out, int out_type, od_row x, int type) {
-    if (is_block_type(type)) {
-        for (int64_t i = 0; i < x.length / BLOCK; i++) {
-            const char *block = x.data + i * x.stride;
-            decode_block(out, out_type, i * BLOCK, type, block, block + SCALE_BYTES, GROUP);
+// Stores `bits` bits of each of 32 codes, from bit `lowest` up.
+OD_INLINE void write_plane(char *plane, int bits, const uint8_t *codes, int lowest) {
+    uint32_t word = 0;
+    OD_UNROLL
+    for (int group = 0; group < GROUPS; group++) {
+        uint32_t four = (uint32_t)load_i32((const char *)codes + group * GROUP);
+        word |= (four >> lowest & field_mask(bits)) << group_shift(bits, group);
+        if (group_shift(bits, group + 1) == 0) {
+            store_i32(plane + group_offset(bits, group), (int32_t)word);
+            word = 0;
         }
-    } else if (type == OD_i32 && out_type == OD_i32) {
-        move(out.data, out.stride, x.data, x.stride, x.length, 4);
+    }
+}
+
+OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, const od_format *f) {
+    panel_layout at = layout_of(f);
+    if (f->d_is_exponent) {
+        data[lane] = (char)b->d;
     } else {
-        for (int64_t i = 0; i < x.length; i += LANES) {
-            row_store_as(out, out_type, i, row_load_as(x, type, i, 0));
+        store_u16(data + 2 * lane, b->d);
+    }
+    if (f->has_m) store_u16(data + at.m + 2 * lane, b->m);
+    for (int i = 0; i < span_count(f); i++) {
+        int shared = f->nibble_scales ? b->mins[i] << 4 : 0;
+        data[at.scales + i * PANEL + lane] = (char)(b->scales[i] | shared);
+        if (at.mins != at.scales) data[at.mins + i * PANEL + lane] = (char)b->mins[i];
+    }
+    char *low = data + at.codes + lane * GROUP;
+    for (int i = 0; i < f->size; i += BLOCK, low += code_bytes(f)) {
+        write_plane(low, f->low_bits, b->codes + i, 0);
+        if (f->high_bits) {
+            write_plane(low + f->low_bits * WORD_BYTES, f->high_bits, b->codes + i, f->low_bits);
         }
     }
 }
 
-void read_row(od_row out, int out_type, const od_view *table, int64_t row, int64_t head) {
-    int type = table->type;
-    int64_t k = table->shape[3], lane = row % PANEL;
-    if (!table->packed) {
-        char *data = table->data + row * table->stride[1] + head * table->stride[2];
-        convert_row(out, out_type, (od_row){data, table->stride[3], k}, type);
-        return;
+void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
+    const od_format *f = &FORMATS[type];
+    panel_layout at = layout_of(f);
+    b->d = f->d_is_exponent ? (uint8_t)data[lane] : load_u16(data + 2 * lane);
+    if (f->has_m) b->m = load_u16(data + at.m + 2 * lane);
+    for (int i = 0; i < span_count(f); i++) {
+        uint8_t scale = (uint8_t)data[at.scales + i * PANEL + lane];
+        uint8_t min = (uint8_t)data[at.mins + i * PANEL + lane];
+        b->scales[i] = (int8_t)(f->nibble_scales ? scale & 0xF : scale);
+        b->mins[i] = (int8_t)(f->nibble_scales ? min >> 4 : min);
     }
-    char *panel = table->data + row / PANEL * panel_bytes(type, k);
-    if (!is_block_type(type)) {
-        int size = plain_size(type);
-        convert_row(out, out_type, (od_row){panel + lane * size, PANEL * size, k}, type);
-        return;
-    }
-    for (int64_t i = 0; i < k / BLOCK; i++) {
-        const char *scales = panel + i * panel_block_bytes(type);
-        decode_block(out, out_type, i * BLOCK, type, scales + lane * SCALE_BYTES,
-                     scales + PANEL * SCALE_BYTES + lane * GROUP, PANEL * GROUP);
+    const char *codes = data + at.codes + lane * GROUP;
+    for (int i = 0; i < f->size; i += BLOCK, codes += code_bytes(f)) {
+        for (int group = 0; group < GROUPS; group++) {
+            store_i32((char *)b->codes + i + group * GROUP, (int32_t)read_group(codes, f, group));
+        }
     }
 }
+
+OD_INLINE void pack_blocks(char *panel, const od_view *b, od_range rows, od_range columns,
+                           int type) {
+    const od_format *f = &FORMATS[type];
+    for (int64_t i = columns.start / f->size; i < columns.stop / f->size; i++) {
+        for (int64_t row = rows.start; row < rows.stop; row++) {
+            od_block block;
+            unpack_block(&block, type, b->data + row * b->stride[2] + i * b->stride[3]);
+            write_panel_block(panel, row - rows.start, &block, f);
+        }
+        panel += layout_of(f).end;
+    }
+}
+
+OD_INLINE void pack_plain(char *panel, const od_view *b, od_range rows, od_range columns,
+                          int size) {
+    const char *first = b->data + rows.start * b->stride[2];
+    for (int64_t i = columns.start; i < columns.stop; i++, panel += PANEL * size) {
+        copy_strided(panel, size, first + i * b->stride[3], b->stride[2], rows.stop - rows.start,
+                     size);
+    }
+}
+
+#define OD_PACK(name)                                                                              \
+    case OD_##name: pack_blocks(panel, b, rows, columns, OD_##name); break;
+
+void pack_panel(char *panel, const od_view *b, int64_t first, od_range columns) {
+    od_range rows = {first, min64(first + PANEL, b->shape[2])};
+    if (rows.stop - first < PANEL) {
+        memset(panel, 0, panel_bytes(b->type, columns.stop - columns.start));
+    }
+    switch (b->type) {
+        OD_BLOCK_TYPES(OD_PACK)
+    case OD_f32: pack_plain(panel, b, rows, columns, 4); break;
+    default: pack_plain(panel, b, rows, columns, 2);
+    }
+}
+
+// in[0] is [1, matrices, rows, k].
+static int64_t panel_count(const od_view *v) { return v->shape[1] * ceil_div(v->shape[2], PANEL); }
+
+static int64_t pack_chunks(const od_task *task) {
+    return min64(panel_count(&task->in[0]), task->threads);
+}
+
+static void pack_run(const od_task *task, int64_t chunk, char *scratch) {
+    (void)scratch;
+    const od_view *b = &task->in[0];
+    int64_t k = b->shape[3], each = ceil_div(b->shape[2], PANEL);
+    od_range panels = share_of(panel_count(b), task->chunks, chunk);
+    for (int64_t p = panels.start; p < panels.stop; p++) {
+        od_view matrix = matrix_at(b, p / each);
+        pack_panel(task->out[0].data + p * panel_bytes(b->type, k), &matrix, p % each * PANEL,
+                   (od_range){0, k});
+    }
+}
+const od_kernel od_pack = {.chunks = pack_chunks, .run = pack_run};

@@ -1,33 +1,75 @@
 // Weights in panels: sixteen rows interleaved, so that each vector lane owns one output and sums
 // its products in the order of k, however many rows of activations go by.
 //
-//   a plain type:  [k][16 rows] elements
-//   a block type:  for each block, [16 rows] f16 scales, then [quant bytes / 4][16 rows][4] bytes
+// A plain type is [k][16 rows] elements. A block type has, for each block or superblock, those of
+// these fields that its format calls for:
+//
+//   d       [16 rows] f16, or bytes
+//   m       [16 rows] f16
+//   scales  [spans][16 rows] bytes
+//   mins    [spans][16 rows] bytes, unless they are the high nibbles of the scales
+//   codes   for each 32 elements, the low plane and then the high one
+//
+// A plane of b bits is [b words][16 rows][4 bytes]. The codes go in groups of four, one to each
+// byte of a word. The groups fill the first word from its lowest bits up, and then the next.
 #pragma once
 
+#include "formats.h"
 #include "simd.h"
 
-enum { PANEL = 2 * LANES, BLOCK = 32, SCALE_BYTES = 2, GROUP = 4, Q4_OFFSET = 8 };
+enum { PANEL = 2 * LANES, GROUP = 4, GROUPS = BLOCK / GROUP, WORD_BYTES = PANEL * GROUP };
 
-OD_INLINE bool is_block_type(int type) { return type == OD_q8_0 || type == OD_q4_0; }
+// Where the fields after d start, in bytes.
+typedef struct {
+    int m, scales, mins, codes, end;
+} panel_layout;
 
-// Q8_0 has a signed byte for each element. Q4_0 adds Q4_OFFSET, and keeps element i in the low half
-// of byte i and element i + 16 in the high half.
-OD_INLINE int quant_bytes(int type) { return type == OD_q8_0 ? BLOCK : BLOCK / 2; }
-OD_INLINE int panel_block_bytes(int type) { return PANEL * (SCALE_BYTES + quant_bytes(type)); }
+OD_INLINE int code_bytes(const od_format *f) { return (f->low_bits + f->high_bits) * WORD_BYTES; }
 
-OD_INLINE int64_t panel_bytes(int type, int64_t k) {
-    return is_block_type(type) ? k / BLOCK * panel_block_bytes(type) : k * PANEL * plain_size(type);
+OD_INLINE panel_layout layout_of(const od_format *f) {
+    panel_layout at;
+    at.m = PANEL * (f->d_is_exponent ? 1 : 2);
+    at.scales = at.m + (f->has_m ? PANEL * 2 : 0);
+    at.mins = at.scales + (f->has_m && !f->nibble_scales ? PANEL * span_count(f) : 0);
+    at.codes = at.mins + PANEL * span_count(f);
+    at.end = at.codes + f->size / BLOCK * code_bytes(f);
+    return at;
 }
 
-// Interleaves `columns` of `rows` rows of `b`, from row `first` on. The other rows are zeros.
-void pack_panel(char *panel, const od_view *b, int64_t first, int64_t rows, od_range columns);
+OD_INLINE int64_t panel_bytes(int type, int64_t k) {
+    const od_format *f = &FORMATS[type];
+    return is_block_type(type) ? k / f->size * layout_of(f).end : k * PANEL * plain_size(type);
+}
 
-// Writes row `row` and head `head` of `table`, packed or not, to `out` as `type`.
-void read_row(od_row out, int type, const od_view *table, int64_t row, int64_t head);
+// Where a plane of `bits` bits keeps a group: the offset of its word, and the shift within a byte.
+OD_INLINE int group_offset(int bits, int group) { return group * bits / 8 * WORD_BYTES; }
+OD_INLINE int group_shift(int bits, int group) { return group * bits % 8; }
 
-// Writes `x`, of any type, to `out`, of a plain one.
-void convert_row(od_row out, int out_type, od_row x, int type);
+// The lowest `bits` bits of each byte of a word.
+OD_INLINE uint32_t field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
+
+OD_INLINE uint32_t read_fields(const char *plane, int bits, int group) {
+    uint32_t word = (uint32_t)load_i32(plane + group_offset(bits, group));
+    return word >> group_shift(bits, group) & field_mask(bits);
+}
+
+// One group of codes, given its row's place in the first word.
+OD_INLINE uint32_t read_group(const char *codes, const od_format *f, int group) {
+    uint32_t low = read_fields(codes, f->low_bits, group);
+    if (!f->high_bits) return low;
+    return low | read_fields(codes + f->low_bits * WORD_BYTES, f->high_bits, group) << f->low_bits;
+}
+
+// Matrix `index` of a view's first two axes, flattened. In panels, each matrix starts a new one.
+od_view matrix_at(const od_view *v, int64_t index);
+
+// Interleaves `columns` of up to sixteen rows of matrix `b`, from row `first` on. Others are zeros.
+void pack_panel(char *panel, const od_view *b, int64_t first, od_range columns);
+
+// Reads the block or superblock of row `lane` from the fields at `data`.
+void read_panel_block(od_block *block, int type, const char *data, int64_t lane);
+
+enum { PREFETCH_BYTES = 2048 };
 
 OD_INLINE void prefetch(const char *p, int ahead) {
     const char *later = (const char *)((uintptr_t)p + (uintptr_t)ahead);
@@ -38,60 +80,4 @@ OD_INLINE void prefetch(const char *p, int ahead) {
 #else
     (void)later;
 #endif
-}
-
-enum { PREFETCH_BYTES = 2048, FLOAT_ROWS = 6 };
-
-// Rows of f32, with strides in bytes.
-typedef struct {
-    const char *data;
-    int64_t row_stride, stride;
-} od_matrix;
-
-// c[r][0:16] (+)= sum over i < k of a[r][i] * b[i][0:16], with `b_step` bytes from one i to the
-// next.
-typedef struct {
-    float *c;
-    int64_t c_stride;
-    bool accumulate, streaming;
-    od_matrix a;
-    const char *b;
-    int64_t b_step, k;
-} float_product;
-
-OD_INLINE void multiply_fixed(float_product p, int type, int rows) {
-    vf sums[FLOAT_ROWS][2];
-    OD_UNROLL
-    for (int r = 0; r < rows; r++) {
-        sums[r][0] = p.accumulate ? vf_load(p.c + r * p.c_stride) : vf_zero();
-        sums[r][1] = p.accumulate ? vf_load(p.c + r * p.c_stride + LANES) : vf_zero();
-    }
-    for (int64_t i = 0; i < p.k; i++) {
-        const char *b = p.b + i * p.b_step;
-        if (p.streaming) prefetch(b, PREFETCH_BYTES);
-        vf low = vf_load_plain(b, type), high = vf_load_plain(b + LANES * plain_size(type), type);
-        OD_UNROLL
-        for (int r = 0; r < rows; r++) {
-            vf a = vf_splat(load_f32(p.a.data + r * p.a.row_stride + i * p.a.stride));
-            sums[r][0] = vf_fma(a, low, sums[r][0]);
-            sums[r][1] = vf_fma(a, high, sums[r][1]);
-        }
-    }
-    OD_UNROLL
-    for (int r = 0; r < rows; r++) {
-        vf_store(p.c + r * p.c_stride, sums[r][0]);
-        vf_store(p.c + r * p.c_stride + LANES, sums[r][1]);
-    }
-}
-
-// A constant number of rows lets the sums live in registers.
-OD_INLINE void multiply_floats(float_product p, int type, int64_t rows) {
-    switch (rows) {
-    case 1: multiply_fixed(p, type, 1); break;
-    case 2: multiply_fixed(p, type, 2); break;
-    case 3: multiply_fixed(p, type, 3); break;
-    case 4: multiply_fixed(p, type, 4); break;
-    case 5: multiply_fixed(p, type, 5); break;
-    default: multiply_fixed(p, type, FLOAT_ROWS);
-    }
 }

@@ -1,4 +1,4 @@
-// reduce, top_k, rms_norm, softmax and rope.
+// reduce, top_k, rms_norm, layer_norm, softmax and rope.
 #include <float.h>
 
 #include "simd.h"
@@ -37,6 +37,23 @@ static void rms_norm_row(const od_task *task, int64_t row) {
     }
 }
 OD_ROW_KERNEL(rms_norm, out[0]);
+
+static void layer_norm_row(const od_task *task, int64_t row) {
+    od_row x = row_of(&task->in[0], row), out = row_of(&task->out[0], row);
+    od_row weight = row_of(&task->in[1], 0), bias = row_of(&task->in[2], 0);
+    float mean = row_sum(x) / (float)x.length;
+    vf squares = vf_zero();
+    for (int64_t i = 0; i < x.length; i += LANES) {
+        vf centred = vf_sub(row_load_as(x, OD_f32, i, mean), vf_splat(mean));
+        squares = vf_fma(centred, centred, squares);
+    }
+    vf scale = vf_splat(1 / sqrtf(vf_total(squares) / (float)x.length + task->eps));
+    for (int64_t i = 0; i < x.length; i += LANES) {
+        vf normal = vf_mul(vf_sub(row_load(x, i), vf_splat(mean)), scale);
+        row_store(out, i, vf_fma(normal, row_load(weight, i), row_load(bias, i)));
+    }
+}
+OD_ROW_KERNEL(layer_norm, out[0]);
 
 static void softmax_row(const od_task *task, int64_t row) {
     od_row x = row_of(&task->in[0], row), out = row_of(&task->out[0], row);

@@ -39,6 +39,17 @@ OD_INLINE void store_u16(char *p, uint16_t x) { memcpy(p, &x, sizeof x); }
 OD_INLINE float load_f32(const char *p) { return float_of((uint32_t)load_i32(p)); }
 OD_INLINE void store_f32(char *p, float x) { memcpy(p, &x, sizeof x); }
 
+// An element of an i32 view of two axes.
+OD_INLINE int64_t entry_at(const od_view *matrix, int64_t row, int64_t column) {
+    return load_i32(matrix->data + row * matrix->stride[2] + column * matrix->stride[3]);
+}
+
+// Copies `count` units of `size` bytes.
+OD_INLINE void copy_strided(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                            int64_t count, int size) {
+    for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride, from + i * from_stride, size);
+}
+
 #ifdef OD_AVX2
 
 OD_INLINE float from_f16(uint16_t h) { return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(h))); }
@@ -74,6 +85,11 @@ OD_INLINE float from_bf16(uint16_t h) { return float_of((uint32_t)h << 16); }
 OD_INLINE uint16_t to_bf16(float x) {
     uint32_t bits = bits_of(x);
     return isnan(x) ? 0x7FC0 : (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+// 2^(e - 128). The two smallest are subnormal.
+OD_INLINE float from_exponent(uint8_t e) {
+    return float_of(e < 2 ? (e + 1u) << 21 : (e - 1u) << 23);
 }
 
 OD_INLINE int plain_size(int type) { return type == OD_f16 || type == OD_bf16 ? 2 : 4; }

@@ -32,6 +32,23 @@ OD_INLINE vf vf_load_bf16(const void *p) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16));
 }
 
+OD_INLINE vf vf_load_i8(const void *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)));
+}
+
+OD_INLINE vf vf_load_nibbles(const void *p, bool high) {
+    __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(p));
+    return _mm256_cvtepi32_ps(high ? _mm256_srli_epi32(bytes, 4)
+                                   : _mm256_and_si256(bytes, _mm256_set1_epi32(0xF)));
+}
+
+OD_INLINE vf vf_load_exponents(const void *p) {
+    __m256i e = _mm256_cvtepu8_epi32(_mm_loadl_epi64(p)), one = _mm256_set1_epi32(1);
+    __m256i subnormal = _mm256_slli_epi32(_mm256_add_epi32(e, one), 21);
+    __m256i normal = _mm256_slli_epi32(_mm256_sub_epi32(e, one), 23);
+    return _mm256_castsi256_ps(_mm256_max_epi32(subnormal, normal));
+}
+
 OD_INLINE void vf_store_f16(void *p, vf x) {
     _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -36,6 +36,13 @@ OD_INLINE vf vf_bits_to_exponent(vf x) { VF_EACH(float_of(bits_of(x.lane[i]) << 
 
 OD_INLINE vf vf_load_f16(const void *p) { VF_EACH(from_f16(load_u16((const char *)p + 2 * i))); }
 OD_INLINE vf vf_load_bf16(const void *p) { VF_EACH(from_bf16(load_u16((const char *)p + 2 * i))); }
+OD_INLINE vf vf_load_i8(const void *p) { VF_EACH(((const int8_t *)p)[i]); }
+OD_INLINE vf vf_load_exponents(const void *p) { VF_EACH(from_exponent(((const uint8_t *)p)[i])); }
+
+// The high or the low halves of eight bytes.
+OD_INLINE vf vf_load_nibbles(const void *p, bool high) {
+    VF_EACH((float)(((const uint8_t *)p)[i] >> (high ? 4 : 0) & 0xF));
+}
 
 OD_INLINE void vf_store_f16(void *p, vf x) {
     for (int i = 0; i < 8; i++) store_u16((char *)p + 2 * i, to_f16(x.lane[i]));

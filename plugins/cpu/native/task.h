@@ -11,9 +11,12 @@
 #ifdef _MSC_VER
 #define OD_INLINE static __forceinline
 #define OD_UNROLL
+#define OD_KEEP_LOOP
 #else
 #define OD_INLINE static inline __attribute__((always_inline))
 #define OD_UNROLL _Pragma("GCC unroll 16")
+// A short loop that is unrolled first is no longer turned into vector instructions.
+#define OD_KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
 
 #ifdef _WIN32
@@ -24,18 +27,22 @@
 
 // Python looks these up by the names that the core gives them.
 // clang-format off
-#define OD_TYPES(X) X(f32) X(f16) X(bf16) X(i32) X(q8_0) X(q4_0)
+#define OD_BLOCK_TYPES(X)                                                                          \
+    X(q8_0) X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(iq4_nl) X(mxfp4) X(q2_k) X(q3_k) X(q4_k) X(q5_k)     \
+    X(q6_k) X(iq4_xs)
+#define OD_TYPES(X) X(f32) X(f16) X(bf16) X(i32) OD_BLOCK_TYPES(X)
 #define OD_KINDS(X)                                                                                \
     X(neg) X(abs) X(relu) X(sqrt) X(rsqrt) X(exp) X(log) X(tanh) X(sigmoid) X(silu) X(gelu)        \
     X(softplus) X(add) X(sub) X(mul) X(div) X(max) X(min) X(eq) X(lt) X(le) X(sum) X(adjacent)     \
-    X(halves)
+    X(halves) X(grouped) X(interleaved)
 #define OD_KERNELS(X)                                                                              \
     X(copy) X(gather_rows) X(scatter_rows) X(unary) X(binary) X(where) X(reduce) X(matmul)         \
-    X(top_k) X(rms_norm) X(softmax) X(glu) X(rope) X(attention) X(quantize) X(pack)
+    X(top_k) X(rms_norm) X(layer_norm) X(softmax) X(glu) X(rope) X(attention) X(matmul_experts)    \
+    X(causal_conv1d) X(gated_delta) X(quantize) X(route) X(pack)
 // clang-format on
 
 #define OD_ENUMERATE(name) OD_##name,
-enum { OD_TYPES(OD_ENUMERATE) };
+enum { OD_TYPES(OD_ENUMERATE) OD_TYPE_COUNT };
 enum { OD_KINDS(OD_ENUMERATE) };
 
 // Padded to four axes with leading ones. Strides count bytes, from block to block in block types.
@@ -59,16 +66,18 @@ typedef struct {
     int64_t (*chunks)(const od_task *task);
     // The bytes of scratch for each thread. May be null.
     int64_t (*scratch)(const od_task *task);
+    // The bytes that a product's preludes write for it. May be null.
+    int64_t (*prepared)(const od_task *task);
     void (*run)(const od_task *task, int64_t chunk, char *scratch);
 } od_kernel;
 
 struct od_task {
     const od_kernel *kernel;
     od_table tables[2];
-    od_view in[3], out[2];
-    char *scratch;         // `scratch_bytes` for each thread.
-    int64_t scratch_bytes; // Set by od_prepare, as is `chunks`.
-    int64_t chunks;
+    od_view in[6], out[2];
+    char *scratch;  // `scratch_bytes` for each thread.
+    char *prepared; // `prepared_bytes`: what `quantize` writes, and then what `route` writes.
+    int64_t scratch_bytes, prepared_bytes, chunks; // Set by od_prepare.
     int32_t threads;
     int32_t barrier; // Wait for all earlier tasks.
     int32_t kind, page_size;
@@ -78,7 +87,8 @@ struct od_task {
 #define OD_DECLARE(name) extern const od_kernel od_##name;
 OD_KERNELS(OD_DECLARE)
 
-enum { CACHE_LINE = 64 };
+// A few chunks for each thread even out their loads.
+enum { CACHE_LINE = 64, CHUNKS_PER_THREAD = 4 };
 
 OD_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 OD_INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -124,7 +134,7 @@ OD_INLINE int64_t row_chunks(const od_view *v) {
         (void)scratch;                                                                             \
         for (int64_t row = rows.start; row < rows.stop; row++) name##_row(task, row);              \
     }                                                                                              \
-    const od_kernel od_##name = {name##_chunks, NULL, name##_run}
+    const od_kernel od_##name = {.chunks = name##_chunks, .run = name##_run}
 
 // The segment that holds row `*id`, which becomes an index within it. Null if out of range.
 OD_INLINE const od_view *table_segment(const od_table *table, int64_t *id) {

@@ -1,5 +1,6 @@
 """The `cpu` device: a program is an array of tasks, which one native call runs on a thread pool."""
 
+import math
 import os
 import threading
 import weakref
@@ -24,7 +25,7 @@ from opdock.backend import (
     View,
 )
 from opdock_cpu import host, native
-from opdock_cpu.encoding import INT8_BLOCK, Encoder, shared_activations, uses_int8
+from opdock_cpu.encoding import INT8_BLOCK, Encoder, shared_activations, uses_int8, weights_of
 
 MAX_THREADS = 1024
 
@@ -69,17 +70,18 @@ class CpuDevice(Device):
 
     def packing(self, step: Step, weight: View) -> Packing | None:
         # Gathering from panels too lets tied embeddings be stored once.
-        product = step.op is ops.matmul and weight == step.inputs[1]
-        if not (product or step.op is ops.gather_rows) or len(weight.shape) != 2:
+        wanted = weight in weights_of(step) or step.op is ops.gather_rows
+        if not wanted or len(weight.shape) != (3 if step.op is ops.matmul_experts else 2):
             return None
         code = self._library.constant(weight.dtype.name)
         if code < 0 or weight.dtype is dtypes.i32:
             return None
-        return Packing("panels", self._library.packed_bytes(code, *weight.shape))
+        *experts, rows, k = weight.shape
+        return Packing("panels", math.prod(experts) * self._library.packed_bytes(code, rows, k))
 
     def pack(self, data: Bytes, target: View) -> None:
         host.check_bounds(target)
-        if data.size != target.dtype.nbytes(target.shape[0] * target.shape[1]):
+        if data.size != target.dtype.nbytes(math.prod(target.shape)):
             raise DeviceError(f"{data.size} bytes are not a {target.dtype}{list(target.shape)}")
         data = data if data.flags.c_contiguous else data.copy()
         task = self._encoder.task(

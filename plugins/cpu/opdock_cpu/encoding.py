@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opdock import ops
@@ -12,40 +12,53 @@ from opdock_cpu import host, native
 INT8_BLOCK = 32
 
 _NUMBERS = ("page_size", "eps", "scale", "softcap")
+_WITH_SCRATCH = (ops.attention, ops.causal_conv1d, ops.gated_delta)
+
+
+def weights_of(step: Step) -> tuple[View, ...]:
+    """The right side of a product, as segments. Other ops have none."""
+    if step.op is ops.matmul_experts:
+        return step.tables[0]
+    return step.inputs[1:] if step.op is ops.matmul else ()
 
 
 def uses_int8(step: Step) -> bool:
-    return step.op is ops.matmul and step.inputs[1].dtype.block > 1
+    return any(view.dtype.block > 1 for view in weights_of(step))
 
 
 def shared_activations(steps: Sequence[Step]) -> Iterator[range]:
-    """Runs of int8 products of one operand, which can be quantized once for them all."""
+    """Runs of int8 products of one operand, which can be quantized and routed once for them all."""
 
-    def operand(index: int) -> View | int:
+    def operands(index: int) -> Hashable:
         step = steps[index]
-        alone = not uses_int8(step) or step.outputs[0].buffer == step.inputs[0].buffer
-        return index if alone else step.inputs[0]
+        shared = step.inputs if step.op is ops.matmul_experts else step.inputs[:1]
+        if not uses_int8(step) or any(step.outputs[0].buffer == view.buffer for view in shared):
+            return index
+        return shared, sum(segment.shape[0] for table in step.tables for segment in table)
 
-    for _, run in itertools.groupby(range(len(steps)), key=operand):
+    for _, run in itertools.groupby(range(len(steps)), key=operands):
         first, *rest = run
         if rest:
             yield range(first, rest[-1] + 1)
 
 
+def _preludes(step: Step) -> list[str]:
+    """The kernels that fill a product's workspace before it starts. None waits for another."""
+    return ["quantize"] * uses_int8(step) + ["route"] * (step.op is ops.matmul_experts)
+
+
 @dataclass(frozen=True)
 class Encoder:
-    """A workspace holds a product's quantized activations, or each thread's scratch."""
+    """A workspace holds what a product's preludes write, or each thread's scratch."""
 
     library: native.Library
     threads: int
 
     def workspace(self, step: Step) -> int:
-        size = 0
-        if uses_int8(step):
-            size = self.library.quantized_bytes(math.prod(step.inputs[0].shape))
-        elif step.op is ops.attention:
-            size = self.threads * self.task(step.op.name, step).scratch_bytes
-        return size
+        if step.op not in _WITH_SCRATCH and not _preludes(step):
+            return 0  # Most steps need none, and encoding one takes time.
+        task = self.task(step.op.name, step)
+        return int(task.prepared_bytes + self.threads * task.scratch_bytes)
 
     def program(self, steps: Sequence[Step]) -> list[native.Task]:
         # A group's later products read its first one's workspace, which barriers must know.
@@ -59,17 +72,13 @@ class Encoder:
         ]
         tasks = []
         for step, source, barrier in zip(steps, sources, barriers(accesses), strict=True):
-            task = self.task(step.op.name, step)
-            if step.workspace:
-                task.scratch = _address(step.workspace)
-            if uses_int8(step) and source.workspace:
-                task.inputs[2].data = _address(source.workspace)
-                if source is step:
-                    quantize = self.task("quantize", step)
-                    quantize.inputs[2], quantize.barrier, barrier = task.inputs[2], barrier, True
-                    tasks.append(quantize)
-            task.barrier = barrier
-            tasks.append(task)
+            preludes = _preludes(step) if source is step and step.workspace else []
+            for kernel in *preludes, step.op.name:
+                task = self.task(kernel, step)
+                if source.workspace:
+                    task.scratch = task.prepared = _address(source.workspace)
+                task.barrier, barrier = barrier, [kernel] == preludes[-1:]
+                tasks.append(task)
         return tasks
 
     def task(self, kernel: str, step: Step) -> native.Task:
@@ -83,6 +92,8 @@ class Encoder:
             task.inputs[index] = self.view(view, heads=by_rows)
         for index, view in enumerate(step.outputs):
             task.outputs[index] = self.view(view, heads=by_rows)
+        if step.op is ops.matmul_experts and step.inputs[0].strides[1] == 0:
+            task.inputs[0].shape[2] = 1  # A row that all of a token's experts read is one row.
         for name, value in step.attrs.items():
             if isinstance(value, str):
                 task.kind = self.library.constant(value)

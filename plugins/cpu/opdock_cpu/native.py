@@ -31,10 +31,12 @@ class Task(ctypes.Structure):
     _fields_ = (
         ("kernel", c_void_p),
         ("tables", Table * 2),
-        ("inputs", View * 3),
+        ("inputs", View * 6),
         ("outputs", View * 2),
         ("scratch", c_void_p),
+        ("prepared", c_void_p),
         ("scratch_bytes", c_int64),
+        ("prepared_bytes", c_int64),
         ("chunks", c_int64),
         ("threads", c_int32),
         ("barrier", c_int32),
@@ -67,7 +69,6 @@ class Library:
         self.has_avx2 = bind("od_has_avx2", c_bool)
         self.prepare = bind("od_prepare", None, POINTER(Task))
         self.packed_bytes = bind("od_packed_bytes", c_int64, c_int32, c_int64, c_int64)
-        self.quantized_bytes = bind("od_quantized_bytes", c_int64, c_int64)
         self.open_pool = bind("od_pool_open", c_void_p, c_int32)
         self.close_pool = bind("od_pool_close", None, c_void_p)
         self.run = bind("od_run", None, c_void_p, POINTER(Task), c_int64)

@@ -1,0 +1,201 @@
+// How a file stores each block type. Each structure is bytes alone, so it needs no alignment.
+#include "formats.h"
+
+typedef uint8_t half[2];
+
+enum { F16_SIGN = 0x8000, SIX_BIT_ZERO = 32 };
+
+OD_INLINE uint16_t half_bits(const half h) { return (uint16_t)(h[0] | h[1] << 8); }
+
+// Reads `count` fields of `bits` bits into `to`, above the `shift` bits that it already has. Each
+// `width` bytes hold `width` fields in their lowest bits, the next `width` above those, and so on.
+OD_INLINE void spread(uint8_t *restrict to, int count, int shift, const uint8_t *restrict from,
+                      int bits, int width) {
+    int layers = 8 / bits;
+    OD_UNROLL
+    for (int row = 0; row < count / width; row++) {
+        OD_KEEP_LOOP
+        for (int i = 0; i < width; i++) {
+            int field = from[row / layers * width + i] >> row % layers * bits & ((1 << bits) - 1);
+            to[row * width + i] = (uint8_t)((shift ? to[row * width + i] : 0) | field << shift);
+        }
+    }
+}
+
+// Bit i of `bits` is the fifth bit of code i.
+OD_INLINE void add_fifth_bits(uint8_t *codes, const uint8_t bits[4]) {
+    static const uint8_t nibbles[16][4] = {
+        {0, 0, 0, 0},   {16, 0, 0, 0},   {0, 16, 0, 0},   {16, 16, 0, 0},
+        {0, 0, 16, 0},  {16, 0, 16, 0},  {0, 16, 16, 0},  {16, 16, 16, 0},
+        {0, 0, 0, 16},  {16, 0, 0, 16},  {0, 16, 0, 16},  {16, 16, 0, 16},
+        {0, 0, 16, 16}, {16, 0, 16, 16}, {0, 16, 16, 16}, {16, 16, 16, 16}};
+    for (int i = 0; i < BLOCK / 4; i++) {
+        char *four = (char *)codes + 4 * i;
+        const uint8_t *fifths = nibbles[bits[i / 2] >> i % 2 * 4 & 0xF];
+        store_i32(four, load_i32(four) | load_i32((const char *)fifths));
+    }
+}
+
+// Eight scales and eight mins of six bits. The first four of each have a byte, whose top two bits
+// complete the last four, which share the last four bytes.
+OD_INLINE void read_scales_and_mins(od_block *b, const uint8_t bytes[12]) {
+    for (int i = 0; i < 4; i++) {
+        b->scales[i] = bytes[i] & 0x3F;
+        b->mins[i] = bytes[i + 4] & 0x3F;
+        b->scales[i + 4] = (int8_t)((bytes[i + 8] & 0xF) | bytes[i] >> 6 << 4);
+        b->mins[i + 4] = (int8_t)(bytes[i + 8] >> 4 | bytes[i + 4] >> 6 << 4);
+    }
+}
+
+typedef struct {
+    half d;
+    uint8_t codes[32];
+} stored_q8_0;
+
+static void unpack_q8_0(od_block *b, const stored_q8_0 *s) {
+    b->d = half_bits(s->d);
+    memcpy(b->codes, s->codes, BLOCK);
+}
+
+typedef struct {
+    half d;
+    uint8_t codes[16];
+} stored_q4_0, stored_iq4_nl;
+
+static void unpack_q4_0(od_block *b, const stored_q4_0 *s) {
+    b->d = half_bits(s->d);
+    spread(b->codes, BLOCK, 0, s->codes, 4, 16);
+}
+
+static void unpack_iq4_nl(od_block *b, const stored_iq4_nl *s) { unpack_q4_0(b, s); }
+
+typedef struct {
+    half d, m;
+    uint8_t codes[16];
+} stored_q4_1;
+
+static void unpack_q4_1(od_block *b, const stored_q4_1 *s) {
+    b->d = half_bits(s->d);
+    b->m = half_bits(s->m);
+    spread(b->codes, BLOCK, 0, s->codes, 4, 16);
+}
+
+typedef struct {
+    half d;
+    uint8_t high[4], low[16];
+} stored_q5_0;
+
+static void unpack_q5_0(od_block *b, const stored_q5_0 *s) {
+    b->d = half_bits(s->d);
+    spread(b->codes, BLOCK, 0, s->low, 4, 16);
+    add_fifth_bits(b->codes, s->high);
+}
+
+typedef struct {
+    half d, m;
+    uint8_t high[4], low[16];
+} stored_q5_1;
+
+static void unpack_q5_1(od_block *b, const stored_q5_1 *s) {
+    b->d = half_bits(s->d);
+    b->m = half_bits(s->m);
+    spread(b->codes, BLOCK, 0, s->low, 4, 16);
+    add_fifth_bits(b->codes, s->high);
+}
+
+typedef struct {
+    uint8_t exponent, codes[16];
+} stored_mxfp4;
+
+static void unpack_mxfp4(od_block *b, const stored_mxfp4 *s) {
+    b->d = s->exponent;
+    spread(b->codes, BLOCK, 0, s->codes, 4, 16);
+}
+
+typedef struct {
+    uint8_t scales_and_mins[16], codes[64];
+    half d, minus_m;
+} stored_q2_k;
+
+static void unpack_q2_k(od_block *b, const stored_q2_k *s) {
+    b->d = half_bits(s->d);
+    b->m = half_bits(s->minus_m) ^ F16_SIGN;
+    for (int i = 0; i < 16; i++) {
+        b->scales[i] = s->scales_and_mins[i] & 0xF;
+        b->mins[i] = (int8_t)(s->scales_and_mins[i] >> 4);
+    }
+    spread(b->codes, SUPERBLOCK, 0, s->codes, 2, 32);
+}
+
+typedef struct {
+    uint8_t high[32], low[64], scales_low[8], scales_high[4];
+    half d;
+} stored_q3_k;
+
+static void unpack_q3_k(od_block *b, const stored_q3_k *s) {
+    uint8_t scales[16];
+    b->d = half_bits(s->d);
+    spread(scales, 16, 0, s->scales_low, 4, 8);
+    spread(scales, 16, 4, s->scales_high, 2, 4);
+    for (int i = 0; i < 16; i++) b->scales[i] = (int8_t)(scales[i] - SIX_BIT_ZERO);
+    spread(b->codes, SUPERBLOCK, 0, s->low, 2, 32);
+    spread(b->codes, SUPERBLOCK, 2, s->high, 1, 32);
+}
+
+typedef struct {
+    half d, minus_m;
+    uint8_t scales_and_mins[12], codes[128];
+} stored_q4_k;
+
+static void unpack_q4_k(od_block *b, const stored_q4_k *s) {
+    b->d = half_bits(s->d);
+    b->m = half_bits(s->minus_m) ^ F16_SIGN;
+    read_scales_and_mins(b, s->scales_and_mins);
+    spread(b->codes, SUPERBLOCK, 0, s->codes, 4, 32);
+}
+
+typedef struct {
+    half d, minus_m;
+    uint8_t scales_and_mins[12], high[32], low[128];
+} stored_q5_k;
+
+static void unpack_q5_k(od_block *b, const stored_q5_k *s) {
+    b->d = half_bits(s->d);
+    b->m = half_bits(s->minus_m) ^ F16_SIGN;
+    read_scales_and_mins(b, s->scales_and_mins);
+    spread(b->codes, SUPERBLOCK, 0, s->low, 4, 32);
+    spread(b->codes, SUPERBLOCK, 4, s->high, 1, 32);
+}
+
+typedef struct {
+    uint8_t low[128], high[64], scales[16];
+    half d;
+} stored_q6_k;
+
+static void unpack_q6_k(od_block *b, const stored_q6_k *s) {
+    b->d = half_bits(s->d);
+    memcpy(b->scales, s->scales, sizeof s->scales);
+    spread(b->codes, SUPERBLOCK, 0, s->low, 4, 64);
+    spread(b->codes, SUPERBLOCK, 4, s->high, 2, 32);
+}
+
+typedef struct {
+    half d;
+    uint8_t scales_high[2], scales_low[4], codes[128];
+} stored_iq4_xs;
+
+static void unpack_iq4_xs(od_block *b, const stored_iq4_xs *s) {
+    uint8_t scales[8];
+    b->d = half_bits(s->d);
+    spread(scales, 8, 0, s->scales_low, 4, 1);
+    spread(scales, 8, 4, s->scales_high, 2, 1);
+    for (int i = 0; i < 8; i++) b->scales[i] = (int8_t)(scales[i] - SIX_BIT_ZERO);
+    spread(b->codes, SUPERBLOCK, 0, s->codes, 4, 16);
+}
+
+#define OD_UNPACK(name)                                                                            \
+    case OD_##name: unpack_##name(block, (const stored_##name *)data); break;
+
+void unpack_block(od_block *block, int type, const char *data) {
+    switch (type) { OD_BLOCK_TYPES(OD_UNPACK) }
+}

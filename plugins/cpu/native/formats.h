@@ -1,0 +1,64 @@
+// GGUF's block types, described alike, so that no kernel knows one by name. An element's value is
+//
+//   d * scales[its span] * (level(its code) - zero) + m * mins[its span]
+//
+// A simple type has 32 elements to each d and m, and no scales or mins. A superblock type has 256.
+// To add a type, name it in OD_BLOCK_TYPES, and give it a row here and a routine in formats.c.
+#pragma once
+
+#include "scalars.h"
+
+enum { BLOCK = 32, HALF_BLOCK = 16, SUPERBLOCK = 256, MAX_SPANS = 16, LEVELS = 16 };
+
+typedef struct {
+    int size, span;          // In elements.
+    int low_bits, high_bits; // A code is stored in two planes, each of 0, 1, 2, 4 or 8 bits.
+    int zero;
+    int largest;          // Of |level - zero|. Above 32, zero must be 0.
+    bool has_m;           // Otherwise the second term is absent.
+    bool d_is_exponent;   // One byte, and not an f16.
+    bool nibble_scales;   // A span's scale and its min fit one byte together.
+    const int8_t *levels; // Without them, a code is its own level, as a signed byte.
+} od_format;
+
+static const int8_t IQ4_LEVELS[LEVELS] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                          1,    13,   25,  38,  53,  69,  89,  113};
+// Twice the values of E2M1, and 12 more, since unsigned levels make for a faster product.
+static const int8_t MXFP4_LEVELS[LEVELS] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                            12, 11, 10, 9,  8,  6,  4,  0};
+
+// clang-format off
+static const od_format FORMATS[OD_TYPE_COUNT] = {
+    //             size span low high zero largest
+    [OD_q8_0]   = {  32,  32,  8,   0,   0,   128, .levels = NULL},
+    [OD_q4_0]   = {  32,  32,  4,   0,   8,     8, .levels = NULL},
+    [OD_q4_1]   = {  32,  32,  4,   0,   0,    15, .has_m = true},
+    [OD_q5_0]   = {  32,  32,  4,   1,  16,    16, .levels = NULL},
+    [OD_q5_1]   = {  32,  32,  4,   1,   0,    31, .has_m = true},
+    [OD_iq4_nl] = {  32,  32,  4,   0,   0,   127, .levels = IQ4_LEVELS},
+    [OD_mxfp4]  = {  32,  32,  4,   0,  12,    12, .levels = MXFP4_LEVELS, .d_is_exponent = true},
+    [OD_q2_k]   = { 256,  16,  2,   0,   0,     3, .has_m = true, .nibble_scales = true},
+    [OD_q3_k]   = { 256,  16,  2,   1,   4,     4, .levels = NULL},
+    [OD_q4_k]   = { 256,  32,  4,   0,   0,    15, .has_m = true},
+    [OD_q5_k]   = { 256,  32,  4,   1,   0,    31, .has_m = true},
+    [OD_q6_k]   = { 256,  16,  4,   2,  32,    32, .levels = NULL},
+    [OD_iq4_xs] = { 256,  32,  4,   0,   0,   127, .levels = IQ4_LEVELS},
+};
+// clang-format on
+
+OD_INLINE bool is_block_type(int type) { return FORMATS[type].size != 0; }
+
+// The number of scales, and of mins.
+OD_INLINE int span_count(const od_format *f) {
+    return f->size == BLOCK ? 0 : f->span == BLOCK ? SUPERBLOCK / BLOCK : MAX_SPANS;
+}
+
+// One block or superblock of any type, with a byte for each field.
+typedef struct {
+    uint8_t codes[SUPERBLOCK];
+    int8_t scales[MAX_SPANS], mins[MAX_SPANS];
+    uint16_t d, m; // Their bits.
+} od_block;
+
+// Reads a block as a file stores it. It sets only the fields that the type has.
+void unpack_block(od_block *block, int type, const char *data);
