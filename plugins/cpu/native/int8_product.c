@@ -154,6 +154,21 @@ OD_INLINE void multiply_fixed(const int8_product *p, const od_format *f, int row
     for (int i = 0; i < 2 * rows; i++) vf_store(p->c[i / 2] + i % 2 * LANES, sums[i / 2][i % 2]);
 }
 
+// A constant number of rows lets the sums live in registers.
+OD_INLINE void multiply_as(const int8_product *p, const od_format *f, int64_t rows) {
+    if (rows == 1) {
+        multiply_fixed(p, f, 1, false);
+    } else if (rows == 2) {
+        multiply_fixed(p, f, 2, false);
+    } else if (rows == 3) {
+        multiply_fixed(p, f, 3, false);
+    } else if (gains_by_widening(f) && p->wide) {
+        multiply_fixed(p, f, INT8_ROWS, true);
+    } else {
+        multiply_fixed(p, f, INT8_ROWS, false);
+    }
+}
+
 OD_INLINE void widen_as(wide_block *wide, const od_format *f, const char *fields, int64_t k) {
     const panel_layout at = layout_of(f);
     for (int64_t done = 0; done < k; done += f->size, fields += at.end) {
@@ -170,21 +185,6 @@ bool worth_widening(int type, int64_t rows) {
 }
 
 #ifdef OD_COMPILE_EACH_FORMAT
-
-// A constant number of rows lets the sums live in registers.
-OD_INLINE void multiply_as(const int8_product *p, const od_format *f, int64_t rows) {
-    if (rows == 1) {
-        multiply_fixed(p, f, 1, false);
-    } else if (rows == 2) {
-        multiply_fixed(p, f, 2, false);
-    } else if (rows == 3) {
-        multiply_fixed(p, f, 3, false);
-    } else if (gains_by_widening(f) && p->wide) {
-        multiply_fixed(p, f, INT8_ROWS, true);
-    } else {
-        multiply_fixed(p, f, INT8_ROWS, false);
-    }
-}
 
 #define OD_DEFINE(name)                                                                            \
     static void multiply_##name(const int8_product *p, int64_t rows) {                             \
@@ -212,7 +212,7 @@ void widen_panel(wide_block *wide, int type, const char *panel, int64_t k) {
 #else
 
 void multiply_int8(const int8_product *p, int type, int64_t rows) {
-    multiply_fixed(p, &FORMATS[type], (int)min64(rows, INT8_ROWS), p->wide != NULL);
+    multiply_as(p, &FORMATS[type], rows);
 }
 
 void widen_panel(wide_block *wide, int type, const char *panel, int64_t k) {

@@ -25,21 +25,15 @@ from opdock.backend import Declined, Step, View
 from opdock.dtypes import f32
 from opdock_cpu import host
 
-BLOCK_TYPES = [
-    *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "mxfp4"),
-    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
-]
 
-
-def test_it_conforms(isa, opdock, tmp_path):
+def test_it_conforms(isa, opdock, tmp_path, block_types):
     result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json")
     assert result.returncode == 0, result.stdout
     assert f"({isa})" in result.stdout
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
     states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
-    types = [dtype.name for dtype in (*dtypes.FLOATS, dtypes.i32)] + BLOCK_TYPES
-    wanted = {(op, name) for op, name in states if name in types}
-    wanted |= set(product(["copy", "gather_rows", "matmul", "matmul_experts"], BLOCK_TYPES))
+    wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32", *block_types)}
+    wanted |= set(product(["copy", "gather_rows", "matmul", "matmul_experts"], block_types))
     assert {op for op, _ in wanted} == {op.name for op in ops.ALL}
     assert {key: states.get(key) for key in wanted if states.get(key) != "native"} == {}
 
