@@ -24,7 +24,7 @@ void convert_row(od_row out, int out_type, od_row x, int type) {
         const od_format *f = &FORMATS[type];
         for (int64_t i = 0; i < x.length / f->size; i++) {
             od_block block;
-            unpack_block(&block, type, x.data + i * x.stride);
+            unpack_blocks(&block, type, x.data + i * x.stride, 0, 1);
             decode_block(out, out_type, i * f->size, &block, f);
         }
     } else if (is_block_type(out_type)) {

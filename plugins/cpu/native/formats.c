@@ -52,7 +52,7 @@ typedef struct {
     uint8_t codes[32];
 } stored_q8_0;
 
-static void unpack_q8_0(od_block *b, const stored_q8_0 *s) {
+OD_INLINE void unpack_q8_0(od_block *b, const stored_q8_0 *s) {
     b->d = half_bits(s->d);
     memcpy(b->codes, s->codes, BLOCK);
 }
@@ -62,19 +62,19 @@ typedef struct {
     uint8_t codes[16];
 } stored_q4_0, stored_iq4_nl;
 
-static void unpack_q4_0(od_block *b, const stored_q4_0 *s) {
+OD_INLINE void unpack_q4_0(od_block *b, const stored_q4_0 *s) {
     b->d = half_bits(s->d);
     spread(b->codes, BLOCK, 0, s->codes, 4, 16);
 }
 
-static void unpack_iq4_nl(od_block *b, const stored_iq4_nl *s) { unpack_q4_0(b, s); }
+OD_INLINE void unpack_iq4_nl(od_block *b, const stored_iq4_nl *s) { unpack_q4_0(b, s); }
 
 typedef struct {
     half d, m;
     uint8_t codes[16];
 } stored_q4_1;
 
-static void unpack_q4_1(od_block *b, const stored_q4_1 *s) {
+OD_INLINE void unpack_q4_1(od_block *b, const stored_q4_1 *s) {
     b->d = half_bits(s->d);
     b->m = half_bits(s->m);
     spread(b->codes, BLOCK, 0, s->codes, 4, 16);
@@ -85,7 +85,7 @@ typedef struct {
     uint8_t high[4], low[16];
 } stored_q5_0;
 
-static void unpack_q5_0(od_block *b, const stored_q5_0 *s) {
+OD_INLINE void unpack_q5_0(od_block *b, const stored_q5_0 *s) {
     b->d = half_bits(s->d);
     spread(b->codes, BLOCK, 0, s->low, 4, 16);
     add_fifth_bits(b->codes, s->high);
@@ -96,7 +96,7 @@ typedef struct {
     uint8_t high[4], low[16];
 } stored_q5_1;
 
-static void unpack_q5_1(od_block *b, const stored_q5_1 *s) {
+OD_INLINE void unpack_q5_1(od_block *b, const stored_q5_1 *s) {
     b->d = half_bits(s->d);
     b->m = half_bits(s->m);
     spread(b->codes, BLOCK, 0, s->low, 4, 16);
@@ -107,7 +107,7 @@ typedef struct {
     uint8_t exponent, codes[16];
 } stored_mxfp4;
 
-static void unpack_mxfp4(od_block *b, const stored_mxfp4 *s) {
+OD_INLINE void unpack_mxfp4(od_block *b, const stored_mxfp4 *s) {
     b->d = s->exponent;
     spread(b->codes, BLOCK, 0, s->codes, 4, 16);
 }
@@ -117,7 +117,7 @@ typedef struct {
     half d, minus_m;
 } stored_q2_k;
 
-static void unpack_q2_k(od_block *b, const stored_q2_k *s) {
+OD_INLINE void unpack_q2_k(od_block *b, const stored_q2_k *s) {
     b->d = half_bits(s->d);
     b->m = half_bits(s->minus_m) ^ F16_SIGN;
     for (int i = 0; i < 16; i++) {
@@ -132,7 +132,7 @@ typedef struct {
     half d;
 } stored_q3_k;
 
-static void unpack_q3_k(od_block *b, const stored_q3_k *s) {
+OD_INLINE void unpack_q3_k(od_block *b, const stored_q3_k *s) {
     uint8_t scales[16];
     b->d = half_bits(s->d);
     spread(scales, 16, 0, s->scales_low, 4, 8);
@@ -147,7 +147,7 @@ typedef struct {
     uint8_t scales_and_mins[12], codes[128];
 } stored_q4_k;
 
-static void unpack_q4_k(od_block *b, const stored_q4_k *s) {
+OD_INLINE void unpack_q4_k(od_block *b, const stored_q4_k *s) {
     b->d = half_bits(s->d);
     b->m = half_bits(s->minus_m) ^ F16_SIGN;
     read_scales_and_mins(b, s->scales_and_mins);
@@ -159,7 +159,7 @@ typedef struct {
     uint8_t scales_and_mins[12], high[32], low[128];
 } stored_q5_k;
 
-static void unpack_q5_k(od_block *b, const stored_q5_k *s) {
+OD_INLINE void unpack_q5_k(od_block *b, const stored_q5_k *s) {
     b->d = half_bits(s->d);
     b->m = half_bits(s->minus_m) ^ F16_SIGN;
     read_scales_and_mins(b, s->scales_and_mins);
@@ -172,7 +172,7 @@ typedef struct {
     half d;
 } stored_q6_k;
 
-static void unpack_q6_k(od_block *b, const stored_q6_k *s) {
+OD_INLINE void unpack_q6_k(od_block *b, const stored_q6_k *s) {
     b->d = half_bits(s->d);
     memcpy(b->scales, s->scales, sizeof s->scales);
     spread(b->codes, SUPERBLOCK, 0, s->low, 4, 64);
@@ -184,7 +184,7 @@ typedef struct {
     uint8_t scales_high[2], scales_low[4], codes[128];
 } stored_iq4_xs;
 
-static void unpack_iq4_xs(od_block *b, const stored_iq4_xs *s) {
+OD_INLINE void unpack_iq4_xs(od_block *b, const stored_iq4_xs *s) {
     uint8_t scales[8];
     b->d = half_bits(s->d);
     spread(scales, 8, 0, s->scales_low, 4, 1);
@@ -194,8 +194,12 @@ static void unpack_iq4_xs(od_block *b, const stored_iq4_xs *s) {
 }
 
 #define OD_UNPACK(name)                                                                            \
-    case OD_##name: unpack_##name(block, (const stored_##name *)data); break;
+    case OD_##name:                                                                                \
+        for (int64_t i = 0; i < count; i++) {                                                      \
+            unpack_##name(blocks + i, (const stored_##name *)(data + i * stride));                 \
+        }                                                                                          \
+        break;
 
-void unpack_block(od_block *block, int type, const char *data) {
+void unpack_blocks(od_block *blocks, int type, const char *data, int64_t stride, int64_t count) {
     switch (type) { OD_BLOCK_TYPES(OD_UNPACK) }
 }

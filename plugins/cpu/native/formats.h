@@ -60,5 +60,6 @@ typedef struct {
     uint16_t d, m; // Their bits.
 } od_block;
 
-// Reads a block as a file stores it. It sets only the fields that the type has.
-void unpack_block(od_block *block, int type, const char *data);
+// Reads `count` blocks, `stride` bytes apart, as a file stores them. It sets only the fields that
+// the type has.
+void unpack_blocks(od_block *blocks, int type, const char *data, int64_t stride, int64_t count);

@@ -9,9 +9,6 @@
 // The largest weights whose products with 127 fit 16 bits, sixteen and eight at a time.
 enum { FITS_BLOCK = 16, FITS_HALF_BLOCK = 32, HALF_WORD_BYTES = WORD_BYTES / 2 };
 
-// Below this many rows, it is better to unpack again while the next weights are being fetched.
-enum { LEAST_ROWS_TO_WIDEN = 16 };
-
 OD_INLINE __m256i load_bytes(const void *p) { return _mm256_loadu_si256(p); }
 OD_INLINE __m256i splat_word(const void *p) { return _mm256_set1_epi32(load_i32(p)); }
 OD_INLINE __m256i splat_16_bytes(const void *p) {
@@ -44,7 +41,11 @@ OD_INLINE __m256i load_levels(block_source s, const od_format *f, int group, int
     return f->levels ? _mm256_shuffle_epi8(splat_16_bytes(f->levels), x) : x;
 }
 
-OD_INLINE bool gains_by_widening(const od_format *f) { return f->low_bits < 8; }
+// With fewer rows, it is better to unpack again while the next weights are being fetched.
+OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
+    enum { TWO_PLANES = 16, ONE_PLANE = 48 };
+    return f->low_bits == 8 ? NEVER : f->high_bits ? TWO_PLANES : ONE_PLANE;
+}
 
 OD_INLINE void widen_block(wide_block *wide, const od_format *f, const char *codes) {
     OD_UNROLL

@@ -3,9 +3,11 @@
 
 #include "int8_product.h"
 
-enum { LEAST_ROWS_TO_WIDEN = 2 * INT8_ROWS };
-
-OD_INLINE bool gains_by_widening(const od_format *f) { return f->size != 0; }
+// The rows from which unpacking a panel once repays the cost, or NEVER.
+OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
+    (void)f;
+    return 2 * INT8_ROWS;
+}
 
 // Unpacks one block's planes.
 static void widen_block(wide_block *wide, const od_format *f, const char *codes) {

@@ -26,8 +26,10 @@ static void quantize_row(const od_task *task, int64_t row) {
         for (int i = 0; i < 2; i++) {
             a->usual_start[i] =
                 (int16_t)(-USUAL_ZERO * (a->half_pairs[0][i] + a->half_pairs[1][i]));
-            a->half_sums[i] = a->scale * (float)(a->half_pairs[i][0] + a->half_pairs[i][1]);
         }
+        int first_half = a->half_pairs[0][0] + a->half_pairs[0][1];
+        a->first_half_sum = a->scale * (float)first_half;
+        a->sum = a->scale * (float)(first_half + a->half_pairs[1][0] + a->half_pairs[1][1]);
     }
 }
 OD_ROW_KERNEL(quantize, in[0]);
@@ -45,10 +47,11 @@ OD_INLINE vf load_factors(const char *p, bool is_exponent, int h) {
     return is_exponent ? vf_load_exponents(p + h * LANES) : vf_load_f16(p + h * LANES * 2);
 }
 
-// The sum of the activations that meet one span, which is a block or half of one.
+// The sum of the activations in a block, or in the half of it that meets span 0 or 1.
 OD_INLINE vf span_sum(const int8_block *a, const od_format *f, int span) {
-    if (f->span == HALF_BLOCK) return vf_splat(a[span / 2].half_sums[span % 2]);
-    return vf_add(vf_splat(a[span].half_sums[0]), vf_splat(a[span].half_sums[1]));
+    if (f->span == BLOCK) return vf_splat(a->sum);
+    vf first = vf_splat(a->first_half_sum);
+    return span == 0 ? first : vf_sub(vf_splat(a->sum), first);
 }
 
 OD_INLINE void add_simple_block(tile sums, const od_format *f, const char *fields, block_source s,
@@ -162,7 +165,7 @@ OD_INLINE void multiply_as(const int8_product *p, const od_format *f, int64_t ro
         multiply_fixed(p, f, 2, false);
     } else if (rows == 3) {
         multiply_fixed(p, f, 3, false);
-    } else if (gains_by_widening(f) && p->wide) {
+    } else if (least_rows_to_widen(f) != NEVER && p->wide) {
         multiply_fixed(p, f, INT8_ROWS, true);
     } else {
         multiply_fixed(p, f, INT8_ROWS, false);
@@ -180,9 +183,7 @@ OD_INLINE void widen_as(wide_block *wide, const od_format *f, const char *fields
     }
 }
 
-bool worth_widening(int type, int64_t rows) {
-    return rows >= LEAST_ROWS_TO_WIDEN && gains_by_widening(&FORMATS[type]);
-}
+bool worth_widening(int type, int64_t rows) { return rows >= least_rows_to_widen(&FORMATS[type]); }
 
 #ifdef OD_COMPILE_EACH_FORMAT
 

@@ -5,16 +5,16 @@
 
 #include "panels.h"
 
-enum { INT8_ROWS = 4, USUAL_ZERO = 8 };
+enum { INT8_ROWS = 4, USUAL_ZERO = 8, NEVER = INT32_MAX };
 
 // 32 activations. A "pair" of sums is that of the first two quants of every four, and that of the
 // last two, which is how a 32-bit lane adds up products in its two halves.
 typedef struct {
     int8_t quants[BLOCK];
     float scale;
-    int16_t usual_start[2];   // -USUAL_ZERO times the pair, over the whole block.
-    int16_t half_pairs[2][2]; // The pair over each half of the block.
-    float half_sums[2];       // Of the values, so with the scale.
+    int16_t usual_start[2];    // -USUAL_ZERO times the pair, over the whole block.
+    int16_t half_pairs[2][2];  // The pair over each half of the block.
+    float sum, first_half_sum; // Of the values, so with the scale.
 } int8_block;
 
 // A panel's codes for 32 terms, unpacked into the levels that this instruction set multiplies by.

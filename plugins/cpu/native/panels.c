@@ -72,12 +72,13 @@ void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
 OD_INLINE void pack_blocks(char *panel, const od_view *b, od_range rows, od_range columns,
                            int type) {
     const od_format *f = &FORMATS[type];
+    const char *first = b->data + rows.start * b->stride[2];
+    int64_t count = rows.stop - rows.start;
     for (int64_t i = columns.start / f->size; i < columns.stop / f->size; i++) {
-        for (int64_t row = rows.start; row < rows.stop; row++) {
-            od_block block;
-            unpack_block(&block, type, b->data + row * b->stride[2] + i * b->stride[3]);
-            write_panel_block(panel, row - rows.start, &block, f);
-        }
+        od_block blocks[PANEL];
+        unpack_blocks(blocks, type, first + i * b->stride[3], b->stride[2], count);
+        for (int64_t lane = 0; lane < count; lane++)
+            write_panel_block(panel, lane, blocks + lane, f);
         panel += layout_of(f).end;
     }
 }
