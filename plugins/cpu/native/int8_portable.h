@@ -9,27 +9,40 @@ OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
     return 2 * INT8_ROWS;
 }
 
-// Unpacks one block's planes.
-static void widen_block(wide_block *wide, const od_format *f, const char *codes) {
+OD_INLINE void widen_block_as(wide_block *wide, const od_format *f, const char *codes) {
     int8_t bytes[PANEL][BLOCK];
-    const od_format format = *f; // A copy, which the stores below cannot alias.
-    for (int group = 0; group < GROUPS; group++) {
-        for (int lane = 0; lane < PANEL; lane++) {
-            uint32_t four = read_group(codes + lane * GROUP, &format, group);
+    for (int lane = 0; lane < PANEL; lane++) {
+        OD_UNROLL
+        for (int group = 0; group < GROUPS; group++) {
+            uint32_t four = read_group(codes + lane * GROUP, f, group);
             memcpy(&bytes[lane][group * GROUP], &four, GROUP);
         }
     }
     for (int lane = 0; lane < PANEL; lane++) {
-        int8_t *row = bytes[lane];
-        for (int i = 0; format.levels && i < BLOCK; i++) row[i] = format.levels[row[i]];
-        for (int i = 0; i < BLOCK; i++) wide->levels[lane][i] = (int16_t)(row[i] - format.zero);
+        for (int i = 0; i < BLOCK; i++) {
+            int8_t code = bytes[lane][i];
+            wide->levels[lane][i] = (int16_t)((f->levels ? f->levels[code] : code) - f->zero);
+        }
     }
 }
 
+#define OD_WIDEN(name)                                                                             \
+    case OD_##name: widen_block_as(wide, &FORMATS[OD_##name], codes); break;
+
+// Unpacks one block's planes.
+static void widen_block(wide_block *wide, const od_format *f, const char *codes) {
+    switch (f - FORMATS) { OD_BLOCK_TYPES(OD_WIDEN) }
+}
+
+// GCC makes vectors of the longer loop and then unrolls it, but would unroll the shorter one first.
 OD_INLINE int32_t dot(const int16_t *w, const int16_t *x, int count) {
     int32_t sum = 0;
-    OD_KEEP_LOOP
-    for (int i = 0; i < count; i++) sum += w[i] * x[i];
+    if (count == BLOCK) {
+        for (int i = 0; i < BLOCK; i++) sum += w[i] * x[i];
+    } else {
+        OD_KEEP_LOOP
+        for (int i = 0; i < HALF_BLOCK; i++) sum += w[i] * x[i];
+    }
     return sum;
 }
 
@@ -38,26 +51,35 @@ OD_INLINE int scale_at(block_source s, const od_format *f, int span, int lane) {
     return f->nibble_scales ? byte & 0xF : byte;
 }
 
+OD_INLINE void row_dots(vf dots[2], const od_format *f, block_source s, const int8_block *a,
+                        int spans) {
+    int16_t x[BLOCK];
+    for (int i = 0; i < BLOCK; i++) x[i] = a->quants[i];
+    for (int lane = 0; lane < PANEL; lane++) {
+        const int16_t *w = s.wide->levels[lane];
+        int32_t sum = spans == 0 ? dot(w, x, BLOCK) : 0;
+        for (int span = 0, size = spans ? BLOCK / spans : 0; span < spans; span++) {
+            sum += dot(w + span * size, x + span * size, size) * scale_at(s, f, span, lane);
+        }
+        dots[lane / LANES].lane[lane % LANES] = (float)sum;
+    }
+}
+
 // dots[r][0:16] = the sum over one block of a[r]'s quant * its span's scale * (level - zero).
 static void block_dots(vf dots[][2], const od_format *f, block_source s,
                        const int8_block *const a[], int rows) {
     wide_block own;
-    if (!s.is_wide) widen_block(&own, f, s.codes);
-    const wide_block *wide = s.is_wide ? s.wide : &own;
-    bool scaled = f->size != BLOCK;
+    if (!s.is_wide) {
+        widen_block(&own, f, s.codes);
+        s.wide = &own;
+    }
     for (int r = 0; r < rows; r++) {
-        int16_t x[BLOCK];
-        for (int i = 0; i < BLOCK; i++) x[i] = a[r]->quants[i];
-        for (int lane = 0; lane < PANEL; lane++) {
-            const int16_t *w = wide->levels[lane];
-            int32_t sum;
-            if (f->span == BLOCK) {
-                sum = dot(w, x, BLOCK) * (scaled ? scale_at(s, f, 0, lane) : 1);
-            } else {
-                sum = dot(w, x, HALF_BLOCK) * scale_at(s, f, 0, lane) +
-                      dot(w + HALF_BLOCK, x + HALF_BLOCK, HALF_BLOCK) * scale_at(s, f, 1, lane);
-            }
-            dots[r][lane / LANES].lane[lane % LANES] = (float)sum;
+        if (f->size == BLOCK) {
+            row_dots(dots[r], f, s, a[r], 0);
+        } else if (f->span == BLOCK) {
+            row_dots(dots[r], f, s, a[r], 1);
+        } else {
+            row_dots(dots[r], f, s, a[r], 2);
         }
     }
 }

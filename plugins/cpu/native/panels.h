@@ -70,14 +70,3 @@ void pack_panel(char *panel, const od_view *b, int64_t first, od_range columns);
 void read_panel_block(od_block *block, int type, const char *data, int64_t lane);
 
 enum { PREFETCH_BYTES = 2048 };
-
-OD_INLINE void prefetch(const char *p, int ahead) {
-    const char *later = (const char *)((uintptr_t)p + (uintptr_t)ahead);
-#if defined(OD_AVX2)
-    _mm_prefetch(later, _MM_HINT_T0);
-#elif defined(__GNUC__)
-    __builtin_prefetch(later);
-#else
-    (void)later;
-#endif
-}

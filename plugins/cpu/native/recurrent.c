@@ -18,12 +18,20 @@ OD_INLINE od_row within(od_row row, const strip *s) {
 }
 
 OD_INLINE void load_columns(float *values, od_row row, int64_t width) {
+    if (row.stride == sizeof(float) && row.length == width) {
+        for (int64_t i = 0; i < width; i += LANES) vf_store(values + i, vf_load(row.data + 4 * i));
+        return;
+    }
     for (int64_t i = 0; i < width; i += LANES) {
         vf_store(values + i, i < row.length ? row_load(row, i) : vf_zero());
     }
 }
 
-OD_INLINE void store_columns(od_row row, const float *values) {
+OD_INLINE void store_columns(od_row row, const float *values, int64_t width) {
+    if (row.stride == sizeof(float) && row.length == width) {
+        for (int64_t i = 0; i < width; i += LANES) vf_store(row.data + 4 * i, vf_load(values + i));
+        return;
+    }
     for (int64_t i = 0; i < row.length; i += LANES) row_store(row, i, vf_load(values + i));
 }
 
@@ -41,8 +49,11 @@ OD_INLINE void begin_token(const od_task *task, const od_view *slots, int64_t to
     const od_view *segment = table_segment(&task->tables[0], &slot);
     if (!segment) memset(s->values, 0, rows * s->width * sizeof(float));
     for (int64_t i = 0; segment && i < rows; i++) {
-        load_columns(s->values + i * s->width, within(row_in(segment, slot, s->rows.start + i), s),
-                     s->width);
+        od_row row = within(row_in(segment, slot, s->rows.start + i), s);
+        load_columns(s->values + i * s->width, row, s->width);
+        // The next strip's part of the row. The processor does not foresee so short a visit.
+        for (int at = 0; at < 4 * s->width; at += CACHE_LINE)
+            prefetch(row.data, 4 * (int)s->width + at);
     }
 }
 
@@ -50,8 +61,8 @@ OD_INLINE void end_token(const od_task *task, const od_view *slots, int64_t toke
     int64_t slot = entry_at(slots, token, TARGET);
     const od_view *segment = table_segment(&task->tables[0], &slot);
     for (int64_t i = 0; segment && i < s->rows.stop - s->rows.start; i++) {
-        store_columns(within(row_in(segment, slot, s->rows.start + i), s),
-                      s->values + i * s->width);
+        store_columns(within(row_in(segment, slot, s->rows.start + i), s), s->values + i * s->width,
+                      s->width);
     }
 }
 
@@ -171,7 +182,7 @@ static void scan_strip(const od_task *task, int64_t index, float *state) {
         advance(state, row_in(&in[Q], token, group), row_in(&in[K], token, group), values,
                 vf_exp(splat_at(row_of(&in[DECAY], token), head)),
                 splat_at(row_of(&in[BETA], token), head));
-        store_columns(within(row_in(&task->out[0], token, head), &s), values);
+        store_columns(within(row_in(&task->out[0], token, head), &s), values, COLUMNS);
         end_token(task, &in[SLOTS], token, &s);
     }
 }

@@ -110,3 +110,14 @@ OD_INLINE void store_plain(char *p, int type, float x) {
     default: store_f32(p, x);
     }
 }
+
+OD_INLINE void prefetch(const char *p, int ahead) {
+    const char *later = (const char *)((uintptr_t)p + (uintptr_t)ahead);
+#if defined(OD_AVX2)
+    _mm_prefetch(later, _MM_HINT_T0);
+#elif defined(__GNUC__)
+    __builtin_prefetch(later);
+#else
+    (void)later;
+#endif
+}

@@ -34,6 +34,7 @@ def test_it_conforms(isa, opdock, tmp_path, block_types):
     states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
     wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32", *block_types)}
     wanted |= set(product(["copy", "gather_rows", "matmul", "matmul_experts"], block_types))
+    wanted |= set(product(["scatter_rows", "attention"], ["q8_0", "q4_0"]))
     assert {op for op, _ in wanted} == {op.name for op in ops.ALL}
     assert {key: states.get(key) for key in wanted if states.get(key) != "native"} == {}
 
