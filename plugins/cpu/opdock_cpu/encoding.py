@@ -1,7 +1,6 @@
 """Steps as the C kernels take them."""
 
 import itertools
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 

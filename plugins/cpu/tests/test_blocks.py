@@ -5,7 +5,7 @@ import pytest
 
 from opdock import Graph, Scheduler, State, Weight, dtypes, open_device, ops
 from opdock.backend import Step, View
-from opdock.dtypes import f32, i32
+from opdock.dtypes import f32
 
 RNG = np.random.default_rng(0)
 
