@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import threading
+from itertools import product
 
 import numpy as np
 import psutil
@@ -25,18 +26,17 @@ from opdock.dtypes import f32
 from opdock_cpu import host
 
 
-def test_it_conforms(isa, opdock, tmp_path):
+def test_it_conforms(isa, opdock, tmp_path, block_types):
     result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json")
     assert result.returncode == 0, result.stdout
     assert f"({isa})" in result.stdout
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
-    lacking = {
-        cell["op"]
-        for cell in cells
-        if cell["type"] in ("f32", "f16", "bf16", "i32", "q8_0", "q4_0")
-        and cell["state"] != "native"
-    }
-    assert lacking == {"layer_norm", "matmul_experts", "causal_conv1d", "gated_delta"}
+    states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
+    wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32", *block_types)}
+    wanted |= set(product(["copy", "gather_rows", "matmul", "matmul_experts"], block_types))
+    wanted |= set(product(["scatter_rows", "attention"], ["q8_0", "q4_0"]))
+    assert {op for op, _ in wanted} == {op.name for op in ops.ALL}
+    assert {key: states.get(key) for key in wanted if states.get(key) != "native"} == {}
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal+lazy"])
