@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opdock import Weight
+from opdock import InputError, Weight
 from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile, StoredType
 from opdock_llm.files.gguf_types import stored_type
 
@@ -166,7 +166,7 @@ class _Reader:
             length = to_int(read(8), order)
             left -= 8 + length
             if left < 0:
-                raise self._file.error(TRUNCATED)
+                raise self._overrun()
             strings.append(read(length).decode("utf-8", "replace"))
         self._left = left
         return strings
@@ -181,4 +181,11 @@ class _Reader:
 
     def _require(self, size: int) -> None:
         if size > self._left:
-            raise self._file.error(TRUNCATED)
+            raise self._overrun()
+
+    def _overrun(self) -> InputError:
+        if self._file.size > MAX_HEADER_BYTES:
+            return self._file.error(
+                f"its header is over {MAX_HEADER_BYTES >> 20} MiB, or {TRUNCATED}"
+            )
+        return self._file.error(TRUNCATED)

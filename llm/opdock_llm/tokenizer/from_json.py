@@ -11,6 +11,8 @@ from opdock_llm.tokenizer.encoder import Encoder
 from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, ends_reply
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 
+_MOST_SPARE_IDS = 1 << 20
+
 
 def from_json(text: str) -> Vocabulary:
     """It has no BOS or EOS yet: the settings beside the file name those."""
@@ -24,6 +26,8 @@ def from_json(text: str) -> Vocabulary:
     piece = _spelling(steps)
 
     pieces = {id: piece(token) for token, id in library.get_vocab().items()}
+    if (highest := max(pieces, default=0)) > 2 * len(pieces) + _MOST_SPARE_IDS:
+        raise ValueError(f"it has only {len(pieces):,} tokens, but an id of {highest:,}")
     controls = []
     for id, token in library.added_tokens.items():
         if token.special:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Self
 
 from opdock import InputError
@@ -72,7 +73,9 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text that `ids` are the encoding of."""
-        stream = self.stream(continuation=False)
+        ids, stream = list(ids), self.stream(continuation=False)
+        if not all(isinstance(id, Integral) for id in ids):
+            raise InputError(f"only a flat list of token ids can be decoded, not {ids!r:.40}")
         return "".join(map(stream.push, ids)) + stream.flush()
 
     def stream(self, *, continuation: bool = True) -> TextStream:
