@@ -7,6 +7,7 @@ read first waits for the last pending run that it would race with.
 from __future__ import annotations
 
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -99,7 +100,7 @@ class Queue:
             except DeviceTimeoutError:
                 raise
             except DeviceError as error:
-                oldest.error = error
+                oldest.error = _without_frames(error)
             oldest.done = True
             self._pending.popleft()
 
@@ -134,3 +135,11 @@ class Queue:
     def _check_open(self) -> None:
         if self._closed:
             raise OpdockError("the scheduler is closed")
+
+
+def _without_frames(error: DeviceError) -> DeviceError:
+    """Frames would keep the run's memory for as long as the error lives, so they become a note."""
+    if error.__traceback__:
+        error.add_note("".join(["First raised as:\n", *traceback.format_exception(error)]))
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
