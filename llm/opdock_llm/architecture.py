@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
-from opdock import Tensor, installed
+from opdock import InputError, Tensor, installed
 from opdock_llm.checkpoint import Checkpoint
 from opdock_llm.hugging_face import Dialect
 
@@ -52,12 +52,21 @@ class Architecture(ABC):
         """The forward pass, from `batch.tokens` to the logits of the wanted rows."""
 
 
+def _check_family(family: type[Architecture]) -> None:
+    if not isinstance(family.names, tuple):
+        raise InputError(f"the names of {family.__name__} must be a tuple, not {family.names!r}")
+
+
 def architecture_of(checkpoint: Checkpoint) -> Architecture:
-    families: list[type[Architecture]] = installed().collect("opdock_architectures")
+    families: list[type[Architecture]] = installed().collect("opdock_architectures", _check_family)
     known = {name: family for family in families for name in family.names}
     if checkpoint.architecture not in known:
+        problems = installed().problems.items()
+        broken = "".join(f"; plugin {name!r} is broken: {why}" for name, why in problems)
         names = ", ".join(sorted(known))
-        checkpoint.fail(f"unknown architecture {checkpoint.architecture!r}; opdock runs {names}")
+        checkpoint.fail(
+            f"unknown architecture {checkpoint.architecture!r}; opdock runs {names}{broken}"
+        )
     family = known[checkpoint.architecture]
     checkpoint = replace(checkpoint, dialect=family.dialect)
     architecture = family(checkpoint)

@@ -15,7 +15,7 @@ from opdock_llm.rotary import Rotary
 from opdock_llm.state.memory import Memory, table_names
 from opdock_llm.state.pools import KeyValuePool, RecurrentPool, Sequence
 
-_FEWEST_PAGES, _FEWEST_POSITIONS = 4, 256
+_FEWEST_PAGES = 4
 _NO_STATE = -2
 """As a recurrence's source. Padding is -1, which continues from the token before."""
 
@@ -99,13 +99,11 @@ class Batch:
         for table, rows in zip(self._cache(layer), (k, v), strict=True):
             ops.scatter_rows(table, cells, rows)
 
-    def attend(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
+    def attend(self, layer: int, q: Tensor, *, scale: float) -> Tensor:
         """Causal attention over the cache of `layer`, which must hold this batch already."""
         pool, (keys, values) = self._memory.pool_of[layer], self._cache(layer)
         pages, spans = self._pages[pool], self._rows[pool][:, 1:]
-        return ops.attention(
-            keys, values, q, pages, spans, page_size=pool.cells, scale=scale, softcap=softcap
-        )
+        return ops.attention(keys, values, q, pages, spans, page_size=pool.cells, scale=scale)
 
     def convolve(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
         """`ops.causal_conv1d`, on the recurrence `name`."""
@@ -153,9 +151,8 @@ def pack(
     for values, part in zip(parts, shape.parts, strict=True):
         indices += _padded(values, math.prod(part))
     inputs: dict[str, Array] = {"indices": np.array(indices, np.int32)}
-    stop = max(_FEWEST_POSITIONS, _power_of_two(max(positions) + 1))
     for at, rotary in enumerate(rotaries):
-        inputs[f"angles {at}"] = rotary.angles(np.array(_padded(positions, shape.tokens)), stop)
+        inputs[f"angles {at}"] = rotary.angles(np.array(_padded(positions, shape.tokens)))
     return shape, inputs
 
 

@@ -196,6 +196,9 @@ class Checkpoint:
             if name not in self._used and block < self.layers:
                 tensor = self._weights[name].name
                 self.fail(f"the tensor {tensor} is not supported in {self.architecture}")
+        for name in self._weights.keys() - self._used:
+            if name.startswith(("output.", "output_norm.", "token_embd.")):
+                self.fail(f"the tensor {self._weights[name].name} is not supported")
 
     @functools.cached_property
     def _settings(self) -> Mapping[str, Any]:

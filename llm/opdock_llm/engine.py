@@ -61,6 +61,7 @@ class Engine:
         """Oldest first."""
         self._jobs: dict[Request, _Job] = {}
         self._submitted: deque[_Job] = deque()
+        self._owner: int | None = None
         self._cancelled: list[Request] = []
         self._changed, self._busy, self._urgent = threading.Condition(), False, 0
 
@@ -148,6 +149,8 @@ class Engine:
     @contextmanager
     def _turn(self, unless: abc.Callable[[], bool] | None = None) -> abc.Iterator[bool]:
         """The sole use of the decoder. A thread that wants only a token goes last, if at all."""
+        if self._owner == threading.get_ident():
+            raise OpdockError("a sampler cannot wait for the engine that is running it")
         with self._changed:
             if unless:
                 self._changed.wait_for(lambda: unless() or not (self._busy or self._urgent))
@@ -159,12 +162,13 @@ class Engine:
                     self._urgent -= 1
             if mine := not self._busy and not (unless and unless()):
                 self._reap()
-                self._busy = True
+                self._busy, self._owner = True, threading.get_ident()
         try:
             yield mine
         finally:
             if mine:
                 with self._changed:
+                    self._owner = None
                     self._reap()
 
     def _reap(self) -> None:
@@ -273,7 +277,7 @@ class Engine:
             if not isinstance(token, _INTS) or not 0 <= token < len(logits):
                 raise OpdockError(f"the sampler gave {token!r:.40}, which is not a token")
             stopped = token in job.stop
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._finish(job, "failed", error)
             return
         if not stopped:
@@ -282,7 +286,7 @@ class Engine:
         if stopped or len(job.tokens) == job.longest:
             self._finish(job, "stop" if stopped else "length")
 
-    def _finish(self, job: _Job, finish: Finish, error: Exception | None = None) -> None:
+    def _finish(self, job: _Job, finish: Finish, error: BaseException | None = None) -> None:
         job.request.error, job.request.finish = error, finish
         del self._jobs[job.request]
         if job in self._running:
@@ -304,7 +308,7 @@ class Engine:
         except ValueError:
             raise InputError("tokens must be one flat list of ints") from None
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise InputError(f"tokens must be a list of ints, not {ids.dtype}{list(ids.shape)}")
+            raise InputError(f"tokens must be a flat list of ints, not {tokens!r:.40}")
         if len(ids) > context:
             raise InputError(f"{len(ids)} tokens exceed the model's context of {context}")
         if len(ids) > self.context_length:

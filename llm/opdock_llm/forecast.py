@@ -15,8 +15,8 @@ def forecast(decoder: Decoder, length: int, sequences: int) -> str:
     lines.append("Sequence state grows with use, from the first segments above")
     for pool in memory.paged:
         kind = f"a window of {pool.window:,}" if pool.window else "full attention"
-        each = format_bytes(pool.page_bytes // pool.cells)
-        lines.append(f"  {kind}: {each} a token, in {len(pool.rows) // 2} layers")
+        each, layers = format_bytes(pool.page_bytes // pool.cells), len(pool.rows) // 2
+        lines.append(f"  {kind}: {each} a token, in {layers} layer{'s' * (layers > 1)}")
     if memory.recurrent:
         lines.append(f"  recurrent: {format_bytes(memory.recurrent.page_bytes)} a sequence")
     if memory.checkpointed:

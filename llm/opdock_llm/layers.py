@@ -179,7 +179,10 @@ class Attention(Mixer):
             widths |= dict.fromkeys("k" if v_is_k else "kv", key_value * size)
             self.caches = {layer.index: KeyValues(key_value, size, size, window)}
         if "attn_qkv.weight" in layer:
-            linears = layer.linear("attn_qkv", sum(widths.values())).split(*widths.values())
+            fused = layer.linear("attn_qkv", sum(widths.values()) if source is None else None)
+            if fused.outputs < widths["q"]:
+                c.fail(f"{layer.prefix}attn_qkv has too few rows for its heads")
+            linears = fused.split(*widths.values())
         else:
             linears = [layer.linear(f"attn_{part}", width) for part, width in widths.items()]
         self.projections = dict(zip(widths, linears, strict=True))

@@ -21,7 +21,6 @@ class Rotary:
         """Multiplies whatever is turned."""
         self.reach = reach
         """The context that its scaling provides for, if that is stated."""
-        self._table = np.empty((0, 2, len(frequencies)), np.float32)
 
     @classmethod
     def from_checkpoint(
@@ -48,14 +47,12 @@ class Rotary:
             frequencies[int(share * width // 2) :] = 0
         return cls(frequencies / rope.divisors(len(frequencies)), pairs, gain, reach)
 
-    def angles(self, positions: Array, stop: int) -> Array:
-        """The cosines and sines of positions below `stop`, as `[positions, 2, pairs]`."""
-        if stop > len(self._table):
-            # In float64: an angle in f32 drifts far out in a long context.
-            angles = np.arange(len(self._table), stop)[:, None] * self.frequencies
-            more = self.gain * np.stack((np.cos(angles), np.sin(angles)), axis=1)
-            self._table = np.concatenate((self._table, more), dtype=np.float32)
-        return self._table.take(positions, axis=0)
+    def angles(self, positions: Array) -> Array:
+        """The cosines and sines, as f32 `[positions, 2, pairs]`."""
+        angles = positions[:, None] * self.frequencies  # In float64: an f32 drifts far out.
+        turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
+        turns[:, 0], turns[:, 1] = self.gain * np.cos(angles), self.gain * np.sin(angles)
+        return turns
 
 
 @dataclass(frozen=True)
@@ -164,4 +161,6 @@ def _yarn_gain(rope: _Settings, factor: float) -> float:
     c, growth = rope.checkpoint, 0.1 * math.log(max(factor, 1))
     above, below = (c.optional_number(None, *rope.keys(n)) for n in ("mscale", "mscale_all_dim"))
     derived = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
-    return c.number(*rope.scaling("yarn_attn_factor", "attention_factor"), default=derived)
+    stated = c.number(*rope.scaling("yarn_attn_factor", "attention_factor"), default=derived)
+    # Converters also put `attn_factor` under this key: a multiplier, which is below 1 in practice.
+    return stated * derived if c.is_gguf and stated < 1 else stated

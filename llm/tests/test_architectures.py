@@ -97,7 +97,7 @@ ALTERNATIVES = {
     ),
     "gain as a multiplier": (
         "llama, tuned yarn",
-        {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": 0.8 / 1.13862944},
+        {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": 1.3 / 1.13862944},
         dict,
     ),
     "inert keys": ("llama", {"expert_count": 0, "attention.causal": True}, dict),
@@ -297,3 +297,30 @@ def test_any_setting_of_the_wrong_kind_loads_or_is_an_input_error(tmp_path, fami
         for value in None, -1, 0, 0.5, 2**40, "x", [], [[]] * 3, {"type": {}}:
             with contextlib.suppress(InputError):
                 architecture_of(Checkpoint(dataclasses.replace(file, config=config | {key: value})))
+
+
+def test_a_multiplier_under_the_gains_key_multiplies(write_gguf):
+    path = gguf_of(write_gguf, MODELS["llama, yarn"], {"rope.scaling.yarn_attn_factor": 0.87825})
+    assert loaded(path).rotaries[0].gain == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "tensors", "message"),
+    [
+        ("gemma3", {"rope.freq_base": None}, {}, "rope.freq_base is missing"),
+        ("llama", {}, {"output_norm.bias": (4,)}, "output_norm.bias is not supported"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(write_gguf, family, changes, tensors, message):
+    with pytest.raises(InputError, match=message):
+        loaded(gguf_of(write_gguf, MODELS[family], changes, having(tensors)))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("qwen2", "qwen2vl"), ("qwen3", "qwen3vl"), ("qwen3moe", "qwen3vlmoe")]
+)
+def test_a_multimodal_gguf_has_its_text_models_layers(write_gguf, family, name):
+    file = open_model(gguf_of(write_gguf, MODELS[family]))
+    keys = {key.replace(f"{family}.", f"{name}."): x for key, x in file.metadata.items()}
+    renamed = dataclasses.replace(file, metadata=keys | {"general.architecture": name})
+    assert architecture_of(Checkpoint(renamed)).caches == architecture_of(Checkpoint(file)).caches

@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 from opdock import (
     DeviceError,
     InputError,
+    OpdockError,
     OutOfMemoryError,
     Scheduler,
     Weight,
@@ -494,3 +495,9 @@ def test_after_a_passing_fault_replies_share_steps_again(engines):
 def test_bad_arguments_are_refused_at_once(engines, options):
     with pytest.raises(InputError):
         engines("full").submit(**{"prompt": [1]} | options)
+
+
+def test_a_sampler_that_waits_for_the_engine_fails_and_does_not_hang(engines):
+    engine = engines("full")
+    with pytest.raises(OpdockError, match="cannot wait"):
+        list(engine.submit([1], sampler=lambda logits: engine.evict()))

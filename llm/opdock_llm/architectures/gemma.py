@@ -47,6 +47,8 @@ S = TypeVar("S", bound=Sandwich)
 class Gemma(Transformer[S]):
     def __init__(self, checkpoint: Checkpoint) -> None:
         c = checkpoint
+        if c.is_gguf:
+            c.number("rope.freq_base")  # The usual default would be a hundredth of Gemma's.
         c.require(None, "hidden_activation", among=TANH_GELU)
         c.require(None, "attn_logit_softcapping", among=(0,))
         c.require(None, "use_bidirectional_attention", among=(False, "vision"))

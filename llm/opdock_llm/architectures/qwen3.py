@@ -16,14 +16,14 @@ class Qwen3(Qwen2):
 
 
 class Qwen3Vl(Qwen3):
-    names = ("qwen3_vl", "qwen3_vl_text")
+    names = ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
     dialect = Dialect(
         {**Qwen3.dialect.defaults, "rope_theta": 5e5, "max_position_embeddings": 128000}
     )
 
 
 class Qwen3Moe(Qwen3):
-    names = ("qwen3moe", "qwen3_moe")
+    names = ("qwen3moe", "qwen3vlmoe", "qwen3_moe")
     dialect = Dialect(
         DEFAULTS
         | {"hidden_size": 2048, "num_hidden_layers": 24, "num_key_value_heads": 4}

@@ -74,13 +74,16 @@ class DeltaNet(Mixer):
         value_size = c.count(None, "linear_value_head_dim", default=inner // heads or 1)
         self.widths = *[self.key_heads * self.key_size] * 2, heads * value_size
         # GGUF reorders the value heads, so that neighbours read different key heads.
-        self.order = "interleaved" if c.is_gguf else "grouped"
+        reordered = c.flag("ssm.v_head_reordered", default=c.is_gguf)
+        self.order = "interleaved" if reordered else "grouped"
 
         self.qkv = layer.linear("attn_qkv", sum(self.widths))
         taps = c.count("ssm.conv_kernel", "linear_conv_kernel_dim")
         self.convolution = Convolution(layer, "ssm_conv1d", sum(self.widths), taps)
         alpha = layer.weight("ssm_alpha.weight", heads, layer.width, exact=True)
-        self.alpha = Linear(alpha, layer.weight("ssm_dt.bias", heads))
+        self.alpha = Linear(
+            alpha, layer.weight("ssm_dt" if "ssm_dt" in layer else "ssm_dt.bias", heads)
+        )
         self.rate = layer.weight("ssm_a", heads)
         self.beta = layer.linear("ssm_beta", heads, exact=True)
         self.gate = layer.linear("attn_gate", heads * value_size)

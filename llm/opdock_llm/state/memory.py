@@ -44,7 +44,9 @@ class Memory:
         page_size: int = PAGE_SIZE,
     ) -> None:
         if budget is not None and (type(budget) is not int or budget < ALL_FREE):
-            raise InputError(f"the state budget must be a number of bytes, or -1, not {budget!r}")
+            raise InputError(
+                f"the state budget must be a whole number of bytes, or -1, not {budget!r}"
+            )
         self._scheduler, self._info = scheduler, scheduler.devices[0].info
         self._context, self._insisted = architecture.context_length, budget not in (None, ALL_FREE)
         self.paged, self.pool_of = _paged_pools(architecture, kv_type, page_size)

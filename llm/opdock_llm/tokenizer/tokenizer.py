@@ -73,8 +73,9 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text that `ids` are the encoding of."""
-        ids, stream = list(ids), self.stream(continuation=False)
-        if not all(isinstance(id, Integral) for id in ids):
+        ids = list(ids) if isinstance(ids, Iterable) else ids
+        stream = self.stream(continuation=False)
+        if not isinstance(ids, list) or not all(isinstance(id, Integral) for id in ids):
             raise InputError(f"only a flat list of token ids can be decoded, not {ids!r:.40}")
         return "".join(map(stream.push, ids)) + stream.flush()
 

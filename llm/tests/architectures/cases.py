@@ -16,7 +16,7 @@ SCALINGS = {
     "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0}
     | {"high_freq_factor": 4.0, **_SHORT},
     "yarn": {"rope_type": "yarn", "factor": 4.0, **_SHORT},
-    "tuned yarn": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.8}
+    "tuned yarn": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.3}
     | {"beta_fast": 4.0, "beta_slow": 2.0, **_SHORT},
 }
 
