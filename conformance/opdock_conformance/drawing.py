@@ -45,6 +45,7 @@ class Drawer:
 
     thin = False
     """Whether a strategy must keep small the sizes that it picks by itself."""
+    _gaps: Sequence[int] = (0, 0, 1, 3)
 
     def __init__(self, draw: st.DrawFn) -> None:
         self._draw = draw
@@ -128,9 +129,9 @@ class Drawer:
         rank = len(shape)
         order, gaps, steps, offset, tail = list(range(rank)), [0] * rank, [1] * rank, 0, 0
         movable = rank - (block > 1)  # The last axis of a block type stays where it is.
-        if not self._dense and self.chance(2):
+        if not self._dense and self._strided():
             offset, tail = self.pick([0, 1, 2, 3, 5, 16, 67]) * block, 64 * block
-            gaps = [self.pick([0, 0, 1, 3]) for _ in shape]
+            gaps = [self.pick(self._gaps) for _ in shape]
             if self.chance(3):
                 order[:movable] = self._draw(st.permutations(order[:movable]))
             if movable and self.chance(3):
@@ -176,6 +177,9 @@ class Drawer:
         each = -(-units // self.pick([1, 1, 2, 3, 7])) * multiple
         return [slice(at, min(at + each, rows)) for at in range(0, rows or 1, each or 1)]
 
+    def _strided(self) -> bool:
+        return self.chance(2)
+
     def _place(
         self, data: Bytes, dtype: DType, shape: Shape, weight: bool, repeats: bool
     ) -> Operand:
@@ -191,6 +195,7 @@ class Thin(Drawer):
     """Draws extents of 1 to 3, but for the axes that `long` names by the order of their draws."""
 
     thin = True
+    _gaps = (0, 1, 1, 3)
 
     def __init__(self, outer: Drawer, long: dict[int, int] | None = None) -> None:
         super().__init__(outer._draw)
@@ -206,3 +211,7 @@ class Thin(Drawer):
         if long := self._long.get(self.axes - 1):
             return -(-long // block) * block
         return (self.pick([2, 1]) if self._long else self.extent()) * block
+
+    def _strided(self) -> bool:
+        """More often than not: a strided kernel is the one that puts an axis on the grid."""
+        return self.pick([False, True, True, True])
