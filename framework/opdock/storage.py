@@ -57,6 +57,12 @@ class Storage:
 
     def fitting(self, given: ArrayLike) -> Array:
         """`given`, if it has this shape and storing it would at most round it."""
+        if (
+            type(given) is np.ndarray
+            and given.dtype is self.dtype.numpy
+            and given.shape == self.shape
+        ):
+            return given
         what = f"{type(self).__name__.lower()} {self.name!r}"
         values = numbers(what, given)
         if values.shape == self.shape:

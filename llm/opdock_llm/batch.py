@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import abc
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class Feed(NamedTuple):
     wanted: int = 1
 
 
+@functools.lru_cache
 def bucket(count: int) -> int:
     """The next of 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..., so that few shapes serve every count."""
     power = _power_of_two(count)
@@ -70,13 +72,18 @@ class Shape(NamedTuple):
         return parts
 
 
+@functools.lru_cache
+def _sizes(shape: Shape) -> list[int]:
+    return list(map(math.prod, shape.parts))
+
+
 class Batch:
     """What a forward pass sees of the batch. It hides padding, positions, pages and snapshots."""
 
     def __init__(self, shape: Shape, memory: Memory, rotaries: abc.Sequence[Rotary]) -> None:
         self.graph = graph = Graph()
         self._memory, self._segments = memory, dict(zip(memory.pools, shape.segments, strict=True))
-        rest, parts = graph.input("indices", i32, (sum(map(math.prod, shape.parts)),)), []
+        rest, parts = graph.input("indices", i32, (sum(_sizes(shape)),)), []
         for part in shape.parts:
             parts.append(rest[: math.prod(part)].reshape(*part))
             rest = rest[math.prod(part) :]
@@ -148,11 +155,11 @@ def pack(
     for pool, columns in zip(memory.paged, shape.pages, strict=True):
         parts += _paging(feeds, pool, columns)
     indices: list[int] = []
-    for values, part in zip(parts, shape.parts, strict=True):
-        indices += _padded(values, math.prod(part))
+    for values, size in zip(parts, _sizes(shape), strict=True):
+        indices += _padded(values, size)
     inputs: dict[str, Array] = {"indices": np.array(indices, np.int32)}
     for at, rotary in enumerate(rotaries):
-        inputs[f"angles {at}"] = rotary.angles(np.array(_padded(positions, shape.tokens)))
+        inputs[f"angles {at}"] = rotary.angles(_padded(positions, shape.tokens))
     return shape, inputs
 
 

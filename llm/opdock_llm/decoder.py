@@ -64,10 +64,11 @@ class Decoder:
                     f"{format_bytes(memory.budget)}, of which {format_bytes(memory.held)} is held"
                 )
         shape, inputs = pack(feeds, memory, self.architecture.rotaries)
-        memory.pending.append(run := self._plan(shape).submit(inputs))
+        run = self._plan(shape).submit(inputs)
         for feed in feeds:
             memory.commit(feed.sequence, feed.tokens)
         if not shape.wanted:
+            memory.pending.append(run)
             return np.empty((0, self.architecture.vocab_size), np.float32)
         memory.settle()
         return run.result()["logits"][: sum(feed.wanted for feed in feeds)]

@@ -12,6 +12,7 @@ from opdock_llm.checkpoint import Checkpoint
 
 _UNSCALED = ("none", "default", "mrope")
 """For text, every section of a multimodal RoPE has the same position."""
+_AHEAD = 64
 
 
 class Rotary:
@@ -21,6 +22,7 @@ class Rotary:
         """Multiplies whatever is turned."""
         self.reach = reach
         """The context that its scaling provides for, if that is stated."""
+        self._ahead_from, self._ahead = 0, self._computed(np.arange(0))
 
     @classmethod
     def from_checkpoint(
@@ -47,8 +49,17 @@ class Rotary:
             frequencies[int(share * width // 2) :] = 0
         return cls(frequencies / rope.divisors(len(frequencies)), pairs, gain, reach)
 
-    def angles(self, positions: Array) -> Array:
+    def angles(self, positions: list[int]) -> Array:
         """The cosines and sines, as f32 `[positions, 2, pairs]`."""
+        if len(positions) > 1:
+            return self._computed(np.array(positions))
+        # A lone sequence's next positions are computed together, to keep its steps short.
+        if not 0 <= (at := positions[0] - self._ahead_from) < len(self._ahead):
+            self._ahead_from, at = positions[0], 0
+            self._ahead = self._computed(positions[0] + np.arange(_AHEAD))
+        return self._ahead[at : at + 1]
+
+    def _computed(self, positions: Array) -> Array:
         angles = positions[:, None] * self.frequencies  # In float64: an f32 drifts far out.
         turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
         turns[:, 0], turns[:, 1] = self.gain * np.cos(angles), self.gain * np.sin(angles)
