@@ -74,6 +74,7 @@ class Trial:
         self._states: dict[int, State] = {}
         self._weights: dict[tuple[int, tuple[int, ...]], Weight] = {}
         self._plans: dict[Call, Plan] = {}
+        self._attrs: dict[Call, Mapping[str, Any]] = {}  # As rounded for the kernels.
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +87,9 @@ class Trial:
         if not any(np.prod(x.layout.shape) for target in call.targets().values() for x in target):
             raise NotRunError("empty")  # The core sends no step with nothing to write.
         if call not in self._plans:
-            self._plans[call] = plan_for(self._scheduler, self.graph(call))
+            graph = self._graph(call)
+            self._plans[call] = plan_for(self._scheduler, graph)
+            self._attrs[call] = graph.nodes[0].attrs
         for x in {*call.flat().values(), *call.outputs}:
             if not x.is_weight and x.layout.size and 0 not in x.layout.shape:
                 data = np.full_like(x.parent, 0xFF) if blank else x.parent
@@ -104,7 +107,7 @@ class Trial:
         tables = [x if isinstance(x, tuple) else (x,) for x in call.operands.values()]
         operands = [np.concatenate([segment.values() for segment in table]) for table in tables]
         types = [table[0].dtype for table in tables]
-        attrs = self.graph(call).nodes[0].attrs  # As rounded for the kernels.
+        attrs = self._attrs[call]
         declared = {Precision(), *self._device.precisions}
         precision = max(declared, key=lambda each: (each.block, each.kind != "f32"))
         allowed = Precision() if call.lossless and precision.kind == "int8" else precision
@@ -122,7 +125,7 @@ class Trial:
                 raise
         return Outcome(self.route(call), (str(precision),), worst)
 
-    def graph(self, call: Call) -> Graph:
+    def _graph(self, call: Call) -> Graph:
         graph = Graph()
 
         def tensor(name: str, x: Operand) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 from opdock import InputError, OutOfMemoryError, Scheduler, State, Tensor, ops
 from opdock.backend import Device, Step, View
+from opdock_conformance.audit import route_of
 from opdock_conformance.stepwise import Timed, signature
 from opdock_llm.batch import Feed
 from opdock_llm.checkpoint import QUANT_TYPES
@@ -111,10 +112,8 @@ def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Itera
                 plan.run()
                 own.append(sum(seconds for _, seconds in timed.log))
     for graph, plan, own in zip(graphs, plans, times, strict=True):
-        kinds, (call,) = {note.kind for note in plan.schedule.notes}, graph.nodes
-        if "fallback" not in kinds:
-            route = next((x for x in ("decomposed", "converted") if x in kinds), "native")
-            seconds = statistics.median(own[1:])
+        if all(note.kind != "fallback" for note in plan.schedule.notes):
+            (call,), seconds, route = graph.nodes, statistics.median(own[1:]), route_of(plan)
             yield Row(phase, signature(call), 1, seconds, *_work(call, samples.load), route)
 
 

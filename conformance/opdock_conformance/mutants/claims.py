@@ -17,7 +17,7 @@ from opdock.backend import (
     Supported,
     View,
 )
-from opdock_conformance.interpreter import Interpreter, bytes_of, evaluate, load, store
+from opdock_conformance.interpreter import Interpreter, bytes_of, load, store
 from opdock_conformance.mutants.base import kernel, mutant
 
 
@@ -123,7 +123,7 @@ class _TwoKernels(Interpreter):
             a, b = (load(x).astype(np.float32) for x in step.inputs)
             step.store(bytes_of, [a @ b.mT])
         else:
-            step.store(bytes_of, evaluate(step))
+            super().execute(step)
 
 
 @mutant("invariance: a single row takes another kernel", "claims/batch invariance matmul")

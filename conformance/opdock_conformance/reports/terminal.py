@@ -89,15 +89,14 @@ def show(report: Report) -> None:
 
 
 def _summary(report: Report) -> str:
-    outcome = {"passed": "passed", "waived": "is not clean: its failures are WAIVED"}
-    outcome = (
-        {"passed": "was interrupted"}
-        if report.interrupted and report.status == "passed"
-        else outcome
-    )
+    outcome = {
+        "passed": "was interrupted" if report.interrupted else "passed",
+        "waived": "is not clean: its failures are WAIVED",
+        "failed": "FAILED",
+    }[report.status]
     subjects = ", ".join(f"{report.counts[x]} {x}" for x in _MARKS if report.counts[x])
     return (
-        f"{report.info.name} {outcome.get(report.status, 'FAILED')}"
+        f"{report.info.name} {outcome}"
         f"{' (a partial run)' * (not report.complete)}. Subjects: {subjects}. "
         f"Cases: {sum(x.cases for x in report.results):,} in {report.seconds:.0f} s."
     )

@@ -15,7 +15,7 @@ from opdock.graph import Graph, Node
 from opdock.scheduling.pieces import Piece, to_step, to_view
 from opdock.steps import Packing
 from opdock.storage import State, Storage, Weight
-from opdock.tensor import Tensor, span
+from opdock.tensor import Tensor, dense_strides, span
 
 TILE_BYTES = 32 << 20
 """The most that a decomposition may put in one temporary, unless an operand is larger."""
@@ -162,14 +162,9 @@ class Lowering:
         total, limit = weight.shape[0], self._infos[device].max_buffer
         whole = bool(tensor.size) and tensor.whole and tensor.shape == weight.shape
         # A view can follow a cut if it takes the same part of every row.
-        row, inner = (
-            self._graph.tensor(weight).strides[0],
-            span(tensor.shape[1:], tensor.strides[1:]),
-        )
-        by_rows = (tensor.shape[0], tensor.strides[0]) == (
-            total,
-            row,
-        ) and tensor.offset + inner <= row
+        row = dense_strides(weight.shape)[0]
+        within_row = tensor.offset + span(tensor.shape[1:], tensor.strides[1:]) <= row
+        by_rows = within_row and tensor.shape[0] == total and tensor.strides[0] == row
         if not (whole or (divisible and by_rows and tensor.size)):
             yield replace(tensor, storage=self._piece(weight, dtype, 0, total, None))
             return

@@ -22,8 +22,6 @@ from opdock.scheduling.staging import Launch
 from opdock.storage import Storage
 from opdock.tensor import Tensor
 
-_MAPPINGS = (dict, Mapping)  # The first is far quicker to check.
-
 _Stage = Callable[[list[Ticket]], None]
 """Does its part of a run, given the tickets of the run so far."""
 
@@ -129,7 +127,7 @@ class Plan:
     def submit(self, inputs: Mapping[str, ArrayLike] | None = None) -> Run:
         """Start a run. The caller may change `inputs` at once, and submit any plan again."""
         inputs, declared = {} if inputs is None else inputs, self.schedule._inputs
-        if not isinstance(inputs, _MAPPINGS):
+        if not isinstance(inputs, Mapping):
             raise InputError(f"inputs go by name, in a dict, and not in a {type(inputs).__name__}")
         if inputs.keys() != declared.keys():
             raise InputError(f"the plan takes the inputs {list(declared)}, not {list(inputs)}")
