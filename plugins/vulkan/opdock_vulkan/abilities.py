@@ -1,0 +1,17 @@
+"""What a device can do, as plain numbers. Planning knows no more of it than this."""
+
+from dataclasses import dataclass
+
+MATRIX_SUBGROUPS = 4
+"""In a workgroup of product_f16."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    max_buffer: int
+    subgroup_size: int
+    submission_work: int
+    """The multiply-adds in one submission, which a slow device of its kind ends in half a second."""
+    integer_dot: bool = False
+    matrix_shape: tuple[int, int, int] | None = None
+    """The M, N and K of its cooperative matrices with f16 operands and f32 sums."""

@@ -1,0 +1,99 @@
+"""Buffers, which the host reaches through a mapping or else through a staging area."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opdock import DeviceError
+from opdock.backend import Buffer, Bytes
+from opdock_vulkan.api import vk
+from opdock_vulkan.context import Context
+from opdock_vulkan.heaps import Use
+from opdock_vulkan.memory import Allocator, Region
+
+_STAGING_SIZE = 8 << 20
+
+
+class Store:
+    """All of a device's buffers."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self.allocator = context, Allocator(context)
+        self.closed = False
+        # Set aside now, so that a write still works when memory is full.
+        staged = not context.hardware.heaps.unified
+        self._staging = self.allocator.allocate(_STAGING_SIZE, "staging") if staged else None
+
+    def allocate(self, size: int, use: Use) -> VulkanBuffer:
+        return VulkanBuffer(self, self.allocator.allocate(size, use), size)
+
+    def transfer(self, region: Region, offset: int, data: Bytes, *, writing: bool) -> None:
+        """Copies `data` to `region`, or fills it from there."""
+        if (host := region.block.host) is not None:
+            _copy(host[region.start + offset :][: data.size], data, writing)
+            return
+        staging = self._staging
+        assert staging is not None
+        for at in range(0, data.size, staging.size):
+            part = data[at : at + staging.size]
+            places = (staging, 0), (region, offset + at)
+            if writing:
+                self.transfer(staging, 0, part, writing=True)
+                self._copy_on_device(*places, part.size)
+            else:
+                self._copy_on_device(places[1], places[0], part.size)
+                self.transfer(staging, 0, part, writing=False)
+
+    def close(self) -> None:
+        self.closed = True
+        self.allocator.close()
+
+    def _copy_on_device(
+        self, source: tuple[Region, int], target: tuple[Region, int], size: int
+    ) -> None:
+        context = self._context
+        buffers = (region.block.buffer for region, _ in (source, target))
+        starts = (region.start + offset for region, offset in (source, target))
+        with context.recording() as commands:
+            vk.vkCmdCopyBuffer(commands, *buffers, 1, [vk.VkBufferCopy(*starts, size)])
+        try:
+            context.wait(context.submit(commands))
+        finally:
+            context.settle(context.submitted)  # Even after Ctrl-C, the copy must be over.
+            context.discard([commands])
+
+
+class VulkanBuffer(Buffer):
+    def __init__(self, store: Store, region: Region, size: int) -> None:
+        self.store, self.size = store, size
+        self._region: Region | None = region
+
+    @property
+    def region(self) -> Region:
+        if self._region is None or self.store.closed:
+            raise DeviceError("a buffer was used after it was closed")
+        return self._region
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self._check(offset, data.size)
+        self.store.transfer(self.region, offset, data, writing=True)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        self._check(offset, size)
+        data = np.empty(size, np.uint8)
+        self.store.transfer(self.region, offset, data, writing=False)
+        return data
+
+    def close(self) -> None:
+        if self._region and not self.store.closed:
+            self.store.allocator.free(self._region)
+        self._region = None
+
+    def _check(self, offset: int, size: int) -> None:
+        if not 0 <= offset <= offset + size <= self.size:
+            raise DeviceError(f"{size} bytes at {offset} are outside a buffer of {self.size}")
+
+
+def _copy(mapped: Bytes, data: Bytes, writing: bool) -> None:
+    target, source = (mapped, data) if writing else (data, mapped)
+    target[:] = source

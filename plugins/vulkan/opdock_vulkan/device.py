@@ -1,0 +1,53 @@
+"""The device that the core sees."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from opdock import DeviceError
+from opdock.backend import Buffer, Declined, Device, DeviceInfo, Program, Purpose, Step, Supported
+from opdock_vulkan import planning
+from opdock_vulkan.buffers import Store
+from opdock_vulkan.context import Context
+from opdock_vulkan.hardware import Hardware
+from opdock_vulkan.instance import raise_messages
+from opdock_vulkan.pipelines import Pipelines
+from opdock_vulkan.program import VulkanProgram
+
+
+class VulkanDevice(Device):
+    def __init__(self, hardware: Hardware) -> None:
+        self._abilities = hardware.abilities
+        with ExitStack() as stack:
+            self._context = context = Context(hardware)
+            stack.callback(context.close)
+            self._store = Store(context)
+            stack.callback(self._store.close)
+            self._pipelines = Pipelines(context)
+            stack.callback(self._pipelines.close)
+            stack.callback(context.release_all)
+            raise_messages()
+            self._cleanup = stack.pop_all()
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self._store.allocator.info
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        self._check_open()
+        return self._store.allocate(size, purpose)
+
+    def supports(self, step: Step) -> Supported | Declined:
+        return planning.supports(step, self._abilities)
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        self._check_open()
+        dispatches = [x for step in steps for x in planning.dispatches(step, self._abilities)]
+        return VulkanProgram(dispatches, self._context, self._store, self._pipelines)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        raise_messages()
+
+    def _check_open(self) -> None:
+        if self._store.closed:
+            raise DeviceError("the device is closed")

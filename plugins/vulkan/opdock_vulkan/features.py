@@ -1,0 +1,154 @@
+"""The features that the kernels need of a physical device, and those that they can use."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from opdock import UnavailableError
+from opdock_vulkan.abilities import MATRIX_SUBGROUPS
+from opdock_vulkan.api import Handle, chain, ffi, vk
+from opdock_vulkan.instance import instance
+from opdock_vulkan.spirv import MAX_BINDING
+
+WITHOUT_VARIABLE = "OPDOCK_VULKAN_WITHOUT"
+OPTIONAL = ("integer-dot", "float16", "mapping")
+
+MAX_THREADS = 256
+"""Of the largest workgroup."""
+MIN_SHARED_MEMORY = 32 << 10
+MATRIX_QUARTER = 32
+"""The side of the sums of one subgroup, and the depth of a step, in product_f16."""
+
+_DOT = "VK_KHR_shader_integer_dot_product"
+_MATRICES = "VK_KHR_cooperative_matrix"
+_FULL_SUBGROUPS = "VK_EXT_subgroup_size_control"
+_PORTABILITY = "VK_KHR_portability_subset"
+
+# The structure that holds each extension's features, and the one that is wanted of it.
+_EXTENSION_FEATURES = {
+    _DOT: (vk.VkPhysicalDeviceShaderIntegerDotProductFeatures, "shaderIntegerDotProduct"),
+    _MATRICES: (vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"),
+    _FULL_SUBGROUPS: (vk.VkPhysicalDeviceSubgroupSizeControlFeatures, "computeFullSubgroups"),
+}
+
+
+def unwanted() -> set[str]:
+    names = set(os.environ.get(WITHOUT_VARIABLE, "").lower().replace(",", " ").split())
+    if unknown := sorted(names - set(OPTIONAL)):
+        raise UnavailableError(
+            f"{WITHOUT_VARIABLE} names {unknown[0]!r}, but it takes {', '.join(OPTIONAL)}"
+        )
+    return names
+
+
+class Features:
+    """Of a device that has Vulkan 1.2."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        offered = vk.vkEnumerateDeviceExtensionProperties(handle, None)
+        self.extensions = {each.extensionName for each in offered}
+
+        self.properties11 = vk.VkPhysicalDeviceVulkan11Properties()
+        self.properties12 = vk.VkPhysicalDeviceVulkan12Properties()
+        self._dot = vk.VkPhysicalDeviceShaderIntegerDotProductProperties()
+        self._all = vk.VkPhysicalDeviceProperties2()
+        dot = [self._dot] if _DOT in self.extensions else []
+        vk.vkGetPhysicalDeviceProperties2(
+            handle, chain(self._all, self.properties11, self.properties12, *dot)
+        )
+        self.properties = self._all.properties
+
+        self._features11 = vk.VkPhysicalDeviceVulkan11Features()
+        self._features12 = vk.VkPhysicalDeviceVulkan12Features()
+        more = {name: _EXTENSION_FEATURES[name][0]() for name in self._extended(self.extensions)}
+        asked = vk.VkPhysicalDeviceFeatures2(), self._features11, self._features12, *more.values()
+        vk.vkGetPhysicalDeviceFeatures2(handle, chain(*asked))
+        self._working = {x for x in more if getattr(more[x], _EXTENSION_FEATURES[x][1])}
+
+    def missing(self) -> Iterator[str]:
+        limits, subgroups = self.properties.limits, self.properties11
+        needs: dict[str, Any] = {
+            "bufferDeviceAddress": self._features12.bufferDeviceAddress,
+            "timelineSemaphore": self._features12.timelineSemaphore,
+            "storageBuffer16BitAccess": self._features11.storageBuffer16BitAccess,
+            "shaderSignedZeroInfNanPreserveFloat32": (
+                self.properties12.shaderSignedZeroInfNanPreserveFloat32
+            ),
+            "subgroup arithmetic": (
+                subgroups.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+                and subgroups.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+            ),
+            f"workgroups of {MAX_THREADS}": self._max_threads >= MAX_THREADS,
+            "32 KiB of shared memory": limits.maxComputeSharedMemorySize >= MIN_SHARED_MEMORY,
+            f"{MAX_BINDING} storage buffers": (
+                limits.maxPerStageDescriptorStorageBuffers >= MAX_BINDING
+            ),
+        }
+        return (name for name, present in needs.items() if not present)
+
+    def integer_dot(self) -> bool:
+        """A GPU that only emulates it is faster in f32. Software runs all that it can."""
+        software = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+        fast = software or self._dot.integerDotProduct4x8BitPackedSignedAccelerated
+        return bool(_DOT in self._working and fast)
+
+    def matrix_shape(self) -> tuple[int, int, int] | None:
+        """The largest M, N and K that product_f16 can use."""
+        ready = self._features12.shaderFloat16 and self._features12.vulkanMemoryModel
+        fits = MATRIX_SUBGROUPS * self.properties11.subgroupSize <= self._max_threads
+        if not (ready and fits and {_MATRICES, _FULL_SUBGROUPS} <= self._working):
+            return None
+        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        shapes = (
+            (x.MSize, x.NSize, x.KSize)
+            for x in self._matrices()
+            if (x.AType, x.BType, x.CType, x.ResultType) == (half, half, single, single)
+            and x.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and not x.saturatingAccumulation
+        )
+        # From 8 on, each matrix starts at a multiple of 16 bytes, as its load requires.
+        usable = (s for s in shapes if all(n >= 8 and MATRIX_QUARTER % n == 0 for n in s))
+        return max(usable, default=None)
+
+    def to_enable(self, *, integer_dot: bool, matrices: bool) -> tuple[list[str], list[Handle]]:
+        """The extensions and the feature structures with which to create the device."""
+        names = {*[_DOT] * integer_dot, *[_MATRICES, _FULL_SUBGROUPS] * matrices}
+        structures = [
+            vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=True),
+            vk.VkPhysicalDeviceVulkan12Features(
+                bufferDeviceAddress=True,
+                timelineSemaphore=True,
+                shaderFloat16=matrices,
+                vulkanMemoryModel=matrices,
+                # With that model on, a shader's scopes need this as well.
+                vulkanMemoryModelDeviceScope=(
+                    matrices and self._features12.vulkanMemoryModelDeviceScope
+                ),
+            ),
+        ]
+        for name in self._extended(names):
+            structure, feature = _EXTENSION_FEATURES[name]
+            structures.append(structure(**{feature: True}))
+        # A device that offers the portability subset must have it enabled.
+        return sorted(names | ({_PORTABILITY} & self.extensions)), structures
+
+    @property
+    def _max_threads(self) -> int:
+        limits = self.properties.limits
+        return int(min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]))
+
+    @staticmethod
+    def _extended(extensions: set[str]) -> list[str]:
+        return [name for name in _EXTENSION_FEATURES if name in extensions]
+
+    def _matrices(self) -> Handle:
+        # The package's wrapper leaves each `sType` unset.
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query = ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance(), name.encode()))
+        count = ffi.new("uint32_t *")
+        query(self._handle, count, ffi.NULL)
+        blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
+        matrices = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
+        query(self._handle, count, matrices)
+        return matrices

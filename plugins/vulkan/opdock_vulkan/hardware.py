@@ -1,0 +1,138 @@
+"""The physical devices that can run the kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Literal
+
+import psutil
+
+from opdock import UnavailableError
+from opdock.backend import DeviceInfo
+from opdock_vulkan.abilities import Abilities
+from opdock_vulkan.api import DRIVER_ADVICE, Handle, chain, doing, ffi, vk
+from opdock_vulkan.features import Features, unwanted
+from opdock_vulkan.heaps import Heaps, MemoryType
+from opdock_vulkan.instance import instance
+
+QUAD = 16
+"""The bytes of a kernel's widest load."""
+
+_LARGEST_BUFFER = 1 << 30
+"""Offsets are 32 bits, and larger allocations often fail though the memory is there."""
+_CACHE_LINE = 128
+_KINDS: dict[int, Literal["gpu", "integrated"]] = {
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "gpu",
+    vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU: "gpu",
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
+}
+_SUBMISSION_WORK = {"gpu": 1 << 37, "integrated": 1 << 35, "software": 1 << 35}
+
+
+class Hardware:
+    def __init__(self, name: str, handle: Handle, features: Features) -> None:
+        self.name, self.handle, self.features = name, handle, features
+        self.limits = limits = features.properties.limits
+        self.kind: Literal["gpu", "integrated", "software"] = _KINDS.get(
+            features.properties.deviceType, "software"
+        )
+        without = unwanted()
+        self.max_allocation: int = min(
+            features.properties11.maxMemoryAllocationSize, _LARGEST_BUFFER
+        )
+        self.granule: int = max(QUAD, limits.minStorageBufferOffsetAlignment)
+        """A binding starts at a multiple of this."""
+        self.alignment: int = max(_CACHE_LINE, self.granule, limits.minUniformBufferOffsetAlignment)
+        largest = min(self.max_allocation, limits.maxStorageBufferRange)
+        self.abilities = Abilities(
+            max_buffer=largest - largest % self.alignment,
+            subgroup_size=features.properties11.subgroupSize,
+            submission_work=_SUBMISSION_WORK[self.kind],
+            integer_dot="integer-dot" not in without and features.integer_dot(),
+            matrix_shape=None if "float16" in without else features.matrix_shape(),
+        )
+        memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+        types = enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+        self.heaps = Heaps(
+            [MemoryType(index, x.heapIndex, x.propertyFlags) for index, x in types],
+            [heap.size for heap in memory.memoryHeaps[0 : memory.memoryHeapCount]],
+            unified=self.kind != "gpu" and "mapping" not in without,
+        )
+
+    def info(self, taken: Mapping[int, int] | None = None, spare: int = 0) -> DeviceInfo:
+        """Given the bytes that a device has allocated in each heap, and how many it has spare."""
+        total = sum(self.heaps.sizes[heap] for heap in self.heaps.main)
+        free = self.heaps.free(taken or {}, self._budgets())
+        if host_memory := self.kind != "gpu":
+            # A heap that the firmware set aside is no part of what the system has available.
+            system = psutil.virtual_memory()
+            free = min(free, system.available + self._carved_out())
+        return DeviceInfo(
+            name=self.name,
+            description=_text(self.features.properties.deviceName),
+            kind=self.kind,
+            total_memory=total,
+            free_memory=min(total, free + spare),
+            host_memory=host_memory,
+            max_buffer=self.abilities.max_buffer,
+            alignment=self.alignment,
+            deterministic=True,
+            driver=self._driver(),
+        )
+
+    def _carved_out(self) -> int:
+        sizes = [self.heaps.sizes[heap] for heap in self.heaps.main]
+        return self.heaps.sizes[self.heaps.choices("weight")[0].heap] if len(sizes) > 1 else 0
+
+    def _driver(self) -> str:
+        """It names the paths in use too, so that a verdict holds for just those."""
+        driver, abilities = self.features.properties12, self.abilities
+        parts = [
+            f"{_text(driver.driverName)} {_text(driver.driverInfo)}".strip(),
+            f"subgroups of {abilities.subgroup_size}",
+            *["integer-dot"] * abilities.integer_dot,
+            *["float16"] * bool(abilities.matrix_shape),
+            "mapping" if self.heaps.unified else "staging",
+        ]
+        return ", ".join(parts)
+
+    def _budgets(self) -> dict[int, int]:
+        if "VK_EXT_memory_budget" not in self.features.extensions:
+            return {}
+        memory = vk.VkPhysicalDeviceMemoryProperties2()
+        budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        vk.vkGetPhysicalDeviceMemoryProperties2(self.handle, chain(memory, budget))
+        return {heap: budget.heapBudget[heap] - budget.heapUsage[heap] for heap in self.heaps.main}
+
+
+@functools.cache
+def usable() -> tuple[Hardware, ...]:
+    """Discrete GPUs first and software last, or an `UnavailableError` that says what is lacking."""
+    found, refusals = [], []
+    with doing("listing the devices"):
+        for handle in _physical_devices():
+            properties = vk.vkGetPhysicalDeviceProperties(handle)
+            if properties.apiVersion < vk.VK_MAKE_VERSION(1, 2, 0):
+                refusals.append(f"{properties.deviceName} lacks Vulkan 1.2")
+            elif missing := ", ".join((features := Features(handle)).missing()):
+                refusals.append(f"{properties.deviceName} lacks {missing}")
+            else:
+                found.append((handle, features))
+        if not found:
+            why = "; ".join(refusals) or "no Vulkan driver finds a device"
+            raise UnavailableError(f"{why}; {DRIVER_ADVICE}")
+        order = {kind: at for at, kind in enumerate(_KINDS)}
+        found.sort(key=lambda each: order.get(each[1].properties.deviceType, len(order)))
+        return tuple(Hardware(f"vulkan:{index}", *each) for index, each in enumerate(found))
+
+
+def _physical_devices() -> list[Handle]:
+    try:
+        return list(vk.vkEnumeratePhysicalDevices(instance()))
+    except vk.VkErrorInitializationFailed:  # The loader's answer when no driver has a device.
+        return []
+
+
+def _text(characters: Handle) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))

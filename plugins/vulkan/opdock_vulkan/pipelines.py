@@ -1,0 +1,96 @@
+"""Compute pipelines, made when first needed. They all share one layout."""
+
+from contextlib import ExitStack, suppress
+
+from opdock import DeviceError
+from opdock_vulkan import disk_cache
+from opdock_vulkan.api import Handle, checked, doing, ffi, vk
+from opdock_vulkan.context import Context
+from opdock_vulkan.planning.dispatch import Kernel
+from opdock_vulkan.spirv import MAX_BINDING, shader
+
+ARGUMENTS, OPERAND = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+SLICE_BYTES = 8
+"""The push constants: the first workgroup, and the one past the last."""
+
+
+class Pipelines:
+    def __init__(self, context: Context) -> None:
+        self._device = device = context.device
+        self._pipelines: dict[Kernel, Handle] = {}
+        self._saved = 0
+        made = context.hardware.features.properties
+        identity = made.vendorID, made.deviceID, made.driverVersion, *made.pipelineCacheUUID
+        self._path = disk_cache.path_for(repr(identity).encode())
+        with ExitStack() as stack, doing("opening the device"):
+            self.set_layout = _create_set_layout(device)
+            stack.callback(vk.vkDestroyDescriptorSetLayout, device, self.set_layout, None)
+            layout = vk.VkPipelineLayoutCreateInfo(
+                pSetLayouts=[self.set_layout],
+                pPushConstantRanges=[vk.VkPushConstantRange(COMPUTE, 0, SLICE_BYTES)],
+            )
+            self.layout = vk.vkCreatePipelineLayout(device, layout, None)
+            stack.callback(vk.vkDestroyPipelineLayout, device, self.layout, None)
+            data = ffi.from_buffer(disk_cache.load(self._path))
+            cache = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=data)
+            self._cache = vk.vkCreatePipelineCache(device, cache, None)
+            stack.callback(vk.vkDestroyPipelineCache, device, self._cache, None)
+            self._cleanup = stack.pop_all()
+
+    def __getitem__(self, kernel: Kernel) -> Handle:
+        if kernel not in self._pipelines:
+            with doing(f"compiling {kernel}"):
+                self._pipelines[kernel] = pipeline = self._create(kernel)
+            self._cleanup.callback(vk.vkDestroyPipeline, self._device, pipeline, None)
+        return self._pipelines[kernel]
+
+    def save(self) -> None:
+        if self._saved == len(self._pipelines):
+            return
+        self._saved, size = len(self._pipelines), ffi.new("size_t *")
+        with suppress(DeviceError):
+            fetch = vk.lib.vkGetPipelineCacheData
+            checked(fetch(self._device, self._cache, size, ffi.NULL), "saving pipelines")
+            data = ffi.new("char[]", size[0])
+            checked(fetch(self._device, self._cache, size, data), "saving pipelines")
+            disk_cache.store(self._path, ffi.buffer(data, size[0])[:])
+
+    def close(self) -> None:
+        self.save()
+        self._cleanup.close()
+
+    def _create(self, kernel: Kernel) -> Handle:
+        source = shader(kernel.name)
+        values = ffi.new("uint32_t[]", [value for _, value in kernel.constants])
+        entries = [
+            vk.VkSpecializationMapEntry(source.constants[name], 4 * at, 4)
+            for at, (name, _) in enumerate(kernel.constants)
+        ]
+        constants = vk.VkSpecializationInfo(
+            pMapEntries=entries, dataSize=ffi.sizeof(values), pData=values
+        )
+        code = vk.VkShaderModuleCreateInfo(codeSize=len(source.code), pCode=source.code)
+        module = vk.vkCreateShaderModule(self._device, code, None)
+        try:
+            full = vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                flags=full if kernel.full_subgroups else 0,
+                stage=COMPUTE,
+                module=module,
+                pName="main",
+                pSpecializationInfo=constants,
+            )
+            wishes = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+            return vk.vkCreateComputePipelines(self._device, self._cache, 1, [wishes], None)[0]
+        finally:
+            vk.vkDestroyShaderModule(self._device, module, None)
+
+
+def _create_set_layout(device: Handle) -> Handle:
+    bindings = [
+        vk.VkDescriptorSetLayoutBinding(at, OPERAND if at else ARGUMENTS, 1, COMPUTE)
+        for at in range(MAX_BINDING + 1)
+    ]
+    wishes = vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings)
+    return vk.vkCreateDescriptorSetLayout(device, wishes, None)

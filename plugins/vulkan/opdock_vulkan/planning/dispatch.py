@@ -1,0 +1,144 @@
+"""What planning gives: dispatches of kernels, with arguments by the names that the shaders use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from opdock import DType
+from opdock.backend import Precision, Step, View
+from opdock_vulkan.abilities import Abilities
+
+TYPES = (
+    *("f32", "f16", "bf16", "i32", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+)
+"""In the order of types.glsl."""
+
+STRIP = 16
+"""The elements that a kernel decodes at once."""
+ELEMENT_WORK = 32
+"""What moving one element costs, in multiply-adds."""
+
+_EACH_THREADS = 128
+_WORKSPACE_ALIGNMENT = 256
+
+
+class UnsupportedError(Exception):
+    """The kernels cannot run the step, for the reason in the message."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A shader, with values for its specialization constants."""
+
+    name: str
+    constants: tuple[tuple[str, int], ...]
+    full_subgroups: bool = False
+
+    @classmethod
+    def of(cls, name: str, **constants: int) -> Kernel:
+        return cls(name, tuple(constants.items()))
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value}' for name, value in self.constants)})"
+
+
+@dataclass(frozen=True)
+class Table:
+    segments: tuple[View, ...]
+    """Each with three axes."""
+    written: bool = False
+
+
+Argument: TypeAlias = View | Table | tuple[int, ...] | int | float
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: Kernel
+    groups: int
+    work: int
+    """About the most multiply-adds of one workgroup."""
+    arguments: Mapping[str, Argument]
+
+
+@dataclass
+class Plan:
+    """One step's dispatches, as they are being planned."""
+
+    step: Step
+    abilities: Abilities
+    dispatches: list[Dispatch] = field(default_factory=list)
+    precision: Precision = field(default_factory=Precision)
+    workspace: int = 0
+
+    def add(self, kernel: Kernel, groups: int, work: int, /, **arguments: Argument) -> None:
+        if groups:
+            self.dispatches.append(Dispatch(kernel, groups, max(1, work), arguments))
+
+    def each(
+        self, kernel: Kernel, shape: tuple[int, ...], work: int = 1, /, **arguments: Argument
+    ) -> None:
+        """A kernel of each.glsl, in which a thread moves about `work` elements."""
+        groups = ceil_div(math.prod(shape), _EACH_THREADS)
+        self.add(kernel, groups, _EACH_THREADS * ELEMENT_WORK * work, shape=shape, **arguments)
+
+    def scratch(self, dtype: DType, *shape: int) -> View:
+        """A new dense array in the workspace. Before memory is planned, it lies nowhere real."""
+        home = self.step.workspace or self.step.writes[0]
+        start = self.workspace + -self.workspace % _WORKSPACE_ALIGNMENT
+        self.workspace = start + dtype.nbytes(math.prod(shape))
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(home.buffer, home.offset + start, dtype, shape, strides)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def type_code(view: View) -> int:
+    if view.dtype.name not in TYPES:
+        raise UnsupportedError(f"no kernel reads {view.dtype}")
+    return TYPES.index(view.dtype.name)
+
+
+def wide(*views: View) -> bool:
+    """Whether each row is whole strips that load 16 bytes at a time. Blocks have their own loads."""
+    return all(
+        view.dtype.block > 1
+        or (
+            view.strides[-1] == 1
+            and view.shape[-1] % STRIP == 0
+            and all(n % 16 == 0 for n in (view.offset, *_used_strides(view)))
+        )
+        for view in views
+    )
+
+
+def pieces(extent: int, size: int) -> Iterator[range]:
+    """`range(extent)` in pieces of `size`. An empty extent is one empty piece."""
+    return (range(at, min(at + size, extent)) for at in range(0, max(extent, 1), size))
+
+
+def cut(view: View, axis: int, part: range) -> View:
+    """`part` of an axis. Along the last, it must be whole blocks."""
+    shape = list(view.shape)
+    shape[axis] = len(part)
+    offset = view.offset + view.dtype.nbytes(part.start * view.strides[axis])
+    return replace(view, offset=offset, shape=tuple(shape))
+
+
+def with_heads(view: View) -> View:
+    """[rows, elements] as [rows, 1, elements]."""
+    if len(view.shape) == 3:
+        return view
+    (rows, size), (row_stride, stride) = view.shape, view.strides
+    return replace(view, shape=(rows, 1, size), strides=(row_stride, 0, stride))
+
+
+def _used_strides(view: View) -> Iterator[int]:
+    outer = zip(view.byte_strides[:-1], view.shape[:-1], strict=True)
+    return (stride for stride, extent in outer if extent > 1)

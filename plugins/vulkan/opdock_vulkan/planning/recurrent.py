@@ -1,0 +1,66 @@
+"""The recurrences."""
+
+from opdock.backend import View
+from opdock.dtypes import f32
+from opdock_vulkan.planning.dispatch import (
+    ELEMENT_WORK,
+    Kernel,
+    Plan,
+    Table,
+    UnsupportedError,
+    ceil_div,
+    cut,
+    pieces,
+)
+
+MOST_TAPS = 32
+WIDEST_KEY = 256
+PASS_TOKENS = 1024
+
+_COLUMNS, _OWN_ROWS = 16, 16  # As in gated_delta.comp.
+
+
+def causal_conv1d(plan: Plan) -> None:
+    (states,), (x, weight, slots), (out,) = plan.step.tables, plan.step.inputs, plan.step.outputs
+    taps = weight.shape[1]
+    if taps > MOST_TAPS:
+        raise UnsupportedError(f"its kernel takes up to {MOST_TAPS} taps")
+    # With one tap there is no state, and every token is deep. With few tokens, none is.
+    for deep in [False] * (taps > 1) + [True] * (x.shape[0] >= taps):
+        kernel, table = Kernel.of("causal_conv1d", TAPS=taps, DEEP=deep), Table(states, True)
+        plan.each(kernel, x.shape, taps, states=table, x=x, weight=weight, slots=slots, result=out)
+
+
+def gated_delta(plan: Plan) -> None:
+    step = plan.step
+    (states,), (q, _, v, *_) = step.tables, step.inputs
+    (tokens, key_heads, width), (_, heads, value_width) = q.shape, v.shape
+    if width > WIDEST_KEY:
+        raise UnsupportedError(f"its kernel takes keys of up to {WIDEST_KEY} elements")
+    parts = 1 << (max(2, ceil_div(width, _OWN_ROWS)) - 1).bit_length()
+    kernel = Kernel.of("gated_delta", THREADS=parts * _COLUMNS)
+    names = "q", "k", "v", "decay", "beta", "slots", "result"
+    operands = dict(zip(names, (*step.inputs, *step.outputs), strict=True))
+
+    # One pass reads the state that the last left while it leaves its own, so there are two.
+    carried: list[View] = []
+    if tokens > PASS_TOKENS:
+        carried = [plan.scratch(f32, heads, width, value_width) for _ in range(2)]
+    for some in pieces(tokens, PASS_TOKENS):
+        plan.add(
+            kernel,
+            len(some) * heads * ceil_div(value_width, _COLUMNS),
+            parts * _COLUMNS * _OWN_ROWS * ELEMENT_WORK,  # A token's. Its run's first does it.
+            states=Table(states, written=True),
+            **{name: cut(view, 0, some) for name, view in operands.items()},
+            **dict(zip(("before", "after"), carried, strict=False)),
+            tokens=len(some),
+            heads=heads,
+            key_heads=key_heads,
+            width=width,
+            value_width=value_width,
+            interleaved=step.attrs["heads"] == "interleaved",
+            continued=some.start > 0,
+            continues=some.stop < tokens,
+        )
+        carried.reverse()

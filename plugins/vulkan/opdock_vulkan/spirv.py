@@ -1,0 +1,87 @@
+"""The shipped shaders, and what each declares. The host keeps no second copy of their layouts."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import resources
+
+import numpy as np
+
+MAX_BINDING = 9
+"""Binding 0 is the arguments, and these follow it."""
+
+_HEADER_WORDS = 5
+_NAME, _MEMBER_NAME, _POINTER, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (
+    *(5, 6, 32, 54),
+    *(59, 71, 72),
+)
+_SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET = 1, 24, 33, 35
+
+
+@dataclass(frozen=True)
+class Operand:
+    binding: int
+    written: bool
+
+
+@dataclass(frozen=True)
+class Shader:
+    code: bytes
+    constants: Mapping[str, int]
+    """The id of each specialization constant. The workgroup's size has no name, so it is THREADS."""
+    arguments: Mapping[str, int]
+    """The offset of each."""
+    operands: Mapping[str, Operand]
+    """The arguments that also have a descriptor."""
+
+
+@functools.cache
+def shader(name: str) -> Shader:
+    code = (resources.files(__package__) / "spirv" / f"{name}.spv").read_bytes()
+    names: dict[int, str] = {}
+    members: defaultdict[int, list[str]] = defaultdict(list)
+    types: dict[int, int] = {}  # Of what a pointer points to, and of a variable.
+    marks: defaultdict[int, dict[int | tuple[int, int], int]] = defaultdict(dict)
+    for opcode, (target, *rest) in _declarations(code):
+        if opcode == _NAME:
+            names[target] = _string(rest)
+        elif opcode == _MEMBER_NAME:
+            members[target].append(_string(rest[1:]))
+        elif opcode == _POINTER:
+            types[target] = rest[1]
+        elif opcode == _VARIABLE:
+            types[rest[0]] = types[target]
+        elif opcode == _DECORATE:
+            marks[rest[0]][target] = rest[-1]
+        elif opcode == _MEMBER_DECORATE:
+            marks[rest[1]][target, rest[0]] = rest[-1]
+
+    arguments: dict[str, int] = {}
+    operands: dict[str, Operand] = {}
+    for variable, binding in marks[_BINDING].items():
+        assert isinstance(variable, int)
+        block = types[variable]
+        if binding == 0:
+            arguments = {x: marks[_OFFSET][block, at] for at, x in enumerate(members[block])}
+        elif members[block][0].endswith("_data"):
+            operand = Operand(binding, written=(block, 0) not in marks[_NON_WRITABLE])
+            operands[members[block][0].removesuffix("_data")] = operand
+    ids = marks[_SPEC_ID].items()
+    constants = {names.get(x, "THREADS"): at for x, at in ids if isinstance(x, int)}
+    return Shader(code, constants, arguments, operands)
+
+
+def _declarations(code: bytes) -> Iterator[tuple[int, list[int]]]:
+    """The opcode and operands of each instruction before the first function."""
+    words, at = np.frombuffer(code, "<u4").tolist(), _HEADER_WORDS
+    while (opcode := words[at] & 0xFFFF) != _FUNCTION:
+        size = words[at] >> 16
+        yield opcode, words[at + 1 : at + size]
+        at += size
+
+
+def _string(words: list[int]) -> str:
+    return np.array(words, "<u4").tobytes().rstrip(b"\0").decode()

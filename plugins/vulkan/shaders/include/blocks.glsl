@@ -1,0 +1,174 @@
+// GGUF's block types, read in place, 16 elements at a time. In each of them such a strip has one
+// scale, and its codes come from 16 bytes in a row. Blocks lie at even addresses.
+const uint STRIP = 16;
+const uint EACH_BYTE = 0x01010101u;
+
+// Element i is `scale * code + offset`, where its code is signed byte i.
+struct Strip {
+    uvec4 codes;
+    float scale, offset;
+};
+
+uint byte_from(Row row, uint byte) { return word_at(row, byte) >> byte % 4 * 8 & 0xFF; }
+uint short_from(Row row, uint byte) { return word_at(row, byte) >> byte % 4 * 8 & 0xFFFF; }
+uint word_from(Row row, uint byte) { return short_from(row, byte) | short_from(row, byte + 2) << 16; }
+float f16_from(Row row, uint byte) { return from_f16(short_from(row, byte)); }
+
+uvec4 quad_from(Row row, uint byte) {
+    uvec4 words = uvec4(word_at(row, byte), word_at(row, byte + 4), word_at(row, byte + 8),
+                        word_at(row, byte + 12));
+    uvec4 next = uvec4(words.yzw, word_at(row, byte + 14));
+    return byte % 4 == 0 ? words : words >> 16 | next << 16;
+}
+
+// Field `n` of each byte, where fields have `bits` bits.
+uvec4 fields(uvec4 bytes, uint n, const uint bits) {
+    return bytes >> n * bits & ((1u << bits) - 1) * EACH_BYTE;
+}
+
+// Subtracts `zero` from each byte. The top bits stop the borrows.
+uvec4 centred(uvec4 codes, const uint zero) {
+    return (codes | 0x80 * EACH_BYTE) - zero * EACH_BYTE ^ 0x80 * EACH_BYTE;
+}
+
+// Bit i of `bits` becomes the fifth bit of byte i.
+uvec4 fifth_bits(uint bits) {
+    return ((uvec4(bits) >> uvec4(0, 4, 8, 12) & 0xF) * 0x00204081u & EACH_BYTE) << 4;
+}
+
+// Each code picks one of 16 unevenly spaced levels, from -127 to 113.
+uvec4 levels(uvec4 codes) {
+    const uvec4 LEVELS = uvec4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u);
+    uvec4 result = uvec4(0);
+    UNROLL for (uint shift = 0; shift < 32; shift += 8) {
+        uvec4 code = codes >> shift;
+        bvec4 odd = bvec4(code & 4), high = bvec4(code & 8);
+        uvec4 four = mix(mix(LEVELS.xxxx, LEVELS.yyyy, odd), mix(LEVELS.zzzz, LEVELS.wwww, odd), high);
+        result |= (four >> (code & 3) * 8 & 0xFF) << shift;
+    }
+    return result;
+}
+
+// Each of these gives strip `s` of the block at byte `at`. Its comment lists the block's bytes.
+
+// d: 2, codes: 32
+Strip q8_0(Row row, uint at, uint s) {
+    return Strip(quad_from(row, at + 2 + 16 * s), f16_from(row, at), 0);
+}
+
+// d: 2, codes: 16
+Strip q4_0(Row row, uint at, uint s) {
+    return Strip(centred(fields(quad_from(row, at + 2), s, 4), 8), f16_from(row, at), 0);
+}
+
+Strip iq4_nl(Row row, uint at, uint s) {
+    return Strip(levels(fields(quad_from(row, at + 2), s, 4)), f16_from(row, at), 0);
+}
+
+// d: 2, m: 2, codes: 16
+Strip q4_1(Row row, uint at, uint s) {
+    return Strip(fields(quad_from(row, at + 4), s, 4), f16_from(row, at), f16_from(row, at + 2));
+}
+
+// high bits: 4, low bits: 16
+uvec4 five_bit_codes(Row row, uint at, uint s) {
+    return fields(quad_from(row, at + 4), s, 4) | fifth_bits(short_from(row, at + 2 * s));
+}
+
+// d: 2, codes: 20
+Strip q5_0(Row row, uint at, uint s) {
+    return Strip(centred(five_bit_codes(row, at + 2, s), 16), f16_from(row, at), 0);
+}
+
+// d: 2, m: 2, codes: 20
+Strip q5_1(Row row, uint at, uint s) {
+    return Strip(five_bit_codes(row, at + 4, s), f16_from(row, at), f16_from(row, at + 2));
+}
+
+// 64 bytes: each 32 of them hold 128 codes.
+uvec4 two_bit_codes(Row row, uint at, uint s) {
+    return fields(quad_from(row, at + s / 8 * 32 + s % 2 * 16), s / 2 % 4, 2);
+}
+
+// scales and mins: 16, codes: 64, d: 2, -m: 2
+Strip q2_k(Row row, uint at, uint s) {
+    uint both = byte_from(row, at + s);
+    return Strip(two_bit_codes(row, at + 16, s), f16_from(row, at + 80) * (both & 0xF),
+                 -f16_from(row, at + 82) * (both >> 4));
+}
+
+// high bits: 32, low bits: 64, scales' low bits: 8, their high bits: 4, d: 2
+Strip q3_k(Row row, uint at, uint s) {
+    uvec4 high = fields(quad_from(row, at + s % 2 * 16), s / 2, 1);
+    uint scale = byte_from(row, at + 96 + s % 8) >> s / 8 * 4 & 0xF |
+                 (byte_from(row, at + 104 + s % 4) >> s / 4 * 2 & 3) << 4;
+    return Strip(centred(two_bit_codes(row, at + 32, s) | high << 2, 4),
+                 f16_from(row, at + 108) * (int(scale) - 32), 0);
+}
+
+// d: 2, -m: 2, then eight scales and eight mins of six bits. The first four of each have a byte,
+// whose top two bits complete the last four, which share the last four bytes.
+Strip with_scale_and_min(uvec4 codes, uvec4 head, uint s) {
+    uvec3 bytes = head.yzw >> s / 2 % 4 * 8 & 0xFF;
+    uvec2 both = s < 8 ? bytes.xy & 0x3F : uvec2(bytes.z & 0xF, bytes.z >> 4) | bytes.xy >> 6 << 4;
+    return Strip(codes, from_f16(head.x) * both.x, -from_f16(head.x >> 16) * both.y);
+}
+
+// 128 aligned bytes: each 32 of them hold 64 codes.
+uvec4 four_bit_codes(Row row, uint at, uint s) {
+    return fields(quad_at(row, at + s / 4 * 32 + s % 2 * 16), s / 2 % 2, 4);
+}
+
+// head: 16, codes: 128
+Strip q4_k(Row row, uint at, uint s) {
+    return with_scale_and_min(four_bit_codes(row, at + 16, s), quad_at(row, at), s);
+}
+
+// head: 16, high bits: 32, low bits: 128
+Strip q5_k(Row row, uint at, uint s) {
+    uvec4 high = fields(quad_at(row, at + 16 + s % 2 * 16), s / 2, 1);
+    return with_scale_and_min(four_bit_codes(row, at + 48, s) | high << 4, quad_at(row, at), s);
+}
+
+// low bits: 128, high bits: 64, signed scales: 16, d: 2
+Strip q6_k(Row row, uint at, uint s) {
+    uvec4 low = fields(quad_from(row, at + s / 8 * 64 + s % 4 * 16), s / 4 % 2, 4);
+    int scale = bitfieldExtract(int(byte_from(row, at + 192 + s)), 0, 8);
+    return Strip(centred(low | two_bit_codes(row, at + 128, s) << 4, 32),
+                 f16_from(row, at + 208) * scale, 0);
+}
+
+// d: 2, scales' high bits: 2, their low bits: 4, codes: 128
+Strip iq4_xs(Row row, uint at, uint s) {
+    uint scale = word_from(row, at + 4) >> s / 2 * 4 & 0xF |
+                 (short_from(row, at + 2) >> s / 2 * 2 & 3) << 4;
+    return Strip(levels(fields(quad_from(row, at + 8 + s / 2 * 16), s % 2, 4)),
+                 f16_from(row, at) * (int(scale) - 32), 0);
+}
+
+bool has_offset(const uint type) {
+    return type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
+}
+
+// Strip `n` of the row.
+Strip unpack(const uint type, Row row, uint n) {
+    const uint strips = is_superblock(type) ? 16 : 2;
+    uint at = row.offset + n / strips * row.stride, s = n % strips;
+    switch (type) {
+    case Q8_0: return q8_0(row, at, s);
+    case Q4_0: return q4_0(row, at, s);
+#ifndef CACHE_TYPES_ONLY
+    case Q4_1: return q4_1(row, at, s);
+    case Q5_0: return q5_0(row, at, s);
+    case Q5_1: return q5_1(row, at, s);
+    case IQ4_NL: return iq4_nl(row, at, s);
+    case Q2_K: return q2_k(row, at, s);
+    case Q3_K: return q3_k(row, at, s);
+    case Q4_K: return q4_k(row, at, s);
+    case Q5_K: return q5_k(row, at, s);
+    case Q6_K: return q6_k(row, at, s);
+    case IQ4_XS: return iq4_xs(row, at, s);
+#endif
+    }
+    return Strip(uvec4(0), 0, 0);
+}

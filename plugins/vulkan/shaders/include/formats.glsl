@@ -1,0 +1,54 @@
+// Reads a `Row` of any type as f32. A strip of 16 values is a mat4, four to each column.
+#include "types.glsl"
+
+#include "blocks.glsl"
+
+vec4 dequantize(const uint type, Strip strip, uint column) {
+    ivec4 codes = ivec4(uvec4(strip.codes[column]) << uvec4(24, 16, 8, 0)) >> 24;
+    return has_offset(type) ? codes * strip.scale + strip.offset : codes * strip.scale;
+}
+
+// Element `n` of a plain type, as the bits of an f32, or of an i32.
+uint plain_bits(const uint type, Row row, uint n) {
+    uint byte = row.offset + n * row.stride;
+    if (!is_16_bit(type)) return word_at(row, byte);
+    return type == F16 ? floatBitsToUint(f16_from(row, byte)) : short_from(row, byte) << 16;
+}
+
+uint load_bits(const uint type, Row row, uint n) {
+    if (!is_block(type)) return plain_bits(type, row, n);
+    return floatBitsToUint(dequantize(type, unpack(type, row, n / STRIP), n / 4 % 4)[n % 4]);
+}
+
+vec4 widen(const uint type, uvec2 words) {
+    if (type == F16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+    return uintBitsToFloat(words.xxyy << uvec4(16, 0, 16, 0) & 0xFFFF0000u);
+}
+
+// Strip `n` of a row of `size` elements, with zeros past its end. A `wide` row is dense, starts at
+// a multiple of 16 bytes, and holds whole strips.
+mat4 load_strip(const uint type, const bool wide, Row row, uint n, uint size) {
+    mat4 values;
+    if (is_block(type)) {
+        Strip strip = unpack(type, row, n);
+        UNROLL for (uint i = 0; i < 4; i++) values[i] = dequantize(type, strip, i);
+    } else if (wide && is_16_bit(type)) {
+        uvec4 a = quad_at(row, row.offset + 32 * n), b = quad_at(row, row.offset + 32 * n + 16);
+        values = mat4(widen(type, a.xy), widen(type, a.zw), widen(type, b.xy), widen(type, b.zw));
+    } else if (wide) {
+        UNROLL for (uint i = 0; i < 4; i++) {
+            values[i] = uintBitsToFloat(quad_at(row, row.offset + 64 * n + 16 * i));
+        }
+    } else {
+        UNROLL for (uint i = 0; i < STRIP; i++) {
+            uint bits = plain_bits(type, row, min(n * STRIP + i, size - 1));
+            values[i / 4][i % 4] = uintBitsToFloat(n * STRIP + i < size ? bits : 0);
+        }
+    }
+    return values;
+}
+
+float strip_dot(mat4 a, mat4 b) {
+    vec4 sums = a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+    return sums.x + sums.y + sums.z + sums.w;
+}

@@ -1,0 +1,47 @@
+// The element types, and casts between the plain ones. Vulkan leaves it to the driver how a cast
+// rounds and whether it keeps subnormals, so these work on the bits.
+const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, Q8_0 = 4, Q4_0 = 5, Q4_1 = 6, Q5_0 = 7, Q5_1 = 8,
+           IQ4_NL = 9, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_XS = 15;
+
+const uint F32_SIGN = 0x80000000u, F32_INFINITY = 0x7F800000u;
+const uint F16_SIGN = 0x8000u, F16_INFINITY = 0x7C00u, F16_NAN = 0x7E00u, BF16_NAN = 0x7FC0u;
+
+bool is_block(const uint type) { return type >= Q8_0; }
+bool is_superblock(const uint type) { return type >= Q2_K; }
+bool is_16_bit(const uint type) { return type == F16 || type == BF16; }
+bool is_nan(uint bits) { return (bits & ~F32_SIGN) > F32_INFINITY; }
+
+// Of the low 16 bits.
+float from_f16(uint bits) {
+    float subnormal = float(bits & 0x3FF) * ((bits & F16_SIGN) != 0 ? -1 : 1) / (1 << 24);
+    return (bits & F16_INFINITY) == 0 ? subnormal : unpackHalf2x16(bits).x;
+}
+
+// `x >> count`, rounded to nearest with ties to even. `count` is 1 to 31.
+uint shift_rounding(uint x, uint count) {
+    return (x + (1u << count - 1) - 1 + (x >> count & 1)) >> count;
+}
+
+// These take the bits of an f32.
+uint to_bf16(uint bits) { return is_nan(bits) ? BF16_NAN : shift_rounding(bits, 16); }
+
+uint to_f16(uint bits) {
+    const uint REBIAS = 127 - 15, DROPPED = 23 - 10;
+    uint size = bits & ~F32_SIGN, exponent = size >> 23, rounded;
+    if (exponent > REBIAS) {
+        rounded = min(shift_rounding(size - (REBIAS << 23), DROPPED), F16_INFINITY);
+    } else {
+        uint significand = size & 0x7FFFFF | 0x800000;
+        rounded = shift_rounding(significand, min(DROPPED + 1 + REBIAS - exponent, 31));
+    }
+    return bits >> 16 & F16_SIGN | (is_nan(bits) ? F16_NAN : rounded);
+}
+
+uint to_16_bit(const uint type, uint bits) { return type == F16 ? to_f16(bits) : to_bf16(bits); }
+
+float from_i32(int x) {
+    uint size = x < 0 ? 0u - uint(x) : uint(x);
+    int excess = findMSB(size) - 23;
+    if (excess > 0) size = shift_rounding(size, excess) << excess;
+    return x < 0 ? -float(size) : float(size);
+}
