@@ -1,0 +1,1 @@
+"""The OpenCL backend. It has no public Python names."""

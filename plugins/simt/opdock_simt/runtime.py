@@ -1,0 +1,72 @@
+"""What a dialect implements, and the launches that it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported
+from opdock_simt.source import Kernel
+
+ALIGNMENT = 256
+"""Of every buffer's address, and so the least that `DeviceInfo.alignment` may state."""
+SHARED_BYTES = 32 << 10
+"""No kernel declares more, and none takes dynamic shared memory."""
+ARGUMENT_BYTES = 1024
+"""No kernel takes more."""
+
+Argument: TypeAlias = Buffer | bytes
+"""The address of a buffer's first byte, or a number or struct by value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    warp: int
+    """32 or 64."""
+    max_blocks: int
+    """In one launch. Longer grids are cut into several launches."""
+    processors: int
+    """The multiprocessors or compute units that a launch should fill."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A grid of `blocks` blocks of `THREADS` threads, both along x. It is never empty."""
+
+    kernel: Kernel
+    blocks: int
+    arguments: tuple[Argument, ...]
+
+
+Work: TypeAlias = Launch | Callable[[], None]
+"""A launch, or a call of the runtime's own that enqueues something in its place."""
+
+
+class Runtime(ABC):
+    """One open device of one API."""
+
+    limits: Limits
+
+    @abstractmethod
+    def info(self) -> DeviceInfo: ...
+
+    @abstractmethod
+    def allocate(self, size: int, purpose: Purpose) -> Buffer: ...
+
+    @abstractmethod
+    def bind(self, work: Sequence[Work]) -> Program:
+        """A program that does `work` in order. It compiles each kernel when it first meets it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def claim(self, step: Step) -> Supported | None:
+        """The terms on which it runs a supported step itself, in place of the shared kernels.
+
+        It is asked before memory is planned and again after, and must answer alike.
+        """
+        return None
+
+    def take_over(self, step: Step) -> Sequence[Work]:
+        """The work for a step that it has claimed."""
+        raise NotImplementedError(f"{type(self).__name__} claims a step but cannot run it")

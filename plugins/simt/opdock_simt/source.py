@@ -1,0 +1,39 @@
+"""The text of a kernel, as a driver's compiler gets it."""
+
+import re
+from dataclasses import dataclass
+from importlib import resources
+
+THREADS = 128
+"""In every block of every kernel."""
+
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One variant of the entry point `name` in `kernels/<name>.c`."""
+
+    name: str
+    defines: tuple[tuple[str, int | str], ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines)])
+
+    def source(self, dialect: str, warp: int) -> str:
+        """All of it, behind `preludes/<dialect>.h`, with no include of ours left."""
+        defines = (("THREADS", THREADS), ("WARP", warp), *self.defines)
+        lines = [f"#define {name} {value}" for name, value in defines]
+        body = _expanded(f"{self.name}.c", set())
+        return "\n".join([*lines, _read("preludes", f"{dialect}.h"), body])
+
+
+def _read(folder: str, name: str) -> str:
+    return (resources.files("opdock_simt") / folder / name).read_text("utf-8")
+
+
+def _expanded(name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    return _INCLUDE.sub(lambda match: _expanded(match[1], seen), _read("kernels", name))
