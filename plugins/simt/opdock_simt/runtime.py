@@ -19,6 +19,10 @@ Argument: TypeAlias = Buffer | bytes
 """The address of a buffer's first byte, or a number or struct by value."""
 
 
+class StepDownWarning(UserWarning):
+    """A fast path failed its check against the plain one, which now runs in its place."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     warp: int
@@ -70,3 +74,7 @@ class Runtime(ABC):
     def take_over(self, step: Step) -> Sequence[Work]:
         """The work for a step that it has claimed."""
         raise NotImplementedError(f"{type(self).__name__} claims a step but cannot run it")
+
+    def self_check(self) -> dict[str, str]:
+        """Try each path that checks itself on first use, and say by name how it fared."""
+        return {}
