@@ -1,9 +1,21 @@
 """The device that all three plugins open."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from opdock.backend import Buffer, Declined, Device, DeviceInfo, Program, Purpose, Step, Supported
+from opdock.backend import (
+    Buffer,
+    Declined,
+    Device,
+    DeviceInfo,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
 from opdock_simt import planning
+from opdock_simt.planning import products
 from opdock_simt.runtime import Runtime, Work
 
 
@@ -22,13 +34,23 @@ class SimtDevice(Device):
         answer = planning.supports(step, self.runtime.limits)
         return answer if isinstance(answer, Declined) else self.runtime.claim(step) or answer
 
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        return products.shared_activations(steps, [not self.runtime.claim(x) for x in steps])
+
     def compile(self, steps: Sequence[Step]) -> Program:
         work: list[Work] = []
+        workspaces: dict[int, View | None] = {}
         for step in steps:
-            if self.runtime.claim(step):
+            if step.group in workspaces:  # The first of its group has prepared the activations.
+                shared = replace(step, workspace=workspaces[step.group])
+                launches = planning.launches(shared, self.runtime.limits)
+                work += (x for x in launches if x.kernel not in products.PREPARATIONS)
+            elif self.runtime.claim(step):
                 work += self.runtime.take_over(step)
             else:
                 work += planning.launches(step, self.runtime.limits)
+                if step.group is not None:
+                    workspaces[step.group] = step.workspace
         return self.runtime.bind(work)
 
     def close(self) -> None:

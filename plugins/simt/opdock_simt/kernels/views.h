@@ -68,10 +68,14 @@ DEVICE Place place_of(Shape shape, i64 row) {
     return place;
 }
 
+DEVICE Row make_row(Address data, i64 step, i32 type, i32 wide) {
+    const Row row = {data, step, type, wide};
+    return row;
+}
+
 // Of an operand with up to three axes.
 DEVICE Row row_at(View view, i64 i1, i64 i2) {
-    const Row row = {view.data + i1 * view.s1 + i2 * view.s2, view.s3, view.type, view.wide};
-    return row;
+    return make_row(view.data + i1 * view.s1 + i2 * view.s2, view.s3, view.type, view.wide);
 }
 
 DEVICE Row row_of(View view, Place place) {

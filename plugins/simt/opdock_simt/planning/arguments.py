@@ -22,7 +22,7 @@ TYPES = tuple(
         ),
     )
 )
-"""In the order of their codes in `kernels/types.h`."""
+"""In the order of their codes in `kernels/blocks.h`."""
 
 _RANK, _WIDE = 4, 16
 

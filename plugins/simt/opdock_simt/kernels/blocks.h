@@ -1,0 +1,240 @@
+// GGUF's block types, read in place. Each has one routine, which unpacks a piece of 16 values.
+
+#include "views.h"
+
+// The codes of `TYPES` in planning/arguments.py. Block types come last.
+enum { I32, F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 };
+enum { Q2_K = Q5_1 + 1, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4 };
+
+#define PIECE 16
+#define EACH_BYTE 0x01010101u
+
+// A value is `scale * quant + bias`. The quants are signed bytes.
+typedef struct {
+    u32 quants[4];
+    float scale, bias;
+} Piece;
+
+DEVICE bool has_bias(i32 type) {
+    return type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
+}
+
+// How many pieces in a row have one scale and bias.
+DEVICE i32 pieces_per_scale(i32 type) {
+    return type == Q2_K || type == Q3_K || type == Q6_K ? 1 : 2;
+}
+
+DEVICE float half_at(Address at) { return half_to_float(AT(u16, at)); }
+
+// 16 bytes, by the widest loads that their alignment allows, and with no byte beside them.
+DEVICE void load_bytes(Address at, i32 alignment, u32 words[4]) {
+    if (alignment == 16) {
+        const uint4 all = AT(uint4, at);
+        words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+    } else if (alignment == 4) {
+        UNROLL for (i32 i = 0; i < 4; i++) words[i] = AT(u32, at + 4 * i);
+    } else if (alignment == 2) {
+        // Wherever they start, they hold three aligned words and two halves.
+        const u32 skew = (u32)(u64)at & 2;
+        const u32 a = AT(u32, at + skew), b = AT(u32, at + skew + 4), c = AT(u32, at + skew + 8);
+        const u32 odd = AT(u16, at + (skew ? 0 : 12)), last = AT(u16, at + 14);
+        words[0] = skew ? odd | a << 16 : a;
+        words[1] = skew ? a >> 16 | b << 16 : b;
+        words[2] = skew ? b >> 16 | c << 16 : c;
+        words[3] = (skew ? c >> 16 : odd) | last << 16;
+    } else {
+        UNROLL for (i32 i = 0; i < 4; i++) {
+            const Address four = at + 4 * i;
+            words[i] = four[0] | (u32)four[1] << 8 | (u32)four[2] << 16 | (u32)four[3] << 24;
+        }
+    }
+}
+
+// Quants from the `count` bits at `shift` of each of 16 bytes.
+DEVICE Piece fields(Address at, i32 alignment, u32 shift, u32 count) {
+    Piece piece = {{0}, 0.0f, 0.0f};
+    load_bytes(at, alignment, piece.quants);
+    UNROLL for (i32 i = 0; i < 4; i++) {
+        piece.quants[i] = piece.quants[i] >> shift & ((1u << count) - 1) * EACH_BYTE;
+    }
+    return piece;
+}
+
+// Puts the quants of `high` above the low `count` bits of those of `piece`.
+DEVICE Piece topped(Piece piece, Piece high, u32 count) {
+    UNROLL for (i32 i = 0; i < 4; i++) piece.quants[i] |= high.quants[i] << count;
+    return piece;
+}
+
+// Quants from the low 16 bits, one each.
+DEVICE Piece spread_bits(u32 bits) {
+    Piece piece = {{0}, 0.0f, 0.0f};
+    UNROLL for (i32 i = 0; i < 4; i++) {
+        piece.quants[i] = (bits >> 4 * i & 15) * 0x00204081u & EACH_BYTE;
+    }
+    return piece;
+}
+
+// Takes `zero` from each quant. No carry crosses a byte, since the sums stay below 256.
+DEVICE Piece centred(Piece piece, u32 zero) {
+    UNROLL for (i32 i = 0; i < 4; i++) {
+        piece.quants[i] = (piece.quants[i] + (128 - zero) * EACH_BYTE) ^ 128 * EACH_BYTE;
+    }
+    return piece;
+}
+
+// Replaces each quant, from 0 to 15, by that byte of these four words.
+DEVICE Piece looked_up(Piece piece, u32 w0, u32 w1, u32 w2, u32 w3) {
+    UNROLL for (i32 i = 0; i < 4; i++) {
+        const u32 places = piece.quants[i] & 7 * EACH_BYTE;
+        const u32 upper = (piece.quants[i] >> 3 & EACH_BYTE) * 255;
+        piece.quants[i] =
+            (pick_bytes(w0, w1, places) & ~upper) | (pick_bytes(w2, w3, places) & upper);
+    }
+    return piece;
+}
+
+// -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+DEVICE Piece iq4_levels(Piece piece) {
+    return looked_up(piece, 0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u);
+}
+
+DEVICE Piece scaled(Piece piece, float scale, float bias) {
+    piece.scale = scale, piece.bias = bias;
+    return piece;
+}
+
+// The routines take a block and the number of a piece in it. In a run of 16 bytes of nibbles, the
+// low ones are the first piece.
+
+// f16 scale, 32 bytes
+DEVICE Piece q8_0(Address block, u32 at) {
+    return scaled(fields(block + 2 + 16 * at, 2, 0, 8), half_at(block), 0.0f);
+}
+
+// f16 scale, 16 bytes of nibbles
+DEVICE Piece q4_0(Address block, u32 at) {
+    return scaled(centred(fields(block + 2, 2, 4 * at, 4), 8), half_at(block), 0.0f);
+}
+
+// f16 scale, f16 bias, 16 bytes of nibbles
+DEVICE Piece q4_1(Address block, u32 at) {
+    return scaled(fields(block + 4, 4, 4 * at, 4), half_at(block), half_at(block + 2));
+}
+
+// f16 scale, 32 fifth bits, 16 bytes of nibbles
+DEVICE Piece q5_0(Address block, u32 at) {
+    const Piece high = spread_bits(AT(u16, block + 2 + 2 * at));
+    const Piece piece = topped(fields(block + 6, 2, 4 * at, 4), high, 4);
+    return scaled(centred(piece, 16), half_at(block), 0.0f);
+}
+
+// f16 scale, f16 bias, 32 fifth bits, 16 bytes of nibbles
+DEVICE Piece q5_1(Address block, u32 at) {
+    const Piece high = spread_bits(AT(u16, block + 4 + 2 * at));
+    const Piece piece = topped(fields(block + 8, 4, 4 * at, 4), high, 4);
+    return scaled(piece, half_at(block), half_at(block + 2));
+}
+
+// Two runs of 32 bytes. Each holds 128 values, 32 in each pair of bits.
+DEVICE Piece bit_pairs(Address runs, i32 alignment, u32 at) {
+    return fields(runs + 32 * (at / 8) + 16 * (at % 2), alignment, at & 6, 2);
+}
+
+// 32 bytes that hold 256 values, 32 in each bit.
+DEVICE Piece single_bits(Address run, i32 alignment, u32 at) {
+    return fields(run + 16 * (at % 2), alignment, at / 2, 1);
+}
+
+// 16 bytes of a 4-bit scale and minimum, 64 of bit pairs, f16 factors of the scales and minima
+DEVICE Piece q2_k(Address block, u32 at) {
+    const u32 both = block[at], factors = AT(u32, block + 80);
+    return scaled(bit_pairs(block + 16, 4, at), half_to_float(factors & 0xffff) * (both & 15),
+                  -half_to_float(factors >> 16) * (both >> 4));
+}
+
+// 32 bytes of third bits, 64 of bit pairs, 8 of the scales' nibbles, 4 of their top bits, f16
+// factor
+DEVICE Piece q3_k(Address block, u32 at) {
+    const Piece piece = topped(bit_pairs(block + 32, 2, at), single_bits(block, 2, at), 2);
+    const i32 low = block[96 + at % 8] >> 4 * (at / 8) & 15;
+    const i32 high = block[104 + at % 4] >> 2 * (at / 4) & 3;
+    return scaled(centred(piece, 4), half_at(block + 108) * ((low | high << 4) - 32), 0.0f);
+}
+
+// The 16 bytes that start a Q4_K or Q5_K block: f16 factors, then eight 6-bit scales and minima.
+// The first four of each fill a word's low bits. The rest have their nibbles in the last word.
+DEVICE Piece k_scaled(Piece piece, Address block, u32 at) {
+    const uint4 head = AT(uint4, block);
+    const u32 shift = 8 * (at / 2 % 4);
+    const u32 scales = head.y >> shift, minima = head.z >> shift, nibbles = head.w >> shift;
+    const u32 scale = at < 8 ? scales & 63 : (nibbles & 15) | (scales >> 2 & 48);
+    const u32 minimum = at < 8 ? minima & 63 : (nibbles >> 4 & 15) | (minima >> 2 & 48);
+    return scaled(piece, half_to_float(head.x & 0xffff) * scale,
+                  -half_to_float(head.x >> 16) * minimum);
+}
+
+// Four runs of 32 bytes. Each holds 64 values, 32 in each nibble.
+DEVICE Piece k_nibbles(Address runs, u32 at) {
+    return fields(runs + 32 * (at / 4) + 16 * (at % 2), 16, 2 * (at & 2), 4);
+}
+
+// 16 bytes of scales, 128 of nibbles
+DEVICE Piece q4_k(Address block, u32 at) { return k_scaled(k_nibbles(block + 16, at), block, at); }
+
+// 16 bytes of scales, 32 of fifth bits, 128 of nibbles
+DEVICE Piece q5_k(Address block, u32 at) {
+    const Piece piece = topped(k_nibbles(block + 48, at), single_bits(block + 16, 16, at), 4);
+    return k_scaled(piece, block, at);
+}
+
+// Two runs of 64 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, f16 factor
+DEVICE Piece q6_k(Address block, u32 at) {
+    const Piece low = fields(block + 64 * (at / 8) + 16 * (at % 4), 2, at & 4, 4);
+    const Piece piece = centred(topped(low, bit_pairs(block + 128, 2, at), 4), 32);
+    return scaled(piece, half_at(block + 208) * AT(i8, block + 192 + at), 0.0f);
+}
+
+// f16 scale, 16 bytes of nibbles
+DEVICE Piece iq4_nl(Address block, u32 at) {
+    return scaled(iq4_levels(fields(block + 2, 2, 4 * at, 4)), half_at(block), 0.0f);
+}
+
+// f16 factor, 2 bytes of the eight scales' top bits, 4 of their nibbles, 8 runs of 16 of nibbles
+DEVICE Piece iq4_xs(Address block, u32 at) {
+    const u32 run = at / 2, head = AT(u32, block);
+    const i32 scale = (AT(u32, block + 4) >> 4 * run & 15) | (head >> (16 + 2 * run) & 3) << 4;
+    const Piece piece = iq4_levels(fields(block + 8 + 16 * run, 4, 4 * (at % 2), 4));
+    return scaled(piece, half_to_float(head & 0xffff) * (scale - 32), 0.0f);
+}
+
+// An exponent biased by 128, 16 bytes of nibbles for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives
+DEVICE Piece mxfp4(Address block, u32 at) {
+    const u32 exponent = block[0];
+    const float scale = bits_float(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+    const Piece piece = fields(block + 1, 1, 4 * at, 4);
+    return scaled(looked_up(piece, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu), scale,
+                  0.0f);
+}
+
+#define UNPACK(routine, values, bytes)                                                             \
+    return routine(row + index / (values / PIECE) * bytes, index % (values / PIECE))
+
+// The piece at `index` of a row of blocks.
+DEVICE Piece unpack(i32 type, Address row, u64 index) {
+    switch (type) {
+    case Q8_0: UNPACK(q8_0, 32, 34);
+    case Q4_0: UNPACK(q4_0, 32, 18);
+    case Q4_1: UNPACK(q4_1, 32, 20);
+    case Q5_0: UNPACK(q5_0, 32, 22);
+    case Q5_1: UNPACK(q5_1, 32, 24);
+    case Q2_K: UNPACK(q2_k, 256, 84);
+    case Q3_K: UNPACK(q3_k, 256, 110);
+    case Q4_K: UNPACK(q4_k, 256, 144);
+    case Q5_K: UNPACK(q5_k, 256, 176);
+    case Q6_K: UNPACK(q6_k, 256, 210);
+    case IQ4_NL: UNPACK(iq4_nl, 32, 18);
+    case IQ4_XS: UNPACK(iq4_xs, 256, 136);
+    default: UNPACK(mxfp4, 32, 17);
+    }
+}

@@ -1,0 +1,130 @@
+"""`matmul` and `matmul_experts`.
+
+A workspace holds the activations in int8, if the weights have blocks, and then the routing.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from opdock import DType, ops
+from opdock.backend import Precision, Step, Supported, View
+from opdock.dtypes import i32
+from opdock_simt.planning.arguments import TYPES, Long, ceil_div, dense, grid, threads, windows
+from opdock_simt.runtime import Launch, Limits
+from opdock_simt.source import THREADS, Kernel
+
+PREPARATIONS = QUANTIZE, ROUTE = Kernel("quantize"), Kernel("route")
+"""They fill a workspace, which the products of one group share."""
+
+_BATCHED, _SINGLE, _ROUTED = range(3)
+_INT8_BLOCK, _INT8_WORDS = 32, 12
+"""So many activations take so many words."""
+_MATVEC_HEIGHT, _WARP_FEATURES, _TILE = 4, 2, 64
+_FEW_ROWS = 8
+"""Up to this many rows for each matrix, reading it once for every four beats a mostly idle tile."""
+
+
+def _kernel(name: str, dtype: DType) -> Kernel:
+    return Kernel(name, (("TYPE", dtype.name.upper()), ("INT8", int(dtype.block > 1))))
+
+
+PRODUCTS = tuple(
+    _kernel(name, dtype) for name in ("matvec", "matmul") for dtype in TYPES if dtype is not i32
+)
+KERNELS = *PREPARATIONS, *PRODUCTS
+
+
+def terms(step: Step, limits: Limits) -> Supported:
+    words = math.prod(_quantized_shape(step))
+    if _routed(step):
+        words += _rows(step) + 3 * _routed_jobs(step)
+    precision = Precision("int8", _INT8_BLOCK) if _int8(step) else Precision()
+    return Supported(precision, i32.nbytes(words))
+
+
+def product(step: Step, limits: Limits) -> Iterator[Launch]:
+    a, (out,), weights, space = step.inputs[0], step.outputs, _weights(step), step.workspace
+    depth, quantized = a.shape[-1], _quantized_shape(step)
+    if space and math.prod(quantized):
+        source, target = replace(a, shape=(*quantized[:-1], depth)), dense(space, 0, i32, quantized)
+        count = math.prod(source.shape) // _INT8_BLOCK
+        yield threads(QUANTIZE, count, source, target, source.shape)
+        strides = (own * bool(given) for own, given in zip(target.strides, a.strides, strict=True))
+        a = replace(target, strides=tuple(strides))
+
+    routes = order = step.inputs[-1]  # Unless they are set below, only experts read them, as ids.
+    if step.op is ops.matmul:
+        mode, tiled = _BATCHED, out.shape[-2] > _FEW_ROWS
+        jobs = math.prod(out.shape[:-2]) * ceil_div(
+            out.shape[-2], _TILE if tiled else _MATVEC_HEIGHT
+        )
+    elif space and _routed(step):
+        mode, tiled, jobs = _ROUTED, True, _routed_jobs(step)
+        ids, rows, experts = step.inputs[1], _rows(step), _experts(step)
+        order = dense(space, i32.nbytes(math.prod(quantized)), i32, (rows,))
+        routes = dense(order, i32.nbytes(rows), i32, (jobs, 3))
+        yield grid(ROUTE, experts + 1, ids, order, routes, rows, ids.shape[1], experts, _TILE)
+    else:
+        mode, tiled, jobs = _SINGLE, False, _rows(step)
+
+    kernel = _kernel("matmul" if tiled else "matvec", weights[0].dtype)
+    features = _TILE if tiled else THREADS // limits.warp * _WARP_FEATURES
+    blocks = jobs * ceil_div(out.shape[-1], features)
+    for (window,) in windows(weights):
+        views = window, a, out, routes, order
+        yield grid(kernel, blocks, *views, out.shape, Long(depth), Long(jobs), mode)
+
+
+def shared_activations(steps: Sequence[Step], eligible: Sequence[bool]) -> Iterator[range]:
+    """Runs of int8 products that can share the first one's workspace."""
+
+    def operands(index: int) -> Hashable:
+        step = steps[index]
+        if not eligible[index] or step.op not in (ops.matmul, ops.matmul_experts):
+            return index
+        shared = step.inputs[: 1 if step.op is ops.matmul else 2]
+        if not _int8(step) or any(step.outputs[0].buffer is view.buffer for view in shared):
+            return index
+        return shared, _experts(step)
+
+    for _, run in itertools.groupby(range(len(steps)), key=operands):
+        first, *rest = run
+        if rest:
+            yield range(first, rest[-1] + 1)
+
+
+def _weights(step: Step) -> Sequence[View]:
+    return step.tables[0] if step.tables else step.inputs[1:]
+
+
+def _int8(step: Step) -> bool:
+    return _weights(step)[0].dtype.block > 1
+
+
+def _quantized_shape(step: Step) -> tuple[int, ...]:
+    """In words. A row that is broadcast is stored once."""
+    a = step.inputs[0]
+    rows = (
+        extent if stride else 1 for extent, stride in zip(a.shape[:-1], a.strides, strict=False)
+    )
+    return *rows, a.shape[-1] // _INT8_BLOCK * _INT8_WORDS * _int8(step)
+
+
+def _rows(step: Step) -> int:
+    return math.prod(step.outputs[0].shape[:-1])
+
+
+def _experts(step: Step) -> int:
+    return sum(segment.shape[0] for table in step.tables for segment in table)
+
+
+def _routed(step: Step) -> bool:
+    """Whether so many rows share each expert that sorting them pays."""
+    tokens = step.outputs[0].shape[0]
+    return bool(step.tables) and tokens > _FEW_ROWS and _rows(step) > 2 * _experts(step)
+
+
+def _routed_jobs(step: Step) -> int:
+    return _rows(step) // _TILE + _experts(step) + 1
