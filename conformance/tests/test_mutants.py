@@ -11,7 +11,7 @@ from opdock_conformance import selftest
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.isolation import Isolated
 from opdock_conformance.layers import SUBJECTS
-from opdock_conformance.mutants import MUTANTS, PREVENTED, attention, claims, programs
+from opdock_conformance.mutants import MUTANTS, PREVENTED, attention, claims, joint, programs
 from opdock_conformance.runner import Examiner
 from opdock_conformance.strategies import STRATEGIES
 
@@ -35,6 +35,10 @@ def test_a_mutant_is_caught(name):
         (programs.Queued, "protocol/dialogue"),
         (programs.Queued, "models/*"),
         (claims.Packer, "claims/packing matmul"),
+        (joint.Joined, "claims/copy between devices"),
+        (joint.Joined, "claims/all-reduce"),
+        ("reference+linked", "claims/copy between devices"),
+        ("reference+linked", "claims/all-reduce"),
         (Interpreter, "graphs/*"),
     ],
 )

@@ -31,6 +31,7 @@ __all__ = [
     "Precision",
     "Program",
     "Purpose",
+    "Region",
     "Step",
     "Supported",
     "View",
@@ -124,6 +125,16 @@ class Buffer(ABC):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Region:
+    """Some bytes, never none, of a buffer of `device`."""
+
+    device: Device
+    buffer: Buffer
+    offset: int
+    size: int
+
+
 class Device(ABC):
     interface: tuple[int, int] = INTERFACE
     """The registry sets this to the backend's version. The core sends nothing newer."""
@@ -169,6 +180,23 @@ class Device(ABC):
         No memory of a group's operands and workspaces is reused until the group ends.
         """
         return ()
+
+    def compile_copy(self, source: Region, target: Region) -> Program | None:
+        """Optional: a joint program that copies `source`, on another device, to its own `target`.
+
+        A joint program's run takes its turn on each of its devices: it comes after their earlier
+        runs and writes, and before their later ones. None means that the host must do the work, as
+        for a device of another backend.
+        """
+        return None
+
+    def compile_all_reduce(self, regions: Sequence[Region]) -> Program | None:
+        """Optional: a joint program that replaces the f32 values of each region with their sums.
+
+        There are two or more, of one size and on different devices, of which this is the first.
+        It may add in any order, but all must get the same bits.
+        """
+        return None
 
     def __enter__(self) -> Self:
         return self

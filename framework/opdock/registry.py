@@ -22,6 +22,7 @@ _GPUS = ("gpu", "integrated")
 _PREFERENCE = (*_GPUS, "cpu", "reference")
 _SIMULATIONS = {
     "lazy": simulated.Lazy,
+    "linked": simulated.Linked,
     "cramped": simulated.Cramped,
     "minimal": simulated.Minimal,
 }
@@ -91,7 +92,7 @@ class Registry:
     def open(
         self, name: str | None = None, *, threads: int | None = None, vet: bool = True
     ) -> Device:
-        """Open `backend` or `backend:index`, within any of `+lazy`, `+cramped` and `+minimal`.
+        """Open `backend` or `backend:index`, within any simulations, such as `+lazy`.
 
         With no name, open the best real GPU, or else the CPU, that has not failed conformance.
         A GPU with no verdict is checked first, and a failed device warns, unless `vet` is off.

@@ -6,25 +6,32 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from opdock.backend import (
     Buffer,
     Declined,
     Device,
     DeviceInfo,
     Fence,
+    Finished,
     Program,
     Purpose,
+    Region,
     Supported,
 )
 from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OutOfMemoryError
 from opdock.steps import Packing, Step, View
 
-__all__ = ["Cramped", "Faulty", "Lazy", "Minimal", "Wrapper"]
+__all__ = ["Cramped", "Faulty", "Lazy", "Linked", "Minimal", "Wrapper"]
 
 
 class Wrapper(Device):
-    """Passes every call on to `inner`, which it owns. Subclasses change what they are about."""
+    """Passes calls on to `inner`, which it owns. Subclasses change what they are about.
+
+    It offers none of the inner device's joint programs, whose runs would get round `launch`.
+    """
 
     suffix = ""
     """Follows the inner device's name."""
@@ -78,8 +85,25 @@ class Lazy(Wrapper):
         self._backlog: deque[_Deferred] = deque()
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
-        self._backlog.append(_Deferred(program, self._backlog))
-        return self._backlog[-1]
+        return _Deferred(program, [self._backlog])
+
+
+class Linked(Lazy):
+    """Is lazy, and has copies and all-reduces with every other such device."""
+
+    suffix = "+linked"
+
+    def compile_copy(self, source: Region, target: Region) -> Program | None:
+        return self._joint([source, target], _Exchange([source], [target]))
+
+    def compile_all_reduce(self, regions: Sequence[Region]) -> Program | None:
+        return self._joint(regions, _Exchange(regions, regions))
+
+    def _joint(self, regions: Sequence[Region], exchange: Program) -> Program | None:
+        backlogs = [x.device._backlog for x in regions if isinstance(x.device, Linked)]
+        if len(backlogs) < len(regions):
+            return None
+        return _Relay(exchange, (), lambda program, _: _Deferred(program, backlogs))
 
 
 class Cramped(Wrapper):
@@ -164,23 +188,53 @@ class _Failed(Fence):
         raise DeviceError("simulated failure of a run")
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
+class _Exchange(Program):
+    """Gives each target the bytes of the one source, or the f32 sum of several."""
+
+    sources: Sequence[Region]
+    targets: Sequence[Region]
+
+    def run(self) -> Fence:
+        first, *others = (x.buffer.read(x.offset, x.size) for x in self.sources)
+        with np.errstate(all="ignore"):
+            for other in others:
+                first.view(np.float32)[...] += other.view(np.float32)
+        for target in self.targets:
+            target.buffer.write(target.offset, first)
+        return Finished()
+
+    def close(self) -> None:
+        pass
+
+
 class _Deferred(Fence):
-    program: Program
-    backlog: deque[_Deferred]
-    started: Fence | None = None
-    error: DeviceError | None = None
+    """A run at the end of each of `backlogs`."""
+
+    def __init__(self, program: Program, backlogs: Sequence[deque[_Deferred]]) -> None:
+        self._program, self._backlogs = program, backlogs
+        self._started: Fence | None = None
+        self._error: DeviceError | None = None
+        for backlog in backlogs:
+            backlog.append(self)
 
     def wait(self, timeout: float | None = None) -> None:
-        while self in self.backlog:
-            oldest = self.backlog[0]
-            try:
-                oldest.started = oldest.started or oldest.program.run()
-                oldest.started.wait(timeout)
-            except DeviceTimeoutError:
-                raise
-            except DeviceError as error:
-                oldest.error = error
-            self.backlog.popleft()
-        if self.error:
-            raise self.error
+        self._finish(timeout)
+        if self._error:
+            raise self._error
+
+    def _finish(self, timeout: float | None) -> None:
+        if self not in self._backlogs[0]:
+            return
+        for backlog in self._backlogs:
+            while backlog[0] is not self:
+                backlog[0]._finish(timeout)
+        try:
+            self._started = self._started or self._program.run()
+            self._started.wait(timeout)
+        except DeviceTimeoutError:
+            raise
+        except DeviceError as error:
+            self._error = error
+        for backlog in self._backlogs:
+            backlog.popleft()

@@ -1,7 +1,7 @@
 """The six layers, and all of their subjects in the order of a run."""
 
 from opdock_conformance.cases import Subject
-from opdock_conformance.layers import claims, graphs, limits, models, protocol, single
+from opdock_conformance.layers import claims, graphs, joint, limits, models, protocol, single
 
 SUBJECTS: tuple[Subject, ...] = (
     *single.SUBJECTS,
@@ -9,5 +9,6 @@ SUBJECTS: tuple[Subject, ...] = (
     *protocol.SUBJECTS,
     *limits.SUBJECTS,
     *claims.SUBJECTS,
+    *joint.SUBJECTS,
     *models.SUBJECTS,
 )

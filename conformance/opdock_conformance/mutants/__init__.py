@@ -1,12 +1,12 @@
 """Backends with one fault each, of the kinds that real ones have shipped. They test the suite."""
 
 from opdock.backend import Device
-from opdock_conformance.mutants import addressing, attention, claims, numerics, programs
+from opdock_conformance.mutants import addressing, attention, claims, joint, numerics, programs
 from opdock_conformance.mutants.base import Mutant
 
 MUTANTS = {
     value.name: value
-    for module in (addressing, numerics, attention, programs, claims)
+    for module in (addressing, numerics, attention, programs, claims, joint)
     for value in vars(module).values()
     if isinstance(value, Mutant)
 }

@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +14,7 @@ from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes
 from opdock.errors import DeviceTimeoutError, InputError
 from opdock.scheduling.pieces import to_step
-from opdock.scheduling.queue import Allocation, Queue, Ticket
+from opdock.scheduling.queue import Allocation, Joint, Queue, Span, Ticket
 from opdock.scheduling.residence import Place
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch
@@ -26,20 +25,6 @@ _Stage = Callable[[list[Ticket]], None]
 """Does its part of a run, given the tickets of the run so far."""
 
 
-@dataclass(frozen=True)
-class _Region:
-    queue: Queue
-    allocation: Allocation
-    offset: int
-    size: int
-
-    def read(self) -> Bytes:
-        return self.queue.read(self.allocation, self.offset, self.size)
-
-    def write(self, data: Bytes) -> None:
-        self.queue.write(self.allocation, self.offset, data)
-
-
 class Run:
     """One submitted run of a plan."""
 
@@ -47,7 +32,7 @@ class Run:
         self,
         lock: threading.RLock,
         tickets: Sequence[Ticket],
-        outputs: Mapping[str, tuple[Tensor, _Region | None]],
+        outputs: Mapping[str, tuple[Tensor, Span | None]],
     ) -> None:
         self._lock, self._tickets, self._outputs = lock, tickets, outputs
         self._values: dict[str, Array] | None = None
@@ -75,8 +60,8 @@ class Run:
         return self._values
 
     def _read(self, name: str) -> Array:
-        tensor, region = self._outputs[name]
-        return np.ndarray(tensor.shape, tensor.dtype.numpy, region.read() if region else None)
+        tensor, span = self._outputs[name]
+        return np.ndarray(tensor.shape, tensor.dtype.numpy, span.read() if span else None)
 
 
 class Plan:
@@ -93,22 +78,22 @@ class Plan:
         self._lock = lock
         self._last: weakref.ref[Run] | None = None
 
-        def region(storage: Storage, device: int) -> _Region:
-            return _Region(queues[device], *places[device][storage], storage.nbytes)
+        def span(storage: Storage, device: int) -> Span:
+            return Span(queues[device], *places[device][storage], storage.nbytes)
 
         self._stages = [
             _launcher(stage, queues[stage.device], places[stage.device])
             if isinstance(stage, Launch)
-            else _copier(region(stage.storage, stage.source), region(stage.storage, stage.target))
+            else _copier(span(stage.storage, stage.source), span(stage.storage, stage.target))
             for stage in schedule._stages
         ]
 
         # Inputs are gathered on the host, so that each input buffer takes one write.
         self._uploads: dict[Allocation, tuple[Queue, Bytes]] = {}
         self._slots: dict[Storage, list[Array]] = {x: [] for x in schedule._inputs.values()}
-        results: dict[Storage, _Region] = {}
+        results: dict[Storage, Span] = {}
         for device, share in enumerate(schedule._shares):
-            results |= {storage: region(storage, device) for storage in share.outputs.places}
+            results |= {storage: span(storage, device) for storage in share.outputs.places}
             for storage in share.inputs.places:
                 allocation, offset = places[device][storage]
                 if allocation not in self._uploads:
@@ -158,7 +143,11 @@ def _launcher(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> 
     return lambda tickets: tickets.append(queue.launch(executable))
 
 
-def _copier(source: _Region, target: _Region) -> _Stage:
+def _copier(source: Span, target: Span) -> _Stage:
+    if (program := target.queue.device.compile_copy(source.region, target.region)) is not None:
+        joint = Joint(program, [source], [target])
+        return lambda tickets: tickets.extend(joint.launch())
+
     def copy(tickets: list[Ticket]) -> None:
         data = source.read()
         _raise_errors(tickets)

@@ -1,7 +1,8 @@
 """The core's only way to a device's memory and programs, and so the one place that tracks hazards.
 
 A pending run keeps its program and buffers alive, so nothing that it uses can be freed. A write or
-read first waits for the last pending run that it would race with.
+read first waits for the last pending run that it would race with. A run of a joint program is
+pending in the queue of each of its devices.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from opdock.backend import Buffer, Device, Fence, Program, Purpose
+from opdock.backend import Buffer, Device, Fence, Program, Purpose, Region
 from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OpdockError
 from opdock.steps import Step
@@ -47,6 +48,44 @@ class Ticket:
     error: DeviceError | None = field(default=None)
 
 
+@dataclass(frozen=True)
+class Span:
+    """Some bytes of an allocation."""
+
+    queue: Queue
+    allocation: Allocation
+    offset: int
+    size: int
+
+    @property
+    def region(self) -> Region:
+        return Region(self.queue.device, self.allocation.buffer, self.offset, self.size)
+
+    def read(self) -> Bytes:
+        return self.queue.read(self.allocation, self.offset, self.size)
+
+    def write(self, data: Bytes) -> None:
+        self.queue.write(self.allocation, self.offset, data)
+
+
+class Joint:
+    """Owns a program that runs on several devices at once, and keeps the buffers that it uses."""
+
+    def __init__(self, program: Program, reads: Sequence[Span], writes: Sequence[Span]) -> None:
+        self._queues = [span.queue for span in (*reads, *writes)]
+        written = frozenset(span.allocation for span in writes)
+        uses = written | {span.allocation for span in reads}
+        self._executable = Executable(_ClosedOnce(program), uses, written)
+        for queue in self._queues:  # Whichever collects first closes it before its own buffers.
+            queue._adopt(self._executable, self._executable.program)
+
+    def launch(self) -> list[Ticket]:
+        for queue in self._queues:
+            queue._make_room()
+        fence = self._executable.program.run()
+        return [queue._track(fence, self._executable) for queue in self._queues]
+
+
 class Queue:
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -72,14 +111,8 @@ class Queue:
         return executable
 
     def launch(self, executable: Executable) -> Ticket:
-        self._check_open()
-        if self._orphans:
-            self.collect()
-        if len(self._pending) >= MAX_PENDING:
-            self.wait(self._pending[0][0])
-        ticket = Ticket(self)
-        self._pending.append((ticket, executable.program.run(), executable))
-        return ticket
+        self._make_room()
+        return self._track(executable.program.run(), executable)
 
     def write(self, allocation: Allocation, offset: int, data: Bytes) -> None:
         self._settle(allocation, writing=True)
@@ -121,6 +154,18 @@ class Queue:
         self._orphans += self._open
         self.collect()
 
+    def _make_room(self) -> None:
+        self._check_open()
+        if self._orphans:
+            self.collect()
+        if len(self._pending) >= MAX_PENDING:
+            self.wait(self._pending[0][0])
+
+    def _track(self, fence: Fence, executable: Executable) -> Ticket:
+        ticket = Ticket(self)
+        self._pending.append((ticket, fence, executable))
+        return ticket
+
     def _settle(self, allocation: Allocation, *, writing: bool) -> None:
         self._check_open()
         for ticket, _, executable in reversed(self._pending):
@@ -135,6 +180,19 @@ class Queue:
     def _check_open(self) -> None:
         if self._closed:
             raise OpdockError("the scheduler is closed")
+
+
+class _ClosedOnce(Program):
+    def __init__(self, program: Program) -> None:
+        self._program, self._closed = program, False
+
+    def run(self) -> Fence:
+        return self._program.run()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._program.close()
 
 
 def _without_frames(error: DeviceError) -> DeviceError:

@@ -43,6 +43,8 @@ class Scheduler:
             self._residences = [Residence(Queue(device)) for device in self.devices]
             for residence in self._residences:
                 stack.callback(residence.queue.close)
+            for residence in self._residences:  # Before any closes a program that others share.
+                stack.callback(residence.queue.drain)
             self._cleanup = stack.pop_all()
         self._lock = threading.RLock()
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
