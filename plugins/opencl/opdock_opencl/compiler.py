@@ -10,6 +10,7 @@ from opdock_simt.source import THREADS, Kernel
 
 _FIRST_DP4A = (6, 1)
 """NVIDIA's first compute capability with that instruction."""
+_SUBGROUP_SIZE = cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
 
 
 class Compiler:
@@ -21,10 +22,9 @@ class Compiler:
         extensions = device.extensions.split()
         amd = "cl_amd_device_attribute_query" in extensions and device.type == cl.device_type.GPU
         self.warp = 64 if amd and device.wavefront_width_amd == 64 else 32
-        # A subgroup serves as a warp only where its size is known or can be chosen.
-        self.subgroups = "cl_khr_subgroups" in extensions and (
-            amd or "cl_intel_required_subgroup_size" in extensions
-        )
+        # A subgroup serves as a warp only where its size can be chosen, or is the wavefront's.
+        self._chosen = "cl_intel_required_subgroup_size" in extensions
+        self.subgroups = "cl_khr_subgroups" in extensions and (self._chosen or amd)
         self._dp4a = (
             "cl_nv_device_attribute_query" in extensions
             and (
@@ -47,12 +47,11 @@ class Compiler:
             return None
         try:
             program = self._build(kernel, True)
-            size = cl.Kernel(program, kernel.name).get_sub_group_info(
-                self._device, cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE, (THREADS,)
-            )
+            self.subgroups = self._chosen or self.warp == cl.Kernel(
+                program, kernel.name
+            ).get_sub_group_info(self._device, _SUBGROUP_SIZE, (THREADS,))
         except cl.Error:
-            size = None
-        self.subgroups = size == self.warp
+            self.subgroups = False
         return program if self.subgroups else None
 
     def _build(self, kernel: Kernel, subgroups: bool) -> cl.Program:

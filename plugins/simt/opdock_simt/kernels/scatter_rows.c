@@ -18,8 +18,11 @@ DEVICE u32 nearest(float x, float least, float most) {
 }
 
 DEVICE void store_block(i32 type, Address block, const float values[RUN]) {
-    float peak = 0.0f;
-    UNROLL for (i32 i = 0; i < RUN; i++) peak = fabs(values[i]) > fabs(peak) ? values[i] : peak;
+    float least = 0.0f, most = 0.0f;
+    UNROLL for (i32 i = 0; i < RUN; i++) {
+        least = fmin(least, values[i]), most = fmax(most, values[i]);
+    }
+    const float peak = most > -least ? most : least;
     GLOBAL u16 *pairs = (GLOBAL u16 *)block + 1;
     if (type == Q8_0) {
         const float inverse = store_scale(block, fabs(peak) / 127.0f);
