@@ -1,0 +1,1 @@
+"""The `cuda` backend, for NVIDIA's GPUs. It has no public names."""

@@ -1,0 +1,1 @@
+"""The `hip` backend, for AMD's GPUs. It has no public names."""

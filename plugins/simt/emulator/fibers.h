@@ -1,0 +1,8 @@
+#pragma once
+
+#include "module.h"
+
+constexpr unsigned MAX_THREADS = 1024;
+
+// Runs a whole grid. It gives null, or else what the kernel did wrong.
+const char *run_grid(const Kernel &kernel, Index grid, Index block, void *const *arguments);

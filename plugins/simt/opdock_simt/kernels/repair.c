@@ -1,0 +1,37 @@
+// Follows a library's product of f16 operands. An operand past 65,504 became infinite there, and so
+// left no result that it touched finite. This takes those sums again in f32. A thread checks four.
+
+#include "types.h"
+
+#define EXPONENT_BITS 0x7f800000u
+
+DEVICE float exact_dot(Row a, Row b, i64 width) {
+    float sum = 0.0f;
+    for (i64 first = 0; first < width; first += PIECE) {
+        float x[PIECE], w[PIECE];
+        load4(a, first, width, x);
+        UNROLL for (i32 i = 4; i < PIECE; i += 4) load4(a, first + i, width, x + i);
+        load_piece(b, first, width, w);
+        UNROLL for (i32 i = 0; i < PIECE; i++) sum += x[i] * w[i];
+    }
+    return sum;
+}
+
+KERNEL void repair(GRID, VIEW(a), VIEW(b), VIEW(out), Shape shape, i64 width) {
+    OPEN(a);
+    OPEN(b);
+    OPEN(out);
+    i64 row = THREAD;
+    const i64 first = 4 * peel(&row, CEIL_DIV(shape.n3, 4));
+    if (row >= shape.n2) return;
+
+    u32 words[4], lost = 0;
+    load_words(row_at(out, 0, row), first, shape.n3, words);
+    UNROLL for (i32 i = 0; i < 4; i++) lost |= ((words[i] & EXPONENT_BITS) == EXPONENT_BITS) << i;
+    for (i64 column = first; lost; column++, lost >>= 1) {
+        if (lost & 1) {
+            ENTRY(float, out, row, column) =
+                exact_dot(row_at(a, 0, row), row_at(b, 0, column), width);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+"""Compiles kernels with NVRTC or hiprtc, and keeps them on disk. It needs no GPU.
+
+CuPy's `RawModule` is no use here: it flushes subnormals, and needs CUDA's headers or `hipcc`.
+"""
+
+import functools
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from cupy.cuda import nvrtc, runtime
+
+from opdock import DeviceError
+from opdock_simt.source import Kernel
+
+DIALECT, _NAME = ("hip", "hiprtc") if runtime.is_hip else ("cuda", "NVRTC")
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    """Such as `sm_90`, or `gfx90a:xnack-`."""
+    warp: int
+
+
+@functools.cache
+def version() -> str:
+    return "{} {}.{}".format(_NAME, *nvrtc.getVersion())
+
+
+def problem(target: Target) -> str | None:
+    """Why nothing can be compiled for `target`, if that is known beforehand."""
+    try:
+        found = version()
+    except (RuntimeError, OSError) as error:
+        return f"{_NAME} does not load: {str(error).strip().splitlines()[0]}"
+    if not runtime.is_hip and not _known_up_to(target):
+        return (
+            f"{found} cannot compile for {target.architecture}: "
+            "a GPU older than sm_75 needs CUDA 12, as in opdock-cuda[cuda12]"
+        )
+    return None
+
+
+def image(kernel: Kernel, target: Target) -> bytes:
+    """The code to load. A cache that is damaged or cannot be written only costs time."""
+    source = kernel.source(DIALECT, target.warp)
+    key = hashlib.sha256(repr((version(), _options(target), source)).encode()).hexdigest()
+    home = os.environ.get("OPDOCK_HOME") or platformdirs.user_cache_dir("opdock")
+    path = Path(home, "kernels", f"{kernel.name}-{key[:32]}")
+    with suppress(OSError):
+        stored = path.read_bytes()
+        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if hashlib.sha256(code).digest() == digest:  # A driver may crash on a damaged image.
+            return code
+    code, _ = build(kernel, target)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        Path(file.name).replace(path)
+    return code
+
+
+def build(kernel: Kernel, target: Target, *extra: str) -> tuple[bytes, str]:
+    """The code and the compiler's log, past the cache."""
+    options = _options(target)
+    source = kernel.source(DIALECT, target.warp)
+    program = nvrtc.createProgram(source, f"{kernel.name}.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, [*options, *extra])
+        # Under HIP, `getPTX` gives the code object. Both calls drop a last byte, taken for a NUL.
+        fetch = nvrtc.getCUBIN if "=sm_" in options[0] else nvrtc.getPTX
+        return fetch(program) + b"\0", nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise DeviceError(
+            f"{version()} cannot compile `{kernel}` for {target.architecture}: {error}\n"
+            f"{nvrtc.getProgramLog(program)}"
+        ) from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def _options(target: Target) -> tuple[str, ...]:
+    if runtime.is_hip:
+        return f"--offload-arch={target.architecture}", "-std=c++17", "-O3"
+    newest = f"sm_{max(_known_up_to(target))}"
+    # For a GPU that NVRTC does not know, the driver finishes the job from PTX.
+    named = newest if newest == target.architecture else newest.replace("sm_", "compute_")
+    return f"--gpu-architecture={named}", "--std=c++17"
+
+
+def _known_up_to(target: Target) -> list[int]:
+    capability = int(target.architecture.removeprefix("sm_"))
+    return [known for known in nvrtc.getSupportedArchs() if known <= capability]

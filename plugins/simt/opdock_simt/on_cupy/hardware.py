@@ -1,0 +1,97 @@
+"""What the driver says of each GPU."""
+
+import functools
+from contextlib import suppress
+from dataclasses import dataclass
+
+import cupy
+import psutil
+from cupy.cuda import runtime
+
+from opdock import DeviceError, UnavailableError
+from opdock.backend import DeviceInfo
+from opdock_simt.on_cupy import compiler
+from opdock_simt.on_cupy.errors import typed
+from opdock_simt.runtime import ALIGNMENT, Limits
+from opdock_simt.source import THREADS
+
+_HIP_THREADS = 2**32 - 1
+"""In one grid: a dispatch counts threads in 32 bits, not blocks."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    index: int
+    description: str
+    target: compiler.Target
+    integrated: bool
+    total_memory: int
+    limits: Limits
+
+    @property
+    def name(self) -> str:
+        return f"{compiler.DIALECT}:{self.index}"
+
+    def info(self) -> DeviceInfo:
+        free = 0
+        with suppress(DeviceError), typed(self.name):  # A full GPU has no room for a context.
+            runtime.setDevice(self.index)
+            free = runtime.memGetInfo()[0]
+            if self.integrated and not runtime.is_hip:
+                # CUDA counts the system's file cache as used, which reading a model fills.
+                free = max(free, psutil.virtual_memory().available)
+        return DeviceInfo(
+            name=self.name,
+            description=self.description,
+            driver=_software(),
+            kind="integrated" if self.integrated else "gpu",
+            total_memory=self.total_memory,
+            free_memory=min(free, self.total_memory),
+            host_memory=self.integrated,
+            max_buffer=self.total_memory,
+            alignment=ALIGNMENT,
+            deterministic=True,
+        )
+
+
+def listing() -> list[DeviceInfo]:
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        raise UnavailableError(f"the driver offers no GPU to this CuPy ({error})") from None
+    found = [describe(index) for index in range(count)]
+    problems = [compiler.problem(hardware.target) for hardware in found]
+    if found and all(problems):
+        raise UnavailableError(problems[0])
+    return [hardware.info() for hardware in found]
+
+
+@functools.cache
+def describe(index: int) -> Hardware:
+    with typed(f"cannot query GPU {index}"):
+        properties = runtime.getDeviceProperties(index)
+    blocks = properties["maxGridSize"][0]
+    if runtime.is_hip:
+        architecture = properties["gcnArchName"].decode()
+        blocks = min(blocks, _HIP_THREADS // THREADS)
+    else:
+        architecture = "sm_{major}{minor}".format(**properties)
+    warp = properties["warpSize"]
+    return Hardware(
+        index,
+        f"{properties['name'].decode(errors='replace')} ({architecture})",
+        compiler.Target(architecture, warp),
+        bool(properties["integrated"] and properties["canMapHostMemory"]),
+        properties["totalGlobalMem"],
+        Limits(warp=warp, max_blocks=blocks, processors=properties["multiProcessorCount"]),
+    )
+
+
+@functools.cache
+def _software() -> str:
+    version = runtime.driverGetVersion()
+    if runtime.is_hip:
+        api = f"HIP {version // 10**7}.{version // 10**5 % 100}"
+    else:
+        api = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    return f"{api}, {compiler.version()}, CuPy {cupy.__version__}"

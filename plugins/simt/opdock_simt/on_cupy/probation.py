@@ -1,0 +1,65 @@
+"""Fast paths must first agree with the plain one, on the user's own hardware."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from opdock import DeviceLostError
+from opdock.backend import Array, Buffer
+from opdock_simt.on_cupy.memory import Memory
+from opdock_simt.runtime import StepDownWarning
+
+PATIENCE = 30.0
+"""The seconds after which a check of a fast path has hung."""
+
+
+class AbsentError(Exception):
+    """An optional library is not installed. That is no fault, so nothing warns of it."""
+
+
+class Probation:
+    """Runs `check` on first use. Whatever that raises ends the use of the path."""
+
+    def __init__(self, path: str, instead: str, check: Callable[[], None]) -> None:
+        self._path, self._instead, self._check = path, instead, check
+        self._verdict: str | None = None
+
+    @property
+    def verdict(self) -> str:
+        """`ok`, `absent: why` or `stepped down: why`."""
+        if self._verdict is None:
+            try:
+                self._check()
+                self._verdict = "ok"
+            except AbsentError as error:
+                self._verdict = f"absent: {error}"
+            except DeviceLostError:
+                raise
+            except Exception as error:
+                return self.step_down(error)
+        return self._verdict
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "ok"
+
+    def step_down(self, error: Exception) -> str:
+        self._verdict = f"stepped down: {error}"
+        message = f"{self._path} failed its check, so {self._instead}: {error}"
+        warnings.warn(message, StepDownWarning, stacklevel=2)
+        return self._verdict
+
+
+def holding(values: Array, memory: Memory, stack: ExitStack) -> Buffer:
+    """A private buffer, which `stack` closes."""
+    buffer = stack.enter_context(closing(memory.allocate(values.nbytes, "state")))
+    buffer.write(0, values.reshape(-1).view(np.uint8))
+    return buffer
+
+
+def demand(buffer: Buffer, expected: Array) -> None:
+    got = buffer.read(0, expected.nbytes).view(expected.dtype)
+    if wrong := np.count_nonzero(got != expected.reshape(-1)):
+        raise ArithmeticError(f"{wrong} of {expected.size} results differ from the plain path's")

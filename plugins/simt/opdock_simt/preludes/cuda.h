@@ -1,0 +1,60 @@
+// The CUDA prelude. `opencl.h` says what each name means. It needs none of the toolkit's headers.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS)
+#define DEVICE static __device__ __forceinline__
+#define SHARED __shared__ __align__(16)
+#define GLOBAL
+#define LOCAL
+#define UNROLL _Pragma("unroll")
+
+#define ALL_LANES 0xffffffffu
+
+DEVICE i32 thread_index(void) { return threadIdx.x; }
+DEVICE u32 block_index(void) { return blockIdx.x; }
+DEVICE void sync_block(void) { __syncthreads(); }
+
+DEVICE float warp_sum(float *scratch, float x) {
+    UNROLL for (i32 gap = WARP / 2; gap; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
+    return x;
+}
+DEVICE float warp_max(float *scratch, float x) {
+    UNROLL for (i32 gap = WARP / 2; gap; gap /= 2) x = fmax(x, __shfl_xor_sync(ALL_LANES, x, gap));
+    return x;
+}
+
+DEVICE u32 float_bits(float x) { return __float_as_uint(x); }
+DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
+
+DEVICE float half_to_float(u32 bits) {
+    const u16 stored = bits;
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(stored));
+    return x;
+}
+DEVICE u32 float_to_half(float x) {
+    u16 stored;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(x));
+    return stored;
+}
+
+DEVICE i32 dot4(u32 a, u32 b, i32 sum) {
+#if __CUDA_ARCH__ >= 610
+    asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
+#else
+    UNROLL for (i32 shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);
+#endif
+    return sum;
+}
+
+// The instruction takes its four places as the nibbles of 16 bits.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 places) {
+    return __byte_perm(low, high, __byte_perm(places | places >> 4, 0, 0x4420));
+}
