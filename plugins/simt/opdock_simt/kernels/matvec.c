@@ -1,5 +1,6 @@
-// A product with a few rows, which is bound by memory. A warp takes FEATURES rows of the matrix,
-// and its lanes take neighbouring pieces of them.
+// A product with a few rows, which is bound by memory. A team of threads takes FEATURES rows of
+// the matrix, in neighbouring pieces. It is a warp, or the `whole_block` if the rows are few and
+// long.
 
 #include "products.h"
 
@@ -41,32 +42,39 @@ DEVICE void add_terms(const Row features[FEATURES], const Row rows[HEIGHT], i32 
 }
 #endif
 
-KERNEL void matvec(PRODUCT) {
+KERNEL void matvec(PRODUCT, i32 whole_block) {
     SHARED float scratch[THREADS + WARPS];
+    SHARED float totals[HEIGHT * FEATURES][WARPS];
     OPEN_JOB(HEIGHT);
-    const i32 lane = thread_index() % WARP;
-    const i64 feature = (tile * WARPS + thread_index() / WARP) * FEATURES;
+    const i32 warp = thread_index() / WARP, team = whole_block ? THREADS : WARP;
+    const i32 member = thread_index() & (team - 1);
+    const i64 feature = (whole_block ? tile : tile * WARPS + warp) * FEATURES;
 
     // A job's rows are neighbours on one axis, since routed ones go to the tiled kernel.
     const Place place = place_of(shape, job.first);
-    const Address source = row_of(a, place).data, target = row_of(out, place).data;
+    const Address source = row_of(a, place).data;
     Row features[FEATURES], rows[HEIGHT];
     UNROLL for (i32 f = 0; f < FEATURES; f++) features[f] = FEATURE_ROW(feature + f);
-    UNROLL for (i32 r = 0; r < HEIGHT; r++) rows[r] =
-        make_row(source + r * a.s2, a.s3, F32, a.wide);
+    UNROLL for (i32 r = 0; r < HEIGHT; r++) {
+        rows[r] = make_row(source + r * a.s2, a.s3, F32, a.wide);
+    }
 
     float sums[HEIGHT * FEATURES] = {0};
-    for (i64 first = lane * STEP; first < terms; first += WARP * STEP) {
+    for (i64 first = member * STEP; first < terms; first += team * STEP) {
         add_terms(features, rows, job.count, first, depth, sums);
     }
 
     // The sums queue through the first, so that none is indexed at run time.
     for (i32 at = 0; at < job.count * FEATURES; at++) {
         const float sum = warp_sum(scratch, sums[0]);
-        const i64 column = feature + at % FEATURES;
-        if (lane == 0 && column < shape.n3) {
-            AT(float, target + at / FEATURES * out.s2 + column * out.s3) = sum;
-        }
+        if (thread_index() % WARP == 0) totals[at][warp] = sum;
         UNROLL for (i32 i = 1; i < HEIGHT * FEATURES; i++) sums[i - 1] = sums[i];
+    }
+    sync_block();
+    const i64 column = feature + member % FEATURES;
+    if (member < job.count * FEATURES && column < shape.n3) {
+        float sum = totals[member][warp];
+        for (i32 other = 1; whole_block && other < WARPS; other++) sum += totals[member][other];
+        AT(float, row_of(out, place).data + member / FEATURES * out.s2 + column * out.s3) = sum;
     }
 }

@@ -46,6 +46,11 @@ DEVICE Place job_row(i32 mode, View order, Shape shape, Job job, i32 at) {
     return place_of(shape, mode == ROUTED ? ENTRY(i32, order, 0, job.first + at) : job.first + at);
 }
 
+DEVICE Address batch_at(Address start, i64 s0, i64 s1, Shape shape, Job job) {
+    const i64 inner = peel(&job.matrix, shape.n1);
+    return start + job.matrix * s0 + inner * s1;
+}
+
 // Declares `job`, its `matrix`, the number of the block's `tile` of features, and the `terms` to
 // sum. A job with no expert sums none, and one whose expert is in another window has no rows.
 #define OPEN_JOB(height)                                                                           \
@@ -59,9 +64,9 @@ DEVICE Place job_row(i32 mode, View order, Shape shape, Job job, i32 at) {
     job.count = present || ANSWERS_FOR(weights, job.matrix) ? job.count : 0;                       \
     const i64 terms = present && job.count ? depth : 0;                                            \
     const Address matrix =                                                                         \
-        mode == BATCHED ? weights_0 + weights.offsets[0] + job.matrix / shape.n1 * weights.s0 +    \
-                              job.matrix % shape.n1 * weights.s1                                   \
-                        : TABLE_ROW(weights, present ? job.matrix : weights.first)
+        mode == BATCHED                                                                            \
+            ? batch_at(weights_0 + weights.offsets[0], weights.s0, weights.s1, shape, job)         \
+            : TABLE_ROW(weights, present ? job.matrix : weights.first)
 
 // A feature past the last reads the last, and is not stored.
 #define FEATURE_ROW(feature)                                                                       \

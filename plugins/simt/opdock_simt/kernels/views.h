@@ -51,6 +51,7 @@ DEVICE View open_view(Address buffer, Layout at) {
 
 // Takes the fastest axis, of this extent, off a flat index.
 DEVICE i64 peel(i64 *index, i64 extent) {
+    if (extent == 1) return 0; // As many are, and a GPU divides slowly.
     const i64 rest = *index / extent, place = *index - rest * extent;
     *index = rest;
     return place;

@@ -21,7 +21,9 @@ PREPARATIONS = QUANTIZE, ROUTE = Kernel("quantize"), Kernel("route")
 _BATCHED, _SINGLE, _ROUTED = range(3)
 _INT8_BLOCK, _INT8_WORDS = 32, 12
 """So many activations take so many words."""
-_MATVEC_HEIGHT, _WARP_FEATURES, _TILE = 4, 2, 64
+_MATVEC_HEIGHT, _TEAM_FEATURES, _TILE = 4, 2, 64
+_WARPS_PER_PROCESSOR, _LONG_ROW = 32, 1024
+"""Fewer warps keep too few loads in flight, so a whole block then shares a long row."""
 _FEW_ROWS = 8
 """Up to this many rows for each matrix, reading it once for every four beats a mostly idle tile."""
 
@@ -69,12 +71,16 @@ def product(step: Step, limits: Limits) -> Iterator[Launch]:
     else:
         mode, tiled, jobs = _SINGLE, False, _rows(step)
 
+    features, options = _TILE, []
+    if not tiled:
+        warps, teams = THREADS // limits.warp, jobs * ceil_div(out.shape[-1], _TEAM_FEATURES)
+        whole_block = depth >= _LONG_ROW and teams < _WARPS_PER_PROCESSOR * limits.processors
+        features, options = _TEAM_FEATURES * (1 if whole_block else warps), [whole_block]
     kernel = _kernel("matmul" if tiled else "matvec", weights[0].dtype)
-    features = _TILE if tiled else THREADS // limits.warp * _WARP_FEATURES
     blocks = jobs * ceil_div(out.shape[-1], features)
     for (window,) in windows(weights):
         views = window, a, out, routes, order
-        yield grid(kernel, blocks, *views, out.shape, Long(depth), Long(jobs), mode)
+        yield grid(kernel, blocks, *views, out.shape, Long(depth), Long(jobs), mode, *options)
 
 
 def shared_activations(steps: Sequence[Step], eligible: Sequence[bool]) -> Iterator[range]:
