@@ -93,7 +93,8 @@ def _options(target: Target) -> tuple[str, ...]:
     newest = f"sm_{max(_known_up_to(target))}"
     # For a GPU that NVRTC does not know, the driver finishes the job from PTX.
     named = newest if newest == target.architecture else newest.replace("sm_", "compute_")
-    return f"--gpu-architecture={named}", "--std=c++17"
+    # A kernel uses only some of the functions in its headers, of which NVRTC would warn.
+    return f"--gpu-architecture={named}", "--std=c++17", "--diag-suppress=177"
 
 
 def _known_up_to(target: Target) -> list[int]:
