@@ -16,13 +16,15 @@ class Kernel:
 
     name: str
     defines: tuple[tuple[str, int | str], ...] = ()
+    resident: int = 2
+    """The blocks whose registers should fit one processor together."""
 
     def __str__(self) -> str:
         return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines)])
 
     def source(self, dialect: str, warp: int) -> str:
         """All of it, behind `preludes/<dialect>.h`, with no include of ours left."""
-        defines = (("THREADS", THREADS), ("WARP", warp), *self.defines)
+        defines = (("THREADS", THREADS), ("WARP", warp), ("RESIDENT", self.resident), *self.defines)
         lines = [f"#define {name} {value}" for name, value in defines]
         body = _expanded(f"{self.name}.c", set())
         return "\n".join([*lines, _read("preludes", f"{dialect}.h"), body])

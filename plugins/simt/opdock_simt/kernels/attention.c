@@ -27,6 +27,7 @@ typedef struct {
     float4 slice[PADDED(THREADS * PIECE) / 4];
     float4 queries[KEY_DEPTH / 4][ROWS + 1];
     float4 weights[CELLS][ROWS / 4 + 1]; // First the scores.
+    Address key_segments[SEGMENTS], value_segments[SEGMENTS];
     Address keys[CELLS], values[CELLS], q[ROWS];
     u64 held[CELLS / 8]; // A byte for each cell: whether it is in this window.
     i32 sequences[ROWS], starts[ROWS], stops[ROWS];
@@ -40,32 +41,33 @@ DEVICE i32 own_column(i32 at) {
     return (at / RUN * ACROSS + thread_index() % ACROSS) * RUN + at % RUN;
 }
 
-// A piece of a cell, or zeros if the cell is not `held`.
-DEVICE void load_cell(bool held, Row row, i64 first, i64 width, float values[PIECE]) {
-    UNROLL for (i32 i = 0; i < PIECE; i++) values[i] = 0.0f;
-    if (!held || first >= width) return;
-    if (row.type < Q8_0)
-        load_plain(row, first, width, values);
-    else if (row.type == Q8_0)
-        dequantize(unpack(Q8_0, row.data, first / PIECE), values);
-    else
-        dequantize(unpack(Q4_0, row.data, first / PIECE), values);
+// Puts a piece of a cell in four quads that are `pitch` apart. It is zeros unless the cell is
+// `held`.
+DEVICE void stage_cell(LOCAL float4 *quads, i32 pitch, bool held, Row row, i32 first, i32 width) {
+    float values[PIECE] = {0};
+    if (held && first < width) {
+        if (row.type < Q8_0)
+            load_plain(row, first, width, values);
+        else if (row.type == Q8_0)
+            dequantize(unpack(Q8_0, row.data, first / PIECE), values);
+        else
+            dequantize(unpack(Q4_0, row.data, first / PIECE), values);
+    }
+    UNROLL for (i32 i = 0; i < 4; i++) quads[i * pitch] = quad(values + 4 * i);
 }
 
 // Leaves each row's product with each key in `weights`. `key` and `query` give the layouts.
-DEVICE void score(LOCAL Tile *tile, Row key, Row query, i64 depth, bool active) {
+DEVICE void score(LOCAL Tile *tile, Row key, Row query, i32 depth, bool active) {
     const i32 thread = thread_index(), strip = thread / ACROSS, across = thread % ACROSS;
     float sums[OWN_CELLS][4] = {{0}};
-    for (i64 start = 0; start < depth; start += KEY_DEPTH) {
+    for (i32 start = 0; start < depth; start += KEY_DEPTH) {
         const i32 cell = thread / (KEY_DEPTH / PIECE), part = thread % (KEY_DEPTH / PIECE);
-        float values[PIECE];
         key.data = tile->keys[cell];
-        load_cell(HELD(tile, cell), key, start + part * PIECE, depth, values);
-        UNROLL for (i32 i = 0; i < 4; i++) {
-            tile->slice[(4 * part + i) * KEY_PITCH + cell] = quad(values + 4 * i);
-        }
+        stage_cell(tile->slice + 4 * part * KEY_PITCH + cell, KEY_PITCH, HELD(tile, cell), key,
+                   start + part * PIECE, depth);
         for (i32 row = thread / (KEY_DEPTH / 4); row < ROWS; row += THREADS / (KEY_DEPTH / 4)) {
             const i32 at = thread % (KEY_DEPTH / 4);
+            float values[4];
             query.data = tile->q[row];
             load4(query, start + 4 * at, depth, values);
             tile->queries[at][row] = quad(values);
@@ -117,7 +119,7 @@ DEVICE void weigh(LOCAL Tile *tile, i64 from, i64 to, float scale, float softcap
 }
 
 // Adds the weighted values of the first `cells` to `mixed`, whose columns start at `first`.
-DEVICE void mix_values(LOCAL Tile *tile, Row value, i64 first, i64 width, i32 cells, bool active,
+DEVICE void mix_values(LOCAL Tile *tile, Row value, i32 first, i32 width, i32 cells, bool active,
                        float mixed[4][OWN_COLUMNS]) {
     const i32 thread = thread_index(), strip = thread / ACROSS;
     UNROLL for (i32 r = 0; r < 4; r++) {
@@ -125,12 +127,9 @@ DEVICE void mix_values(LOCAL Tile *tile, Row value, i64 first, i64 width, i32 ce
     }
     for (i32 start = 0; start < cells; start += VALUE_CELLS) {
         const i32 cell = start + thread / (WIDTH / PIECE);
-        float values[PIECE];
         value.data = tile->values[cell];
-        load_cell(HELD(tile, cell), value, first + thread % (WIDTH / PIECE) * PIECE, width, values);
-        UNROLL for (i32 i = 0; i < 4; i++) {
-            tile->slice[PADDED(thread * PIECE) / 4 + i] = quad(values + 4 * i);
-        }
+        stage_cell(tile->slice + PADDED(thread * PIECE) / 4, 1, HELD(tile, cell), value,
+                   first + thread % (WIDTH / PIECE) * PIECE, width);
         sync_block();
         for (i32 at = 0; active && at < VALUE_CELLS; at++) {
             LOCAL const float *v = (LOCAL const float *)tile->slice + at * PADDED(WIDTH);
@@ -163,6 +162,8 @@ KERNEL void attention(GRID, TABLE(keys), TABLE(values), VIEW(q), VIEW(pages), VI
                       i32 sequences, i32 columns, i32 page_size, float scale, float softcap,
                       i32 resume, i32 finish) {
     SHARED Tile tile;
+    SHARE_SEGMENTS(keys, tile.key_segments);
+    SHARE_SEGMENTS(values, tile.value_segments);
     OPEN(q);
     OPEN(pages);
     OPEN(spans);
@@ -224,8 +225,9 @@ KERNEL void attention(GRID, TABLE(keys), TABLE(values), VIEW(q), VIEW(pages), VI
                 }
                 HELD(&tile, thread) = IN_WINDOW(keys, cell);
                 cell = IN_WINDOW(keys, cell) ? cell : keys.first;
-                tile.keys[thread] = TABLE_ROW(keys, cell) + kv_head * keys.s2;
-                tile.values[thread] = TABLE_ROW(values, cell) + kv_head * values.s2;
+                tile.keys[thread] = SHARED_ROW(keys, tile.key_segments, cell) + kv_head * keys.s2;
+                tile.values[thread] =
+                    SHARED_ROW(values, tile.value_segments, cell) + kv_head * values.s2;
             }
             sync_block();
             u64 any = 0;

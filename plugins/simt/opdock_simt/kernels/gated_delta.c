@@ -26,6 +26,11 @@ KERNEL void gated_delta(GRID, TABLE(sources), TABLE(targets), VIEW(q), VIEW(k), 
     SHARED float query[DEPTH];
     SHARED float recalls[THREADS];
     SHARED float answers[THREADS];
+    SHARED Address source_segments[SEGMENTS];
+    SHARED Address target_segments[SEGMENTS];
+    SHARE_SEGMENTS(sources, source_segments);
+    SHARE_SEGMENTS(targets, target_segments);
+    sync_block();
     OPEN(q);
     OPEN(k);
     OPEN(v);
@@ -48,10 +53,10 @@ KERNEL void gated_delta(GRID, TABLE(sources), TABLE(targets), VIEW(q), VIEW(k), 
 
         float state[OWN] = {0};
         if (IN_WINDOW(sources, source)) {
-            const Address slot =
-                TABLE_ROW(sources, source) + top_row * sources.s2 + column * sources.s3;
-            UNROLL for (i32 i = 0; i < OWN; i++) {
-                if (i < own_rows) state[i] = AT(float, slot + i * sources.s2);
+            Address at = SHARED_ROW(sources, source_segments, source) + top_row * sources.s2 +
+                         column * sources.s3;
+            UNROLL for (i32 i = 0; i < OWN; i++, at += sources.s2) {
+                if (i < own_rows) state[i] = AT(float, at);
             }
         }
         for (i64 token = start; token < stop; token++) {
@@ -80,10 +85,10 @@ KERNEL void gated_delta(GRID, TABLE(sources), TABLE(targets), VIEW(q), VIEW(k), 
             if (live && first == 0) ELEMENT(float, row_at(out, token, head), column) = answer;
 
             if (IN_WINDOW(targets, target)) {
-                const Address slot =
-                    TABLE_ROW(targets, target) + top_row * targets.s2 + column * targets.s3;
-                UNROLL for (i32 i = 0; i < OWN; i++) {
-                    if (i < own_rows) AT(float, slot + i * targets.s2) = state[i];
+                Address at = SHARED_ROW(targets, target_segments, target) + top_row * targets.s2 +
+                             column * targets.s3;
+                UNROLL for (i32 i = 0; i < OWN; i++, at += targets.s2) {
+                    if (i < own_rows) AT(float, at) = state[i];
                 }
             }
         }

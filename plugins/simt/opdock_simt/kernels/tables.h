@@ -29,18 +29,25 @@ typedef struct {
 // Whether this launch answers for a row. The first window has those that are out of range.
 #define ANSWERS_FOR(t, row) (IN_WINDOW(t, row) || (t.first == 0 && !IN_TABLE(t, row)))
 
-// The address of a row that is in the window.
+// The address of one of the window's segments, and of one of its rows.
+#define SEGMENT(t, index) choose_segment(index, EACH_SEGMENT(SEGMENT_START, t))
 #define TABLE_ROW(t, row)                                                                          \
-    find_row((row) - t.first, t.segment_rows, t.s1, EACH_SEGMENT(SEGMENT_START, t))
+    (SEGMENT(t, ((row) - t.first) / t.segment_rows) + ((row) - t.first) % t.segment_rows * t.s1)
+
+// A kernel that finds many rows first moves the addresses to SEGMENTS places of its block's memory,
+// which frees their registers. It must synchronize before it uses them.
+#define SHARE_SEGMENTS(t, shared)                                                                  \
+    if (thread_index() < SEGMENTS) (shared)[thread_index()] = SEGMENT(t, thread_index())
+#define SHARED_ROW(t, shared, row)                                                                 \
+    ((shared)[(u32)((row) - t.first) / (u32)t.segment_rows] +                                      \
+     (u32)((row) - t.first) % (u32)t.segment_rows * t.s1)
 
 // A chain of choices, since an indexed array of addresses would leave the registers.
-#define CHOOSE_SEGMENT(t, n) start = row == n ? t##_##n : start
-DEVICE Address find_row(i64 row, i64 segment_rows, i64 stride,
-                        EACH_SEGMENT(SEGMENT_PARAMETER, segment)) {
-    const i64 within = peel(&row, segment_rows);
+#define CHOOSE_SEGMENT(t, n) start = index == n ? t##_##n : start
+DEVICE Address choose_segment(i32 index, EACH_SEGMENT(SEGMENT_PARAMETER, segment)) {
     Address start = segment_0;
     EACH_SEGMENT(CHOOSE_SEGMENT, segment);
-    return start + within * stride;
+    return start;
 }
 
 // A Row of the table's type.

@@ -12,21 +12,31 @@ DEVICE u32 narrowed(i32 type, float x) {
     return x != x ? quiet_nan : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Of a row that has no blocks.
+DEVICE float load_one(Row row, i64 at) {
+    return row.type <= F32 ? ELEMENT(float, row, at) : widened(row.type, ELEMENT(u16, row, at));
+}
+
 // The eight elements from `first`, a multiple of 8, of a row that has no blocks. Those from
 // `width` on are zeros.
 DEVICE void load8(Row row, i64 first, i64 width, float values[8]) {
-    if (row.type <= F32) {
-        load4(row, first, width, values);
-        load4(row, first + 4, width, values + 4);
-    } else if (row.wide && first + 8 <= width) {
+    if (!row.wide || first + 8 > width) {
+        // They queue through the last, so that none is indexed at run time.
+        UNROLL for (i32 i = 0; i < 8; i++) values[i] = 0.0f;
+        ROLLED for (i64 at = first; at < first + 8; at++) {
+            UNROLL for (i32 i = 1; i < 8; i++) values[i - 1] = values[i];
+            values[7] = at < width ? load_one(row, at) : 0.0f;
+        }
+    } else if (row.type <= F32) {
+        u32 words[8];
+        load_bytes(row.data + 4 * first, 16, words);
+        load_bytes(row.data + 4 * first + 16, 16, words + 4);
+        UNROLL for (i32 i = 0; i < 8; i++) values[i] = bits_float(words[i]);
+    } else {
         u32 words[4];
         load_bytes(row.data + 2 * first, 16, words);
         UNROLL for (i32 i = 0; i < 8; i++) {
             values[i] = widened(row.type, words[i / 2] >> 16 * (i % 2) & 0xffff);
-        }
-    } else {
-        UNROLL for (i32 i = 0; i < 8; i++) {
-            values[i] = widened(row.type, first + i < width ? ELEMENT(u16, row, first + i) : 0);
         }
     }
 }

@@ -8,6 +8,9 @@
 // Stands in for the maximum of a wholly masked row, where -inf - -inf would be NaN.
 #define LOWEST bits_float(0xff7fffffu)
 
+// Before a loop whose unrolling would cost more registers than it saves time.
+#define ROLLED _Pragma("unroll 1")
+
 // Every kernel's first parameter, since one grid may take several launches.
 #define GRID i64 first_block
 #define BLOCK (first_block + block_index())

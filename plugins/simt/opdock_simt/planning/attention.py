@@ -19,7 +19,8 @@ _SHORTEST_SPLIT, _MOST_SPLITS = 128, 64
 
 
 def _kernel(rows: int, width: int) -> Kernel:
-    return Kernel("attention", (("ROWS", rows), ("WIDTH", width)))
+    resident = 3 if rows == _DECODE_ROWS else 2
+    return Kernel("attention", (("ROWS", rows), ("WIDTH", width)), resident)
 
 
 TILED = tuple(_kernel(rows, width) for rows in (_DECODE_ROWS, _PREFILL_ROWS) for width in _WIDTHS)

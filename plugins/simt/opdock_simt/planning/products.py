@@ -29,7 +29,9 @@ _FEW_ROWS = 8
 
 
 def _kernel(name: str, dtype: DType) -> Kernel:
-    return Kernel(name, (("TYPE", dtype.name.upper()), ("INT8", int(dtype.block > 1))))
+    int8 = dtype.block > 1
+    resident = (7 if int8 else 5) if name == "matvec" else 3
+    return Kernel(name, (("TYPE", dtype.name.upper()), ("INT8", int(int8))), resident)
 
 
 PRODUCTS = tuple(

@@ -13,8 +13,7 @@ DELTAS = {depth: Kernel("gated_delta", (("DEPTH", depth),)) for depth in (128, 2
 KERNELS = CONVOLUTION, *DELTAS.values()
 
 _COLUMNS = 32
-_LANES = 31
-"""A prime, so that runs of equal length start in different lanes."""
+_BLOCKS_PER_PROCESSOR = 8
 
 
 def causal_conv1d(step: Step, limits: Limits) -> Iterator[Launch]:
@@ -35,8 +34,11 @@ def delta_terms(step: Step, limits: Limits) -> Supported | Declined:
 def gated_delta(step: Step, limits: Limits) -> Iterator[Launch]:
     (out,), (_, key_heads, depth) = step.outputs, step.inputs[0].shape
     tokens, heads, width = out.shape
-    kernel, lanes = DELTAS[min(each for each in DELTAS if each >= depth)], min(tokens, _LANES)
-    blocks, grouped = lanes * heads * ceil_div(width, _COLUMNS), step.attrs["heads"] == "grouped"
+    kernel = DELTAS[min(each for each in DELTAS if each >= depth)]
+    in_lane, grouped = heads * ceil_div(width, _COLUMNS), step.attrs["heads"] == "grouped"
+    # An odd number of lanes, so that runs of even length do not crowd into a few.
+    lanes = min(tokens, ceil_div(_BLOCKS_PER_PROCESSOR * limits.processors, in_lane) | 1)
+    blocks = lanes * in_lane
     for pair in _window_pairs(step):
         views = *pair, *step.inputs, out
         yield grid(kernel, blocks, *views, (lanes, *out.shape), depth, key_heads, grouped)

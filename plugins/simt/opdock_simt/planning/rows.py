@@ -10,7 +10,7 @@ from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import Kernel
 
 KERNELS = REDUCE, NORM, SOFTMAX, TOP_K, ROPE = tuple(
-    map(Kernel, ("reduce", "norm", "softmax", "top_k", "rope"))
+    map(Kernel, ("reduce", "normalize_rows", "softmax", "top_k", "rope"))
 )
 
 

@@ -8,7 +8,7 @@ typedef unsigned int u32;
 typedef long long i64;
 typedef unsigned long long u64;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS)
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
 #define DEVICE static __device__ __forceinline__
 #define SHARED __shared__ __align__(16)
 #define GLOBAL

@@ -1,9 +1,9 @@
 // The OpenCL prelude, and the list of all that any prelude defines.
 //
-// Before it come THREADS, the size of every block, and WARP, which is 32 or 64. Beyond this list
-// the kernels use only what C99 and C++ share, with `exp`, `log`, `tanh`, `sqrt`, `rsqrt`, `fabs`,
-// `fmax`, `fmin` and `rint` on floats, and `float4` and `uint4` as 16-byte aligned structs of `x`,
-// `y`, `z` and `w`.
+// Before it come THREADS, the size of every block, WARP, which is 32 or 64, and RESIDENT, the
+// blocks whose registers should fit one processor together. Beyond this list the kernels use only
+// what C99 and C++ share, with `exp`, `log`, `tanh`, `sqrt`, `rsqrt`, `fabs`, `fmax`, `fmin` and
+// `rint` on floats, and `float4` and `uint4` as 16-byte aligned structs of `x`, `y`, `z` and `w`.
 
 typedef char i8; // Signed on every platform.
 typedef uchar u8;

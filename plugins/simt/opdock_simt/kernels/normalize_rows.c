@@ -2,8 +2,8 @@
 
 #include "rows.h"
 
-KERNEL void norm(GRID, VIEW(x), VIEW(weight), VIEW(bias), VIEW(out), Shape shape, float eps,
-                 i32 centre) {
+KERNEL void normalize_rows(GRID, VIEW(x), VIEW(weight), VIEW(bias), VIEW(out), Shape shape,
+                           float eps, i32 centre) {
     SHARED Reducer reducer;
     OPEN(x);
     OPEN(weight);
