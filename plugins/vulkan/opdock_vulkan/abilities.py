@@ -11,7 +11,7 @@ class Abilities:
     max_buffer: int
     subgroup_size: int
     submission_work: int
-    """The multiply-adds in one submission, which a slow device of its kind ends in half a second."""
+    """The multiply-adds in one submission, sized for the slowest devices of its kind."""
     integer_dot: bool = False
     matrix_shape: tuple[int, int, int] | None = None
     """The M, N and K of its cooperative matrices with f16 operands and f32 sums."""

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from opdock import DeviceError, DeviceLostError, OutOfMemoryError, UnavailableError
@@ -55,7 +56,7 @@ def checked(result: int, what: str) -> None:
 
 def chain(*structures: Handle) -> Handle:
     """Links structures by `pNext`, and gives the first. The caller keeps them all alive."""
-    for structure, following in zip(structures, structures[1:], strict=False):
+    for structure, following in pairwise(structures):
         structure.pNext = ffi.addressof(following)
     return structures[0]
 

@@ -99,7 +99,7 @@ class Binder:
         return ranges
 
     def _locate(self, view: View, granule: int) -> tuple[Range, int] | None:
-        """The whole words that hold a view, from a multiple of `granule`, and its offset in them."""
+        """The whole words around a view, from a multiple of `granule`, and its offset in them."""
         if 0 in view.shape:
             return None
         buffer, end = view.buffer, view.end

@@ -19,11 +19,7 @@ _BETWEEN_DISPATCHES = vk.VkMemoryBarrier(
 )
 _AFTER_SUBMISSION = vk.VkMemoryBarrier(
     srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
-    dstAccessMask=_SHADERS
-    | _COPIES
-    | vk.VK_ACCESS_UNIFORM_READ_BIT
-    | vk.VK_ACCESS_HOST_READ_BIT
-    | vk.VK_ACCESS_HOST_WRITE_BIT,
+    dstAccessMask=_SHADERS | _COPIES | vk.VK_ACCESS_HOST_READ_BIT | vk.VK_ACCESS_HOST_WRITE_BIT,
 )
 
 
@@ -69,7 +65,9 @@ class Context:
                 vk.vkBeginCommandBuffer(commands, vk.VkCommandBufferBeginInfo(flags=again))
                 yield commands
                 stages = _COMPUTE | _TRANSFER
-                _barrier(commands, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, _AFTER_SUBMISSION)
+                _barrier(
+                    commands, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, _AFTER_SUBMISSION
+                )
                 vk.vkEndCommandBuffer(commands)
             except BaseException:
                 self.discard([commands])

@@ -8,7 +8,7 @@ from opdock import UnavailableError
 from opdock_vulkan.abilities import MATRIX_SUBGROUPS
 from opdock_vulkan.api import Handle, chain, ffi, vk
 from opdock_vulkan.instance import instance
-from opdock_vulkan.spirv import MAX_BINDING
+from opdock_vulkan.spirv import BINDINGS
 
 WITHOUT_VARIABLE = "OPDOCK_VULKAN_WITHOUT"
 OPTIONAL = ("integer-dot", "float16", "mapping")
@@ -81,9 +81,7 @@ class Features:
             ),
             f"workgroups of {MAX_THREADS}": self._max_threads >= MAX_THREADS,
             "32 KiB of shared memory": limits.maxComputeSharedMemorySize >= MIN_SHARED_MEMORY,
-            f"{MAX_BINDING} storage buffers": (
-                limits.maxPerStageDescriptorStorageBuffers >= MAX_BINDING
-            ),
+            f"{BINDINGS} storage buffers": (limits.maxPerStageDescriptorStorageBuffers >= BINDINGS),
         }
         return (name for name, present in needs.items() if not present)
 

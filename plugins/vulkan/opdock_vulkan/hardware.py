@@ -43,7 +43,7 @@ class Hardware:
         )
         self.granule: int = max(QUAD, limits.minStorageBufferOffsetAlignment)
         """A binding starts at a multiple of this."""
-        self.alignment: int = max(_CACHE_LINE, self.granule, limits.minUniformBufferOffsetAlignment)
+        self.alignment: int = max(_CACHE_LINE, self.granule)
         largest = min(self.max_allocation, limits.maxStorageBufferRange)
         self.abilities = Abilities(
             max_buffer=largest - largest % self.alignment,

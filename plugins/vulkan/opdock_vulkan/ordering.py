@@ -35,7 +35,7 @@ def waves(items: Sequence[Item]) -> list[list[Item]]:
     for item in items:
         for memory, start, stop in (*item.reads, *item.writes):
             edges[memory].update((start, stop))
-    # Between two edges lies a cell. Each has the first wave that may read it, and that may write it.
+    # Between two edges lies a cell. Each has the first wave that may read it, and may write it.
     cells = {memory: {x: at for at, x in enumerate(sorted(xs))} for memory, xs in edges.items()}
     readable = {memory: [0] * len(xs) for memory, xs in edges.items()}
     writable = {memory: [0] * len(xs) for memory, xs in edges.items()}
@@ -61,7 +61,7 @@ def waves(items: Sequence[Item]) -> list[list[Item]]:
 def submissions(
     dispatches: Sequence[tuple[int, int]], most_work: int, most_groups: int
 ) -> Iterator[list[Part]]:
-    """Cuts dispatches, each given as its workgroups and the work of one, into runs of `most_work`."""
+    """Cuts dispatches, each a count of workgroups and the work of one, into lots of `most_work`."""
     parts: list[Part] = []
     left = most_work
     for index, (groups, work) in enumerate(dispatches):

@@ -7,9 +7,9 @@ from opdock_vulkan import disk_cache
 from opdock_vulkan.api import Handle, checked, doing, ffi, vk
 from opdock_vulkan.context import Context
 from opdock_vulkan.planning.dispatch import Kernel
-from opdock_vulkan.spirv import MAX_BINDING, shader
+from opdock_vulkan.spirv import BINDINGS, shader
 
-ARGUMENTS, OPERAND = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 SLICE_BYTES = 8
 """The push constants: the first workgroup, and the one past the last."""
@@ -88,9 +88,6 @@ class Pipelines:
 
 
 def _create_set_layout(device: Handle) -> Handle:
-    bindings = [
-        vk.VkDescriptorSetLayoutBinding(at, OPERAND if at else ARGUMENTS, 1, COMPUTE)
-        for at in range(MAX_BINDING + 1)
-    ]
+    bindings = [vk.VkDescriptorSetLayoutBinding(at, STORAGE, 1, COMPUTE) for at in range(BINDINGS)]
     wishes = vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings)
     return vk.vkCreateDescriptorSetLayout(device, wishes, None)

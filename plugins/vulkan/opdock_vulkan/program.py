@@ -14,9 +14,9 @@ from opdock_vulkan.context import Context, separate
 from opdock_vulkan.instance import raise_messages
 from opdock_vulkan.memory import Region
 from opdock_vulkan.ordering import submissions, waves
-from opdock_vulkan.pipelines import ARGUMENTS, COMPUTE, OPERAND, SLICE_BYTES, Pipelines
+from opdock_vulkan.pipelines import COMPUTE, SLICE_BYTES, STORAGE, Pipelines
 from opdock_vulkan.planning.dispatch import Dispatch, ceil_div
-from opdock_vulkan.spirv import MAX_BINDING
+from opdock_vulkan.spirv import BINDINGS
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 
@@ -72,10 +72,7 @@ class VulkanProgram(Program):
     def _describe(self, bound: Sequence[Bound], arguments: Region, stack: ExitStack) -> Handle:
         """A descriptor set for each dispatch."""
         device, count = self._context.device, len(bound)
-        sizes = [
-            vk.VkDescriptorPoolSize(ARGUMENTS, count),
-            vk.VkDescriptorPoolSize(OPERAND, count * MAX_BINDING),
-        ]
+        sizes = [vk.VkDescriptorPoolSize(STORAGE, count * BINDINGS)]
         with doing("binding buffers"):
             wishes = vk.VkDescriptorPoolCreateInfo(maxSets=count, pPoolSizes=sizes)
             pool = vk.vkCreateDescriptorPool(device, wishes, None)
@@ -92,7 +89,7 @@ class VulkanProgram(Program):
             # A descriptor must be valid even if nothing is read through it.
             for binding, memory in {0: own, **each.descriptors}.items():
                 block, start, stop = memory or own
-                places.append((handle, binding, 0, 1, OPERAND if binding else ARGUMENTS))
+                places.append((handle, binding, 0, 1, STORAGE))
                 ranges.append((block.buffer, start, stop - start))
         buffers = ffi.new("VkDescriptorBufferInfo[]", ranges)
         head = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, ffi.NULL
@@ -123,7 +120,9 @@ class VulkanProgram(Program):
     ) -> None:
         layout, rows = self._pipelines.layout, ceil_div(len(groups), across)
         vk.lib.vkCmdBindPipeline(commands, _BIND_POINT, self._pipelines[dispatch.kernel])
-        vk.lib.vkCmdBindDescriptorSets(commands, _BIND_POINT, layout, 0, 1, descriptors, 0, ffi.NULL)
+        vk.lib.vkCmdBindDescriptorSets(
+            commands, _BIND_POINT, layout, 0, 1, descriptors, 0, ffi.NULL
+        )
         ends = ffi.new("uint32_t[]", [groups.start, groups.stop])
         vk.lib.vkCmdPushConstants(commands, layout, COMPUTE, 0, SLICE_BYTES, ends)
         vk.lib.vkCmdDispatch(commands, ceil_div(len(groups), rows), rows, 1)

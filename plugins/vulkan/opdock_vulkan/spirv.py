@@ -10,14 +10,13 @@ from importlib import resources
 
 import numpy as np
 
-MAX_BINDING = 9
-"""Binding 0 is the arguments, and these follow it."""
+BINDINGS = 10
+"""The first is the arguments, and the operands follow."""
 
 _HEADER_WORDS = 5
-_NAME, _MEMBER_NAME, _POINTER, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (
-    *(5, 6, 32, 54),
-    *(59, 71, 72),
-)
+# Opcodes, and then decorations.
+_NAME, _MEMBER_NAME, _POINTER, _FUNCTION = 5, 6, 32, 54
+_VARIABLE, _DECORATE, _MEMBER_DECORATE = 59, 71, 72
 _SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET = 1, 24, 33, 35
 
 
@@ -31,7 +30,7 @@ class Operand:
 class Shader:
     code: bytes
     constants: Mapping[str, int]
-    """The id of each specialization constant. The workgroup's size has no name, so it is THREADS."""
+    """The id of each specialization constant. The workgroup's nameless size is THREADS."""
     arguments: Mapping[str, int]
     """The offset of each."""
     operands: Mapping[str, Operand]

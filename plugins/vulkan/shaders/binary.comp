@@ -35,5 +35,6 @@ int of_floats(float x, float y) { COMBINE(x, y, floatBitsToInt) }
 
 void each(uvec4 index) {
     int x = AT(a, index), y = AT(b, index);
-    AT(result, index) = INTEGER ? of_integers(x, y) : of_floats(intBitsToFloat(x), intBitsToFloat(y));
+    AT(result, index) =
+        INTEGER ? of_integers(x, y) : of_floats(intBitsToFloat(x), intBitsToFloat(y));
 }

@@ -52,7 +52,8 @@ void each(uvec4 index) {
     } else if (starts_run(t)) {
         int source = AT(slots, uvec2(t, 0));
         UNROLL for (uint i = 1; i < TAPS; i++) {
-            window[i] = holds(states, source) ? load_f32(table_row(states, source, i - 1), channel) : 0;
+            window[i] =
+                holds(states, source) ? load_f32(table_row(states, source, i - 1), channel) : 0;
         }
         uint stop = min(t + TAPS - 1, shape.z);
         do {

@@ -39,7 +39,9 @@ float column_sum(const uint turn, float x) {
     partial[turn][THREAD] = x;
     barrier();
     float sum = 0;
-    UNROLL for (uint at = 0; at < THREADS; at += COLUMNS) sum += partial[turn][at + THREAD % COLUMNS];
+    UNROLL for (uint at = 0; at < THREADS; at += COLUMNS) {
+        sum += partial[turn][at + THREAD % COLUMNS];
+    }
     return sum;
 }
 

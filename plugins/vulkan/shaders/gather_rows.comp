@@ -19,5 +19,6 @@ OUTPUT(2, uint, result);
 
 void each(uvec4 index) {
     int id = AT(ids, index.y);
-    AT(result, index) = holds(table, id) ? load_bits(TYPE, table_row(table, id, index.z), index.w) : 0;
+    AT(result, index) =
+        holds(table, id) ? load_bits(TYPE, table_row(table, id, index.z), index.w) : 0;
 }

@@ -13,4 +13,6 @@ OUTPUT(4, uint, result);
 
 #include "each.glsl"
 
-void each(uvec4 index) { AT(result, index) = AT(condition, index) != 0 ? AT(a, index) : AT(b, index); }
+void each(uvec4 index) {
+    AT(result, index) = AT(condition, index) != 0 ? AT(a, index) : AT(b, index);
+}

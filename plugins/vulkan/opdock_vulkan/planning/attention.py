@@ -1,7 +1,10 @@
 """Attention: tiles of queries over splits of the positions, and then a merge of the splits."""
 
+from typing import NamedTuple
+
 from opdock.dtypes import f32
 from opdock_vulkan.planning.dispatch import (
+    MOST_TURNS,
     STRIP,
     Kernel,
     Plan,
@@ -15,13 +18,10 @@ from opdock_vulkan.planning.dispatch import (
 )
 
 WIDEST_HEAD = 1024
-LONGEST_SPLIT = 2048
-MOST_SPLITS = 1 << 14
 
-_THREADS = 64
-_QUAD, _MOST_ROWS = 4, 16
-_MOST_TILE_TOKENS = 8
-"""Each may be of another sequence, which the workgroup then visits in turn."""
+_CELLS = 64
+"""That a workgroup visits at once, one for each thread."""
+_QUAD, _MOST_QUADS = 4, 4
 _STAGED_QUERIES = 4096
 """In elements. With all else, that is within 32 KiB of shared memory."""
 _BUSY_GROUPS = 512
@@ -29,66 +29,71 @@ _BUSY_GROUPS = 512
 _PARTIALS_BYTES = 32 << 20
 
 
+class _Tile(NamedTuple):
+    """The queries of one workgroup."""
+
+    tokens: int
+    heads: int
+
+    @property
+    def quads(self) -> int:
+        return ceil_div(self.tokens * self.heads, _QUAD)
+
+
 def attention(plan: Plan) -> None:
     step = plan.step
     (keys, values), (q, pages, spans), (out,) = step.tables, step.inputs, step.outputs
     (tokens, heads, key_width), value_width = q.shape, out.shape[2]
     (sequences, columns), page_size = pages.shape, step.attrs["page_size"]
-    kv_heads, positions = keys[0].shape[1], columns * page_size
+    kv_heads, positions, loads_wide = keys[0].shape[1], columns * page_size, wide(*keys, *values)
     if max(key_width, value_width) > WIDEST_HEAD:
         raise UnsupportedError(f"its kernel takes heads of up to {WIDEST_HEAD:,} elements")
-    if positions > MOST_SPLITS * LONGEST_SPLIT:
-        raise UnsupportedError(f"its kernel takes {MOST_SPLITS * LONGEST_SPLIT:,} positions")
 
-    # Few sizes of shared memory, so that there are few pipelines.
+    # A power of two, so that there are few pipelines.
     key_strips = max(8, 1 << (ceil_div(key_width, STRIP) - 1).bit_length())
-    most_quads = min(
-        _MOST_ROWS // _QUAD,
-        _STAGED_QUERIES // (key_strips * STRIP * _QUAD),
-        _THREADS // ceil_div(value_width, STRIP),
-    )
-    group_heads = heads // kv_heads
-    tile_heads = min(group_heads, most_quads * _QUAD)
+    value_strips, group_heads = ceil_div(value_width, STRIP), heads // kv_heads
     # While decoding, each token is of another sequence, and so shares no cell with the next.
-    together = min(tokens, _MOST_TILE_TOKENS) if tokens > sequences else 1
-    tile_tokens = min(together, most_quads * _QUAD // tile_heads)
-    quads = ceil_div(tile_tokens * tile_heads, _QUAD)
-    head_tiles = kv_heads, ceil_div(group_heads, tile_heads)
+    tile = _tile(tokens if tokens > sequences else 1, group_heads, key_strips, value_strips)
+    head_tiles = ceil_div(group_heads, tile.heads)
 
-    tiles = ceil_div(tokens, tile_tokens) * head_tiles[0] * head_tiles[1]
-    split = min(LONGEST_SPLIT, _THREADS * ceil_div(positions * tiles + 1, _THREADS * _BUSY_GROUPS))
-    splits = max(1, ceil_div(positions, split))
+    tiles = ceil_div(tokens, tile.tokens) * kv_heads * head_tiles
+    strips = key_strips + value_strips * tile.quads * 2  # The most that a thread loads in a visit.
+    turns = (strips * (1 if loads_wide else STRIP) + _CELLS) * min(tile.tokens, sequences or 1)
+    visits = min(MOST_TURNS // turns, ceil_div(positions * tiles, _CELLS * _BUSY_GROUPS))
+    split = _CELLS * max(1, visits)
+    if (splits := max(1, ceil_div(positions, split))) > MOST_TURNS // 2:
+        raise UnsupportedError(f"its kernel takes up to {split * MOST_TURNS // 2:,} positions here")
 
     token_bytes = f32.nbytes(heads * splits * (value_width + 2))
     fitting = min(_PARTIALS_BYTES, plan.abilities.max_buffer) // token_bytes
-    pass_tokens = min(tokens, max(1, fitting - fitting % tile_tokens or fitting))
+    pass_tokens = min(tokens, max(1, fitting - fitting % tile.tokens or fitting))
     space = plan.scratch(f32, pass_tokens, heads, splits, value_width + 2)
 
     kernel = Kernel.of(
         "attention",
         KEY_TYPE=type_code(keys[0]),
         VALUE_TYPE=type_code(values[0]),
-        WIDE=wide(*keys, *values),
-        QUADS=quads,
+        WIDE=loads_wide,
+        QUADS=tile.quads,
         MOST_KEY_STRIPS=key_strips,
     )
     for some in pieces(tokens, pass_tokens):
-        token_tiles, partials = ceil_div(len(some), tile_tokens), cut(space, 0, range(len(some)))
+        token_tiles, partials = ceil_div(len(some), tile.tokens), cut(space, 0, range(len(some)))
         plan.add(
             kernel,
-            token_tiles * head_tiles[0] * head_tiles[1] * splits,
-            2 * quads * _QUAD * min(split, positions + _THREADS) * (key_width + value_width),
+            token_tiles * kv_heads * head_tiles * splits,
+            tile.quads * _QUAD * min(split, positions + _CELLS) * (key_width + value_width),
             keys=Table(keys),
             values=Table(values),
             q=cut(q, 0, some),
             pages=pages,
             spans=cut(spans, 0, some),
             partials=partials,
-            grid=(token_tiles, *head_tiles, splits),
+            grid=(token_tiles, kv_heads, head_tiles, splits),
             tokens=len(some),
-            tile_tokens=tile_tokens,
+            tile_tokens=tile.tokens,
             group_heads=group_heads,
-            tile_heads=tile_heads,
+            tile_heads=tile.heads,
             key_width=key_width,
             value_width=value_width,
             sequences=sequences,
@@ -102,3 +107,10 @@ def attention(plan: Plan) -> None:
         result = cut(out, 0, some)
         merge = Kernel.of("attention_merge")
         plan.each(merge, result.shape, splits, partials=partials, result=result, splits=splits)
+
+
+def _tile(tokens: int, heads: int, key_strips: int, value_strips: int) -> _Tile:
+    """As many as fit in shared memory, with a thread for each quad and strip of the values."""
+    staged = _STAGED_QUERIES // (key_strips * STRIP * _QUAD)
+    rows = _QUAD * min(_MOST_QUADS, staged, _CELLS // value_strips)
+    return _Tile(min(tokens, max(1, rows // heads)), min(heads, rows))

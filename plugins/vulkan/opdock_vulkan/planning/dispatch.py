@@ -21,6 +21,8 @@ STRIP = 16
 """The elements that a kernel decodes at once."""
 ELEMENT_WORK = 32
 """What moving one element costs, in multiply-adds."""
+MOST_TURNS = 1 << 15
+"""Of all the loops of one thread."""
 
 _EACH_THREADS = 128
 _WORKSPACE_ALIGNMENT = 256
@@ -106,7 +108,7 @@ def type_code(view: View) -> int:
 
 
 def wide(*views: View) -> bool:
-    """Whether each row is whole strips that load 16 bytes at a time. Blocks have their own loads."""
+    """Whether each row is whole strips that load 16 bytes at a time, or else is of blocks."""
     return all(
         view.dtype.block > 1
         or (

@@ -43,7 +43,7 @@ class _Method:
     constants: tuple[tuple[str, int], ...] = ()
 
     def kernel(self, family: str, a: View, *weights: View) -> Kernel:
-        formats = {"TYPE": type_code(weights[0]), "WIDE_WEIGHTS": wide(*weights), "WIDE_A": wide(a)}
+        formats = {"TYPE": type_code(weights[0]), "WIDE": wide(a, *weights)}
         kernel = Kernel.of(f"{family}_{self.suffix}", **formats, **dict(self.constants))
         return replace(kernel, full_subgroups=self.suffix == "f16")
 

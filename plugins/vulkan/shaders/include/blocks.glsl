@@ -11,7 +11,9 @@ struct Strip {
 
 uint byte_from(Row row, uint byte) { return word_at(row, byte) >> byte % 4 * 8 & 0xFF; }
 uint short_from(Row row, uint byte) { return word_at(row, byte) >> byte % 4 * 8 & 0xFFFF; }
-uint word_from(Row row, uint byte) { return short_from(row, byte) | short_from(row, byte + 2) << 16; }
+uint word_from(Row row, uint byte) {
+    return short_from(row, byte) | short_from(row, byte + 2) << 16;
+}
 float f16_from(Row row, uint byte) { return from_f16(short_from(row, byte)); }
 
 uvec4 quad_from(Row row, uint byte) {
@@ -43,7 +45,8 @@ uvec4 levels(uvec4 codes) {
     UNROLL for (uint shift = 0; shift < 32; shift += 8) {
         uvec4 code = codes >> shift;
         bvec4 odd = bvec4(code & 4), high = bvec4(code & 8);
-        uvec4 four = mix(mix(LEVELS.xxxx, LEVELS.yyyy, odd), mix(LEVELS.zzzz, LEVELS.wwww, odd), high);
+        uvec4 four =
+            mix(mix(LEVELS.xxxx, LEVELS.yyyy, odd), mix(LEVELS.zzzz, LEVELS.wwww, odd), high);
         result |= (four >> (code & 3) * 8 & 0xFF) << shift;
     }
     return result;
@@ -140,8 +143,8 @@ Strip q6_k(Row row, uint at, uint s) {
 
 // d: 2, scales' high bits: 2, their low bits: 4, codes: 128
 Strip iq4_xs(Row row, uint at, uint s) {
-    uint scale = word_from(row, at + 4) >> s / 2 * 4 & 0xF |
-                 (short_from(row, at + 2) >> s / 2 * 2 & 3) << 4;
+    uint scale =
+        word_from(row, at + 4) >> s / 2 * 4 & 0xF | (short_from(row, at + 2) >> s / 2 * 2 & 3) << 4;
     return Strip(levels(fields(quad_from(row, at + 8 + s / 2 * 16), s % 2, 4)),
                  f16_from(row, at) * (int(scale) - 32), 0);
 }

@@ -25,10 +25,17 @@ vec4 widen(const uint type, uvec2 words) {
     return uintBitsToFloat(words.xxyy << uvec4(16, 0, 16, 0) & 0xFFFF0000u);
 }
 
+// Moves a strip along by one, and ends it with `x`. An index that varies would cost it its
+// registers.
+void push(inout mat4 strip, float x) {
+    strip = mat4(strip[0].yzw, strip[1].x, strip[1].yzw, strip[2].x, strip[2].yzw, strip[3].x,
+                 strip[3].yzw, x);
+}
+
 // Strip `n` of a row of `size` elements, with zeros past its end. A `wide` row is dense, starts at
 // a multiple of 16 bytes, and holds whole strips.
 mat4 load_strip(const uint type, const bool wide, Row row, uint n, uint size) {
-    mat4 values;
+    mat4 values = mat4(0);
     if (is_block(type)) {
         Strip strip = unpack(type, row, n);
         UNROLL for (uint i = 0; i < 4; i++) values[i] = dequantize(type, strip, i);
@@ -40,9 +47,8 @@ mat4 load_strip(const uint type, const bool wide, Row row, uint n, uint size) {
             values[i] = uintBitsToFloat(quad_at(row, row.offset + 64 * n + 16 * i));
         }
     } else {
-        UNROLL for (uint i = 0; i < STRIP; i++) {
-            uint bits = plain_bits(type, row, min(n * STRIP + i, size - 1));
-            values[i / 4][i % 4] = uintBitsToFloat(n * STRIP + i < size ? bits : 0);
+        KEEP_LOOP for (uint at = n * STRIP; at < (n + 1) * STRIP; at++) {
+            push(values, at < size ? uintBitsToFloat(plain_bits(type, row, at)) : 0);
         }
     }
     return values;

@@ -11,6 +11,7 @@ spirv_execution_mode(capabilities = [4466], 4461, 32);
 #define THREAD gl_LocalInvocationID.x
 #define THREADS gl_WorkGroupSize.x
 #define UNROLL [[unroll]]
+#define KEEP_LOOP [[dont_unroll]]
 
 // Stands in for the maximum of a wholly masked row, where -inf - -inf would be NaN.
 const float LOWEST = -3.40282347e38;
@@ -21,12 +22,15 @@ struct Tensor {
     uint offset;
 };
 
-#define ARGUMENTS layout(binding = 0, std140) uniform Arguments
+// No uniform buffer: lavapipe would compile a shader anew for each set of values in one.
+#define ARGUMENTS layout(binding = 0) readonly restrict buffer Arguments
 #define CONSTANT(id) layout(constant_id = id) const
 
 // The memory of the argument `Tensor name`, whose elements `AT` reads and writes.
-#define INPUT(n, type, name) layout(binding = n) readonly buffer name##_ { type name##_data[]; }
-#define OUTPUT(n, type, name) layout(binding = n) buffer name##_ { type name##_data[]; }
+#define INPUT(n, type, name)                                                                       \
+    layout(binding = n) readonly buffer name##_ { type name##_data[]; }
+#define OUTPUT(n, type, name)                                                                      \
+    layout(binding = n) buffer name##_ { type name##_data[]; }
 #define AT(name, index) name##_data[byte_at(name, index) / 4]
 
 uint byte_at(Tensor x, uvec4 index) {

@@ -6,8 +6,7 @@
 #endif
 
 CONSTANT(1) uint TYPE = 0;
-CONSTANT(2) bool WIDE_WEIGHTS = false;
-CONSTANT(3) bool WIDE_A = false;
+CONSTANT(2) bool WIDE = false;
 
 ARGUMENTS {
 #ifdef EXPERTS
@@ -94,19 +93,18 @@ uint activations_of(uint i) {
 }
 
 mat4 load_activations(uint start, uint n) {
-    mat4 values;
-    if (WIDE_A) {
+    mat4 values = mat4(0);
+    if (WIDE) {
         UNROLL for (uint i = 0; i < 4; i++) values[i] = a_quads[start / 16 + 4 * n + i];
     } else {
-        UNROLL for (uint i = 0; i < STRIP; i++) {
-            float value = a_data[(start + min(n * STRIP + i, depth - 1) * a.strides.w) / 4];
-            values[i / 4][i % 4] = n * STRIP + i < depth ? value : 0;
+        KEEP_LOOP for (uint at = n * STRIP; at < (n + 1) * STRIP; at++) {
+            push(values, at < depth ? a_data[(start + at * a.strides.w) / 4] : 0);
         }
     }
     return values;
 }
 
-mat4 load_weights(Row row, uint n) { return load_strip(TYPE, WIDE_WEIGHTS, row, n, depth); }
+mat4 load_weights(Row row, uint n) { return load_strip(TYPE, WIDE, row, n, depth); }
 
 void store(uint i, uint j, float sum) {
     uvec3 row;

@@ -29,6 +29,8 @@ void run(uint group) {
         barrier();
     }
     UNROLL for (uint i = 0; i < OWN_ROWS; i++) {
-        for (uint j = 0; j < OWN_COLUMNS; j++) store(own_row(i), own_column(j), sums[i][j]);
+        KEEP_LOOP for (uint j = 0; j < OWN_COLUMNS; j++) {
+            store(own_row(i), own_column(j), sums[i][j]);
+        }
     }
 }

@@ -1,0 +1,93 @@
+"""Whole models, with nothing left to the CPU: a fallback's warning is an error in these tests."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llm.tests.architectures.cases import FAMILIES, folder_of
+from llm.tests.architectures.running import TOKENS, distance, token_by_token, whole
+
+from opdock_llm import Model
+from opdock_llm.loading import open_decoder
+
+pytestmark = pytest.mark.usefixtures("needs_vulkan", "needs_cpu")
+
+TOLERANCE = 2e-3
+SAMPLES = sorted((Path(__file__).parents[4] / "shared" / "models").glob("*/expected.npz"))
+
+
+def serve(model, prompts, max_tokens):
+    """Each request's logits, with the same tokens fed back on every device."""
+    seen = [[] for _ in prompts]
+
+    def sampler(rows):
+        return lambda logits: rows.append(logits.copy()) or 10 + len(rows)
+
+    requests = [
+        model.engine.submit(prompt, max_tokens=max_tokens, sampler=sampler(rows))
+        for prompt, rows in zip(prompts, seen, strict=True)
+    ]
+    assert [len(list(request)) for request in requests] == [max_tokens] * len(prompts)
+    return np.array(seen), requests
+
+
+@pytest.mark.parametrize("family", ["gemma4moe", "lfm2", "phi2", "qwen35moe"])
+def test_a_family_gives_the_logits_of_the_cpu(tmp_path, family):
+    path = folder_of(tmp_path, FAMILIES[family])
+    assert distance(whole(path, "vulkan"), whole(path)) < TOLERANCE
+
+
+@pytest.mark.parametrize("run", [whole, token_by_token])
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.parent.name)
+def test_a_sample_beside_the_repository_gives_its_logits(sample, run):
+    expected = np.load(sample)
+    logits = run(sample.with_name("model.gguf"), "vulkan", expected["tokens"].tolist())
+    assert distance(logits, expected["logits"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("without", ["", "mapping"])
+def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without):
+    path = folder_of(tmp_path, FAMILIES["qwen35moe"])
+    with open_decoder(path, open_vulkan(without)) as (decoder, _):
+        assert not decoder.schedule(1).notes
+        sequence = decoder.begin()
+        decoder.extend(sequence, TOKENS[:1])
+        driver.calls.clear()
+        for token in TOKENS[1:6]:
+            decoder.extend(sequence, [token])
+        assert driver.calls == ["vkQueueSubmit", "vkWaitSemaphores"] * 5
+
+
+def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan):
+    limit = 128 << 20
+    config = FAMILIES["qwen3"] | {"num_hidden_layers": 1, "vocab_size": limit // (4 * 64) + 999}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 512}
+    path, rng = folder_of(tmp_path, config), np.random.default_rng(0)
+    options = {"kv_type": "f32", "state_budget": 3 * limit}
+    with (
+        Model.load(path, open_vulkan(max_buffer=limit), **options) as model,
+        Model.load(path, "cpu", **options) as reference,
+    ):
+        for count in range(1, 9):
+            # The last token's row is in the embedding's last piece.
+            prompts = [
+                [*rng.integers(limit // 256, size=2), limit // 256 + 5] for _ in range(count)
+            ]
+            logits, _ = serve(model, prompts, 2)
+            assert distance(logits, serve(reference, prompts, 2)[0]) < TOLERANCE
+        assert model._decoder.memory.held > 2 * limit  # The keys alone are past it.
+
+
+def test_g5_as_it_was_reported(tmp_path):
+    """Gemma 4 with experts, four slots and a q8_0 cache: two requests in turn share a prefix."""
+    config = FAMILIES["gemma4moe"] | {"max_position_embeddings": 1 << 18}
+    path, prefix = folder_of(tmp_path, config), TOKENS * 6
+    options = {"kv_type": "q8_0", "parallel": 4, "state_budget": 600 << 20}
+    with Model.load(path, "vulkan", **options) as model:
+        first, _ = serve(model, [prefix], 3)
+        second, (request,) = serve(model, [[*prefix, 11, 12, 40, 41]], 3)
+        assert request.reused >= len(prefix)
+    for logits, prompt in (first, prefix), (second, [*prefix, 11, 12, 40, 41]):
+        with Model.load(path, "cpu", **options) as cold:
+            # A value near the middle of two quants may round either way on the two devices.
+            assert distance(logits, serve(cold, [prompt], 3)[0]) < 10 * TOLERANCE

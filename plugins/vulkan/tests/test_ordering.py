@@ -1,0 +1,73 @@
+from typing import NamedTuple
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+pytest.importorskip("opdock_vulkan")
+
+from opdock_vulkan.ordering import submissions, waves
+from opdock_vulkan.ranges import FreeRanges
+
+
+class Item(NamedTuple):
+    number: int
+    reads: list
+    writes: list
+
+
+spans = st.lists(
+    st.builds(
+        lambda memory, start, size: (memory, start, start + size),
+        *(st.sampled_from("ab"), st.integers(0, 12), st.integers(1, 4)),
+    ),
+    max_size=2,
+)
+
+
+def race(a, b):
+    def meet(xs, ys):
+        return any(x[0] == y[0] and x[1] < y[2] and y[1] < x[2] for x in xs for y in ys)
+
+    return meet(a.writes, b.reads + b.writes) or meet(a.reads, b.writes)
+
+
+@given(st.lists(st.tuples(spans, spans), max_size=12))
+def test_each_item_runs_right_after_the_last_that_it_races_with(accesses):
+    items = [Item(number, *each) for number, each in enumerate(accesses)]
+    wave = {item.number: at for at, members in enumerate(waves(items)) for item in members}
+    for item in items:
+        rivals = (wave[other.number] for other in items[: item.number] if race(other, item))
+        assert wave[item.number] == 1 + max(rivals, default=-1)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 30)), max_size=6),
+    st.integers(1, 200),
+    st.integers(1, 50),
+)
+def test_submissions_cover_all_in_order_within_their_limits(dispatches, most_work, most_groups):
+    cuts = list(submissions(dispatches, most_work, most_groups))
+    covered = [(index, group) for parts in cuts for index, groups in parts for group in groups]
+    assert covered == [(at, x) for at, (count, _) in enumerate(dispatches) for x in range(count)]
+    for parts in cuts:
+        work = sum(len(groups) * dispatches[index][1] for index, groups in parts)
+        assert work <= most_work or [len(groups) for _, groups in parts] == [1]
+        assert all(0 < len(groups) <= most_groups for _, groups in parts)
+    if dispatches and sum(n * w for n, w in dispatches) <= most_work and most_groups >= 40:
+        assert len(cuts) == 1
+
+
+@given(st.lists(st.integers(-8, 30)))
+def test_free_ranges_never_overlap_and_join_up_again(actions):
+    ranges, held = FreeRanges(100), []
+    for action in actions:
+        if action <= 0 and held:
+            ranges.give(*held.pop(action % len(held)))
+        elif action > 0 and (start := ranges.take(action)) is not None:
+            held.append((start, action))
+        taken = [byte for start, size in held for byte in range(start, start + size)]
+        assert len({*taken} & {*range(100)}) == len(taken) == ranges.used
+    for each in held:
+        ranges.give(*each)
+    assert ranges.take(100) == 0
