@@ -11,7 +11,8 @@ from opdock import DeviceError, DeviceLostError, OutOfMemoryError, UnavailableEr
 __all__ = ["DRIVER_ADVICE", "Handle", "chain", "checked", "doing", "ffi", "vk"]
 
 DRIVER_ADVICE = {
-    "darwin": "install MoltenVK and the loader, as `brew install molten-vk vulkan-loader` does",
+    "darwin": "run `brew install molten-vk vulkan-loader`, and set DYLD_FALLBACK_LIBRARY_PATH to "
+    "Homebrew's lib folder",
     "win32": "install the current driver from your GPU's maker",
 }.get(
     sys.platform,
@@ -32,7 +33,7 @@ Handle: TypeAlias = Any
 _OUT_OF_MEMORY = (
     vk.VkErrorOutOfDeviceMemory,
     vk.VkErrorOutOfHostMemory,
-    vk.VkErrorOutOfPoolMemory,
+    vk.VkErrorMemoryMapFailed,
     vk.VkErrorTooManyObjects,
 )
 

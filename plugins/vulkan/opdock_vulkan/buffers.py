@@ -20,7 +20,7 @@ class Store:
     def __init__(self, context: Context) -> None:
         self._context, self.allocator = context, Allocator(context)
         self.closed = False
-        # Set aside now, so that a write still works when memory is full.
+        # Set aside now, as it may not fit once the buffers have filled the heaps.
         staged = not context.hardware.heaps.unified
         self._staging = self.allocator.allocate(_STAGING_SIZE, "staging") if staged else None
 
@@ -58,8 +58,10 @@ class Store:
             vk.vkCmdCopyBuffer(commands, *buffers, 1, [vk.VkBufferCopy(*starts, size)])
         try:
             context.wait(context.submit(commands))
+        except BaseException:
+            context.settle()
+            raise
         finally:
-            context.settle(context.submitted)  # Even after Ctrl-C, the copy must be over.
             context.discard([commands])
 
 

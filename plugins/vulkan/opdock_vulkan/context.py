@@ -1,9 +1,10 @@
 """A logical device and its one queue. A timeline semaphore counts the submissions that are over."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-from opdock import DeviceError, DeviceTimeoutError, UnavailableError
+from opdock import DeviceTimeoutError, UnavailableError
 from opdock.backend import Program
 from opdock_vulkan.api import Handle, chain, checked, doing, ffi, vk
 from opdock_vulkan.hardware import Hardware
@@ -27,7 +28,7 @@ class Context:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.submitted = 0
-        self._finished = 0
+        self._numbers, self._finished = itertools.count(1), 0
         self.programs: set[Program] = set()
         """Those that are open. Vulkan wants them destroyed before the device."""
         family = _compute_family(hardware.handle)
@@ -43,6 +44,7 @@ class Context:
             stack.callback(vk.vkDestroySemaphore, device, semaphore, None)
             self._cleanup = stack.pop_all()
 
+        self._semaphore = semaphore
         # Each submission and wait reuses these structures, as making one takes longer than either.
         self._commands, self._value = ffi.new("VkCommandBuffer[1]"), ffi.new("uint64_t[1]")
         self._signal = vk.VkTimelineSemaphoreSubmitInfo(
@@ -78,11 +80,11 @@ class Context:
             vk.vkFreeCommandBuffers(self.device, self._pool, len(commands), list(commands))
 
     def submit(self, commands: Handle) -> int:
-        """Gives the number to wait for."""
-        self._commands[0], self._value[0] = commands, self.submitted + 1
+        """Gives the number to wait for. None is used twice, whatever interrupts this."""
+        self._commands[0], self._value[0] = commands, next(self._numbers)
         result = vk.lib.vkQueueSubmit(self._queue, 1, ffi.addressof(self._submission), ffi.NULL)
         checked(result, "submitting commands")
-        self.submitted += 1
+        self.submitted = self._value[0]
         return self.submitted
 
     def wait(self, number: int, timeout: float | None = None) -> None:
@@ -94,19 +96,22 @@ class Context:
         if result == vk.VK_TIMEOUT:
             raise DeviceTimeoutError(f"{self.hardware.name} was still busy after {timeout} s")
         checked(result, "running commands")
+        # A wait on a lost device may succeed. Then this fails, or finds the count at its limit.
+        result = vk.lib.vkGetSemaphoreCounterValue(self.device, self._semaphore, self._value)
+        checked(
+            vk.VK_ERROR_DEVICE_LOST if self._value[0] == _FOREVER else result, "running commands"
+        )
         self._finished = number
         raise_messages()
 
-    def settle(self, number: int) -> None:
-        """Waits, so that what a submission used can be destroyed. A lost device uses nothing."""
-        if number > self._finished:
-            with suppress(DeviceError):
-                self.wait(number)
+    def settle(self, number: int | None = None) -> None:
+        """Lets what that submission, or any, used be destroyed. A lost device uses nothing."""
+        if number is None or number > self._finished:
+            vk.lib.vkQueueWaitIdle(self._queue)
 
     def release_all(self) -> None:
         """Ends all use of the device's memory and pipelines."""
-        vk.lib.vkDeviceWaitIdle(self.device)
-        self._finished = self.submitted
+        self.settle()
         for program in list(self.programs):
             program.close()
 

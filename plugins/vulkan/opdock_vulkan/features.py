@@ -24,6 +24,14 @@ _MATRICES = "VK_KHR_cooperative_matrix"
 _FULL_SUBGROUPS = "VK_EXT_subgroup_size_control"
 _PORTABILITY = "VK_KHR_portability_subset"
 
+_MATRIX_FEATURES = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
+# Other drivers offer cooperative matrices on hardware that lacks them, or is slower with them.
+_MATRIX_DRIVERS = (
+    vk.lib.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
+    vk.lib.VK_DRIVER_ID_MESA_RADV,
+    vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE,
+)
+
 # The structure that holds each extension's features, and the one that is wanted of it.
 _EXTENSION_FEATURES = {
     _DOT: (vk.VkPhysicalDeviceShaderIntegerDotProductFeatures, "shaderIntegerDotProduct"),
@@ -93,7 +101,9 @@ class Features:
 
     def matrix_shape(self) -> tuple[int, int, int] | None:
         """The largest M, N and K that product_f16 can use."""
-        ready = self._features12.shaderFloat16 and self._features12.vulkanMemoryModel
+        ready = self.properties12.driverID in _MATRIX_DRIVERS and all(
+            getattr(self._features12, name) for name in _MATRIX_FEATURES
+        )
         fits = MATRIX_SUBGROUPS * self.properties11.subgroupSize <= self._max_threads
         if not (ready and fits and {_MATRICES, _FULL_SUBGROUPS} <= self._working):
             return None
@@ -117,12 +127,7 @@ class Features:
             vk.VkPhysicalDeviceVulkan12Features(
                 bufferDeviceAddress=True,
                 timelineSemaphore=True,
-                shaderFloat16=matrices,
-                vulkanMemoryModel=matrices,
-                # With that model on, a shader's scopes need this as well.
-                vulkanMemoryModelDeviceScope=(
-                    matrices and self._features12.vulkanMemoryModelDeviceScope
-                ),
+                **dict.fromkeys(_MATRIX_FEATURES, matrices),
             ),
         ]
         for name in self._extended(names):

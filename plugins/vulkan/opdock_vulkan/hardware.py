@@ -57,7 +57,7 @@ class Hardware:
         self.heaps = Heaps(
             [MemoryType(index, x.heapIndex, x.propertyFlags) for index, x in types],
             [heap.size for heap in memory.memoryHeaps[0 : memory.memoryHeapCount]],
-            unified=self.kind != "gpu" and "mapping" not in without,
+            integrated=self.kind != "gpu" and "mapping" not in without,
         )
 
     def info(self, taken: Mapping[int, int] | None = None, spare: int = 0) -> DeviceInfo:
@@ -65,9 +65,10 @@ class Hardware:
         total = sum(self.heaps.sizes[heap] for heap in self.heaps.main)
         free = self.heaps.free(taken or {}, self._budgets())
         if host_memory := self.kind != "gpu":
-            # A heap that the firmware set aside is no part of what the system has available.
+            # Heaps that exceed the system's memory hold some that the firmware set aside.
             system = psutil.virtual_memory()
-            free = min(free, system.available + self._carved_out())
+            set_aside = total - system.total - sum((taken or {}).values())
+            free = min(free, system.available + max(0, set_aside))
         return DeviceInfo(
             name=self.name,
             description=_text(self.features.properties.deviceName),
@@ -80,10 +81,6 @@ class Hardware:
             deterministic=True,
             driver=self._driver(),
         )
-
-    def _carved_out(self) -> int:
-        sizes = [self.heaps.sizes[heap] for heap in self.heaps.main]
-        return self.heaps.sizes[self.heaps.choices("weight")[0].heap] if len(sizes) > 1 else 0
 
     def _driver(self) -> str:
         """It names the paths in use too, so that a verdict holds for just those."""

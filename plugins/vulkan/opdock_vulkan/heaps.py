@@ -1,5 +1,6 @@
 """Which of a device's memory types suit each use, and how much of them is free."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -25,8 +26,13 @@ class MemoryType:
 class Heaps:
     types: Sequence[MemoryType]
     sizes: Sequence[int]
-    unified: bool
-    """Whether the device works on mapped memory, and needs no staging."""
+    integrated: bool
+
+    @functools.cached_property
+    def unified(self) -> bool:
+        """Whether it works on mapped memory, with no staging. A large carve-out may not map."""
+        mappable = (self.sizes[x.heap] for x in self.types if x.flags & MAPPABLE == MAPPABLE)
+        return self.integrated and max(mappable) == max(self.sizes)
 
     def choices(self, use: Use) -> list[MemoryType]:
         """The types to try, best first. Those that are lazy, protected or uncached are not."""
@@ -40,7 +46,7 @@ class Heaps:
     def mapped(self, use: Use) -> bool:
         return self._wishes(use)[0] == MAPPABLE
 
-    @property
+    @functools.cached_property
     def main(self) -> set[int]:
         """The heaps for weights and state. An integrated GPU's own is often a small carve-out."""
         heaps = [choice.heap for choice in self.choices("weight")]

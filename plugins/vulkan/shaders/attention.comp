@@ -5,6 +5,7 @@
 #include "kernel.glsl"
 
 #include "table.glsl"
+#extension GL_KHR_shader_subgroup_arithmetic : require
 
 layout(local_size_x = 64) in;
 
@@ -32,15 +33,16 @@ OUTPUT(4, float, partials);
 #define CACHE_TYPES_ONLY
 #include "formats.glsl"
 #include "functions.glsl"
+#include "powers.glsl"
 
 const int NONE = -1;
 
 shared vec4 queries[ROWS * MOST_KEY_STRIPS * 4]; // [strip][row][column of the strip]
 shared ivec3 seen[ROWS];                         // Each row's span, within this split.
-shared vec4 weights[THREADS * QUADS];            // [cell][quad]: scores, and then their powers
+shared vec4 weights[THREADS * QUADS];            // [cell][quad]
 shared vec4 tops[QUADS], decays[QUADS];
 shared Row value_rows[THREADS];
-shared vec4 exchange[THREADS];
+shared vec4 exchange[THREADS * QUADS];
 
 uvec4 tile;
 
@@ -66,7 +68,8 @@ void stage_queries() {
             span = ivec3(AT(spans, uvec2(query.x, 0)), max(AT(spans, uvec2(query.x, 1)), first),
                          min(AT(spans, uvec2(query.x, 2)), stop));
         }
-        seen[THREAD] = uint(span.x) < sequences && span.y < span.z ? span : ivec3(NONE, 0, 0);
+        bool sees = uint(span.x) < sequences && span.y < span.z && page_count > 0;
+        seen[THREAD] = sees ? span : ivec3(NONE, 0, 0);
     }
     if (THREAD < QUADS) tops[THREAD] = vec4(LOWEST);
     for (uint at = THREAD; at < ceil_div(key_width, STRIP) * ROWS * 4; at += THREADS) {
@@ -80,52 +83,46 @@ void stage_queries() {
     }
 }
 
-// This thread scores the cell at `position` for every row. Masked scores are -inf.
-void score(int sequence, int position, int stop) {
-    vec4 sums[QUADS];
-    UNROLL for (uint i = 0; i < QUADS; i++) sums[i] = vec4(0);
-    uint page = position < stop ? AT(pages, uvec2(sequence, position / page_size)) : page_count;
-    if (page < page_count) {
-        uint cell = page * page_size + position % page_size;
-        value_rows[THREAD] = table_row(values, cell, tile.y);
-        Row row = table_row(keys, cell, tile.y);
-        for (uint n = 0; n * STRIP < key_width; n++) {
-            mat4 key = load_strip(KEY_TYPE, WIDE, row, n, key_width);
-            UNROLL for (uint r = 0; r < ROWS; r++) {
-                uint at = (n * ROWS + r) * 4;
-                mat4 query = mat4(queries[at], queries[at + 1], queries[at + 2], queries[at + 3]);
-                sums[r / 4][r % 4] += strip_dot(query, key);
-            }
+// This thread scores `position` for every row, with -inf where it is masked. Gives its cell, or
+// else the first, so that no load needs a branch.
+uint score(int sequence, int position, int stop, out vec4 scores[QUADS]) {
+    uint page = AT(pages, uvec2(sequence, min(position, stop - 1) / page_size));
+    bool mapped = position < stop && page < page_count;
+    uint cell = mapped ? page * page_size + position % page_size : 0;
+    Row row = table_row(keys, cell, tile.y);
+    UNROLL for (uint i = 0; i < QUADS; i++) scores[i] = vec4(0);
+    for (uint n = 0; n * STRIP < key_width; n++) {
+        mat4 key = load_strip(KEY_TYPE, WIDE, row, n, key_width);
+        UNROLL for (uint r = 0; r < ROWS; r++) {
+            uint at = (n * ROWS + r) * 4;
+            mat4 query = mat4(queries[at], queries[at + 1], queries[at + 2], queries[at + 3]);
+            scores[r / 4][r % 4] += strip_dot(query, key);
         }
     }
     UNROLL for (uint r = 0; r < ROWS; r++) {
-        float x = sums[r / 4][r % 4] * scale;
+        float x = scores[r / 4][r % 4] * scale;
         if (softcap != 0) x = softcap * stable_tanh(x / softcap);
         ivec3 span = seen[r];
-        bool sees = span.x == sequence && span.y <= position && position < span.z;
-        sums[r / 4][r % 4] = sees && page < page_count ? x : MINUS_INFINITY;
+        bool sees = mapped && span.x == sequence && span.y <= position && position < span.z;
+        scores[r / 4][r % 4] = sees ? x : MINUS_INFINITY;
     }
-    UNROLL for (uint i = 0; i < QUADS; i++) weights[THREAD * QUADS + i] = sums[i];
+    return cell;
 }
 
-// `precise`, lest the driver spread exp's log2(e) over the two terms, which would then cancel.
-vec4 power(vec4 x, vec4 top) {
-    precise vec4 below = x - top;
-    return exp(below);
-}
-
-// Turns the scores into powers below each row's running maximum.
-void weigh(uint cells) {
+// Updates each row's running maximum, and says by how much its sums so far must shrink.
+void raise_tops(vec4 scores[QUADS]) {
+    UNROLL for (uint i = 0; i < QUADS; i++) {
+        vec4 top = subgroupMax(scores[i]);
+        if (subgroupElect()) exchange[gl_SubgroupID * QUADS + i] = top;
+    }
+    barrier();
     if (THREAD < QUADS) {
         vec4 top = tops[THREAD];
-        for (uint cell = 0; cell < cells; cell++) top = max(top, weights[cell * QUADS + THREAD]);
+        for (uint s = 0; s < gl_NumSubgroups; s++) top = max(top, exchange[s * QUADS + THREAD]);
         decays[THREAD] = power(tops[THREAD], top);
         tops[THREAD] = top;
     }
     barrier();
-    UNROLL for (uint i = 0; i < QUADS; i++) {
-        weights[THREAD * QUADS + i] = power(weights[THREAD * QUADS + i], tops[i]);
-    }
 }
 
 // A masked cell may hold NaN, so a weight of zero skips it.
@@ -135,7 +132,6 @@ void mix_values(uint cells) {
     UNROLL for (uint i = 0; i < 4; i++) mixed[i] *= decay[i];
     for (uint cell = own_share; cell < cells && own_share < shares; cell += shares) {
         vec4 weight = weights[cell * QUADS + own_quad];
-        if (weight == vec4(0)) continue;
         mat4 value = load_strip(VALUE_TYPE, WIDE, value_rows[cell], own_strip, value_width);
         totals += weight;
         UNROLL for (uint i = 0; i < 4; i++) {
@@ -154,13 +150,14 @@ void attend(int sequence, uint leader) {
         start = min(start, span.y), stop = max(stop, span.z);
     }
     for (; start < stop; start += int(THREADS)) {
-        uint cells = min(THREADS, stop - start);
-        score(sequence, start + int(THREAD), stop);
+        vec4 scores[QUADS];
+        uint cell = score(sequence, start + int(THREAD), stop, scores);
+        raise_tops(scores);
+        UNROLL for (uint i = 0; i < QUADS; i++) weights[THREAD * QUADS + i] =
+            power(scores[i], tops[i]);
+        value_rows[THREAD] = table_row(values, cell, tile.y);
         barrier();
-        weigh(cells);
-        barrier();
-        mix_values(cells);
-        barrier();
+        mix_values(min(THREADS, stop - start));
     }
 }
 
@@ -173,23 +170,28 @@ vec4 join_shares(vec4 x) {
     return x;
 }
 
+// The sums move up as they are stored: an index that varies would cost them their registers.
 void store_partials() {
     totals = join_shares(totals);
-    UNROLL for (uint i = 0; i < 4; i++) {
+    KEEP_LOOP for (uint i = 0; i < 4; i++) {
         uvec2 query;
         bool stores = find_query(4 * own_quad + i, query) && own_share == 0;
         uvec3 place = uvec3(query, tile.w);
-        for (uint column = 0; column < 4; column++) {
-            vec4 four = join_shares(mixed[i][column]);
+        mat4 strip = mixed[0];
+        KEEP_LOOP for (uint column = 0; column < 4; column++) {
+            uint e = own_strip * STRIP + 4 * column;
+            vec4 four = join_shares(strip[0]);
             UNROLL for (uint j = 0; j < 4; j++) {
-                uint e = own_strip * STRIP + 4 * column + j;
-                if (stores && e < value_width) AT(partials, uvec4(place, e)) = four[j];
+                if (stores && e + j < value_width) AT(partials, uvec4(place, e + j)) = four[j];
             }
+            strip = mat4(strip[1], strip[2], strip[3], vec4(0));
         }
         if (stores && own_strip == 0) {
             AT(partials, uvec4(place, value_width)) = tops[own_quad][i];
-            AT(partials, uvec4(place, value_width + 1)) = totals[i];
+            AT(partials, uvec4(place, value_width + 1)) = totals.x;
         }
+        UNROLL for (uint j = 0; j < 3; j++) mixed[j] = mixed[j + 1];
+        totals = totals.yzwx;
     }
 }
 

@@ -20,12 +20,9 @@ INPUT(3, int, slots);
 OUTPUT(4, float, result);
 
 #include "each.glsl"
-
-const int CONTINUE = -1;
+#include "runs.glsl"
 
 float window[TAPS]; // Oldest first. Between tokens, all but the first are the state.
-
-bool starts_run(uint t) { return t == 0 || AT(slots, uvec2(t, 0)) != CONTINUE; }
 
 void advance(uint t, uint channel) {
     float sum = 0;
@@ -34,7 +31,7 @@ void advance(uint t, uint channel) {
         sum += window[i] * AT(weight, uvec2(channel, i));
     }
     AT(result, uvec2(t, channel)) = sum;
-    int target = AT(slots, uvec2(t, 1));
+    int target = target_of(t);
     if (!holds(states, target)) return;
     UNROLL for (uint i = 1; i < TAPS; i++) {
         store_f32(table_row(states, target, i - 1), channel, window[i]);
@@ -50,7 +47,7 @@ void each(uvec4 index) {
         }
         advance(t, channel);
     } else if (starts_run(t)) {
-        int source = AT(slots, uvec2(t, 0));
+        int source = source_of(t);
         UNROLL for (uint i = 1; i < TAPS; i++) {
             window[i] =
                 holds(states, source) ? load_f32(table_row(states, source, i - 1), channel) : 0;

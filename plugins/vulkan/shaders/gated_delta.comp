@@ -7,8 +7,8 @@
 
 layout(local_size_x_id = 0) in;
 
-const uint COLUMNS = 16, OWN_ROWS = 16;
-const int CONTINUE = -1;
+CONSTANT(1) uint OWN_ROWS = 16;
+const uint COLUMNS = 16;
 
 ARGUMENTS {
     Table states;
@@ -27,13 +27,15 @@ INPUT(7, float, before);
 OUTPUT(8, float, result);
 OUTPUT(9, float, after);
 
+#include "runs.glsl"
+
 #define FOR_ROWS UNROLL for (uint i = 0, row = first_row; i < OWN_ROWS; i++, row++)
+// Loads with no branch, so that the loads of a token overlap. Past the state it gives zeros.
+#define PADDED(x) mix(0.0, AT(x, uvec3(t, key_head, min(row, max(width, 1) - 1))), row < rows)
 
 shared float partial[2][THREADS]; // A token's two sums alternate, so each needs just one barrier.
 
 float state[OWN_ROWS];
-
-bool starts_run(uint t) { return AT(slots, uvec2(t, 0)) != CONTINUE; }
 
 float column_sum(const uint turn, float x) {
     partial[turn][THREAD] = x;
@@ -55,12 +57,12 @@ Row own_column(int slot, uint head, uint column) {
 void run(uint group) {
     uvec4 index = unravel(group, uvec4(1, tokens, heads, ceil_div(value_width, COLUMNS)));
     uint t = index.y, head = index.z;
-    if (t > 0 && !starts_run(t)) return;
+    if (!starts_run(t)) return;
     uint key_head = interleaved ? head % key_heads : head / (heads / key_heads);
     uint column = index.w * COLUMNS + THREAD % COLUMNS, first_row = THREAD / COLUMNS * OWN_ROWS;
     uint rows = column < value_width ? width : 0;
 
-    int source = AT(slots, uvec2(t, 0));
+    int source = source_of(t);
     FOR_ROWS state[i] = 0;
     if (holds(states, source)) {
         Row stored = own_column(source, head, column);
@@ -72,20 +74,20 @@ void run(uint group) {
     do {
         float key[OWN_ROWS], kept = exp(AT(decay, uvec2(t, head))), recalled = 0, answer = 0;
         FOR_ROWS {
-            key[i] = row < rows ? AT(k, uvec3(t, key_head, row)) : 0;
+            key[i] = PADDED(k);
             state[i] *= kept;
             recalled += key[i] * state[i];
         }
         uvec3 place = uvec3(t, head, min(column, value_width - 1));
         float change = AT(beta, place.xy) * (AT(v, place) - column_sum(0, recalled));
-        FOR_ROWS if (row < rows) {
+        FOR_ROWS {
             state[i] += key[i] * change;
-            answer += AT(q, uvec3(t, key_head, row)) * state[i];
+            answer += PADDED(q) * state[i];
         }
         answer = column_sum(1, answer);
         if (first_row == 0 && column < value_width) AT(result, place) = answer;
 
-        int target = AT(slots, uvec2(t, 1));
+        int target = target_of(t);
         if (holds(states, target)) {
             Row stored = own_column(target, head, column);
             FOR_ROWS if (row < rows) store_f32(stored, row, state[i]);

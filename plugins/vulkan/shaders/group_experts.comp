@@ -12,7 +12,8 @@ ARGUMENTS {
     uint count, slots, experts, tiles;
 };
 INPUT(1, uint, ids);
-OUTPUT(2, int, pairs);
+// Coherent, since one thread pads a place and another may then fill it.
+layout(binding = 2) coherent buffer Pairs { int pairs_data[]; };
 
 shared uint next[MOST_EXPERTS + 1];
 

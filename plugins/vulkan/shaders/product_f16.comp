@@ -10,7 +10,7 @@
 
 layout(local_size_x_id = 0) in;
 
-const uint ROWS = 64, COLUMNS = 64, QUARTER = 32, STEP_STRIPS = 2;
+const uint ROWS = 64, COLUMNS = 64, SUBGROUPS = 4, QUARTER = 32, STEP_STRIPS = 2;
 
 #include "product.glsl"
 
@@ -28,15 +28,17 @@ const float F16_MAX = 65504;
 const uint PITCH = STEP_STRIPS * STRIP + 8; // The padding spreads lines over the banks.
 
 shared float16_t staged[(ROWS + COLUMNS) * PITCH]; // The rows, and then the columns.
-shared float finished[ROWS * COLUMNS];
+shared uint spoiled[ROWS + COLUMNS];               // Whether a line has a value past f16's range.
+shared float finished[SUBGROUPS * M * N];
 
-// A value past f16's range must spoil its sums, though a driver's cast may saturate.
 void stage(uint line, uint part, mat4 values) {
+    bool fits = true;
     UNROLL for (uint i = 0; i < STRIP; i++) {
         float value = values[i / 4][i % 4];
-        staged[line * PITCH + part * STRIP + i] =
-            float16_t(abs(value) > F16_MAX ? MINUS_INFINITY : value);
+        fits = fits && abs(value) <= F16_MAX;
+        staged[line * PITCH + part * STRIP + i] = float16_t(value);
     }
+    if (!fits) atomicOr(spoiled[line], 1);
 }
 
 float sum_in_f32(uint i, uint j) {
@@ -52,6 +54,8 @@ void run(uint group) {
     uint top = gl_SubgroupID / 2 * QUARTER, left = gl_SubgroupID % 2 * QUARTER;
     Sums sums[DOWN * ACROSS];
     UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
+    for (uint line = THREAD; line < ROWS + COLUMNS; line += THREADS) spoiled[line] = 0;
+    barrier();
 
     for (uint n = 0; n < tile_strips; n += STEP_STRIPS) {
         for (uint job = THREAD; job < ROWS * STEP_STRIPS; job += THREADS) {
@@ -77,15 +81,17 @@ void run(uint group) {
         barrier();
     }
 
-    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) {
-        coopMatStore(sums[i], finished, (top + i / ACROSS * M) * COLUMNS + left + i % ACROSS * N,
-                     COLUMNS, gl_CooperativeMatrixLayoutRowMajor);
-    }
-    barrier();
-    for (uint at = THREAD; at < ROWS * COLUMNS; at += THREADS) {
-        uint i = at / COLUMNS, j = at % COLUMNS;
-        float sum = finished[at];
-        if ((floatBitsToUint(sum) & F32_INFINITY) == F32_INFINITY) sum = sum_in_f32(i, j);
-        store(i, j, sum);
+    // The sums move up as they are stored: an index that varies would cost them their registers.
+    uint own = gl_SubgroupID * M * N;
+    KEEP_LOOP for (uint n = 0; n < DOWN * ACROSS; n++) {
+        coopMatStore(sums[0], finished, own, N, gl_CooperativeMatrixLayoutRowMajor);
+        UNROLL for (uint k = 1; k < DOWN * ACROSS; k++) sums[k - 1] = sums[k];
+        barrier();
+        KEEP_LOOP for (uint at = gl_SubgroupInvocationID; at < M * N; at += gl_SubgroupSize) {
+            uint i = top + n / ACROSS * M + at / N, j = left + n % ACROSS * N + at % N;
+            bool again = (spoiled[i] | spoiled[ROWS + j]) != 0 && within_result(i, j);
+            store(i, j, again ? sum_in_f32(i, j) : finished[own + at]);
+        }
+        barrier();
     }
 }

@@ -46,7 +46,7 @@ def test_only_hazards_have_barriers_and_a_run_only_submits(open_vulkan, driver):
         assert "".join("|" if "Barrier" in x else "d" for x in recorded).endswith("dd|dd|d|")
         driver.calls.clear()
         plan.run({"x": X})
-        assert driver.calls == ["vkQueueSubmit", "vkWaitSemaphores"]
+        assert driver.calls == ["vkQueueSubmit", "vkWaitSemaphores", "vkGetSemaphoreCounterValue"]
 
 
 def test_a_table_is_written_before_it_is_read(open_vulkan, driver):
@@ -120,7 +120,9 @@ def test_running_out_of_memory_is_typed_and_passes(open_vulkan, driver, call):
     run_chain(device)
 
 
-@pytest.mark.parametrize("call", ["vkQueueSubmit", "vkWaitSemaphores"])
+@pytest.mark.parametrize(
+    "call", ["vkQueueSubmit", "vkWaitSemaphores", "vkGetSemaphoreCounterValue"]
+)
 def test_a_lost_device_is_typed_and_closes(open_vulkan, driver, call):
     device = open_vulkan()
     with Scheduler(device) as scheduler:
@@ -128,7 +130,6 @@ def test_a_lost_device_is_typed_and_closes(open_vulkan, driver, call):
         driver.results[call] = "VK_ERROR_DEVICE_LOST"
         with pytest.raises(DeviceLostError):
             plan.run({"x": X})
-        driver.real.vkDeviceWaitIdle(device._context.device)  # This one is not really lost.
     device.close()
     with pytest.raises(DeviceError, match="closed"):
         device.allocate(4, "state")

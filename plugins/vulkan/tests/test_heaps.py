@@ -9,8 +9,8 @@ from opdock_vulkan.heaps import CACHED, LOCAL, MAPPABLE, Heaps, MemoryType
 GIB, DEVICE_COHERENT = 1 << 30, 0x40
 
 
-def heaps(sizes, *types, unified):
-    return Heaps([MemoryType(at, *each) for at, each in enumerate(types)], sizes, unified)
+def heaps(sizes, *types, integrated):
+    return Heaps([MemoryType(at, *each) for at, each in enumerate(types)], sizes, integrated)
 
 
 def indices(heaps, use):
@@ -22,7 +22,7 @@ def test_a_discrete_gpu_keeps_its_small_window_for_inputs():
         [8 * GIB, 32 * GIB, GIB // 4],
         *((1, 0), (2, LOCAL | MAPPABLE), (0, LOCAL), (1, MAPPABLE), (1, MAPPABLE | CACHED)),
         (0, LOCAL | DEVICE_COHERENT),
-        unified=False,
+        integrated=False,
     )
     assert indices(card, "weight") == [2, 1]
     assert indices(card, "input") == [1, 3, 4]
@@ -36,8 +36,15 @@ def test_an_integrated_gpu_goes_on_past_its_carve_out():
     chip = heaps(
         [GIB // 2, 16 * GIB],
         *((0, LOCAL), (1, MAPPABLE), (0, LOCAL | MAPPABLE), (1, MAPPABLE | CACHED)),
-        unified=True,
+        integrated=True,
     )
     assert indices(chip, "weight") == [2, 1, 3]
     assert chip.mapped("weight")
     assert chip.free({}, {}) == 16 * GIB + GIB // 2
+
+
+def test_a_large_carve_out_that_does_not_map_is_staged():
+    types = (0, LOCAL), (1, MAPPABLE), (2, LOCAL | MAPPABLE)
+    chip = heaps([96 * GIB, 16 * GIB, GIB // 4], *types, integrated=True)
+    assert not chip.mapped("weight")
+    assert chip.free({}, {}) == 96 * GIB

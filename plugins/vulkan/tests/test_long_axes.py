@@ -6,7 +6,7 @@ import pytest
 from opdock import Graph, Scheduler, State, ops
 from opdock.dtypes import f16, f32, i32
 
-pytestmark = pytest.mark.usefixtures("needs_vulkan", "needs_cpu")
+pytestmark = pytest.mark.usefixtures("needs_vulkan")
 
 RNG = np.random.default_rng(0)
 
@@ -16,9 +16,9 @@ def integers(*shape):
 
 
 def agree(build, states=(), tolerance=0.0):
-    """`build(graph, *states)` runs as it stands, and gives what it does on the CPU."""
+    """`build(graph, *states)` runs as it stands, and gives what the reference does."""
     results = []
-    for device in "vulkan", "cpu":
+    for device in "vulkan", "reference":
         graph, held = Graph(), [State("state", dtype, x.shape) for dtype, x in states]
         graph.output("y", build(graph, *map(graph.tensor, held)))
         with Scheduler(device) as scheduler:
@@ -43,7 +43,7 @@ def test_the_longest_row_of_a_norm():
     agree(lambda graph: ops.layer_norm(graph.constant(x), eps=1e-5), tolerance=1e-2)
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 33])
 def test_matmul(rows):
     a, b = integers(rows, 150_001), integers(3, 150_001)
     agree(lambda graph: ops.matmul(graph.constant(a), graph.constant(b)))
@@ -59,13 +59,14 @@ def test_top_k():
     agree(lambda graph: ops.top_k(graph.constant(x), k=700)[1])
 
 
-def test_attention_over_many_sequences_with_heads_that_load_slowly():
-    """Each tile of queries has eight sequences, which all repeat one page."""
+def test_attention_over_many_sequences_with_heads_that_load_slowly(monkeypatch):
+    """The tile of queries has eight sequences, which all repeat one page."""
+    monkeypatch.setattr("opdock_vulkan.planning.attention._BUSY_GROUPS", 1)
     cache, q = [(f16, integers(64, 1, 24))] * 2, integers(16, 1, 24) / 8
-    spans = [(at % 8, at, 100_000 - at) for at in range(16)]
+    spans = [(at % 8, at, 4000 - at) for at in range(16)]
 
     def build(graph, keys, values):
-        pages, seen = graph.constant(np.zeros((8, 1600), int), i32), graph.constant(spans, i32)
+        pages, seen = graph.constant(np.zeros((8, 64), int), i32), graph.constant(spans, i32)
         return ops.attention(keys, values, graph.constant(q), pages, seen, page_size=64, scale=1)
 
     agree(build, cache, tolerance=1e-4)

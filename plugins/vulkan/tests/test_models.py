@@ -55,12 +55,18 @@ def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without)
         driver.calls.clear()
         for token in TOKENS[1:6]:
             decoder.extend(sequence, [token])
-        assert driver.calls == ["vkQueueSubmit", "vkWaitSemaphores"] * 5
+        assert driver.calls.count("vkQueueSubmit") == 5
+        assert "vkCmdDispatch" not in driver.calls
 
 
 def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan):
     limit = 128 << 20
-    config = FAMILIES["qwen3"] | {"num_hidden_layers": 1, "vocab_size": limit // (4 * 64) + 999}
+    rows = limit // (4 * 256)
+    config = FAMILIES["qwen3"] | {
+        "num_hidden_layers": 1,
+        "hidden_size": 256,
+        "vocab_size": rows + 9,
+    }
     config |= {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 512}
     path, rng = folder_of(tmp_path, config), np.random.default_rng(0)
     options = {"kv_type": "f32", "state_budget": 3 * limit}
@@ -70,9 +76,7 @@ def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan
     ):
         for count in range(1, 9):
             # The last token's row is in the embedding's last piece.
-            prompts = [
-                [*rng.integers(limit // 256, size=2), limit // 256 + 5] for _ in range(count)
-            ]
+            prompts = [[rng.integers(rows), rows + 5] for _ in range(count)]
             logits, _ = serve(model, prompts, 2)
             assert distance(logits, serve(reference, prompts, 2)[0]) < TOLERANCE
         assert model._decoder.memory.held > 2 * limit  # The keys alone are past it.

@@ -13,6 +13,7 @@ from opdock_vulkan.planning.dispatch import (
     ceil_div,
     cut,
     pieces,
+    power_of_two,
     type_code,
     wide,
 )
@@ -26,7 +27,10 @@ _STAGED_QUERIES = 4096
 """In elements. With all else, that is within 32 KiB of shared memory."""
 _BUSY_GROUPS = 512
 """Enough to fill a large GPU."""
+_MOST_VISITS = 64
 _PARTIALS_BYTES = 32 << 20
+_SLOWNESS = 8
+"""What one of its multiply-adds costs, in those of a tiled product."""
 
 
 class _Tile(NamedTuple):
@@ -37,7 +41,7 @@ class _Tile(NamedTuple):
 
     @property
     def quads(self) -> int:
-        return ceil_div(self.tokens * self.heads, _QUAD)
+        return power_of_two(ceil_div(self.tokens * self.heads, _QUAD))
 
 
 def attention(plan: Plan) -> None:
@@ -49,18 +53,21 @@ def attention(plan: Plan) -> None:
     if max(key_width, value_width) > WIDEST_HEAD:
         raise UnsupportedError(f"its kernel takes heads of up to {WIDEST_HEAD:,} elements")
 
-    # A power of two, so that there are few pipelines.
-    key_strips = max(8, 1 << (ceil_div(key_width, STRIP) - 1).bit_length())
+    key_strips = max(8, power_of_two(ceil_div(key_width, STRIP)))
     value_strips, group_heads = ceil_div(value_width, STRIP), heads // kv_heads
     # While decoding, each token is of another sequence, and so shares no cell with the next.
     tile = _tile(tokens if tokens > sequences else 1, group_heads, key_strips, value_strips)
     head_tiles = ceil_div(group_heads, tile.heads)
 
+    # A split is short enough to keep the GPU busy, and for the threads of a tile that visits each
+    # of its sequences in turn.
     tiles = ceil_div(tokens, tile.tokens) * kv_heads * head_tiles
-    strips = key_strips + value_strips * tile.quads * 2  # The most that a thread loads in a visit.
-    turns = (strips * (1 if loads_wide else STRIP) + _CELLS) * min(tile.tokens, sequences or 1)
-    visits = min(MOST_TURNS // turns, ceil_div(positions * tiles, _CELLS * _BUSY_GROUPS))
-    split = _CELLS * max(1, visits)
+    busy_visits = ceil_div(positions * tiles, _CELLS * _BUSY_GROUPS)
+    shares = _CELLS // (value_strips * tile.quads)
+    loads = key_strips + ceil_div(_CELLS, shares)
+    visit_turns = loads * (1 if loads_wide else STRIP) + _CELLS // plan.abilities.subgroup_size
+    short_visits = MOST_TURNS // (visit_turns * max(1, min(tile.tokens, sequences)))
+    split = _CELLS * max(1, min(busy_visits, short_visits, _MOST_VISITS))
     if (splits := max(1, ceil_div(positions, split))) > MOST_TURNS // 2:
         raise UnsupportedError(f"its kernel takes up to {split * MOST_TURNS // 2:,} positions here")
 
@@ -82,7 +89,7 @@ def attention(plan: Plan) -> None:
         plan.add(
             kernel,
             token_tiles * kv_heads * head_tiles * splits,
-            tile.quads * _QUAD * min(split, positions + _CELLS) * (key_width + value_width),
+            _SLOWNESS * tile.quads * _QUAD * split * (key_width + value_width),
             keys=Table(keys),
             values=Table(values),
             q=cut(q, 0, some),
@@ -112,5 +119,5 @@ def attention(plan: Plan) -> None:
 def _tile(tokens: int, heads: int, key_strips: int, value_strips: int) -> _Tile:
     """As many as fit in shared memory, with a thread for each quad and strip of the values."""
     staged = _STAGED_QUERIES // (key_strips * STRIP * _QUAD)
-    rows = _QUAD * min(_MOST_QUADS, staged, _CELLS // value_strips)
+    rows = _QUAD * min(_MOST_QUADS, staged, _CELLS // power_of_two(value_strips))
     return _Tile(min(tokens, max(1, rows // heads)), min(heads, rows))

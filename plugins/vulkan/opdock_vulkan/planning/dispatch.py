@@ -22,7 +22,7 @@ STRIP = 16
 ELEMENT_WORK = 32
 """What moving one element costs, in multiply-adds."""
 MOST_TURNS = 1 << 15
-"""Of all the loops of one thread."""
+"""Of a thread's loops, where planning counts them. It is half of what lavapipe allows."""
 
 _EACH_THREADS = 128
 _WORKSPACE_ALIGNMENT = 256
@@ -101,7 +101,14 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(least: int) -> int:
+    """Sizes that are specialization constants round up to one, so that there are few pipelines."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def type_code(view: View) -> int:
+    if view.offset % math.gcd(view.dtype.block_bytes, 16):
+        raise UnsupportedError(f"its {view.dtype} operand does not start at a whole block")
     if view.dtype.name not in TYPES:
         raise UnsupportedError(f"no kernel reads {view.dtype}")
     return TYPES.index(view.dtype.name)

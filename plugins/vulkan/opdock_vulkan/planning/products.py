@@ -29,6 +29,8 @@ _MOST_GROUPED_EXPERTS = 1024
 
 _FEW_ROWS = 8
 """Up to this many, a tile would be mostly padding."""
+_BUSY_TILES = 64
+"""Fewer would leave most of a GPU idle, so they pay only if they are over half full."""
 _VECTOR_WORK = 4
 """What decoding a weight costs, in multiply-adds, when few rows share it."""
 
@@ -54,7 +56,9 @@ class _Method:
 def matmul(plan: Plan) -> None:
     (a, b), (out,) = plan.step.inputs, plan.step.outputs
     *batch, rows, columns = out.shape
-    method = _tiled(plan, b) if rows > _FEW_ROWS else _vector(1 if rows == 1 else _VECTOR_ROWS)
+    tiles = math.prod(batch) * ceil_div(columns, _TILE)
+    few = rows <= (_FEW_ROWS if tiles >= _BUSY_TILES else _TILE // 2)
+    method = _vector(1 if rows == 1 else _VECTOR_ROWS) if few else _tiled(plan, b)
     groups = math.prod(batch) * ceil_div(rows, method.rows) * ceil_div(columns, method.columns)
     for part in pieces(a.shape[-1], PASS_DEPTH):
         x, weights = cut(a, -1, part), cut(b, -1, part)

@@ -11,13 +11,14 @@ from opdock_vulkan.planning.dispatch import (
     ceil_div,
     cut,
     pieces,
+    power_of_two,
 )
 
 MOST_TAPS = 32
 WIDEST_KEY = 256
 PASS_TOKENS = 1024
 
-_COLUMNS, _OWN_ROWS = 16, 16  # As in gated_delta.comp.
+_COLUMNS = 16  # As in gated_delta.comp.
 
 
 def causal_conv1d(plan: Plan) -> None:
@@ -37,8 +38,9 @@ def gated_delta(plan: Plan) -> None:
     (tokens, key_heads, width), (_, heads, value_width) = q.shape, v.shape
     if width > WIDEST_KEY:
         raise UnsupportedError(f"its kernel takes keys of up to {WIDEST_KEY} elements")
-    parts = 1 << (max(2, ceil_div(width, _OWN_ROWS)) - 1).bit_length()
-    kernel = Kernel.of("gated_delta", THREADS=parts * _COLUMNS)
+    own_rows = 4 if width <= 32 else 16
+    threads = _COLUMNS * power_of_two(max(2, ceil_div(width, own_rows)))
+    kernel = Kernel.of("gated_delta", THREADS=threads, OWN_ROWS=own_rows)
     names = "q", "k", "v", "decay", "beta", "slots", "result"
     operands = dict(zip(names, (*step.inputs, *step.outputs), strict=True))
 
@@ -50,7 +52,7 @@ def gated_delta(plan: Plan) -> None:
         plan.add(
             kernel,
             len(some) * heads * ceil_div(value_width, _COLUMNS),
-            parts * _COLUMNS * _OWN_ROWS * ELEMENT_WORK,  # A token's. Its run's first does it.
+            threads * own_rows * ELEMENT_WORK,  # A token's. Its run's first does it.
             states=Table(states, written=True),
             **{name: cut(view, 0, some) for name, view in operands.items()},
             **dict(zip(("before", "after"), carried, strict=False)),

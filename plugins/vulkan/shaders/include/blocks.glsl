@@ -1,7 +1,8 @@
 // GGUF's block types, read in place, 16 elements at a time. In each of them such a strip has one
-// scale, and its codes come from 16 bytes in a row. Blocks lie at even addresses.
+// scale, and its codes come from 16 bytes in a row. A block lies at a multiple of the largest power
+// of two, up to 16, that divides its size.
 const uint STRIP = 16;
-const uint EACH_BYTE = 0x01010101u;
+const uint EACH_BYTE = 0x01010101u, TOP_BITS = 0x80808080u;
 
 // Element i is `scale * code + offset`, where its code is signed byte i.
 struct Strip {
@@ -9,47 +10,47 @@ struct Strip {
     float scale, offset;
 };
 
-uint byte_from(Row row, uint byte) { return word_at(row, byte) >> byte % 4 * 8 & 0xFF; }
-uint short_from(Row row, uint byte) { return word_at(row, byte) >> byte % 4 * 8 & 0xFFFF; }
-uint word_from(Row row, uint byte) {
-    return short_from(row, byte) | short_from(row, byte + 2) << 16;
+// Field `n` of a word, or of each byte, where fields have `bits` bits.
+uint field(uint word, uint n, const uint bits) { return (word >> n * bits) & ((1u << bits) - 1); }
+uvec4 fields(uvec4 bytes, uint n, const uint bits) {
+    return (bytes >> n * bits) & (((1u << bits) - 1) * EACH_BYTE);
 }
+
+uint byte_from(Row row, uint byte) { return field(word_at(row, byte), byte % 4, 8); }
+uint short_from(Row row, uint byte) { return field(word_at(row, byte), byte / 2 % 2, 16); }
 float f16_from(Row row, uint byte) { return from_f16(short_from(row, byte)); }
 
 uvec4 quad_from(Row row, uint byte) {
     uvec4 words = uvec4(word_at(row, byte), word_at(row, byte + 4), word_at(row, byte + 8),
                         word_at(row, byte + 12));
     uvec4 next = uvec4(words.yzw, word_at(row, byte + 14));
-    return byte % 4 == 0 ? words : words >> 16 | next << 16;
-}
-
-// Field `n` of each byte, where fields have `bits` bits.
-uvec4 fields(uvec4 bytes, uint n, const uint bits) {
-    return bytes >> n * bits & ((1u << bits) - 1) * EACH_BYTE;
+    // A branch here would make each load wait for the last.
+    return mix(words >> 16 | next << 16, words, bvec4(byte % 4 == 0));
 }
 
 // Subtracts `zero` from each byte. The top bits stop the borrows.
 uvec4 centred(uvec4 codes, const uint zero) {
-    return (codes | 0x80 * EACH_BYTE) - zero * EACH_BYTE ^ 0x80 * EACH_BYTE;
+    return ((codes | TOP_BITS) - zero * EACH_BYTE) ^ TOP_BITS;
 }
 
 // Bit i of `bits` becomes the fifth bit of byte i.
 uvec4 fifth_bits(uint bits) {
-    return ((uvec4(bits) >> uvec4(0, 4, 8, 12) & 0xF) * 0x00204081u & EACH_BYTE) << 4;
+    const uint SPREAD = 1 | 1 << 7 | 1 << 14 | 1 << 21;
+    uvec4 nibbles = (uvec4(bits) >> uvec4(0, 4, 8, 12)) & 0xF;
+    return ((nibbles * SPREAD) & EACH_BYTE) << 4;
 }
 
-// Each code picks one of 16 unevenly spaced levels, from -127 to 113.
+// Each code picks a level. Its bits choose the way down a binary tree, for all 16 codes at once.
 uvec4 levels(uvec4 codes) {
-    const uvec4 LEVELS = uvec4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u);
-    uvec4 result = uvec4(0);
-    UNROLL for (uint shift = 0; shift < 32; shift += 8) {
-        uvec4 code = codes >> shift;
-        bvec4 odd = bvec4(code & 4), high = bvec4(code & 8);
-        uvec4 four =
-            mix(mix(LEVELS.xxxx, LEVELS.yyyy, odd), mix(LEVELS.zzzz, LEVELS.wwww, odd), high);
-        result |= (four >> (code & 3) * 8 & 0xFF) << shift;
+    const int LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                            1,    13,   25,  38,  53,  69,  89,  113};
+    uvec4 tree[32];
+    UNROLL for (uint i = 0; i < 16; i++) tree[16 + i] = uvec4(uint(LEVELS[i] & 0xFF) * EACH_BYTE);
+    UNROLL for (uint node = 15; node > 0; node--) {
+        uvec4 right = fields(codes, 3 - findMSB(node), 1) * 0xFF;
+        tree[node] = (tree[2 * node] & ~right) | (tree[2 * node + 1] & right);
     }
-    return result;
+    return tree[1];
 }
 
 // Each of these gives strip `s` of the block at byte `at`. Its comment lists the block's bytes.
@@ -103,8 +104,8 @@ Strip q2_k(Row row, uint at, uint s) {
 // high bits: 32, low bits: 64, scales' low bits: 8, their high bits: 4, d: 2
 Strip q3_k(Row row, uint at, uint s) {
     uvec4 high = fields(quad_from(row, at + s % 2 * 16), s / 2, 1);
-    uint scale = byte_from(row, at + 96 + s % 8) >> s / 8 * 4 & 0xF |
-                 (byte_from(row, at + 104 + s % 4) >> s / 4 * 2 & 3) << 4;
+    uint scale = field(byte_from(row, at + 96 + s % 8), s / 8, 4) |
+                 field(byte_from(row, at + 104 + s % 4), s / 4, 2) << 4;
     return Strip(centred(two_bit_codes(row, at + 32, s) | high << 2, 4),
                  f16_from(row, at + 108) * (int(scale) - 32), 0);
 }
@@ -112,8 +113,9 @@ Strip q3_k(Row row, uint at, uint s) {
 // d: 2, -m: 2, then eight scales and eight mins of six bits. The first four of each have a byte,
 // whose top two bits complete the last four, which share the last four bytes.
 Strip with_scale_and_min(uvec4 codes, uvec4 head, uint s) {
-    uvec3 bytes = head.yzw >> s / 2 % 4 * 8 & 0xFF;
-    uvec2 both = s < 8 ? bytes.xy & 0x3F : uvec2(bytes.z & 0xF, bytes.z >> 4) | bytes.xy >> 6 << 4;
+    uvec3 bytes = (head.yzw >> s / 2 % 4 * 8) & 0xFF;
+    uvec2 late = uvec2(bytes.z & 0xF, bytes.z >> 4) | (bytes.xy >> 6) << 4;
+    uvec2 both = mix(late, bytes.xy & 0x3F, bvec2(s < 8));
     return Strip(codes, from_f16(head.x) * both.x, -from_f16(head.x >> 16) * both.y);
 }
 
@@ -143,8 +145,8 @@ Strip q6_k(Row row, uint at, uint s) {
 
 // d: 2, scales' high bits: 2, their low bits: 4, codes: 128
 Strip iq4_xs(Row row, uint at, uint s) {
-    uint scale =
-        word_from(row, at + 4) >> s / 2 * 4 & 0xF | (short_from(row, at + 2) >> s / 2 * 2 & 3) << 4;
+    uint scale = field(word_at(row, at + 4), s / 2, 4) | field(short_from(row, at + 2), s / 2, 2)
+                                                             << 4;
     return Strip(levels(fields(quad_from(row, at + 8 + s / 2 * 16), s % 2, 4)),
                  f16_from(row, at) * (int(scale) - 32), 0);
 }

@@ -13,9 +13,6 @@ spirv_execution_mode(capabilities = [4466], 4461, 32);
 #define UNROLL [[unroll]]
 #define KEEP_LOOP [[dont_unroll]]
 
-// Stands in for the maximum of a wholly masked row, where -inf - -inf would be NaN.
-const float LOWEST = -3.40282347e38;
-
 // A view with four axes, of which the first may be padding. All is in bytes.
 struct Tensor {
     uvec4 strides;

@@ -106,6 +106,11 @@ mat4 load_activations(uint start, uint n) {
 
 mat4 load_weights(Row row, uint n) { return load_strip(TYPE, WIDE, row, n, depth); }
 
+bool within_result(uint i, uint j) {
+    uvec3 row;
+    return find_row(i, row) && tile.w + j < shape.w;
+}
+
 void store(uint i, uint j, float sum) {
     uvec3 row;
     if (!find_row(i, row) || tile.w + j >= shape.w) return;

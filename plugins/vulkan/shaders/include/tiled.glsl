@@ -28,9 +28,9 @@ void run(uint group) {
         multiply();
         barrier();
     }
-    UNROLL for (uint i = 0; i < OWN_ROWS; i++) {
-        KEEP_LOOP for (uint j = 0; j < OWN_COLUMNS; j++) {
-            store(own_row(i), own_column(j), sums[i][j]);
-        }
+    // The sums move up as they are stored: an index that varies would cost them their registers.
+    KEEP_LOOP for (uint i = 0; i < OWN_ROWS; i++) {
+        UNROLL for (uint j = 0; j < OWN_COLUMNS; j++) store(own_row(i), own_column(j), sums[0][j]);
+        UNROLL for (uint k = 1; k < OWN_ROWS; k++) sums[k - 1] = sums[k];
     }
 }

@@ -14,12 +14,12 @@ bool is_nan(uint bits) { return (bits & ~F32_SIGN) > F32_INFINITY; }
 // Of the low 16 bits.
 float from_f16(uint bits) {
     float subnormal = float(bits & 0x3FF) * ((bits & F16_SIGN) != 0 ? -1 : 1) / (1 << 24);
-    return (bits & F16_INFINITY) == 0 ? subnormal : unpackHalf2x16(bits).x;
+    return mix(unpackHalf2x16(bits).x, subnormal, (bits & F16_INFINITY) == 0);
 }
 
 // `x >> count`, rounded to nearest with ties to even. `count` is 1 to 31.
 uint shift_rounding(uint x, uint count) {
-    return (x + (1u << count - 1) - 1 + (x >> count & 1)) >> count;
+    return (x + (1u << (count - 1)) - 1 + ((x >> count) & 1)) >> count;
 }
 
 // These take the bits of an f32.
@@ -31,10 +31,10 @@ uint to_f16(uint bits) {
     if (exponent > REBIAS) {
         rounded = min(shift_rounding(size - (REBIAS << 23), DROPPED), F16_INFINITY);
     } else {
-        uint significand = size & 0x7FFFFF | 0x800000;
+        uint significand = (size & 0x7FFFFF) | 0x800000;
         rounded = shift_rounding(significand, min(DROPPED + 1 + REBIAS - exponent, 31));
     }
-    return bits >> 16 & F16_SIGN | (is_nan(bits) ? F16_NAN : rounded);
+    return ((bits >> 16) & F16_SIGN) | (is_nan(bits) ? F16_NAN : rounded);
 }
 
 uint to_16_bit(const uint type, uint bits) { return type == F16 ? to_f16(bits) : to_bf16(bits); }
