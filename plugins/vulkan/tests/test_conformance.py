@@ -11,7 +11,6 @@ NEWER = "OPDOCK_TEST_NEWER_LAVAPIPE"
 """The prefix of conda-forge's lavapipe and validation layer, which have cooperative matrices."""
 
 
-@pytest.mark.xdist_group("vulkan")
 def test_conformance(opdock_conform):
     opdock_conform("vulkan")
 

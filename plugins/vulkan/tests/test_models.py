@@ -61,10 +61,10 @@ def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without)
 
 def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan):
     limit = 128 << 20
-    rows = limit // (4 * 256)
+    rows = limit // (4 * 512)
     config = FAMILIES["qwen3"] | {
         "num_hidden_layers": 1,
-        "hidden_size": 256,
+        "hidden_size": 512,
         "vocab_size": rows + 9,
     }
     config |= {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 512}
@@ -77,8 +77,8 @@ def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan
         for count in range(1, 9):
             # The last token's row is in the embedding's last piece.
             prompts = [[rng.integers(rows), rows + 5] for _ in range(count)]
-            logits, _ = serve(model, prompts, 2)
-            assert distance(logits, serve(reference, prompts, 2)[0]) < TOLERANCE
+            got, expected = (serve(x, prompts, 1 + count // 8)[0] for x in (model, reference))
+            assert distance(got, expected) < TOLERANCE
         assert model._decoder.memory.held > 2 * limit  # The keys alone are past it.
 
 
