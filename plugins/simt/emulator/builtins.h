@@ -5,7 +5,7 @@
 
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Blocks run one at a time. The section lets the emulator poison it between them.
 #define __shared__ static __attribute__((section("shared_memory")))
