@@ -1,0 +1,32 @@
+"""Compiles every kernel as the plugin would for its first GPU, and prints the logs as JSON."""
+
+import json
+import sys
+
+from opdock_simt import planning
+from opdock_simt.on_cupy import blas, compiler, hardware
+from opdock_simt.source import Kernel
+
+REPORT = {"cuda": "--ptxas-options=-v", "hip": "-Rpass-analysis=kernel-resource-usage"}
+
+
+class Greedy(Kernel):
+    """Keeps more values than any GPU has registers."""
+
+    def source(self, dialect, warp):
+        return """
+        extern "C" __global__ void greedy(volatile float *x) {
+            float kept[300];
+            _Pragma("unroll") for (int i = 0; i < 300; i++) kept[i] = x[threadIdx.x];
+            _Pragma("unroll") for (int i = 0; i < 300; i++) x[threadIdx.x] = kept[i];
+        }"""
+
+
+kernels = [Greedy("greedy")] if "greedy" in sys.argv else [*planning.KERNELS, blas.REPAIR]
+logs = {}
+for kernel in kernels:
+    code, logs[str(kernel)] = compiler.build(
+        kernel, hardware.describe(0).target, REPORT[compiler.DIALECT]
+    )
+    assert code.startswith(b"\x7fELF"), f"`{kernel}` gave no machine code"
+json.dump(logs, sys.stdout)

@@ -1,0 +1,179 @@
+"""Capture, cuBLAS, peer copies and NCCL are used when they work, and step down when they do not."""
+
+import sys
+from contextlib import ExitStack, closing
+
+import cupy
+import numpy as np
+import pytest
+
+from opdock import Graph, Scheduler, State, Weight, dtypes, ops
+from opdock.backend import Precision, Region
+from opdock.dtypes import f32
+from opdock_simt.on_cupy import blas
+from opdock_simt.runtime import StepDownWarning
+
+RNG = np.random.default_rng(0)
+WAYS = pytest.mark.parametrize("way", ["fails", "wrong"])
+ROWS, COLUMNS, WIDTH = blas.MIN_ROWS, 515, 512
+
+
+@pytest.fixture
+def fault(monkeypatch):
+    return lambda name: monkeypatch.setenv("STANDIN_FAULTS", name)
+
+
+@pytest.fixture
+def _captures(backend):
+    if backend == "hip":
+        pytest.skip("HIP programs are never captured")
+
+
+def chain(scheduler):
+    graph = Graph()
+    graph.output("y", (graph.input("x", f32, (2,)) + 1) * 3 - 2)
+    return scheduler.compile(graph)
+
+
+def product(device, x, values, dtype):
+    """The plan's explanation, once its result is found within the bound for f16 operands."""
+    weight, graph = Weight.from_array("w", values, dtype), Graph()
+    graph.output("y", ops.matmul(graph.input("x", f32, x.shape), graph.tensor(weight)))
+    with Scheduler(device) as scheduler:
+        plan = scheduler.compile(graph)
+        y = plan.run({"x": x})["y"]
+    a, b = x.astype(np.float32).astype(float), dtype.decode(weight.read()).astype(float)
+    assert (abs(y - a @ b.T) <= Precision("f16").product_error(a, b)).all()
+    return plan.explain()
+
+
+def operands(rows=ROWS, width=WIDTH):
+    return RNG.normal(size=(rows, width)), RNG.normal(size=(COLUMNS, width))
+
+
+def relayed(first, second):
+    """Ten times `near` is added to `far` after each of three increments, with no wait between."""
+    near, far, graph = State("near", f32, (1,)), State("far", f32, (1,), device=1), Graph()
+    ops.binary("add", graph.tensor(near), graph.constant([1.0]), out=graph.tensor(near))
+    ops.binary("add", graph.tensor(far), graph.tensor(near) * 10, out=graph.tensor(far))
+    with Scheduler(first, second) as scheduler:
+        scheduler.write(near, [0])
+        scheduler.write(far, [0])
+        plan = scheduler.compile(graph)
+        for _ in range(3):
+            plan.submit()
+        return scheduler.read(far)
+
+
+def regions(devices, stack):
+    return [Region(x, stack.enter_context(closing(x.allocate(4, "state"))), 0, 4) for x in devices]
+
+
+def test_a_run_is_one_graph_launch_on_cuda_and_none_on_hip(gpu, counts, backend):
+    with Scheduler(gpu()) as scheduler:
+        plan = chain(scheduler)
+        before = np.array([counts("graph launches"), counts("launches")])
+        assert [plan.run({"x": [x, 0]})["y"][0] for x in (1, 2)] == [4, 7]
+        after = np.array([counts("graph launches"), counts("launches")])
+    assert list(after - before) == ([2, 0] if backend == "cuda" else [0, 6])
+
+
+@WAYS
+@pytest.mark.usefixtures("_captures")
+def test_capture_steps_down(gpu, counts, fault, way):
+    fault(f"capture-{way}")
+    with Scheduler(device := gpu()) as scheduler:
+        with pytest.warns(StepDownWarning, match="graph capture on cuda:0"):
+            chain(scheduler)
+        before = counts("graph launches")
+        assert chain(scheduler).run({"x": [1, 2]})["y"].tolist() == [4, 7]
+    assert counts("graph launches") == before
+    assert device.runtime.self_check()["graph capture"].startswith("stepped down")
+
+
+@pytest.mark.usefixtures("_captures")
+def test_capture_steps_down_if_it_fails_after_its_check(gpu, fault):
+    with Scheduler(gpu()) as scheduler:
+        captured = chain(scheduler)
+        fault("capture-fails")
+        with pytest.warns(StepDownWarning, match="graph capture"):
+            plain = chain(scheduler)
+        assert [plan.run({"x": [1, 2]})["y"].tolist() for plan in (plain, captured)] == [[4, 7]] * 2
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
+def test_a_large_product_goes_to_the_library_in_bands(gpu, counts, monkeypatch, dtype):
+    monkeypatch.setattr(blas, "_BAND_BYTES", 200 * WIDTH * 2)
+    assert "matmul (f16)" in product(gpu(), *operands(), dtypes.named(dtype))
+    assert counts("products") == 1 + (1 if dtype == "f16" else 3)  # The first is the check's.
+
+
+def test_rows_of_an_odd_length_are_padded(gpu):
+    assert "matmul (f16)" in product(gpu(), *operands(width=WIDTH + 3), dtypes.f16)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "q8_0"])
+def test_operands_past_the_range_of_f16_do_not_overflow(gpu, dtype):
+    x, values = operands()
+    x[3, 7], x[ROWS - 1, :2], values[5, 9], values[COLUMNS - 1, 7] = 1e5, (-1e8, 1e8), 3e6, 0
+    assert "matmul (f16)" in product(gpu(), x, values, dtypes.named(dtype))
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(ROWS - 1, dtypes.f16), (ROWS, f32)], ids=str)
+def test_few_rows_and_f32_weights_keep_the_plain_kernels(gpu, counts, rows, dtype):
+    assert "matmul (f32)" in product(gpu(), *operands(rows), dtype)
+    assert counts("products") == 0
+
+
+@WAYS
+def test_the_library_steps_down(gpu, counts, fault, way):
+    fault(f"blas-{way}")
+    with pytest.warns(StepDownWarning, match=f"{blas.NAME} on"):
+        assert "matmul (f32)" in product(gpu(), *operands(), dtypes.f16)
+    assert counts("products") == 1
+
+
+def test_absent_libraries_are_no_fault(gpu, monkeypatch):
+    def missing(name):
+        raise ImportError(f"no {name}") if name == "cublas" else AttributeError(name)
+
+    monkeypatch.setattr("cupy.cuda.nccl.available", False)
+    monkeypatch.setattr(cupy.cuda, "__getattr__", missing)
+    monkeypatch.delitem(vars(sys.modules["cupy.cuda"]), "cublas", raising=False)
+    verdicts = gpu().runtime.self_check()
+    assert [text.partition(":")[0] for text in verdicts.values()].count("absent") == 2
+
+
+@pytest.mark.parametrize("second", [1, 0], ids=["another GPU", "the same GPU"])
+def test_a_transfer_is_a_peer_copy(gpu, counts, second):
+    assert relayed(gpu(0), gpu(second)) == 10 + 20 + 30
+    assert counts("peer copies") == 1 + 3
+
+
+def test_a_transfer_to_another_backend_goes_through_the_host(gpu, counts):
+    assert relayed(gpu(), "reference") == relayed("reference", gpu()) == 10 + 20 + 30
+    assert counts("peer copies") == 0
+
+
+@WAYS
+def test_peer_copies_step_down(gpu, counts, fault, way):
+    fault(f"peer-{way}")
+    with pytest.warns(StepDownWarning, match="copying from"):
+        assert relayed(gpu(0), gpu(1)) == 10 + 20 + 30
+    assert counts("peer copies") == 1
+
+
+@WAYS
+def test_all_reduce_steps_down(gpu, fault, way):
+    fault(f"nccl-{way}")
+    with ExitStack() as stack:
+        parts = regions([gpu(0), gpu(1), gpu(2)], stack)
+        with pytest.warns(StepDownWarning, match="CCL on"):
+            assert parts[0].device.compile_all_reduce(parts) is None
+        assert parts[0].device.compile_all_reduce(parts) is None
+
+
+def test_two_handles_on_one_gpu_have_no_all_reduce(gpu):
+    with ExitStack() as stack:
+        parts = regions([gpu(0), gpu(0)], stack)
+        assert parts[0].device.compile_all_reduce(parts) is None

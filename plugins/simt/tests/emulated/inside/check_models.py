@@ -1,0 +1,24 @@
+"""A tiny model of every family, with no op on another device."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llm.tests.architectures import cases
+from llm.tests.architectures.running import TOLERANCE, distance, token_by_token, whole
+
+SAMPLES = sorted(Path(__file__).parents[6].glob("shared/models/*/expected.npz"))
+
+
+@pytest.mark.parametrize("run", [whole, token_by_token])
+@pytest.mark.parametrize("family", cases.FAMILIES)
+def test_a_tiny_model_gives_the_logits_of_transformers(gpu, tmp_path, family, run):
+    logits = run(cases.folder_of(tmp_path, cases.FAMILIES[family]), gpu())
+    assert distance(cases.summary(logits), cases.recorded(family)) < TOLERANCE
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.parent.name)
+def test_a_sample_beside_the_repository_gives_its_logits(gpu, sample):
+    expected = np.load(sample)
+    logits = whole(sample.with_name("model.gguf"), gpu(), expected["tokens"].tolist())
+    assert distance(logits, expected["logits"]) < TOLERANCE

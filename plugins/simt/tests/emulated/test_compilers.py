@@ -1,0 +1,55 @@
+"""Every kernel compiles with the vendors' own compilers, and the hot ones spill no registers."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from opdock_simt import planning
+
+SCRIPT = Path(__file__).with_name("compile_all.py")
+MACHINES = [
+    *("cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "cuda13 sm_90"),
+    *("rocm7 gfx90a", "rocm7 gfx1100", "rocm7 gfx1151"),
+]
+# AMD's compiler also counts scalar registers that it parks in vector ones, which touch no memory.
+SPILLS = re.compile(r"(\d+) bytes (?:stack frame|spill)|(?:VGPRs Spill|ScratchSize \S+): (\d+)")
+
+
+@pytest.fixture
+def compile_on(emulate, tool, tmp_path):
+    def run(machine, *arguments):
+        if machine.startswith("cuda"):
+            folder = next(tool(f"nvrtc{machine[4:6]}").rglob("libnvrtc.so.*")).parent
+        else:
+            # This is ROCm 6's, under the name that CuPy asks for.
+            folder = tmp_path / "hiprtc"
+            folder.mkdir()
+            for library in (tool("hiprtc") / "lib").glob("*.so*"):
+                if re.match(r"lib(hiprtc|amd_comgr)", library.name):
+                    (folder / library.name).symlink_to(library)
+            (folder / "libhiprtc.so.7").symlink_to("libhiprtc.so")
+        done = emulate(machine, SCRIPT, *arguments, compiler=folder)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def spilled(log):
+    counts = [int("".join(match)) for match in SPILLS.findall(log)]
+    assert counts, f"the compiler reported no resources:\n{log}"
+    return any(counts)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
+    logs = compile_on(machine)
+    assert logs.keys() > set(map(str, planning.KERNELS))
+    assert {str(x): logs[str(x)] for x in planning.HOT if spilled(logs[str(x)])} == {}
+
+
+@pytest.mark.parametrize("machine", ["cuda13 sm_90", "rocm7 gfx1100"])
+def test_a_spill_would_be_seen(compile_on, machine):
+    assert spilled(compile_on(machine, "greedy")["greedy"])
