@@ -60,6 +60,8 @@ class Compiler:
             options.append("-cl-std=CL3.0")
         elif subgroups:
             options.append("-cl-std=CL2.0")
+        program = cl.Program(self.context, kernel.source("opencl", self.warp))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers log every success.
-            return cl.Program(self.context, kernel.source("opencl", self.warp)).build(options)
+            program.build(options)
+        return program

@@ -22,6 +22,12 @@ Argument: TypeAlias = Buffer | bytes
 class StepDownWarning(UserWarning):
     """A fast path failed its check against the plain one, which now runs in its place."""
 
+    MARK = "stepping down: "
+    """Starts every message, so that it can be found in any process's output."""
+
+    def __str__(self) -> str:
+        return self.MARK + super().__str__()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:

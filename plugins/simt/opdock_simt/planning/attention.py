@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opdock.backend import Step, Supported
 from opdock.dtypes import f32
-from opdock_simt.planning.arguments import Long, ceil_div, dense, grid, threads, windows
+from opdock_simt.planning.arguments import Long, Value, ceil_div, dense, grid, threads, windows
 from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import Kernel
 
@@ -78,7 +78,7 @@ def attention(step: Step, limits: Limits) -> Iterator[Launch]:
     scaling = float(step.attrs["scale"]), float(step.attrs["softcap"])
     cut = windows(*step.tables)
     for at, tables in enumerate(cut):
-        views = *tables, *step.inputs, sums, totals
+        views: tuple[Value, ...] = *tables, *step.inputs, sums, totals
         stage = at > 0, at == len(cut) - 1 and not tiling.split
         yield grid(tiling.kernel, tiling.blocks, *views, tiling.sums, *sizes, *scaling, *stage)
     if tiling.split:

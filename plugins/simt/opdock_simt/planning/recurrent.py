@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from opdock.backend import Declined, Step, Supported
-from opdock_simt.planning.arguments import Window, ceil_div, grid, threads, windows
+from opdock_simt.planning.arguments import Value, Window, ceil_div, grid, threads, windows
 from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import Kernel
 
@@ -21,7 +21,7 @@ def causal_conv1d(step: Step, limits: Limits) -> Iterator[Launch]:
     early = [(source, target, False) for source, target in _window_pairs(step)]
     late = [(source, target, True) for source, target, _ in early if source is target]
     for source, target, is_late in early + late:
-        views = source, target, *step.inputs, out
+        views: tuple[Value, ...] = source, target, *step.inputs, out
         yield threads(CONVOLUTION, math.prod(out.shape), *views, out.shape, taps, is_late)
 
 
@@ -40,7 +40,7 @@ def gated_delta(step: Step, limits: Limits) -> Iterator[Launch]:
     lanes = min(tokens, ceil_div(_BLOCKS_PER_PROCESSOR * limits.processors, in_lane) | 1)
     blocks = lanes * in_lane
     for pair in _window_pairs(step):
-        views = *pair, *step.inputs, out
+        views: tuple[Value, ...] = *pair, *step.inputs, out
         yield grid(kernel, blocks, *views, (lanes, *out.shape), depth, key_heads, grouped)
 
 

@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opdock import DeviceError, OutOfMemoryError, installed, open_device, ops
+from opdock.backend import Step, View
+from opdock.dtypes import i32
+from opdock_llm import Model
+from opdock_simt.planning import rows
+
+pytestmark = pytest.mark.usefixtures("opencl")
+
+BLOCK_TYPES = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("iq4_nl", "iq4_xs", "mxfp4"),
+)
+
+
+def test_it_conforms(opdock, tmp_path):
+    result = opdock("conform", "opencl", "--profile", "quick", "--seed", 1, "--json", "report.json")
+    assert result.returncode == 0, result.stdout
+    cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
+    states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
+    wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32")}
+    wanted |= set(product(["copy", "gather_rows", "matmul", "matmul_experts"], BLOCK_TYPES))
+    wanted |= set(product(["scatter_rows", "attention"], ["q8_0", "q4_0"]))
+    assert {op for op, _ in wanted} == {op.name for op in ops.ALL}
+    assert {key: states.get(key) for key in wanted if states.get(key) != "native"} == {}
+
+
+def test_the_sample_models_give_their_logits():
+    samples = sorted((Path(__file__).resolve().parents[4] / "shared").glob("models/*/model.gguf"))
+    if not samples:
+        pytest.skip("there is no reference data beside the repository")
+    for path in samples:
+        expected = np.load(path.with_name("expected.npz"))
+        with Model.load(path, "opencl") as model:
+            error = model.logits(expected["tokens"]) - expected["logits"]
+        assert np.linalg.norm(error) < 2e-3 * np.linalg.norm(expected["logits"]), path
+
+
+def test_with_no_driver_it_says_what_to_install(opdock, refused, tmp_path):
+    hidden = {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
+    listed = opdock("devices", **hidden)
+    assert listed.returncode == 0
+    assert "no OpenCL driver is installed" in listed.stdout
+    assert "pocl-opencl-icd" in refused("conform", "opencl", **hidden)
+
+
+def test_loading_the_plugin_loads_no_driver():
+    code = "import sys, opdock; opdock.installed(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "opdock_opencl.plugin" in modules
+    assert not {"pyopencl", "opdock_simt.planning"} & set(modules)
+
+
+def test_pocl_is_never_the_default(opencl):
+    if "Portable Computing Language" not in opencl.driver:
+        pytest.skip("the first device is not PoCL's")
+    assert opencl.kind == "software"
+    assert installed().resolve().name != opencl.name
+
+
+def test_subgroups_are_used_where_their_size_can_be_chosen():
+    from opdock_opencl import adapters
+
+    adapter = adapters.found()[0]
+    needed = {"cl_khr_subgroups", "cl_intel_required_subgroup_size"}
+    if not needed <= set(adapter.device.extensions.split()):
+        pytest.skip("this driver has none")
+    adapter.compiler.instance(rows.REDUCE)
+    assert adapter.compiler.subgroups
+
+
+def test_memory_is_counted_across_handles_and_given_back():
+    with open_device("opencl") as first, open_device("opencl") as second:
+        total, largest = first.info.total_memory, first.info.max_buffer
+        with closing(first.allocate(1 << 20, "state")):
+            assert second.info.free_memory <= total - (1 << 20)
+            with pytest.raises(OutOfMemoryError, match="largest buffer"):
+                second.allocate(largest + 1, "state")
+        # Were closed buffers still counted, these would add up to more than there is.
+        size = min(largest, first.info.free_memory // 2)
+        for _ in range(total // size + 1):
+            first.allocate(size, "state").close()
+
+
+def test_misuse_is_an_error_and_no_crash():
+    def copy(buffer):
+        x, out = (View(buffer, at, i32, (4,), (1,)) for at in (0, 16))
+        return [Step(ops.copy, (), (x,), (out,), {})]
+
+    with open_device("opencl") as device, open_device("reference") as other:
+        buffer = device.allocate(32, "state")
+        with pytest.raises(DeviceError, match="outside a buffer"):
+            buffer.read(30, 4)
+        with pytest.raises(DeviceError, match="another device's buffer"):
+            device.compile(copy(other.allocate(32, "state")))
+        program = device.compile(copy(buffer))
+        program.close()
+        buffer.close()
+        with pytest.raises(DeviceError, match="run after it was closed"):
+            program.run()
+        with pytest.raises(DeviceError, match="used after it was closed"):
+            buffer.write(0, np.zeros(4, np.uint8))

@@ -1,0 +1,118 @@
+"""What planning asks of a runtime, seen through one that only records it."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from opdock import Graph, Scheduler, State, Weight, dtypes, open_device, ops
+from opdock.backend import Buffer, Program, Supported
+from opdock.dtypes import f16, f32, i32
+from opdock_simt.device import SimtDevice
+from opdock_simt.runtime import ARGUMENT_BYTES, Limits, Runtime
+
+LARGE_GPU = Limits(warp=32, max_blocks=2**31 - 1, processors=132)
+
+
+class Unrunnable(Program):
+    def run(self):
+        raise AssertionError("these tests only plan")
+
+    def close(self):
+        pass
+
+
+class Recorder(Runtime):
+    def __init__(self, limits=LARGE_GPU):
+        self.limits, self.work, self._host = limits, [], open_device("reference")
+
+    def info(self):
+        return self._host.info
+
+    def allocate(self, size, purpose):
+        return self._host.allocate(size, purpose)
+
+    def bind(self, work):
+        self.work += work
+        return Unrunnable()
+
+    def close(self):
+        self._host.close()
+
+
+def planned(graph, runtime=None):
+    runtime = runtime or Recorder()
+    with Scheduler(SimtDevice(runtime)) as scheduler:
+        scheduler.compile(graph)
+    return runtime.work
+
+
+def names(work):
+    return Counter(launch.kernel.name for launch in work)
+
+
+def projections(rows, count):
+    graph = Graph()
+    x = graph.input("x", f32, (rows, 64))
+    for at in range(count):
+        weight = Weight.from_array(f"w{at}", np.ones((32, 64)), dtypes.q8_0)
+        graph.output(f"y{at}", ops.matmul(x, graph.tensor(weight)))
+    return graph
+
+
+def decode_attention(segments):
+    graph = Graph()
+    keys, values = (
+        [graph.tensor(State(name, f16, (256, 2, 64))) for _ in range(segments)] for name in "kv"
+    )
+    q, spans = graph.input("q", f32, (1, 8, 64)), graph.input("spans", i32, (1, 3))
+    pages = graph.input("pages", i32, (1, 4 * segments))
+    graph.output("y", ops.attention(keys, values, q, pages, spans, page_size=64, scale=1.0))
+    return graph
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "matvec"), (64, "matmul")])
+def test_products_of_one_operand_quantize_it_once(rows, kernel):
+    assert names(planned(projections(rows, 3))) == {"quantize": 1, kernel: 3}
+
+
+def test_a_runtime_can_take_over_steps():
+    class Library(Recorder):
+        def claim(self, step):
+            return Supported() if step.op is ops.matmul else None
+
+        def take_over(self, step):
+            return [print]
+
+    assert planned(projections(64, 2), Library()) == [print, print]
+
+
+def test_a_long_grid_is_cut_at_the_limit():
+    graph = Graph()
+    graph.output("y", ops.softmax(graph.input("x", f32, (2500, 3))))
+    work = planned(graph, Recorder(Limits(warp=64, max_blocks=1000, processors=1)))
+    starts = [int(np.frombuffer(launch.arguments[0], np.int64)[0]) for launch in work]
+    assert (starts, [launch.blocks for launch in work]) == ([0, 1000, 2000], [1000, 1000, 500])
+
+
+def test_a_long_context_fills_the_gpu_with_a_launch_for_every_16_segments():
+    work = planned(decode_attention(33))
+    assert names(work) == {"attention": 3, "join_splits": 1}
+    assert work[0].blocks >= 128
+
+
+def test_the_longest_argument_list_is_within_the_stated_limit():
+    arguments = planned(decode_attention(1))[0].arguments
+    assert sum(8 if isinstance(x, Buffer) else len(x) for x in arguments) <= ARGUMENT_BYTES
+
+
+def test_experts_are_sorted_only_for_many_tokens():
+    def kernels(tokens):
+        graph = Graph()
+        experts = graph.tensor(Weight.from_array("experts", np.ones((8, 4, 32)), f16))
+        a, ids = graph.input("a", f32, (tokens, 1, 32)), graph.input("ids", i32, (tokens, 2))
+        graph.output("y", ops.matmul_experts(experts, a, ids))
+        return names(planned(graph))
+
+    assert kernels(1) == {"matvec": 1}
+    assert kernels(64) == {"route": 1, "matmul": 1}
