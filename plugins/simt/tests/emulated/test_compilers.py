@@ -27,8 +27,7 @@ def compile_on(emulate, tool, tmp_path):
             folder = tmp_path / "hiprtc"
             folder.mkdir()
             for library in (tool("hiprtc") / "lib").glob("*.so*"):
-                if re.match(r"lib(hiprtc|amd_comgr)", library.name):
-                    (folder / library.name).symlink_to(library)
+                (folder / library.name).symlink_to(library)
             (folder / "libhiprtc.so.7").symlink_to("libhiprtc.so")
         done = emulate(machine, SCRIPT, *arguments, compiler=folder)
         assert done.returncode == 0, done.stderr

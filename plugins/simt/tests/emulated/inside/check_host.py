@@ -100,9 +100,9 @@ def test_misuse_is_a_typed_error(gpu):
     device, other = gpu(), gpu(1)
     with pytest.raises(OutOfMemoryError, match="more than"):
         device.allocate(1 << 70, "state")
-    with closing(device.allocate(device.info.total_memory, "state")):
-        with pytest.raises(OutOfMemoryError, match="allocate 4 B"):
-            device.allocate(4, "state")
+    everything = device.allocate(device.info.total_memory, "state")
+    with closing(everything), pytest.raises(OutOfMemoryError, match="allocate 4 B"):
+        device.allocate(4, "state")
     with closing(device.allocate(16, "state")) as buffer:
         with pytest.raises(DeviceError, match="outside a buffer of 16"):
             buffer.read(8, 9)
