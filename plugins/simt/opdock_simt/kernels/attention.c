@@ -41,8 +41,7 @@ DEVICE i32 own_column(i32 at) {
     return (at / RUN * ACROSS + thread_index() % ACROSS) * RUN + at % RUN;
 }
 
-// Puts a piece of a cell in four quads that are `pitch` apart. It is zeros unless the cell is
-// `held`.
+// Puts a piece of a cell, or zeros if it is not `held`, in four quads that are `pitch` apart.
 DEVICE void stage_cell(LOCAL float4 *quads, i32 pitch, bool held, Row row, i32 first, i32 width) {
     float values[PIECE] = {0};
     if (held && first < width) {
@@ -53,7 +52,7 @@ DEVICE void stage_cell(LOCAL float4 *quads, i32 pitch, bool held, Row row, i32 f
         else
             dequantize(unpack(Q4_0, row.data, first / PIECE), values);
     }
-    UNROLL for (i32 i = 0; i < 4; i++) quads[i * pitch] = quad(values + 4 * i);
+    UNROLL for (i32 i = 0; i < 4; i++) quads[i * pitch] = as_quad(values + 4 * i);
 }
 
 // Leaves each row's product with each key in `weights`. `key` and `query` give the layouts.
@@ -70,7 +69,7 @@ DEVICE void score(LOCAL Tile *tile, Row key, Row query, i32 depth, bool active) 
             float values[4];
             query.data = tile->q[row];
             load4(query, start + 4 * at, depth, values);
-            tile->queries[at][row] = quad(values);
+            tile->queries[at][row] = as_quad(values);
         }
         sync_block();
         for (i32 at = 0; active && at < KEY_DEPTH / 4; at++) {
@@ -83,8 +82,9 @@ DEVICE void score(LOCAL Tile *tile, Row key, Row query, i32 depth, bool active) 
         }
         sync_block();
     }
-    UNROLL for (i32 c = 0; c < OWN_CELLS; c++) tile->weights[across + c * ACROSS][strip] =
-        quad(sums[c]);
+    UNROLL for (i32 c = 0; c < OWN_CELLS; c++) {
+        tile->weights[across + c * ACROSS][strip] = as_quad(sums[c]);
+    }
     sync_block();
 }
 
@@ -247,8 +247,10 @@ KERNEL void attention(GRID, TABLE(keys), TABLE(values), VIEW(q), VIEW(pages), VI
         for (i32 part = 0; part < PARTS; part++) total += tile.parts[part][own];
         // The largest weight is 1, so only a row that sees nothing sums to less than a half.
         tile.factors[own] = finish ? 1.0f / fmax(total, 0.5f) : 1.0f;
-        if (!finish)
-            ELEMENT(float, saved, 2 * slab) = top, ELEMENT(float, saved, 2 * slab + 1) = total;
+        if (!finish) {
+            ELEMENT(float, saved, 2 * slab) = top;
+            ELEMENT(float, saved, 2 * slab + 1) = total;
+        }
     }
     sync_block();
     UNROLL for (i32 r = 0; r < 4; r++) {

@@ -64,7 +64,7 @@ typedef struct {
 DEVICE void stage(LOCAL Slice *slice, i32 at, i32 part, Row row, i64 first, i64 depth) {
     float values[PIECE];
     load_plain(row, first, depth, values);
-    UNROLL for (i32 i = 0; i < 4; i++) slice->quads[4 * part + i][at] = quad(values + 4 * i);
+    UNROLL for (i32 i = 0; i < 4; i++) slice->quads[4 * part + i][at] = as_quad(values + 4 * i);
 }
 
 DEVICE void add_slice(LOCAL const Slice *w, LOCAL const Slice *x, i32 feature, i32 row,

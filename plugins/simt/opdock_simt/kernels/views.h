@@ -128,7 +128,7 @@ DEVICE void store4(Row row, i64 first, i64 width, const float values[4]) {
     store_words(row, first, width, words);
 }
 
-DEVICE float4 quad(const float values[4]) {
+DEVICE float4 as_quad(const float values[4]) {
     float4 all;
     all.x = values[0], all.y = values[1], all.z = values[2], all.w = values[3];
     return all;

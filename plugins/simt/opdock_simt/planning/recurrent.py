@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from opdock.backend import Declined, Step, Supported
 from opdock_simt.planning.arguments import Value, Window, ceil_div, grid, threads, windows
 from opdock_simt.runtime import Launch, Limits
-from opdock_simt.source import Kernel
+from opdock_simt.source import THREADS, Kernel
 
 CONVOLUTION = Kernel("causal_conv1d")
 DELTAS = {depth: Kernel("gated_delta", (("DEPTH", depth),)) for depth in (128, 256)}
 KERNELS = CONVOLUTION, *DELTAS.values()
 
-_COLUMNS = 32
+_OWN_ROWS = 32
 _BLOCKS_PER_PROCESSOR = 8
 
 
@@ -34,14 +34,14 @@ def delta_terms(step: Step, limits: Limits) -> Supported | Declined:
 def gated_delta(step: Step, limits: Limits) -> Iterator[Launch]:
     (out,), (_, key_heads, depth) = step.outputs, step.inputs[0].shape
     tokens, heads, width = out.shape
-    kernel = DELTAS[min(each for each in DELTAS if each >= depth)]
-    in_lane, grouped = heads * ceil_div(width, _COLUMNS), step.attrs["heads"] == "grouped"
+    room, grouped = min(each for each in DELTAS if each >= depth), step.attrs["heads"] == "grouped"
+    in_lane = ceil_div(heads * width, THREADS * _OWN_ROWS // room)
     # An odd number of lanes, so that runs of even length do not crowd into a few.
     lanes = min(tokens, ceil_div(_BLOCKS_PER_PROCESSOR * limits.processors, in_lane) | 1)
     blocks = lanes * in_lane
     for pair in _window_pairs(step):
         views: tuple[Value, ...] = *pair, *step.inputs, out
-        yield grid(kernel, blocks, *views, (lanes, *out.shape), depth, key_heads, grouped)
+        yield grid(DELTAS[room], blocks, *views, (lanes, *out.shape), depth, key_heads, grouped)
 
 
 def _window_pairs(step: Step) -> list[tuple[Window, Window]]:
