@@ -49,7 +49,9 @@ def main(options: list[str]) -> None:
     text = _gxx(source, "-E", "-P", "-include", str(HERE / "builtins.h"), *defines)
     body, _, export = text.rstrip().rpartition("\n")
     exports = (export.replace("KERNEL_NAME", name) for name in _KERNEL.findall(body))
-    text = "\n".join([body.replace("__global__", ""), *exports])
+    text = "\n".join(
+        [body.replace("__global__", "inline __attribute__((always_inline))"), *exports]
+    )
 
     key = hashlib.sha256(f"{FLAGS}{text}".encode()).hexdigest()[:32]
     library = Path(os.environ["STANDIN_KERNELS"], f"{key}.so")

@@ -132,4 +132,4 @@ def own(buffer: Buffer, stream: Stream) -> GpuBuffer:
 
 
 def _bytes_at(address: int, size: int) -> Bytes:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from opdock_simt.runtime import StepDownWarning
+
 FULL = {"cuda": "cuda13 sm_90", "hip": "rocm7 gfx90a --integrated"}
 PARTS = ["ops graphs protocol models", "limits", "claims"]
-# The other kind of memory, for the layers that depend on it.
+# The other kind of memory, for the layer that replays G2's fault.
 OTHER = {"cuda": "cuda12 sm_87 --integrated", "hip": "rocm7 gfx90a"}
 
 
@@ -14,7 +16,7 @@ OTHER = {"cuda": "cuda12 sm_87 --integrated", "hip": "rocm7 gfx90a"}
     ("device", "machine", "layers"),
     [
         *((device, machine, layers) for device, machine in FULL.items() for layers in PARTS),
-        *((device, machine, "protocol models") for device, machine in OTHER.items()),
+        *((device, machine, "models") for device, machine in OTHER.items()),
     ],
 )
 def test_the_quick_suite_passes(emulate, tmp_path, device, machine, layers):
@@ -23,7 +25,7 @@ def test_the_quick_suite_passes(emulate, tmp_path, device, machine, layers):
     done = emulate(machine, "-m", "opdock", "conform", device, *options)
     if done.returncode:
         pytest.fail(done.stdout + done.stderr, pytrace=False)
-    assert "StepDownWarning" not in done.stderr
+    assert StepDownWarning.MARK not in done.stderr
     assert "stand-in driver" not in done.stderr
     (report,) = json.loads((tmp_path / "report.json").read_text())["devices"]
     statuses = {subject["name"]: subject["status"] for subject in report["subjects"]}
