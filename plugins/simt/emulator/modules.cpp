@@ -81,9 +81,12 @@ Status check_shape(const Kernel &kernel, Index grid, Index block, unsigned share
 Status execute(Function function, Index grid, Index block, const Arguments &arguments) {
     const Kernel &kernel = *function.kernel;
     for (unsigned i = 0; i < kernel.count; i++) {
-        if (kernel.parameters[i].pointer &&
-            !holds(function.device, *static_cast<void **>(arguments.places[i]), 1, true))
+        if (!kernel.parameters[i].pointer) continue;
+        const void *pointer = *static_cast<void **>(arguments.places[i]);
+        if (!holds(function.device, pointer, 1, true))
             return refuse(ILLEGAL_ADDRESS, "a kernel has a pointer to no memory of its device");
+        // Its writes stay in a cache that the host does not see.
+        if (holds(HOST, pointer, 1) && has_fault("mapping-wrong")) return OK;
     }
     const char *fault = run_grid(kernel, grid, block, arguments.places.data());
     return fault ? refuse(LAUNCH_FAILURE, fault) : OK;

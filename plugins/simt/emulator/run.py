@@ -13,9 +13,8 @@ from pathlib import Path
 import libraries
 
 HERE = Path(__file__).parent.resolve()
-FAULTS = [
-    f"{path}-{how}" for path in ("capture", "blas", "nccl", "peer") for how in ("fails", "wrong")
-]
+PATHS = "blas", "capture", "mapping", "nccl", "peer"
+FAULTS = [f"{path}-{how}" for path in PATHS for how in ("fails", "wrong")]
 
 
 def _options() -> argparse.Namespace:

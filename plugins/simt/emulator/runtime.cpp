@@ -10,7 +10,7 @@
 namespace {
 
 enum Direction { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, INFERRED = 4 };
-constexpr unsigned NON_BLOCKING = 1, MAPPED = 2;
+constexpr unsigned NON_BLOCKING = 1, MAPPED = 2, COHERENT = 0x40000000;
 
 // Where `cudaDeviceProp` and `hipDeviceProp_t` have the fields that are filled in.
 enum Property {
@@ -154,7 +154,13 @@ Status RUNTIME(Free)(void *address) {
 
 Status cudaHostAlloc(void **address, size_t size, unsigned flags) {
     ENTER;
-    if (flags & MAPPED) count("mapped allocations");
+    if (flags & MAPPED) {
+        count("mapped allocations");
+        if (has_fault("mapping-fails")) return refuse(NOT_SUPPORTED, "a simulated fault");
+#ifdef HIP
+        if (!(flags & COHERENT)) return refuse(NOT_SUPPORTED, "only coherent memory is emulated");
+#endif
+    }
     return allocate(address, size, HOST);
 }
 

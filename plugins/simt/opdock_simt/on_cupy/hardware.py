@@ -1,14 +1,13 @@
 """What the driver says of each GPU."""
 
 import functools
-from contextlib import suppress
 from dataclasses import dataclass
 
 import cupy
 import psutil
 from cupy.cuda import runtime
 
-from opdock import DeviceError, UnavailableError
+from opdock import DeviceError, DeviceLostError, UnavailableError
 from opdock.backend import DeviceInfo
 from opdock_simt.on_cupy import compiler
 from opdock_simt.on_cupy.errors import typed
@@ -33,25 +32,32 @@ class Hardware:
         return f"{compiler.DIALECT}:{self.index}"
 
     def info(self) -> DeviceInfo:
-        free = 0
-        with suppress(DeviceError), typed(self.name):  # A full GPU has no room for a context.
-            runtime.setDevice(self.index)
-            free = runtime.memGetInfo()[0]
-            if self.integrated and not runtime.is_hip:
-                # CUDA counts the system's file cache as used, which reading a model fills.
-                free = max(free, psutil.virtual_memory().available)
         return DeviceInfo(
             name=self.name,
             description=self.description,
             driver=_software(),
             kind="integrated" if self.integrated else "gpu",
             total_memory=self.total_memory,
-            free_memory=min(free, self.total_memory),
+            free_memory=min(self._free_memory(), self.total_memory),
             host_memory=self.integrated,
             max_buffer=self.total_memory,
             alignment=ALIGNMENT,
             deterministic=True,
         )
+
+    def _free_memory(self) -> int:
+        try:
+            with typed(f"cannot query {self.name}"):
+                runtime.setDevice(self.index)
+                free: int = runtime.memGetInfo()[0]
+        except DeviceLostError:
+            raise
+        except DeviceError:
+            return 0  # It is full, or is another process's alone. The others are still listed.
+        if self.integrated and not runtime.is_hip:
+            # CUDA counts the system's file cache as used, which reading a model fills.
+            return max(free, psutil.virtual_memory().available)
+        return free
 
 
 def listing() -> list[DeviceInfo]:

@@ -11,6 +11,8 @@ from opdock.backend import Buffer, Bytes, Purpose
 from opdock_simt.on_cupy.stream import Marks, Stream
 
 _PORTABLE, _MAPPED = 1, 2
+_COHERENT = 0x4000_0000 if runtime.is_hip else 0
+"""Without it, HIP need not show the host a kernel's writes when only an event is waited for."""
 _HALF_BYTES = 4 << 20
 _COPY_ALIGNMENT = 256
 
@@ -30,13 +32,11 @@ class Memory:
         self._half, self._used = 0, 0
         self._other_half = Marks(())
 
-    def allocate(self, size: int, purpose: Purpose) -> "GpuBuffer":
+    def allocate(self, size: int, purpose: Purpose, *, mapped: bool = False) -> "GpuBuffer":
         hardware = self.stream.hardware
         if size > hardware.total_memory:
             total = format_bytes(hardware.total_memory)
             raise OutOfMemoryError(f"{size:,} bytes are more than {hardware.name} has, {total}")
-        # Integrated GPUs do not cache mapped memory, so it suits only what the host touches too.
-        mapped = hardware.integrated and purpose in ("input", "output")
         with self.stream.active(f"allocate {format_bytes(size)} of {purpose}"):
             return MappedBuffer(self, size) if mapped else DeviceBuffer(self, size)
 
@@ -116,7 +116,7 @@ class MappedBuffer(GpuBuffer):
     """Host memory that kernels use in place, at the same address. The core's waits guard it."""
 
     def __init__(self, memory: Memory, size: int) -> None:
-        super().__init__(memory, runtime.hostAlloc(size, _PORTABLE | _MAPPED), size)
+        super().__init__(memory, runtime.hostAlloc(size, _PORTABLE | _MAPPED | _COHERENT), size)
 
     def write(self, offset: int, data: Bytes) -> None:
         _bytes_at(self.address(offset, data.size), data.size)[:] = data

@@ -2,17 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 
+import numpy as np
 from cupy.cuda import runtime
 
-from opdock import UnavailableError
-from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported
+from opdock import OpdockError, UnavailableError, ops
+from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, View
+from opdock.dtypes import i32
+from opdock_simt import planning
 from opdock_simt.on_cupy import blas, compiler, hardware
 from opdock_simt.on_cupy.launches import Kernels
 from opdock_simt.on_cupy.memory import Memory
 from opdock_simt.on_cupy.peers import COLLECTIVES, Link, Ring
+from opdock_simt.on_cupy.probation import PATIENCE, Probation, demand
 from opdock_simt.on_cupy.stream import Stream
 from opdock_simt.runtime import Runtime, Work
+
+_SHARED_PURPOSES: tuple[Purpose, ...] = ("input", "output")
+_SAMPLE = 1000
 
 
 class CupyRuntime(Runtime):
@@ -27,6 +35,8 @@ class CupyRuntime(Runtime):
             self.memory = stack.enter_context(closing(Memory(self.stream)))
             self._blas = stack.enter_context(closing(blas.Blas(self.memory, self.kernels)))
             self._cleanup = stack.pop_all()
+        path = f"mapped memory on {self.hardware.name}"
+        self._mapping = Probation(path, "inputs and outputs are copied", self._check_mapping)
         self._links: dict[CupyRuntime, Link] = {}
         self._rings: dict[tuple[CupyRuntime, ...], Ring] = {}
 
@@ -34,7 +44,9 @@ class CupyRuntime(Runtime):
         return self.hardware.info()
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return self.memory.allocate(size, purpose)
+        # Integrated GPUs do not cache mapped memory, so it suits only what the host touches too.
+        shared = self.hardware.integrated and purpose in _SHARED_PURPOSES
+        return self.memory.allocate(size, purpose, mapped=shared and self._mapping.passed)
 
     def claim(self, step: Step) -> Supported | None:
         return self._blas.claim(step)
@@ -62,14 +74,35 @@ class CupyRuntime(Runtime):
 
     def self_check(self) -> dict[str, str]:
         verdicts = {blas.NAME: self._blas.probation.verdict}
+        if self.hardware.integrated:
+            verdicts["mapped memory"] = self._mapping.verdict
         with ExitStack() as stack:
-            indices = (at for at in range(runtime.getDeviceCount()) if at != self.hardware.index)
-            others = tuple(stack.enter_context(closing(CupyRuntime(at))) for at in indices)
-            for other in others:
-                verdicts[f"copy from {other.hardware.name}"] = self.link(other).probation.verdict
-            alone = "absent: there is one GPU"
-            verdicts[COLLECTIVES] = self.ring(others).probation.verdict if others else alone
+            others: list[CupyRuntime] = []
+            for index in sorted({*range(runtime.getDeviceCount())} - {self.hardware.index}):
+                path = f"copy from {hardware.describe(index).name}"
+                try:
+                    others.append(stack.enter_context(closing(CupyRuntime(index))))
+                except OpdockError as error:
+                    verdicts[path] = f"absent: {error}"
+                else:
+                    verdicts[path] = self.link(others[-1]).probation.verdict
+            alone = "absent: there is no other GPU"
+            verdicts[COLLECTIVES] = self.ring(tuple(others)).probation.verdict if others else alone
         return verdicts
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _check_mapping(self) -> None:
+        """Each side must see the other's latest writes, with only a fence between them."""
+        values = np.arange(_SAMPLE, dtype=np.int32)
+        with ExitStack() as stack:
+            allocate = partial(self.memory.allocate, values.nbytes, mapped=True)
+            given, kept = (stack.enter_context(closing(allocate(x))) for x in _SHARED_PURPOSES)
+            x, out = (View(buffer, 0, i32, values.shape, (1,)) for buffer in (given, kept))
+            step = Step(ops.copy, (), (x,), (out,), {})
+            program = self.kernels.bind(planning.launches(step, self.limits))
+            for data in values, ~values:
+                given.write(0, data.view(np.uint8))
+                program.run().wait(PATIENCE)
+                demand(kept, data)

@@ -22,6 +22,7 @@ from opdock import (
 from opdock.backend import Step, View
 from opdock.dtypes import f32
 from opdock_simt.on_cupy import compiler, hardware
+from opdock_simt.runtime import StepDownWarning
 from opdock_simt.source import Kernel
 
 INTEGRATED = os.environ["STANDIN_INTEGRATED"] == "1"
@@ -51,8 +52,16 @@ def test_the_next_inputs_do_not_overtake_a_pending_run(gpu, counts):
         for value in 1, 10, 100:
             plan.submit({"x": [value]})
         assert counts("copies") - copies == (0 if INTEGRATED else 3)
-        assert counts("mapped allocations") == INTEGRATED
+        assert bool(counts("mapped allocations")) == INTEGRATED
         assert scheduler.read(total) == 111
+
+
+@pytest.mark.skipif(not INTEGRATED, reason="only an integrated GPU maps memory")
+@pytest.mark.parametrize("way", ["fails", "wrong"])
+def test_mapping_steps_down(gpu, monkeypatch, way):
+    monkeypatch.setenv("STANDIN_FAULTS", f"mapping-{way}")
+    with pytest.warns(StepDownWarning, match="mapped memory on"):
+        assert doubled(gpu()) == [2, 4, 6]
 
 
 def test_writes_and_reads_of_any_size_survive_the_reuse_of_pinned_memory(gpu):
@@ -113,6 +122,12 @@ def test_misuse_is_a_typed_error(gpu):
         buffer.write(0, np.zeros(1, np.uint8))
 
 
+def test_a_gpu_that_cannot_open_does_not_spoil_the_checks_of_another(gpu, monkeypatch):
+    device = gpu()
+    monkeypatch.setattr(compiler, "problem", lambda target: "it is too old")
+    assert "absent: it is too old" in device.runtime.self_check().values()
+
+
 def test_closing_gives_back_every_handle(gpu, counts):
     gc.collect()
     held = counts("handles") - counts("released handles")
@@ -128,18 +143,19 @@ def test_closing_gives_back_every_handle(gpu, counts):
 def test_kernels_are_cached_on_disk_and_a_bad_cache_is_harmless(gpu, counts, tmp_path, monkeypatch):
     monkeypatch.setenv("OPDOCK_HOME", str(tmp_path))
     assert doubled(gpu()) == doubled(gpu()) == [2, 4, 6]
-    assert counts("compiles") == 1
-    (cached,) = (tmp_path / "kernels").iterdir()
+    first = counts("compiles")
+    assert first == len(list((tmp_path / "kernels").iterdir()))
+    (cached,) = (tmp_path / "kernels").glob("elementwise-*")
     cached.write_bytes(cached.read_bytes()[:-5])
     assert doubled(gpu()) == doubled(gpu()) == [2, 4, 6]
-    assert counts("compiles") == 2
+    assert counts("compiles") == first + 1
     monkeypatch.setenv("OPDOCK_HOME", str(cached))  # No folder can be made in a file.
     assert doubled(gpu()) == [2, 4, 6]
 
 
 def test_a_kernel_that_does_not_compile_shows_the_log():
-    with pytest.raises(DeviceError, match=r"(?s)cannot compile `copy PIECE=oops`.*error"):
-        compiler.build(Broken("copy", (("PIECE", "oops"),)), hardware.describe(0).target)
+    with pytest.raises(DeviceError, match=r"(?s)cannot compile `broken`.*oops"):
+        compiler.build(Broken("broken"), hardware.describe(0).target)
 
 
 class Broken(Kernel):

@@ -68,8 +68,11 @@ def test_a_warp_has_the_width_of_its_target(gpu):
 )
 def test_divergence_loses_the_device_which_still_closes(gpu, body, cause):
     def run():
-        with gpu() as device, pytest.raises(DeviceLostError, match=cause):
-            launch(device, body)
+        with gpu() as device:
+            with pytest.raises(DeviceLostError, match=cause):
+                launch(device, body)
+            with pytest.raises(DeviceLostError):
+                _ = device.info
         sys.exit(42)
 
     assert ending(run) == 42
