@@ -20,25 +20,27 @@ def _own_verdicts(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def needs_cpu():
-    """An install without a compiler has no `cpu`. CI must not pass by skipping it."""
-    try:
-        installed().resolve("cpu")
-    except UnavailableError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+def lacking():
+    """Ends a test for want of a driver, a compiler or a model. CI must not pass by skipping."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    """The folder of a small real model. CI must not pass by skipping it."""
+def needs_cpu(lacking):
+    """An install without a compiler has no `cpu`."""
+    try:
+        installed().resolve("cpu")
+    except UnavailableError as error:
+        lacking(str(error))
+
+
+@pytest.fixture(scope="session")
+def smollm(lacking):
+    """The folder of a small real model."""
     try:
         return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
     except InputError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+        lacking(str(error))
 
 
 @pytest.fixture

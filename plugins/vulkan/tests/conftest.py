@@ -1,5 +1,4 @@
 import dataclasses
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -7,22 +6,12 @@ import pytest
 from opdock import UnavailableError, installed
 
 
-def _lacking(what):
-    """CI must not pass by skipping."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
-
-
 @pytest.fixture(scope="session")
-def lacking():
-    return _lacking
-
-
-@pytest.fixture(scope="session")
-def needs_vulkan():
+def needs_vulkan(lacking):
     try:
         return installed().resolve("vulkan")
     except UnavailableError as error:
-        _lacking(str(error))
+        lacking(str(error))
 
 
 @pytest.fixture

@@ -1,8 +1,5 @@
 """The memory types of kinds of GPU that CI does not have."""
 
-import pytest
-
-pytest.importorskip("opdock_vulkan")
 
 from opdock_vulkan.heaps import CACHED, LOCAL, MAPPABLE, Heaps, MemoryType
 

@@ -1,10 +1,7 @@
 from typing import NamedTuple
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-pytest.importorskip("opdock_vulkan")
 
 from opdock_vulkan.ordering import submissions, waves
 from opdock_vulkan.ranges import FreeRanges

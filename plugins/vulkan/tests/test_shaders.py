@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from opdock_vulkan.planning.dispatch import TYPES
 
 BUILD = runpy.run_path(str(Path(__file__).parents[1] / "shaders" / "build.py"))
 
@@ -25,9 +25,8 @@ def test_the_shipped_spirv_is_that_of_the_sources(tmp_path, lacking):
 
 
 def test_the_host_numbers_types_as_the_shaders_do():
-    types = pytest.importorskip("opdock_vulkan.planning.dispatch").TYPES
     source = (BUILD["SOURCES"] / "include" / "types.glsl").read_text()
     codes = re.findall(r"(\w+) = (\d+)", source[source.index("const uint") :].split(";")[0])
     assert [(name.lower(), int(code)) for name, code in codes] == [
-        (name, code) for code, name in enumerate(types)
+        (name, code) for code, name in enumerate(TYPES)
     ]
