@@ -2,36 +2,57 @@ import json
 import subprocess
 import sys
 from contextlib import closing
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from opdock import DeviceError, OutOfMemoryError, installed, open_device, ops
+from opdock import (
+    DeviceError,
+    Graph,
+    OutOfMemoryError,
+    Scheduler,
+    Weight,
+    dtypes,
+    installed,
+    open_device,
+    ops,
+)
 from opdock.backend import Step, View
-from opdock.dtypes import i32
+from opdock.dtypes import f32, i32
 from opdock_llm import Model
 from opdock_simt.planning import rows
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
-BLOCK_TYPES = (
+WEIGHT_TYPES = (
+    *("f32", "f16", "bf16"),
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
     *("iq4_nl", "iq4_xs", "mxfp4"),
 )
 
 
 def test_it_conforms(opdock, tmp_path):
-    result = opdock("conform", "opencl", "--profile", "quick", "--seed", 1, "--json", "report.json")
+    """`claims` is left out, since PoCL is slow to compile every type. Oclgrind runs those."""
+    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "limits", "models")]
+    result = opdock("conform", "opencl", "--profile=quick", "--seed=1", "--json=out.json", *layers)
     assert result.returncode == 0, result.stdout
-    cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
-    states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
-    wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32")}
-    wanted |= set(product(["copy", "gather_rows", "matmul", "matmul_experts"], BLOCK_TYPES))
-    wanted |= set(product(["scatter_rows", "attention"], ["q8_0", "q4_0"]))
-    assert {op for op, _ in wanted} == {op.name for op in ops.ALL}
-    assert {key: states.get(key) for key in wanted if states.get(key) != "native"} == {}
+    cells = json.loads((tmp_path / "out.json").read_text())["devices"][0]["ops"]
+    assert {cell["op"] for cell in cells} == {op.name for op in ops.ALL}
+    assert [cell for cell in cells if cell["state"] != "native"] == []
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+def test_weights_are_read_in_place(name):
+    dtype, graph = dtypes.named(name), Graph()
+    data = np.zeros(dtype.nbytes(2 * 256), np.uint8)
+    weight = graph.tensor(Weight.from_bytes("weight", dtype, (2, 256), data))
+    x, ids = graph.input("x", f32, (1, 1, 256)), graph.input("ids", i32, (1, 1))
+    graph.output("rows", ops.gather_rows(weight, ids[0]))
+    graph.output("product", ops.matmul(x[0], weight))
+    graph.output("experts", ops.matmul_experts(weight.reshape(2, 1, 256), x, ids))
+    with Scheduler("opencl") as scheduler:
+        assert not scheduler.schedule(graph).notes
 
 
 def test_the_sample_models_give_their_logits():
