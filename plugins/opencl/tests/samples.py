@@ -107,7 +107,7 @@ def recurrences():
     slots, count = given([[0, -1], [-1, 17], [16, 2], [-1, 16]]), SEGMENTS + 2
     inputs = [floats(4, 5), floats(5, 4), slots]
     yield ops.causal_conv1d, [table(floats(count, 3, 5), 1)], inputs, [(f32, 4, 5)], {}
-    for depth, segment in (5, 1), (130, count):
+    for depth, segment in (5, 1), (40, count), (130, count):
         k, rate = given(rng.random((4, 1, depth)) / depth, f32), rng.random((4, 1))
         inputs = [k, k, floats(4, 1, 3), given(-rate, f32), given(rate, f32), slots]
         states = table(floats(count, depth, 3), segment)

@@ -9,7 +9,7 @@ from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import THREADS, Kernel
 
 CONVOLUTION = Kernel("causal_conv1d")
-DELTAS = {depth: Kernel("gated_delta", (("DEPTH", depth),)) for depth in (128, 256)}
+DELTAS = {depth: Kernel("gated_delta", (("DEPTH", depth),)) for depth in (32, 128, 256)}
 KERNELS = CONVOLUTION, *DELTAS.values()
 
 _OWN_ROWS = 32
