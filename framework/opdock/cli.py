@@ -1,15 +1,18 @@
 """The `opdock` command: a shell for the plugins' subcommands, and `devices`."""
 
 import io
+import itertools
 import json
+import re
 import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from opdock.backend import INTERFACE, DeviceInfo
 from opdock.errors import OpdockError
@@ -78,6 +81,19 @@ def _options(
     """Run language models on pluggable backends, and check that the backends compute correctly."""
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse an unknown `-tb` by name. Click would read it as `-t b`."""
+        options = {name: x for x in self.get_params(ctx) for name in (*x.opts, *x.secondary_opts)}
+        words = iter(args)
+        for word in itertools.takewhile("--".__ne__, words):
+            if word in options and not getattr(options[word], "is_flag", True):
+                next(words, None)
+            elif re.match("-[a-zA-Z]{2}", word) and word.partition("=")[0] not in options:
+                ctx.fail(f"No such option: {word}")
+        return super().parse_args(ctx, args)
+
+
 def _check_command(command: Callable[..., None]) -> None:
     """Typer reads every signature at once, so one that it rejects would break all commands."""
     alone = typer.Typer(add_completion=False)
@@ -89,7 +105,7 @@ def main() -> None:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
     app.callback()(_options)
     for command in devices, *installed().collect("opdock_commands", _check_command):
-        app.command()(command)
+        app.command(cls=_Command)(command)
     warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.

@@ -8,11 +8,12 @@ import numpy as np
 from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes, ops
 from opdock.backend import Array
 from opdock_llm.architecture import Architecture
-from opdock_llm.batch import Batch, Feed, Shape, pack
+from opdock_llm.batch import Batch, Feed, Shape, bucket, pack
+from opdock_llm.limits import MAX_CHUNK
 from opdock_llm.state.memory import Memory
 from opdock_llm.state.pools import Sequence
 
-MAX_CHUNK = 512
+MAX_PLANS = 32
 DECOMPOSED_CHUNK = 64
 MAX_WANTED, MAX_LOGIT_BYTES = 64, 16 << 20
 """Rows of logits in one step, and their size. Each cached plan has a buffer for its own."""
@@ -32,11 +33,18 @@ class Decoder:
         self._schedules: dict[Shape, Schedule] = {}
         self.chunk = self._largest_chunk()
         """The most tokens in one step."""
-        needs = self.schedule(self.chunk).memory[0]
-        memory.fit_beside(sum(needs.values()) - needs["state"])
-        room = min(MAX_LOGIT_BYTES, scheduler.devices[0].info.max_buffer)
-        rows = min(self.chunk, MAX_WANTED, room // (4 * architecture.vocab_size))
+        room, row = scheduler.devices[0].info.max_buffer, 4 * architecture.vocab_size
+        rows = min(self.chunk, MAX_WANTED, min(MAX_LOGIT_BYTES, room) // row)
         self.max_wanted = 1 << max(rows, 1).bit_length() - 1
+        self.parallel = min(memory.limits.parallel, self.max_wanted)
+        needs = self.schedule(self.chunk).memory[0]
+        self.fixed = {
+            "weights": needs["weight"],
+            "scratch": needs["scratch"],
+            "inputs and logits": MAX_PLANS * (needs["input"] + bucket(self.parallel) * row),
+        }
+        """The most bytes that it takes on its first device, apart from the state."""
+        memory.fit_beside(sum(self.fixed.values()))
 
     def schedule(self, tokens: int) -> Schedule:
         """The schedule of a first step of `tokens`."""
@@ -87,7 +95,7 @@ class Decoder:
             return any(note.kind == "decomposed" and note.op in _BY_TOKEN for note in notes)
 
         self.schedule(1).check_fits()
-        chunk = DECOMPOSED_CHUNK if decomposed(1) else MAX_CHUNK
+        chunk = min(self.memory.limits.chunk, DECOMPOSED_CHUNK if decomposed(1) else MAX_CHUNK)
         while chunk > 1:
             with contextlib.suppress(OutOfMemoryError):
                 self.schedule(chunk).check_fits()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import traceback
 from collections import abc, deque
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from opdock_llm.decoder import Decoder
 from opdock_llm.request import Finish, Request
 from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.state.pools import Sequence
+from opdock_llm.turns import Turns
 
 CHECKPOINT_SPACING = 2048
 TEMPLATE_TAIL = 8
@@ -37,33 +39,34 @@ class _Job:
     longest: int
     sampler: abc.Callable[[Array], int]
     stop: abc.Container[int]
+    listener: abc.Callable[[Request], None] | None
+    cached: bool
+    salt: str | None
     sequence: Sequence = field(default_factory=Sequence)
     checkpoints: list[int] = field(default_factory=list)
     """The lengths at which to store its state, the last first."""
-    started: bool = False
     suspect: bool = False
     """It was in a step that failed, so it has steps to itself until it has its next token."""
 
 
 class Engine:
-    """Get one from `Model.engine`. It has no thread: whoever waits for a token runs the steps.
+    """Get one from `Model.engine`. Any thread may call it, and all their requests share steps.
 
-    Any thread may call it, and requests from all of them share steps.
+    Whoever waits for a token runs the steps, and so does the thread that `threaded` starts.
     """
 
-    def __init__(self, decoder: Decoder, parallel: int) -> None:
+    def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._memory = decoder, decoder.memory
-        self._parallel = min(parallel, decoder.max_wanted)
+        self.parallel = decoder.parallel
+        """The most requests that run at once."""
+        self.failed_steps = 0
         self.context_length = self._memory.longest()
         """The longest sequence that the model and the budget allow."""
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         """Oldest first."""
         self._jobs: dict[Request, _Job] = {}
-        self._submitted: deque[_Job] = deque()
-        self._owner: int | None = None
-        self._cancelled: list[Request] = []
-        self._changed, self._busy, self._urgent = threading.Condition(), False, 0
+        self._turns = Turns()
 
     @property
     def budget(self) -> int:
@@ -79,6 +82,23 @@ class Engine:
         """Those of them that requests and idle prefixes use."""
         return self._memory.held
 
+    @property
+    def spill_budget(self) -> int:
+        return self._memory.host_budget
+
+    @property
+    def spilled(self) -> int:
+        """The bytes of idle prefixes in host memory. They never pass `spill_budget`."""
+        return self._memory.spilled
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def submit(
         self,
         prompt: ArrayLike,
@@ -86,8 +106,16 @@ class Engine:
         max_tokens: int | None = None,
         sampler: abc.Callable[[Array], int] | None = None,
         stop: abc.Iterable[int] = (),
+        listener: abc.Callable[[Request], None] | None = None,
+        cache: bool = True,
+        cache_salt: str | None = None,
     ) -> Request:
-        """Queue a request. `sampler` turns each row of logits into a token, within the step."""
+        """Queue a request. `sampler` turns each row of logits into a token, within the step.
+
+        `listener` is called there too, after each token and when the request finishes.
+        """
+        if not isinstance(cache_salt, str | None):
+            raise InputError(f"a cache salt is text, not {cache_salt!r:.40}")
         if max_tokens is not None and (not isinstance(max_tokens, _INTS) or max_tokens < 0):
             raise InputError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}")
         ends = list(stop) if isinstance(stop, abc.Iterable) else [stop, None]
@@ -99,25 +127,44 @@ class Engine:
         if not (tokens := self._checked(prompt)):
             raise InputError("the prompt is empty")
         longest, request = self.context_length + 1, Request(self)  # The last token is never fed.
+        longest = longest if max_tokens is None else min(longest, len(tokens) + max_tokens)
+        job = _Job(request, tokens, longest, sampler, frozenset(ends), listener, cache, cache_salt)
         if max_tokens == 0:
             request.finish = "length"
-            return request
-        longest = longest if max_tokens is None else min(longest, len(tokens) + max_tokens)
-        with self._changed:
-            self._submitted.append(_Job(request, tokens, longest, sampler, frozenset(ends)))
+            _tell(job)
+        else:
+            self._turns.post(lambda: self._enqueue(job))
         return request
 
     def step(self) -> bool:
         """Run one batch, and say whether any request is still unfinished."""
-        with self._turn():
+        with self._turns.take():
             self._step()
-        return bool(self._submitted or self._waiting or self._running)
+        return bool(self._jobs) or self._turns.has_errands
+
+    @contextmanager
+    def threaded(self) -> abc.Iterator[None]:
+        """Within this block a thread runs the steps, so requests advance with nobody waiting."""
+        over = threading.Event()
+
+        def work() -> None:
+            while not over.is_set():
+                self._turns.wait_for(lambda: over.is_set() or bool(self._jobs))
+                self._run_until(lambda: over.is_set() or not self._jobs)
+
+        thread = threading.Thread(target=work, name="opdock engine", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._turns.post(over.set)
+            thread.join()
 
     def logits(self, tokens: ArrayLike) -> NDArray[np.float32]:
         """The logits after each of `tokens`. It neither reads the cache nor adds to it."""
         ids, decoder = self._checked(tokens), self._decoder
         logits = np.empty((len(ids), decoder.architecture.vocab_size), np.float32)
-        with self._turn():
+        with self._turns.take():
             with suppress(DeviceError), self._recovering():  # Such an error is another's.
                 self._memory.settle()
             with self._recovering():
@@ -131,59 +178,25 @@ class Engine:
 
     def evict(self) -> None:
         """Drop every idle prefix, and free its memory."""
-        with self._turn(), self._recovering():
+        with self._turns.take(), self._recovering():
             self._memory.evict_all()
 
     def _run_until(self, ready: abc.Callable[[], bool]) -> None:
         while not ready():
-            with self._turn(unless=ready) as mine:
+            with self._turns.take(unless=ready) as mine:
                 if mine:
                     self._step()
 
+    def _enqueue(self, job: _Job) -> None:
+        self._waiting.append(job)
+        self._jobs[job.request] = job
+
     def _cancel(self, request: Request) -> None:
-        with self._changed:
-            self._cancelled.append(request)
-            if not self._busy:
-                self._reap()
+        def cancel() -> None:
+            if job := self._jobs.get(request):
+                self._finish(job, "cancelled")
 
-    @contextmanager
-    def _turn(self, unless: abc.Callable[[], bool] | None = None) -> abc.Iterator[bool]:
-        """The sole use of the decoder. A thread that wants only a token goes last, if at all."""
-        if self._owner == threading.get_ident():
-            raise OpdockError("a sampler cannot wait for the engine that is running it")
-        with self._changed:
-            if unless:
-                self._changed.wait_for(lambda: unless() or not (self._busy or self._urgent))
-            else:
-                self._urgent += 1
-                try:
-                    self._changed.wait_for(lambda: not self._busy)
-                finally:
-                    self._urgent -= 1
-            if mine := not self._busy and not (unless and unless()):
-                self._reap()
-                self._busy, self._owner = True, threading.get_ident()
-        try:
-            yield mine
-        finally:
-            if mine:
-                with self._changed:
-                    self._owner = None
-                    self._reap()
-
-    def _reap(self) -> None:
-        """Take in the new requests, end the cancelled ones, and leave the decoder free."""
-        self._busy = True  # A finalizer may cancel at any moment.
-        try:
-            while self._submitted:
-                self._waiting.append(job := self._submitted.popleft())
-                self._jobs[job.request] = job
-            while self._cancelled:
-                if cancelled := self._jobs.get(self._cancelled.pop()):
-                    self._finish(cancelled, "cancelled")
-        finally:
-            self._busy = False
-            self._changed.notify_all()
+        self._turns.post(cancel)
 
     @contextmanager
     def _recovering(self) -> abc.Iterator[None]:
@@ -210,33 +223,43 @@ class Engine:
                     for job, feed in feeds.items():
                         self._advance(job, next(rows) if feed.wanted else None)
         except Exception as error:
-            if not batch:
-                raise
-            for job in (job for job in batch if not job.request.finish):
+            self.failed_steps += 1
+            suspects = batch or list(self._waiting)[:1]  # Admitting one may move pages.
+            for job in (job for job in suspects if not job.request.finish):
                 if job.suspect:
                     self._finish(job, "failed", error)
                 job.suspect = True
 
     def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._parallel:
+        while self._waiting and len(self._running) < self.parallel:
             job = self._waiting[0]
-            job.sequence, seen = self._memory.prefixes.restore(job.tokens[:-1])
+            known = job.tokens[:-1] if job.cached else []
+            job.sequence, seen = self._memory.prefixes.restore(known, job.salt)
             together = (*self._running, job)
             goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
             if self._running and not self._memory.allows(goals):
                 self._memory.release(job.sequence)
                 return
-            done, end = len(job.sequence.tokens), len(job.tokens)
-            points = {end}
-            if self._memory.checkpointed:
-                # A repeat of this prompt needs logits, so it can resume only before the last token.
-                points = {*range(0, end, CHECKPOINT_SPACING), end - 1 - TEMPLATE_TAIL, end - 1}
-                if seen - done >= _WORTH_A_CHECKPOINT:
-                    points.add(seen)  # Where two prompts part, as after a system prompt.
-            job.checkpoints = sorted((point for point in points if point > done), reverse=True)
-            if not job.started:
-                job.started, job.request.reused = True, done
+            if not self._memory.fetch(job.sequence):
+                self._memory.release(job.sequence)
+            job.checkpoints = self._checkpoints(job, seen)
+            if job.request.started is None:
+                job.request.started, job.request.reused = time.monotonic(), len(job.sequence.tokens)
             self._running.append(self._waiting.popleft())
+
+    def _checkpoints(self, job: _Job, seen: int) -> list[int]:
+        done, end = len(job.sequence.tokens), len(job.tokens)
+        if not job.cached:
+            return []
+        if not self._memory.checkpointed:
+            return [end]
+        # The most useful first. A repeat needs logits, so it can resume only before the last token.
+        points = [end - 1 - TEMPLATE_TAIL, end - 1]
+        if seen - done >= _WORTH_A_CHECKPOINT:
+            points.append(seen)  # Where two prompts part, as after a system prompt.
+        points += reversed(range(0, end, CHECKPOINT_SPACING))
+        ahead = [point for point in dict.fromkeys(points) if point > done]
+        return sorted(ahead[: self._memory.limits.checkpoints], reverse=True)
 
     def _feeds(self, batch: list[_Job]) -> dict[_Job, Feed]:
         """A token for each request, and the rest of the chunk for the oldest prompts."""
@@ -285,6 +308,8 @@ class Engine:
             job.request.tokens.append(int(token))
         if stopped or len(job.tokens) == job.longest:
             self._finish(job, "stop" if stopped else "length")
+        elif failure := _tell(job):
+            self._finish(job, "failed", failure)
 
     def _finish(self, job: _Job, finish: Finish, error: BaseException | None = None) -> None:
         job.request.error, job.request.finish = error, finish
@@ -294,10 +319,12 @@ class Engine:
             self._park(job)
         else:
             self._waiting.remove(job)
+        job.request.error = _tell(job) or error
 
     def _park(self, job: _Job) -> None:
         """Leave its state in the cache, for as long as that has room."""
-        self._memory.prefixes.store(job.sequence)
+        if job.cached:
+            self._memory.prefixes.store(job.sequence)
         self._memory.release(job.sequence)
 
     def _checked(self, tokens: ArrayLike) -> list[int]:
@@ -311,6 +338,8 @@ class Engine:
             raise InputError(f"tokens must be a flat list of ints, not {tokens!r:.40}")
         if len(ids) > context:
             raise InputError(f"{len(ids)} tokens exceed the model's context of {context}")
+        if len(ids) > (asked := self._memory.limits.context or context):
+            raise InputError(f"{len(ids)} tokens exceed the context of {asked} that was asked for")
         if len(ids) > self.context_length:
             raise OutOfMemoryError(
                 f"{len(ids)} tokens need {format_bytes(self._memory.footprint(len(ids)))} "
@@ -320,6 +349,16 @@ class Engine:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {vocabulary}")
         checked: list[int] = ids.tolist()
         return checked
+
+
+def _tell(job: _Job) -> Exception | None:
+    """Call its listener, whose error is the request's alone."""
+    try:
+        if job.listener:
+            job.listener(job.request)
+    except Exception as error:
+        return error
+    return None
 
 
 def _let_go(error: BaseException | None) -> None:

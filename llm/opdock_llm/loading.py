@@ -9,8 +9,9 @@ from opdock import DType, InputError, Scheduler, UnavailableError, dtypes, open_
 from opdock.backend import Device
 from opdock_llm.architecture import architecture_of
 from opdock_llm.checkpoint import QUANT_TYPES, Checkpoint
-from opdock_llm.decoder import Decoder
+from opdock_llm.decoder import MAX_PLANS, Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
+from opdock_llm.limits import Limits
 from opdock_llm.state.memory import Memory
 
 Devices: TypeAlias = str | Device | Sequence[str | Device] | None
@@ -28,7 +29,7 @@ def open_decoder(
     kv_type: str = "f16",
     quant: str | None = None,
     threads: int | None = None,
-    state_budget: int | None = None,
+    limits: Limits | None = None,
 ) -> Iterator[tuple[Decoder, GgufFile | Folder]]:
     """A decoder whose weights are not loaded yet, and its file."""
     if not isinstance(model, str | os.PathLike):
@@ -37,10 +38,11 @@ def open_decoder(
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     with contextlib.ExitStack() as stack:
         # Devices come first, as a mistyped one should not wait for a download.
-        scheduler = stack.enter_context(Scheduler(*_open_devices(stack, device, threads)))
+        devices = _open_devices(stack, device, threads)
+        scheduler = stack.enter_context(Scheduler(*devices, max_plans=MAX_PLANS))
         file = open_model(model)
         architecture = architecture_of(Checkpoint(file, weights))
-        memory = Memory(architecture, scheduler, kv, state_budget)
+        memory = Memory(architecture, scheduler, kv, limits or Limits())
         yield Decoder(architecture, scheduler, memory), file
 
 

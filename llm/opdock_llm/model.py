@@ -7,7 +7,7 @@ import os
 import weakref
 from collections import abc
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +17,7 @@ from opdock_llm.chat import ChatTemplate, Message
 from opdock_llm.decoder import Decoder
 from opdock_llm.engine import Engine
 from opdock_llm.files import Folder, GgufFile
+from opdock_llm.limits import Limits
 from opdock_llm.loading import Devices, open_decoder
 from opdock_llm.request import Request
 from opdock_llm.sampling import Sampler, Sampling
@@ -27,10 +28,10 @@ class Model:
     """Make one with `Model.load`. Threads may share it, and their requests are batched."""
 
     def __init__(
-        self, decoder: Decoder, file: GgufFile | Folder, cleanup: ExitStack, parallel: int
+        self, decoder: Decoder, file: GgufFile | Folder, cleanup: ExitStack | None = None
     ) -> None:
-        self._decoder, self._file, self._cleanup = decoder, file, cleanup
-        self.engine = Engine(decoder, parallel)
+        self._decoder, self._file, self._cleanup = decoder, file, cleanup or ExitStack()
+        self.engine = Engine(decoder)
         """For requests in tokens, many at once."""
 
     @classmethod
@@ -42,17 +43,14 @@ class Model:
         kv_type: str = "f16",
         quant: str | None = None,
         threads: int | None = None,
-        state_budget: int | None = None,
-        parallel: int = 8,
+        **limits: Any,
     ) -> Self:
         """Load a GGUF file, a Hugging Face folder or a hub name.
 
         `device` is a name, a `Device` or several in order of preference; by default the best GPU,
-        or else the CPU. `quant` converts the matrices to that type as they load. `state_budget`
-        caps the bytes of all sequence state, and `parallel` the requests that run at once.
+        or else the CPU. `quant` converts the matrices to that type as they load. `limits` are
+        the fields of `Limits`, such as `state_budget`, `context` and `parallel`.
         """
-        if type(parallel) is not int or parallel < 1:
-            raise InputError(f"parallel must be a whole number, at least 1, not {parallel!r}")
         with ExitStack() as stack:
             decoder, file = stack.enter_context(
                 open_decoder(
@@ -61,15 +59,27 @@ class Model:
                     kv_type=kv_type,
                     quant=quant,
                     threads=threads,
-                    state_budget=state_budget,
+                    limits=Limits(**limits),
                 )
             )
             decoder.load()
-            return cls(decoder, file, stack.pop_all(), parallel)
+            return cls(decoder, file, stack.pop_all())
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_file(self._file)
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        """The file's own, until another is assigned."""
+        return ChatTemplate.from_file(self._file, self.tokenizer)
+
+    @functools.cached_property
+    def suppressed(self) -> frozenset[int]:
+        """The tokens that its file says must never be generated."""
+        return frozenset(
+            x for x in self.tokenizer.vocabulary.suppressed if 0 <= x < self.vocab_size
+        )
 
     @property
     def vocab_size(self) -> int:
@@ -81,7 +91,7 @@ class Model:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self.chat_template is not None
 
     def logits(self, tokens: ArrayLike) -> NDArray[np.float32]:
         """The logits after each of `tokens`, as `[len(tokens), vocab_size]`."""
@@ -93,23 +103,20 @@ class Model:
         *,
         max_tokens: int | None = None,
         raw: bool = False,
-        temperature: float = Sampling.temperature,
-        top_k: int = Sampling.top_k,
-        top_p: float = Sampling.top_p,
-        min_p: float = Sampling.min_p,
-        seed: int | None = None,
+        **sampling: Any,
     ) -> abc.Iterator[str]:
         """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
 
         `prompt` is a chat's messages, or the text of one from the user. Text is continued as it
-        stands if `raw` is set or the model has no chat template.
+        stands if `raw` is set or the model has no chat template. `sampling` are the fields of
+        `Sampling`, such as `temperature` and `seed`.
         """
-        sampler = Sampler(Sampling(temperature, top_k, top_p, min_p, seed))
+        settings = Sampling(**sampling)
         if not isinstance(prompt, abc.Sequence):
             raise InputError(f"a prompt is text or a list of messages, not {prompt!r:.40}")
         if not isinstance(prompt, str) and not prompt:
             raise InputError("the prompt is empty")
-        template = None if raw else self._template
+        template = None if raw else self.chat_template
         if template:
             chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             tokens = template.encode(chat)
@@ -118,7 +125,7 @@ class Model:
         else:
             why = "`raw` skips the" if raw else f"{self._file.path} has no"
             raise InputError(f"{why} chat template, so the prompt must be text")
-        stop = self.tokenizer.end_ids
+        sampler, stop = Sampler(settings, tokens, self.suppressed), self.tokenizer.end_ids
         request = self.engine.submit(tokens, max_tokens=max_tokens, sampler=sampler, stop=stop)
         pieces = self._pieces(request, continuation=template is None)
         weakref.finalize(pieces, request.cancel).atexit = False  # It may never be started.
@@ -132,10 +139,6 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate | None:
-        return ChatTemplate.from_file(self._file, self.tokenizer)
 
     def _pieces(self, request: Request, continuation: bool) -> abc.Iterator[str]:
         text = self.tokenizer.stream(continuation=continuation)

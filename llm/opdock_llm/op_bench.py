@@ -13,10 +13,9 @@ from opdock_conformance.audit import route_of
 from opdock_conformance.stepwise import Timed, signature
 from opdock_llm.batch import Feed
 from opdock_llm.checkpoint import QUANT_TYPES
-from opdock_llm.decoder import MAX_CHUNK
+from opdock_llm.limits import ALL_FREE, Limits
 from opdock_llm.loading import KV_TYPES, open_decoder, type_among
 from opdock_llm.op_shapes import Load, Samples
-from opdock_llm.state.memory import ALL_FREE
 
 _WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
 
@@ -42,7 +41,7 @@ def measure(
     device: Device, model: str | None, *, kv_type: str, quant: str | None, **work: int
 ) -> list[Row]:
     """One step of each phase. A decode step comes after the prompt."""
-    prompt, depth, parallel = min(work["prompt"], MAX_CHUNK), work["depth"], work["parallel"]
+    prompt, depth, parallel = min(work["prompt"], Limits.chunk), work["depth"], work["parallel"]
     loads = {"prefill": Load(1, prompt, depth), "decode": Load(parallel, 1, depth + prompt)}
     loads = {
         phase: x for (phase, x), n in zip(loads.items(), (prompt, work["gen"]), strict=True) if n
@@ -62,7 +61,9 @@ def _within(
     device: Device, model: str, loads: dict[str, Load], runs: int, kv_type: str, quant: str | None
 ) -> abc.Iterator[Row]:
     timed = Timed(device)
-    opened = open_decoder(model, timed, kv_type=kv_type, quant=quant, state_budget=ALL_FREE)
+    opened = open_decoder(
+        model, timed, kv_type=kv_type, quant=quant, limits=Limits(state_budget=ALL_FREE)
+    )
     with opened as (decoder, _):
         memory = decoder.memory
         for phase, load in loads.items():

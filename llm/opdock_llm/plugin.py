@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 @hookimpl
 def opdock_commands() -> list[Callable[..., None]]:
-    from opdock_llm import commands
+    from opdock_llm.commands import COMMANDS
 
-    return [commands.run, commands.plan, commands.bench, commands.diff]
+    return list(COMMANDS)
 
 
 @hookimpl

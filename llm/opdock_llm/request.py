@@ -19,6 +19,8 @@ class Request:
         """Those generated so far, without the one that stopped it."""
         self.reused = 0
         """How many of the prompt's tokens came from the cache."""
+        self.started: float | None = None
+        """When it left the queue, by `time.monotonic`."""
         self.finish: Finish | None = None
         self.error: BaseException | None = None
         """Why it failed. Iterating raises this after the last token."""

@@ -32,8 +32,8 @@ def test_plan_shows_memory_and_decompositions(opdock, tiny_llama):
     assert "cpu+minimal: needs" in shown
     assert "attention is decomposed on cpu+minimal" in shown
     assert "256 B a token" in shown
-    tight = opdock("plan", tiny_llama(), "-c", 2048, "-np", 8, "--state-budget", 1).stdout
-    assert "8 x 2,048 tokens: 4.0 MiB, which takes --state-budget 5" in tight
+    tight = opdock("plan", tiny_llama(), "-c", 8 * 2048, "-np", 8, "--state-budget", 1).stdout
+    assert "16,384 tokens over all requests: 4.2 MiB, which takes --state-budget 5" in tight
 
 
 def test_bench_prints_json(opdock, tiny_llama):

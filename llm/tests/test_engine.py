@@ -37,6 +37,7 @@ from opdock_llm.architecture import Architecture, KeyValues
 from opdock_llm.decoder import Decoder
 from opdock_llm.engine import CHECKPOINT_SPACING, TEMPLATE_TAIL, Engine
 from opdock_llm.forecast import forecast
+from opdock_llm.limits import Limits
 from opdock_llm.rotary import Rotary
 from opdock_llm.state.memory import Memory
 
@@ -108,15 +109,17 @@ def engines():
     with contextlib.ExitStack() as stack:
 
         def make(
-            model, wrap=None, budget=None, page_size=64, chunk=None, kv="f16", parallel=8, plans=32
+            model, wrap=None, budget=None, page_size=64, chunk=None, kv="f16", plans=32, **more
         ):
             device = stack.enter_context(Metered((wrap or Wrapper)(open_device("cpu", threads=1))))
             scheduler = stack.enter_context(Scheduler(device, max_plans=plans))
             model = Toy(model) if isinstance(model, str) else model
-            memory = Memory(model, scheduler, dtypes.named(kv), budget, page_size)
+            memory = Memory(
+                model, scheduler, dtypes.named(kv), Limits(state_budget=budget, **more), page_size
+            )
             decoder = Decoder(model, scheduler, memory)
             decoder.chunk = chunk or decoder.chunk
-            engine = Engine(decoder, parallel)
+            engine = Engine(decoder)
             engine.device, engine.decoder = device, decoder
             return engine
 
@@ -255,7 +258,9 @@ def test_quantized_pages_survive_their_copies(engines, kv):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_requests_that_fit_only_singly_are_pre_empted_and_all_finish(engines, kind):
-    budget = Memory(Toy(kind), Scheduler("reference"), dtypes.f16, 1 << 16, 4).footprint(420)
+    budget = Memory(
+        Toy(kind), Scheduler("reference"), dtypes.f16, Limits(state_budget=1 << 16), 4
+    ).footprint(420)
     engine, cold = engines(kind, Lazy, budget, page_size=4), engines(kind, page_size=4)
     requests = [start(engine, text(5, seed), 300) for seed in range(4)]
     widths = []
@@ -360,7 +365,7 @@ def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_budget_that_the_plan_advises_is_enough_and_little_more(engines, kind):
-    advice = forecast(engines(kind, budget=1 << 20).decoder, 4000, 8)
+    advice = forecast(engines(kind, budget=1 << 20, context=8 * 4000).decoder)
     budget = int(re.search(r"--state-budget (\d+)", advice)[1]) << 20
     engine = engines(kind, budget=budget)
     requests = [start(engine, text(3990, seed), 10) for seed in range(8)]

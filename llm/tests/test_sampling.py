@@ -56,7 +56,7 @@ def test_extremes_do_not_overflow(temperature):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_logits_that_are_not_finite(bad, temperature):
     with pytest.raises(OpdockError, match="NaN or infinite"):
         draw([1, bad], 1, temperature=temperature)

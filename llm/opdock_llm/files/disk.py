@@ -16,6 +16,7 @@ from opdock import DType, InputError, Weight
 from opdock.dtypes import Bytes
 
 MAX_RANK = 4
+MAX_TEXT = 256 << 20
 TRUNCATED = "the file is cut short or damaged; was its download interrupted?"
 
 
@@ -72,6 +73,19 @@ class DiskFile:
             raise self.error("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
         if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<!doctype", b"<html", b"<?xml")):
             raise self.error("this is a web page; download the file that the page links to")
+
+    def read_text(self) -> str:
+        if self.size > MAX_TEXT:
+            raise self.error(f"a text file may have at most {MAX_TEXT >> 20} MiB")
+        if self.size:
+            self.reject_impostor()
+        with self.open() as stream:
+            data = stream.read()
+        try:
+            # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
+            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise self.error(f"this is not Unicode text: {error}") from None
 
     def weight(self, name: str, stored: StoredType, shape: tuple[int, ...], offset: int) -> Weight:
         """The tensor stored at `offset`, read whenever its rows are asked for."""

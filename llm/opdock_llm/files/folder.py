@@ -110,18 +110,7 @@ def _hint(folder: Path) -> str:
 
 
 def _read_text(path: Path) -> str | None:
-    if not os.path.lexists(path):
-        return None
-    file = DiskFile.at(path)
-    if file.size:
-        file.reject_impostor()
-    with file.open() as stream:
-        data = stream.read()
-    try:
-        # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise file.error(f"this is not Unicode text: {error}") from None
+    return DiskFile.at(path).read_text() if os.path.lexists(path) else None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -6,26 +6,25 @@ The budget is charged for whole segments, which are what the device allocates, a
 from __future__ import annotations
 
 import bisect
+import functools
 import math
+import operator
 from collections import abc
 
-import numpy as np
-
-from opdock import DType, Graph, InputError, OutOfMemoryError, Run, Scheduler, format_bytes, ops
-from opdock.dtypes import f32, i32
+from opdock import DType, InputError, OutOfMemoryError, Run, Scheduler, format_bytes
+from opdock.dtypes import f32
 from opdock_llm.architecture import Architecture
-from opdock_llm.state.pools import Copy, KeyValuePool, Pool, RecurrentPool, Sequence
+from opdock_llm.limits import Limits
+from opdock_llm.state.budget import SEGMENTS, Budget
+from opdock_llm.state.moves import Mover
+from opdock_llm.state.pools import KeyValuePool, Pool, RecurrentPool, Sequence
 from opdock_llm.state.prefixes import Prefixes
 
 PAGE_SIZE = 64
-ALL_FREE = -1
 
-_SAFE_SHARE = 0.8
-"""Of the memory that is free beside the model."""
-_DEFAULT_CONTEXTS, _DEFAULT_BYTES = 8, 1 << 30
-_SEGMENTS = 32
-"""About how many make up the budget. Each new one costs new plans."""
 _SEGMENT_SNAPSHOTS = 256
+_SMALL_SEGMENT = 16 << 20
+"""A segment need not be larger than one context, unless that is less than this."""
 
 
 def table_names(layer: int) -> tuple[str, str]:
@@ -33,22 +32,18 @@ def table_names(layer: int) -> tuple[str, str]:
 
 
 class Memory:
-    """The default `budget` holds one full context, or up to 8 within 1 GiB, if that is free."""
+    """`budget` bounds the pools on the device, and `host_budget` the pages that left them."""
 
     def __init__(
         self,
         architecture: Architecture,
         scheduler: Scheduler,
         kv_type: DType,
-        budget: int | None = None,
+        limits: Limits,
         page_size: int = PAGE_SIZE,
     ) -> None:
-        if budget is not None and (type(budget) is not int or budget < ALL_FREE):
-            raise InputError(
-                f"the state budget must be a whole number of bytes, or -1, not {budget!r}"
-            )
-        self._scheduler, self._info = scheduler, scheduler.devices[0].info
-        self._context, self._insisted = architecture.context_length, budget not in (None, ALL_FREE)
+        self._scheduler, self._mover, self.limits = scheduler, Mover(scheduler), limits
+        self._context = min(architecture.context_length, limits.context or 1 << 62)
         self.paged, self.pool_of = _paged_pools(architecture, kv_type, page_size)
         rows = architecture.recurrences
         self.recurrent = RecurrentPool(rows, f32) if rows else None
@@ -59,28 +54,21 @@ class Memory:
         self.pending: list[Run] = []
         """Runs that write state, and whose errors nobody has seen yet."""
 
-        if budget is None:
-            several = min(self.enough(self._context, _DEFAULT_CONTEXTS), _DEFAULT_BYTES)
-            budget = max(several, self.enough(self._context))
-        safe = int(_SAFE_SHARE * self._info.free_memory)
-        self.budget = (
-            budget if self._insisted else safe if budget == ALL_FREE else min(budget, safe)
-        )
+        infos = [device.info for device in scheduler.devices]
+        self.sizing = Budget(self.pools, architecture.context_length, limits, infos)
+        self.budget, self.host_budget = self.sizing.beside(0)
         for pool in self.pools:
-            most = _SEGMENT_SNAPSHOTS if pool is self.recurrent else -(-self._context // page_size)
-            fair = self.budget // _SEGMENTS // pool.page_bytes
-            pool.segment_pages = max(1, min(most, fair, self._info.max_buffer // pool.widest))
+            most = max(-(-self._context // page_size), _SMALL_SEGMENT // pool.page_bytes)
+            most = _SEGMENT_SNAPSHOTS if pool is self.recurrent else most
+            fair = min(self.budget, infos[0].free_memory) // SEGMENTS // pool.page_bytes
+            pool.segment_pages = max(1, min(most, fair, infos[0].max_buffer // pool.widest))
 
     def fit_beside(self, model_bytes: int) -> None:
-        """Settle the budget, now that the rest of the memory is planned."""
-        spare = self._info.free_memory - model_bytes
-        if not self._insisted:
-            self.budget = max(min(self.budget, int(_SAFE_SHARE * spare)), self.footprint(1))
-        if self.budget > spare:
-            raise OutOfMemoryError(
-                f"a state budget of {format_bytes(self.budget)} does not fit: beside the model, "
-                f"{format_bytes(max(spare, 0))} is free on {self._info.name}"
-            )
+        """Settle the budgets, now that the rest of the memory is planned."""
+        self.budget, self.host_budget = self.sizing.beside(model_bytes, self.footprint(1))
+        if self.sizing.tokens and self.limits.state_budget is None:
+            self.budget = max(self.budget, self.footprint(self._context))
+        self.sizing.check(self.budget, model_bytes)
         if self.budget < self.footprint(1):
             raise OutOfMemoryError(
                 f"a state budget of {format_bytes(self.budget)} holds no sequence: "
@@ -96,14 +84,13 @@ class Memory:
         """The bytes of the pages that a sequence or an idle prefix holds."""
         return sum(pool.used * pool.page_bytes for pool in self.pools)
 
+    @property
+    def spilled(self) -> int:
+        return sum(pool.spilled * pool.page_bytes for pool in self.pools)
+
     def footprint(self, length: int, sequences: int = 1) -> int:
         """The least budget in which `sequences` that share nothing all reach `length`."""
         return self._cost({pool: sequences * pool.peak(length) for pool in self.pools})
-
-    def enough(self, length: int, sequences: int = 1) -> int:
-        """A budget that covers such a footprint, whatever the size of its own segments."""
-        pages = sum(sequences * pool.peak(length) * pool.page_bytes for pool in self.pools)
-        return -(-pages * _SEGMENTS // max(1, _SEGMENTS - len(self.pools)))
 
     def longest(self) -> int:
         """The longest sequence that the model and the budget allow."""
@@ -124,7 +111,7 @@ class Memory:
 
     def fork(self, sequence: Sequence) -> Sequence:
         pages = {pool: pool.hold(held) for pool, held in sequence.pages.items()}
-        return Sequence(list(sequence.tokens), pages)
+        return Sequence(list(sequence.tokens), pages, salt=sequence.salt)
 
     def release(self, sequence: Sequence) -> None:
         """Take back all of its pages, which leaves it empty."""
@@ -136,22 +123,21 @@ class Memory:
     def reserve(self, sequence: Sequence, count: int) -> bool:
         """Give it the pages for `count` more tokens, at the cost of idle prefixes, if they fit."""
         length, held = len(sequence.tokens), sequence.pages.items()
-        while True:
-            wanted = {pool: pool.used + pool.lacks(pages, length, count) for pool, pages in held}
-            if all(n <= pool.segments * pool.segment_pages for pool, n in wanted.items()):
-                break
-            # Each pool keeps a spare segment while it can, lest two trade one back and forth.
-            least = {pool: pool.segments_for(n) for pool, n in wanted.items()}
-            easy = {pool: n + (n < pool.segments) for pool, n in least.items()}
-            if self._price(easy) <= self.budget:
-                self._resize(easy)
-            elif not self.prefixes.evict():
-                if self._price(least) > self.budget:
-                    return False
-                self._resize(least)
+        if not self._make_room(lambda pool: pool.lacks(sequence.pages[pool], length, count)):
+            return False
         for pool, pages in held:
-            self._copy(pool, pool.extend(pages, length, count))
+            if copies := pool.extend(pages, length, count):
+                self.pending += self._mover.copy(pool, copies)
         sequence.reserved = count
+        return True
+
+    def fetch(self, sequence: Sequence) -> bool:
+        """Bring back its spilled pages, if they fit. Each leaves room on the host for another."""
+        for pool, pages in sequence.pages.items():
+            for page in (page for page in pages if page.spilled is not None):
+                if not self._make_room(functools.partial(operator.is_, pool)):
+                    return False
+                self.pending += self._mover.write(pool, page, pool.readmit(page))
         return True
 
     def commit(self, sequence: Sequence, tokens: abc.Sequence[int]) -> None:
@@ -182,6 +168,35 @@ class Memory:
             pool.forget()
             self._shrink(pool, 1)
 
+    def _make_room(self, lacking: abc.Callable[[Pool], int]) -> bool:
+        """Whether each pool has, or can get, free places for the pages that it lacks."""
+        while True:
+            wanted = {pool: pool.used + lacking(pool) for pool in self.pools}
+            if all(n <= pool.segments * pool.segment_pages for pool, n in wanted.items()):
+                return True
+            # Each pool keeps a spare segment while it can, lest two trade one back and forth.
+            least = {pool: pool.segments_for(n) for pool, n in wanted.items()}
+            easy = {pool: n + (n < pool.segments) for pool, n in least.items()}
+            if self._price(easy) <= self.budget:
+                self._resize(easy)
+            elif not (self._spill() or self.prefixes.evict()):
+                if self._price(least) > self.budget:
+                    return False
+                self._resize(least)
+
+    def _spill(self) -> bool:
+        """Move the idle page that was used longest ago to the host, if that has room."""
+        if self.spilled >= self.host_budget:
+            return False
+        idle = [(pool, page) for pool in self.pools for page in pool.idle_pages()]
+        if not idle:
+            return False
+        pool, page = min(idle, key=lambda each: each[1].last_used)
+        if self.spilled + pool.page_bytes > self.host_budget:
+            return False
+        pool.spill(page, self._mover.read(pool, page))
+        return True
+
     def _cost(self, pages: abc.Mapping[Pool, int]) -> int:
         return self._price({pool: pool.segments_for(n) for pool, n in pages.items()})
 
@@ -200,30 +215,9 @@ class Memory:
             pool.segments = max(pool.segments, segments)
 
     def _shrink(self, pool: Pool, segments: int) -> None:
-        self._copy(pool, pool.compact(segments))
+        self.pending += self._mover.copy(pool, pool.compact(segments))
         for state in pool.shrink(segments):
             self._scheduler.release(state)
-
-    def _copy(self, pool: Pool, copies: abc.Sequence[Copy]) -> None:
-        if not copies:
-            return
-        widest = max(1, *(f32.nbytes(a * b) for a, b in pool.rows.values()))
-        cells = max(1, min(pool.cells, self._info.max_buffer // widest))
-
-        def build() -> Graph:
-            graph = Graph()
-            ids = graph.input("ids", i32, (2, cells))
-            for name in pool.rows:
-                table = pool.table(graph, name, pool.segments)
-                ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
-            return graph
-
-        plan = self._scheduler.plan((pool, pool.segments), build)
-        for source, target, count in copies:
-            for start in range(0, count, cells):
-                within = np.arange(start, start + cells)
-                ids = np.array([[source], [target]]) * pool.cells + within
-                self.pending.append(plan.submit({"ids": np.where(within < count, ids, -1)}))
 
 
 def _paged_pools(

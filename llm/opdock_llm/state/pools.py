@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from opdock import DType, Graph, State, Tensor
+from opdock.dtypes import Bytes
+
+Cells: TypeAlias = dict[str, list[Bytes]]
+"""What a page holds in each table, in host memory."""
 
 
 @dataclass(eq=False)
@@ -18,6 +22,11 @@ class Page:
     holders: int = 1
     filled: int = 0
     """The cells that some holder has claimed."""
+    idle_holders: int = 0
+    """Those of its holders that are entries of the prefix tree, and not sequences."""
+    last_used: int = 0
+    spilled: Cells | None = None
+    """While it has this, it has no place in the pool."""
 
 
 @dataclass(eq=False)
@@ -28,6 +37,8 @@ class Sequence:
     pages: dict[Pool, list[Page]] = field(default_factory=dict)
     reserved: int = 0
     """The tokens of its next step, for which it already has pages."""
+    salt: str | None = None
+    """It shares state only with sequences of the same salt."""
 
 
 class Copy(NamedTuple):
@@ -45,6 +56,8 @@ class Pool(ABC):
         sizes = [dtype.nbytes(cells * a * b) for a, b in rows.values()]
         self.page_bytes, self.widest = max(1, sum(sizes)), max(1, *sizes)
         self.segment_pages, self.segments = 1, 1
+        self.spilled = 0
+        """How many of its pages are in host memory."""
         self._states: dict[tuple[str, int], State] = {}
         self._pages: dict[int, Page] = {}
         self._free: list[int] = []  # A heap: the lowest go first, so that a shrink moves few.
@@ -80,17 +93,39 @@ class Pool(ABC):
     def segments_for(self, pages: int) -> int:
         return max(1, -(-pages // self.segment_pages))
 
-    def hold(self, pages: Iterable[Page]) -> list[Page]:
+    def hold(self, pages: Iterable[Page], *, idle: bool = False) -> list[Page]:
         held = list(pages)
         for page in held:
             page.holders += 1
+            page.idle_holders += idle
         return held
 
-    def drop(self, pages: Iterable[Page]) -> None:
+    def drop(self, pages: Iterable[Page], *, idle: bool = False) -> None:
         for page in pages:
             page.holders -= 1
-            if not page.holders:
-                heapq.heappush(self._free, self._pages.pop(page.index).index)
+            page.idle_holders -= idle
+            if page.holders:
+                continue
+            if page.spilled is None:
+                self._vacate(page)
+            else:
+                page.spilled, self.spilled = None, self.spilled - 1
+
+    def idle_pages(self) -> Iterator[Page]:
+        """Those in the pool that no sequence holds."""
+        return (page for page in self._pages.values() if page.holders == page.idle_holders)
+
+    def spill(self, page: Page, cells: Cells) -> None:
+        """Give up the place of an idle page, whose `cells` are now in host memory."""
+        self._vacate(page)
+        page.spilled, self.spilled = cells, self.spilled + 1
+
+    def readmit(self, page: Page) -> Cells:
+        """Give a spilled page a place again, and hand over the cells to write there."""
+        cells, page.spilled, self.spilled = page.spilled, None, self.spilled - 1
+        assert cells is not None
+        self._seat(page)
+        return cells
 
     def compact(self, segments: int) -> list[Copy]:
         """Move every page into the first `segments`, and give the copies that this takes."""
@@ -109,13 +144,19 @@ class Pool(ABC):
 
     def forget(self) -> None:
         """Take back every page, whoever holds it."""
-        self._pages, self._free = {}, []
+        self._pages, self._free, self.spilled = {}, [], 0
 
     def _take(self, filled: int = 0) -> Page:
-        index = heapq.heappop(self._free) if self._free else len(self._pages)
-        assert index < self.segments * self.segment_pages, "a page was taken before it was charged"
-        self._pages[index] = Page(index, filled=filled)
-        return self._pages[index]
+        return self._seat(Page(-1, filled=filled))
+
+    def _seat(self, page: Page) -> Page:
+        page.index = heapq.heappop(self._free) if self._free else len(self._pages)
+        assert page.index < self.segments * self.segment_pages, "a page was not charged for"
+        self._pages[page.index] = page
+        return page
+
+    def _vacate(self, page: Page) -> None:
+        heapq.heappush(self._free, self._pages.pop(page.index).index)
 
     def _segments(self, graph: Graph, name: str, count: int, *shape: int) -> list[Tensor]:
         for at in range(count):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict, abc
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ class _Node:
     children: list[_Node] = field(default_factory=list)
     checkpoints: dict[int, _Checkpoint] = field(default_factory=dict)
     """By how many of its tokens they follow."""
+    salt: str | None = None
+    """Of a root."""
 
     def ancestry(self) -> list[_Node]:
         """Itself, and so on up to a child of the root."""
@@ -41,16 +44,19 @@ class Prefixes:
 
     def __init__(self, full: Pool | None, others: abc.Sequence[Pool], page_size: int) -> None:
         self._full, self._others, self._size = full, others, page_size
+        self._clock = itertools.count()
         self.forget()
 
     def forget(self) -> None:
         """Start afresh, and leave the pages to their pools."""
-        self._root = _Node(None, ())
+        self._roots: dict[str | None, _Node] = {}
         # Oldest first. A node is never older than what hangs from it, so the oldest can always go.
         self._ages: OrderedDict[_Node | _Checkpoint, None] = OrderedDict()
 
     def store(self, sequence: Sequence) -> None:
-        node = self._root
+        if not sequence.tokens:
+            return
+        node = self._roots.setdefault(sequence.salt, _Node(None, (), salt=sequence.salt))
         for number, start in enumerate(range(0, len(sequence.tokens), self._size)):
             tokens = tuple(sequence.tokens[start : start + self._size])
             child = next((x for x in node.children if _agree(x.tokens, tokens)), None)
@@ -60,18 +66,19 @@ class Prefixes:
             if len(tokens) > len(node.tokens):
                 node.tokens = tokens
                 if self._full:
-                    page = self._full.hold([sequence.pages[self._full][number]])
-                    self._full.drop(node.pages)
+                    page = self._full.hold([sequence.pages[self._full][number]], idle=True)
+                    self._full.drop(node.pages, idle=True)
                     node.pages = page
         offset = (len(sequence.tokens) - 1) % self._size + 1
-        if self._others and sequence.tokens and offset not in node.checkpoints:
-            pages = {pool: pool.hold(sequence.pages[pool]) for pool in self._others}
+        if self._others and offset not in node.checkpoints:
+            pages = {pool: pool.hold(sequence.pages[pool], idle=True) for pool in self._others}
             node.checkpoints[offset] = _Checkpoint(node, offset, pages)
         self._touch(node, offset)
 
-    def restore(self, tokens: list[int]) -> tuple[Sequence, int]:
+    def restore(self, tokens: list[int], salt: str | None = None) -> tuple[Sequence, int]:
         """The longest prefix of `tokens` whose state is held, and how many it has seen."""
-        parent, best, length, seen = self._root, self._root, 0, 0
+        parent = best = self._roots.get(salt) or _Node(None, ())
+        length = seen = 0
         for start in range(0, len(tokens), self._size):
             wanted, siblings = tuple(tokens[start : start + self._size]), parent.children
             for node in siblings:
@@ -89,7 +96,7 @@ class Prefixes:
         if self._full:
             path = reversed(best.ancestry())
             pages[self._full] = self._full.hold(page for node in path for page in node.pages)
-        return Sequence(tokens[:length], pages), seen
+        return Sequence(tokens[:length], pages, salt=salt), seen
 
     def evict(self) -> bool:
         """Drop what was used longest ago, and say whether there was anything."""
@@ -101,7 +108,7 @@ class Prefixes:
             return True
         del self._ages[oldest], oldest.node.checkpoints[oldest.offset]
         for pool, pages in oldest.pages.items():
-            pool.drop(pages)
+            pool.drop(pages, idle=True)
         for node in oldest.node.ancestry():  # Pages that lead to no checkpoint restore nothing.
             if node.children or node.checkpoints:
                 break
@@ -113,14 +120,19 @@ class Prefixes:
         for entry in (*([checkpoint] if checkpoint else ()), *node.ancestry()):
             self._ages[entry] = None
             self._ages.move_to_end(entry)
+            held = [entry.pages] if isinstance(entry, _Node) else entry.pages.values()
+            for page in itertools.chain(*held):
+                page.last_used = next(self._clock)
         return checkpoint
 
     def _remove(self, leaf: _Node) -> None:
         assert leaf.parent
         leaf.parent.children.remove(leaf)
+        if not leaf.parent.parent and not leaf.parent.children:
+            del self._roots[leaf.parent.salt]
         del self._ages[leaf]
         if self._full:
-            self._full.drop(leaf.pages)
+            self._full.drop(leaf.pages, idle=True)
 
 
 def _agree(a: tuple[int, ...], b: tuple[int, ...]) -> bool:

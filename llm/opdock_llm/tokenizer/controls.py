@@ -33,7 +33,10 @@ class Controls:
 
     def __init__(self, controls: Iterable[Control]) -> None:
         self._root = _Node()
+        self.texts: dict[int, str] = {}
+        """By id."""
         for control in controls:
+            self.texts[control.id] = control.text
             node = self._root
             for character in control.text:
                 node = node.next.get(character) or node.next.setdefault(character, _Node())

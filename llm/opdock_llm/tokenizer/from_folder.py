@@ -21,7 +21,16 @@ def from_folder(folder: Folder) -> Vocabulary:
     except ValueError as error:
         raise InputError(f"{folder.path / 'tokenizer.json'}: cannot use it: {error}") from None
     ends = {*_configured_ids(folder, "eos"), *([eos.id] if eos else [])}
-    return replace(vocabulary, bos=bos, eos=eos, end_ids=vocabulary.end_ids | ends)
+    suppressed = folder.read_json("generation_config.json").get("suppress_tokens") or []
+    if not isinstance(suppressed, list) or not all(type(id) is int for id in suppressed):
+        raise InputError(f"{folder.path}: suppress_tokens must list ints, not {suppressed!r:.40}")
+    return replace(
+        vocabulary,
+        bos=bos,
+        eos=eos,
+        end_ids=vocabulary.end_ids | ends,
+        suppressed=frozenset(suppressed),
+    )
 
 
 def _marker(folder: Folder, vocabulary: Vocabulary, name: str) -> Marker | None:

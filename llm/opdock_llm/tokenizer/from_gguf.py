@@ -24,9 +24,10 @@ _EMBEDDED = "tokenizer.huggingface.json"
 def from_gguf(file: GgufFile) -> Vocabulary:
     keys = Keys(file.metadata)
     try:
-        if _EMBEDDED in file.metadata:  # It is the original, of which the other keys are a digest.
-            return _embedded(keys, file.metadata[_EMBEDDED])
-        return _vocabulary(keys)
+        # An embedded tokenizer is the original, of which the other keys are a digest.
+        embedded = file.metadata.get(_EMBEDDED)
+        vocabulary = _vocabulary(keys) if embedded is None else _embedded(keys, embedded)
+        return replace(vocabulary, suppressed=frozenset(keys.array("suppress_tokens", int)))
     except ValueError as error:  # Ours and the library's alike.
         raise InputError(f"{file.path}: cannot use its tokenizer: {error}") from None
 

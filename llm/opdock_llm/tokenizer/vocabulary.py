@@ -31,3 +31,5 @@ class Vocabulary:
     bos: Marker | None
     eos: Marker | None
     end_ids: frozenset[int]
+    suppressed: frozenset[int] = frozenset()
+    """Tokens that the file says must never be generated."""

@@ -1,0 +1,109 @@
+"""Tools, calls and results in OpenAI's form, recast as a template needs them."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from opdock import InputError
+from opdock_llm.chat.calls import JSON
+from opdock_llm.chat.template import Message, probe, text_of
+
+_INSTRUCTIONS = """\
+These tools are available, each described by a line of JSON:
+{tools}
+
+To use one, write a block like this, and its result will follow:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>"""
+
+
+def for_template(messages: Sequence[Message], source: str) -> list[Message]:
+    """For a template that knows of tools."""
+    names = {c.get("id"): c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
+    recast: list[Message] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            textual = _wants_text(source)
+            message = {**message, "tool_calls": [_recast(call, textual) for call in calls]}
+        elif message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):
+            message = {"name": name, **message}
+        recast.append(message)
+    early_gemma = "tool_responses" in source and "tool_call_id" not in source
+    return _with_results_folded(recast) if early_gemma else recast
+
+
+def as_plain_chat(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """For a template that does not: all of it becomes text, in the form of `TaggedJson`."""
+    plain: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda m: m["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{text_of(m['content'])}\n</tool_response>" for m in group)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_as_text, group)
+    if tools:
+        text = _INSTRUCTIONS.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))
+        if plain[0]["role"] in ("system", "developer"):
+            text = f"{text_of(plain.pop(0)['content'])}\n\n{text}"
+        plain.insert(0, {"role": "system", "content": text})
+    return plain
+
+
+def _recast(call: Message, textual: bool) -> Message:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if isinstance(arguments, str):
+        try:
+            arguments = JSON.decode(arguments.strip() or "{}")
+        except ValueError as error:
+            raise InputError(f"the arguments of a call of {name} are not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise InputError(f"the arguments of a call of {name} must be a JSON object")
+    return {
+        **call,
+        "function": {"name": name, "arguments": _dumps(arguments) if textual else arguments},
+    }
+
+
+@lru_cache(maxsize=16)
+def _wants_text(source: str) -> bool:
+    """Whether it writes a call's arguments rightly from JSON text, and not from an object."""
+
+    def rendered(arguments: Any) -> str:
+        call = {
+            "id": "a" * 9,
+            "type": "function",
+            "function": {"name": "f", "arguments": arguments},
+        }
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return probe(source, [{"role": "user", "content": "a"}, reply])
+
+    from_object = rendered({"sample": 1})
+    wrong = "sample" not in from_object or "{'sample'" in from_object
+    return wrong and '{"sample": 1}' in rendered('{"sample": 1}')
+
+
+def _with_results_folded(messages: Sequence[Message]) -> list[Message]:
+    """Gemma 4's first templates look for a call's results in the message that has the call."""
+    folded: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool" and folded and "tool_calls" in folded[-1]:
+            result = {"name": message.get("name", ""), "response": text_of(message["content"])}
+            folded[-1].setdefault("tool_responses", []).append(result)
+        else:
+            folded.append(dict(message))
+    return [*folded]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    blocks = (f"<tool_call>\n{_dumps(_recast(c, False)['function'])}\n</tool_call>" for c in calls)
+    content = "\n".join(filter(None, [text_of(message["content"]), *blocks]))
+    return {"role": message["role"], "content": content}
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

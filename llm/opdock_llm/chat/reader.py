@@ -1,0 +1,122 @@
+"""Telling a reply's thought, content and tool calls apart, while its text arrives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from opdock_llm.chat.calls import Call, Tool
+from opdock_llm.chat.dialects import Dialect
+from opdock_llm.scanner import Scanner
+
+
+@dataclass
+class Parts:
+    thought: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+class ReplyReader:
+    """White space beside a mark is dropped. Text that fails to be a call is content, unchanged.
+
+    Each state is a method, which takes text and gives back any that is for the next state.
+    """
+
+    def __init__(self, dialect: Dialect, tools: Mapping[str, Tool], *, thinking: bool) -> None:
+        """`thinking` says that the prompt has already opened a thought."""
+        self._dialect, self._tools = dialect, tools
+        self._marks = dialect.calls.marks if tools else None
+        self._state: Callable[[str], str] = self._opening
+        self._scanner, self._parts = Scanner(()), Parts()
+        self._held = ""
+        """Text that the next piece may yet show to be part of a mark or a call, or beside one."""
+        self._after_mark = False
+        if thinking:
+            self._enter(self._thought, dialect.thought.closing)
+
+    def push(self, text: str, *, last: bool = False) -> Parts:
+        """The parts that this piece completes."""
+        while text:
+            text = self._state(text)
+        parts, self._parts = self._parts, Parts()
+        if last:
+            rest = self._held + self._scanner.flush()
+            if self._state == self._thought:
+                parts.thought += rest.rstrip()
+            elif self._state in (self._call, self._bare_calls) and (calls := self._calls_in(rest)):
+                parts.calls += calls  # Models often end their turn without the closing mark.
+            else:
+                parts.content += rest
+        return parts
+
+    def _enter(self, state: Callable[[str], str], mark: str, *, after_mark: bool = True) -> None:
+        self._state, self._scanner = state, Scanner([mark])
+        self._held, self._after_mark = "", after_mark
+
+    def _opening(self, text: str) -> str:
+        self._held += text
+        start, thought = self._held.lstrip(), self._dialect.thought
+        if start.startswith(thought.opening):
+            self._enter(self._thought, thought.closing)
+            return start.removeprefix(thought.opening)
+        if thought.opening.startswith(start):
+            return ""
+        text = self._held
+        self._enter(self._answer, "", after_mark=False)
+        return text
+
+    def _thought(self, text: str) -> str:
+        before, after = self._scanner.push(text)
+        self._parts.thought += self._trimmed(before)
+        if after is not None:
+            self._enter(self._answer, "")
+        return after or ""
+
+    def _answer(self, text: str) -> str:
+        text = text.lstrip() if self._after_mark else text
+        if self._tools and not self._marks and text.lstrip().startswith("{"):
+            self._enter(self._bare_calls, "")
+        elif text:
+            self._enter(self._content, self._marks.opening if self._marks else "", after_mark=False)
+        return text
+
+    def _content(self, text: str) -> str:
+        if not self._marks:
+            self._parts.content += text
+            return ""
+        before, after = self._scanner.push(text)
+        self._parts.content += self._trimmed(before)
+        if after is not None:
+            opening = self._held + self._marks.opening
+            self._enter(self._call, self._marks.closing)
+            self._held = opening
+        return after or ""
+
+    def _call(self, text: str) -> str:
+        assert self._marks
+        before, after = self._scanner.push(text)
+        self._held += before
+        if after is not None:
+            if calls := self._calls_in(self._held):
+                self._parts.calls += calls
+                self._enter(self._content, self._marks.opening)
+            else:
+                self._held += self._marks.closing  # It may stand within a string.
+        return after or ""
+
+    def _bare_calls(self, text: str) -> str:
+        self._held += text
+        return ""
+
+    def _calls_in(self, text: str) -> list[Call]:
+        text = text.lstrip().removeprefix(self._marks.opening) if self._marks else text
+        try:
+            return self._dialect.calls.read(text, self._tools)
+        except (ValueError, RecursionError):
+            return []
+
+    def _trimmed(self, text: str) -> str:
+        """Without the white space that follows a mark, or that may precede one."""
+        text = text.lstrip() if self._after_mark else self._held + text
+        kept = text.rstrip()
+        self._held, self._after_mark = text[len(kept) :], self._after_mark and not kept
+        return kept

@@ -1,0 +1,80 @@
+"""Writing a grammar in llguidance's form of Lark. Each method gives an expression to build on."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from opdock import InputError
+from opdock_llm.chat.schemas import Schema
+
+ANYTHING = "/(?s:.*)/"
+GAP = r"/[ \n]{1,2}/?"
+"""Unbounded white space would let a model stall."""
+MAX_RULES = 20_000
+
+_JSON = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def either(options: Sequence[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def without(text: str) -> str:
+    """For a terminal: whatever does not hold `text`."""
+    return f"~({ANYTHING} {literal(text)} {ANYTHING})"
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def rule(self, body: str, name: str = "rule", attributes: str = "") -> str:
+        if len(self._lines) == MAX_RULES:
+            raise InputError(f"the schemas make a grammar of more than {MAX_RULES:,} rules")
+        name = f"{name}_{len(self._lines)}"
+        self._lines.append(f"{name}{attributes}: {body}")
+        return name
+
+    def terminal(self, body: str) -> str:
+        return self.rule(body, "TERMINAL")
+
+    def through(self, mark: str) -> str:
+        """Any text, up to and with the first `mark`."""
+        return self.rule(f"{ANYTHING} {literal(mark)}", attributes="[lazy]")
+
+    def json(self, schema: dict[str, Any], *, strict: bool) -> str:
+        """Unless `strict`, keywords that cannot be enforced are ignored and not refused."""
+        options = _JSON | {"lenient": not strict}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def text(self, schema: Schema, opening: str, closing: str) -> str:
+        """A string that is written as it is, between two marks. The schema `is_text`."""
+        if schema.choices:
+            return either([literal(opening + choice + closing) for choice in schema.choices])
+        least, most = schema.keywords.get("minLength", 0), schema.keywords.get("maxLength")
+        if type(least) is not int or not (most is None or type(most) is int):
+            raise InputError("minLength and maxLength must be whole numbers")
+        body = f"/(?s:.{{{least},{'' if most is None else most}}})/ & {without(closing.strip())}"
+        return self.terminal(f"{literal(opening)} ({body}) {literal(closing)}")
+
+    def members(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Each of these in order, unless it is not required, with `separator` between two."""
+        first = later = self.rule('""')  # What may follow, before any member and after one.
+        for member, required in reversed(members):
+            present = f"{member} {later}"
+            first = self.rule(present if required else f"{present} | {first}")
+            joined = f"{literal(separator)} {present}"
+            later = self.rule(joined if required else f"{joined} | {later}")
+        return first

@@ -1,0 +1,142 @@
+"""Chat templates: from a list of messages to a prompt's token ids."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self, TypeAlias
+
+from opdock import InputError
+from opdock_llm.chat import sandbox
+from opdock_llm.chat.mask import Mask
+from opdock_llm.files import Folder, GgufFile
+from opdock_llm.tokenizer import Tokenizer
+
+Message: TypeAlias = Mapping[str, Any]
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
+"""The variables that a chat itself sets."""
+
+
+@dataclass(frozen=True, eq=False)
+class ChatTemplate:
+    """A model's template. It is compiled on first use, so a broken one spoils only chats."""
+
+    source: str = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+    tool_source: str | None = field(default=None, repr=False)
+    """Some models have a second template, for chats with tools."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For every chat that does not set them itself."""
+
+    @classmethod
+    def from_file(cls, file: GgufFile | Folder, tokenizer: Tokenizer) -> Self | None:
+        """The model's template, or None if it has none."""
+        source, tool_source = _sources(file)
+        if not all(isinstance(text, str | None) for text in (source, tool_source)):
+            raise InputError(f"{file.path}: its chat template is not text")
+        return cls(source, tokenizer, tool_source) if source else None
+
+    def source_for(self, tools: object) -> str:
+        return self.tool_source if tools and self.tool_source else self.source
+
+    def render(
+        self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **kwargs: Any
+    ) -> str:
+        """The prompt as text. `kwargs` are more variables for the template, such as `tools`."""
+        if not isinstance(messages, list | tuple) or not all(
+            isinstance(message, Mapping) and isinstance(message.get("role"), str)
+            for message in messages
+        ):
+            raise InputError("messages must be a list of objects, each with a role")
+        source = self.source_for(kwargs.get("tools"))
+        if not re.search("[\"']developer[\"']", source):
+            messages = _without_developer(messages)
+        vocabulary = self.tokenizer.vocabulary
+        markers = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+        variables = {
+            **{name: marker.text for name, marker in markers.items() if marker},
+            **self.variables,
+            **kwargs,
+            "messages": [_with_usable_content(message, source) for message in messages],
+            "add_generation_prompt": add_generation_prompt,
+        }
+        return sandbox.render(source, {"tools": None, "documents": None} | variables)
+
+    def encode(
+        self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **kwargs: Any
+    ) -> list[int]:
+        """The prompt as ids. Only the template can write control tokens; messages hold text."""
+        mask = Mask(self.tokenizer.vocabulary)
+        hidden = {name: mask.hide(value) for name, value in kwargs.items()}
+        text = self.render(
+            mask.hide(messages), add_generation_prompt=add_generation_prompt, **hidden
+        )
+        return self.tokenizer.encode_parts(mask.parts(text), add_bos=True, add_eos=False)
+
+
+def probe(source: str, messages: Sequence[Message], **variables: Any) -> str:
+    """What a template makes of a sample chat, or nothing if it fails on it."""
+    given = {"bos_token": "", "eos_token": "", "tools": None, "add_generation_prompt": False}
+    try:
+        return sandbox.render(source, given | variables | {"messages": messages})
+    except InputError:
+        return ""
+
+
+def text_of(content: Any) -> Any:
+    """A list of text parts as one text, a part to a line. Other content stays as it is."""
+    if isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    return content
+
+
+def _without_developer(messages: Sequence[Message]) -> list[Message]:
+    """OpenAI's newer name for "system". A template that does not know it may drop the text."""
+    renamed = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+    leading = next((at for at, m in enumerate(renamed) if m["role"] != "system"), len(renamed))
+    texts = [text_of(message.get("content")) for message in renamed[:leading]]
+    merges = any(message["role"] == "developer" for message in messages[:leading])
+    if leading > 1 and merges and all(isinstance(text, str) for text in texts):
+        renamed[:leading] = [{"role": "system", "content": "\n\n".join(texts)}]  # Many take one.
+    return renamed
+
+
+def _with_usable_content(message: Message, source: str) -> Message:
+    content = message.get("content")
+    if not isinstance(content, list | tuple) or _reads_parts(source, message["role"]):
+        return message
+    return {**message, "content": text_of(content)}
+
+
+@lru_cache(maxsize=64)
+def _reads_parts(source: str, role: str) -> bool:
+    asking: Message = {"role": "user", "content": "a"}
+    sample = {"role": role, "content": [{"type": "text", "text": "sample", "unread": ""}]}
+    before = [] if role in ("system", "developer", "user") else [asking]
+    text = probe(source, [*before, sample, *([] if role == "user" else [asking])])
+    return "sample" in text and "unread" not in text
+
+
+def _sources(file: GgufFile | Folder) -> tuple[Any, Any]:
+    """The default template and the one for tools, unchecked."""
+    if isinstance(file, GgufFile):
+        key = "tokenizer.chat_template"
+        return file.metadata.get(key), file.metadata.get(f"{key}.tool_use")
+    if source := file.read_text("chat_template.jinja"):
+        return source, file.read_text("additional_chat_templates/tool_use.jinja")
+    entry = file.read_json("tokenizer_config.json").get("chat_template")
+    if entry is None:  # A multimodal model may keep it with its processor's settings.
+        entry = file.read_json("chat_template.json").get("chat_template")
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        named = {str(item.get("name")): item.get("template") for item in entry}
+        return named.get("default"), named.get("tool_use")
+    return entry, None

@@ -1,0 +1,37 @@
+"""Flags that several commands share, declared once as the fields of a dataclass."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass that `command` takes, in that parameter's place."""
+    parameters = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(each.annotation).parameters
+        for name, each in parameters.items()
+        if isinstance(each.annotation, type) and dataclasses.is_dataclass(each.annotation)
+    }
+    flat = [
+        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        for each in groups.get(name, {name: parameter}).values()
+    ]
+
+    @functools.wraps(command)
+    def flattened(**given: Any) -> None:
+        for name, fields in groups.items():
+            given[name] = parameters[name].annotation(**{key: given.pop(key) for key in fields})
+        command(**given)
+
+    flattened.__annotations__ = {each.name: each.annotation for each in flat}
+    flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    return flattened
+
+
+def note(text: str) -> None:
+    print(f"opdock: note: {text}", file=sys.stderr)

@@ -1,0 +1,90 @@
+"""`opdock plan`, `bench` and `diff`."""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from opdock import InputError, installed, open_device
+from opdock_llm.commands.groups import with_groups
+from opdock_llm.commands.model_flags import MODEL, DeviceNames, KvType, ModelFlags, Quant
+from opdock_llm.limits import ALL_FREE, Limits
+
+Threads = Annotated[
+    int | None, Option("--threads", "-t", min=1, help="By default, the physical cores.")
+]
+
+
+@with_groups
+def plan(flags: ModelFlags) -> None:
+    """Show where a model's ops would run and what memory they would take. It allocates nothing."""
+    from opdock_llm.forecast import forecast
+
+    with flags.open() as (decoder, _):
+        print(forecast(decoder))
+
+
+def bench(
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL} Optional with --ops.")] = None,
+    prompt: Annotated[int, Option(min=0, help="Tokens to prefill.")] = 512,
+    gen: Annotated[int, Option(min=0, help="Steps to decode.")] = 64,
+    depth: Annotated[int, Option(min=0, help="Tokens already in each sequence.")] = 0,
+    parallel: Annotated[int, Option(min=1, help="Sequences that decode together.")] = 1,
+    runs: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3,
+    by_op: Annotated[
+        bool, Option("--ops", help="Time each op, of the model or else at a 1B model's shapes.")
+    ] = False,
+    device: DeviceNames = None,
+    quant: Quant = None,
+    kv_type: KvType = "f16",
+    threads: Threads = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure a model's prefill and decode in tokens per second, or each op's speed."""
+    from opdock_llm.bench import measure
+    from opdock_llm.loading import open_decoder
+
+    if not prompt and not gen:
+        raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
+    work = {"prompt": prompt, "gen": gen, "depth": depth, "parallel": parallel, "runs": runs}
+    if by_op:
+        from opdock_llm import op_bench
+
+        with open_device(device, threads=threads) as opened:
+            rows = op_bench.measure(opened, model, kv_type=kv_type, quant=quant, **work)
+            info = opened.info
+        figures: dict[str, object] = {"ops": [row.as_dict() for row in rows]}
+        lines = op_bench.table(rows)
+    elif model is None:
+        raise InputError("name a MODEL, or give --ops to time the ops alone")
+    else:
+        limits = Limits(state_budget=ALL_FREE)
+        with open_decoder(
+            model, device, kv_type=kv_type, quant=quant, threads=threads, limits=limits
+        ) as (decoder, _):
+            rates, info = measure(decoder, **work), decoder.scheduler.devices[0].info
+        figures, lines = (
+            {**rates},
+            [f"{name:8}{rate:9.1f} tokens/s" for name, rate in rates.items()],
+        )
+    if as_json:
+        print(json.dumps({**figures, "device": info.name, **work}))
+    else:
+        print(f"{info.name}: {info.description} ({info.driver})", *lines, sep="\n")
+
+
+def diff(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL)],
+    device: Annotated[str | None, Option(help="By default, the best GPU or else the CPU.")] = None,
+    prompt: Annotated[str | None, Option("--prompt", "-p", help="The text to run.")] = None,
+    quant: Quant = None,
+    kv_type: KvType = "f16",
+    threads: Threads = None,
+) -> None:
+    """Name the first op of a model that departs from the reference."""
+    from opdock_llm.diff import agrees
+
+    name = installed().resolve().name if device is None else device
+    with installed().open(name, threads=threads, vet=False) as opened:
+        raise typer.Exit(0 if agrees(opened, model, prompt, kv_type=kv_type, quant=quant) else 1)

@@ -1,0 +1,88 @@
+"""`opdock serve`."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from opdock import InputError
+from opdock_llm.commands.groups import note, with_groups
+from opdock_llm.commands.model_flags import ModelFlags
+from opdock_llm.commands.moot import MootFlags
+from opdock_llm.commands.reply_flags import SamplingFlags, TemplateFlags
+
+_NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
+_MCL_CURRENT = 1
+
+
+@with_groups
+def serve(
+    flags: ModelFlags,
+    sampling: SamplingFlags,
+    template: TemplateFlags,
+    _moot: MootFlags,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
+    api_key: Annotated[
+        list[str] | None,
+        Option(envvar="LLAMA_API_KEY", help="A key, or a comma list, that requests must have."),
+    ] = None,
+    alias: Annotated[
+        str | None, Option("--alias", "-a", help="The model's name, or a comma list of them.")
+    ] = None,
+    cache_prompt: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
+    prio: Annotated[int, Option(min=-1, max=3, help="The priority: -1 is low, 3 the highest.")] = 0,
+    mlock: Annotated[bool, Option("--mlock", help="Keep the weights from being swapped.")] = False,
+) -> None:
+    """Serve a model over OpenAI's API. It takes llama-server's flags."""
+    from opdock_llm import server
+    from opdock_llm.forecast import memory_plan
+    from opdock_llm.model import Model
+
+    settings = server.Settings(
+        names=_listed("--alias", alias) if alias else [_name_of(flags.path)],
+        sampling=sampling.sampling(),
+        api_keys=[key for each in api_key or () for key in _listed("--api-key", each)],
+        cache_prompt=cache_prompt,
+    )
+    choice = template.read()
+    if prio:
+        _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
+    with server.bind(host, port) as listener, flags.open() as (decoder, file):
+        choice.apply(model := Model(decoder, file))
+        if not model.chat_template:
+            note("the model has no chat template, so chats use ChatML; see --chat-template-file")
+        print(memory_plan(decoder), file=sys.stderr)
+        decoder.load()
+        if mlock:
+            _lock_memory()
+        server.serve(model, settings, listener)
+
+
+def _listed(flag: str, text: str) -> list[str]:
+    if not all(items := [item.strip() for item in text.split(",")]):
+        raise InputError(f"{flag} has an empty entry")
+    return items
+
+
+def _name_of(model: str) -> str:
+    """A client has no business with the server's folders."""
+    return Path(model).absolute().name if Path(model).exists() else model
+
+
+def _prioritize(level: int) -> None:
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, _NICENESS[level])
+    except (AttributeError, OSError) as error:
+        note(f"--prio: no effect, as the system does not allow it: {error}")
+
+
+def _lock_memory() -> None:
+    if os.name != "posix":
+        note("--mlock: no effect on this system")
+    elif ctypes.CDLL(None, use_errno=True).mlockall(_MCL_CURRENT):
+        cause = os.strerror(ctypes.get_errno())
+        note(f"--mlock: no effect, as the system does not allow it: {cause}; see `ulimit -l`")

@@ -1,0 +1,99 @@
+"""Holding a reply to a grammar, with llguidance."""
+
+from collections import abc
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from opdock import InputError
+from opdock_llm.tokenizer import Tokenizer
+
+_MESSAGE = 300
+
+
+class Grammars:
+    """A vocabulary, indexed once for all grammars. `pieces` has the bytes of each row of logits."""
+
+    def __init__(self, tokenizer: Tokenizer, pieces: abc.Sequence[bytes]) -> None:
+        self._ends = frozenset(id for id in tokenizer.end_ids if id < len(pieces))
+        pieces = [b"" if id in self._ends else piece for id, piece in enumerate(pieces)]
+        self._textual = np.array([bool(piece) for piece in pieces])
+        self._library = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, pieces)))
+
+    def constraint(self, lark: str) -> "GrammarConstraint":
+        try:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self._library, lark, log_level=0, limits=limits)
+        except ValueError as error:
+            raise InputError(f"the schema is not Unicode text: {error}") from None
+        _check(matcher)
+        return GrammarConstraint(matcher, self._textual, self._ends)
+
+
+class GrammarConstraint:
+    """For one reply. Any end token may come once the grammar is satisfied, and none before."""
+
+    def __init__(self, matcher: LLMatcher, textual: NDArray[np.bool_], ends: abc.Set[int]) -> None:
+        self._matcher, self._textual, self._ends = matcher, textual, ends
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing more can follow."""
+        return self._matcher.is_stopped()
+
+    def copy(self) -> "GrammarConstraint":
+        return GrammarConstraint(self._matcher.deep_copy(), self._textual, self._ends)
+
+    def allows(self, token: int) -> bool:
+        if token in self._ends:
+            return self._matcher.is_accepting()
+        return bool(self._textual[token] and self._matcher.validate_tokens([token]))
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bias = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        _check(self._matcher)
+        allowed: NDArray[np.bool_] = (bias[: len(self._textual)] > 0) & self._textual
+        allowed[list(self._ends)] = self._matcher.is_accepting()
+        return allowed
+
+    def advance(self, token: int) -> None:
+        if token not in self._ends:
+            self._matcher.consume_token(token)
+            _check(self._matcher)
+
+
+class _Spelling:
+    """What llguidance asks of a tokenizer. Its one end token is an extra that no model gives."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, pieces: abc.Sequence[bytes]) -> None:
+        self._vocabulary, self.eos_token_id = tokenizer.vocabulary, len(pieces)
+        self.special_token_ids = [id for id, piece in enumerate([*pieces, b""]) if not piece]
+        self.tokens = [piece or b"<[%d]>" % id for id, piece in enumerate([*pieces, b""])]
+        self._ids = {piece: id for id, piece in enumerate(pieces) if piece}
+        self._longest = max(map(len, self._ids), default=1)
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens that spell exactly these bytes, if possible those that the model knows best."""
+        ids: list[int] = []
+        for part in self._vocabulary.controls.split(data.decode(errors="replace")):
+            ids += [part] if isinstance(part, int) else self._vocabulary.later_encoder(part)
+        if b"".join(self.tokens[min(id, self.eos_token_id)] for id in ids) == data:
+            return ids
+        ids, at = [], 0
+        while at < len(data):
+            candidates = (data[at : at + size] for size in range(self._longest, 0, -1))
+            piece = next((each for each in candidates if each in self._ids), b"")
+            if not piece:
+                break
+            ids.append(self._ids[piece])
+            at += len(piece)
+        return ids
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().strip().partition("\n")[0][:_MESSAGE]
+        raise InputError(f"the schema cannot be enforced: {cause}")

@@ -1,0 +1,102 @@
+"""`/v1/chat/completions`."""
+
+import json
+import secrets
+from typing import Any
+
+from opdock_llm.chat.calls import Call
+from opdock_llm.chat.reader import Parts, ReplyReader
+from opdock_llm.server import wire
+from opdock_llm.server.errors import ApiError
+from opdock_llm.server.exchange import Exchange
+from opdock_llm.server.generation import Order, Piece
+from opdock_llm.server.prompting import Prompting
+from opdock_llm.server.service import Service
+
+
+class Chat(Exchange):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, request: wire.ChatRequest) -> None:
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        super().__init__(service, request)
+        self._asked, self._readers = request, list[ReplyReader]()
+        self._calls = [0] * request.n
+        """How many each choice has made."""
+
+    def prepare(self) -> list[Order]:
+        request, prompt = self._asked, Prompting(self.service, self._asked)
+        dialect, demands, thought = prompt.dialect, prompt.demands, prompt.thought
+        tools = {tool.name: tool for tool in demands.tools}
+        self._readers += (
+            ReplyReader(dialect, tools, thinking=thought == "open") for _ in range(request.n)
+        )
+        return self.service.orders(
+            request,
+            prompt.tokens,
+            grammar=demands.grammar(dialect, thought),
+            top_logprobs=request.top_logprobs if request.logprobs else None,
+            chat=True,
+        )
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        return [_choice(index, delta={"role": "assistant", "content": ""})]
+
+    def chunks(self, piece: Piece) -> list[dict[str, Any]]:
+        parts, index = self._read(piece), piece.index
+        first = self._calls[index] - len(parts.calls)
+        fields = {
+            "reasoning_content": parts.thought,
+            "content": parts.content,
+            "tool_calls": [{"index": at, **_call(x)} for at, x in enumerate(parts.calls, first)],
+        }
+        delta = {name: value for name, value in fields.items() if value}
+        chunks = []
+        if delta or piece.scored:
+            chunks.append(_choice(index, delta=delta, logprobs=self._logprobs(piece)))
+        if piece.end:
+            chunks.append(_choice(index, delta={}, finish_reason=self._finish(piece)))
+        return chunks
+
+    def whole(self, piece: Piece) -> dict[str, Any]:
+        parts = self._read(piece)
+        message: dict[str, Any] = {"role": "assistant", "content": parts.content, "refusal": None}
+        if parts.thought:
+            message["reasoning_content"] = parts.thought
+        if parts.calls:
+            message |= {"content": parts.content or None, "tool_calls": [*map(_call, parts.calls)]}
+        logprobs, finish = self._logprobs(piece), self._finish(piece)
+        return _choice(piece.index, message=message, logprobs=logprobs, finish_reason=finish)
+
+    def _read(self, piece: Piece) -> Parts:
+        parts = self._readers[piece.index].push(piece.text, last=piece.end is not None)
+        if not self._asked.parallel_tool_calls:
+            del parts.calls[1 - self._calls[piece.index] :]
+        self._calls[piece.index] += len(parts.calls)
+        return parts
+
+    def _finish(self, piece: Piece) -> object:
+        return "tool_calls" if piece.end == "stop" and self._calls[piece.index] else piece.end
+
+    def _logprobs(self, piece: Piece) -> dict[str, Any] | None:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            data = self.service.spelled(token)
+            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": [*data]}
+
+        if not self._asked.logprobs:
+            return None
+        content = [
+            entry(each.token, each.logprob) | {"top_logprobs": [entry(*x) for x in each.top]}
+            for each in piece.scored
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _choice(index: int, **fields: Any) -> dict[str, Any]:
+    return {"index": index, "logprobs": None, "finish_reason": None, **fields}
+
+
+def _call(call: Call) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

@@ -1,0 +1,157 @@
+"""The life of a request that generates: admitted, prepared, run and sent, or else dropped."""
+
+import asyncio
+import math
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from opdock import DeviceLostError
+from opdock_llm.server import wire
+from opdock_llm.server.errors import encoded, explained, json_response
+from opdock_llm.server.generation import MAX_BACKLOG, Generation, Order, Piece
+from opdock_llm.server.mailbox import Mailbox
+from opdock_llm.server.service import Service
+
+KEEP_ALIVE_SECONDS = 15
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange(Response, ABC):
+    """A subclass turns its request into orders, and their pieces into OpenAI's choices."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, request: wire.Generating, prompts: int = 1) -> None:
+        super().__init__()
+        self.service, self._request, self._choices = service, request, prompts * request.n
+        self._generations: list[Generation] = []
+        self._open: set[int] = set()
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if request.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.name_for(request.model),
+        }
+
+    @abstractmethod
+    def prepare(self) -> list[Order]:
+        """It may take long, so it runs in a thread."""
+
+    @abstractmethod
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        """The choices of the chunks that start a stream."""
+
+    @abstractmethod
+    def chunks(self, piece: Piece) -> list[dict[str, Any]]:
+        """Those of the chunks for one token."""
+
+    @abstractmethod
+    def whole(self, piece: Piece) -> dict[str, Any]:
+        """The choice for a piece that has a whole reply."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.service.places(self._choices):
+            work = asyncio.create_task(self._respond(scope, receive, send))
+            left = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
+            try:
+                await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                left.cancel()
+                unfinished = work.cancel()
+                for index in list(self._open):
+                    self._close(index, "cancelled")
+        if not unfinished:
+            work.result()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        orders, mailbox = await asyncio.to_thread(self.prepare), Mailbox[Piece]()
+        backlog = MAX_BACKLOG * len(orders) if self._request.stream else math.inf
+        for index, order in enumerate(orders):
+            self._generations.append(
+                Generation(self.service.engine, order, index, mailbox, backlog)
+            )
+            self._open.add(index)
+            self._generations[index].start()
+        if self._request.stream:
+            await self._stream(mailbox, send)
+        else:
+            await json_response(await self._collect(mailbox))(scope, receive, send)
+
+    async def _collect(self, mailbox: Mailbox[Piece]) -> dict[str, Any]:
+        replies: list[list[Piece]] = [[] for _ in self._generations]
+        while self._open:
+            for piece in map(self._noted, await mailbox.take_urgent()):
+                replies[piece.index].append(piece)
+        choices = [self.whole(_joined(pieces)) for pieces in replies]
+        return {**self._head, "choices": choices, "usage": self._usage()}
+
+    async def _stream(self, mailbox: Mailbox[Piece], send: Send) -> None:
+        async def write(*, more: bool = True) -> None:
+            body = b"".join(b"data: %s\n\n" % encoded(event) for event in events)
+            body = (body or b": waiting\n\n") if more else body + b"data: [DONE]\n\n"
+            events.clear()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        with_usage = self._request.stream_options.include_usage
+        head = {**self._head, "usage": None} if with_usage else self._head
+        events = [{**head, "choices": [x]} for at in sorted(self._open) for x in self.opening(at)]
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        due = time.monotonic() + KEEP_ALIVE_SECONDS
+        try:
+            while self._open:
+                if events or time.monotonic() >= due:
+                    await write()
+                    due = time.monotonic() + KEEP_ALIVE_SECONDS
+                for piece in map(self._noted, await mailbox.take_paced(due - time.monotonic())):
+                    if piece.end != "paused":
+                        events += ({**head, "choices": [x]} for x in self.chunks(piece))
+            if with_usage:
+                events.append({**head, "choices": [], "usage": self._usage()})
+        except Exception as error:
+            events.append(explained(error).body)
+        await write(more=False)
+
+    def _noted(self, piece: Piece) -> Piece:
+        if isinstance(piece.end, BaseException):
+            self._close(piece.index, "failed")
+            if isinstance(piece.end, DeviceLostError):
+                self.service.lost = piece.end
+            raise explained(piece.end)
+        if piece.end == "paused":
+            self._generations[piece.index].start()
+        elif piece.end:
+            self._close(piece.index, piece.end)
+        return piece
+
+    def _close(self, index: int, finish: str) -> None:
+        self._open.remove(index)
+        self._generations[index].cancel()
+        self.service.metrics.record(self._generations[index], finish)
+
+    def _usage(self) -> dict[str, Any]:
+        firsts = self._generations[:: self._request.n]  # A prompt counts once.
+        prompt = sum(len(each.order.prompt) for each in firsts)
+        completion = sum(each.sampled for each in self._generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.reused for each in firsts)},
+        }
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    scored = [each for piece in pieces for each in piece.scored]
+    return Piece(pieces[0].index, "".join(x.text for x in pieces), scored, pieces[-1].end)

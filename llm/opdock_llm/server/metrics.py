@@ -1,0 +1,71 @@
+"""What `/metrics` shows."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from opdock_llm.engine import Engine
+from opdock_llm.server.generation import Generation
+
+
+class Metrics(Collector):
+    """Only the event loop uses it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._ended = dict.fromkeys(("stop", "length", "cancelled", "failed"), 0)
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._decoded = 0
+        self._prompt_seconds = self._reply_seconds = 0.0
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def record(self, generation: Generation, finish: str) -> None:
+        self._ended[finish] += 1
+        if generation.sampled:
+            self._prompt_tokens += len(generation.order.prompt)
+            self._cached_tokens += generation.reused
+            self._generated_tokens += generation.sampled
+            self._decoded += generation.sampled - 1  # The first token comes with the prompt.
+            self._prompt_seconds += generation.prompt_seconds
+            self._reply_seconds += generation.reply_seconds
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        ended = CounterMetricFamily("opdock_requests", "Choices that ended.", labels=["finish"])
+        for finish, count in self._ended.items():
+            ended.add_metric([finish], count)
+        yield ended
+
+        engine, prefilled = self._engine, self._prompt_tokens - self._cached_tokens
+        counters = {
+            "prompt_tokens": (self._prompt_tokens, "Tokens in prompts."),
+            "cached_tokens": (self._cached_tokens, "Tokens in prompts that came from the cache."),
+            "generated_tokens": (self._generated_tokens, "Tokens in replies."),
+            "prompt_seconds": (self._prompt_seconds, "From leaving the queue to the first token."),
+            "generation_seconds": (self._reply_seconds, "From the first token to the last."),
+            "failed_steps": (engine.failed_steps, "Steps that a device failed."),
+        }
+        gauges = {
+            "requests_running": (engine.running, "Choices in the batch."),
+            "requests_waiting": (engine.waiting, "Choices in the queue."),
+            "prompt_tokens_per_second": (
+                prefilled / (self._prompt_seconds or 1),
+                "A request's mean rate of prefill.",
+            ),
+            "generated_tokens_per_second": (
+                self._decoded / (self._reply_seconds or 1),
+                "A request's mean rate of decoding.",
+            ),
+            "cache_used_bytes": (engine.held, "State that requests and idle prefixes hold."),
+            "cache_allocated_bytes": (engine.charged, "State that is allocated."),
+            "cache_budget_bytes": (engine.budget, "The most that may be."),
+            "host_cache_used_bytes": (engine.spilled, "Idle prefixes that moved to host memory."),
+            "host_cache_budget_bytes": (engine.spill_budget, "The most that may."),
+        }
+        for family, table in (CounterMetricFamily, counters), (GaugeMetricFamily, gauges):
+            yield from (family(f"opdock_{name}", text, x) for name, (x, text) in table.items())

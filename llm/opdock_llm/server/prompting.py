@@ -1,0 +1,101 @@
+"""From a chat request to its prompt, and to what it demands of the reply."""
+
+from typing import Any, Literal
+
+from opdock_llm.chat import ChatTemplate, Message, history
+from opdock_llm.chat.calls import Tool
+from opdock_llm.chat.demands import Demands
+from opdock_llm.chat.dialects import Dialect
+from opdock_llm.chat.schemas import Schema
+from opdock_llm.chat.template import CHATML, RESERVED
+from opdock_llm.server import wire
+from opdock_llm.server.errors import ApiError
+from opdock_llm.server.service import Service
+
+_TAIL = 32
+"""Enough of a prompt's last tokens to spell a mark."""
+
+
+class Prompting:
+    def __init__(self, service: Service, request: wire.ChatRequest) -> None:
+        self._service = service
+        template = service.model.chat_template or ChatTemplate(CHATML, service.tokenizer)
+        self._source = template.source_for(request.tools)
+        self.dialect, self.demands = Dialect.of(self._source), _demands(request)
+
+        messages = [_message(each, at) for at, each in enumerate(request.messages)]
+        tools = [each.model_dump(exclude_unset=True) for each in request.tools]
+        variables = _variables(request)
+        service.check_size(_characters([messages, tools, variables]), "messages")
+        if self.dialect.native or (not tools and "tool_calls" in self._source):
+            messages = history.for_template(messages, self._source)
+            variables["tools"] = tools or None
+        else:
+            messages = history.as_plain_chat(messages, tools)
+        self.tokens = template.encode(messages, **variables)
+
+    @property
+    def thought(self) -> Literal["open", "possible", "none"]:
+        """What the prompt leaves to the reply. A template may open a thought, or rule one out."""
+        tail = b"".join(map(self._service.spelled, self.tokens[-_TAIL:])).rstrip()
+        opening, closing = self.dialect.thought
+        if tail.endswith(opening.encode()):
+            return "open"
+        learnt = len(self._service.tokenizer.encode(closing, False, True)) <= 2  # With any space.
+        over = tail.endswith(closing.encode())
+        return "possible" if learnt and closing in self._source and not over else "none"
+
+
+def _message(message: wire.Message, at: int) -> Message:
+    parts = [] if isinstance(message.content, str) else message.content
+    if kind := next((part.type for part in parts if part.type != "text"), None):
+        cause = f"this server takes only text, and not content of type {kind!r:.40}"
+        raise ApiError(400, cause, param=f"messages[{at}].content")
+    fields = message.model_dump(exclude_none=True)
+    if not message.tool_calls:
+        del fields["tool_calls"]  # Llama 3's template tests for the key.
+    return fields
+
+
+def _variables(request: wire.ChatRequest) -> dict[str, Any]:
+    if taken := sorted(RESERVED & request.chat_template_kwargs.keys()):
+        cause = f"chat_template_kwargs cannot set {taken[0]}"
+        raise ApiError(400, cause, param="chat_template_kwargs")
+    effort = request.reasoning_effort
+    implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return implied | request.chat_template_kwargs
+
+
+def _demands(request: wire.ChatRequest) -> Demands:
+    tools, choice = [_tool(each.function) for each in request.tools], request.tool_choice
+    if len({tool.name for tool in tools}) < len(tools):
+        raise ApiError(400, "two tools have the same name", param="tools")
+    if named := isinstance(choice, wire.NamedTool):
+        tools = [tool for tool in tools if tool.name == choice.function.name]
+    must_call = named or choice == "required"
+    if must_call and not tools:
+        raise ApiError(400, "tool_choice asks for a tool that is not in tools", param="tool_choice")
+    return Demands(
+        schema=request.content_schema,
+        tools=[] if choice == "none" else tools,
+        must_call=must_call,
+        several_calls=request.parallel_tool_calls and not named,
+    )
+
+
+def _tool(function: wire.Function) -> Tool:
+    if function.parameters.get("type", "object") != "object":
+        raise ApiError(400, f"the parameters of {function.name} must be an object", param="tools")
+    # In JSON Schema any other property is allowed by default, but no tool would read it.
+    listed = "properties" in function.parameters or not function.parameters
+    closed = {"additionalProperties": False} if listed else {}
+    schema = Schema.of({"type": "object", **closed, **function.parameters})
+    return Tool(function.name, schema, function.strict)
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(len(key) + _characters(item) for key, item in value.items())
+    if isinstance(value, list):
+        return len(value) + sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 1

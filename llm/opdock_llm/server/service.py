@@ -1,0 +1,151 @@
+"""What all routes share: the model, the user's settings, and the count of requests in hand."""
+
+import functools
+import math
+import threading
+import time
+from collections import abc
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from opdock_llm.chat.dialects import MARKS
+from opdock_llm.grammar import Grammars
+from opdock_llm.model import Model
+from opdock_llm.sampling import Sampler, Sampling
+from opdock_llm.server import wire
+from opdock_llm.server.errors import ApiError
+from opdock_llm.server.generation import Order
+from opdock_llm.server.metrics import Metrics
+from opdock_llm.tokenizer import TextStream
+
+MAX_QUEUE = 128
+"""The choices that may wait, beyond those that run."""
+CHARACTERS_PER_TOKEN = 32
+"""A prompt with more, for each token of the context, is refused without being tokenized."""
+
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
+_PENALTIES = {"presence_penalty", "frequency_penalty", "repeat_penalty"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    names: abc.Sequence[str]
+    """Of the model. The first is the default."""
+    sampling: Sampling = field(default_factory=Sampling)
+    api_keys: abc.Sequence[str] = ()
+    cache_prompt: bool = True
+
+
+class Service:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model, self.settings, self.engine = model, settings, model.engine
+        self.tokenizer, self.created = model.tokenizer, int(time.time())
+        self.metrics = Metrics(model.engine)
+        self.lost: BaseException | None = None
+        """Set once a device is gone for good."""
+        self._controls = self.tokenizer.vocabulary.controls.texts
+        self._in_hand = 0
+        self._indexing = threading.Lock()
+
+    def spelled(self, token: int) -> bytes:
+        """A token's bytes, or a control token's name."""
+        return self.tokenizer.piece(token) or self._controls.get(token, "").encode()
+
+    def shown(self, token: int) -> bytes:
+        """A token's bytes in a reply."""
+        return (
+            self.spelled(token)
+            if self._controls.get(token) in MARKS
+            else self.tokenizer.piece(token)
+        )
+
+    def name_for(self, asked: str | None) -> str:
+        """There is one model, which answers to any name."""
+        return asked if asked and asked in self.settings.names else self.settings.names[0]
+
+    @contextmanager
+    def places(self, count: int) -> abc.Iterator[None]:
+        if self._in_hand + count > self.engine.parallel + MAX_QUEUE:
+            cause = f"the queue is full: {MAX_QUEUE} choices may wait, beside those that run"
+            raise ApiError(429, cause, code="queue_full")
+        self._in_hand += count
+        try:
+            yield
+        finally:
+            self._in_hand -= count
+
+    def check_size(self, characters: int, param: str) -> None:
+        if characters > CHARACTERS_PER_TOKEN * self.engine.context_length:
+            raise self._too_long(f"{characters:,} characters", param)
+
+    def orders(
+        self,
+        request: wire.Generating,
+        prompt: list[int],
+        *,
+        grammar: str | None,
+        top_logprobs: int | None,
+        chat: bool,
+    ) -> list[Order]:
+        """One for each of the `n` choices."""
+        param = "messages" if chat else "prompt"
+        if (room := self.engine.context_length - len(prompt)) < 1:
+            raise self._too_long(f"{len(prompt):,} tokens", param)
+        if not prompt:
+            raise ApiError(400, "the prompt is empty", param=param)
+        self.check_known(max(prompt), param)
+        limits = request.max_completion_tokens, request.max_tokens, request.n_predict
+        limit = next((each for each in limits if each is not None), -1)
+        sampling = self._sampling(request)
+        end_ids = {id for id in self.tokenizer.end_ids if id < self.model.vocab_size}
+        banned = self.model.suppressed | (end_ids if request.ignore_eos and not grammar else set())
+        seed, spaced = sampling.seed, self.tokenizer.vocabulary.space_prefix
+        constraint = self._grammars().constraint(grammar) if grammar else None
+
+        def order(choice: int) -> Order:
+            own = constraint and constraint.copy()
+            seeded = replace(sampling, seed=None if seed is None else seed + choice)
+            return Order(
+                prompt=prompt,
+                max_tokens=room if limit < 0 else min(limit, room),
+                sampler=Sampler(seeded, prompt, banned, own),
+                constraint=own,
+                text=TextStream(self.shown, strip_space=chat and spaced),
+                end_ids=end_ids,
+                stops=[request.stop] if isinstance(request.stop, str) else request.stop,
+                top_logprobs=top_logprobs,
+                cache=self.settings.cache_prompt and request.cache_prompt is not False,
+                cache_salt=request.cache_salt,
+            )
+
+        return [order(choice) for choice in range(request.n)]
+
+    def _sampling(self, request: wire.Generating) -> Sampling:
+        given = request.model_dump(include=_SAMPLING | _PENALTIES, exclude_none=True)
+        if request.top_k == -1:
+            given["top_k"] = 0
+        if request.seed is not None and request.seed != -1:
+            given["seed"] = request.seed % 2**64
+        pairs = dict(request.logit_bias).items()
+        bias = {int(id): -math.inf if x is False or x == -100 else x for id, x in pairs}
+        self.check_known(max(bias, default=0), "logit_bias")
+        return replace(self.settings.sampling, **given, logit_bias=bias)
+
+    def _grammars(self) -> Grammars:
+        with self._indexing:
+            return self._indexed
+
+    @functools.cached_property
+    def _indexed(self) -> Grammars:
+        return Grammars(self.tokenizer, list(map(self.shown, range(self.model.vocab_size))))
+
+    def check_known(self, token: int, param: str) -> None:
+        if token >= (size := self.model.vocab_size):
+            raise ApiError(400, f"token {token} is outside the vocabulary of {size}", param=param)
+
+    def _too_long(self, size: str, param: str) -> ApiError:
+        context = self.engine.context_length
+        cause = (
+            f"a prompt of {size} leaves no room for a reply in the context of {context:,} tokens"
+        )
+        return ApiError(400, cause, param=param, code="context_length_exceeded")

@@ -1,0 +1,180 @@
+"""The bodies of requests. A null field is an absent one, and a field not named here is ignored."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+MAX_CHOICES = 32
+MAX_LOGPROBS = 20
+
+T = TypeVar("T")
+Some = Annotated[list[T], Field(fail_fast=True)]
+"""One error will do, however long the list."""
+JsonObject = dict[str, Any]
+Token = Annotated[int, Field(ge=0, lt=2**31)]
+TokenText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
+BiasPair = Annotated[tuple[Token, Bias], Field(strict=False)]
+Limit = Annotated[int, Field(ge=-1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Stop = Annotated[str, Field(max_length=1024)]
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+_UNSUPPORTED = ("grammar", "functions", "function_call", "suffix", "audio", "mirostat", "lora")
+"""To ignore one of these would be to answer another request than the one that was made."""
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("this must be a JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class NamedSchema(Body):
+    definition: JsonObject = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    definition: JsonObject | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.definition is None:
+            raise ValueError("the type json_schema needs the field json_schema")
+        return self
+
+
+class Generating(Body):
+    """What chats and completions have in common."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_completion_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    n_predict: Limit | None = None
+    stop: Stop | Annotated[Some[Stop], Field(max_length=64)] = []
+    ignore_eos: bool = False
+    seed: int | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Limit | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: dict[TokenText, Bias] | Some[BiasPair] = {}
+    response_format: ResponseFormat | None = None
+    json_schema: JsonObject | None = None
+    cache_prompt: bool | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and (asked := [x for x in _UNSUPPORTED if fields.get(x)]):
+            raise ValueError(f"{asked[0]} is not supported")
+        return fields
+
+    @property
+    def content_schema(self) -> JsonObject | None:
+        """What the answer must be, if it must be JSON."""
+        form = self.response_format
+        if form is None or form.type == "text":
+            return self.json_schema
+        given = form.json_schema.definition if form.json_schema else form.definition
+        return given or {"type": "object"}
+
+
+class CompletionRequest(Generating):
+    prompt: str | Some[Token] | Annotated[Some[str | Some[Token]], Field(max_length=MAX_CHOICES)]
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    echo: bool = False
+    best_of: int | None = None
+
+
+class Part(Body):
+    type: str
+    text: str = ""
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str | JsonObject = ""
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Some[Part] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Some[ToolCall] = []
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+
+class Function(Body):
+    name: Name
+    description: str = ""
+    parameters: JsonObject = {}
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class ChatRequest(Generating):
+    messages: Annotated[Some[Message], Field(min_length=1)]
+    tools: Annotated[Some[Tool], Field(max_length=512)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = {}
+
+
+class TokenizeRequest(Body):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: Some[Token]
