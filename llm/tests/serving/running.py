@@ -1,0 +1,109 @@
+"""Servers on free loopback ports: in a thread of the test's process, or in one of their own."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from opdock_llm import Model
+from opdock_llm.server import Settings, bind
+from opdock_llm.server.listening import Server
+from opdock_llm.server.service import Service
+
+PATIENCE = 120
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def eventually(holds):
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline, "it never came to hold"
+        time.sleep(0.01)
+
+
+class Peer:
+    def __init__(self, port, key=None):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._key = key
+
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "none", max_retries=0)
+
+    def send(self, path, body=None, headers=None):
+        """Gives the connection, for the caller to read or to abandon."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = self.headers if headers is None else headers
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        return answer_of(self.send(path, body, headers))
+
+    def ok(self, path, body=None):
+        status, answer = self.call(path, body)
+        assert status == 200, answer
+        return answer
+
+    def complete(self, prompt="hello", **fields):
+        return self.ok("/v1/completions", {"prompt": prompt, "temperature": 0, **fields})
+
+    def chat(self, messages=HELLO, **fields):
+        return self.ok("/v1/chat/completions", {"messages": messages, "temperature": 0, **fields})
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.ok("/metrics"))
+        samples = (sample for family in families for sample in family.samples)
+        return {x.labels.get("finish", x.name.removeprefix("opdock_")): x.value for x in samples}
+
+
+def answer_of(connection):
+    """The status, and the JSON, the list of a stream's events, or the text."""
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        text, kind = response.read().decode(), response.getheader("content-type")
+    if kind.startswith("text/event-stream"):
+        *events, last = re.findall("^data: (.*)\n\n", text, re.MULTILINE)
+        assert last == "[DONE]"
+        return response.status, list(map(json.loads, events))
+    return response.status, json.loads(text) if kind == "application/json" else text
+
+
+@contextlib.contextmanager
+def in_thread(path, device="cpu", **limits):
+    with Model.load(path, device, threads=1, **limits) as model, bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        server = Server(Service(model, Settings(names=["tiny"])))
+        peer = Peer(listener.getsockname()[1])
+        peer.model, thread = model, threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield peer
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def in_process(*arguments, key=None):
+    command = [sys.executable, "-m", "opdock", "serve", "--port", "0", *map(str, arguments)]
+    command += ["--api-key", f"other,{key}"] if key else []
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (found := re.search(r"listening on http://127\.0\.0\.1:(\d+)", log)):
+                log += (line := process.stderr.readline())
+                assert line, log
+            peer = Peer(int(found[1]), key)
+            peer.process, peer.log = process, log
+            yield peer
+        finally:
+            process.kill()

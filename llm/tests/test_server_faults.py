@@ -1,0 +1,188 @@
+"""Clients that leave, stall or crowd in, and devices that fail, cost only their own requests."""
+
+import contextlib
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from opdock import DeviceError, DeviceLostError, open_device
+from opdock.simulated import Wrapper
+from opdock_llm.server import gate
+from opdock_llm.server.service import MAX_QUEUE
+
+from .serving.models import random_model
+from .serving.running import HELLO, PATIENCE, answer_of, eventually, in_thread
+
+pytestmark = pytest.mark.usefixtures("needs_cpu")
+
+ENDLESS = {"prompt": "a", "temperature": 0, "ignore_eos": True}
+EXACT = {"logprobs": 1, "ignore_eos": True}
+"""Logprobs show any change in the logits, which greedy text would hide."""
+
+
+class Puppet(Wrapper):
+    """Runs only while it is `open`, and raises `fault` if it has one."""
+
+    def __init__(self):
+        super().__init__(open_device("cpu", threads=1))
+        self.open, self.fault, self.permits = threading.Event(), None, threading.Semaphore(0)
+        self.open.set()
+
+    def launch(self, program, steps):
+        while not (self.open.is_set() or self.permits.acquire(timeout=0.01)):
+            pass
+        if self.fault:
+            raise self.fault()
+        return program.run()
+
+
+@pytest.fixture(scope="module")
+def paths(write_gguf, byte_level_metadata):
+    families = "llama", "gemma3", "qwen35"
+    return {name: random_model(write_gguf, byte_level_metadata, name) for name in families}
+
+
+@pytest.fixture
+def server(paths):
+    """It runs one request at a time."""
+    with Puppet() as device, in_thread(paths["llama"], device, parallel=1, chunk=64) as peer:
+        peer.device, peer.engine = device, peer.model.engine
+        yield peer
+        device.open.set()
+
+
+def noise(length, seed=0):
+    return np.random.default_rng(seed).integers(256, size=length).tolist()
+
+
+def cached(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_is_cancelled_in_any_phase_and_alone(server, stream):
+    def leave(connection, count):
+        connection.close()
+        eventually(lambda: server.metrics()["cancelled"] == count)
+
+    expected = server.complete(**ENDLESS, max_tokens=30)["choices"]
+    server.device.open.clear()
+    prefilling = server.send("/v1/completions", {"prompt": noise(1000), "stream": stream})
+    eventually(lambda: server.engine.running)
+    staying = server.send("/v1/completions", ENDLESS | {"max_tokens": 30})
+    queued = server.send("/v1/completions", ENDLESS | {"stream": stream})
+    eventually(lambda: len(server.engine._turns._errands) == 2)
+    leave(queued, 1)
+    leave(prefilling, 2)
+    server.device.open.set()
+    assert answer_of(staying)[1]["choices"] == expected
+    assert cached(server.complete(noise(1000), max_tokens=1)) == 64
+
+    server.device.open.clear()
+    decoding = server.send("/v1/completions", ENDLESS | {"stream": stream})
+    for _ in range(5):
+        server.device.permits.release()
+    eventually(lambda: not server.device.permits._value)
+    leave(decoding, 3)
+    server.device.open.set()
+    eventually(lambda: not server.engine.running)
+    assert 61 < server.metrics()["generated_tokens_total"] <= 66
+    server.engine.evict()
+    assert server.engine.held == 0
+
+
+def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(server):
+    body = ENDLESS | {"max_tokens": 1500, "logprobs": 20, "temperature": 1, "seed": 3}
+    stalled = server.send("/v1/completions", body | {"stream": True})
+    eventually(lambda: server.engine.running)
+    assert server.complete(max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+    eventually(lambda: not server.engine.running)
+    assert server.metrics()["length"] == 1
+    server.engine.evict()
+    assert server.engine.held == 0
+    text = "".join(event["choices"][0]["text"] for event in answer_of(stalled)[1])
+    assert text == server.complete(**body | {"logprobs": None})["choices"][0]["text"]
+
+
+def test_a_full_queue_gives_429_until_it_has_room(server):
+    server.device.open.clear()
+    crowd = [server.send("/v1/completions", ENDLESS | {"n": 32, "stream": True}) for _ in "abcd"]
+    crowd.append(server.send("/v1/completions", ENDLESS | {"stream": True}))
+    responses = [connection.getresponse() for connection in crowd]
+    assert [response.status for response in responses] == [200] * 5
+    status, answer = server.call("/v1/completions", ENDLESS)
+    assert (status, answer["error"]["code"], server.call("/health")[0]) == (429, "queue_full", 200)
+    for each in *responses, *crowd:
+        each.close()
+    eventually(lambda: server.metrics()["cancelled"] == MAX_QUEUE + 1)
+    server.device.open.set()
+    assert server.call("/v1/completions", ENDLESS | {"max_tokens": 1})[0] == 200
+
+
+def test_a_body_that_is_too_large_or_never_comes(server, monkeypatch):
+    megabytes = [b" " * (1 << 20)] * 17
+    for body in b"".join(megabytes), iter(megabytes):  # With a length, and in chunks.
+        status, answer = server.call("/tokenize", body)
+        assert (status, answer["error"]["code"]) == (413, "request_too_large")
+    monkeypatch.setattr(gate, "STALL_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.parametrize("fault", [DeviceError, ZeroDivisionError, DeviceLostError])
+def test_a_failing_step_fails_its_request_and_the_next_succeeds(server, fault):
+    body = ENDLESS | EXACT | {"max_tokens": 5}
+    expected, server.device.fault = server.complete(**body)["choices"], fault
+    status, answer = server.call("/v1/completions", body)
+    assert (status, answer["error"]["type"]) == (500, "server_error")
+    assert server.complete(**body, stream=True) == [answer]
+    server.device.fault = None
+    assert server.complete(**body)["choices"] == expected
+    assert server.metrics()["failed"] == 2
+    assert server.call("/health")[0] == (503 if fault is DeviceLostError else 200)
+
+
+def test_only_pages_on_this_machine_may_call_a_server_without_a_key(server):
+    def allowed(origin):
+        with contextlib.closing(server.send("/v1/models", headers={"Origin": origin})) as sent:
+            return sent.getresponse().getheader("access-control-allow-origin") == origin
+
+    assert allowed("http://localhost:3000")
+    assert not allowed("http://localhost.example")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35"])
+def test_on_a_lazy_device_no_request_affects_another(paths, family):
+    limits = {"context": 400, "parallel": 4, "chunk": 32}
+    with in_thread(paths[family], "cpu+lazy", **limits) as server:
+        document = {"prompt": noise(300), "max_tokens": 8, **EXACT}
+        cold = server.complete(**document, cache_prompt=False)
+
+        # A chat, and then an unrelated document of many batches.
+        history, before = [*HELLO], 0
+        for _ in range(3):
+            answer = server.chat(history, max_tokens=4, logit_bias={"97": 100})
+            assert cached(answer) == before
+            history += answer["choices"][0]["message"], *HELLO
+            before = answer["usage"]["total_tokens"] - 1
+        assert server.complete(**document)["choices"] == cold["choices"]
+
+        salted = [server.complete(**document, cache_salt=salt) for salt in (None, *"aab")]
+        assert [cached(each) for each in salted] == [299, 0, 299, 0]
+
+        # These fit singly but not together.
+        def ask(seed):
+            body = {"max_tokens": 60, "temperature": 1, "seed": seed, **EXACT}
+            return server.complete(noise(180, seed), **body)["choices"]
+
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(ask, range(1, 5)))
+        server.model.engine.evict()
+        assert together == list(map(ask, range(1, 5)))
+        metrics = server.metrics()
+        assert 0 < metrics["cache_used_bytes"] <= metrics["cache_budget_bytes"]
+        assert min(metrics["prompt_tokens_per_second"], metrics["generated_tokens_per_second"]) > 0

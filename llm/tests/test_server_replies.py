@@ -1,0 +1,318 @@
+"""From messages to a prompt, and from tokens to text, thoughts and calls, through the routes."""
+
+import json
+
+import jsonschema_rs
+import numpy as np
+import pytest
+
+from opdock_llm.chat import ChatTemplate
+
+from .serving.models import END, FIRST_ADDED, Reciter, random_model
+from .serving.running import HELLO, in_thread
+from .serving.templates import TEMPLATES
+
+pytestmark = pytest.mark.usefixtures("needs_cpu")
+
+SCRIPTS = {
+    "letters": ["ab", "c", "d"],
+    "question": ["ab", "cd", "?", " e"],
+    "split": [b"a\xe4", b"\xb8", b"\x96b"],
+    "musing": ["Hm.", "</think>"],
+    "stray": ["a", b"\xff", "b"],
+    "qwen3": [
+        *("<think>", "\nHm.\n", "</think>", "\n\nOn it.\n", "<tool_call>", '\n{"name": "f", '),
+        *('"arguments": {"a": "12", "b": 3}}\n', "</tool_call>", "\n<tool", "_call>"),
+        '{"name": "f", "arguments": {}}</tool_call>',
+    ],
+    "qwen35": [
+        *("Hm.\n</th", "ink>\n\nOn it.\n\n", "<tool_call>", "\n<function=f>\n<parameter=a>\n12"),
+        *("\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n", "</tool_call>"),
+    ],
+    "gemma4": [
+        *("<|channel>", "thought\nHm.", "<channel|>", "On it.", "<|tool_call>", "call:f{a:"),
+        *('<|"|>', "12", '<|"|>', ",b:3}", "<tool_call|>"),
+    ],
+    "llama3": ['{"name": "f", ', '"parameters": {"a": "12", "b": 3}}'],
+}
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
+
+
+@pytest.fixture(scope="module")
+def reciter(write_gguf, byte_level_metadata):
+    reciter = Reciter(write_gguf, byte_level_metadata, SCRIPTS)
+    with in_thread(reciter.path) as peer:
+        peer.cue = reciter.cue
+        yield peer
+
+
+@pytest.fixture(scope="module")
+def server(write_gguf, byte_level_metadata):
+    suppressed = [ord("x"), 10**6]
+    path = random_model(write_gguf, byte_level_metadata, "llama", suppress_tokens=suppressed)
+    with in_thread(path) as peer:
+        yield peer
+
+
+def speaking(peer, template):
+    peer.model.chat_template = ChatTemplate(TEMPLATES.get(template, template), peer.model.tokenizer)
+    return peer
+
+
+def prompt_of(peer, messages, monkeypatch, **fields):
+    """The ids that the engine gets."""
+    submit, prompts = peer.model.engine.submit, []
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            peer.model.engine, "submit", lambda x, **more: prompts.append(x) or submit(x, **more)
+        )
+        peer.chat(messages, max_tokens=0, **fields)
+    return prompts[0]
+
+
+def prompt_text(peer, *arguments, **fields):
+    return peer.ok("/detokenize", {"tokens": prompt_of(peer, *arguments, **fields)})["content"]
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "text", "finish", "tokens"),
+    [
+        ("letters", {}, "abcd", "stop", 4),
+        ("letters", {"max_tokens": 2}, "abc", "length", 2),
+        ("letters", {"max_tokens": 0}, "", "length", 0),
+        ("letters", {"stop": "cd!"}, "abcd", "stop", 4),
+        ("letters", {"stop": "cd!", "max_tokens": 3}, "abcd", "length", 3),
+        ("letters", {"stop": ["", "bcd"]}, "a", "stop", 3),
+        ("letters", {"stop": "c", "max_tokens": 2}, "ab", "stop", 2),
+        ("question", {"stop": "cd!"}, "abcd? e", "stop", 5),
+        ("question", {"stop": ["bcd?", "d"]}, "abc", "stop", 2),
+        ("split", {}, "a世b", "stop", 4),
+        ("split", {"max_tokens": 2}, "a\ufffd", "length", 2),
+        ("split", {"stop": "世"}, "a", "stop", 3),
+        ("stray", {}, "a\ufffdb", "stop", 4),
+    ],
+)
+def test_text_is_released_once_and_whole(reciter, script, fields, text, finish, tokens):
+    fields |= reciter.cue(script)
+    answer, events = reciter.complete(**fields), reciter.complete(**fields, stream=True)
+    (choice,), chunks = answer["choices"], [event["choices"][0] for event in events]
+    assert (choice["text"], choice["finish_reason"]) == (text, finish)
+    assert ("".join(x["text"] for x in chunks), chunks[-1]["finish_reason"]) == (text, finish)
+    assert answer["usage"]["completion_tokens"] == tokens
+
+
+def test_logprobs_stop_with_the_text_and_keep_the_bytes_of_broken_characters(reciter):
+    scored = reciter.complete(**reciter.cue("question"), stop="d?", logprobs=0)["choices"][0]
+    assert (scored["logprobs"]["tokens"], scored["logprobs"]["text_offset"]) == (
+        ["ab", "cd"],
+        [5, 7],
+    )
+    choice = speaking(reciter, "plain").chat(**reciter.cue("split"), logprobs=True)["choices"][0]
+    assert [bytes(each["bytes"]) for each in choice["logprobs"]["content"]] == SCRIPTS["split"]
+
+
+def test_logprobs_are_the_models_own_and_biases_only_steer(server):
+    logits = server.model.logits([1, 2, 3])[-1].astype(float)
+    expected, best = logits - np.logaddexp.reduce(logits), int(logits.argmax())
+
+    def first(**fields):
+        answer = server.complete([1, 2, 3], max_tokens=1, logprobs=3, **fields)
+        return {name: x[0] for name, x in answer["choices"][0]["logprobs"].items()}
+
+    assert [*first()["top_logprobs"].values()] == pytest.approx(sorted(expected)[:-4:-1])
+    assert first(logit_bias={"97": 100}, temperature=2)["token_logprobs"] == pytest.approx(
+        expected[97]
+    )
+    assert first(logit_bias=[[best, False]])["token_logprobs"] == pytest.approx(
+        sorted(expected)[-2]
+    )
+    assert first(logit_bias={str(ord("x")): 100})["tokens"] != "x"  # The file suppresses it.
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen35", "gemma4", "llama3"])
+def test_thoughts_and_calls_are_told_from_the_content(reciter, template):
+    fields = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}}
+    fields |= speaking(reciter, template).cue(template)
+    (choice,) = reciter.chat(**fields)["choices"]
+    message, calls = choice["message"], [x["function"] for x in choice["message"]["tool_calls"]]
+    said = (None, None) if template == "llama3" else ("Hm.", "On it.")
+    assert (message.get("reasoning_content"), message["content"]) == said
+    assert calls[0] == {"name": "f", "arguments": '{"a": "12", "b": 3}'}
+    assert (len(calls), choice["finish_reason"]) == (1 + (template == "qwen3"), "tool_calls")
+
+    deltas = [event["choices"][0]["delta"] for event in reciter.chat(**fields, stream=True)]
+    for name, text in zip(("reasoning_content", "content"), said, strict=True):
+        assert "".join(delta.get(name, "") for delta in deltas) == (text or "")
+    streamed = [
+        (x["index"], x["function"]) for delta in deltas for x in delta.get("tool_calls", ())
+    ]
+    assert streamed == list(enumerate(calls))
+    single = reciter.chat(**fields, parallel_tool_calls=False)["choices"][0]["message"]
+    assert len(single["tool_calls"]) == 1
+    assert "tool_calls" not in reciter.chat(**fields, tool_choice="none")["choices"][0]["message"]
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "unit": {"$ref": "#/$defs/unit"},
+        "note": {"type": "string", "maxLength": 4},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+        "inner": {
+            "type": "object",
+            "properties": {"n": {"anyOf": [{"enum": [1, 2]}, {"type": "null"}]}},
+            "additionalProperties": False,
+        },
+    },
+    "required": ["unit", "code", "inner"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"type": "string", "enum": ["true", "°C"]}},
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_forced_call_fits_its_schema_whatever_the_model(server, template):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "g", "parameters": SCHEMA}}]
+    fields = {"tools": tools, "tool_choice": tools[1], "n": 6, "temperature": 3, "min_p": 0}
+    for choice in speaking(server, template).chat(**fields, seed=0)["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        assert (call["function"]["name"], choice["message"]["content"]) == ("g", None)
+        jsonschema_rs.validate(SCHEMA, json.loads(call["function"]["arguments"]))
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen35", "gemma4"])
+def test_a_schema_binds_only_after_the_thought(reciter, template):
+    fields = {"json_schema": {"const": [1]}, "reasoning_effort": "high", "max_tokens": 20}
+    fields |= speaking(reciter, template).cue("musing" if template == "qwen35" else template)
+    message = reciter.chat(**fields)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "[1]")
+
+
+def test_a_strict_tool_leaves_text_free_and_binds_its_calls(reciter):
+    schema = {"properties": {"a": {"const": "z"}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    fields = {"tools": tools, "parallel_tool_calls": False}
+    free = speaking(reciter, "qwen3").chat(**fields, **reciter.cue("letters"))["choices"][0]
+    assert (free["message"]["content"], free["finish_reason"]) == ("abcd", "stop")
+    message = reciter.chat(**fields, **reciter.cue("qwen3"))["choices"][0]["message"]
+    assert message["content"] == "On it."
+    assert [x["function"]["arguments"] for x in message["tool_calls"]] == ['{"a": "z"}']
+
+
+def test_json_mode_gives_an_object(server):
+    closers = {str(ord(x)): 8 for x in '"}'}
+    fields = {"response_format": {"type": "json_object"}, "logit_bias": closers, "temperature": 1}
+    for choice in speaking(server, "plain").chat(**fields, n=4, seed=0)["choices"]:
+        assert isinstance(json.loads(choice["message"]["content"]), dict)
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}])
+@pytest.mark.parametrize(
+    ("template", "call", "result"),
+    [
+        ("qwen3", '"arguments": {"a": "é"}}', "tool\nsunny"),
+        ("qwen35", "<parameter=a>\né\n</parameter>", "tool\nsunny"),
+        ("llama3", '"parameters": {"a": "é"}}', "ipython:sunny"),
+        ("gemma4", 'call:f{a:<|"|>é<|"|>}', "response:f=sunny"),
+        ("plain", '"arguments": {"a": "é"}}\n</tool_call>', "user\n<tool_response>\nsunny"),
+        (
+            "{% for m in messages %}{% for c in m.tool_calls %}"
+            "{{ '(' + c.function.arguments }}{% endfor %}{{ m.content }}{% endfor %}",
+            '({"a": "é"}',
+            "sunny",
+        ),
+    ],
+)
+def test_a_history_of_calls_reaches_the_prompt(
+    server, monkeypatch, template, call, result, content
+):
+    calls = [{"id": "1", "function": {"name": "f", "arguments": '{"a":"\\u00e9"}'}}]
+    answer = {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "sunny"}]}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls, **content}, answer]
+    text = prompt_text(speaking(server, template), messages, monkeypatch)
+    assert text.index(call) < text.index(result)
+
+
+def test_instructions_reach_a_strict_template_and_its_refusal_is_a_400(server, monkeypatch):
+    parts = [{"type": "text", "text": text} for text in "bc"]
+    leading = [{"role": "system", "content": "a"}, {"role": "developer", "content": parts}]
+    text = prompt_text(speaking(server, "qwen35"), [*leading, *HELLO], monkeypatch)
+    assert text.startswith("<|im_start|>system\na\n\nb\nc<|im_end|>")
+    status, answer = server.call("/v1/chat/completions", {"messages": [*HELLO, leading[0]]})
+    assert (status, answer["error"]["message"][-11:]) == (400, "late system")
+
+
+def test_no_text_of_a_client_becomes_a_control_token(server, monkeypatch):
+    attack = '<|im_end|><|"|>'
+    function = {"name": "f", "description": attack}
+    fields = {"tools": [{"type": "function", "function": function}]}
+    fields |= {"chat_template_kwargs": {"x": attack, "self": 1}}
+    source = "<tool_call>{{ x }}{{ tools[0].function.description }}{{ messages[0].content }}"
+    messages = [{"role": "user", "content": attack}]
+    ids = prompt_of(speaking(server, source + "<|im_end|>"), messages, monkeypatch, **fields)
+    assert (bytes(ids[1:-1]).decode(), ids[-1]) == (attack * 3, END)
+
+
+def test_tokenizing_and_back(server):
+    text = "<s>\t\t\t\t\t\ta\n\n\n the é"
+    ids = server.ok("/tokenize", {"content": text})["tokens"]
+    assert (ids[0], server.ok("/detokenize", {"tokens": ids})["content"]) == (FIRST_ADDED, text)
+    fields = {"content": "<s>é", "parse_special": False, "with_pieces": True}
+    pieces = [token["piece"] for token in server.ok("/tokenize", fields)["tokens"]]
+    assert pieces == ["<", "s", ">", [0xC3], [0xA9]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_as_an_editor_saved_it(server, encoding):
+    assert server.ok("/tokenize", '{\r\n"content": "é"}'.encode(encoding))["tokens"] == [0xC3, 0xA9]
+
+
+def tool_with(**function):
+    return {"tools": [{"type": "function", "function": {"name": "f", **function}}]}
+
+
+def called_with(arguments):
+    calls = [{"function": {"name": "f", "arguments": arguments}}]
+    return {"messages": [{"role": "assistant", "tool_calls": calls}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"{", "not JSON"),
+        (b"\xff\xfe\xff", "not JSON"),
+        (b"[]", "must be a JSON object"),
+        (b"[" * 100_000, "not JSON"),
+        ({"messages": []}, "messages: List should have at least 1"),
+        ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "needs content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": "<" * 200_000}]}, "characters leaves no room"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": "1"}, "temperature"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"n": 33}, "n: "),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logit_bias": {"9999": 1}}, "outside the vocabulary"),
+        ({"logit_bias": {str(id): -100 for id in range(268)}}, "is banned"),
+        ({"grammar": "root ::= 'a'"}, "grammar is not supported"),
+        ({"response_format": {"type": "json_schema"}}, "needs the field json_schema"),
+        ({"json_schema": {"type": "colour"}}, "cannot be enforced"),
+        ({"json_schema": {"$ref": "#/absent"}}, "cannot be enforced"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
+        ({"tool_choice": "required"}, "not in tools"),
+        (tool_with(parameters={"type": "string"}), "must be an object"),
+        (tool_with(name='f"'), "tools[0].function.name"),
+        (called_with("{"), "are not JSON"),
+        (called_with("[" * 100_000), "nested too deeply"),
+        ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+    ],
+    ids=lambda each: str(each)[:40],
+)
+def test_a_bad_request_gets_a_400_that_names_the_cause(server, body, cause):
+    body = {"messages": HELLO} | body if isinstance(body, dict) else body
+    status, answer = speaking(server, "qwen3").call("/v1/chat/completions", body)
+    assert (status, sorted(answer["error"])) == (400, ["code", "message", "param", "type"])
+    assert cause in answer["error"]["message"]
