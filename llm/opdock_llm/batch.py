@@ -138,7 +138,7 @@ class Batch:
 
 
 def pack(
-    feeds: abc.Sequence[Feed], memory: Memory, rotaries: abc.Sequence[Rotary]
+    feeds: abc.Sequence[Feed], memory: Memory, rotaries: abc.Sequence[Rotary], parallel: int
 ) -> tuple[Shape, dict[str, Array]]:
     """The shape and inputs of the `Batch` for `feeds`, whose pages are reserved."""
     tokens: list[int] = []
@@ -149,7 +149,12 @@ def pack(
         tokens += new
         wanted += range(len(tokens) - logits, len(tokens))
     most = (max(len(feed.sequence.pages[pool]) for feed in feeds) for pool in memory.paged)
-    shape = Shape.holding(memory, len(tokens), len(wanted), len(feeds), most)
+    rows, sequences = len(wanted), len(feeds)
+    if rows and len(tokens) > sequences > 1:
+        # Beside a prompt, a few idle rows cost less than a plan for each count of them.
+        sequences = max(sequences, parallel)
+        rows = max(rows, sequences)
+    shape = Shape.holding(memory, len(tokens), rows, sequences, most)
 
     parts = [tokens, wanted, _slots(feeds, memory.recurrent) if memory.recurrent else []]
     for pool, columns in zip(memory.paged, shape.pages, strict=True):

@@ -1,6 +1,7 @@
 """Runs an architecture over sequences, with one cached plan for each shape of batch."""
 
 import contextlib
+import gc
 from collections import abc
 
 import numpy as np
@@ -59,6 +60,14 @@ class Decoder:
             self._plan(self._first_step(tokens))
         self._schedules.clear()
 
+    def warm_up(self) -> None:
+        """Build the plans that decode each number of requests, ahead of the first."""
+        self.memory.grow()
+        for count in sorted({bucket(count + 1) for count in range(self.parallel)}):
+            self._plan(
+                Shape.holding(self.memory, count, count, count, [1] * len(self.memory.paged))
+            )
+
     def begin(self) -> Sequence:
         return self.memory.begin()
 
@@ -71,7 +80,7 @@ class Decoder:
                     f"{len(sequence.tokens) + len(tokens)} tokens do not fit the state budget of "
                     f"{format_bytes(memory.budget)}, of which {format_bytes(memory.held)} is held"
                 )
-        shape, inputs = pack(feeds, memory, self.architecture.rotaries)
+        shape, inputs = pack(feeds, memory, self.architecture.rotaries, self.parallel)
         run = self._plan(shape).submit(inputs)
         for feed in feeds:
             memory.commit(feed.sequence, feed.tokens)
@@ -105,9 +114,15 @@ class Decoder:
         return chunk
 
     def _plan(self, shape: Shape) -> Plan:
-        return self.scheduler.plan(
-            shape, lambda: self._schedules.pop(shape, None) or self._graph(shape)
-        )
+        collecting = gc.isenabled()
+        gc.disable()  # Looking for cycles among a new plan's objects would double its cost.
+        try:
+            return self.scheduler.plan(
+                shape, lambda: self._schedules.pop(shape, None) or self._graph(shape)
+            )
+        finally:
+            if collecting:
+                gc.enable()
 
     def _first_step(self, tokens: int) -> Shape:
         pages = (-(-tokens // pool.cells) for pool in self.memory.paged)

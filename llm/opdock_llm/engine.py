@@ -150,7 +150,12 @@ class Engine:
         def work() -> None:
             while not over.is_set():
                 self._turns.wait_for(lambda: over.is_set() or bool(self._jobs))
-                self._run_until(lambda: over.is_set() or not self._jobs)
+                try:
+                    self._run_until(lambda: over.is_set() or not self._jobs)
+                except BaseException as error:  # Nobody else would hear of it.
+                    with self._turns.take():
+                        for job in list(self._jobs.values()):
+                            self._finish(job, "failed", error)
 
         thread = threading.Thread(target=work, name="opdock engine", daemon=True)
         thread.start()
@@ -300,7 +305,9 @@ class Engine:
             if not isinstance(token, _INTS) or not 0 <= token < len(logits):
                 raise OpdockError(f"the sampler gave {token!r:.40}, which is not a token")
             stopped = token in job.stop
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # A library's panic is no `Exception`.
             self._finish(job, "failed", error)
             return
         if not stopped:

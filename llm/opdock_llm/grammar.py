@@ -1,5 +1,6 @@
 """Holding a reply to a grammar, with llguidance."""
 
+import re
 from collections import abc
 
 import numpy as np
@@ -9,6 +10,14 @@ from numpy.typing import NDArray
 from opdock import InputError
 from opdock_llm.tokenizer import Tokenizer
 
+MAX_GRAMMAR, MAX_REFERENCES, MAX_PATTERN = 512 << 10, 1000, 2000
+STACK_BYTES = 256 << 20
+"""llguidance recurses along references and patterns, and to overflow the stack ends the process.
+Within those limits this much is enough, for any thread that builds or follows a grammar."""
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_REFERENCE, _PATTERN = re.compile(rf'"\$ref": {_STRING}'), re.compile(rf'"pattern": ({_STRING})')
+_MAX_SYMBOLS = 20_000
 _MESSAGE = 300
 
 
@@ -22,8 +31,12 @@ class Grammars:
         self._library = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, pieces)))
 
     def constraint(self, lark: str) -> "GrammarConstraint":
+        if len(set(_REFERENCE.findall(lark))) > MAX_REFERENCES:
+            raise InputError(f"the schemas refer to more than {MAX_REFERENCES:,} definitions")
+        if max(map(len, _PATTERN.findall(lark)), default=0) > MAX_PATTERN:
+            raise InputError(f"a schema's pattern may have at most {MAX_PATTERN:,} characters")
         try:
-            limits = LLParserLimits(verbose_errors=False)
+            limits = LLParserLimits(max_grammar_size=_MAX_SYMBOLS, verbose_errors=False)
             matcher = LLMatcher(self._library, lark, log_level=0, limits=limits)
         except ValueError as error:
             raise InputError(f"the schema is not Unicode text: {error}") from None
@@ -95,5 +108,9 @@ class _Spelling:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        cause = matcher.get_error().strip().partition("\n")[0][:_MESSAGE]
+        cause = matcher.get_error().rpartition("compile JSON schema:")[2]
+        cause = " ".join(
+            re.split(r"\n +\d+ \||<non-verbose/>|<backtrace>", cause)[0].split()
+        )  # No listing.
+        cause = "nothing can satisfy it" if cause.startswith("NoExtension") else cause[:_MESSAGE]
         raise InputError(f"the schema cannot be enforced: {cause}")

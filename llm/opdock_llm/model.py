@@ -112,6 +112,8 @@ class Model:
         `Sampling`, such as `temperature` and `seed`.
         """
         settings = Sampling(**sampling)
+        if not all(id in range(self.vocab_size) for id in settings.logit_bias):
+            raise InputError(f"logit_bias has a token outside the vocabulary of {self.vocab_size}")
         if not isinstance(prompt, abc.Sequence):
             raise InputError(f"a prompt is text or a list of messages, not {prompt!r:.40}")
         if not isinstance(prompt, str) and not prompt:

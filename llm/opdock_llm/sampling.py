@@ -126,23 +126,29 @@ class Sampler:
             raise InputError("every token that could come next is banned")
         if self.sampling.temperature == 0:
             return best
-        ids = self._candidates(logits, logits[best])
-        scores = logits[ids].astype(np.float64)
+        ids, gaps = self._candidates(logits, float(logits[best]))
+        if len(ids) == 1:
+            return best
         with np.errstate(over="ignore"):  # A tiny temperature gives -inf, whose weight is 0.
-            mass = np.exp((scores - scores[0]) / self.sampling.temperature).cumsum()
+            mass = np.exp(gaps / self.sampling.temperature).cumsum()
         return int(ids[mass.searchsorted(self._rng.random() * mass[-1])])
 
-    def _candidates(self, logits: NDArray[np.float32], best: float) -> NDArray[np.intp]:
-        """The ids that pass the filters, likeliest first. There is always one."""
+    def _candidates(
+        self, logits: NDArray[np.float32], best: float
+    ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The ids that pass the filters, likeliest first, and their logits less the `best`."""
         top_k, top_p, min_p = self.sampling.top_k, self.sampling.top_p, self.sampling.min_p
-        ids = likeliest(logits, top_k) if 0 < top_k < len(logits) else np.arange(len(logits))
-        odds = np.exp(logits[ids].astype(np.float64) - best)
-        share = top_p * odds.sum()
+        ranked = 0 < top_k < len(logits)
+        ids = likeliest(logits, top_k) if ranked else np.arange(len(logits))
+        gaps = logits[ids].astype(np.float64) - best
+        odds = np.exp(gaps)
 
         # Both filters keep a prefix of the ranking, so min-p can go first and leave less to sort.
-        kept = np.flatnonzero(odds >= min_p)
-        kept = kept[np.argsort(-odds[kept], kind="stable")]
-        return ids[kept[: odds[kept].cumsum().searchsorted(share) + 1]]
+        kept = (odds >= min_p).nonzero()[0]
+        if not ranked:
+            kept = kept[np.argsort(-odds[kept], kind="stable")]
+        kept = kept[: odds[kept].cumsum().searchsorted(top_p * odds.sum()) + 1]
+        return ids[kept], gaps[kept]
 
 
 def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
@@ -151,5 +157,5 @@ def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     if 2 * count <= _LANES <= len(logits):
         # At least `count` logits reach that many columns' maxima, and few others do.
         peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    ids = (logits >= np.partition(peaks, -count)[-count]).nonzero()[0]
+    return ids[(-logits[ids]).argsort(kind="stable")[:count]]

@@ -89,6 +89,7 @@ def test_a_tool_is_called_and_its_result_goes_back(client):
     assert answer.usage.prompt_tokens_details.cached_tokens > 200
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # So the client says of completions.
 def test_completions_and_models(client):
     request = {"model": "any", "prompt": ["a", "bc"], "max_tokens": 5, "temperature": 0}
     whole, texts = client.completions.create(**request, echo=True), ["", ""]
@@ -143,7 +144,7 @@ def test_llama_servers_flags_have_their_meaning_and_sigterm_drains(path, tmp_pat
         --chat-template-kwargs {{"a":"bc"}} --device cpu"""
     with in_process(*flags.split()) as server:
         notes = re.findall("^opdock: note: (-[^:,]+)", server.log, re.MULTILINE)
-        assert len(notes) == len(set(notes)) == 16
+        assert len(notes) == len(set(notes)) == 15
         assert "8,192 tokens over all requests" in server.log
         assert "Requests: 2 at once, each of up to 4,096 tokens" in server.log
         body = {"messages": HELLO, "max_tokens": 20, "ignore_eos": True}
@@ -174,7 +175,7 @@ def test_an_unknown_flag_and_a_busy_port_are_refused_by_name(refused, path):
 def test_other_commands_load_nothing_of_the_server(opdock):
     loaded = opdock("devices", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "opdock_llm.commands.serving" in loaded
-    assert not re.findall("fastapi|uvicorn|pydantic|llguidance|jinja2|tokenizers", loaded)
+    assert not re.findall("fastapi|uvicorn|starlette|llguidance|jinja2|tokenizers", loaded)
 
 
 def test_a_short_soak():

@@ -1,5 +1,7 @@
 """The formats in which models call tools. Each can be read, and given as a grammar."""
 
+import ast
+import contextlib
 import json
 import math
 import re
@@ -131,11 +133,15 @@ class TaggedParameters(CallFormat):
         """Nothing marks a string, so the schema decides whether `12` is one."""
         if schema and schema.is_text:
             return text
+        types = schema.types if schema else set()
         try:
             value = JSON.decode(self._PYTHON.get(text.strip(), text))
         except ValueError:
+            if "string" not in types and types & {"array", "object"}:
+                # Some templates print a history's lists as Python does, and models follow them.
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+                    return JSON.decode(json.dumps(ast.literal_eval(text.strip())))
             return text
-        types = schema.types if schema else set()
         if "string" not in types or isinstance(value, str):
             return value
         return value if types & _TYPES[type(value)] else text

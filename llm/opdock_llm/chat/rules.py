@@ -6,11 +6,11 @@ from typing import Any
 
 from opdock import InputError
 from opdock_llm.chat.schemas import Schema
+from opdock_llm.grammar import MAX_GRAMMAR
 
 ANYTHING = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"
 """Unbounded white space would let a model stall."""
-MAX_RULES = 20_000
 
 _JSON = {
     "whitespace_flexible": False,
@@ -36,13 +36,15 @@ def without(text: str) -> str:
 class Rules:
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._length = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
     def rule(self, body: str, name: str = "rule", attributes: str = "") -> str:
-        if len(self._lines) == MAX_RULES:
-            raise InputError(f"the schemas make a grammar of more than {MAX_RULES:,} rules")
+        self._length += len(body)
+        if self._length > MAX_GRAMMAR:
+            raise InputError(f"the schemas make a grammar of more than {MAX_GRAMMAR:,} characters")
         name = f"{name}_{len(self._lines)}"
         self._lines.append(f"{name}{attributes}: {body}")
         return name

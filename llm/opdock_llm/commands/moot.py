@@ -61,7 +61,6 @@ class MootFlags:
     no_context_shift: Annotated[
         bool, moot("--no-context-shift", why="a context is never shifted")
     ] = False
-    no_warmup: Annotated[bool, moot("--no-warmup", why="there is no warm-up run")] = False
     jinja: Annotated[bool, moot("--jinja", why="templates are always Jinja")] = False
     no_mmproj: Annotated[
         bool, moot("--no-mmproj", "--no-mmproj-auto", why="no projector is loaded")

@@ -34,6 +34,7 @@ def serve(
         str | None, Option("--alias", "-a", help="The model's name, or a comma list of them.")
     ] = None,
     cache_prompt: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
+    warmup: Annotated[bool, Option(help="Build the plans for decoding before listening.")] = True,
     prio: Annotated[int, Option(min=-1, max=3, help="The priority: -1 is low, 3 the highest.")] = 0,
     mlock: Annotated[bool, Option("--mlock", help="Keep the weights from being swapped.")] = False,
 ) -> None:
@@ -59,6 +60,8 @@ def serve(
         decoder.load()
         if mlock:
             _lock_memory()
+        if warmup:
+            decoder.warm_up()
         server.serve(model, settings, listener)
 
 

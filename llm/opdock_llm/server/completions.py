@@ -33,15 +33,15 @@ class Completion(Exchange):
             grammar = rules.grammar(rules.json(request.content_schema, strict=True))
         orders = []
         for prompt in self._prompts:
-            service.check_size(len(prompt), "prompt")
             if isinstance(prompt, str):
+                service.check_size(len(prompt), "prompt")
                 text, tokens = prompt, service.tokenizer.encode(prompt, parse_special=True)
             else:
-                text, tokens = service.tokenizer.decode(prompt), prompt
+                text, tokens = "", prompt
             orders += service.orders(
                 request, tokens, grammar=grammar, top_logprobs=request.logprobs, chat=False
             )
-            self._texts += [text] * request.n
+            self._texts += [text or service.tokenizer.decode(tokens)] * request.n
         return orders
 
     def opening(self, index: int) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ log = logging.getLogger("opdock.server")
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class ApiError(Exception):
@@ -68,7 +69,7 @@ def explained(error: BaseException) -> ApiError:
 
 def encoded(value: Any) -> bytes:
     """As ASCII, which can carry even a lone surrogate."""
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _JSON.encode(value).encode()
 
 
 def json_response(

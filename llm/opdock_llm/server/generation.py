@@ -112,7 +112,8 @@ class Generation:
         except Exception as error:
             piece = Piece(self._index, end=error)
         self._over = piece.end not in (None, "paused")
-        self._mailbox.put(piece, urgent=piece.end is not None)
+        piling_up = len(self._mailbox) == self._backlog // 2
+        self._mailbox.put(piece, urgent=piece.end is not None or self.sampled == 1 or piling_up)
         if not request.finish and (self._over or len(self._mailbox) > self._backlog):
             request.cancel()
 

@@ -6,18 +6,20 @@ import logging
 import os
 import socket
 import sys
+import threading
 from types import FrameType
 
 import uvicorn
 
 from opdock import InputError
+from opdock_llm.grammar import STACK_BYTES
 from opdock_llm.model import Model
 from opdock_llm.server.app import create_app
 from opdock_llm.server.errors import log
 from opdock_llm.server.gate import STALL_SECONDS
 from opdock_llm.server.service import Service, Settings
 
-_SEND_BUFFER = 64 << 10
+_SEND_BUFFER = 16 << 10
 """The system's own would take megabytes of a stream before it showed that nobody is reading."""
 _SWITCH_SECONDS = 0.0005
 """The engine needs the GIL between any two steps, also while a long prompt is being prepared."""
@@ -50,13 +52,11 @@ def serve(model: Model, settings: Settings, listener: socket.socket) -> None:
     logging.basicConfig(format="opdock: %(message)s", level=logging.WARNING)
     log.setLevel(logging.INFO)
     server = Server(Service(model, settings))
-    host, port, *_ = listener.getsockname()
+    host = listener.getsockname()[0]
     if not settings.api_keys and not ipaddress.ip_address(host).is_loopback:
         log.warning("warning: there is no --api-key, so anyone who can reach %s can use it", host)
     gc.freeze()  # A full collection would stop every stream to walk the vocabulary and modules.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    listener.listen()
-    log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
 
 
@@ -77,8 +77,17 @@ class Server(uvicorn.Server):
         self._engine = service.engine
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        with self._engine.threaded():
-            await super().serve(sockets)
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            with self._engine.threaded():
+                await super().serve(sockets)
+        finally:
+            threading.stack_size(usual)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for host, port, *_ in (each.getsockname() for each in sockets or ()):
+            log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A drain is a success, so the signal is not raised again. A second one ends it at once."""

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from typing import Generic, TypeVar
 
-PACE = 0.04
+PACE = 0.075
 """Seconds between a stream's writes. Each wake-up takes a core and the GIL from the engine."""
 
 T = TypeVar("T")

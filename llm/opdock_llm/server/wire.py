@@ -2,15 +2,36 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 MAX_CHOICES = 32
 MAX_LOGPROBS = 20
+MAX_DEPTH = 48
+MAX_PARTS = 1 << 15
+"""Messages, with the parts of their content and their tool calls."""
+
+
+def _shallow(value: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        items = (x for each in level for x in (each.values() if type(each) is dict else each))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return value
+    raise ValueError(f"this is nested more than {MAX_DEPTH} deep")
+
 
 T = TypeVar("T")
 Some = Annotated[list[T], Field(fail_fast=True)]
 """One error will do, however long the list."""
-JsonObject = dict[str, Any]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 TokenText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
@@ -76,7 +97,7 @@ class Generating(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: dict[TokenText, Bias] | Some[BiasPair] = {}
+    logit_bias: Annotated[dict[TokenText, Bias], Field(fail_fast=True)] | Some[BiasPair] = {}
     response_format: ResponseFormat | None = None
     json_schema: JsonObject | None = None
     cache_prompt: bool | None = None
@@ -167,6 +188,16 @@ class ChatRequest(Generating):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject = {}
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _few_enough(cls, messages: Any) -> Any:
+        """Counted first, since the event loop does nothing else while it validates them."""
+        listed = messages[: MAX_PARTS + 1] if isinstance(messages, list) else []
+        fields = (x for each in listed if isinstance(each, dict) for x in each.values())
+        if len(listed) + sum(len(x) for x in fields if isinstance(x, list)) > MAX_PARTS:
+            raise ValueError(f"there may be at most {MAX_PARTS:,}, with their parts and calls")
+        return messages
 
 
 class TokenizeRequest(Body):

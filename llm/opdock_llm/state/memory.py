@@ -22,6 +22,7 @@ from opdock_llm.state.prefixes import Prefixes
 
 PAGE_SIZE = 64
 
+_GROWTH = 4
 _SEGMENT_SNAPSHOTS = 256
 _SMALL_SEGMENT = 16 << 20
 """A segment need not be larger than one context, unless that is less than this."""
@@ -153,6 +154,10 @@ class Memory:
         for run in runs:
             run.result()
 
+    def grow(self) -> None:
+        """Take the first step of growth now, so that it does not undo the first plans."""
+        self._resize(self._ahead({pool: pool.segments for pool in self.pools}, self.pools))
+
     def evict_all(self) -> None:
         """Drop every idle prefix, and give the device back all that is then unused."""
         while self.prefixes.evict():
@@ -178,11 +183,19 @@ class Memory:
             least = {pool: pool.segments_for(n) for pool, n in wanted.items()}
             easy = {pool: n + (n < pool.segments) for pool, n in least.items()}
             if self._price(easy) <= self.budget:
-                self._resize(easy)
+                self._resize(self._ahead(easy, [x for x in self.pools if easy[x] > x.segments]))
             elif not (self._spill() or self.prefixes.evict()):
                 if self._price(least) > self.budget:
                     return False
                 self._resize(least)
+
+    def _ahead(self, least: dict[Pool, int], growing: abc.Iterable[Pool]) -> dict[Pool, int]:
+        """Any growth makes all plans anew, so within its share a pool grows by leaps."""
+        leap = {pool: max(segments, pool.segments) for pool, segments in least.items()}
+        for pool in growing:
+            share = self.budget // len(self.pools) // pool.segment_bytes
+            leap[pool] = max(leap[pool], min(_GROWTH * pool.segments, share))
+        return leap if self._price(leap) <= self.budget else least
 
     def _spill(self) -> bool:
         """Move the idle page that was used longest ago to the host, if that has room."""
