@@ -1,6 +1,7 @@
 """Requests cannot affect each other, and their state stays within its budget."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -104,6 +105,14 @@ class Metered(Wrapper):
         return buffer
 
 
+class Discrete(Lazy):
+    """Has memory of its own, so idle prefixes can move to the host's."""
+
+    @property
+    def info(self):
+        return dataclasses.replace(super().info, host_memory=False)
+
+
 @pytest.fixture
 def engines():
     with contextlib.ExitStack() as stack:
@@ -112,7 +121,8 @@ def engines():
             model, wrap=None, budget=None, page_size=64, chunk=None, kv="f16", plans=32, **more
         ):
             device = stack.enter_context(Metered((wrap or Wrapper)(open_device("cpu", threads=1))))
-            scheduler = stack.enter_context(Scheduler(device, max_plans=plans))
+            host = [] if device.info.host_memory else ["reference"]
+            scheduler = stack.enter_context(Scheduler(device, *host, max_plans=plans))
             model = Toy(model) if isinstance(model, str) else model
             memory = Memory(
                 model, scheduler, dtypes.named(kv), Limits(state_budget=budget, **more), page_size
@@ -126,7 +136,7 @@ def engines():
         yield make
 
 
-def start(engine, prompt, max_tokens=4):
+def start(engine, prompt, max_tokens=4, **options):
     """A request that keeps its prompt and the logits that it samples from."""
     rows = []
 
@@ -134,13 +144,13 @@ def start(engine, prompt, max_tokens=4):
         rows.append(logits.copy())
         return int(abs(logits[0]) * 1e4) % VOCAB  # Greedy replies would all be alike.
 
-    request = engine.submit(prompt, max_tokens=max_tokens, sampler=sampler)
+    request = engine.submit(prompt, max_tokens=max_tokens, sampler=sampler, **options)
     request.prompt, request.rows = list(prompt), rows
     return request
 
 
-def finished(engine, prompt, max_tokens=4):
-    list(request := start(engine, prompt, max_tokens))
+def finished(engine, prompt, max_tokens=4, **options):
+    list(request := start(engine, prompt, max_tokens, **options))
     return request
 
 
@@ -209,12 +219,13 @@ class Traffic(RuleBasedStateMachine):
     def within_the_budget(self):
         assert self.engine.held <= self.engine.charged <= self.engine.budget
         assert self.engine.device.peak <= self.engine.budget
+        assert 0 <= self.engine.spilled <= self.engine.spill_budget
 
     def teardown(self):
         while self.engine.step():
             self.within_the_budget()
         self.engine.evict()
-        assert self.engine.held == 0
+        assert self.engine.held == self.engine.spilled == 0
         for request in self.requests:
             assert request.finish in ("length", "cancelled"), request.error
             assert_as_if_alone(request, self.cold)
@@ -224,9 +235,11 @@ TIGHT = {"full": 26 << 10, "sliding": 16 << 10, "recurrent": 26 << 10}
 """Room for one request of the longest, or for two or three short ones."""
 
 
-def traffic(engines, kind, wrap, kv="f16"):
+def traffic(engines, kind, wrap, kv="f16", **limits):
     budget = TIGHT[kind] * dtypes.named(kv).nbytes(32) // dtypes.f16.nbytes(32)
-    engine = engines(kind, wrap, budget, page_size=4, chunk=8, kv=kv, parallel=4, plans=256)
+    engine = engines(
+        kind, wrap, budget, page_size=4, chunk=8, kv=kv, parallel=4, plans=256, **limits
+    )
     options = settings(
         max_examples=20,
         stateful_step_count=30,
@@ -252,8 +265,8 @@ def test_without_the_cores_fence_wait_requests_do_affect_each_other(engines, kin
 
 
 @pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
-def test_quantized_pages_survive_their_copies(engines, kv):
-    traffic(engines, "sliding", Lazy, kv=kv)
+def test_quantized_pages_survive_their_copies_and_the_host(engines, kv):
+    traffic(engines, "sliding", Discrete, kv=kv, cache_ram=8 << 10)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -275,6 +288,74 @@ def test_requests_that_fit_only_singly_are_pre_empted_and_all_finish(engines, ki
     for request in requests:
         assert len(request.tokens) == 300
         assert_as_if_alone(request, cold)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_idle_prefixes_move_to_the_host_and_back_within_both_budgets(engines, kind):
+    engine, cold = (
+        engines(kind, Discrete, context=256, parallel=1, cache_ram=300 << 10),
+        engines(kind),
+    )
+    for seed in range(10):
+        finished(engine, text(250, seed))
+        assert engine.spilled <= engine.spill_budget == 300 << 10
+    assert engine.device.peak <= engine.budget < engine.spilled
+    recent, oldest = finished(engine, text(250, 7)), finished(engine, text(250))
+    assert (recent.reused, oldest.reused) == (249, 0)
+    assert_as_if_alone(recent, cold)
+    engine.evict()
+    assert engine.held == engine.spilled == 0
+
+
+def test_a_fault_while_pages_come_back_fails_no_request(engines):
+    engine = engines("full", lambda x: Discrete(Faulty(x)), context=256, parallel=1, cache_ram=-1)
+    for seed in range(2):
+        finished(engine, text(250, seed))
+    engine.device.inner.inner._runs_left = 1
+    request = finished(engine, text(250))
+    assert (len(request.tokens), engine.failed_steps, engine.spilled) == (4, 1, 0)
+    assert_as_if_alone(request, engines("full"))
+
+
+def test_on_the_host_idle_prefixes_get_their_room_in_the_pools(engines):
+    plain, roomy = (engines("full", context=1000, cache_ram=size) for size in (0, 1 << 20))
+    assert (roomy.budget - plain.budget, roomy.spill_budget) == (1 << 20, 0)
+    with pytest.raises(InputError, match="1001 tokens exceed the context of 1000"):
+        roomy.submit(text(1001))
+
+
+def test_salts_share_nothing_and_an_uncached_request_leaves_nothing(engines):
+    engine = engines("full")
+    assert (finished(engine, text(70), cache=False).reused, engine.held) == (0, 0)
+    reused = [finished(engine, text(70), cache_salt=x).reused for x in ("a", None, "b", "a", None)]
+    assert reused == [0, 0, 0, 69, 69]
+    assert finished(engine, text(70), cache=False).reused == 0
+    engine.evict()
+    assert not engine.decoder.memory.prefixes._roots
+
+
+@pytest.mark.parametrize(("most", "reused"), [(0, 0), (1, 99 - TEMPLATE_TAIL), (2, 99)])
+def test_the_most_useful_checkpoints_are_taken_first(engines, most, reused):
+    engine = engines("recurrent", checkpoints=most)
+    assert [finished(engine, text(100)).reused for _ in range(2)] == [0, reused]
+
+
+def test_a_thread_runs_requests_that_only_listen(engines):
+    engine, heard, over = engines("full"), [], threading.Semaphore(0)
+
+    def listener(request):
+        heard.append((len(request.tokens), request.finish))
+        if request.finish:
+            over.release()
+        elif len(request.tokens) == 2:
+            request.cancel()
+
+    with engine.threaded():
+        broken = engine.submit(text(3), listener=lambda request: 1 / 0)
+        engine.submit(text(3), listener=listener)
+        assert over.acquire(timeout=120)
+    assert heard == [(1, None), (2, None), (2, "cancelled")]
+    assert (broken.finish, type(broken.error)) == ("failed", ZeroDivisionError)
 
 
 def test_a_long_prompt_does_not_hold_up_a_reply(engines):

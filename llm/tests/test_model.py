@@ -154,6 +154,12 @@ def test_generation_follows_the_logits_and_reuses_nothing_wrongly(tiny_llama):
             assert reply == model.tokenizer.decode(ids[start:])
 
 
+def test_a_suppressed_token_is_never_generated(tiny_llama):
+    path = tiny_llama(metadata={"tokenizer.ggml.suppress_tokens": [97]})
+    with Model.load(path, "cpu") as model:
+        assert "".join(model.generate("x", max_tokens=3, logit_bias={97: 999, 98: 99})) == "bbb"
+
+
 def test_generation_stops_at_the_end_of_the_context(tiny_llama):
     with Model.load(tiny_llama({"context_length": 8}), "cpu") as model:
         assert list(model.generate("abcdef", seed=1)) == list(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opdock import InputError, OpdockError
-from opdock_llm.sampling import Sampler, Sampling
+from opdock_llm.sampling import Sampler, Sampling, likeliest
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(PROBABILITIES).astype(np.float32)
@@ -43,6 +43,40 @@ def test_ties_go_to_the_lower_id():
     logits = [0, 2, 2, 2, 1]
     assert set(draw(logits, 50, temperature=0)) == {1}
     assert set(draw(logits, 50, top_k=2)) == {1, 2}
+
+
+@pytest.mark.parametrize("size", [5, 511, 512, 5000])
+def test_the_likeliest_are_those_of_a_stable_sort(size):
+    logits = np.random.default_rng(0).integers(300, size=size).astype(np.float32)
+    logits[-1], logits[: size // 2] = 1000, -math.inf
+    for count in 1, 5, min(size, 256), size:
+        assert (
+            likeliest(logits, count).tolist() == np.argsort(-logits, stable=True)[:count].tolist()
+        )
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [
+        ({"presence_penalty": 2}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.8}, [0, 1, 0, 1, 0]),
+        ({"repeat_penalty": 2}, [0, 1, 0, 0, 0]),
+        ({"logit_bias": {0: -math.inf, 2: 2}}, [2] * 5),
+    ],
+)
+def test_penalties_and_biases(settings, tokens):
+    assert draw([3, 2.5, 0.9], 5, temperature=0, **settings) == tokens
+
+
+def test_only_the_repeat_penalty_sees_the_prompt():
+    logits = np.array([3, 2.5], np.float32)
+    assert Sampler(Sampling(0, presence_penalty=2), [0])(logits) == 0
+    assert Sampler(Sampling(0, repeat_penalty=2), [0])(logits) == 1
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_a_token_whose_logit_is_minus_infinity_never_comes(top_k):
+    assert set(draw([-math.inf, 0, -math.inf, 0], 50, top_k=top_k, temperature=1e30)) == {1, 3}
 
 
 def test_a_seed_fixes_the_draws():

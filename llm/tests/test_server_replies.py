@@ -201,6 +201,14 @@ def test_a_strict_tool_leaves_text_free_and_binds_its_calls(reciter):
     assert [x["function"]["arguments"] for x in message["tool_calls"]] == ['{"a": "z"}']
 
 
+def test_the_longest_chain_of_references_does_not_overflow_the_stack(server):
+    def nested(n):
+        return json.loads('{"allOf":[' * 20 + f'{{"$ref":"#/$defs/{n}"}}' + "]}" * 20)
+
+    schema = nested(0) | {"$defs": {n: nested(n + 1) for n in range(990)} | {990: {"const": 7}}}
+    assert server.complete(json_schema=schema)["choices"][0]["text"] == "7"
+
+
 def test_json_mode_gives_an_object(server):
     closers = {str(ord(x)): 8 for x in '"}'}
     fields = {"response_format": {"type": "json_object"}, "logit_bias": closers, "temperature": 1}
@@ -302,6 +310,13 @@ def called_with(arguments):
         ({"json_schema": {"type": "colour"}}, "cannot be enforced"),
         ({"json_schema": {"$ref": "#/absent"}}, "cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
+        (
+            {"json_schema": {"$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)}}},
+            "1,000",
+        ),
+        ({"json_schema": {"pattern": "a?" * 9999}}, "pattern may have at most"),
+        ({"json_schema": json.loads('{"items":' * 300 + "{}" + "}" * 300)}, "nested more than"),
+        ({"messages": HELLO * 40_000}, "at most 32,768"),
         ({"tool_choice": "required"}, "not in tools"),
         (tool_with(parameters={"type": "string"}), "must be an object"),
         (tool_with(name='f"'), "tools[0].function.name"),

@@ -1,0 +1,106 @@
+"""The flags that `run`, `plan` and `serve` share."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from opdock import InputError, OutOfMemoryError, open_device
+from opdock.simulated import Wrapper
+from opdock_llm.commands import serve
+from opdock_llm.commands.model_flags import ModelFlags
+from opdock_llm.commands.reply_flags import TemplateFlags
+
+pytestmark = pytest.mark.usefixtures("needs_cpu")
+
+
+def opened(path, **flags):
+    with ModelFlags(str(path), **{"device": "cpu"} | flags).open() as (decoder, _):
+        return decoder
+
+
+def test_the_manual_has_every_flag():
+    (app := typer.Typer(add_completion=False)).command()(serve)
+    options = [x for x in typer.main.get_command(app).params if x.opts[0].startswith("-")]
+    manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text("utf-8")
+    table = manual[manual.index("## Flags") :]
+    rows = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
+    names = {name for x in options for name in (*x.opts, *x.secondary_opts)}
+    assert set(re.findall(r"`(-[\w-]+)", rows)) == names
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"tensor_split": "24,12"}, "--tensor-split needs splitting"),
+        ({"split_mode": "layer", "device": "cpu,reference"}, "--split-mode needs splitting"),
+        ({"draft_model": "d.gguf"}, "--spec-draft-model .* needs drafting"),
+        ({"draft_type": "draft-mtp"}, "--spec-type needs drafting"),
+        ({"projector": "p.gguf"}, "--mmproj needs image input"),
+        ({"gpu_layers": "most"}, "-ngl must be"),
+        ({"key_type": "q5_1"}, "-ctk must be one of"),
+        ({"model_flag": "other.gguf"}, "both name a model"),
+        ({"parallel": 0}, "parallel must be"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(tiny_llama, flags, message):
+    with pytest.raises(InputError, match=message):
+        opened(tiny_llama(), **flags)
+
+
+def test_a_gpu_takes_all_layers_or_none(tiny_llama, monkeypatch):
+    class Gpu(Wrapper):
+        @property
+        def info(self):
+            return dataclasses.replace(super().info, kind="gpu")
+
+    monkeypatch.setattr("opdock_llm.loading.open_device", lambda name, **_: Gpu(open_device(name)))
+    assert opened(tiny_llama(), gpu_layers="2").chunk
+    with pytest.raises(InputError, match=r"-ngl 1 .* of 2 layers needs a partial offload"):
+        opened(tiny_llama(), gpu_layers="1")
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "flag", "field"),
+    [
+        (8 << 20, {"context": 1 << 19}, "-c", "context"),
+        (8 << 20, {"fit": "off"}, "-c", "context"),
+        (8 << 20, {"state_budget": 64}, "--state-budget", "state_budget"),
+        (300 << 10, {"chunk": 1, "parallel": 1}, "--quant", "quant"),
+    ],
+)
+def test_a_refusal_names_a_flag_that_fits(tiny_llama, monkeypatch, free, flags, flag, field):
+    monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, free))
+    path = tiny_llama({"context_length": 1 << 20})
+    with pytest.raises(OutOfMemoryError, match=f"iB is free.*; {flag} .* would fit$") as caught:
+        opened(path, **flags)
+    value = str(caught.value).split()[-3]
+    decoder = opened(path, **flags | {field: int(value) if value.isdigit() else value})
+    assert sum(decoder.fixed.values()) + decoder.memory.budget <= free
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        (None, {}, "no such file"),
+        ("{{ messages }}\n{% if %}", {}, r"t\.jinja: .* syntax error in line 2"),
+        ("", {}, "no chat template"),
+        ("<!DOCTYPE html>", {}, "web page"),
+        ("", {"chat_template_kwargs": "{a: 1}"}, "is not JSON"),
+        ("", {"chat_template_kwargs": "[]"}, "must be a JSON object"),
+    ],
+)
+def test_a_bad_template_is_refused_before_any_model_loads(tmp_path, source, flags, message):
+    if source is not None:
+        (tmp_path / "t.jinja").write_text(source)
+    with pytest.raises(InputError, match=message):
+        TemplateFlags(tmp_path / "t.jinja", **flags).read()
+
+
+def test_run_takes_the_servers_flags(opdock, tiny_llama, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ raise_exception(messages[0].content ~ x) }}")
+    flags = "-c", 64, "-fa", "on", "--chat-template-file", "t.jinja", "--chat-template-kwargs"
+    result = opdock("run", "-m", tiny_llama(), *flags, '{"x": 1}', "-p", "-tb")
+    assert result.stderr.endswith("refuses these messages: -tb1\n")
