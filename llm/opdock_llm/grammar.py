@@ -11,7 +11,7 @@ from opdock import InputError
 from opdock_llm.tokenizer import Tokenizer
 
 MAX_GRAMMAR, MAX_REFERENCES, MAX_PATTERN = 512 << 10, 1000, 2000
-STACK_BYTES = 256 << 20
+STACK_BYTES = 240 << 20
 """llguidance recurses along references and patterns, and to overflow the stack ends the process.
 Within those limits this much is enough, for any thread that builds or follows a grammar."""
 
