@@ -1,7 +1,7 @@
 """Alternate `opdock bench` and streamed clients of `opdock serve`, and compare their decode rates.
 
 Both decode the same number of tokens at the same depth. The clients use the default sampling, and
-their rate runs from the moment when all have a first token to the end of the last stream.
+their rate runs from the first token of any stream to the end of the last.
 """
 
 import argparse
@@ -18,8 +18,8 @@ TARGETS = {1: 0.90, 8: 0.85}
 """The least share of the bench's rate, by the number of clients."""
 
 
-def stream(server: Served, tokens: int) -> tuple[list[float], int]:
-    """When each token came, and the length of the prompt."""
+def stream(server: Served, tokens: int) -> tuple[float, float, int]:
+    """When its first token came, when it ended, and the length of its prompt."""
     body = {
         "messages": [{"role": "user", "content": "Write a long story."}],
         "max_tokens": tokens,
@@ -27,21 +27,16 @@ def stream(server: Served, tokens: int) -> tuple[list[float], int]:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    times = []
-    for chunk in server.chunks(body):
-        if not chunk["choices"] or "role" not in chunk["choices"][0]["delta"]:
-            times.append(time.perf_counter())
-    assert chunk["usage"]["completion_tokens"] == tokens
-    return times, chunk["usage"]["prompt_tokens"]
+    _, (first, _), *_, (end, last) = ((time.perf_counter(), x) for x in server.chunks(body))
+    assert last["usage"]["completion_tokens"] == tokens
+    return first, end, last["usage"]["prompt_tokens"]
 
 
 def served_rate(server: Served, clients: int, tokens: int) -> float:
     with ThreadPoolExecutor(clients) as pool:
-        streams = [x for x, _ in pool.map(stream, [server] * clients, [tokens + 1] * clients)]
-    begin, end = max(times[0] for times in streams), max(times[-1] for times in streams)
-    # Tokens come in bursts, and those of the burst that starts the clock were made before it.
-    early = sum(moment < begin + 0.002 for times in streams for moment in times)
-    return (clients * (tokens + 1) - early) / (end - begin)
+        streams = pool.map(stream, [server] * clients, [tokens + 1] * clients)
+        firsts, ends, _ = zip(*streams, strict=True)
+    return float(clients * tokens / (max(ends) - min(firsts)))
 
 
 def bench_rate(flags: list[str], clients: int, tokens: int, depth: int) -> float:
@@ -61,23 +56,16 @@ def main() -> None:
     print("| Clients | `opdock bench` | Streamed | Share | Target |\n|--:|--:|--:|--:|--:|")
     met = True
     with started([*SERVE, *flags]) as server:
-        depth = stream(server, 1)[1]
+        depth = stream(server, 1)[2]
         for clients, target in TARGETS.items():
-            served_rate(
-                server, clients, args.gen
-            )  # It builds the plans, as bench's first run does.
-            rounds = [
-                (
-                    bench_rate(flags, clients, args.gen, depth),
-                    served_rate(server, clients, args.gen),
-                )
-                for _ in range(args.rounds)
-            ]
-            bench, served = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"| {clients} | {bench:.0f} | {served:.0f} | {served / bench:.0%} | {target:.0%} |"
-            )
-            met &= served >= target * bench
+            served_rate(server, clients, args.gen)  # Like bench's first run, it builds plans.
+            bench, served = [], []
+            for _ in range(args.rounds):
+                bench.append(bench_rate(flags, clients, args.gen, depth))
+                served.append(served_rate(server, clients, args.gen))
+            alone, rate = statistics.median(bench), statistics.median(served)
+            print(f"| {clients} | {alone:.0f} | {rate:.0f} | {rate / alone:.0%} | {target:.0%} |")
+            met &= rate >= target * alone
     sys.exit(0 if met else 1)
 
 

@@ -157,5 +157,5 @@ def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     if 2 * count <= _LANES <= len(logits):
         # At least `count` logits reach that many columns' maxima, and few others do.
         peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-    ids = (logits >= np.partition(peaks, -count)[-count]).nonzero()[0]
+    ids: NDArray[np.intp] = (logits >= np.partition(peaks, -count)[-count]).nonzero()[0]
     return ids[(-logits[ids]).argsort(kind="stable")[:count]]

@@ -79,7 +79,7 @@ def prompt_text(peer, *arguments, **fields):
     ("script", "fields", "text", "finish", "tokens"),
     [
         ("letters", {}, "abcd", "stop", 4),
-        ("letters", {"max_tokens": 2}, "abc", "length", 2),
+        ("letters", {"max_tokens": 2.0}, "abc", "length", 2),
         ("letters", {"max_tokens": 0}, "", "length", 0),
         ("letters", {"stop": "cd!"}, "abcd", "stop", 4),
         ("letters", {"stop": "cd!", "max_tokens": 3}, "abcd", "length", 3),
@@ -299,6 +299,7 @@ def called_with(arguments):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "<" * 200_000}]}, "characters leaves no room"),
         ({"temperature": float("nan")}, "temperature"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "needs text"),
         ({"temperature": "1"}, "temperature"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"n": 33}, "n: "),

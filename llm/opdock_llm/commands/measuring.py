@@ -8,7 +8,8 @@ from typer import Option
 
 from opdock import InputError, installed, open_device
 from opdock_llm.commands.groups import with_groups
-from opdock_llm.commands.model_flags import MODEL, DeviceNames, KvType, ModelFlags, Quant
+from opdock_llm.commands.model_flags import MODEL, KvType, ModelFlags, Quant
+from opdock_llm.commands.placement_flags import DeviceNames
 from opdock_llm.limits import ALL_FREE, Limits
 
 Threads = Annotated[

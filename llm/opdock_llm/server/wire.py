@@ -51,10 +51,11 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
+    def _as_json_means_it(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("this must be a JSON object")
-        return {name: value for name, value in fields.items() if value is not None}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return given | {k: int(x) for k, x in given.items() if type(x) is float and x.is_integer()}
 
 
 class StreamOptions(Body):
@@ -129,7 +130,13 @@ class CompletionRequest(Generating):
 
 class Part(Body):
     type: str
-    text: str = ""
+    text: str | None = None
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.type == "text" and self.text is None:
+            raise ValueError("a part of type text needs text")
+        return self
 
 
 class FunctionCall(Body):
