@@ -52,6 +52,8 @@ def devices(
         for info in listing.devices:
             whose = "host memory" if info.host_memory else "memory"
             print(f"{info.name}: {info.description}" + (f" ({info.driver})" if info.driver else ""))
+            if info.kind == "software":
+                print("  a software driver, which is used only when it is named")
             print(
                 f"  {format_bytes(info.free_memory)} of {format_bytes(info.total_memory)} {whose} "
                 f"free, largest buffer {format_bytes(info.max_buffer)}, alignment {info.alignment}"

@@ -1,5 +1,6 @@
 """The `vulkan` package, with opdock's errors in place of its own."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,9 @@ from typing import Any, TypeAlias
 
 from opdock import DeviceError, DeviceLostError, OutOfMemoryError, UnavailableError
 
-__all__ = ["DRIVER_ADVICE", "Handle", "chain", "checked", "doing", "ffi", "vk"]
+__all__ = ["Handle", "chain", "checked", "doing", "driver_advice", "ffi", "vk"]
 
-DRIVER_ADVICE = {
+_ADVICE = {
     "darwin": "run `brew install molten-vk vulkan-loader`, and set DYLD_FALLBACK_LIBRARY_PATH to "
     "Homebrew's lib folder",
     "win32": "install the current driver from your GPU's maker",
@@ -23,7 +24,7 @@ DRIVER_ADVICE = {
 try:
     import vulkan as vk
 except OSError:
-    raise UnavailableError(f"there is no Vulkan loader; {DRIVER_ADVICE}") from None
+    raise UnavailableError(f"there is no Vulkan loader; {_ADVICE}") from None
 
 ffi = vk.ffi
 
@@ -36,6 +37,13 @@ _OUT_OF_MEMORY = (
     vk.VkErrorMemoryMapFailed,
     vk.VkErrorTooManyObjects,
 )
+
+
+def driver_advice() -> str:
+    for variable in "VK_DRIVER_FILES", "VK_ICD_FILENAMES":
+        if files := os.environ.get(variable):
+            return f"{variable} confines the loader to {files!r}; unset it, or {_ADVICE}"
+    return _ADVICE
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """The features that the kernels need of a physical device, and those that they can use."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from opdock import UnavailableError
 from opdock_vulkan.abilities import MATRIX_SUBGROUPS
 from opdock_vulkan.api import Handle, chain, ffi, vk
 from opdock_vulkan.instance import instance
@@ -43,9 +43,9 @@ _EXTENSION_FEATURES = {
 def unwanted() -> set[str]:
     names = set(os.environ.get(WITHOUT_VARIABLE, "").lower().replace(",", " ").split())
     if unknown := sorted(names - set(OPTIONAL)):
-        raise UnavailableError(
-            f"{WITHOUT_VARIABLE} names {unknown[0]!r}, but it takes {', '.join(OPTIONAL)}"
-        )
+        # Refusing would hide the GPU, and a model would then run on the CPU with no word of why.
+        message = f"{WITHOUT_VARIABLE} names {unknown[0]!r}, but it takes {', '.join(OPTIONAL)}"
+        warnings.warn(message, stacklevel=1)
     return names
 
 

@@ -11,7 +11,7 @@ import psutil
 from opdock import UnavailableError
 from opdock.backend import DeviceInfo
 from opdock_vulkan.abilities import Abilities
-from opdock_vulkan.api import DRIVER_ADVICE, Handle, chain, doing, ffi, vk
+from opdock_vulkan.api import Handle, chain, doing, driver_advice, ffi, vk
 from opdock_vulkan.features import Features, unwanted
 from opdock_vulkan.heaps import Heaps, MemoryType
 from opdock_vulkan.instance import instance
@@ -90,7 +90,7 @@ class Hardware:
             f"subgroups of {abilities.subgroup_size}",
             *["integer-dot"] * abilities.integer_dot,
             *["float16"] * bool(abilities.matrix_shape),
-            "mapping" if self.heaps.unified else "staging",
+            *["mapping"] * self.heaps.unified,
         ]
         return ", ".join(parts)
 
@@ -118,7 +118,7 @@ def usable() -> tuple[Hardware, ...]:
                 found.append((handle, features))
         if not found:
             why = "; ".join(refusals) or "no Vulkan driver finds a device"
-            raise UnavailableError(f"{why}; {DRIVER_ADVICE}")
+            raise UnavailableError(f"{why}; {driver_advice()}")
         order = {kind: at for at, kind in enumerate(_KINDS)}
         found.sort(key=lambda each: order.get(each[1].properties.deviceType, len(order)))
         return tuple(Hardware(f"vulkan:{index}", *each) for index, each in enumerate(found))

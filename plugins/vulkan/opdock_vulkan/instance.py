@@ -4,13 +4,14 @@ import functools
 import os
 
 from opdock import DeviceError, UnavailableError
-from opdock_vulkan.api import DRIVER_ADVICE, Handle, doing, ffi, vk
+from opdock_vulkan.api import Handle, doing, driver_advice, ffi, vk
 
 VALIDATE_VARIABLE = "OPDOCK_VULKAN_VALIDATE"
 
 _LAYER = "VK_LAYER_KHRONOS_validation"
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _SHOWN_MESSAGES = 3
+_OFF = ("", "0", "false", "no", "off")
 
 _messages: list[str] = []
 
@@ -23,7 +24,7 @@ def instance() -> Handle:
         if _PORTABILITY in offered:  # Without it the loader hides MoltenVK.
             extensions.append(_PORTABILITY)
             flags = vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
-        if validating := os.environ.get(VALIDATE_VARIABLE, "0") not in ("", "0"):
+        if validating := os.environ.get(VALIDATE_VARIABLE, "").lower() not in _OFF:
             layers.append(_LAYER)
             extensions += ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
             features = _synchronization_validation()
@@ -40,7 +41,7 @@ def instance() -> Handle:
         try:
             handle = vk.vkCreateInstance(wishes, None)
         except vk.VkErrorIncompatibleDriver:
-            raise UnavailableError(f"there is no Vulkan driver; {DRIVER_ADVICE}") from None
+            raise UnavailableError(f"there is no Vulkan driver; {driver_advice()}") from None
         except vk.VkErrorLayerNotPresent:
             raise UnavailableError(
                 f"{VALIDATE_VARIABLE} is set, but the validation layer is not installed "

@@ -28,8 +28,10 @@ def conform(opdock, tmp_path):
 
 
 def test_staging(conform):
-    report = conform("--layer", "protocol", "--op", "copy", OPDOCK_VULKAN_WITHOUT="mapping")
-    assert "staging" in report["device"]["driver"]
+    report = conform(
+        "--layer", "protocol", "--layer", "ops", "--op", "binary", OPDOCK_VULKAN_WITHOUT="mapping"
+    )
+    assert "mapping" not in report["device"]["driver"]
 
 
 @pytest.mark.parametrize("size", [4, 16])
@@ -38,7 +40,7 @@ def test_other_subgroup_sizes(conform, needs_vulkan, size):
         pytest.skip("only lavapipe's subgroups can be set")
     ops = "--op", "reduce", "--op", "softmax", "--op", "layer_norm"
     report = conform("--layer", "ops", *ops, LP_NATIVE_VECTOR_WIDTH=str(32 * size))
-    assert f"subgroups of {size}," in report["device"]["driver"]
+    assert f"subgroups of {size}" in report["device"]["driver"].split(", ")
 
 
 def test_cooperative_matrices(opdock, conform, lacking):

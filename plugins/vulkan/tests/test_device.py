@@ -169,15 +169,16 @@ def test_the_tiled_product_with_no_optional_feature(open_vulkan, name):
 def test_devices_says_what_to_install(opdock, tmp_path):
     listed = opdock("devices", VK_ICD_FILENAMES=str(tmp_path / "none.json"))
     assert listed.returncode == 0
-    assert "there is no Vulkan driver; install" in listed.stdout
+    assert "there is no Vulkan driver; VK_ICD_FILENAMES confines" in listed.stdout
+    assert "or install the loader and your GPU's driver" in listed.stdout
 
     (tmp_path / "vulkan.py").write_text("raise OSError('as the package does with no loader')")
     assert "there is no Vulkan loader; install" in opdock("devices").stdout
 
 
 @pytest.mark.usefixtures("needs_vulkan")
-def test_a_mistyped_feature_is_refused(refused):
-    assert "'dot', but it takes" in refused("conform", "vulkan", OPDOCK_VULKAN_WITHOUT="dot")
+def test_a_mistyped_feature_is_pointed_out(opdock):
+    assert "'dot', but it takes" in opdock("devices", OPDOCK_VULKAN_WITHOUT="dot").stderr
 
 
 @pytest.mark.usefixtures("needs_vulkan")

@@ -1,6 +1,5 @@
 """The memory types of kinds of GPU that CI does not have."""
 
-
 from opdock_vulkan.heaps import CACHED, LOCAL, MAPPABLE, Heaps, MemoryType
 
 GIB, DEVICE_COHERENT = 1 << 30, 0x40
