@@ -33,9 +33,10 @@ WEIGHT_TYPES = (
 
 
 def test_it_conforms(opdock, tmp_path):
-    """`claims` is left out, since PoCL is slow to compile every type. Oclgrind runs those."""
-    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "limits", "models")]
-    result = opdock("conform", "opencl", "--profile=quick", "--seed=1", "--json=out.json", *layers)
+    """PoCL is slow to compile, so `limits` and `claims` are left to the emulated GPUs' tests."""
+    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "models")]
+    options = "--profile=quick", "--seed=1", "--json=out.json", "--timeout=180"
+    result = opdock("conform", "opencl", *options, *layers)
     assert result.returncode == 0, result.stdout
     cells = json.loads((tmp_path / "out.json").read_text())["devices"][0]["ops"]
     assert {cell["op"] for cell in cells} == {op.name for op in ops.ALL}
