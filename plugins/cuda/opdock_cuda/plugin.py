@@ -12,7 +12,7 @@ class CudaBackend(CupyBackend):
     interface = (1, 0)
     library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     provider = "NVIDIA's driver"
-    install = "install opdock-cuda with its extra [cuda13], or [cuda12]"
+    install = "in opdock's folder, run `pip install './plugins/cuda[cuda13]'`, or with [cuda12]"
 
     def open(self, index: int, options: Options) -> Device:
         self.load()

@@ -10,7 +10,7 @@ class HipBackend(CupyBackend):
     interface = (1, 0)
     library = "libamdhip64.so.7"
     provider = "ROCm 7"
-    install = "install opdock-hip with its extra [rocm7]"
+    install = "in opdock's folder, run `pip install './plugins/hip[rocm7]'`"
 
     def open(self, index: int, options: Options) -> Device:
         self.load()

@@ -1,4 +1,4 @@
-"""Runs commands behind the stand-in drivers. `.ci/cuda.sh` installs what they need."""
+"""Runs commands behind the stand-in drivers. `.ci/tools.sh` installs what they need."""
 
 import os
 import platform
