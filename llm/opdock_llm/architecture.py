@@ -38,7 +38,7 @@ class Architecture(ABC):
     vocab_size: int
     context_length: int
     layer_count: int = 0
-    """Set from the checkpoint, once the architecture is made."""
+    """Those that `-ngl` counts."""
     caches: Mapping[int, KeyValues]
     """By layer."""
     recurrences: Mapping[str, tuple[int, int]] = MappingProxyType({})
@@ -72,6 +72,5 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     family = known[checkpoint.architecture]
     checkpoint = replace(checkpoint, dialect=family.dialect)
     architecture = family(checkpoint)
-    architecture.layer_count = checkpoint.layers
     checkpoint.refuse_unused()
     return architecture

@@ -53,7 +53,7 @@ class Transformer(Architecture, Generic[L]):
         rotary = functools.cache(functools.partial(Rotary.from_checkpoint, c))
         self.scope = scope = Scope(c, width, self.epsilon(c), rotary)
         self.embedding = c.weight("token_embd.weight", None, width)
-        self.vocab_size = self.embedding.shape[0]
+        self.vocab_size, self.layer_count = self.embedding.shape[0], c.layers
         self.layers = [
             self.layer(replace(scope, prefix=f"blk.{at}.", index=at)) for at in range(c.layers)
         ]
