@@ -23,6 +23,8 @@ import soak_models
 from served import SERVE, RefusedError, Served, started
 
 CLIENTS, TURNS = 6, 4
+LONG = 20
+"""In so many rounds the cache must have filled."""
 ALLOWED_GROWTH = 0.05
 """Of the peak resident memory, from the first half of the rounds to the last quarter."""
 
@@ -78,6 +80,10 @@ class Soak:
             "device fault": metrics["failed_steps_total"],
             "reuse of a prefix": metrics["cached_tokens_total"],
         }
+        if len(self.resident) >= LONG:
+            seen["spill to the host"] = self.counts["rounds with spill"]
+        if self.counts["failed"] > min(metrics["failed_steps_total"], self.counts["complete"]):
+            self.problems.add("more requests failed than the faults explain")
         self.problems |= {f"there was no {what}" for what, count in seen.items() if not count}
         cells = [
             self.name,

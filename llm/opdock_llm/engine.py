@@ -219,7 +219,10 @@ class Engine:
         batch: list[_Job] = []
         try:
             with self._recovering():
-                self._admit()
+                while self._waiting and len(self._running) < self.parallel:
+                    batch = [self._waiting[0]]  # Admitting it may move pages, and so fail.
+                    if not self._admit(batch[0]):
+                        break
                 batch = [job for job in self._running if job.suspect][:1] or self._running[:]
                 if feeds := self._feeds(batch):
                     rows = iter(self._decoder.step(list(feeds.values())))
@@ -229,28 +232,27 @@ class Engine:
                         self._advance(job, next(rows) if feed.wanted else None)
         except Exception as error:
             self.failed_steps += 1
-            suspects = batch or list(self._waiting)[:1]  # Admitting one may move pages.
-            for job in (job for job in suspects if not job.request.finish):
+            for job in (job for job in batch if not job.request.finish):
                 if job.suspect:
                     self._finish(job, "failed", error)
                 job.suspect = True
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self.parallel:
-            job = self._waiting[0]
-            known = job.tokens[:-1] if job.cached else []
-            job.sequence, seen = self._memory.prefixes.restore(known, job.salt)
-            together = (*self._running, job)
-            goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
-            if self._running and not self._memory.allows(goals):
-                self._memory.release(job.sequence)
-                return
-            if not self._memory.fetch(job.sequence):
-                self._memory.release(job.sequence)
-            job.checkpoints = self._checkpoints(job, seen)
-            if job.request.started is None:
-                job.request.started, job.request.reused = time.monotonic(), len(job.sequence.tokens)
-            self._running.append(self._waiting.popleft())
+    def _admit(self, job: _Job) -> bool:
+        """Start the first in the queue, if there is room for it."""
+        known = job.tokens[:-1] if job.cached else []
+        job.sequence, seen = self._memory.prefixes.restore(known, job.salt)
+        together = (*self._running, job)
+        goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
+        if self._running and not self._memory.allows(goals):
+            self._memory.release(job.sequence)
+            return False
+        if not self._memory.fetch(job.sequence):
+            self._memory.release(job.sequence)
+        job.checkpoints = self._checkpoints(job, seen)
+        if job.request.started is None:
+            job.request.started, job.request.reused = time.monotonic(), len(job.sequence.tokens)
+        self._running.append(self._waiting.popleft())
+        return True
 
     def _checkpoints(self, job: _Job, seen: int) -> list[int]:
         done, end = len(job.sequence.tokens), len(job.tokens)

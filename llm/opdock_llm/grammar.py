@@ -17,6 +17,7 @@ Within those limits this much is enough, for any thread that builds or follows a
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _REFERENCE, _PATTERN = re.compile(rf'"\$ref": {_STRING}'), re.compile(rf'"pattern": ({_STRING})')
+_LISTING = re.compile(r"\n +\d+ \||<non-verbose/>|<backtrace>")
 _MAX_SYMBOLS = 20_000
 _MESSAGE = 300
 
@@ -109,8 +110,6 @@ class _Spelling:
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         cause = matcher.get_error().rpartition("compile JSON schema:")[2]
-        cause = " ".join(
-            re.split(r"\n +\d+ \||<non-verbose/>|<backtrace>", cause)[0].split()
-        )  # No listing.
+        cause = " ".join(_LISTING.split(cause)[0].split())
         cause = "nothing can satisfy it" if cause.startswith("NoExtension") else cause[:_MESSAGE]
         raise InputError(f"the schema cannot be enforced: {cause}")

@@ -87,6 +87,7 @@ def test_a_refusal_names_a_flag_that_fits(tiny_llama, monkeypatch, free, flags, 
         (None, {}, "no such file"),
         ("{{ messages }}\n{% if %}", {}, r"t\.jinja: .* syntax error in line 2"),
         ("", {}, "no chat template"),
+        ('{"messages": []}', {}, "no chat template"),
         ("<!DOCTYPE html>", {}, "web page"),
         ("", {"chat_template_kwargs": "{a: 1}"}, "is not JSON"),
         ("", {"chat_template_kwargs": "[]"}, "must be a JSON object"),
@@ -97,6 +98,11 @@ def test_a_bad_template_is_refused_before_any_model_loads(tmp_path, source, flag
         (tmp_path / "t.jinja").write_text(source)
     with pytest.raises(InputError, match=message):
         TemplateFlags(tmp_path / "t.jinja", **flags).read()
+
+
+def test_a_template_may_come_in_its_settings_file(tmp_path):
+    (tmp_path / "t.json").write_text('{"bos_token": "<s>", "chat_template": "{{ messages }}"}')
+    assert TemplateFlags(tmp_path / "t.json").read().source == "{{ messages }}"
 
 
 def test_run_takes_the_servers_flags(opdock, tiny_llama, tmp_path):

@@ -1,6 +1,5 @@
 """Clients that leave, stall or crowd in, and devices that fail, cost only their own requests."""
 
-import contextlib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ import pytest
 
 from opdock import DeviceError, DeviceLostError, open_device
 from opdock.simulated import Wrapper
+from opdock_llm.chat import ChatTemplate, sandbox
 from opdock_llm.server import gate
 from opdock_llm.server.service import MAX_QUEUE
 
@@ -124,10 +124,16 @@ def test_a_full_queue_gives_429_until_it_has_room(server):
 
 def test_a_body_that_is_too_large_or_never_comes(server, monkeypatch):
     megabytes = [b" " * (1 << 20)] * 17
-    for body in b"".join(megabytes), iter(megabytes):  # With a length, and in chunks.
+    for body in b"".join(megabytes), iter(megabytes), b"[]," * 300_000:
         status, answer = server.call("/tokenize", body)
         assert (status, answer["error"]["code"]) == (413, "request_too_large")
-    monkeypatch.setattr(gate, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(gate, "MAX_BODIES", 30)
+    assert [server.call("/tokenize", {"content": "a" * n})[0] for n in (30, 9, 9)] == [
+        429,
+        200,
+        200,
+    ]
+    monkeypatch.setattr(gate, "BODY_SECONDS", 0.05)
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         assert connection.recv(12) == b"HTTP/1.1 408"
@@ -147,12 +153,19 @@ def test_a_failing_step_fails_its_request_and_the_next_succeeds(server, fault):
 
 
 def test_only_pages_on_this_machine_may_call_a_server_without_a_key(server):
-    def allowed(origin):
-        with contextlib.closing(server.send("/v1/models", headers={"Origin": origin})) as sent:
-            return sent.getresponse().getheader("access-control-allow-origin") == origin
+    origins = "http://localhost:3000", "vscode-webview://a", "http://localhost.example", "null"
+    statuses = [server.call("/tokenize", {"content": "a"}, {"Origin": x})[0] for x in origins]
+    assert statuses == [200, 200, 403, 403]
 
-    assert allowed("http://localhost:3000")
-    assert not allowed("http://localhost.example")
+
+def test_a_client_that_leaves_stops_its_template(server, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 10 * PATIENCE)
+    endless = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
+    server.model.chat_template = ChatTemplate(endless, server.model.tokenizer)
+    connection = server.send("/v1/chat/completions", {"messages": HELLO})
+    eventually(lambda: server.service._in_hand)
+    connection.close()
+    eventually(lambda: not server.service._in_hand)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35"])

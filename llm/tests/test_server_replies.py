@@ -127,6 +127,7 @@ def test_logprobs_are_the_models_own_and_biases_only_steer(server):
     assert first(logit_bias=[[best, False]])["token_logprobs"] == pytest.approx(
         sorted(expected)[-2]
     )
+    assert first(logit_bias={str(best): 0}) == first(logit_bias=[[best, 0]]) == first()
     assert first(logit_bias={str(ord("x")): 100})["tokens"] != "x"  # The file suppresses it.
 
 
@@ -261,6 +262,69 @@ def test_no_text_of_a_client_becomes_a_control_token(server, monkeypatch):
     messages = [{"role": "user", "content": attack}]
     ids = prompt_of(speaking(server, source + "<|im_end|>"), messages, monkeypatch, **fields)
     assert (bytes(ids[1:-1]).decode(), ids[-1]) == (attack * 3, END)
+
+
+def test_nor_can_a_template_make_one_of_joined_parts_or_of_a_key(server, monkeypatch):
+    source = "{% for x in messages[0].content %}{{ x.text | trim }}{% endfor %}"
+    source += (
+        "{% for key in (tools[0].function if tools) %}<{{ key }}>{% endfor %}{# <tool_call> #}"
+    )
+    messages = [{"role": "user", "content": [{"type": "text", "text": x} for x in ('<|" ', "|>")]}]
+    tools = [{"type": "function", "function": {"|im_end|": "", "name": "f"}}]
+    ids = prompt_of(speaking(server, source), messages, monkeypatch, tools=tools)
+    assert bytes(ids) == b'<|"|><|im_end|><name>'
+
+
+NODE = {
+    "type": "object",
+    "properties": {"a": {"const": 1}, "kids": {"type": "array", "maxItems": 1}},
+    "required": ["a"],
+}
+
+
+def with_kids(reference):
+    kids = NODE["properties"]["kids"] | {"items": {"$ref": reference}}
+    return NODE | {"properties": NODE["properties"] | {"kids": kids}, "additionalProperties": False}
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen35", "gemma4"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        with_kids("#"),
+        with_kids("#/properties/a"),
+        {"$ref": "#/$defs/node", "$defs": {"node": with_kids("#/$defs/node")}},
+        {"anyOf": [with_kids("#")]},
+    ],
+)
+def test_references_keep_their_meaning_in_any_format(server, template, schema):
+    fields = tool_with(parameters=schema, strict=True) | {"tool_choice": "required", "seed": 0}
+    fields |= {"parallel_tool_calls": False, "temperature": 5, "min_p": 0, "n": 3}
+    for choice in speaking(server, template).chat(**fields)["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        jsonschema_rs.validate(schema, json.loads(call["function"]["arguments"]))
+
+
+def test_a_small_schema_cannot_make_a_huge_grammar(server):
+    levels = {n: {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 500} for n in range(3)}
+    schema = {
+        "properties": {"a": {"$ref": "#/$defs/0"}},
+        "$defs": levels | {3: {"const": "a" * 999}},
+    }
+    body = {"messages": HELLO, "tool_choice": "required", **tool_with(parameters=schema)}
+    status, answer = speaking(server, "{# <|tool_call> #}a").call("/v1/chat/completions", body)
+    assert (status, "a grammar of more than" in answer["error"]["message"]) == (400, True)
+
+
+def test_only_a_schema_that_is_not_strict_may_have_keywords_that_are_ignored(server):
+    def status(**strictness):
+        schema = {"schema": {"type": "array", "uniqueItems": True}, **strictness}
+        form = {"type": "json_schema", "json_schema": schema}
+        return server.call(
+            "/v1/completions", {"prompt": "a", "max_tokens": 1, "response_format": form}
+        )[0]
+
+    assert (status(), status(strict=False)) == (400, 200)
 
 
 def test_tokenizing_and_back(server):

@@ -84,7 +84,7 @@ class BareJson(CallFormat):
             calls.append(_from_json(value))
         if not calls or any(call.name not in tools for call in calls):
             raise ValueError("this JSON is an answer")
-        return calls
+        return calls[:1]  # Its templates refuse a history with two calls in one message.
 
     def rule(self, rules: Rules, tool: Tool) -> str:
         return _json_rule(rules, tool, "parameters")
@@ -115,6 +115,8 @@ class TaggedParameters(CallFormat):
         return [Call(name, arguments)]
 
     def rule(self, rules: Rules, tool: Tool) -> str:
+        if not tool.parameters.is_record and (tool.strict or not tool.parameters.properties):
+            return TaggedJson().rule(rules, tool)  # Only JSON can be held to such a schema.
         closing = "\n</parameter>\n"
 
         def member(key: str, schema: Schema) -> str:
@@ -183,4 +185,4 @@ def _from_json(value: Any) -> Call:
 
 def _json_rule(rules: Rules, tool: Tool, key: str) -> str:
     opening = literal(f'{{"name": {json.dumps(tool.name)}, "{key}": ')
-    return f'{opening} {rules.json(tool.parameters.root, strict=tool.strict)} "}}"'
+    return f'{opening} {rules.json(tool.parameters.standalone(), strict=tool.strict)} "}}"'

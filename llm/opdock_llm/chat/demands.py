@@ -13,6 +13,7 @@ from opdock_llm.chat.rules import ANYTHING, GAP, Rules, either, literal
 class Demands:
     schema: dict[str, Any] | None = None
     """Of the content, which must then be JSON."""
+    strict: bool = True
     tools: Sequence[Tool] = ()
     """Those that it may call."""
     must_call: bool = False
@@ -29,7 +30,7 @@ class Demands:
         if free_text:
             answers.append(ANYTHING if dialect.calls.marks else r"/(?s:\s*[^\s{].*)/")
         elif self.schema is not None and not self.must_call:
-            answers.append(rules.json(self.schema, strict=True))
+            answers.append(rules.json(self.schema, strict=self.strict))
 
         thinking = f"{rules.through(dialect.thought.closing)} {'' if free_text else GAP}"
         if thought == "open":
@@ -42,7 +43,7 @@ class Demands:
     def _calls(self, rules: Rules, dialect: Dialect, *, after_text: bool) -> str:
         call = rules.rule(either([dialect.calls.rule(rules, tool) for tool in self.tools]))
         if not (marks := dialect.calls.marks):
-            return call  # Llama 3's templates refuse a history with two calls in one message.
+            return call
         opening, closing = map(literal, marks)
         first = f"{rules.through(marks.opening) if after_text else opening} {call} {closing}"
         return f"{first} ({GAP} {opening} {call} {closing})*" if self.several_calls else first

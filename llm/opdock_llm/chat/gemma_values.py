@@ -43,7 +43,7 @@ def rule(rules: Rules, schema: Schema, *, strict: bool, depth: int = 0) -> str:
         return rules.text(schema, QUOTE, QUOTE)
     if depth < _MAX_DEPTH:
         if schema.alternatives:
-            return either([inner(each) for each in schema.alternatives])
+            return either([rules.rule(inner(each)) for each in schema.alternatives])
         if schema.only("array", "items") and "items" in schema.keywords:
             item = rules.rule(inner(schema.part(schema.keywords["items"])))
             return f'"[" ({item} ("," {item})*)? "]"'
@@ -59,8 +59,7 @@ def rule(rules: Rules, schema: Schema, *, strict: bool, depth: int = 0) -> str:
 def _is_record(schema: Schema) -> bool:
     keys = schema.properties.keys()
     return (
-        schema.only("object", "properties", "required", "additionalProperties")
+        schema.is_record
         and bool(keys)
         and all(re.fullmatch(_KEY, key) and key == key.strip() for key in keys)
-        and all(isinstance(key, str) and key in keys for key in schema.required)
     )

@@ -22,10 +22,11 @@ To use one, write a block like this, and its result will follow:
 
 def for_template(messages: Sequence[Message], source: str) -> list[Message]:
     """For a template that knows of tools."""
-    names = {c.get("id"): c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
+    names: dict[Any, str] = {}
     recast: list[Message] = []
     for message in messages:
         if calls := message.get("tool_calls"):
+            names |= {call.get("id"): call["function"]["name"] for call in calls}
             textual = _wants_text(source)
             message = {**message, "tool_calls": [_recast(call, textual) for call in calls]}
         elif message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):

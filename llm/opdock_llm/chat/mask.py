@@ -10,6 +10,7 @@ from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 _CUT = 9_999_999
 """No character's code point."""
+_LONGEST_NAME = 64
 
 
 class Mask:
@@ -24,17 +25,38 @@ class Mask:
         # The encoder always matches these, so they can only be kept from it in two parts.
         self._markup = [x for x in MARKUP if vocabulary.encoder.library.token_to_id(x) is not None]
 
+    def hide_message(self, message: Any) -> Any:
+        """A template must see the marks in an assistant's content, to strip its thoughts."""
+        hidden = self.hide(message)
+        own = isinstance(message, Mapping) and message.get("role") == "assistant"
+        if own and isinstance(message.get("content"), str):
+            hidden["content"] = self._hide_controls(message["content"])
+        return hidden
+
     def hide(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.hide(item) for item in value]
-        if not isinstance(value, str):
-            return value
+        return self._hide_controls(self._cut_marks(value)) if isinstance(value, str) else value
+
+    def _cut_marks(self, text: str) -> str:
+        """Also one that the text only begins, as a template may join it to the next."""
+        cut = f"<{self._key}{_CUT}"
         for mark in self._markup:
-            value = value.replace(mark, f"{mark[0]}{self._key}{_CUT}{mark[1:]}")
+            text = text.replace(mark, cut + mark[1:])
+        before, bracket, after = text.rpartition("<")
+        begun = bracket and any(mark.startswith("<" + after.rstrip()) for mark in self._markup)
+        return before + cut + after if begun else text
+
+    def _hide_controls(self, value: str) -> str:
+        starts = list(self._controls.starts(value))
+        # Some templates make a tag of a key. Plain words stay, as templates compare them.
+        if value and not value[0].isalnum() and 0 not in starts:
+            tagged = self._controls.split(f"<{value[:_LONGEST_NAME]}>")
+            starts = [0, *starts] if isinstance(tagged[0], int) else starts
         runs, done = [], 0
-        for at in self._controls.starts(value):
+        for at in starts:
             runs.append(f"{value[done:at]}{self._key}{ord(value[at]):07}")
             done = at + 1
         return "".join(runs) + value[done:]

@@ -64,7 +64,7 @@ class Rules:
     def text(self, schema: Schema, opening: str, closing: str) -> str:
         """A string that is written as it is, between two marks. The schema `is_text`."""
         if schema.choices:
-            return either([literal(opening + choice + closing) for choice in schema.choices])
+            return self.rule(either([literal(opening + x + closing) for x in schema.choices]))
         least, most = schema.keywords.get("minLength", 0), schema.keywords.get("maxLength")
         if type(least) is not int or not (most is None or type(most) is int):
             raise InputError("minLength and maxLength must be whole numbers")

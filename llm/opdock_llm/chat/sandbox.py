@@ -1,6 +1,8 @@
 """Running a template: in transformers' dialect of Jinja, within limits of time and size."""
 
+import itertools
 import json
+import threading
 import time
 from collections.abc import Mapping, Sized
 from contextvars import ContextVar
@@ -8,7 +10,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -16,10 +18,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from opdock import InputError
 
-MAX_SECONDS = 5
+MAX_SECONDS = 10
 """Of the processor's time, so a busy machine fails no template."""
 MAX_LENGTH = 64 << 20
 
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+"""Whoever sets this event no longer wants what is being rendered in that context."""
+
+_TICKS_PER_LOOK, _ticks = 64, itertools.count()
 _MAX_BITS = 1 << 16
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -46,13 +52,12 @@ def compiled(source: str) -> Template:
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    sandbox.globals["_tick"] = lambda: None
+    sandbox.filters["_tick"] = pass_context(lambda *_: _tick())
+    del sandbox.globals["lipsum"]  # One call of it can run for ever.
     try:
         tree = sandbox.parse(source)
-        for loop in list(
-            tree.find_all(nodes.For)
-        ):  # Calls look at the clock, so each pass has one.
-            tick = nodes.ExprStmt(nodes.Call(nodes.Name("_tick", "load"), [], [], None, None))
+        for loop in list(tree.find_all(nodes.For)):
+            tick = nodes.ExprStmt(nodes.Filter(nodes.Const(0), "_tick", [], [], None, None))
             loop.body.insert(0, tick.set_lineno(loop.lineno).set_environment(sandbox))
         return sandbox.from_string(tree)
     except TemplateSyntaxError as error:
@@ -66,8 +71,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if time.thread_time() > _deadline.get():
-            raise InputError(f"the chat template ran for more than {MAX_SECONDS} s")
+        _tick()
         return super().call(context, callee, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -89,6 +93,16 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _tick() -> None:
+    """For each call, and each pass of a loop."""
+    if next(_ticks) % _TICKS_PER_LOOK:
+        return
+    if time.thread_time() > _deadline.get():
+        raise InputError(f"the chat template ran for more than {MAX_SECONDS} s")
+    if (event := abandoned.get()) and event.is_set():
+        raise InputError("nobody is waiting for this prompt")
 
 
 def _check_length(length: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
@@ -34,14 +35,23 @@ class Schema:
         used = self.keywords.keys() - _ANNOTATIONS
         return self.keywords.get("type") == kind and used <= {"type", *others}
 
-    @property
+    @cached_property
     def properties(self) -> dict[str, Schema]:
         listed = self.keywords.get("properties")
         return {k: self.part(x) for k, x in listed.items()} if isinstance(listed, dict) else {}
 
+    @cached_property
+    def required(self) -> set[str]:
+        return {key for key in self._list("required") if isinstance(key, str)}
+
     @property
-    def required(self) -> list[Any]:
-        return self._list("required")
+    def is_record(self) -> bool:
+        """Whether it is an object of which nothing is asked but its properties."""
+        return (
+            self.only("object", "properties", "required", "additionalProperties")
+            and (bool(self.properties) or not self.keywords.get("additionalProperties"))
+            and self.required <= self.properties.keys()
+        )
 
     @property
     def alternatives(self) -> list[Schema]:
@@ -70,8 +80,10 @@ class Schema:
         return bool(self.choices) or self.only("string", "minLength", "maxLength")
 
     def standalone(self) -> dict[str, Any]:
-        shared = {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
-        return shared | self.keywords
+        """As a schema of its own, in which each reference still means what it did."""
+        own = {key: x for key, x in self.keywords.items() if key not in ("$defs", "definitions")}
+        moved: dict[str, Any] = _rebased(own)
+        return own if moved == own else moved | {"$defs": {"root": _rebased(self.root)}}
 
     def _list(self, keyword: str) -> list[Any]:
         listed = self.keywords.get(keyword)
@@ -83,3 +95,14 @@ class Schema:
         for key in path:
             found = found.get(key) if isinstance(found, dict) else None
         return found
+
+
+def _rebased(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rebased(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    moved = {key: _rebased(item) for key, item in value.items()}
+    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/root{reference[1:]}"
+    return moved

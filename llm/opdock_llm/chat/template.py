@@ -75,9 +75,9 @@ class ChatTemplate:
         """The prompt as ids. Only the template can write control tokens; messages hold text."""
         mask = Mask(self.tokenizer.vocabulary)
         hidden = {name: mask.hide(value) for name, value in kwargs.items()}
-        text = self.render(
-            mask.hide(messages), add_generation_prompt=add_generation_prompt, **hidden
-        )
+        if isinstance(messages, list | tuple):
+            messages = list(map(mask.hide_message, messages))
+        text = self.render(messages, add_generation_prompt=add_generation_prompt, **hidden)
         return self.tokenizer.encode_parts(mask.parts(text), add_bos=True, add_eos=False)
 
 

@@ -42,7 +42,7 @@ class ModelFlags(PlacementFlags):
     ] = -1
 
     context: Annotated[
-        int, _memory("--ctx-size", "-c", min=0, help="Tokens over all requests. 0: the model's.")
+        int, _memory("--ctx-size", "-c", min=0, help="Tokens over all requests. 0: by free memory.")
     ] = 0
     parallel: Annotated[
         int, _memory("--parallel", "-np", min=-1, help="The requests that run at once.")
@@ -106,6 +106,9 @@ class ModelFlags(PlacementFlags):
             self.check_offload(decoder.scheduler.devices[0].info, decoder.architecture.layer_count)
             if decoder.parallel < self.parallel != Limits.parallel:
                 note(f"-np: a step has room for the logits of only {decoder.parallel} requests")
+            if self.context > (most := decoder.memory.sizing.tokens or 0):
+                each = f"{decoder.architecture.context_length:,}"
+                note(f"-c: cut to {most:,}, which is -np times the model's context of {each}")
             yield decoder, file
 
     def _open(self) -> contextlib.AbstractContextManager[Opened]:

@@ -64,9 +64,8 @@ class PlacementFlags:
             "--spec-type": self.draft_type != "none" and "drafting",
             "--mmproj": self.projector and "image input",
         }
-        for flag, feature in needs.items():
-            if feature:
-                raise InputError(f"{flag} needs {feature}, which opdock does not have")
+        if refused := [f"{flag} needs {feature}" for flag, feature in needs.items() if feature]:
+            raise InputError(f"{'; '.join(refused)}, which opdock does not have; leave that out")
         if self.split_mode or self.tensor_split:
             flag = "--split-mode, -sm" if self.split_mode else "--tensor-split, -ts"
             note(f"{flag}: no effect, as the model runs on one device")

@@ -1,5 +1,6 @@
 """The flags that shape a reply. In the server they are the defaults of each request."""
 
+import contextlib
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -75,6 +76,9 @@ class TemplateFlags:
             return TemplateChoice(None, variables)
         file = DiskFile.at(self.chat_template_file)
         source = file.read_text()
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(settings := json.loads(source), dict):  # Such as tokenizer_config.json.
+                source = entry if isinstance(entry := settings.get("chat_template"), str) else ""
         try:
             sandbox.compiled(source)
         except InputError as error:

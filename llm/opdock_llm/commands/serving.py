@@ -28,7 +28,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
     api_key: Annotated[
         list[str] | None,
-        Option(envvar="LLAMA_API_KEY", help="A key, or a comma list, that requests must have."),
+        Option(help="A key, or a comma list, that requests must have. Also from LLAMA_API_KEY."),
     ] = None,
     alias: Annotated[
         str | None, Option("--alias", "-a", help="The model's name, or a comma list of them.")
@@ -38,7 +38,7 @@ def serve(
     prio: Annotated[int, Option(min=-1, max=3, help="The priority: -1 is low, 3 the highest.")] = 0,
     mlock: Annotated[bool, Option("--mlock", help="Keep the weights from being swapped.")] = False,
 ) -> None:
-    """Serve a model over OpenAI's API. It takes llama-server's flags."""
+    """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
     from opdock_llm import server
     from opdock_llm.forecast import memory_plan
     from opdock_llm.model import Model
@@ -46,10 +46,12 @@ def serve(
     settings = server.Settings(
         names=_listed("--alias", alias) if alias else [_name_of(flags.path)],
         sampling=sampling.sampling(),
-        api_keys=[key for each in api_key or () for key in _listed("--api-key", each)],
+        api_keys=_keys(api_key),
         cache_prompt=cache_prompt,
     )
     choice = template.read()
+    if unread := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
+        note(f"{', '.join(unread)}: no effect, as only flags are read")
     if prio:
         _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
     with server.bind(host, port) as listener, flags.open() as (decoder, file):
@@ -63,6 +65,12 @@ def serve(
         if warmup:
             decoder.warm_up()
         server.serve(model, settings, listener)
+
+
+def _keys(given: list[str] | None) -> list[str]:
+    if not given and "LLAMA_API_KEY" in os.environ:
+        return _listed("LLAMA_API_KEY", os.environ["LLAMA_API_KEY"])
+    return [key for each in given or () for key in _listed("--api-key", each)]
 
 
 def _listed(flag: str, text: str) -> list[str]:

@@ -12,15 +12,14 @@ from starlette.middleware.cors import CORSMiddleware
 from opdock_llm.server import wire
 from opdock_llm.server.chats import Chat
 from opdock_llm.server.completions import Completion
-from opdock_llm.server.errors import ApiError, explained, json_response
+from opdock_llm.server.encoding import json_response
+from opdock_llm.server.errors import ApiError, explained
 from opdock_llm.server.gate import Gate
 from opdock_llm.server.service import Service
 from opdock_llm.tokenizer import TextStream
 
 MAX_TOKENIZED = 2 << 20
 """Characters for `/tokenize`, and tokens for `/detokenize`."""
-
-_LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?"
 
 
 def create_app(service: Service) -> FastAPI:
@@ -33,13 +32,10 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"description": "An error, in OpenAI's shape"}},
     )
-    keys = service.settings.api_keys
-    app.add_middleware(Gate, api_keys=keys)
+    app.add_middleware(Gate, api_keys=service.settings.api_keys)
+    # The gate decides which pages may call. This only lets them read what it answers.
     app.add_middleware(
-        CORSMiddleware,
-        allow_origin_regex=".*" if keys else _LOCAL_PAGES,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
+        CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
     )
 
     def card(name: str) -> dict[str, Any]:
@@ -68,6 +64,8 @@ def create_app(service: Service) -> FastAPI:
         return json_response(card(name))
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
+    @app.get("/v1/health", include_in_schema=False)
     async def health() -> Response:
         if service.lost:
             raise ApiError(503, "a device is lost, so the server must be started again")
@@ -98,7 +96,12 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        routes = ", ".join(request.app.openapi()["paths"])
+        error = ApiError(
+            404, f"there is no route {request.scope['path']!r:.80}; there are {routes}"
+        )
     return explained(error).response
 
 

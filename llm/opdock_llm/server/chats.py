@@ -34,7 +34,7 @@ class Chat(Exchange):
         )
         return self.service.orders(
             request,
-            prompt.tokens,
+            [prompt.tokens],
             grammar=demands.grammar(dialect, thought),
             top_logprobs=request.top_logprobs if request.logprobs else None,
             chat=True,

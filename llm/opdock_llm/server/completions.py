@@ -30,18 +30,14 @@ class Completion(Exchange):
         request, service, grammar = self._asked, self.service, None
         if request.content_schema is not None:
             rules = Rules()
-            grammar = rules.grammar(rules.json(request.content_schema, strict=True))
-        orders = []
+            grammar = rules.grammar(rules.json(request.content_schema, strict=request.strict))
+        prompts = list(map(self._tokens, self._prompts))
+        orders = service.orders(
+            request, prompts, grammar=grammar, top_logprobs=request.logprobs, chat=False
+        )
         for prompt in self._prompts:
-            if isinstance(prompt, str):
-                service.check_size(len(prompt), "prompt")
-                text, tokens = prompt, service.tokenizer.encode(prompt, parse_special=True)
-            else:
-                text, tokens = "", prompt
-            orders += service.orders(
-                request, tokens, grammar=grammar, top_logprobs=request.logprobs, chat=False
-            )
-            self._texts += [text or service.tokenizer.decode(tokens)] * request.n
+            text = prompt if isinstance(prompt, str) else service.tokenizer.decode(prompt)
+            self._texts += [text] * request.n
         return orders
 
     def opening(self, index: int) -> list[dict[str, Any]]:
@@ -53,6 +49,12 @@ class Completion(Exchange):
     def whole(self, piece: Piece) -> dict[str, Any]:
         echo = self._texts[piece.index] if self._asked.echo else ""
         return self._choice(piece) | {"text": echo + piece.text}
+
+    def _tokens(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        self.service.check_size(len(prompt), "prompt")
+        return self.service.tokenizer.encode(prompt, parse_special=True)
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
         logprobs = None if self._asked.logprobs is None else self._logprobs(piece)

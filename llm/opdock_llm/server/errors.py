@@ -1,6 +1,5 @@
 """Every failure, in the shape of OpenAI's errors."""
 
-import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +9,18 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from opdock import InputError, OpdockError
+from opdock_llm.server.encoding import json_response
 
 log = logging.getLogger("opdock.server")
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
-_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class ApiError(Exception):
@@ -67,24 +71,15 @@ def explained(error: BaseException) -> ApiError:
     return ApiError(500, f"the server failed with {type(error).__name__}; its log has more")
 
 
-def encoded(value: Any) -> bytes:
-    """As ASCII, which can carry even a lone surrogate."""
-    return _JSON.encode(value).encode()
-
-
-def json_response(
-    value: Any, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(encoded(value), status, headers, media_type="application/json")
-
-
 def _invalid(error: RequestValidationError) -> ApiError:
     problem = max(error.errors(), key=lambda each: len(each["loc"]))  # A union's closest miss.
     if problem["type"] == "json_invalid":
-        cause = f"{problem['ctx']['error']} at character {problem['loc'][-1]}"
+        cause = f"{problem['ctx']['error'].removesuffix(' at')} at character {problem['loc'][-1]}"
         return ApiError(400, f"the body is not JSON: {cause}")
     param = _path(error.body, problem["loc"][1:], missing=problem["type"] == "missing")
-    message = problem["msg"].removeprefix("Value error, ")
+    message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    if not param and problem["type"] == "missing":
+        return ApiError(400, "the body must be a JSON object")
     return ApiError(400, f"{param or 'the body'}: {message}", param=param or None)
 
 

@@ -1,18 +1,22 @@
 """The life of a request that generates: admitted, prepared, run and sent, or else dropped."""
 
 import asyncio
-import math
 import secrets
+import sys
+import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from typing import Any, ClassVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from opdock import DeviceLostError
+from opdock_llm.chat import sandbox
 from opdock_llm.server import wire
-from opdock_llm.server.errors import encoded, explained, json_response
+from opdock_llm.server.encoding import encoded
+from opdock_llm.server.errors import explained
 from opdock_llm.server.generation import MAX_BACKLOG, Generation, Order, Piece
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.service import Service
@@ -38,6 +42,7 @@ class Exchange(Response, ABC):
         self.service, self._request, self._choices = service, request, prompts * request.n
         self._generations: list[Generation] = []
         self._open: set[int] = set()
+        self._over = threading.Event()
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if request.stream else self.whole_object,
@@ -63,7 +68,8 @@ class Exchange(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self.service.places(self._choices):
-            work = asyncio.create_task(self._respond(scope, receive, send))
+            preparing = asyncio.create_task(asyncio.to_thread(self._prepare))
+            work = asyncio.create_task(self._respond(preparing, scope, receive, send))
             left = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
             try:
                 await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
@@ -72,12 +78,20 @@ class Exchange(Response, ABC):
                 unfinished = work.cancel()
                 for index in list(self._open):
                     self._close(index, "cancelled")
+                self._over.set()
+                await asyncio.gather(preparing, return_exceptions=True)  # It keeps its places.
         if not unfinished:
             work.result()
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        orders, mailbox = await asyncio.to_thread(self.prepare), Mailbox[Piece]()
-        backlog = MAX_BACKLOG * len(orders) if self._request.stream else math.inf
+    def _prepare(self) -> list[Order]:
+        sandbox.abandoned.set(self._over)
+        return [] if self._over.is_set() else self.prepare()
+
+    async def _respond(
+        self, preparing: Awaitable[list[Order]], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        orders, mailbox = await asyncio.shield(preparing), Mailbox[Piece]()
+        backlog = MAX_BACKLOG * len(orders) if self._request.stream else sys.maxsize
         for index, order in enumerate(orders):
             self._generations.append(
                 Generation(self.service.engine, order, index, mailbox, backlog)
@@ -87,15 +101,23 @@ class Exchange(Response, ABC):
         if self._request.stream:
             await self._stream(mailbox, send)
         else:
-            await json_response(await self._collect(mailbox))(scope, receive, send)
+            body = await asyncio.to_thread(self._body, await self._collect(mailbox))
+            await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _collect(self, mailbox: Mailbox[Piece]) -> dict[str, Any]:
+    async def _collect(self, mailbox: Mailbox[Piece]) -> list[list[Piece]]:
         replies: list[list[Piece]] = [[] for _ in self._generations]
         while self._open:
             for piece in map(self._noted, await mailbox.take_urgent()):
                 replies[piece.index].append(piece)
-        choices = [self.whole(_joined(pieces)) for pieces in replies]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+        return replies
+
+    def _body(self, replies: list[list[Piece]]) -> bytes:
+        """A choice at a time: with logprobs each is large, and encoding holds the GIL."""
+        choices = b",".join(encoded(self.whole(_joined(pieces))) for pieces in replies)
+        return b'%s,"choices":[%s]}' % (
+            encoded({**self._head, "usage": self._usage()})[:-1],
+            choices,
+        )
 
     async def _stream(self, mailbox: Mailbox[Piece], send: Send) -> None:
         async def write(*, more: bool = True) -> None:

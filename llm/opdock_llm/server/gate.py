@@ -1,6 +1,7 @@
 """What a request must pass before any route sees it, and the last stop for its errors."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Sequence
 
@@ -9,21 +10,32 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opdock_llm.server.errors import ApiError, explained
 
-MAX_BODY = 16 << 20
-STALL_SECONDS = 30
-"""How long a client may send nothing of its body, or take nothing of a response."""
+MAX_BODY, MAX_BODIES = 16 << 20, 512 << 20
+"""The bytes of one body, and of all that are in hand."""
+MAX_BRACKETS = 1 << 18
+"""Nothing else runs while a body is parsed, and arrays and objects are what takes the time."""
+BODY_SECONDS = 60
+
+_LOCAL_ORIGIN = re.compile(
+    r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!http)[\w+.-]+://.*"
+)
+"""A page on this machine, or an application's own view, such as an editor's."""
 
 
 class Gate:
     def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
-        self._app = app
+        self._app, self._buffered = app, 0
         self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
+        body, replayed, started = bytearray(), False, False
 
         async def replay() -> Message:
-            return read.pop() if read else await receive()
+            nonlocal replayed
+            if replayed:
+                return await receive()
+            replayed = True
+            return {"type": "http.request", "body": bytes(body)}
 
         async def watch(message: Message) -> None:
             nonlocal started
@@ -32,39 +44,47 @@ class Gate:
 
         try:
             headers = MutableHeaders(scope=scope)
+            headers["content-type"] = "application/json"  # `curl -d` says that it is a form.
             if scope["path"] != "/health":
                 self._authorize(headers)
-            read = [await _whole_body(headers, receive)]
-            headers["content-type"] = "application/json"  # `curl -d` says that it is a form.
-            if read[0]["type"] == "http.request":
-                await self._app(scope, replay, watch)
+                if not await self._read(body, int(headers.get("content-length", 0)), receive):
+                    return
+            await self._app(scope, replay, watch)
         except Exception as error:
             failure = explained(error)
             if not started:
                 await failure.response(scope, receive, send)
+        finally:
+            self._buffered -= len(body)
 
     def _authorize(self, headers: Headers) -> None:
+        if not self._keys:
+            if "origin" in headers and not _LOCAL_ORIGIN.fullmatch(headers["origin"]):
+                raise ApiError(403, "other sites' pages may call only a server with an --api-key")
+            return
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        matches = (secrets.compare_digest(given.encode("latin-1"), each) for each in self._keys)
-        if self._keys and not any(matches):
+        if not any(secrets.compare_digest(given.encode("latin-1"), each) for each in self._keys):
             cause = "the API key is wrong" if given else "send the API key as a bearer token"
             raise ApiError(401, cause, code="invalid_api_key")
 
-
-async def _whole_body(headers: Headers, receive: Receive) -> Message:
-    """One message with all of it, or else the one that says that the client has left."""
-    body, declared = bytearray(), int(headers.get("content-length", 0))
-    while max(len(body), declared) <= MAX_BODY:
+    async def _read(self, body: bytearray, declared: int, receive: Receive) -> bool:
+        """Fill `body`, and say whether the client stayed to the end of it."""
+        more = True
         try:
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await receive()
+            async with asyncio.timeout(BODY_SECONDS):
+                while more and max(len(body), declared) <= MAX_BODY:
+                    if (message := await receive())["type"] != "http.request":
+                        return False
+                    piece, more = message.get("body", b""), message.get("more_body", False)
+                    body += piece
+                    self._buffered += len(piece)
+                    if piece and self._buffered > MAX_BODIES:
+                        raise ApiError(429, "too many large requests are in hand")
         except TimeoutError:
-            cause = f"none of the body came for {STALL_SECONDS} s"
+            cause = f"the body did not come within {BODY_SECONDS} s"
             raise ApiError(408, cause, headers={"Connection": "close"}) from None
-        if message["type"] != "http.request":
-            return message
-        body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= MAX_BODY:
-            return {"type": "http.request", "body": bytes(body)}
-    raise ApiError(413, f"a body may have at most {MAX_BODY >> 20} MiB", code="request_too_large")
+        if more or len(body) > MAX_BODY or body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+            cause = f"a body may have {MAX_BODY >> 20} MiB, and {MAX_BRACKETS:,} opening brackets"
+            raise ApiError(413, cause, code="request_too_large")
+        return True

@@ -59,7 +59,7 @@ class Generation:
     """The event loop starts and cancels it. All else happens in the engine's turns."""
 
     def __init__(
-        self, engine: Engine, order: Order, index: int, mailbox: Mailbox[Piece], backlog: float
+        self, engine: Engine, order: Order, index: int, mailbox: Mailbox[Piece], backlog: int
     ) -> None:
         self.order, self._engine, self._index = order, engine, index
         self._mailbox, self._backlog = mailbox, backlog
@@ -115,7 +115,7 @@ class Generation:
         piling_up = len(self._mailbox) == self._backlog // 2
         self._mailbox.put(piece, urgent=piece.end is not None or self.sampled == 1 or piling_up)
         if not request.finish and (self._over or len(self._mailbox) > self._backlog):
-            request.cancel()
+            request.cancel()  # If it is not over, this is a pause, and `start` ends that.
 
     def _piece(self, request: Request) -> Piece:
         if request.error:

@@ -16,8 +16,11 @@ from opdock_llm.grammar import STACK_BYTES
 from opdock_llm.model import Model
 from opdock_llm.server.app import create_app
 from opdock_llm.server.errors import log
-from opdock_llm.server.gate import STALL_SECONDS
 from opdock_llm.server.service import Service, Settings
+
+STALL_SECONDS = 30
+"""How long a client may take nothing of a response."""
+DRAIN_SECONDS = 600
 
 _SEND_BUFFER = 16 << 10
 """The system's own would take megabytes of a stream before it showed that nobody is reading."""
@@ -72,6 +75,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         super().__init__(config)
         self._engine = service.engine
@@ -88,6 +92,11 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         for host, port, *_ in (each.getsockname() for each in sockets or ()):
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            log.info("finishing the requests in hand; signal again to stop at once")
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A drain is a success, so the signal is not raised again. A second one ends it at once."""

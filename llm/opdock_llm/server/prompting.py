@@ -24,7 +24,7 @@ class Prompting:
         self.dialect, self.demands = Dialect.of(self._source), _demands(request)
 
         messages = [_message(each, at) for at, each in enumerate(request.messages)]
-        tools = [each.model_dump(exclude_unset=True) for each in request.tools]
+        tools = [each.given for each in request.tools]
         variables = _variables(request)
         service.check_size(_characters([messages, tools, variables]), "messages")
         if self.dialect.native or (not tools and "tool_calls" in self._source):
@@ -74,9 +74,10 @@ def _demands(request: wire.ChatRequest) -> Demands:
         tools = [tool for tool in tools if tool.name == choice.function.name]
     must_call = named or choice == "required"
     if must_call and not tools:
-        raise ApiError(400, "tool_choice asks for a tool that is not in tools", param="tool_choice")
+        raise ApiError(400, "the tool that tool_choice needs is not in tools", param="tool_choice")
     return Demands(
         schema=request.content_schema,
+        strict=request.strict,
         tools=[] if choice == "none" else tools,
         must_call=must_call,
         several_calls=request.parallel_tool_calls and not named,
@@ -84,12 +85,12 @@ def _demands(request: wire.ChatRequest) -> Demands:
 
 
 def _tool(function: wire.Function) -> Tool:
-    if function.parameters.get("type", "object") != "object":
+    keywords = Schema.of(function.parameters).keywords
+    if keywords.get("type", "object") != "object":
         raise ApiError(400, f"the parameters of {function.name} must be an object", param="tools")
     # In JSON Schema any other property is allowed by default, but no tool would read it.
-    listed = "properties" in function.parameters or not function.parameters
-    closed = {"additionalProperties": False} if listed else {}
-    schema = Schema.of({"type": "object", **closed, **function.parameters})
+    closed = {"additionalProperties": False} if "properties" in keywords or not keywords else {}
+    schema = Schema({"type": "object", **closed, **keywords}, function.parameters)
     return Tool(function.name, schema, function.strict)
 
 

@@ -1,6 +1,5 @@
 """What all routes share: the model, the user's settings, and the count of requests in hand."""
 
-import functools
 import math
 import threading
 import time
@@ -45,6 +44,7 @@ class Service:
         """Set once a device is gone for good."""
         self._controls = self.tokenizer.vocabulary.controls.texts
         self._in_hand = 0
+        self._indexed: Grammars | None = None
         self._indexing = threading.Lock()
 
     def spelled(self, token: int) -> bytes:
@@ -81,19 +81,20 @@ class Service:
     def orders(
         self,
         request: wire.Generating,
-        prompt: list[int],
+        prompts: list[list[int]],
         *,
         grammar: str | None,
         top_logprobs: int | None,
         chat: bool,
     ) -> list[Order]:
-        """One for each of the `n` choices."""
+        """The `n` choices of each prompt."""
         param = "messages" if chat else "prompt"
-        if (room := self.engine.context_length - len(prompt)) < 1:
-            raise self._too_long(f"{len(prompt):,} tokens", param)
-        if not prompt:
-            raise ApiError(400, "the prompt is empty", param=param)
-        self.check_known(max(prompt), param)
+        for prompt in prompts:
+            if len(prompt) >= self.engine.context_length:
+                raise self._too_long(f"{len(prompt):,} tokens", param)
+            if not prompt:
+                raise ApiError(400, "the prompt is empty", param=param)
+            self.check_known(max(prompt), param)
         limits = request.max_completion_tokens, request.max_tokens, request.n_predict
         limit = next((each for each in limits if each is not None), -1)
         sampling = self._sampling(request)
@@ -102,7 +103,8 @@ class Service:
         seed, spaced = sampling.seed, self.tokenizer.vocabulary.space_prefix
         constraint = self._grammars().constraint(grammar) if grammar else None
 
-        def order(choice: int) -> Order:
+        def order(prompt: list[int], choice: int) -> Order:
+            room = self.engine.context_length - len(prompt)
             own = constraint and constraint.copy()
             seeded = replace(sampling, seed=None if seed is None else seed + choice)
             return Order(
@@ -118,7 +120,7 @@ class Service:
                 cache_salt=request.cache_salt,
             )
 
-        return [order(choice) for choice in range(request.n)]
+        return [order(prompt, choice) for prompt in prompts for choice in range(request.n)]
 
     def _sampling(self, request: wire.Generating) -> Sampling:
         given = request.model_dump(include=_SAMPLING | _PENALTIES, exclude_none=True)
@@ -133,11 +135,10 @@ class Service:
 
     def _grammars(self) -> Grammars:
         with self._indexing:
+            if self._indexed is None:
+                pieces = list(map(self.shown, range(self.model.vocab_size)))
+                self._indexed = Grammars(self.tokenizer, pieces)
             return self._indexed
-
-    @functools.cached_property
-    def _indexed(self) -> Grammars:
-        return Grammars(self.tokenizer, list(map(self.shown, range(self.model.vocab_size))))
 
     def check_known(self, token: int, param: str) -> None:
         if token >= (size := self.model.vocab_size):

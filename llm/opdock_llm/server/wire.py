@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     StringConstraints,
     field_validator,
     model_validator,
@@ -14,6 +15,7 @@ from pydantic import (
 
 MAX_CHOICES = 32
 MAX_LOGPROBS = 20
+MAX_BIASES = 1 << 18
 MAX_DEPTH = 48
 MAX_PARTS = 1 << 15
 """Messages, with the parts of their content and their tool calls."""
@@ -34,7 +36,9 @@ Some = Annotated[list[T], Field(fail_fast=True)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 TokenText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
-Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
+Bias = Annotated[  # Otherwise 0 would match False.
+    Annotated[float, Field(ge=-100, le=100)] | Literal[False], Field(union_mode="left_to_right")
+]
 BiasPair = Annotated[tuple[Token, Bias], Field(strict=False)]
 Limit = Annotated[int, Field(ge=-1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -64,6 +68,7 @@ class StreamOptions(Body):
 
 class NamedSchema(Body):
     definition: JsonObject = Field({}, alias="schema")
+    strict: bool = True
 
 
 class ResponseFormat(Body):
@@ -110,6 +115,19 @@ class Generating(Body):
         if isinstance(fields, dict) and (asked := [x for x in _UNSUPPORTED if fields.get(x)]):
             raise ValueError(f"{asked[0]} is not supported")
         return fields
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, dict | list) and len(biases) > MAX_BIASES:
+            raise ValueError(f"there may be at most {MAX_BIASES:,}")
+        return biases
+
+    @property
+    def strict(self) -> bool:
+        """Whether to refuse a schema that cannot be wholly enforced."""
+        form = self.response_format
+        return form.json_schema.strict if form and form.json_schema else True
 
     @property
     def content_schema(self) -> JsonObject | None:
@@ -175,6 +193,20 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"]
     function: Function
+    _given: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remembered(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = validate(fields)
+        function = {key: x for key, x in fields["function"].items() if x is not None}
+        tool._given = _shallow({**fields, "function": function})
+        return tool
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """For the template, with the client's own keys in the client's order."""
+        return self._given
 
 
 class FunctionName(Body):

@@ -242,8 +242,8 @@ def _paged_pools(
     for layer, cache in architecture.caches.items():
         if cache.key_size % dtype.block or cache.value_size % dtype.block:
             raise InputError(
-                f"a {dtype} KV cache needs heads in multiples of {dtype.block}, "
-                f"and this model's are of {cache.key_size}"
+                f"a {dtype} KV cache needs heads in multiples of {dtype.block} values, "
+                f"and this model's are of {cache.key_size}; an f16 cache takes any size"
             )
         # A window that the context cannot pass is full attention, which needs no checkpoints.
         slides = cache.window and cache.window < architecture.context_length

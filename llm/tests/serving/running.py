@@ -81,9 +81,10 @@ def answer_of(connection):
 def in_thread(path, device="cpu", **limits):
     with Model.load(path, device, threads=1, **limits) as model, bind("127.0.0.1", 0) as listener:
         listener.listen()
-        server = Server(Service(model, Settings(names=["tiny"])))
+        server = Server(service := Service(model, Settings(names=["tiny"])))
         peer = Peer(listener.getsockname()[1])
         peer.model, thread = model, threading.Thread(target=server.run, args=[[listener]])
+        peer.service = service
         thread.start()
         try:
             yield peer
