@@ -48,8 +48,11 @@ class OpenclRuntime(Runtime):
         arguments = (x for launch in work if isinstance(launch, Launch) for x in launch.arguments)
         return _Launches(self._queue, bound, {x for x in arguments if isinstance(x, _Memory)})
 
+    def self_check(self) -> dict[str, str]:
+        return self._compiler.verdicts()
+
     def close(self) -> None:
-        with translated("finish its queue"):
+        with translated("finish its queue", waits=True):
             self._queue.finish()
 
 
@@ -76,13 +79,13 @@ class _Memory(Buffer):
 
     def write(self, offset: int, data: Bytes) -> None:
         self._check(offset, data.size)
-        with translated("write to a buffer"):
+        with translated("write to a buffer", waits=True):
             cl.enqueue_copy(self._queue, self.memory, np.ascontiguousarray(data), dst_offset=offset)
 
     def read(self, offset: int, size: int) -> Bytes:
         self._check(offset, size)
         data = np.empty(size, np.uint8)
-        with translated("read a buffer"):
+        with translated("read a buffer", waits=True):
             cl.enqueue_copy(self._queue, data, self.memory, src_offset=offset)
         return data
 
@@ -132,7 +135,7 @@ class _Marker(Fence):
         self._event = event
 
     def wait(self, timeout: float | None = None) -> None:
-        with translated("finish a run"):
+        with translated("finish a run", waits=True):
             if timeout is not None:
                 deadline = time.monotonic() + timeout
                 # A status counts down to COMPLETE, and an error is negative.

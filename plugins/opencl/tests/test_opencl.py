@@ -9,6 +9,7 @@ import pytest
 
 from opdock import (
     DeviceError,
+    DeviceLostError,
     Graph,
     OutOfMemoryError,
     Scheduler,
@@ -97,7 +98,7 @@ def test_subgroups_are_used_where_their_size_can_be_chosen():
     if not needed <= set(adapter.device.extensions.split()):
         pytest.skip("this driver has none")
     adapter.compiler.instance(rows.REDUCE)
-    assert adapter.compiler.subgroups
+    assert adapter.compiler.verdicts()["subgroups"] == "ok"
 
 
 def test_memory_is_counted_across_handles_and_given_back():
@@ -111,6 +112,32 @@ def test_memory_is_counted_across_handles_and_given_back():
         size = min(largest, first.info.free_memory // 2)
         for _ in range(total // size + 1):
             first.allocate(size, "state").close()
+
+
+@pytest.mark.parametrize("status", ["OUT_OF_RESOURCES", "INVALID_COMMAND_QUEUE"])
+def test_a_fault_loses_the_device_but_a_failed_allocation_does_not(monkeypatch, status):
+    import pyopencl as cl
+
+    class FaultError(cl.Error):
+        code = getattr(cl.status_code, status)
+
+    def fail(*arguments, **options):
+        raise FaultError(status)
+
+    with open_device("opencl") as device, closing(device.allocate(4, "state")) as buffer:
+        monkeypatch.setattr(cl, "enqueue_copy", fail)
+        with pytest.raises(DeviceLostError, match=status):
+            buffer.read(0, 4)
+        with pytest.raises(OutOfMemoryError):
+            device.allocate(4, "state")
+
+
+def test_it_lists_devices_with_a_pyopencl_built_for_opencl_1_2():
+    code = (
+        "import opdock, pyopencl; del pyopencl.kernel_sub_group_info;"
+        "print(opdock.installed().resolve('opencl').name)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "opencl:0\n"
 
 
 def test_misuse_is_an_error_and_no_crash():

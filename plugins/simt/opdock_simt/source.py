@@ -17,7 +17,7 @@ class Kernel:
     name: str
     defines: tuple[tuple[str, int | str], ...] = ()
     resident: int = 2
-    """The blocks whose registers should fit one processor together."""
+    """The blocks whose registers should fit one processor together. Only CUDA takes the hint."""
 
     def __str__(self) -> str:
         return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines)])

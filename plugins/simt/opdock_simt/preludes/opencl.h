@@ -1,9 +1,11 @@
 // The OpenCL prelude, and the list of all that any prelude defines.
 //
-// Before it come THREADS, the size of every block, WARP, which is 32 or 64, and RESIDENT, the
-// blocks whose registers should fit one processor together. Beyond this list the kernels use only
-// what C99 and C++ share, with `exp`, `log`, `tanh`, `sqrt`, `rsqrt`, `fabs`, `fmax`, `fmin` and
-// `rint` on floats, and `float4` and `uint4` as 16-byte aligned structs of `x`, `y`, `z` and `w`.
+// Before it come THREADS, the size of every block, WARP, which is 32 or 64, and RESIDENT, which
+// only CUDA's prelude reads. Beyond this list the kernels use only what C99 and C++ share, with
+// `exp`, `log`, `tanh`, `sqrt`, `rsqrt`, `fabs`, `fmax`, `fmin` and `rint` on floats, and `float4`
+// and `uint4` as 16-byte aligned structs of `x`, `y`, `z` and `w`.
+//
+// The OpenCL plugin sets SUBGROUPS, INTEGER_DOT and NVIDIA_DP4A to 1 once each passes its check.
 
 typedef char i8; // Signed on every platform.
 typedef uchar u8;
@@ -80,7 +82,7 @@ DEVICE u32 float_to_half(float x) {
 
 // `sum` plus the dot product of two words of four signed bytes.
 DEVICE i32 dot4(u32 a, u32 b, i32 sum) {
-#if defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+#if INTEGER_DOT
     return sum + dot_4x8packed_ss_int(a, b);
 #elif NVIDIA_DP4A
     __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
