@@ -12,7 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from opdock import DType, Graph, Scheduler, State, Tensor, Weight, dtypes, ops
+from copies import driver_copy
+from opdock import DType, Graph, Scheduler, State, Tensor, Weight, dtypes, installed, ops
 from opdock.dtypes import f32, i32
 
 _WIDTH, _KV_HEADS, _GROUP, _HEAD, _PAGE, _EXPERTS = 4096, 8, 4, 128, 64, 8
@@ -100,13 +101,26 @@ def rate(device: str, bind: Callable[[Sample], Callable[[], object]]) -> float:
     for _ in range(_CALLS):
         call()
     with Scheduler(device) as scheduler:
-        plan, seconds = scheduler.compile(sample.graph), []
-        for _ in range(1 + _ROUNDS):
-            began = time.perf_counter()
-            plan.run()
-            seconds.append(time.perf_counter() - began)
-    return _CALLS * sample.bytes / min(seconds[1:])
+        return _CALLS * sample.bytes / _seconds(scheduler.compile(sample.graph).run)
+
+
+def driver_rate(device: str, size: int) -> float | None:
+    if not (opened := driver_copy(installed().resolve(device), size)):
+        return None
+    with opened as copy:
+        return _CALLS * 2 * size / _seconds(partial(copy, _CALLS))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(1 + _ROUNDS):
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds[1:])
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: rate(sys.argv[1], bind) for name, bind in calls(int(sys.argv[2]))}))
+    device, size = sys.argv[1], int(sys.argv[2])
+    rates = {name: rate(device, bind) for name, bind in calls(size)}
+    print(json.dumps({"driver": driver_rate(device, size), "ops": rates}))

@@ -8,8 +8,8 @@ import numpy as np
 
 from opdock import DType
 
-TOKENS = list(range(1, 49))
-"""Whose logits are compared."""
+PROMPT, CONTINUATION, WANTED = list(range(1, 129)), list(range(129, 133)), 16
+"""The logits compared are those of the prompt's last `WANTED` tokens, and of each decode step."""
 
 _DISTINCT_ROWS = 509
 """Of each matrix. The rest repeat them, so that a billion weights take seconds to make."""

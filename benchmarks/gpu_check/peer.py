@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from generated import TOKENS
+from generated import CONTINUATION, PROMPT, WANTED
 
 
 class Llama:
@@ -31,7 +31,7 @@ class Llama:
         self.device = device
         self.dtype = torch.float32 if device.type == "cpu" else torch.float16
         self.weights = {
-            x.name.removesuffix(".weight"): torch.tensor(x.data).to(device, self.dtype)
+            x.name.removesuffix(".weight"): torch.tensor(_floats(x)).to(device, self.dtype)
             for x in reader.tensors
         }
         self.size = self.weights["token_embd"].shape[1] // self.heads
@@ -79,11 +79,22 @@ class Llama:
         return functional.linear(x, self.weights[name])
 
 
+def _floats(tensor: gguf.ReaderTensor) -> Any:
+    plain = tensor.data.dtype.kind == "f"
+    return tensor.data if plain else gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
+def _compared(model: Llama) -> Any:
+    rows = [model.logits(PROMPT, 0, WANTED)]
+    rows += (model.logits([token], at) for at, token in enumerate(CONTINUATION, len(PROMPT)))
+    return torch.cat(rows).numpy()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
     parser.add_argument("logits", help="where to save those of the compared tokens")
     parser.add_argument("bytes", type=int, help="the size of a timed copy")
+    parser.add_argument("models", nargs="+", help="the last one is timed")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     for name, default in ("prompt", 512), ("gen", 64), ("runs", 3):
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -104,8 +115,10 @@ def main() -> None:
         target[0].item()
 
     with torch.inference_mode():
-        model = Llama(options.model, device, max(options.prompt, options.gen, len(TOKENS)))
-        np.save(options.logits, model.logits(TOKENS, 0, len(TOKENS)).numpy())
+        cells = max(options.prompt, options.gen, len(PROMPT) + len(CONTINUATION))
+        others = [_compared(Llama(path, device, cells)) for path in options.models[:-1]]
+        model = Llama(options.models[-1], device, cells)
+        np.save(options.logits, [*others, _compared(model)])
         source, target = torch.zeros((2, options.bytes // 4), device=device)
         place = torch.cuda.get_device_name(device) if device.type == "cuda" else device
         figures = {

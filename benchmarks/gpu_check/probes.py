@@ -1,7 +1,7 @@
 """What `stages` asks of a device through the Python API.
 
 probes.py paths DEVICE
-probes.py logits DEVICE MODEL OUT
+probes.py logits DEVICE OUT MODEL...
 """
 
 import json
@@ -9,10 +9,24 @@ import sys
 
 import numpy as np
 
-from generated import TOKENS
+from generated import CONTINUATION, PROMPT, WANTED
 from opdock import open_device
-from opdock_llm import Model
+from opdock.backend import Array
 from opdock_simt.device import SimtDevice
+
+
+def logits(device: str, path: str) -> Array:
+    """The prompt is one step, and so takes the path of a timed prefill."""
+    # The other probe must run even where the model runtime's dependencies are missing.
+    from opdock_llm.batch import Feed
+    from opdock_llm.loading import open_decoder
+
+    with open_decoder(path, device) as (decoder, _):
+        decoder.load()
+        sequence = decoder.begin()
+        feeds = Feed(sequence, PROMPT, WANTED), *(Feed(sequence, [x]) for x in CONTINUATION)
+        return np.concatenate([decoder.step([feed]).copy() for feed in feeds])
+
 
 if __name__ == "__main__":
     match sys.argv[1:]:
@@ -20,8 +34,7 @@ if __name__ == "__main__":
             with open_device(name) as device:
                 shared = isinstance(device, SimtDevice) and device.runtime.self_check()
             print(json.dumps(shared or {}))
-        case ["logits", name, path, out]:
-            with Model.load(path, name) as model:
-                np.save(out, model.logits(TOKENS))
+        case ["logits", name, out, *paths]:
+            np.save(out, [logits(name, path) for path in paths])
         case _:
             sys.exit(__doc__)

@@ -19,11 +19,18 @@ import psutil
 
 import generated
 from opdock import dtypes
+from opdock.backend import Array
 from opdock_simt.runtime import StepDownWarning
 
 _HERE = Path(__file__).parent
-_TOLERANCE = 0.02
-"""Of the logits, in relative L2. On a GPU PyTorch keeps every activation in f16."""
+_TOLERANCES = {"q4_0": 0.08, "f16": 0.02}
+"""Of each token's logits, in relative L2.
+
+On a GPU PyTorch keeps every activation in f16, and for block weights opdock rounds them to int8.
+"""
+_REQUIRED = "cuBLAS", "hipBLAS"
+"""Without its library, prefill takes another path than the one that users get."""
+_TAIL = 4000
 
 
 class StageError(Exception):
@@ -50,24 +57,29 @@ class Check:
     def run(self, *arguments: object) -> str:
         """What Python prints with these arguments. It gets half of the time that is left."""
         limit = max(0.0, (self.seconds - self.elapsed) / 2)
-        command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+        command, pipe = [sys.executable, "-u", *map(str, arguments)], subprocess.PIPE
         with subprocess.Popen(command, stdout=pipe, stderr=pipe, encoding="utf-8") as child:
             try:
                 output, messages = child.communicate(timeout=limit)
             except subprocess.TimeoutExpired:
-                process = psutil.Process(child.pid)
-                for each in *process.children(recursive=True), process:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        each.kill()
-                raise StageError(f"it was stopped after {limit:.0f} s; see --seconds") from None
+                last = _stop(child)
+                raise StageError(
+                    f"it was stopped after {limit:.0f} s; see --seconds\n{last}"
+                ) from None
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(_stop(child)) from None
         if child.returncode:
-            raise StageError(f"it exited with {child.returncode}\n{output}\n{messages[-4000:]}")
+            raise StageError(f"it exited with {child.returncode}\n{output}\n{messages[-_TAIL:]}")
         if steps_down := [x for x in (output + messages).splitlines() if StepDownWarning.MARK in x]:
             raise StageError("\n".join(steps_down))
         return output
 
     def ask(self, *arguments: object) -> Any:
-        return json.loads(self.run(*arguments).splitlines()[-1])
+        output = self.run(*arguments)
+        try:
+            return json.loads(output.rstrip().rpartition("\n")[2])
+        except json.JSONDecodeError:
+            raise StageError(f"its last line is not JSON\n{output[-_TAIL:]}") from None
 
     def model(self, dtype: str) -> Path:
         path = self.folder / f"{dtype}.gguf"
@@ -81,6 +93,19 @@ class Check:
         return path
 
 
+def _stop(child: "subprocess.Popen[str]") -> str:
+    """Kills it and its workers, and gives the end of what they printed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(child.pid)
+        for each in process, *process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    try:
+        return "\n".join(text[-_TAIL:] for text in child.communicate(timeout=5))
+    except subprocess.TimeoutExpired:
+        return "Its output is still held open."
+
+
 def conformance(check: Check) -> Iterator[str]:
     output = check.run("-m", "opdock", "conform", check.device, "--profile", "quick")
     yield f"```text\n{output.strip()}\n```"
@@ -91,13 +116,21 @@ def fast_paths(check: Check) -> Iterator[str]:
     yield from (f"- {path}: {verdict}" for path, verdict in verdicts.items())
     if not verdicts:
         yield "This backend has none that check themselves."
+    for path, verdict in verdicts.items():
+        if verdict != "ok" and (path in _REQUIRED or not verdict.startswith("absent")):
+            raise StageError(f"{path}: {verdict}")
 
 
 def bandwidth(check: Check) -> Iterator[str]:
     rates = check.ask(_HERE / "bandwidth.py", check.device, _operand_bytes(check))
+    if copy := rates["driver"]:
+        yield f"The driver copies at {copy / 1e9:.1f} GB/s, counting reads and writes.\n"
+    else:
+        copy = rates["ops"]["copy"]
+        yield "No copy by this backend's driver is known, so its own `copy` op stands in.\n"
     yield "| Op | GB/s | Of a copy |\n|---|--:|--:|"
-    for name, rate in rates.items():
-        yield f"| {name} | {rate / 1e9:.1f} | {rate / rates['copy']:.0%} |"
+    for name, rate in rates["ops"].items():
+        yield f"| {name} | {rate / 1e9:.1f} | {rate / copy:.0%} |"
 
 
 def each_op(check: Check) -> Iterator[str]:
@@ -111,25 +144,43 @@ def each_op(check: Check) -> Iterator[str]:
 
 def model(check: Check) -> Iterator[str]:
     yield "| Tokens per second | Prefill | Decode |\n|---|--:|--:|"
-    for dtype in "q4_0", "f16":
+    depth = 16 if check.small else 3072
+    loads = [("f16",), ("q4_0",), ("q4_0", f"--depth={depth}"), ("q4_0", "--parallel=16")]
+    for dtype, *options in loads:
         bench = "bench", check.model(dtype), "--device", check.device, "--json"
-        rates = check.ask("-m", "opdock", *bench, *check.work)
-        yield f"| opdock {dtype} | {rates['prefill']:.1f} | {rates['decode']:.1f} |"
-    if not importlib.util.find_spec("torch"):
-        yield "\nPyTorch is not installed, so there is no comparison."
-        return
+        rates = check.ask("-m", "opdock", *bench, *check.work, *options)
+        name = " ".join(["opdock", dtype, *options])
+        yield f"| {name} | {rates['prefill']:.1f} | {rates['decode']:.1f} |"
 
-    path, logits = check.model("f16"), check.folder / "logits.npy"
-    place = ["--device", check.torch_device] if check.torch_device else []
-    peer = check.ask(_HERE / "peer.py", path, logits, _operand_bytes(check), *place, *check.work)
-    yield f"| {peer['name']} | {peer['prefill']:.1f} | {peer['decode']:.1f} |"
-    yield f"\nPyTorch copies at {peer['copy'] / 1e9:.1f} GB/s."
-    theirs = np.load(logits)
-    check.run(_HERE / "probes.py", "logits", check.device, path, logits)
-    distance = np.linalg.norm(np.load(logits) - theirs) / np.linalg.norm(theirs)
-    yield f"The f16 logits are {distance:.1e} from PyTorch's, in relative L2."
-    if not distance <= _TOLERANCE:
-        raise StageError(f"the logits may differ by at most {_TOLERANCE}")
+    paths = [check.model(dtype) for dtype in _TOLERANCES]
+    ours, theirs = check.folder / "ours.npy", check.folder / "theirs.npy"
+    if importlib.util.find_spec("torch"):
+        oracle, place = "PyTorch", ["--device", check.torch_device] if check.torch_device else []
+        size = _operand_bytes(check)
+        peer = check.ask(_HERE / "peer.py", theirs, size, *paths, *place, *check.work)
+        yield f"| {peer['name']} | {peer['prefill']:.1f} | {peer['decode']:.1f} |"
+        yield f"\nPyTorch copies at {peer['copy'] / 1e9:.1f} GB/s."
+    else:
+        oracle = "reference" if check.device.partition(":")[0] == "cpu" else "cpu"
+        yield "\nPyTorch is not installed, so it is not timed."
+        check.run(_HERE / "probes.py", "logits", oracle, theirs, *paths)
+    check.run(_HERE / "probes.py", "logits", check.device, ours, *paths)
+    yield from compare(np.load(ours), np.load(theirs), oracle)
+
+
+def compare(ours: Array, theirs: Array, oracle: str) -> Iterator[str]:
+    """Each is `[types, tokens, vocabulary]`."""
+    distances = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
+    yield f"\n| Worst token's logits, in relative L2 from {oracle} | Prefill | Decode | Allowed |"
+    yield "|---|--:|--:|--:|"
+    wrong = []
+    for (dtype, allowed), each in zip(_TOLERANCES.items(), distances, strict=True):
+        prefill, decode = (part.max() for part in np.split(each, [generated.WANTED]))
+        yield f"| {dtype} | {prefill:.1e} | {decode:.1e} | {allowed} |"
+        if not each.max() <= allowed:
+            wrong.append(dtype)
+    if wrong:
+        raise StageError(f"the logits are too far from {oracle} in {' and '.join(wrong)}")
 
 
 def _operand_bytes(check: Check) -> int:
