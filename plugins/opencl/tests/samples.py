@@ -172,8 +172,11 @@ def main():
         Kernel.source = lambda *arguments: source(*arguments).replace(*options.replace)
     ran = set()
     with open_device("opencl") as device:
-        device.runtime.limits = replace(device.runtime.limits, max_blocks=3, processors=100)
         for family in elementwise, movement, rows, products, attention, recurrences:
+            processors = 1 if family is products else 100  # One tile then fills the device.
+            device.runtime.limits = replace(
+                device.runtime.limits, max_blocks=3, processors=processors
+            )
             for sample in family():
                 ran |= check(device, options.only, *sample)
         print("driver:", device.info.driver)

@@ -51,22 +51,22 @@ def names(work):
     return Counter(launch.kernel.name for launch in work)
 
 
-def projections(rows, count):
+def projections(rows, count, features=32):
     graph = Graph()
     x = graph.input("x", f32, (rows, 64))
     for at in range(count):
-        weight = Weight.from_array(f"w{at}", np.ones((32, 64)), dtypes.q8_0)
+        weight = Weight.from_array(f"w{at}", np.ones((features, 64)), dtypes.q8_0)
         graph.output(f"y{at}", ops.matmul(x, graph.tensor(weight)))
     return graph
 
 
-def decode_attention(segments):
+def attention(segments, tokens=1, sequences=1):
     graph = Graph()
     keys, values = (
         [graph.tensor(State(name, f16, (256, 2, 64))) for _ in range(segments)] for name in "kv"
     )
-    q, spans = graph.input("q", f32, (1, 8, 64)), graph.input("spans", i32, (1, 3))
-    pages = graph.input("pages", i32, (1, 4 * segments))
+    q, spans = graph.input("q", f32, (tokens, 8, 64)), graph.input("spans", i32, (tokens, 3))
+    pages = graph.input("pages", i32, (sequences, 4 * segments))
     graph.output("y", ops.attention(keys, values, q, pages, spans, page_size=64, scale=1.0))
     return graph
 
@@ -74,6 +74,21 @@ def decode_attention(segments):
 @pytest.mark.parametrize(("rows", "kernel"), [(1, "matvec"), (64, "matmul")])
 def test_products_of_one_operand_quantize_it_once(rows, kernel):
     assert names(planned(projections(rows, 3))) == {"quantize": 1, kernel: 3}
+
+
+@pytest.mark.parametrize(
+    ("rows", "tiles", "kernel"),
+    [(8, 132, "matvec"), (9, 132, "matmul"), (63, 131, "matvec"), (64, 1, "matmul")],
+)
+def test_tiles_must_be_full_or_fill_the_gpu(rows, tiles, kernel):
+    assert names(planned(projections(rows, 1, 64 * tiles))) == {"quantize": 1, kernel: 1}
+
+
+@pytest.mark.parametrize(("tokens", "splits"), [(2048, 8), (16384, 4)])
+def test_a_mixed_batch_is_split_as_far_as_its_workspace_allows(tokens, splits):
+    (alone,) = planned(attention(8, tokens))
+    mixed, join = planned(attention(8, tokens, sequences=16))
+    assert (mixed.blocks, join.kernel.name) == (splits * alone.blocks, "join_splits")
 
 
 def test_a_runtime_can_take_over_steps():
@@ -96,13 +111,13 @@ def test_a_long_grid_is_cut_at_the_limit():
 
 
 def test_a_long_context_fills_the_gpu_with_a_launch_for_every_16_segments():
-    work = planned(decode_attention(33))
+    work = planned(attention(33))
     assert names(work) == {"attention": 3, "join_splits": 1}
     assert work[0].blocks >= 128
 
 
 def test_the_longest_argument_list_is_within_the_stated_limit():
-    arguments = planned(decode_attention(1))[0].arguments
+    arguments = planned(attention(1))[0].arguments
     assert sum(8 if isinstance(x, Buffer) else len(x) for x in arguments) <= ARGUMENT_BYTES
 
 

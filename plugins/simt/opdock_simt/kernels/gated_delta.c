@@ -6,7 +6,6 @@
 #include "recurrent.h"
 #include "types.h"
 
-#define OWN 32
 #define PARTS (DEPTH / OWN)
 #define COLUMNS (THREADS / PARTS)
 

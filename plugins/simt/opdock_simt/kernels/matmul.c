@@ -3,7 +3,6 @@
 
 #include "products.h"
 
-#define TILE 64
 #define OWN_ROWS 8
 #define OWN_FEATURES 4
 // A thread's features are this far apart, so that a warp reads and stores neighbours.

@@ -1,11 +1,8 @@
 // A product with a few rows, which is bound by memory. A team of threads takes FEATURES rows of
-// the matrix, in neighbouring pieces. It is a warp, or the `whole_block` if the rows are few and
-// long.
+// the matrix, in neighbouring pieces, for HEIGHT rows of activations. It is a warp, or the
+// `whole_block` if the rows are few and long.
 
 #include "products.h"
-
-#define HEIGHT 4
-#define FEATURES 2
 
 #if INT8
 #define STEP PIECE

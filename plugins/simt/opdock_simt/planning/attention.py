@@ -16,6 +16,8 @@ _DECODE_ROWS, _PREFILL_ROWS = 8, 32
 _WIDTHS = (64, 128, 256)
 _BLOCKS_PER_PROCESSOR = 6
 _SHORTEST_SPLIT, _MOST_SPLITS = 128, 64
+_MIXED_SPLITS, _MIXED_BYTES = 8, 128 << 20
+"""The splits of a prefill of several sequences, and the most that their sums may take."""
 
 
 def _kernel(rows: int, width: int) -> Kernel:
@@ -50,6 +52,10 @@ class _Tiling:
         blocks = tokens * group // bundle * ceil_div(bundle, rows) * kv_heads * slabs
         room = columns * step.attrs["page_size"] // _SHORTEST_SPLIT
         wanted = _BLOCKS_PER_PROCESSOR * limits.processors // blocks
+        if not decode and sequences > 1:
+            # A block of lone tokens walks each one's context in turn, and the launch waits for it.
+            affordable = _MIXED_BYTES // f32.nbytes(tokens * heads * width)
+            wanted = max(wanted, min(_MIXED_SPLITS, affordable))
         splits = max(1, min(wanted, room, _MOST_SPLITS))
         sums, totals = ((splits, tokens, heads, last) for last in (width, 2 * slabs))
         return cls(_kernel(rows, slab), group, bundle, blocks * splits, sums, totals)

@@ -23,9 +23,9 @@ _OPERATORS = ("add", "sub", "mul", "div", "max", "min", "eq", "lt", "le")
 
 def elementwise(step: Step, limits: Limits) -> Iterator[Launch]:
     out, *inputs = merged(*step.outputs, *step.inputs)
-    a, b, c, *_ = inputs * 3  # The kernel reads only those that the op has.
+    unread = [inputs[0]] * (3 - len(inputs))  # The kernel takes three, whatever the op has.
     count = math.prod(out.shape[:-1]) * ceil_div(out.shape[-1], 4)
-    yield threads(ELEMENTWISE, count, a, b, c, out, out.shape, *_codes(step))
+    yield threads(ELEMENTWISE, count, *inputs, *unread, out, out.shape, *_codes(step))
 
 
 def _codes(step: Step) -> tuple[int, int]:

@@ -30,8 +30,11 @@ _FEW_ROWS = 8
 
 def _kernel(name: str, dtype: DType) -> Kernel:
     int8 = dtype.block > 1
-    resident = (7 if int8 else 5) if name == "matvec" else 3
-    return Kernel(name, (("TYPE", dtype.name.upper()), ("INT8", int(int8))), resident)
+    types = ("TYPE", dtype.name.upper()), ("INT8", int(int8))
+    if name == "matmul":
+        return Kernel(name, (*types, ("TILE", _TILE)), resident=3)
+    sizes = ("HEIGHT", _MATVEC_HEIGHT), ("FEATURES", _TEAM_FEATURES)
+    return Kernel(name, (*types, *sizes), resident=7 if int8 else 5)
 
 
 PRODUCTS = tuple(
@@ -50,26 +53,19 @@ def terms(step: Step, limits: Limits) -> Supported:
 
 def product(step: Step, limits: Limits) -> Iterator[Launch]:
     a, (out,), weights, space = step.inputs[0], step.outputs, _weights(step), step.workspace
-    depth, quantized = a.shape[-1], _quantized_shape(step)
-    if space and math.prod(quantized):
-        source, target = replace(a, shape=(*quantized[:-1], depth)), dense(space, 0, i32, quantized)
-        count = math.prod(source.shape) // _INT8_BLOCK
-        yield threads(QUANTIZE, count, source, target, source.shape)
-        strides = (own * bool(given) for own, given in zip(target.strides, a.strides, strict=True))
-        a = replace(target, strides=tuple(strides))
+    depth = a.shape[-1]
+    if space and math.prod(_quantized_shape(step)):
+        a, quantize = _quantized(step, space)
+        yield quantize
 
     routes = order = step.inputs[-1]  # Unless they are set below, only experts read them, as ids.
     if step.op is ops.matmul:
-        mode, tiled = _BATCHED, out.shape[-2] > _FEW_ROWS
-        jobs = math.prod(out.shape[:-2]) * ceil_div(
-            out.shape[-2], _TILE if tiled else _MATVEC_HEIGHT
-        )
+        mode, tiled = _BATCHED, _tiles_pay(out, limits)
+        jobs = _batched_jobs(out, _TILE if tiled else _MATVEC_HEIGHT)
     elif space and _routed(step):
         mode, tiled, jobs = _ROUTED, True, _routed_jobs(step)
-        ids, rows, experts = step.inputs[1], _rows(step), _experts(step)
-        order = dense(space, i32.nbytes(math.prod(quantized)), i32, (rows,))
-        routes = dense(order, i32.nbytes(rows), i32, (jobs, 3))
-        yield grid(ROUTE, experts + 1, ids, order, routes, rows, ids.shape[1], experts, _TILE)
+        routes, order, route = _sorted_by_expert(step, space)
+        yield route
     else:
         mode, tiled, jobs = _SINGLE, False, _rows(step)
 
@@ -101,6 +97,35 @@ def shared_activations(steps: Sequence[Step], eligible: Sequence[bool]) -> Itera
         first, *rest = run
         if rest:
             yield range(first, rest[-1] + 1)
+
+
+def _tiles_pay(out: View, limits: Limits) -> bool:
+    """A block walks a tile's whole depth alone, so a few part-filled tiles leave the GPU idle."""
+    rows, features = out.shape[-2:]
+    tiles = _batched_jobs(out, _TILE) * ceil_div(features, _TILE)
+    return rows >= _TILE or (rows > _FEW_ROWS and tiles >= limits.processors)
+
+
+def _batched_jobs(out: View, height: int) -> int:
+    return math.prod(out.shape[:-2]) * ceil_div(out.shape[-2], height)
+
+
+def _quantized(step: Step, space: View) -> tuple[View, Launch]:
+    """The activations in int8, broadcast as the given ones are, and the launch that makes them."""
+    a, shape = step.inputs[0], _quantized_shape(step)
+    source, target = replace(a, shape=(*shape[:-1], a.shape[-1])), dense(space, 0, i32, shape)
+    launch = threads(QUANTIZE, math.prod(source.shape) // _INT8_BLOCK, source, target, source.shape)
+    strides = (own * bool(given) for own, given in zip(target.strides, a.strides, strict=True))
+    return replace(target, strides=tuple(strides)), launch
+
+
+def _sorted_by_expert(step: Step, space: View) -> tuple[View, View, Launch]:
+    """Each job's route, the order of the rows, and the launch that makes them."""
+    ids, rows, experts = step.inputs[1], _rows(step), _experts(step)
+    order = dense(space, i32.nbytes(math.prod(_quantized_shape(step))), i32, (rows,))
+    routes = dense(order, i32.nbytes(rows), i32, (_routed_jobs(step), 3))
+    launch = grid(ROUTE, experts + 1, ids, order, routes, rows, ids.shape[1], experts, _TILE)
+    return routes, order, launch
 
 
 def _weights(step: Step) -> Sequence[View]:

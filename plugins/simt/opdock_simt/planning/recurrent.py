@@ -8,12 +8,14 @@ from opdock_simt.planning.arguments import Value, Window, ceil_div, grid, thread
 from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import THREADS, Kernel
 
-CONVOLUTION = Kernel("causal_conv1d")
-DELTAS = {depth: Kernel("gated_delta", (("DEPTH", depth),)) for depth in (32, 128, 256)}
-KERNELS = CONVOLUTION, *DELTAS.values()
-
 _OWN_ROWS = 32
 _BLOCKS_PER_PROCESSOR = 8
+
+CONVOLUTION = Kernel("causal_conv1d")
+DELTAS = {
+    depth: Kernel("gated_delta", (("DEPTH", depth), ("OWN", _OWN_ROWS))) for depth in (32, 128, 256)
+}
+KERNELS = CONVOLUTION, *DELTAS.values()
 
 
 def causal_conv1d(step: Step, limits: Limits) -> Iterator[Launch]:

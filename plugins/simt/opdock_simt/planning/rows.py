@@ -20,8 +20,9 @@ def reduce(step: Step, limits: Limits) -> Iterator[Launch]:
 
 
 def norm(step: Step, limits: Limits) -> Iterator[Launch]:
-    x, weight, bias, *_ = step.inputs * 2  # `rms_norm` has no bias, and reads none.
+    x, weight = step.inputs[:2]
     eps, centre = float(step.attrs["eps"]), step.op is ops.layer_norm
+    bias = step.inputs[2] if centre else x  # `rms_norm` has none, and reads none.
     yield grid(NORM, _rows(step), x, weight, bias, *step.outputs, x.shape, eps, centre)
 
 
