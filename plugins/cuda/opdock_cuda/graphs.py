@@ -1,25 +1,27 @@
-"""Programs as captured graphs, so that a run is one call however many kernels it has."""
+"""Programs as captured graphs, so that a run is one call however many kernels it has.
 
-from collections.abc import Sequence
+CuPy refuses cuBLAS during a capture, so a program that has such calls is a graph between each two.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 from cupy.cuda import runtime
 
-from opdock import DeviceError, DeviceLostError, ops
-from opdock.backend import Fence, Program, Step, View
+from opdock import DeviceError, DeviceLostError, OutOfMemoryError, ops
+from opdock.backend import Program, Step, View
 from opdock.dtypes import i32
 from opdock_simt import planning
-from opdock_simt.on_cupy.launches import Calls
-from opdock_simt.on_cupy.probation import PATIENCE, Probation, demand, holding
+from opdock_simt.on_cupy.launches import Calls, Kernels
+from opdock_simt.on_cupy.probation import SAMPLE, Probation, demand, finish, holding
 from opdock_simt.on_cupy.runtime import CupyRuntime
-from opdock_simt.on_cupy.stream import Marks, Stream
+from opdock_simt.on_cupy.stream import Stream
 from opdock_simt.runtime import Launch, Work
 
-_SAMPLE = 1000
 
-
-class Captured(Program):
+class Graph:
     def __init__(self, stream: Stream, calls: Calls) -> None:
         self._stream = stream
         with stream.active("capture a graph"):
@@ -37,16 +39,32 @@ class Captured(Program):
             finally:
                 runtime.graphDestroy(graph)
 
-    def run(self) -> Fence:
-        with self._stream.active("start a run"):
-            runtime.graphLaunch(self._executable, self._stream.handle)
-        return Marks([self._stream])
+    def enqueue(self) -> None:
+        runtime.graphLaunch(self._executable, self._stream.handle)
 
     def close(self) -> None:
         executable, self._executable = self._executable, 0
         if executable:
             with suppress(DeviceLostError), self._stream.active("free a graph"):
                 runtime.graphExecDestroy(executable)
+
+
+class Captured(Calls):
+    """Has a graph in place of each run of launches in `work`."""
+
+    def __init__(self, kernels: Kernels, stream: Stream, work: Sequence[Work]) -> None:
+        calls: list[Callable[[], None]] = []
+        with ExitStack() as stack:
+            for are_launches, run in itertools.groupby(work, lambda x: isinstance(x, Launch)):
+                part = kernels.bind(list(run))
+                graph = stack.enter_context(closing(Graph(stream, part))) if are_launches else part
+                calls.append(graph.enqueue)
+            self._graphs = stack.pop_all()
+        super().__init__(stream, calls)
+
+    def close(self) -> None:
+        super().close()
+        self._graphs.close()
 
 
 class CapturingRuntime(CupyRuntime):
@@ -56,15 +74,16 @@ class CapturingRuntime(CupyRuntime):
         self._capture = Probation(path, "kernels are launched one by one", self._check)
 
     def bind(self, work: Sequence[Work]) -> Program:
-        calls = self.kernels.bind(work)
-        # CuPy refuses cuBLAS during a capture.
-        if work and all(isinstance(x, Launch) for x in work) and self._capture.passed:
-            try:
-                return Captured(self.stream, calls)
-            except DeviceLostError:
-                raise
-            except DeviceError as error:
-                self._capture.step_down(error)
+        calls = self.kernels.bind(work)  # First, so that a kernel's errors are not the capture's.
+        try:
+            if work and self._capture.passed:
+                return Captured(self.kernels, self.stream, work)
+        except DeviceLostError:
+            raise
+        except OutOfMemoryError:
+            pass  # There may be room for the next program's graph.
+        except DeviceError as error:
+            self._capture.step_down(error)
         return calls
 
     def self_check(self) -> dict[str, str]:
@@ -72,19 +91,19 @@ class CapturingRuntime(CupyRuntime):
 
     def _check(self) -> None:
         """Two runs of two steps, each of which needs the one before: `b += a`, then `a -= b`."""
-        start = np.random.default_rng(0).integers(-999, 1000, (2, _SAMPLE), np.int32)
+        start = np.random.default_rng(0).integers(-999, 1000, (2, SAMPLE), np.int32)
         with ExitStack() as stack:
             plain, fast = (holding(start, self.memory, stack) for _ in range(2))
             for buffer in plain, fast:
-                a, b = (View(buffer, at, i32, (_SAMPLE,), (1,)) for at in (0, start[0].nbytes))
+                a, b = (View(buffer, at, i32, (SAMPLE,), (1,)) for at in (0, start[0].nbytes))
                 steps = (
                     Step(ops.binary, (), (b, a), (b,), {"kind": "add"}),
                     Step(ops.binary, (), (a, b), (a,), {"kind": "sub"}),
                 )
-                calls = self.kernels.bind(
-                    [x for s in steps for x in planning.launches(s, self.limits)]
-                )
-                program = calls if buffer is plain else Captured(self.stream, calls)
+                work = [x for step in steps for x in planning.launches(step, self.limits)]
+                program = self.kernels.bind(work)
+                if buffer is fast:
+                    program = Captured(self.kernels, self.stream, work)
                 stack.enter_context(closing(program)).run()
-                program.run().wait(PATIENCE)
+                finish(program.run(), self.stream)
             demand(fast, plain.read(0, start.nbytes).view(np.int32))

@@ -16,12 +16,6 @@ struct alignas(16) float4 {
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
-struct alignas(8) float2 {
-    float x, y;
-};
-struct alignas(8) uint2 {
-    unsigned x, y;
-};
 
 static inline void __syncthreads() { emulated_barrier(); }
 static inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -214,6 +214,7 @@ Status RUNTIME(StreamSynchronize)(Stream *stream) {
     ENTER;
     TRY(check_stream(stream));
     TRY(outside_capture(stream));
+    if (has_fault("hang")) abort(); // It would never return.
     stream->run_until(stream->queued);
     return sticky;
 }
@@ -247,6 +248,7 @@ Status RUNTIME(EventSynchronize)(Event *event) {
 // Pending work is not ready when first asked about, and is the next time.
 Status RUNTIME(EventQuery)(Event *event) {
     ENTER;
+    if (has_fault("hang")) return NOT_READY;
     if (!sticky && event->stream && event->stream->started < event->after && !event->polled)
         return event->polled = true, NOT_READY;
     return RUNTIME(EventSynchronize)(event);
@@ -291,6 +293,7 @@ Status cudaStreamEndCapture(Stream *stream, Graph **graph) {
 
 Status cudaGraphInstantiate(Graph **executable, Graph *graph, unsigned long long) {
     ENTER;
+    if (has_fault("capture-full")) return OUT_OF_MEMORY;
     return create(executable, *graph);
 }
 

@@ -1,5 +1,5 @@
 // Follows a library's product of f16 operands. An operand past 65,504 became infinite there, and so
-// left no result that it touched finite. This takes those sums again in f32. A thread checks four.
+// left no result that it touched finite. This takes those sums again in f32. A thread checks one.
 
 #include "types.h"
 
@@ -22,16 +22,9 @@ KERNEL void repair(GRID, VIEW(a), VIEW(b), VIEW(out), Shape shape, i64 width) {
     OPEN(b);
     OPEN(out);
     i64 row = THREAD;
-    const i64 first = 4 * peel(&row, CEIL_DIV(shape.n3, 4));
+    const i64 column = peel(&row, shape.n3);
     if (row >= shape.n2) return;
 
-    u32 words[4], lost = 0;
-    load_words(row_at(out, 0, row), first, shape.n3, words);
-    UNROLL for (i32 i = 0; i < 4; i++) lost |= ((words[i] & EXPONENT_BITS) == EXPONENT_BITS) << i;
-    for (i64 column = first; lost; column++, lost >>= 1) {
-        if (lost & 1) {
-            ENTRY(float, out, row, column) =
-                exact_dot(row_at(a, 0, row), row_at(b, 0, column), width);
-        }
-    }
+    if ((ENTRY(u32, out, row, column) & EXPONENT_BITS) == EXPONENT_BITS)
+        ENTRY(float, out, row, column) = exact_dot(row_at(a, 0, row), row_at(b, 0, column), width);
 }

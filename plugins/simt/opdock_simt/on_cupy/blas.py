@@ -5,7 +5,7 @@ Both operands are copied to f16, the weight a band of rows at a time, and sums a
 
 import importlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from cupy.cuda import runtime
 
-from opdock import DeviceError, ops
-from opdock.backend import Buffer, Precision, Step, Supported, View
-from opdock.dtypes import f16, f32, i32
+from opdock import DeviceError, DType, ops
+from opdock.backend import Array, Buffer, Precision, Step, Supported, View
+from opdock.dtypes import f16, f32, i32, q8_0
 from opdock_simt import planning
 from opdock_simt.on_cupy.launches import Kernels
 from opdock_simt.on_cupy.memory import Memory, own
-from opdock_simt.on_cupy.probation import PATIENCE, AbsentError, Probation, demand, holding
+from opdock_simt.on_cupy.probation import AbsentError, Probation, demand, finish, holding
 from opdock_simt.planning.arguments import Long, ceil_div, pieces, threads
 from opdock_simt.runtime import ALIGNMENT, Work
 from opdock_simt.source import Kernel
@@ -29,10 +29,15 @@ REPAIR = Kernel("repair")
 
 MIN_ROWS, MIN_WEIGHTS = 64, 1 << 18
 """Below these, copying the weight would take longer than the shared kernels' whole product."""
+MIN_ROWS_IN_PLACE = 9
+"""For a weight that needs no copy. Fewer rows are bound by memory on any kernel."""
 _BAND_BYTES, _MAX_ACTIVATION_BYTES = 32 << 20, 256 << 20
 _TILE = 8
 """Tensor cores want rows that start at multiples of this many f16 values."""
 _INT_MAX = 2**31 - 1
+_TRIALS = ((f16, 67, 260), (f16, 9, 512), (q8_0, 128, 512))
+"""A type, rows and width each: a weight that is padded, one read in place, and one of blocks."""
+_TRIAL_COLUMNS, _TRIAL_BAND = 136, 64
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
@@ -47,23 +52,25 @@ class Blas:
 
     def claim(self, step: Step) -> Supported | None:
         if step.op is ops.matmul and _suits(step) and self.probation.passed:
-            return Supported(Precision("f16"), _workspace(*step.inputs))
+            a, b = step.inputs
+            return Supported(Precision("f16"), _workspace(a, b, _band(b)))
         return None
 
-    def work(self, step: Step) -> Iterator[Work]:
+    def work(self, step: Step, band_rows: int = 0) -> Iterator[Work]:
         (a, b), (out,), space = step.inputs, step.outputs, step.workspace
         assert space
+        band_rows = band_rows or _band(b)
         narrow = _as_f16(a, space.buffer, space.offset)
         yield from self._copy(a, narrow)
         if _is_ready(b):
             yield self._product(narrow, b, out)
         else:
-            for start in range(0, b.shape[0], _band(b)):
-                rows = _part(b, 0, start, _band(b))
+            for start in range(0, b.shape[0], band_rows):
+                rows = _part(b, 0, start, band_rows)
                 band = _as_f16(rows, space.buffer, space.offset + _f16_bytes(*a.shape))
                 yield from self._copy(rows, band)
-                yield self._product(narrow, band, _part(out, 1, start, _band(b)))
-        count = out.shape[0] * ceil_div(out.shape[1], 4)
+                yield self._product(narrow, band, _part(out, 1, start, band_rows))
+        count = out.shape[0] * out.shape[1]
         repair = threads(REPAIR, count, a, b, out, out.shape, Long(a.shape[1]))
         yield from pieces(repair, self._limits.max_blocks)
 
@@ -99,36 +106,52 @@ class Blas:
         return enqueue
 
     def _check(self) -> None:
-        """Small integers, whose sums are exact either way, and one activation past f16's range."""
-        try:
-            self._library = importlib.import_module("cupy.cuda").cublas
-        except ImportError as error:
-            raise AbsentError(str(error).strip().splitlines()[0]) from None
+        self._library = _load()
         with self._stream.active(f"open {NAME}"):
-            self._handle = self._library.create()
-        rows, columns, width = 67, 72, 260
+            self._handle = self._handle or self._library.create()
         rng = np.random.default_rng(0)
-        a = rng.integers(-99, 100, (rows, width)).astype(np.float32)
-        b = rng.integers(-99, 100, (columns, width)).astype(np.float16)
-        a[1, 2] = 2**16
-        poison = np.full((rows, columns), -1, np.float32)
+        for dtype, rows, width in _TRIALS:
+            # Integers with 127 in every block, whose sums are exact in every precision.
+            a, b = (rng.integers(-30, 31, (n, width)) for n in (rows, _TRIAL_COLUMNS))
+            a[:, ::32] = b[:, ::32] = 127
+            if dtype is f16:
+                a[1, 2] = 2**16
+            self._compare(a, b, dtype)
+
+    def _compare(self, a: Array, b: Array, dtype: DType) -> None:
+        poison = np.full((len(a), len(b)), 0.5)
         with ExitStack() as stack:
 
-            def place(values: Any) -> View:
-                dtype = {np.float16: f16, np.float32: f32, np.int32: i32}[values.dtype.type]
-                strides = tuple(stride // values.itemsize for stride in values.strides)
-                return View(holding(values, self._memory, stack), 0, dtype, values.shape, strides)
+            def place(values: Array, dtype: DType) -> View:
+                buffer = holding(dtype.encode(values), self._memory, stack)
+                return View(buffer, 0, dtype, values.shape, (values.shape[1], 1))
 
-            plain = Step(ops.matmul, (), (place(a), place(b)), (place(poison),), {})
+            plain = Step(
+                ops.matmul, (), (place(a, f32), place(b, dtype)), (place(poison, f32),), {}
+            )
             terms = planning.supports(plain, self._limits)
             assert isinstance(terms, Supported)
-            words = max(terms.workspace, _workspace(*plain.inputs)) // i32.block_bytes + 1
-            plain = replace(plain, workspace=place(np.zeros(words, np.int32)))
-            fast = replace(plain, outputs=(place(poison),))
-            work = [*planning.launches(plain, self._limits), *self.work(fast)]
-            stack.enter_context(closing(self._kernels.bind(work))).run().wait(PATIENCE)
-            expected = plain.outputs[0].buffer.read(0, poison.nbytes).view(np.float32)
+            size = max(terms.workspace, _workspace(plain.inputs[0], plain.inputs[1], _TRIAL_BAND))
+            words = ceil_div(size, i32.block_bytes)
+            space = holding(np.zeros(words, np.int32), self._memory, stack)
+            plain = replace(plain, workspace=View(space, 0, i32, (words,), (1,)))
+            fast = replace(plain, outputs=(place(poison, f32),))
+            work = [*planning.launches(plain, self._limits), *self.work(fast, _TRIAL_BAND)]
+            finish(self._kernels.bind(work).run(), self._stream)
+            expected = plain.outputs[0].buffer.read(0, f32.nbytes(poison.size)).view(np.float32)
             demand(fast.outputs[0].buffer, expected)
+
+
+def _load() -> Any:
+    """CuPy's binding. A library that is there but does not load is a fault, and not absent."""
+    try:
+        return importlib.import_module("cupy.cuda").cublas
+    except ImportError as error:
+        # CuPy for CUDA searches with cuda-pathfinder, and CuPy for ROCm leaves it to the loader.
+        searched = type(error.__cause__).__name__ == "DynamicLibNotFoundError"
+        if searched or (runtime.is_hip and "No such file" in str(error)):
+            raise AbsentError(f"{NAME} is not installed") from None
+        raise
 
 
 def _suits(step: Step) -> bool:
@@ -137,7 +160,8 @@ def _suits(step: Step) -> bool:
     if len(b.shape) != 2 or b.dtype is f32:
         return False
     (rows, columns), width = out.shape, a.shape[1]
-    large = rows >= MIN_ROWS and columns * width >= MIN_WEIGHTS
+    fewest = MIN_ROWS_IN_PLACE if _is_ready(b) else MIN_ROWS
+    large = rows >= fewest and columns * width >= MIN_WEIGHTS
     by_rows = out.strides[1] == 1 and columns <= out.strides[0] <= _INT_MAX
     return large and by_rows and _f16_bytes(rows, width) <= _MAX_ACTIVATION_BYTES
 
@@ -149,8 +173,8 @@ def _is_ready(b: View) -> bool:
     return by_rows and stride % _TILE == start % _TILE == 0
 
 
-def _workspace(a: View, b: View) -> int:
-    band = 0 if _is_ready(b) else min(_band(b), b.shape[0])
+def _workspace(a: View, b: View, band_rows: int) -> int:
+    band = 0 if _is_ready(b) else min(band_rows, b.shape[0])
     return _f16_bytes(*a.shape) + _f16_bytes(band, b.shape[1])
 
 

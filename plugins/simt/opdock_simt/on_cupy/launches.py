@@ -61,8 +61,8 @@ class Kernels:
 
     def close(self) -> None:
         self._functions.clear()
-        while self._modules:
-            with suppress(DeviceLostError), self._stream.active("unload a kernel"):
+        with suppress(DeviceLostError), self._stream.active("unload its kernels"):
+            while self._modules:
                 driver.moduleUnload(self._modules.pop())
 
     def _load(self, kernels: Sequence[Kernel]) -> None:

@@ -16,12 +16,18 @@ from opdock.backend import Fence, Program
 from opdock.dtypes import f32
 from opdock_simt.on_cupy.errors import PEER_ALREADY_ENABLED
 from opdock_simt.on_cupy.memory import Memory, own
-from opdock_simt.on_cupy.probation import PATIENCE, AbsentError, Probation, demand, holding
+from opdock_simt.on_cupy.probation import (
+    PATIENCE,
+    SAMPLE,
+    AbsentError,
+    Probation,
+    demand,
+    finish,
+    holding,
+)
 from opdock_simt.on_cupy.stream import Marks, Stream
 
 COLLECTIVES = "RCCL" if runtime.is_hip else "NCCL"
-
-_SAMPLE = 100_003
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,12 @@ class Link:
             except runtime.CUDARuntimeError as error:
                 if error.status != PEER_ALREADY_ENABLED:
                     raise
-        values = np.arange(_SAMPLE, dtype=np.int32)
+        values = np.arange(SAMPLE, dtype=np.int32)
         with ExitStack() as stack:
             source = own(holding(values, self._memories[0], stack), self._source)
             target = own(holding(~values, self._memories[1], stack), self._target)
-            self._copy(source.address(), target.address(), values.nbytes).wait(PATIENCE)
+            fence = self._copy(source.address(), target.address(), values.nbytes)
+            finish(fence, self._source, self._target)
             demand(target, values)
 
 
@@ -114,14 +121,14 @@ class Ring:
             raise AbsentError(f"{COLLECTIVES} is not installed")
         with self._streams[0].active(f"open {COLLECTIVES}"):
             indices = [stream.hardware.index for stream in self._streams]
-            self._ranks = self._library.NcclCommunicator.initAll(indices)
-        shape = len(self._streams), _SAMPLE
+            self._ranks = self._ranks or self._library.NcclCommunicator.initAll(indices)
+        shape = len(self._streams), SAMPLE
         terms = np.random.default_rng(0).integers(-999, 1000, shape).astype(np.float32)
         with ExitStack() as stack:
             pairs = zip(terms, self._memories, strict=True)
             buffers = [own(holding(row, memory, stack), memory.stream) for row, memory in pairs]
             try:
-                self._add([buffer.address() for buffer in buffers], _SAMPLE).wait(PATIENCE)
+                self._add([buffer.address() for buffer in buffers], SAMPLE).wait(PATIENCE)
             except DeviceTimeoutError:
                 for rank in self._ranks:  # Its kernels would otherwise block the streams for good.
                     rank.abort()

@@ -6,13 +6,16 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
-from opdock import DeviceLostError
-from opdock.backend import Array, Buffer
+from opdock import DeviceLostError, DeviceTimeoutError, OutOfMemoryError
+from opdock.backend import Array, Buffer, Fence
 from opdock_simt.on_cupy.memory import Memory
+from opdock_simt.on_cupy.stream import Stream
 from opdock_simt.runtime import StepDownWarning
 
 PATIENCE = 30.0
 """The seconds after which a check of a fast path has hung."""
+SAMPLE = 10_007
+"""The elements that a check moves: many blocks and pages, and a tail."""
 
 
 class AbsentError(Exception):
@@ -20,7 +23,10 @@ class AbsentError(Exception):
 
 
 class Probation:
-    """Runs `check` on first use. Whatever that raises ends the use of the path."""
+    """Runs `check` on first use. Whatever that raises ends the use of the path.
+
+    A lack of memory is no verdict: the caller hears of it, and the next use checks again.
+    """
 
     def __init__(self, path: str, instead: str, check: Callable[[], None]) -> None:
         self._path, self._instead, self._check = path, instead, check
@@ -35,7 +41,7 @@ class Probation:
                 self._verdict = "ok"
             except AbsentError as error:
                 self._verdict = f"absent: {error}"
-            except DeviceLostError:
+            except (DeviceLostError, OutOfMemoryError):
                 raise
             except Exception as error:
                 return self.step_down(error)
@@ -57,6 +63,16 @@ def holding(values: Array, memory: Memory, stack: ExitStack) -> Buffer:
     buffer = stack.enter_context(closing(memory.allocate(values.nbytes, "state")))
     buffer.write(0, values.reshape(-1).view(np.uint8))
     return buffer
+
+
+def finish(fence: Fence, *streams: Stream) -> None:
+    """Wait for a check. Nothing can step down from a hang, which blocks the streams."""
+    try:
+        fence.wait(PATIENCE)
+    except DeviceTimeoutError as error:
+        for stream in streams:
+            stream.hung = True
+        raise DeviceLostError(f"a check of a fast path hung: {error}") from None
 
 
 def demand(buffer: Buffer, expected: Array) -> None:

@@ -15,12 +15,11 @@ from opdock_simt.on_cupy import blas, compiler, hardware
 from opdock_simt.on_cupy.launches import Kernels
 from opdock_simt.on_cupy.memory import Memory
 from opdock_simt.on_cupy.peers import COLLECTIVES, Link, Ring
-from opdock_simt.on_cupy.probation import PATIENCE, Probation, demand
+from opdock_simt.on_cupy.probation import SAMPLE, Probation, demand, finish
 from opdock_simt.on_cupy.stream import Stream
 from opdock_simt.runtime import Runtime, Work
 
 _SHARED_PURPOSES: tuple[Purpose, ...] = ("input", "output")
-_SAMPLE = 1000
 
 
 class CupyRuntime(Runtime):
@@ -95,7 +94,7 @@ class CupyRuntime(Runtime):
 
     def _check_mapping(self) -> None:
         """Each side must see the other's latest writes, with only a fence between them."""
-        values = np.arange(_SAMPLE, dtype=np.int32)
+        values = np.arange(SAMPLE, dtype=np.int32)
         with ExitStack() as stack:
             allocate = partial(self.memory.allocate, values.nbytes, mapped=True)
             given, kept = (stack.enter_context(closing(allocate(x))) for x in _SHARED_PURPOSES)
@@ -104,5 +103,5 @@ class CupyRuntime(Runtime):
             program = self.kernels.bind(planning.launches(step, self.limits))
             for data in values, ~values:
                 given.write(0, data.view(np.uint8))
-                program.run().wait(PATIENCE)
+                finish(program.run(), self.stream)
                 demand(kept, data)

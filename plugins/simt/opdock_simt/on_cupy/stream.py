@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from cupy import cuda
 from cupy.cuda import runtime
 
-from opdock import DeviceTimeoutError
+from opdock import DeviceLostError, DeviceTimeoutError
 from opdock.backend import Fence
 from opdock_simt.on_cupy.errors import NOT_READY, typed
 from opdock_simt.on_cupy.hardware import Hardware
@@ -20,6 +20,8 @@ class Stream:
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
+        self.hung = False
+        """Once set, every call fails at once. Even a free would wait for the stream for good."""
         with self.active("open it"):
             self.cupy = cuda.Stream(non_blocking=True)
         self.handle: int = self.cupy.ptr
@@ -27,6 +29,8 @@ class Stream:
     @contextmanager
     def active(self, doing: str) -> Iterator[None]:
         """Surrounds all calls: the current device is the thread's, and any thread may call."""
+        if self.hung:
+            raise DeviceLostError(f"{self.hardware.name} hung while a fast path was being checked")
         with typed(f"{self.hardware.name} failed to {doing}"):
             runtime.setDevice(self.hardware.index)
             yield

@@ -1,16 +1,16 @@
 """Capture, cuBLAS, peer copies and NCCL are used when they work, and step down when they do not."""
 
-import sys
+import importlib
 from contextlib import ExitStack, closing
 
 import cupy
 import numpy as np
 import pytest
 
-from opdock import Graph, Scheduler, State, Weight, dtypes, ops
+from opdock import DeviceLostError, Graph, Scheduler, State, Weight, dtypes, ops
 from opdock.backend import Precision, Region
 from opdock.dtypes import f32
-from opdock_simt.on_cupy import blas
+from opdock_simt.on_cupy import blas, probation
 from opdock_simt.runtime import StepDownWarning
 
 RNG = np.random.default_rng(0)
@@ -101,11 +101,43 @@ def test_capture_steps_down_if_it_fails_after_its_check(gpu, fault):
         assert [plan.run({"x": [1, 2]})["y"].tolist() for plan in (plain, captured)] == [[4, 7]] * 2
 
 
+@pytest.mark.parametrize("checked", [False, True])
+@pytest.mark.usefixtures("_captures")
+def test_a_lack_of_memory_does_not_end_capture(gpu, counts, fault, checked):
+    with Scheduler(gpu()) as scheduler:
+        if checked:
+            chain(scheduler)
+        fault("capture-full")
+        plain = chain(scheduler)
+        fault("")
+        captured, before = chain(scheduler), counts("graph launches")
+        assert [plan.run({"x": [1, 2]})["y"].tolist() for plan in (plain, captured)] == [[4, 7]] * 2
+    assert counts("graph launches") - before == 1
+
+
+def test_a_check_that_hangs_loses_the_device_and_waits_no_more(gpu, fault, monkeypatch):
+    monkeypatch.setattr(probation, "PATIENCE", 0.01)
+    with gpu(2) as device:  # Its memory is never given back, so not that of the other tests.
+        fault("hang")
+        with pytest.raises(DeviceLostError, match="hung"):
+            device.runtime.self_check()
+        with pytest.raises(DeviceLostError, match="hung"):
+            device.allocate(4, "state")
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
-def test_a_large_product_goes_to_the_library_in_bands(gpu, counts, monkeypatch, dtype):
+def test_a_large_product_goes_to_the_library_in_bands(gpu, counts, monkeypatch, backend, dtype):
     monkeypatch.setattr(blas, "_BAND_BYTES", 200 * WIDTH * 2)
-    assert "matmul (f16)" in product(gpu(), *operands(), dtypes.named(dtype))
-    assert counts("products") == 1 + (1 if dtype == "f16" else 3)  # The first is the check's.
+    assert (device := gpu()).runtime.self_check()[blas.NAME] == "ok"
+    before, graphs = counts("products"), counts("graph launches")
+    assert "matmul (f16)" in product(device, *operands(), dtypes.named(dtype))
+    bands = 1 if dtype == "f16" else 3
+    assert counts("products") - before == bands
+    assert counts("graph launches") - graphs == (bands + 1 if backend == "cuda" else 0)
+
+
+def test_a_weight_that_needs_no_copy_goes_there_with_few_rows(gpu):
+    assert "matmul (f16)" in product(gpu(), *operands(blas.MIN_ROWS_IN_PLACE), dtypes.f16)
 
 
 def test_rows_of_an_odd_length_are_padded(gpu):
@@ -119,7 +151,9 @@ def test_operands_past_the_range_of_f16_do_not_overflow(gpu, dtype):
     assert "matmul (f16)" in product(gpu(), x, values, dtypes.named(dtype))
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(ROWS - 1, dtypes.f16), (ROWS, f32)], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(8, dtypes.f16), (ROWS - 1, dtypes.bf16), (ROWS, f32)], ids=str
+)
 def test_few_rows_and_f32_weights_keep_the_plain_kernels(gpu, counts, rows, dtype):
     assert "matmul (f32)" in product(gpu(), *operands(rows), dtype)
     assert counts("products") == 0
@@ -130,18 +164,31 @@ def test_the_library_steps_down(gpu, counts, fault, way):
     fault(f"blas-{way}")
     with pytest.warns(StepDownWarning, match=f"{blas.NAME} on"):
         assert "matmul (f32)" in product(gpu(), *operands(), dtypes.f16)
-    assert counts("products") == 1
+    assert counts("products") == (1 if way == "fails" else 3)  # The first trial's.
 
 
-def test_absent_libraries_are_no_fault(gpu, monkeypatch):
+def failing_import(monkeypatch, error):
     def missing(name):
-        raise ImportError(f"no {name}") if name == "cublas" else AttributeError(name)
+        raise error if name == "cublas" else AttributeError(name)
 
-    monkeypatch.setattr("cupy.cuda.nccl.available", False)
     monkeypatch.setattr(cupy.cuda, "__getattr__", missing)
-    monkeypatch.delitem(vars(sys.modules["cupy.cuda"]), "cublas", raising=False)
+    monkeypatch.delitem(vars(cupy.cuda), "cublas", raising=False)
+
+
+def test_absent_libraries_are_no_fault(gpu, monkeypatch, backend):
+    error = ImportError("libhipblas.so.3: cannot open shared object file: No such file")
+    if backend == "cuda":
+        error.__cause__ = importlib.import_module("cuda.pathfinder").DynamicLibNotFoundError()
+    failing_import(monkeypatch, error)
+    monkeypatch.setattr("cupy.cuda.nccl.available", False)
     verdicts = gpu().runtime.self_check()
     assert [text.partition(":")[0] for text in verdicts.values()].count("absent") == 2
+
+
+def test_a_library_that_does_not_load_steps_down(gpu, monkeypatch):
+    failing_import(monkeypatch, ImportError("undefined symbol"))
+    with pytest.warns(StepDownWarning, match="undefined symbol"):
+        assert "matmul (f32)" in product(gpu(), *operands(), dtypes.f16)
 
 
 @pytest.mark.parametrize("second", [1, 0], ids=["another GPU", "the same GPU"])
