@@ -1,5 +1,5 @@
 # Source this from the repository's root. It installs the compilers, software drivers and checkers
-# that the tests need, with apt, pip and micromamba, and points the tests at them. It takes 3 GB.
+# that the tests need, with apt, pip and micromamba, and points the tests at them. They take 2.2 GB.
 
 export OPDOCK_GPU_TOOLS="${OPDOCK_GPU_TOOLS:-$PWD/build/gpu-tools}"
 

@@ -31,6 +31,8 @@ _MATRIX_DRIVERS = (
     vk.lib.VK_DRIVER_ID_MESA_RADV,
     vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE,
 )
+_LAVAPIPE_MATRIX_SUBGROUP = 8
+"""It offers them at any size that it is set to, and crashes at 16."""
 
 # The structure that holds each extension's features, and the one that is wanted of it.
 _EXTENSION_FEATURES = {
@@ -104,7 +106,10 @@ class Features:
         ready = self.properties12.driverID in _MATRIX_DRIVERS and all(
             getattr(self._features12, name) for name in _MATRIX_FEATURES
         )
-        fits = MATRIX_SUBGROUPS * self.properties11.subgroupSize <= self._max_threads
+        size = self.properties11.subgroupSize
+        fits = MATRIX_SUBGROUPS * size <= self._max_threads
+        if self.properties12.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE:
+            fits = size == _LAVAPIPE_MATRIX_SUBGROUP
         if not (ready and fits and {_MATRICES, _FULL_SUBGROUPS} <= self._working):
             return None
         half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
