@@ -14,25 +14,20 @@ ROOT = Path(__file__).parents[4]
 TOOLS = Path(os.environ.get("OPDOCK_GPU_TOOLS", ROOT / "build" / "gpu-tools"))
 
 
-def lacking(what):
-    """CI must not pass by skipping."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what}; see docs/cuda.md")
-
-
 @pytest.fixture
-def tool():
+def tool(lacking):
     def find(name):
         if not (find_spec("opdock_cuda") and find_spec("opdock_hip")):
             lacking("the plugins opdock-cuda and opdock-hip are not installed")
         if not (TOOLS / name).is_dir():
-            lacking(f"{TOOLS / name} is missing")
+            lacking(f"{TOOLS / name} is missing; see docs/cuda.md")
         return TOOLS / name
 
     return find
 
 
 @pytest.fixture
-def emulate(tool, tmp_path):
+def emulate(tool, lacking, tmp_path):
     """Runs Python on a `machine`, which is a build of CuPy, a target and options of `run.py`."""
 
     def run(machine, *arguments, compiler=None):
