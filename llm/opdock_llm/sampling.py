@@ -84,6 +84,7 @@ class Sampler:
         self._rng = np.random.default_rng(sampling.seed)
         bias = {**sampling.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased, self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), float)
+        self._copy: NDArray[np.float32] = np.empty(0, np.float32)
         self._counts: Counter[int] = Counter()
         self._recent = deque(prompt[-REPEAT_WINDOW:], maxlen=REPEAT_WINDOW)
 
@@ -109,7 +110,10 @@ class Sampler:
         repeat = self.sampling.repeat_penalty
         if not (self._biased.size or presence or frequency or repeat != 1):
             return logits
-        logits = logits.copy()
+        if self._copy.shape != logits.shape:
+            self._copy = np.empty_like(logits)  # Faulting in a new one costs as much as the rest.
+        self._copy[:] = logits
+        logits = self._copy
         logits[self._biased] += self._bias
         if repeat != 1:
             old = logits[ids := np.fromiter(self._recent, np.intp)]
