@@ -26,16 +26,13 @@ class Kernel:
         """All of it, behind `preludes/<dialect>.h`, with no include of ours left."""
         defines = (("THREADS", THREADS), ("WARP", warp), ("RESIDENT", self.resident), *self.defines)
         lines = [f"#define {name} {value}" for name, value in defines]
-        body = _expanded(f"{self.name}.c", set())
-        return "\n".join([*lines, _read("preludes", f"{dialect}.h"), body])
+        prelude = _expanded("preludes", f"{dialect}.h", set())
+        return "\n".join([*lines, prelude, _expanded("kernels", f"{self.name}.c", set())])
 
 
-def _read(folder: str, name: str) -> str:
-    return (resources.files("opdock_simt") / folder / name).read_text("utf-8")
-
-
-def _expanded(name: str, seen: set[str]) -> str:
+def _expanded(folder: str, name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
-    return _INCLUDE.sub(lambda match: _expanded(match[1], seen), _read("kernels", name))
+    text = (resources.files("opdock_simt") / folder / name).read_text("utf-8")
+    return _INCLUDE.sub(lambda match: _expanded(folder, match[1], seen), text)

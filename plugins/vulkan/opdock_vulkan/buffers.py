@@ -27,22 +27,25 @@ class Store:
     def allocate(self, size: int, use: Use) -> VulkanBuffer:
         return VulkanBuffer(self, self.allocator.allocate(size, use), size)
 
-    def transfer(self, region: Region, offset: int, data: Bytes, *, writing: bool) -> None:
-        """Copies `data` to `region`, or fills it from there."""
+    def write(self, region: Region, offset: int, data: Bytes) -> None:
         if (host := region.block.host) is not None:
-            _copy(host[region.start + offset :][: data.size], data, writing)
+            host[region.start + offset :][: data.size] = data
             return
-        staging = self._staging
-        assert staging is not None
-        for at in range(0, data.size, staging.size):
-            part = data[at : at + staging.size]
-            places = (staging, 0), (region, offset + at)
-            if writing:
-                self.transfer(staging, 0, part, writing=True)
-                self._copy_on_device(*places, part.size)
-            else:
-                self._copy_on_device(places[1], places[0], part.size)
-                self.transfer(staging, 0, part, writing=False)
+        assert self._staging
+        for at in range(0, data.size, _STAGING_SIZE):
+            part = data[at : at + _STAGING_SIZE]
+            self.write(self._staging, 0, part)
+            self._copy_on_device((self._staging, 0), (region, offset + at), part.size)
+
+    def read_into(self, region: Region, offset: int, data: Bytes) -> None:
+        if (host := region.block.host) is not None:
+            data[:] = host[region.start + offset :][: data.size]
+            return
+        assert self._staging
+        for at in range(0, data.size, _STAGING_SIZE):
+            part = data[at : at + _STAGING_SIZE]
+            self._copy_on_device((region, offset + at), (self._staging, 0), part.size)
+            self.read_into(self._staging, 0, part)
 
     def close(self) -> None:
         self.closed = True
@@ -78,12 +81,12 @@ class VulkanBuffer(Buffer):
 
     def write(self, offset: int, data: Bytes) -> None:
         self._check(offset, data.size)
-        self.store.transfer(self.region, offset, data, writing=True)
+        self.store.write(self.region, offset, data)
 
     def read(self, offset: int, size: int) -> Bytes:
         self._check(offset, size)
         data = np.empty(size, np.uint8)
-        self.store.transfer(self.region, offset, data, writing=False)
+        self.store.read_into(self.region, offset, data)
         return data
 
     def close(self) -> None:
@@ -94,8 +97,3 @@ class VulkanBuffer(Buffer):
     def _check(self, offset: int, size: int) -> None:
         if not 0 <= offset <= offset + size <= self.size:
             raise DeviceError(f"{size} bytes at {offset} are outside a buffer of {self.size}")
-
-
-def _copy(mapped: Bytes, data: Bytes, writing: bool) -> None:
-    target, source = (mapped, data) if writing else (data, mapped)
-    target[:] = source

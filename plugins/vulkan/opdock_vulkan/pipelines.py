@@ -19,7 +19,6 @@ class Pipelines:
     def __init__(self, context: Context) -> None:
         self._device = device = context.device
         self._pipelines: dict[Kernel, Handle] = {}
-        self._saved = 0
         made = context.hardware.features.properties
         identity = made.vendorID, made.deviceID, made.driverVersion, *made.pipelineCacheUUID
         self._path = disk_cache.path_for(repr(identity).encode())
@@ -45,20 +44,19 @@ class Pipelines:
             self._cleanup.callback(vk.vkDestroyPipeline, self._device, pipeline, None)
         return self._pipelines[kernel]
 
-    def save(self) -> None:
-        if self._saved == len(self._pipelines):
-            return
-        self._saved, size = len(self._pipelines), ffi.new("size_t *")
+    def close(self) -> None:
+        if self._pipelines:
+            self._save()
+        self._cleanup.close()
+
+    def _save(self) -> None:
+        size = ffi.new("size_t *")
         with suppress(DeviceError):
             fetch = vk.lib.vkGetPipelineCacheData
             checked(fetch(self._device, self._cache, size, ffi.NULL), "saving pipelines")
             data = ffi.new("char[]", size[0])
             checked(fetch(self._device, self._cache, size, data), "saving pipelines")
             disk_cache.store(self._path, ffi.buffer(data, size[0])[:])
-
-    def close(self) -> None:
-        self.save()
-        self._cleanup.close()
 
     def _create(self, kernel: Kernel) -> Handle:
         source = shader(kernel.name)

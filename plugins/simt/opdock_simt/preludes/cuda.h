@@ -1,37 +1,11 @@
 // The CUDA prelude. `opencl.h` says what each name means. It needs none of the toolkit's headers.
 
-typedef signed char i8;
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef int i32;
-typedef unsigned int u32;
-typedef long long i64;
-typedef unsigned long long u64;
-
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
-#define DEVICE static __device__ __forceinline__
 #define SHARED __shared__ __align__(16)
-#define GLOBAL
-#define LOCAL
-#define UNROLL _Pragma("unroll")
-
 #define ALL_LANES 0xffffffffu
+#define SHUFFLE_XOR(x, gap) __shfl_xor_sync(ALL_LANES, x, gap)
 
-DEVICE i32 thread_index(void) { return threadIdx.x; }
-DEVICE u32 block_index(void) { return blockIdx.x; }
-DEVICE void sync_block(void) { __syncthreads(); }
-
-DEVICE float warp_sum(float *scratch, float x) {
-    UNROLL for (i32 gap = WARP / 2; gap; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
-    return x;
-}
-DEVICE float warp_max(float *scratch, float x) {
-    UNROLL for (i32 gap = WARP / 2; gap; gap /= 2) x = fmax(x, __shfl_xor_sync(ALL_LANES, x, gap));
-    return x;
-}
-
-DEVICE u32 float_bits(float x) { return __float_as_uint(x); }
-DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
+#include "cuda_and_hip.h"
 
 DEVICE float half_to_float(u32 bits) {
     const u16 stored = bits;
