@@ -1,4 +1,4 @@
-"""The flags that say where a model runs, and which other models run beside it."""
+"""The flags that say where a model runs."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -21,7 +21,7 @@ DeviceNames = Annotated[
 
 
 def _placing(*names: str, help: str, **options: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Placement, drafting and images", **options)
+    return Option(*names, help=help, rich_help_panel="Placement", **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +40,6 @@ class PlacementFlags:
         ),
     ] = None
     tensor_split: Annotated[str | None, _placing("--tensor-split", "-ts", help="Refused.")] = None
-    draft_model: Annotated[
-        str | None, _placing("--spec-draft-model", "--model-draft", "-md", help="Refused.")
-    ] = None
-    draft_type: Annotated[str, _placing("--spec-type", help="Only none.")] = "none"
-    draft_tokens: Annotated[
-        int | None, _placing("--spec-draft-n-max", min=0, help="Nothing drafts.")
-    ] = None
-    projector: Annotated[str | None, _placing("--mmproj", "-mm", help="Refused.")] = None
 
     @property
     def devices(self) -> str | None:
@@ -60,17 +52,12 @@ class PlacementFlags:
         needs = {
             "--tensor-split": "," in (self.tensor_split or "").replace("/", ",") and splitting,
             "--split-mode": several and self.split_mode not in (None, "none") and splitting,
-            "--spec-draft-model (--model-draft)": self.draft_model and "drafting",
-            "--spec-type": self.draft_type != "none" and "drafting",
-            "--mmproj": self.projector and "image input",
         }
         if refused := [f"{flag} needs {feature}" for flag, feature in needs.items() if feature]:
             raise InputError(f"{'; '.join(refused)}, which opdock does not have; leave that out")
         if self.split_mode or self.tensor_split:
             flag = "--split-mode, -sm" if self.split_mode else "--tensor-split, -ts"
             note(f"{flag}: no effect, as the model runs on one device")
-        if self.draft_tokens is not None:
-            note("--spec-draft-n-max: no effect, as nothing drafts")
         if not (self.gpu_layers.isdecimal() or self.gpu_layers in ("all", *AUTO)):
             raise InputError(f"-ngl must be a number of layers or all, not {self.gpu_layers!r}")
 
