@@ -36,8 +36,9 @@ from opdock.scheduling.queue import Queue
 from opdock.simulated import Cramped, Faulty, Lazy, Wrapper
 from opdock_llm.architecture import Architecture, KeyValues
 from opdock_llm.decoder import Decoder
-from opdock_llm.engine import CHECKPOINT_SPACING, TEMPLATE_TAIL, Engine
+from opdock_llm.engine import Engine
 from opdock_llm.forecast import forecast
+from opdock_llm.job import CHECKPOINT_SPACING, TEMPLATE_TAIL
 from opdock_llm.limits import Limits
 from opdock_llm.rotary import Rotary
 from opdock_llm.state.memory import Memory
@@ -437,7 +438,7 @@ def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines
     for parallel in range(1, 9):
         requests = [start(engine, prompt) for prompt in prompts[:parallel]]
         engine.step()
-        assert len(engine._running) == parallel
+        assert engine.running == parallel
         for request, rows in zip(requests, expected, strict=False):
             list(request)
             np.testing.assert_array_equal(request.rows, rows)
@@ -451,7 +452,7 @@ def test_the_budget_that_the_plan_advises_is_enough_and_little_more(engines, kin
     engine = engines(kind, budget=budget)
     requests = [start(engine, text(3990, seed), 10) for seed in range(8)]
     while engine.step():
-        assert not engine._waiting
+        assert not engine.waiting
     assert [len(request.tokens) for request in requests] == [10] * 8
     assert budget - (1 << 20) < 1.1 * engine.decoder.memory.footprint(4000, 8)
     assert engine.device.peak <= budget
@@ -476,7 +477,7 @@ def test_a_request_waits_for_room_and_what_was_used_last_stays(engines):
     assert finished(engine, text(300, 1), 1).reused < 200
     first, second = (start(engine, text(600, seed), 3) for seed in (3, 4))
     engine.step()
-    assert [job.request for job in engine._running] == [first]
+    assert [job.request for job in engine._batcher.running] == [first]
     assert len(list(second)) == 3
 
 

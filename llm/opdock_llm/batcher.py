@@ -1,0 +1,142 @@
+"""Continuous batching: every step serves all running requests, within the state budget."""
+
+import time
+import traceback
+from collections import abc, deque
+from contextlib import contextmanager
+
+from opdock import OutOfMemoryError, format_bytes
+from opdock.backend import Array
+from opdock_llm.batch import Feed
+from opdock_llm.decoder import Decoder
+from opdock_llm.job import Ending, Job
+from opdock_llm.request import Request
+from opdock_llm.state.pools import Sequence
+
+_HEADROOM = 64
+"""Tokens that each running request must have room to add, before another joins them."""
+
+
+class Batcher:
+    """Decides what each step runs. Only the thread that has the engine's turn may call it."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._memory = decoder, decoder.memory
+        self.failed_steps = 0
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        """Oldest first."""
+        self.jobs: dict[Request, Job] = {}
+
+    def enqueue(self, job: Job) -> None:
+        self.waiting.append(job)
+        self.jobs[job.request] = job
+
+    def step(self) -> None:
+        batch: list[Job] = []
+        try:
+            with self.recovering():
+                while self.waiting and len(self.running) < self._decoder.parallel:
+                    batch = [self.waiting[0]]  # Admitting it may move pages, and so fail.
+                    if not self._admit(batch[0]):
+                        break
+                batch = [job for job in self.running if job.suspect][:1] or self.running[:]
+                if feeds := self._feeds(batch):
+                    rows = iter(self._decoder.step(list(feeds.values())))
+                    if batch[0].suspect:
+                        self._memory.settle()  # Its error must not surface in another's step.
+                    for job, feed in feeds.items():
+                        self._advance(job, next(rows) if feed.wanted else None)
+        except Exception as error:
+            self.failed_steps += 1
+            for job in (job for job in batch if not job.request.finish):
+                if job.suspect:
+                    self.finish(job, Ending("failed", error))
+                job.suspect = True
+
+    def finish(self, job: Job, ending: Ending) -> None:
+        job.request.error, job.request.finish = ending.error, ending.finish
+        del self.jobs[job.request]
+        if job in self.running:
+            self.running.remove(job)
+            self._park(job)
+        else:
+            self.waiting.remove(job)
+        job.request.error = job.tell() or ending.error
+
+    def reserve(self, sequence: Sequence, most: int, owner: Job | None = None) -> int:
+        """Room for some tokens, at the cost of the newest requests. It is 0 if `owner` was one."""
+        while True:
+            for count in (most >> halvings for halvings in range(most.bit_length())):
+                if self._memory.reserve(sequence, count):
+                    return count
+            if self.running in ([], [owner]):
+                budget = format_bytes(self._memory.budget)
+                raise OutOfMemoryError(f"the state budget of {budget} is full")
+            newest = self.running.pop()
+            self._park(newest)
+            self.waiting.appendleft(newest)
+            if newest is owner:
+                return 0
+
+    @contextmanager
+    def recovering(self) -> abc.Iterator[None]:
+        """After an error, the running requests start again from their tokens."""
+        try:
+            yield
+        except BaseException as error:
+            self.waiting.extendleft(reversed(self.running))
+            self.running = []
+            _let_go(error)
+            self._memory.reset()
+            raise
+
+    def _admit(self, job: Job) -> bool:
+        """Start the first in the queue, if there is room for it."""
+        known = job.tokens[:-1] if job.cached else []
+        job.sequence, seen = self._memory.prefixes.restore(known, job.salt)
+        together = (*self.running, job)
+        goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
+        if self.running and not self._memory.allows(goals):
+            self._memory.release(job.sequence)
+            return False
+        if not self._memory.fetch(job.sequence):
+            self._memory.release(job.sequence)
+        job.plan_checkpoints(self._memory, seen)
+        if job.request.started is None:
+            job.request.started, job.request.reused = time.monotonic(), len(job.sequence.tokens)
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _feeds(self, batch: list[Job]) -> dict[Job, Feed]:
+        """A token for each request, and the rest of the chunk for the oldest prompts."""
+        feeds, spare = {}, self._decoder.chunk - len(batch)
+        for job in batch:
+            if job not in self.running:
+                break  # It has just been pre-empted, like all that are newer.
+            done, until = len(job.sequence.tokens), (job.checkpoints or [len(job.tokens)])[-1]
+            if count := self.reserve(job.sequence, min(until - done, 1 + spare), job):
+                tokens = job.tokens[done : done + count]
+                feeds[job] = Feed(job.sequence, tokens, done + count == len(job.tokens))
+                spare -= count - 1
+        return feeds
+
+    def _advance(self, job: Job, logits: Array | None) -> None:
+        if job.checkpoints[-1:] == [len(job.sequence.tokens)]:
+            self._memory.prefixes.store(job.sequence)
+            job.checkpoints.pop()
+        if logits is not None and (ending := job.sample(logits)):
+            self.finish(job, ending)
+
+    def _park(self, job: Job) -> None:
+        """Leave its state in the cache, for as long as that has room."""
+        if job.cached:
+            self._memory.prefixes.store(job.sequence)
+        self._memory.release(job.sequence)
+
+
+def _let_go(error: BaseException | None) -> None:
+    """An error outlives its step, but its frames must not keep a plan, and so old state, alive."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
