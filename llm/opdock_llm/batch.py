@@ -90,6 +90,8 @@ class Batch:
         self.tokens, self._wanted, self._slots, *paging = parts
         self._rows = dict(zip(memory.paged, paging[::2], strict=True))
         self._pages = dict(zip(memory.paged, paging[1::2], strict=True))
+        self.hidden: Tensor | None = None
+        """What the head read, once the forward pass has said. A drafter may start from it."""
         self._angles = {
             rotary: graph.input(f"angles {at}", f32, (shape.tokens, 2, len(rotary.frequencies)))
             for at, rotary in enumerate(rotaries)
@@ -153,7 +155,7 @@ def pack(
     if rows and len(tokens) > sequences > 1:
         # Beside a prompt, a few idle rows cost less than a plan for each count of them.
         sequences = max(sequences, parallel)
-        rows = max(rows, sequences)
+        rows = rows if rows == len(tokens) else max(rows, sequences)
     shape = Shape.holding(memory, len(tokens), rows, sequences, most)
 
     parts = [tokens, wanted, _slots(feeds, memory.recurrent) if memory.recurrent else []]
@@ -171,9 +173,11 @@ def pack(
 def _slots(feeds: abc.Sequence[Feed], pool: RecurrentPool) -> list[int]:
     slots = []
     for sequence, tokens, _ in feeds:
-        pages = sequence.pages[pool]
+        pages, drafted = sequence.pages[pool], sequence.drafted
         source = pages[0].index if sequence.tokens else _NO_STATE
-        slots += [source, *[-1] * (2 * len(tokens) - 2), pages[-1].index]
+        slots += [source, *[-1] * (2 * (len(tokens) - drafted) - 2), pages[-1 - drafted].index]
+        for page in pages[len(pages) - drafted :]:
+            slots += -1, page.index
     return slots
 
 

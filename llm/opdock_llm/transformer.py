@@ -88,4 +88,5 @@ class Transformer(Architecture, Generic[L]):
         return x
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self.head(self.norm(self.body(batch, self.embed(batch))))
+        batch.hidden = self.norm(self.body(batch, self.embed(batch)))
+        return self.head(batch.hidden)

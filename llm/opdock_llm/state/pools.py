@@ -37,6 +37,8 @@ class Sequence:
     pages: dict[Pool, list[Page]] = field(default_factory=dict)
     reserved: int = 0
     """The tokens of its next step, for which it already has pages."""
+    drafted: int = 0
+    """The last of them that are a draft. After the step, its owner commits those that it keeps."""
     salt: str | None = None
     """It shares state only with sequences of the same salt."""
 
@@ -63,16 +65,19 @@ class Pool(ABC):
         self._free: list[int] = []  # A heap: the lowest go first, so that a shrink moves few.
 
     @abstractmethod
-    def lacks(self, pages: list[Page], length: int, count: int) -> int:
-        """The new pages that a sequence of `length` tokens needs for `count` more."""
+    def lacks(self, pages: list[Page], length: int, count: int, draft: bool = False) -> int:
+        """The new pages that a sequence of `length` tokens needs for `count` more.
+
+        Of a `draft`, any number may be kept. It follows tokens whose pages are reserved.
+        """
 
     @abstractmethod
-    def extend(self, pages: list[Page], length: int, count: int) -> list[Copy]:
+    def extend(self, pages: list[Page], length: int, count: int, draft: bool = False) -> list[Copy]:
         """Add those pages, and give the copies that must come before the step."""
 
     @abstractmethod
-    def trim(self, pages: list[Page], length: int, count: int) -> None:
-        """Drop the pages that no step after that one will read."""
+    def trim(self, pages: list[Page], length: int, count: int, rejected: int = 0) -> None:
+        """Drop the pages that no later step will read, as those of `rejected` further tokens."""
 
     @abstractmethod
     def peak(self, length: int) -> int:
@@ -173,15 +178,17 @@ class KeyValuePool(Pool):
     ) -> None:
         super().__init__(rows, dtype, cells)
         self.window = window
+        self.reach = window and window - 1
+        """The earlier positions that a sequence keeps. A drafter may need more than the window."""
 
     def first(self, length: int) -> int:
-        """The number of the first page that the token after `length` others can see."""
-        return max(0, length + 1 - self.window) // self.cells if self.window else 0
+        """The number of the first page that a sequence of `length` tokens keeps."""
+        return 0 if self.reach is None else max(0, length - self.reach) // self.cells
 
-    def lacks(self, pages: list[Page], length: int, count: int) -> int:
+    def lacks(self, pages: list[Page], length: int, count: int, draft: bool = False) -> int:
         return self._appended(length, count) + self._forks(pages, length)
 
-    def extend(self, pages: list[Page], length: int, count: int) -> list[Copy]:
+    def extend(self, pages: list[Page], length: int, count: int, draft: bool = False) -> list[Copy]:
         copies = []
         if self._forks(pages, length):
             shared, pages[-1] = pages[-1], self._take()
@@ -193,14 +200,18 @@ class KeyValuePool(Pool):
         pages[-1].filled = (length + count - 1) % self.cells + 1
         return copies
 
-    def trim(self, pages: list[Page], length: int, count: int) -> None:
+    def trim(self, pages: list[Page], length: int, count: int, rejected: int = 0) -> None:
+        if rejected:  # Nobody has seen their cells, so the claim on them can lapse.
+            for _ in range(self._appended(length + count, rejected)):
+                self.drop([pages.pop()])
+            pages[-1].filled = (length + count - 1) % self.cells + 1
         if gone := self.first(length + count) - self.first(length):
             self.drop(pages[:gone])
             del pages[:gone]
 
     def peak(self, length: int) -> int:
         whole = -(-length // self.cells)
-        return min(whole, -(-(self.window - 1) // self.cells) + 1) if self.window else whole
+        return whole if self.reach is None else min(whole, -(-self.reach // self.cells) + 1)
 
     def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
         # Heads come first in memory, so that one head's page is one run of bytes.
@@ -220,23 +231,26 @@ class KeyValuePool(Pool):
 class RecurrentPool(Pool):
     """A page is all of a sequence's recurrent state. A step reads its first and writes its last.
 
-    So a snapshot is one more holder, which makes the next step write to a new page.
+    So a snapshot is one more holder, which makes the next step write to a new page. A draft
+    has a page for the state after each of its tokens, and the sequence goes on with one of them.
     """
 
     def __init__(self, rows: Mapping[str, tuple[int, int]], dtype: DType) -> None:
         super().__init__(rows, dtype, cells=1)
 
-    def lacks(self, pages: list[Page], length: int, count: int) -> int:
-        return not pages or pages[0].holders > 1
+    def lacks(self, pages: list[Page], length: int, count: int, draft: bool = False) -> int:
+        return count if draft else not pages or pages[0].holders > 1
 
-    def extend(self, pages: list[Page], length: int, count: int) -> list[Copy]:
-        if self.lacks(pages, length, count):
+    def extend(self, pages: list[Page], length: int, count: int, draft: bool = False) -> list[Copy]:
+        for _ in range(self.lacks(pages, length, count, draft)):
             pages.append(self._take(1))
         return []
 
-    def trim(self, pages: list[Page], length: int, count: int) -> None:
+    def trim(self, pages: list[Page], length: int, count: int, rejected: int = 0) -> None:
         if len(pages) > 1:
-            self.drop([pages.pop(0)])
+            chosen = pages.pop(-1 - rejected)
+            self.drop(pages)
+            pages[:] = [chosen]
 
     def peak(self, length: int) -> int:
         return 1
