@@ -47,7 +47,7 @@ def stored_type(number: int, order: str) -> StoredType:
             f"the unknown type {number}; is the file from a fork of llama.cpp?"
         ) from None
     if name in _PLAIN:
-        return _plain(np.dtype(order + _PLAIN[name]))
+        return plain(np.dtype(order + _PLAIN[name]))
     try:
         dtype = dtypes.named(name)
     except InputError:
@@ -66,7 +66,7 @@ def stored_type(number: int, order: str) -> StoredType:
     return StoredType(dtype, dtype.block_bytes, swap)
 
 
-def _plain(stored: np.dtype[Any]) -> StoredType:
+def plain(stored: np.dtype[Any]) -> StoredType:
     dtype = dtypes.i32 if stored.kind == "i" else dtypes.f16 if stored.char == "e" else dtypes.f32
 
     def convert(data: Bytes) -> Bytes:
