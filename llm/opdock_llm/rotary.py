@@ -1,6 +1,7 @@
 """Rotary position embeddings: the frequencies that a checkpoint asks for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,8 +17,19 @@ _AHEAD = 64
 
 
 class Rotary:
-    def __init__(self, frequencies: Array, pairs: str, gain: float = 1, reach: int = 0) -> None:
+    def __init__(
+        self,
+        frequencies: Array,
+        pairs: str,
+        gain: float = 1,
+        reach: int = 0,
+        sections: tuple[int, int] = (0, 0),
+    ) -> None:
+        """`sections` count the pairs that an image's rows and columns turn: every third one."""
         self.frequencies, self.pairs = frequencies, pairs
+        self._spatial = np.zeros((2, len(frequencies)), int)
+        for axis, count in enumerate(sections):
+            self._spatial[axis, 1 + axis : 3 * count : 3] = 1
         self.gain = gain
         """Multiplies whatever is turned."""
         self.reach = reach
@@ -47,10 +59,19 @@ class Rotary:
             frequencies /= rope.factor() or 1
         if kind == "proportional":  # Pairs span the whole head, but only the first ones turn.
             frequencies[int(share * width // 2) :] = 0
-        return cls(frequencies / rope.divisors(len(frequencies)), pairs, gain, reach)
+        frequencies /= rope.divisors(len(frequencies))
+        return cls(frequencies, pairs, gain, reach, rope.sections())
 
-    def angles(self, positions: list[int]) -> Array:
-        """The cosines and sines, as f32 `[positions, 2, pairs]`."""
+    def angles(
+        self, positions: list[int], cells: Mapping[int, tuple[int, int]] | None = None
+    ) -> Array:
+        """The cosines and sines, as f32 `[positions, 2, pairs]`.
+
+        `cells` has the row and column of those that are an image's, by their index.
+        """
+        if cells:
+            offsets = np.array([cells.get(at, (0, 0)) for at in range(len(positions))])
+            return self._computed(np.array(positions), offsets @ self._spatial)
         if len(positions) > 1:
             return self._computed(np.array(positions))
         # A lone sequence's next positions are computed together, to keep its steps short.
@@ -59,8 +80,8 @@ class Rotary:
             self._ahead = self._computed(positions[0] + np.arange(_AHEAD))
         return self._ahead[at : at + 1]
 
-    def _computed(self, positions: Array) -> Array:
-        angles = positions[:, None] * self.frequencies  # In float64: an f32 drifts far out.
+    def _computed(self, positions: Array, offsets: Array | int = 0) -> Array:
+        angles = (positions[:, None] + offsets) * self.frequencies  # An f32 drifts far out.
         turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
         turns[:, 0], turns[:, 1] = self.gain * np.cos(angles), self.gain * np.sin(angles)
         return turns
@@ -124,6 +145,14 @@ class _Settings:
         """The factor, and the context that it multiplies."""
         original = self.original_context()
         return self.factor() or self.context() / original, original
+
+    def sections(self) -> tuple[int, int]:
+        """Those of the rows and the columns, with Qwen3.5's defaults."""
+        given = self.checkpoint.setting("rope.dimension_sections", *self.keys("mrope_section"))
+        counts = given[1:3] if isinstance(given, list) else [] if given else [11, 10]
+        if len(counts) != 2 or not all(type(count) is int and count >= 0 for count in counts):
+            self.checkpoint.fail(f"the sections of RoPE must be three counts, not {given!r:.40}")
+        return counts[0], counts[1]
 
     def divisors(self, count: int) -> Array | float:
         """GGUF bakes Llama 3's scaling and Gemma 4's still pairs into a tensor."""

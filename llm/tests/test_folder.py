@@ -16,7 +16,7 @@ INDEX = "model.safetensors.index.json"
 @pytest.fixture
 def single(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    unusable = {"scalar": np.array(1, np.float32), "mask": X > 0, "video": X.reshape(1, 1, 2, 2, 6)}
+    unusable = {"mask": X > 0}
     save_file(TENSORS | unusable, tmp_path / "model.safetensors", {"format": "pt"})
     return tmp_path
 

@@ -73,12 +73,16 @@ class ChatTemplate:
         self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **kwargs: Any
     ) -> list[int]:
         """The prompt as ids. Only the template can write control tokens; messages hold text."""
+        parts = self.parts(messages, add_generation_prompt=add_generation_prompt, **kwargs)
+        return self.tokenizer.encode_parts(parts, add_bos=True, add_eos=False)
+
+    def parts(self, messages: Sequence[Message], /, **kwargs: Any) -> list[str | int]:
+        """The ids of the prompt's control tokens, and the runs of text between them."""
         mask = Mask(self.tokenizer.vocabulary)
         hidden = {name: mask.hide(value) for name, value in kwargs.items()}
         if isinstance(messages, list | tuple):
             messages = list(map(mask.hide_message, messages))
-        text = self.render(messages, add_generation_prompt=add_generation_prompt, **hidden)
-        return self.tokenizer.encode_parts(mask.parts(text), add_bos=True, add_eos=False)
+        return mask.parts(self.render(messages, **hidden))
 
 
 def probe(source: str, messages: Sequence[Message], **variables: Any) -> str:

@@ -1,6 +1,7 @@
 """A model in Hugging Face form: JSON settings beside safetensors weights."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ class Folder:
     path: Path
     config: Mapping[str, Any] = field(repr=False)
     weights: Mapping[str, Weight] = field(repr=False)
-    """The float tensors of one to four axes. No model computes with the others."""
+    """The float tensors. A scalar has one axis, and the axes past a fourth are joined to it."""
 
     def read_text(self, name: str) -> str | None:
         """The text of one of the folder's files, or None if there is no such file."""
@@ -88,8 +89,13 @@ def _read_safetensors(path: Path) -> dict[str, Weight | None]:
 
     def weight(name: str, entry: Mapping[str, Any]) -> Weight | None:
         dtype, shape = _DTYPES.get(entry["dtype"]), tuple(entry["shape"])
-        if dtype is None or not 1 <= len(shape) <= MAX_RANK:
+        if dtype is None:
             return None
+        shape = (
+            (*shape[: MAX_RANK - 1], math.prod(shape[MAX_RANK - 1 :]))
+            if len(shape) > MAX_RANK
+            else shape or (1,)
+        )
         stored = StoredType(dtype, dtype.block_bytes)
         return file.weight(name, stored, shape, data + entry["data_offsets"][0])
 

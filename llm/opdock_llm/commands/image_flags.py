@@ -1,0 +1,35 @@
+"""The flags that say which vision tower to load, and how large its images are."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from opdock_llm.commands.groups import note
+
+
+def _images(*names: str, help: str, **options: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Images", **options)
+
+
+@dataclass(frozen=True)
+class ImageFlags:
+    mmproj: Annotated[
+        str | None,
+        _images("--mmproj", "-mm", help="The vision tower. By default, a folder's own."),
+    ] = None
+    no_mmproj: Annotated[
+        bool, _images("--no-mmproj", "--no-mmproj-auto", help="Load no vision tower.")
+    ] = False
+    image_min_tokens: Annotated[
+        int | None, _images("--image-min-tokens", min=1, help="Smaller images are scaled up.")
+    ] = None
+    image_max_tokens: Annotated[
+        int | None, _images("--image-max-tokens", min=1, help="Larger images are scaled down.")
+    ] = None
+
+    @property
+    def projector(self) -> str | bool:
+        if self.no_mmproj and self.mmproj is not None:
+            note("--mmproj: no effect, as --no-mmproj is given")
+        return not self.no_mmproj and (self.mmproj is None or self.mmproj)

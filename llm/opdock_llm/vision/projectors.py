@@ -1,0 +1,109 @@
+"""Finding the vision encoder for a text model, in an mmproj file or a Hugging Face folder."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from opdock import DType, InputError, Scheduler, Weight
+from opdock_llm.architecture import Architecture
+from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.files import Folder, GgufFile, open_model
+from opdock_llm.limits import Limits
+from opdock_llm.transformer import Transformer
+from opdock_llm.vision.encoder import Encoder
+from opdock_llm.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
+from opdock_llm.vision.qwen35 import Qwen35Vision
+from opdock_llm.vision.tower import Tower
+from opdock_llm.weights import reshaped
+
+ENCODERS: tuple[type[Encoder], ...] = (Gemma4Vision, Gemma4UnifiedVision, Qwen35Vision)
+
+
+Projector: TypeAlias = str | os.PathLike[str] | bool
+"""A path or a hub name. True is the one in the model's own folder, if opdock can run that."""
+
+
+def open_tower(
+    projector: Projector, text: Architecture, scheduler: Scheduler, kv_type: DType, limits: Limits
+) -> Tower | None:
+    if not isinstance(projector, str | os.PathLike | bool):
+        raise InputError(f"mmproj is a path, a hub name, True or False, not {projector!r:.40}")
+    if not isinstance(text, Transformer) and not isinstance(projector, bool):
+        raise InputError(f"{projector}: no projector matches a model of {text.names[0]}")
+    if not isinstance(text, Transformer) or projector is False:
+        return None
+    encoder = _encoder(None if projector is True else projector, text, limits)
+    context = min(text.context_length, limits.context or text.context_length)
+    return Tower(encoder, scheduler, kv_type, context) if encoder else None
+
+
+def _encoder(
+    projector: str | os.PathLike[str] | None, text: Transformer[Any], limits: Limits
+) -> Encoder | None:
+    model = text.scope.checkpoint
+    file = model.file if projector is None else open_model(projector)
+    kind = _kind(file)
+    family = next((x for x in ENCODERS if kind in (x.projector, *x.model_types)), None)
+    checkpoint = Checkpoint(_vision_part(file, family)) if family else None
+    if family is None or checkpoint is None or len(checkpoint) == 0:
+        if projector is None:
+            return None
+        if family or not isinstance(kind, str):
+            raise InputError(f"{file.path}: this is no projector, as it has no vision encoder")
+        known = ", ".join(
+            x.projector if isinstance(file, GgufFile) else x.model_types[0] for x in ENCODERS
+        )
+        raise InputError(f"{file.path}: unknown projector {kind!r:.40}; opdock runs {known}")
+    mismatch = f"it does not match {model.file.path}"
+    if not any(family.family in vars(x).get("names", ()) for x in type(text).__mro__):
+        checkpoint.fail(f"{mismatch}: it is for {family.family}, and not {model.architecture}")
+    encoder = family(checkpoint, model, limits)
+    checkpoint.refuse_unused()
+    if encoder.output_width != text.scope.width:
+        widths = f"{encoder.output_width} wide, and the model's are {text.scope.width}"
+        checkpoint.fail(f"{mismatch}: its embeddings are {widths}")
+    return encoder
+
+
+def _kind(file: GgufFile | Folder) -> object:
+    if isinstance(file, Folder):
+        return file.config.get("model_type") if file.config.get("vision_config") else None
+    return file.metadata.get("clip.vision.projector_type") or file.metadata.get(
+        "clip.projector_type"
+    )
+
+
+def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | Folder:
+    """The encoder as if it were a model of its own, without any audio encoder beside it."""
+    if isinstance(file, GgufFile):
+        named = {
+            x.removeprefix("v."): w for x, w in file.weights.items() if x.startswith(("v.", "mm."))
+        }
+        metadata = {**file.metadata, "general.architecture": "clip.vision"}
+        return replace(file, metadata=metadata, weights=_flattened(named))
+    named = {}
+    for pattern, name in family.names.items():
+        whole = re.compile(rf"(?:model\.)?{pattern}(?P<suffix>\.\w+)?")
+        found = ((whole.fullmatch(key), weight) for key, weight in file.weights.items())
+        named |= {match.expand(rf"{name}\g<suffix>"): weight for match, weight in found if match}
+    if not isinstance(given := file.config["vision_config"], Mapping):
+        raise InputError(f"{file.path}: vision_config in config.json must be an object")
+    config = {**family.defaults, **given, "model_type": family.projector}
+    config["num_hidden_layers"] = config.get("depth", config.get("num_hidden_layers"))
+    if named:
+        config["processor"] = file.read_json("processor_config.json").get("image_processor")
+        config["processor"] = config["processor"] or file.read_json("preprocessor_config.json")
+    weights = {f"model.{name}": weight for name, weight in _flattened(named).items()}
+    return replace(file, config=config, weights=weights)
+
+
+def _flattened(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """A convolution whose stride is its size is a matrix."""
+    return weights | {
+        name: reshaped(x, x.shape[0], math.prod(x.shape[1:]))
+        for name, x in weights.items()
+        if name.startswith("patch_embd.weight")
+    }

@@ -1,0 +1,126 @@
+"""How images stand among a sequence's tokens.
+
+Each token of an image is a negative number made from all of the image's content. So whatever
+compares tokens, as the cache of prefixes does, tells two images apart from their first token on.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections import abc
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+from numpy.typing import ArrayLike
+
+from opdock.backend import Array
+
+FIRST_ROW = -2
+"""A step is fed an image's tokens as this and downwards. Padding is -1."""
+
+_INDEX_BITS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Style:
+    """How a text model treats an image's tokens."""
+
+    spatial: bool = False
+    """RoPE turns them by their row and column, and the image takes its longer side in positions."""
+    bidirectional: Literal["sliding", "all"] | None = None
+    """The layers in which they see their image's later ones. With `all`, no window hides any."""
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Get one from `Model.image`. It is resized for that model, to `rows` x `columns` tokens."""
+
+    pixels: Array = field(repr=False)
+    """As u8 `[height, width, 3]`."""
+    rows: int
+    columns: int
+    style: Style = field(repr=False)
+
+    def __len__(self) -> int:
+        return self.rows * self.columns
+
+    @functools.cached_property
+    def key(self) -> int:
+        digest = hashlib.sha256(repr(self.pixels.shape).encode())
+        digest.update(self.pixels.data)
+        return int.from_bytes(digest.digest())
+
+
+Prompt: TypeAlias = ArrayLike | abc.Sequence[int | Image]
+"""Token ids, with any images in their places."""
+
+
+class Span(NamedTuple):
+    image: Image
+    start: int
+    stop: int
+
+
+class Spans(tuple[Span, ...]):
+    """A prompt's images, in order. A step takes a sequence's text or one image, never both."""
+
+    __slots__ = ()
+
+    @classmethod
+    def split(cls, prompt: Any) -> tuple[Any, Self]:
+        """What a prompt has beside its images, unchecked, and those."""
+        if not isinstance(prompt, list | tuple):
+            return prompt, cls()
+        text: list[Any] = []
+        spans, taken = [], 0
+        for item in prompt:
+            if isinstance(item, Image):
+                spans.append(Span(item, len(text) + taken, len(text) + taken + len(item)))
+                taken += len(item)
+            else:
+                text.append(item)
+        return text, cls(spans)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(span.image) for span in self)
+
+    def merged(self, text: list[int]) -> list[int]:
+        """The prompt's tokens, given those of its text."""
+        tokens, used = list[int](), 0
+        for image, start, _ in self:
+            before = text[used : used + start - len(tokens)]
+            first, used = FIRST_ROW - (image.key << _INDEX_BITS), used + len(before)
+            tokens += *before, *range(first, first - len(image), -1)
+        return tokens + text[used:]
+
+    def at(self, position: int) -> Span | None:
+        return next((span for span in self if span.start <= position < span.stop), None)
+
+    def outside(self, point: int, end: int) -> int:
+        """Where a checkpoint goes, in a prompt of `end` tokens: within an image it saves little."""
+        if not (span := self.at(point)) or point == span.start:
+            return point
+        return span.stop if span.stop < end else span.start
+
+    def fed(
+        self, done: int, tokens: abc.Sequence[int]
+    ) -> tuple[abc.Sequence[int], abc.Sequence[int], list[tuple[int, int]]]:
+        """The ids and positions of a step's tokens, and any rows and columns that add to those."""
+        spatial = (x.image for x in self if x.image.style.spatial and x.stop <= done)
+        position = done - sum(len(image) - max(image.rows, image.columns) for image in spatial)
+        positions = range(position, position + len(tokens))
+        if not (span := self.at(done)):
+            return tokens, positions, []
+        indices = range(done - span.start, done - span.start + len(tokens))
+        ids = [FIRST_ROW - index for index in indices]
+        if not span.image.style.spatial:
+            return ids, positions, []
+        cells = [divmod(index, span.image.columns) for index in indices]
+        return ids, [position - indices[0]] * len(tokens), cells
+
+    def sight(self, done: int, sliding: bool) -> tuple[bool, bool]:
+        """Whether all tokens of the step after `done` others see its last, and its first."""
+        layers = span.image.style.bidirectional if (span := self.at(done)) else None
+        return layers == "all" or (layers == "sliding" and sliding), layers == "all"
