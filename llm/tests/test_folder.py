@@ -31,6 +31,14 @@ def sharded(single):
     return single
 
 
+def test_every_tensor_has_one_to_four_axes(single):
+    tensors = {"scalar": np.array(2, np.float32), "video": X.reshape(1, 1, 2, 2, 6)}
+    save_file(tensors, single / "model.safetensors")
+    weights = read_folder(single).weights
+    assert (weights["scalar"].shape, weights["video"].shape) == ((1,), (1, 1, 2, 12))
+    assert weights["video"].read().tobytes() == X.tobytes()
+
+
 @pytest.mark.parametrize("form", ["single", "sharded"])
 def test_reads_the_float_tensors_by_rows(request, form):
     folder = open_model(request.getfixturevalue(form))

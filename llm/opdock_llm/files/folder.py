@@ -8,15 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from opdock import InputError, Weight, dtypes
 from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile, StoredType
+from opdock_llm.files.gguf_types import plain
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_DTYPES = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
+_FLOATS = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
+_TYPES = {name: StoredType(dtype, dtype.block_bytes) for name, dtype in _FLOATS.items()}
+_TYPES["I64"] = plain(np.dtype("<i8"))  # A drafter keeps a table of token ids in it.
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Folder:
     path: Path
     config: Mapping[str, Any] = field(repr=False)
     weights: Mapping[str, Weight] = field(repr=False)
-    """The float tensors. A scalar has one axis, and the axes past a fourth are joined to it."""
+    """The float and I64 tensors. A scalar has one axis, and axes past a fourth are joined to it."""
 
     def read_text(self, name: str) -> str | None:
         """The text of one of the folder's files, or None if there is no such file."""
@@ -88,15 +92,11 @@ def _read_safetensors(path: Path) -> dict[str, Weight | None]:
     header.pop("__metadata__", None)
 
     def weight(name: str, entry: Mapping[str, Any]) -> Weight | None:
-        dtype, shape = _DTYPES.get(entry["dtype"]), tuple(entry["shape"])
-        if dtype is None:
+        if not (stored := _TYPES.get(entry["dtype"])):
             return None
-        shape = (
-            (*shape[: MAX_RANK - 1], math.prod(shape[MAX_RANK - 1 :]))
-            if len(shape) > MAX_RANK
-            else shape or (1,)
-        )
-        stored = StoredType(dtype, dtype.block_bytes)
+        shape = tuple(entry["shape"] or [1])
+        if len(shape) > MAX_RANK:
+            shape = (*shape[: MAX_RANK - 1], math.prod(shape[MAX_RANK - 1 :]))
         return file.weight(name, stored, shape, data + entry["data_offsets"][0])
 
     return {name: weight(name, entry) for name, entry in header.items()}
