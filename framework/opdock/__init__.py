@@ -17,9 +17,13 @@ from opdock.errors import (
 from opdock.graph import Graph
 from opdock.hooks import hookimpl
 from opdock.registry import Registry, installed, open_device
-from opdock.scheduling.plan import Plan, Run
+from opdock.scheduling.plan import Plan
+from opdock.scheduling.runs import Run
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.scheduler import Scheduler
+from opdock.splitting.base import Split
+from opdock.splitting.pipeline import Pipeline
+from opdock.splitting.tensor_parallel import TensorParallel
 from opdock.storage import State, Weight
 from opdock.tensor import Tensor
 from opdock.units import format_bytes
@@ -37,13 +41,16 @@ __all__ = [
     "InputError",
     "OpdockError",
     "OutOfMemoryError",
+    "Pipeline",
     "Plan",
     "Registry",
     "Run",
     "Schedule",
     "Scheduler",
+    "Split",
     "State",
     "Tensor",
+    "TensorParallel",
     "UnavailableError",
     "Verdict",
     "Weight",

@@ -28,6 +28,8 @@ class Node:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     attrs: Mapping[str, Any]
+    device: int | None = None
+    """The one that it prefers, once a split has chosen."""
 
     def __str__(self) -> str:
         operands = [*(table[0] for table in self.tables), *self.inputs]
@@ -48,7 +50,7 @@ class Node:
     def map(self, change: Callable[[Tensor], Tensor]) -> Node:
         tables = tuple(tuple(map(change, table)) for table in self.tables)
         inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
-        return Node(self.op, tables, inputs, outputs, self.attrs)
+        return Node(self.op, tables, inputs, outputs, self.attrs, self.device)
 
 
 class Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from opdock import ops
 from opdock.backend import Declined, Device, DeviceInfo, Supported
@@ -13,6 +13,7 @@ from opdock.dtypes import DType, f32, i32
 from opdock.errors import GraphError
 from opdock.graph import Graph, Node
 from opdock.scheduling.pieces import Piece, to_step, to_view
+from opdock.splitting.base import AllReduce
 from opdock.steps import Packing
 from opdock.storage import State, Storage, Weight
 from opdock.tensor import Tensor, dense_strides, span
@@ -46,7 +47,10 @@ class Note:
         return f"{self.op} {self.text}"
 
 
-def needed(nodes: Sequence[Node], results: Iterable[Storage]) -> list[Node]:
+Call = TypeVar("Call", bound=Node | AllReduce)
+
+
+def needed(nodes: Sequence[Call], results: Iterable[Storage]) -> list[Call]:
     """The calls on which `results` or some state depend. Those with nothing to write are not."""
     wanted, kept = set(results), []
     for node in reversed(nodes):
@@ -61,19 +65,26 @@ class Lowering:
     """Places calls one by one, and keeps them in `placed`."""
 
     def __init__(self, devices: Sequence[Device], infos: Sequence[DeviceInfo]) -> None:
-        self.placed: list[Placed] = []
+        self.placed: list[Placed | AllReduce] = []
         self.notes: list[Note] = []
         self._devices, self._infos = devices, infos
         self._pieces: dict[tuple[Weight, Hashable], Piece] = {}
         self._graph = Graph()  # Decompositions are written here, and so share their constants.
 
-    def place(self, node: Node) -> None:
-        """State draws a call to its home. Otherwise the devices are in order of preference."""
+    def place(self, node: Node | AllReduce) -> None:
+        """A call prefers the device that a split gave it, or its state's home, or else the first."""
+        if isinstance(node, AllReduce):
+            self.placed.append(node)
+            return
         states = [t.storage for t in node.tensors() if isinstance(t.storage, State)]
         for state in states:
             if not 0 <= state.device < len(self._devices):
                 raise GraphError(f"state {state.name}: there is no device number {state.device}")
-        home = states[0].device if states else 0
+        home = node.device
+        if home is None:
+            home = states[0].device if states else 0
+        elif not 0 <= home < len(self._devices):
+            raise GraphError(f"the split names device number {home}, which the scheduler lacks")
         self._place(node, sorted(range(len(self._devices)), key=lambda device: device != home), 0)
 
     def _place(self, node: Node, order: Sequence[int], depth: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opdock.backend import DeviceInfo
 from opdock.errors import OutOfMemoryError
 from opdock.scheduling.lowering import Placed
-from opdock.scheduling.staging import Stage, Transfer
+from opdock.scheduling.staging import Launch, Stage, exchanged
 from opdock.storage import Storage
 
 
@@ -76,10 +76,9 @@ def lay_out_scratch(
 
     for stage in stages:
         moment += 1
-        if isinstance(stage, Transfer):
-            if device in (stage.source, stage.target):
-                touch(stage.storage)
-        elif stage.device == device:
+        for storage in exchanged(stage, device):
+            touch(storage)
+        if isinstance(stage, Launch) and stage.device == device:
             group = None
             for call in stage.calls:
                 moment += call.group is None or call.group != group  # A group is one moment.

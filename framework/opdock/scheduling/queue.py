@@ -133,7 +133,7 @@ class Queue:
             except DeviceTimeoutError:
                 raise
             except DeviceError as error:
-                oldest.error = _without_frames(error)
+                oldest.error = without_frames(error)
             oldest.done = True
             self._pending.popleft()
 
@@ -195,7 +195,7 @@ class _ClosedOnce(Program):
             self._program.close()
 
 
-def _without_frames(error: DeviceError) -> DeviceError:
+def without_frames(error: DeviceError) -> DeviceError:
     """Frames would keep the run's memory for as long as the error lives, so they become a note."""
     if error.__traceback__:
         error.add_note("".join(["First raised as:\n", *traceback.format_exception(error)]))

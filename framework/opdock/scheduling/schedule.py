@@ -13,7 +13,8 @@ from opdock.graph import Graph
 from opdock.scheduling.lowering import Lowering, Note, Placed, needed
 from opdock.scheduling.memory import Layout, check_size, lay_out_scratch, side_by_side
 from opdock.scheduling.pieces import Piece
-from opdock.scheduling.staging import Launch, Stage, Transfer, stage
+from opdock.scheduling.staging import Launch, Stage, Transfer, exchanged, stage
+from opdock.splitting.base import AllReduce, Split
 from opdock.storage import Input, State, Storage
 from opdock.tensor import Tensor
 from opdock.units import format_bytes
@@ -40,6 +41,11 @@ class Share:
             "output": sum(self.outputs.sizes),
         }
 
+    def without(self, other: Share) -> Share:
+        loaded, kept = {(piece.weight, piece.form) for piece in other.pieces}, set(other.states)
+        pieces = tuple(piece for piece in self.pieces if (piece.weight, piece.form) not in loaded)
+        return replace(self, pieces=pieces, states=tuple(x for x in self.states if x not in kept))
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -58,6 +64,11 @@ class Schedule:
         """For each device, the bytes by purpose, with what other plans may share."""
         return tuple(share.memory for share in self._shares)
 
+    def memory_beside(self, other: Schedule) -> tuple[dict[Purpose, int], ...]:
+        """`memory`, less the weights and state that a plan of `other` holds already."""
+        pairs = zip(self._shares, other._shares, strict=True)
+        return tuple(mine.without(theirs).memory for mine, theirs in pairs)
+
     def check_fits(self) -> None:
         """Raise `OutOfMemoryError` unless all of it fits the memory that was free."""
         for share in self._shares:
@@ -73,12 +84,14 @@ class Schedule:
                 free = format_bytes(share.info.free_memory)
                 lines.append(f"{share.info.name}: {_sizes(share.memory)}; {free} free")
                 lines += (f"  {n:5} x {op} ({how})" for (op, how), n in counts.most_common())
-        if copies := [
-            stage.storage.nbytes for stage in self._stages if isinstance(stage, Transfer)
-        ]:
-            lines.append(
-                f"copies between devices: {len(copies)}, {format_bytes(sum(copies))} a run"
-            )
+        moved = {
+            "copies between devices": [x.storage for x in self._stages if isinstance(x, Transfer)],
+            "all-reduces": [x.reads()[0].storage for x in self._stages if isinstance(x, AllReduce)],
+        }
+        for kind, storages in moved.items():
+            if storages:
+                size = format_bytes(sum(storage.nbytes for storage in storages))
+                lines.append(f"{kind}: {len(storages)}, {size} a run")
         lines += (f"{note} (x{count})" for note, count in Counter(self.notes).items())
         if not any(note.kind == "fallback" for note in self.notes):
             lines.append("no fallback")
@@ -96,18 +109,21 @@ def check_fits(needs: Mapping[Purpose, int], info: DeviceInfo) -> None:
         )
 
 
-def make_schedule(graph: Graph, devices: Sequence[Device]) -> Schedule:
+def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Schedule:
     infos = [device.info for device in devices]
     # Each output is read back whole, so one that is a view gets a temporary of its own.
     tail, outputs = Graph(), {}
     for name, tensor in graph.outputs.items():
         direct = type(tensor.storage) is Storage and tensor.whole
         outputs[name] = tensor if direct else ops.copy(replace(tensor, graph=tail))
+    nodes = needed([*graph.nodes, *tail.nodes], (tensor.storage for tensor in outputs.values()))
+    calls, spread = split.spread(nodes, outputs)
+    outputs = dict(spread)
     results = {tensor.storage: None for tensor in outputs.values() if tensor.size}
 
     lowering = Lowering(devices, infos)
-    for node in needed([*graph.nodes, *tail.nodes], results):
-        lowering.place(node)
+    for call in calls if calls is nodes else needed(calls, results):
+        lowering.place(call)
     stages, holders = stage(lowering.placed, devices)
     for name, tensor in outputs.items():
         if tensor.size and tensor.storage not in holders:
@@ -116,8 +132,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device]) -> Schedule:
     shares = []
     for device, info in enumerate(infos):
         used = {t.storage: None for call in _calls_on(stages, device) for t in call.tensors()}
-        moved = (s for s in stages if isinstance(s, Transfer) and device in (s.source, s.target))
-        used |= {transfer.storage: None for transfer in moved}
+        used |= {storage: None for each in stages for storage in exchanged(each, device)}
         for storage in used:
             check_size(storage, info)
         pieces = tuple(s for s in used if isinstance(s, Piece))

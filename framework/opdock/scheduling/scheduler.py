@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -21,7 +20,9 @@ from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
 from opdock.scheduling.queue import Queue
 from opdock.scheduling.residence import Residence
+from opdock.scheduling.runs import Backlog
 from opdock.scheduling.schedule import Schedule, make_schedule
+from opdock.splitting.base import Split
 from opdock.storage import State
 
 
@@ -29,10 +30,13 @@ class Scheduler:
     """Runs graphs on `devices`, given in order of preference. Any thread may call it.
 
     It opens and closes the devices given by name, or the default one if there are none. A device
-    serves one scheduler at a time. `max_plans` bounds the cache behind `plan`.
+    serves one scheduler at a time. `max_plans` bounds the cache behind `plan`, and `split` says how
+    the devices share each graph.
     """
 
-    def __init__(self, *devices: Device | str, max_plans: int = 32) -> None:
+    def __init__(
+        self, *devices: Device | str, max_plans: int = 32, split: Split | None = None
+    ) -> None:
         with ExitStack() as stack:
             self.devices = tuple(
                 device if isinstance(device, Device) else stack.enter_context(open_device(device))
@@ -45,16 +49,18 @@ class Scheduler:
                 stack.callback(residence.queue.close)
             for residence in self._residences:  # Before any closes a program that others share.
                 stack.callback(residence.queue.drain)
+            self._backlog = Backlog()
+            stack.callback(self._backlog.flush)
             self._cleanup = stack.pop_all()
-        self._lock = threading.RLock()
+        self.split, self.max_plans = split or Split(), max_plans
+        self._lock = self._backlog.lock
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._max_plans = max_plans
         self._warned: set[Note] = set()
 
     def schedule(self, graph: Graph) -> Schedule:
         """Decide placement and memory, and allocate nothing."""
         with self._lock:
-            return make_schedule(graph, self.devices)
+            return make_schedule(graph, self.devices, self.split)
 
     def compile(self, graph: Graph | Schedule) -> Plan:
         """A new plan with all of its memory in place, or an `OutOfMemoryError` with the numbers."""
@@ -62,13 +68,14 @@ class Scheduler:
             schedule = graph if isinstance(graph, Schedule) else self.schedule(graph)
             if schedule._devices != self.devices:
                 raise InputError("this schedule was made for other devices")
+            self._backlog.flush()
             shares = list(zip(self._residences, schedule._shares, strict=True))
             for residence, share in shares:
                 residence.check(share)
             self._warn(schedule)
             places = [residence.house(share) for residence, share in shares]
             queues = [residence.queue for residence in self._residences]
-            return Plan(schedule, queues, places, self._lock)
+            return Plan(schedule, queues, places, self._backlog)
 
     def plan(self, key: Hashable, build: Callable[[], Graph | Schedule]) -> Plan:
         """The cached plan for `key`, which must stand for all that `build` depends on."""
@@ -77,37 +84,47 @@ class Scheduler:
                 self._plans[key] = self.compile(build())
             self._plans.move_to_end(key)
             plan = self._plans[key]
-            if len(self._plans) > self._max_plans:
+            if len(self._plans) > self.max_plans:
                 self._plans.popitem(last=False)
             return plan
 
     def write(self, state: State, values: ArrayLike) -> None:
         """Replace all of `state`, once the runs that use it are over."""
-        data = state.dtype.encode(state.fitting(values)).reshape(-1)
+        array = state.fitting(values)
         with self._lock:
-            home = self._home(state)
-            home.queue.write(home.state(state), 0, data)
+            self._backlog.flush()
+            for shard, index in self.split.shards(state):
+                home = self._home(shard)
+                home.queue.write(home.state(shard), 0, shard.dtype.encode(array[index]).reshape(-1))
 
     def read(self, state: State) -> Array:
         """A copy of `state`, once the runs that write it are over."""
+        values = np.empty(state.shape, state.dtype.numpy or np.float32)
         with self._lock:
-            home, data = self._home(state), np.empty(0, np.uint8)
-            if state.nbytes:
-                data = home.queue.read(home.state(state), 0, state.nbytes)
-        return state.dtype.decode(data).reshape(state.shape)
+            self._backlog.flush()
+            for shard, index in self.split.shards(state):
+                home = self._home(shard)
+                if shard.nbytes:
+                    data = home.queue.read(home.state(shard), 0, shard.nbytes)
+                    values[index] = shard.dtype.decode(data).reshape(shard.shape)
+        return values
 
     def release(self, state: State) -> None:
         """Free `state`, and drop the cached plans that bind it. A plan held elsewhere keeps it."""
         with self._lock:
-            home = self._home(state)
+            self._backlog.flush()
+            homes = {shard: self._home(shard) for shard, _ in self.split.shards(state)}
             self._plans = OrderedDict(
                 (key, plan)
                 for key, plan in self._plans.items()
-                if state not in plan.schedule._shares[state.device].states
+                if not any(x in plan.schedule._shares[x.device].states for x in homes)
             )
-            home.release(state)
-            home.queue.drain()
-            home.queue.collect()
+            for shard, home in homes.items():
+                home.release(shard)
+            for residence in self._residences:  # A joint run is pending on each of its devices.
+                residence.queue.drain()
+            for home in homes.values():
+                home.queue.collect()
 
     def close(self) -> None:
         """Wait for every run, and free everything. Its plans can no longer run."""

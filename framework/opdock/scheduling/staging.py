@@ -1,13 +1,13 @@
 """Cut placed calls into one program for each stay on a device, with copies between them."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opdock.backend import Device
 from opdock.errors import DeviceError
 from opdock.scheduling.lowering import Placed
 from opdock.scheduling.pieces import Piece, to_step
+from opdock.splitting.base import AllReduce
 from opdock.storage import Input, State, Storage
 
 
@@ -26,34 +26,79 @@ class Transfer:
     target: int
 
 
-Stage = Launch | Transfer
+Stage = Launch | Transfer | AllReduce
 
 
 def stage(
-    calls: Iterable[Placed], devices: Sequence[Device]
+    calls: Iterable[Placed | AllReduce], devices: Sequence[Device]
 ) -> tuple[list[Stage], dict[Storage, int]]:
     """The stages in order, and the device that holds each written storage at the end."""
     stages: list[Stage] = []
     current: dict[Storage, list[int]] = {}  # Who has the latest bytes, the last writer first.
-    for device, stay in itertools.groupby(calls, key=lambda call: call.device):
-        run = list(stay)
-        for call in run:
-            # Outputs are fetched too, as a call may write only part of its storage.
-            for storage in (tensor.storage for tensor in call.node.tensors()):
-                if isinstance(storage, Input | Piece) or not storage.nbytes:
-                    continue
-                home = storage.device if isinstance(storage, State) else device
-                holders = current.setdefault(storage, [home])
-                if device not in holders:
-                    stages.append(Transfer(storage, holders[0], device))
-                    holders.append(device)
-            for tensor in call.node.writes():
-                current[tensor.storage] = [device]
-        stages.append(Launch(device, _grouped(run, devices[device])))
-    for storage, holders in current.items():
-        if isinstance(storage, State) and storage.device not in holders and storage.nbytes:
-            stages.append(Transfer(storage, holders[0], storage.device))
+    stay: list[Placed] = []
+
+    def fetch(storage: Storage, device: int) -> None:
+        if isinstance(storage, Input | Piece) or not storage.nbytes:
+            return
+        holders = current.setdefault(
+            storage, [storage.device if isinstance(storage, State) else device]
+        )
+        if device not in holders:
+            # From the last to get it, so that a pipeline's earlier devices are free to go on.
+            stages.append(Transfer(storage, holders[-1], device))
+            holders.append(device)
+
+    def launch() -> None:
+        if stay:
+            stages.append(Launch(stay[0].device, _grouped(stay, devices[stay[0].device])))
+            stay.clear()
+
+    for call in calls:
+        if isinstance(call, AllReduce):
+            launch()
+            for device, part in call.parts.items():
+                fetch(part.storage, device)
+                current[part.storage] = [device]
+            stages.append(call)
+            continue
+        if stay and call.device != stay[0].device:
+            launch()
+        stay.append(call)
+        # Outputs are fetched too, as a call may write only part of its storage.
+        for tensor in call.node.tensors():
+            fetch(tensor.storage, call.device)
+        for tensor in call.node.writes():
+            current[tensor.storage] = [call.device]
+    launch()
+    for storage in current:
+        if isinstance(storage, State):
+            fetch(storage, storage.device)
     return stages, {storage: holders[0] for storage, holders in current.items()}
+
+
+def devices_of(stage: Stage) -> Collection[int]:
+    if isinstance(stage, Launch):
+        return (stage.device,)
+    return (stage.source, stage.target) if isinstance(stage, Transfer) else stage.parts.keys()
+
+
+def exchanged(stage: Stage, device: int) -> list[Storage]:
+    """What `stage` takes from `device`, or brings to it."""
+    if isinstance(stage, Launch) or device not in devices_of(stage):
+        return []
+    return [stage.storage if isinstance(stage, Transfer) else stage.parts[device].storage]
+
+
+def legs(stages: Iterable[Stage]) -> list[list[Stage]]:
+    """The stages, cut before each hand-over to a device that the run has not used yet."""
+    cut: list[list[Stage]] = [[]]
+    visited: set[int] = set()
+    for stage in stages:
+        if isinstance(stage, Transfer) and visited and stage.target not in visited:
+            cut.append([])
+        cut[-1].append(stage)
+        visited.update(devices_of(stage))
+    return cut
 
 
 def _grouped(calls: Sequence[Placed], device: Device) -> tuple[Placed, ...]:

@@ -1,0 +1,140 @@
+"""Runs, and the order in which those that pass through several devices take their turns.
+
+A run is one or more legs, each of which ends where the next hands its result to another device.
+Only the first leg starts at once. The others start when the run's result is wanted, or when a later
+run needs a device that they use. So consecutive runs keep every device of a pipeline busy, and
+each device still sees them in order.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from opdock.dtypes import Array, Bytes
+from opdock.errors import DeviceError, DeviceTimeoutError
+from opdock.scheduling.queue import Allocation, Queue, Span, Ticket, without_frames
+from opdock.tensor import Tensor
+
+Action: TypeAlias = Callable[[list[Ticket]], None]
+"""Does its part of a run, given the tickets of the run so far."""
+
+
+class Leg(NamedTuple):
+    devices: frozenset[int]
+    uploads: Sequence[tuple[Queue, Allocation, Bytes]]
+    actions: Sequence[Action]
+
+    def start(self, tickets: list[Ticket]) -> None:
+        for queue, allocation, data in self.uploads:
+            queue.write(allocation, 0, data)
+        for action in self.actions:
+            action(tickets)
+
+    def detached(self) -> Leg:
+        """With inputs of its own, which the plan's next run cannot change."""
+        return self._replace(uploads=[(*where, data.copy()) for *where, data in self.uploads])  # type: ignore[misc]
+
+
+class Backlog:
+    """The runs of one scheduler that have legs to go, oldest first, and the lock on its devices."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.runs: deque[Run] = deque()
+
+    def make_way(self, devices: frozenset[int], before: Run | None = None) -> None:
+        """Advance the runs, or those older than `before`, until they are done with `devices`."""
+        for run in list(self.runs):
+            if run is before:
+                return
+            while any(leg.devices & devices for leg in run._legs):
+                self.advance(run)
+
+    def advance(self, run: Run) -> None:
+        """Start its next leg. Whoever asks, an error is the run's own."""
+        self.make_way(run._legs[0].devices, run)
+        try:
+            run._legs.popleft().start(run._tickets)
+        except BaseException as error:
+            run._legs.clear()
+            if not isinstance(error, DeviceError):
+                run._error = DeviceError(f"the run was cut short by {error!r}")
+                raise
+            run._error = without_frames(error)
+        finally:
+            if not run._legs:
+                self.runs.remove(run)
+
+    def flush(self) -> None:
+        while self.runs:
+            self.advance(self.runs[0])
+
+
+class Run:
+    """One submitted run of a plan."""
+
+    _legs: deque[Leg] = deque()
+    _error: DeviceError | None = None
+    """Of a leg that could not start."""
+
+    def __init__(
+        self,
+        backlog: Backlog,
+        tickets: list[Ticket],
+        outputs: Mapping[str, tuple[Tensor, Span | None]],
+        later: Sequence[Leg],
+    ) -> None:
+        self._backlog, self._tickets, self._outputs = backlog, tickets, outputs
+        self._values: dict[str, Array] | None = None
+        if later:
+            self._legs = deque(leg.detached() for leg in later)
+            backlog.runs.append(self)
+
+    def result(self, timeout: float | None = None) -> dict[str, Array]:
+        """Wait for the outputs, or raise the error, which leaves written state undefined."""
+        deadline, lock = None if timeout is None else time.monotonic() + timeout, self._backlog.lock
+        if not lock.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            raise DeviceTimeoutError(f"another thread held the devices for {timeout} s")
+        try:
+            values = self._finish(deadline)
+        finally:
+            lock.release()
+        raise_errors(self._tickets)
+        if self._error:
+            raise self._error
+        return values
+
+    def _finish(self, deadline: float | None = None) -> dict[str, Array]:
+        if self._values is None:
+            while self._legs:
+                if deadline:  # A hand-over through the host waits with no limit.
+                    self._wait(deadline)
+                self._backlog.advance(self)
+            failed = self._wait(deadline) or self._error
+            self._values = {} if failed else {name: self._read(name) for name in self._outputs}
+            self._outputs = {}  # A finished run keeps no device memory.
+        return self._values
+
+    def _wait(self, deadline: float | None) -> bool:
+        """Wait for all that has started, and say whether any of it failed."""
+        failed = False
+        for ticket in self._tickets:
+            ticket.queue.wait(ticket, deadline and deadline - time.monotonic())
+            failed |= ticket.error is not None
+        return failed
+
+    def _read(self, name: str) -> Array:
+        tensor, span = self._outputs[name]
+        return np.ndarray(tensor.shape, tensor.dtype.numpy, span.read() if span else None)
+
+
+def raise_errors(tickets: Iterable[Ticket]) -> None:
+    for ticket in tickets:
+        if ticket.error:
+            raise ticket.error

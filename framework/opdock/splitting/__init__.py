@@ -1,0 +1,1 @@
+"""Passes that spread a graph, written for one device, over several."""

@@ -1,0 +1,49 @@
+"""What a scheduler asks of a split, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from opdock.graph import Node
+from opdock.storage import State
+from opdock.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """Replaces each of `parts`, a whole f32 temporary on its device, with the sum of them all."""
+
+    parts: Mapping[int, Tensor]
+
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(self.parts.values())
+
+    writes = reads
+
+
+class Shard(NamedTuple):
+    """`state` holds `whole[index]`, for the state `whole` that graphs name."""
+
+    state: State
+    index: Any = ...
+
+
+Spread: TypeAlias = tuple[Sequence[Node | AllReduce], Mapping[str, Tensor]]
+"""A graph's calls and outputs, with a device for each call."""
+
+
+class Split:
+    """How a scheduler's devices share each graph. This one leaves them in order of preference.
+
+    A split serves one scheduler. Once it has placed a weight or a state, that holds for every
+    later graph, and a table's new segments follow its first.
+    """
+
+    def spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
+        return nodes, outputs
+
+    def shards(self, state: State) -> Sequence[Shard]:
+        """What the devices hold of `state`. Shards may overlap."""
+        return (Shard(state),)

@@ -1,0 +1,229 @@
+"""Decides where weights and state are cut, from how a graph uses them.
+
+A product of a whole activation with a weight opens a *region*, in which tensors are cut along the
+weight's rows. A product that sums along the cut closes it. In between, each call ties together the
+positions that one of its lanes touches, and the closing weight ties those of each block. What ends
+up tied is a *unit*, such as a KV head with its queries, or a block of FFN columns. Devices get
+whole units. A region stays whole if some call in it needs all of the cut axis, as a norm does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opdock import ops
+from opdock.dtypes import Array
+from opdock.graph import Node
+from opdock.splitting.cuts import Cut, apportion, by_rows, mask_of, runs_of, storage_axis, trace
+from opdock.splitting.lanes import Lanes, lanes_of, operands, rows_of, weight_of
+from opdock.storage import State, Storage, Weight
+
+
+@dataclass(eq=False)
+class _Axis:
+    """The positions of a cut axis, or the lanes of a call."""
+
+    extent: int
+    region: _Region = field(init=False)
+    holders: Array | None = None
+    """`[extent, devices]` of booleans, once decided."""
+
+    def __post_init__(self) -> None:
+        self.region = _Region([self])
+
+
+@dataclass(eq=False)
+class _Region:
+    axes: list[_Axis]
+    ties: list[tuple[_Axis, _Axis, Array]] = field(default_factory=list)
+    """Position `i` of the first goes with the positions `[i, :]` of the second."""
+    sums: list[_Axis] = field(default_factory=list)
+    """The lanes of the products that close it."""
+    limits: list[tuple[_Axis, Array]] = field(default_factory=list)
+    """Lanes that read state which is cut already, and `[lanes, devices]` of who has it."""
+    readers: list[tuple[_Axis, _Axis, Array]] = field(default_factory=list)
+    """As `ties`, but from lanes elsewhere, whose devices each get a copy of what they read."""
+    ops: set[str] = field(default_factory=set)
+    whole: bool = False
+
+    def absorb(self, other: _Region) -> None:
+        if other is not self:
+            for axis in other.axes:
+                axis.region = self
+            self.axes += other.axes
+            self.ties += other.ties
+            self.sums += other.sums
+            self.limits += other.limits
+            self.readers += other.readers
+            self.ops |= other.ops
+            self.whole |= other.whole
+
+    def units(self) -> dict[_Axis, Array]:
+        """A number for each position, which is the same within a unit and rises along the sums."""
+        order = list(dict.fromkeys([*self.sums, *self.axes]))
+        edges = np.cumsum([0, *(axis.extent for axis in order)])
+        start = dict(zip(order, edges.tolist(), strict=False))
+        left = [start[a] + np.arange(a.extent).repeat(to.shape[1]) for a, _, to in self.ties]
+        right = [start[b] + to.reshape(-1) for _, b, to in self.ties]
+        labels = _components(int(edges[-1]), np.concatenate(left), np.concatenate(right))
+        return {axis: labels[start[axis] :][: axis.extent] for axis in order}
+
+
+class Dealer:
+    """Deals units to devices. What rounding takes from one in a region, it gets in the next."""
+
+    def __init__(self, shares: Sequence[float]) -> None:
+        self.shares = np.array(shares) / sum(shares)
+        self._owed: dict[Hashable, Array] = defaultdict(lambda: np.zeros(len(shares)))
+
+    def deal(self, kind: Hashable, allowed: Array) -> Array:
+        """A device for each unit, given `[units, devices]` of those that can take it."""
+        owed = self._owed[kind, len(allowed)]
+        owed += self.shares * len(allowed)
+        if allowed.all():
+            counts = apportion(owed.tolist(), len(allowed))
+            owed -= counts
+            return np.arange(len(owed)).repeat(counts)
+        owners = np.empty(len(allowed), int)
+        for unit, able in enumerate(allowed):
+            owners[unit] = np.where(able, owed, -np.inf).argmax()
+            owed[owners[unit]] -= 1
+        return owners
+
+
+class Survey:
+    """Adds to `cuts` each weight and state of a graph that it lacks. None there means whole."""
+
+    def __init__(self, cuts: MutableMapping[Storage, Cut | None], dealer: Dealer) -> None:
+        self._cuts, self._dealer = cuts, dealer
+        self._open: dict[Storage, tuple[int, _Axis]] = {}
+
+    def decide(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self._visit(node)
+        regions = dict.fromkeys(axis.region for _, axis in self._open.values())
+        for region in sorted(regions, key=lambda region: not region.sums):
+            if not region.whole and (region.sums or region.readers):
+                self._settle(region)
+        for storage, (at, axis) in self._open.items():
+            if isinstance(storage, Weight | State):
+                self._cuts[storage] = self._cut(storage, at, axis)
+
+    def _visit(self, node: Node) -> None:
+        views = [segments[0] for segments in operands(node)]
+        traces = {
+            at: trace(view, self._open[view.storage][0])
+            for at, view in enumerate(views)
+            if view.storage in self._open
+        }
+        first = next(iter(traces.values()), None)
+        lanes = first and lanes_of(node, first.axis)
+        if lanes and all(
+            x and (r := lanes.reaches[at]) and r.axis == x.axis for at, x in traces.items()
+        ):
+            self._follow(node, lanes)
+        else:
+            for tensor in node.tensors():
+                if tensor.storage in self._open:
+                    self._open[tensor.storage][1].region.whole = True
+            if node.op is not ops.gather_rows and (weight := weight_of(node)):
+                if weight not in self._cuts and weight.shape[-2] > 1:
+                    self._follow(node, rows_of(node, weight))
+        for storage in subjects(node):
+            if storage not in self._open:
+                self._cuts.setdefault(storage, None)
+
+    def _follow(self, node: Node, lanes: Lanes) -> None:
+        own, every = _Axis(lanes.total), np.arange(lanes.total)
+        if node.tables and node.op is not ops.gather_rows:
+            own.region.ops.add(node.op.name)
+        for (view, *_), reach in zip(operands(node), lanes.reaches, strict=True):
+            if reach is None:
+                continue
+            storage, touched = view.storage, reach.touched(every)
+            opens = isinstance(storage, State) or (
+                storage is weight_of(node) and lanes.axis is not None
+            )
+            if opens and storage not in self._cuts and storage not in self._open:
+                if (at := storage_axis(view, reach.axis)) is not None:
+                    self._open[storage] = at, _Axis(storage.shape[at])
+            if storage in self._open:
+                at, axis = self._open[storage]
+                along = trace(view, at)
+                assert along
+                positions = along.positions()[touched].reshape(lanes.total, -1)
+                if (
+                    node.op is ops.attention
+                    and reach.group > 1
+                    and along.count < len(self._dealer.shares)
+                ):
+                    axis.region.readers.append((own, axis, positions))
+                else:
+                    self._tie(own, axis, positions)
+            elif isinstance(storage, State) and (cut := self._cuts.get(storage)):
+                if (along := trace(view, cut.axis)) and along.axis == reach.axis:
+                    held = np.stack([mask_of(runs, along.extent) for runs in cut.held], axis=1)
+                    able = held[along.positions()[touched]].all(axis=(1, 2))
+                    own.region.limits.append((own, able))
+            elif reach.group > 1 or reach.period:
+                if node.op is not ops.attention:  # Only attention can take part of a group.
+                    self._tie(own, _Axis(view.shape[reach.axis]), touched)
+        if lanes.axis is None:
+            own.region.sums.append(own)
+            self._tie(own, own, (every // lanes.grain * lanes.grain)[:, None])
+        else:
+            self._open.update((out.storage, (lanes.axis, own)) for out in node.outputs)
+
+    def _tie(self, lanes: _Axis, axis: _Axis, positions: Array) -> None:
+        axis.region.absorb(lanes.region)
+        axis.region.ties.append((lanes, axis, positions))
+
+    def _settle(self, region: _Region) -> None:
+        units, count = region.units(), len(self._dealer.shares)
+        holders = np.zeros((sum(axis.extent for axis in units), count), bool)
+        if region.sums:
+            allowed = ~holders
+            for lanes, able in region.limits:
+                np.logical_and.at(allowed, units[lanes], able)
+            dealt = np.unique(np.concatenate([units[lanes] for lanes in region.sums]))
+            holders[dealt, self._dealer.deal(frozenset(region.ops), allowed[dealt])] = True
+        for lanes, axis, positions in region.readers:
+            readers = True if lanes.holders is None else lanes.holders[:, None]
+            np.logical_or.at(holders, units[axis][positions], readers)
+        for axis, numbers in units.items():
+            axis.holders = holders[numbers]
+            axis.holders[~axis.holders.any(axis=1)] = True
+
+    def _cut(self, storage: Storage, at: int, axis: _Axis) -> Cut | None:
+        if axis.holders is not None:
+            return None if axis.holders.all() else Cut(at, tuple(map(runs_of, axis.holders.T)))
+        if axis.region.whole or isinstance(storage, State):
+            return None
+        # Nothing sums over it, so it ends in an output, as a model's head does.
+        return by_rows(axis.extent, self._dealer.shares.tolist())._replace(axis=at)
+
+
+def subjects(node: Node) -> list[Storage]:
+    """The state that a call touches and the weight that it multiplies by, which need a decision."""
+    views = (segments[0] for segments in operands(node))
+    found: list[Storage] = [
+        x.storage for x in (*views, *node.outputs) if isinstance(x.storage, State)
+    ]
+    weight = node.op is not ops.gather_rows and weight_of(node)
+    return [*found, weight] if weight else found
+
+
+def _components(count: int, left: Array, right: Array) -> Array:
+    """For each of `count` vertices, the lowest that these edges connect it to."""
+    labels = np.arange(count)
+    while (apart := labels[left] != labels[right]).any():
+        left, right = left[apart], right[apart]
+        ends = labels[left], labels[right]
+        np.minimum.at(labels, np.maximum(*ends), np.minimum(*ends))
+        while (labels != (above := labels[labels])).any():
+            labels = above
+    return labels
