@@ -219,3 +219,11 @@ class Backend(ABC):
     @abstractmethod
     def open(self, index: int, options: Options) -> Device:
         """A new handle on `devices()[index]`."""
+
+    def reach(self, address: str, options: Options) -> Device | None:
+        """Optional: a new handle on `name:address`, which is too costly to list, as on a network.
+
+        It is asked only when the user names this backend, with "" for the bare name. None leaves
+        the name to `devices` and `open`.
+        """
+        return None

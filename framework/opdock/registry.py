@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
@@ -81,13 +81,18 @@ class Registry:
         return [self._listing(name) for name in self._backends]
 
     def resolve(self, name: str | None = None) -> DeviceInfo:
-        """The real device that `open` would use for `name`. It opens and checks nothing.
+        """The real device that `open` would use for `name`. It checks nothing.
 
-        With no name it is the best real GPU, or else the CPU, whatever their verdicts.
+        With no name it is the best real GPU, or else the CPU, whatever their verdicts. It opens
+        a device, for a moment, only if its backend does not list it.
         """
         if name is None:
             return self._candidates()[0]
-        return self._find(_split(name)[0])[2]
+        base = _split(name)[0]
+        if (reached := self._reach(base, Options())) is None:
+            return self._find(base)[2]
+        with reached:
+            return reached.info
 
     def open(
         self, name: str | None = None, *, threads: int | None = None, vet: bool = True
@@ -100,15 +105,18 @@ class Registry:
         if threads is not None and (type(threads) is not int or threads < 1):
             raise InputError(f"threads must be a whole number, at least 1, not {threads!r}")
         base, *wrappers = _split(self._default() if name is None else name)
-        backend, index, info = self._find(base)
-        if vet and name is not None and (failure := self._failure(info)):
-            message = f"{info.name} {failure}, so its results may be wrong; see `opdock conform`"
-            warnings.warn(message, ConformanceWarning, stacklevel=3)
-        try:
-            device = backend.open(index, Options(threads=threads))
-        except Exception as error:
-            raise UnavailableError(f"cannot open device {base!r}: {_describe(error)}") from error
-        device.interface = backend.interface
+        options, vet = Options(threads=threads), vet and name is not None
+        if (device := self._reach(base, options)) is None:
+            backend, index, info = self._find(base)
+            if vet:
+                self._vet(info)
+            with _opening(base):
+                device = backend.open(index, options)
+            device.interface = backend.interface
+        elif vet:
+            with ExitStack() as stack:
+                self._vet(stack.enter_context(device).info)
+                stack.pop_all()
         for wrapper in wrappers:
             device = _SIMULATIONS[wrapper](device)
         return device
@@ -126,10 +134,18 @@ class Registry:
         except OSError as error:
             warnings.warn(f"cannot record the verdict on {info.name}: {error}", stacklevel=2)
 
+    def _reach(self, name: str, options: Options) -> Device | None:
+        prefix, _, address = name.partition(":")
+        if (backend := self._backends.get(prefix)) is None:
+            raise self._unknown(name)
+        with _opening(name):
+            device = backend.reach(address, options)
+        if device is not None:  # It may stand for a device of an older plugin.
+            device.interface = min(device.interface, backend.interface)
+        return device
+
     def _find(self, name: str) -> tuple[Backend, int, DeviceInfo]:
         backend, colon, number = name.partition(":")
-        if backend not in self._backends:
-            raise self._unknown(name)
         listing = self._listing(backend)
         if listing.problem:
             raise UnavailableError(f"device {name!r} is unavailable: {listing.problem}")
@@ -137,6 +153,11 @@ class Registry:
             raise self._unknown(name)
         index = int(number or 0)
         return self._backends[backend], index, listing.devices[index]
+
+    def _vet(self, info: DeviceInfo) -> None:
+        if failure := self._failure(info):
+            message = f"{info.name} {failure}, so its results may be wrong; see `opdock conform`"
+            warnings.warn(message, ConformanceWarning, stacklevel=4)
 
     def _failure(self, info: DeviceInfo) -> Verdict | None:
         verdict = self.verdict(info)
@@ -221,6 +242,14 @@ def _split(name: str) -> list[str]:
             known = ", ".join(_SIMULATIONS)
             raise InputError(f"unknown simulation {wrapper!r} in {name!r}; there are {known}")
     return parts
+
+
+@contextmanager
+def _opening(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UnavailableError(f"cannot open device {name!r}: {_describe(error)}") from error
 
 
 def _describe(error: BaseException) -> str:

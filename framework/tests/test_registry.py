@@ -141,3 +141,28 @@ def test_a_verdict_holds_for_one_driver_and_may_be_damaged():
     (path,) = Path(os.environ["OPDOCK_HOME"]).rglob("*.json")
     path.write_text("[")
     assert registry.verdict(info) is None
+
+
+def test_a_device_that_is_not_listed_is_reached_only_by_name():
+    asked = []
+
+    class Far(Backend):
+        name, interface = "far", (1, 0)
+
+        def devices(self):
+            return []
+
+        def open(self, index, options):
+            raise AssertionError
+
+        def reach(self, address, options):
+            asked.append((address, options.threads))
+            return open_device("reference")
+
+    far = SimpleNamespace(opdock_backends=hookimpl(lambda: [Far()]))
+    registry = Registry({"far": far, "near": plugin("near", "cpu")})
+    assert registry.open().opened[0] == "near"
+    assert not asked
+    assert type(registry.open("far:host/gpu:1+lazy", threads=2)) is Lazy
+    assert registry.resolve("far").name == "reference"
+    assert asked == [("host/gpu:1", 2), ("", None)]
