@@ -32,6 +32,7 @@ class Decoder:
     def __init__(self, architecture: Architecture, scheduler: Scheduler, memory: Memory) -> None:
         self.architecture, self.scheduler, self.memory = architecture, scheduler, memory
         self._schedules: dict[Shape, Schedule] = {}
+        self._shows_hidden = False
         self.chunk = self._largest_chunk()
         """The most tokens in one step."""
         room, row = scheduler.devices[0].info.max_buffer, 4 * architecture.vocab_size
@@ -54,6 +55,11 @@ class Decoder:
             self._schedules[shape] = self.scheduler.schedule(self._graph(shape))
         return self._schedules[shape]
 
+    def show_hidden(self) -> None:
+        """Make every step give what its head read, for a drafter. It must come before `load`."""
+        self._shows_hidden = True
+        self._schedules.clear()
+
     def load(self) -> None:
         """Load the weights, and take the scratch memory of the largest step."""
         for tokens in self.chunk, 1:
@@ -73,6 +79,10 @@ class Decoder:
 
     def step(self, feeds: abc.Sequence[Feed]) -> Array:
         """Extend each sequence, and give the wanted logits in order. With none it only submits."""
+        return self.run(feeds)["logits"]
+
+    def run(self, feeds: abc.Sequence[Feed]) -> dict[str, Array]:
+        """A step's `logits`, and after `show_hidden` the `hidden` rows that gave them."""
         memory = self.memory
         for sequence, tokens, _ in feeds:
             if not sequence.reserved and not memory.reserve(sequence, len(tokens)):
@@ -83,12 +93,14 @@ class Decoder:
         shape, inputs = pack(feeds, memory, self.architecture.rotaries, self.parallel)
         run = self._plan(shape).submit(inputs)
         for feed in feeds:
-            memory.commit(feed.sequence, feed.tokens)
+            if not feed.sequence.drafted:
+                memory.commit(feed.sequence, feed.tokens)
         if not shape.wanted:
             memory.pending.append(run)
-            return np.empty((0, self.architecture.vocab_size), np.float32)
+            return {"logits": np.empty((0, self.architecture.vocab_size), np.float32)}
         memory.settle()
-        return run.result()["logits"][: sum(feed.wanted for feed in feeds)]
+        wanted = sum(feed.wanted for feed in feeds)
+        return {name: rows[:wanted] for name, rows in run.result().items()}
 
     def extend(self, sequence: Sequence, tokens: abc.Sequence[int]) -> Array:
         """Feed at least one token, chunk by chunk, and give the logits after the last."""
@@ -133,4 +145,6 @@ class Decoder:
         logits = self.architecture(batch)
         if shape.wanted:
             batch.graph.output("logits", logits)
+            if self._shows_hidden and batch.hidden:
+                batch.graph.output("hidden", batch.hidden)
         return batch.graph

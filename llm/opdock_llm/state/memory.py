@@ -119,17 +119,21 @@ class Memory:
         for pool, pages in sequence.pages.items():
             pool.drop(pages)
             pages.clear()
-        sequence.tokens, sequence.reserved = [], 0
+        sequence.tokens, sequence.reserved, sequence.drafted = [], 0, 0
 
-    def reserve(self, sequence: Sequence, count: int) -> bool:
-        """Give it the pages for `count` more tokens, at the cost of idle prefixes, if they fit."""
-        length, held = len(sequence.tokens), sequence.pages.items()
-        if not self._make_room(lambda pool: pool.lacks(sequence.pages[pool], length, count)):
+    def reserve(self, sequence: Sequence, count: int, *, draft: bool = False) -> bool:
+        """Give it the pages for `count` more tokens, at the cost of idle prefixes, if they fit.
+
+        A `draft` follows the tokens that it has reserved for, in the same step.
+        """
+        length, held = len(sequence.tokens) + sequence.reserved, sequence.pages
+        if not self._make_room(lambda pool: pool.lacks(held[pool], length, count, draft)):
             return False
-        for pool, pages in held:
-            if copies := pool.extend(pages, length, count):
+        for pool, pages in held.items():
+            if copies := pool.extend(pages, length, count, draft):
                 self.pending += self._mover.copy(pool, copies)
-        sequence.reserved = count
+        sequence.reserved += count
+        sequence.drafted = count if draft else 0
         return True
 
     def fetch(self, sequence: Sequence) -> bool:
@@ -142,11 +146,11 @@ class Memory:
         return True
 
     def commit(self, sequence: Sequence, tokens: abc.Sequence[int]) -> None:
-        """The step that it reserved for has been submitted."""
+        """The step that it reserved for has been submitted. `tokens` lack a rejected draft."""
         for pool, pages in sequence.pages.items():
-            pool.trim(pages, len(sequence.tokens), len(tokens))
+            pool.trim(pages, len(sequence.tokens), len(tokens), sequence.reserved - len(tokens))
         sequence.tokens += tokens
-        sequence.reserved = 0
+        sequence.reserved = sequence.drafted = 0
 
     def settle(self) -> None:
         """Wait for the pending runs, and raise the first one's error."""
