@@ -72,7 +72,7 @@ class Lowering:
         self._graph = Graph()  # Decompositions are written here, and so share their constants.
 
     def place(self, node: Node | AllReduce) -> None:
-        """A call prefers the device that a split gave it, or its state's home, or else the first."""
+        """A call prefers the device that a split chose, or its state's home, or else the first."""
         if isinstance(node, AllReduce):
             self.placed.append(node)
             return

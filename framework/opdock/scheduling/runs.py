@@ -38,7 +38,7 @@ class Leg(NamedTuple):
 
     def detached(self) -> Leg:
         """With inputs of its own, which the plan's next run cannot change."""
-        return self._replace(uploads=[(*where, data.copy()) for *where, data in self.uploads])  # type: ignore[misc]
+        return self._replace(uploads=[(queue, to, data.copy()) for queue, to, data in self.uploads])
 
 
 class Backlog:
@@ -60,7 +60,7 @@ class Backlog:
         """Start its next leg. Whoever asks, an error is the run's own."""
         self.make_way(run._legs[0].devices, run)
         try:
-            run._legs.popleft().start(run._tickets)
+            run._legs.pop(0).start(run._tickets)
         except BaseException as error:
             run._legs.clear()
             if not isinstance(error, DeviceError):
@@ -79,10 +79,6 @@ class Backlog:
 class Run:
     """One submitted run of a plan."""
 
-    _legs: deque[Leg] = deque()
-    _error: DeviceError | None = None
-    """Of a leg that could not start."""
-
     def __init__(
         self,
         backlog: Backlog,
@@ -92,8 +88,11 @@ class Run:
     ) -> None:
         self._backlog, self._tickets, self._outputs = backlog, tickets, outputs
         self._values: dict[str, Array] | None = None
+        self._legs: list[Leg] = []
+        self._error: DeviceError | None = None
+        """Of a leg that could not start."""
         if later:
-            self._legs = deque(leg.detached() for leg in later)
+            self._legs += (leg.detached() for leg in later)
             backlog.runs.append(self)
 
     def result(self, timeout: float | None = None) -> dict[str, Array]:

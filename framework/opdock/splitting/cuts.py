@@ -1,7 +1,7 @@
 """Storage that is cut along one axis, and what becomes of its views.
 
 A device holds some positions of that axis, in order and with the gaps closed. They need not be
-neighbours: a fused projection gives each device a stretch of its queries, one of its keys and so on.
+neighbours: a fused projection gives each device a stretch of its queries, and one of its keys.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from opdock.dtypes import Array, Bytes
 from opdock.storage import Storage, Weight
@@ -40,7 +41,7 @@ def indices(runs: Runs) -> Array:
     return np.concatenate([np.arange(0), *(np.arange(run.start, run.stop) for run in runs)])
 
 
-def runs_of(chosen: Array) -> Runs:
+def runs_of(chosen: ArrayLike) -> Runs:
     """The positions at which an array of booleans is true."""
     edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).tolist()
     return tuple(map(range, edges[::2], edges[1::2]))
@@ -81,7 +82,7 @@ class Trace(NamedTuple):
     """How one axis of a view moves along the cut axis of its storage. It counts in elements."""
 
     axis: int
-    count: int  # type: ignore[assignment]
+    length: int
     start: int
     stride: int
     reach: int
@@ -93,7 +94,7 @@ class Trace(NamedTuple):
 
     def positions(self) -> Array:
         """`[count, any]`: those under each index, with repeats."""
-        starts = self.start + self.stride * np.arange(self.count)
+        starts = self.start + self.stride * np.arange(self.length)
         first, last = starts // self.step, (starts + self.reach) // self.step
         return np.minimum(first[:, None] + np.arange((last - first).max() + 1), last[:, None])
 

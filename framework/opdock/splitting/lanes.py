@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opdock import ops
-from opdock.dtypes import Array
+from opdock.dtypes import Array, i32
 from opdock.graph import Node
 from opdock.splitting.cuts import GRAIN, Runs, indices, mask_of, runs_of
 from opdock.storage import Constant, Storage, Weight
@@ -39,7 +39,7 @@ class Reach(NamedTuple):
     def touched(self, lanes: Array) -> Array:
         """`[lanes, size]`."""
         first = lanes % self.period if self.period else lanes // self.group
-        return first[:, None] * self.size + np.arange(self.size)
+        return np.add.outer(first * self.size, np.arange(self.size))
 
 
 class Lanes(NamedTuple):
@@ -103,13 +103,19 @@ def rows_of(node: Node, weight: Weight) -> Lanes:
 
 
 def weight_of(node: Node) -> Weight | None:
-    """The one whole weight that a product multiplies by, or that a gather looks in."""
+    """The one whole weight that a product multiplies by."""
     if node.op is ops.matmul and len(node.inputs[1].shape) == 2:
-        views = node.inputs[1:]
-    elif node.op in (ops.matmul_experts, ops.gather_rows):
-        views = node.tables[0]
-    else:
-        return None
+        return _sole_weight(node, node.inputs[1:])
+    return _sole_weight(node, node.tables[0]) if node.op is ops.matmul_experts else None
+
+
+def embedding_of(node: Node) -> Weight | None:
+    """The one whole weight that a gather looks in, if it is worth a sum to cut its rows."""
+    weight = _sole_weight(node, node.tables[0]) if node.op is ops.gather_rows else None
+    return weight if weight and weight.dtype is not i32 and min(weight.shape) >= GRAIN else None
+
+
+def _sole_weight(node: Node, views: tuple[Tensor, ...]) -> Weight | None:
     weight, out = views[0].storage, node.outputs[0]
     if not isinstance(weight, Weight) or isinstance(weight, Constant) or not weight.nbytes:
         return None

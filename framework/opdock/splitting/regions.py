@@ -19,8 +19,9 @@ from opdock import ops
 from opdock.dtypes import Array
 from opdock.graph import Node
 from opdock.splitting.cuts import Cut, apportion, by_rows, mask_of, runs_of, storage_axis, trace
-from opdock.splitting.lanes import Lanes, lanes_of, operands, rows_of, weight_of
+from opdock.splitting.lanes import Lanes, Reach, lanes_of, operands, rows_of, weight_of
 from opdock.storage import State, Storage, Weight
+from opdock.tensor import Tensor
 
 
 @dataclass(eq=False)
@@ -130,53 +131,52 @@ class Survey:
             for tensor in node.tensors():
                 if tensor.storage in self._open:
                     self._open[tensor.storage][1].region.whole = True
-            if node.op is not ops.gather_rows and (weight := weight_of(node)):
-                if weight not in self._cuts and weight.shape[-2] > 1:
-                    self._follow(node, rows_of(node, weight))
+            if (weight := weight_of(node)) and weight not in self._cuts and weight.shape[-2] > 1:
+                self._follow(node, rows_of(node, weight))
         for storage in subjects(node):
             if storage not in self._open:
                 self._cuts.setdefault(storage, None)
 
     def _follow(self, node: Node, lanes: Lanes) -> None:
         own, every = _Axis(lanes.total), np.arange(lanes.total)
-        if node.tables and node.op is not ops.gather_rows:
+        if node.tables:
             own.region.ops.add(node.op.name)
+        opening = None if lanes.axis is None else weight_of(node)
         for (view, *_), reach in zip(operands(node), lanes.reaches, strict=True):
             if reach is None:
                 continue
-            storage, touched = view.storage, reach.touched(every)
-            opens = isinstance(storage, State) or (
-                storage is weight_of(node) and lanes.axis is not None
-            )
-            if opens and storage not in self._cuts and storage not in self._open:
-                if (at := storage_axis(view, reach.axis)) is not None:
-                    self._open[storage] = at, _Axis(storage.shape[at])
-            if storage in self._open:
-                at, axis = self._open[storage]
-                along = trace(view, at)
-                assert along
-                positions = along.positions()[touched].reshape(lanes.total, -1)
-                if (
-                    node.op is ops.attention
-                    and reach.group > 1
-                    and along.count < len(self._dealer.shares)
-                ):
-                    axis.region.readers.append((own, axis, positions))
-                else:
-                    self._tie(own, axis, positions)
-            elif isinstance(storage, State) and (cut := self._cuts.get(storage)):
-                if (along := trace(view, cut.axis)) and along.axis == reach.axis:
-                    held = np.stack([mask_of(runs, along.extent) for runs in cut.held], axis=1)
-                    able = held[along.positions()[touched]].all(axis=(1, 2))
-                    own.region.limits.append((own, able))
-            elif reach.group > 1 or reach.period:
-                if node.op is not ops.attention:  # Only attention can take part of a group.
-                    self._tie(own, _Axis(view.shape[reach.axis]), touched)
+            storage = view.storage
+            new = storage not in self._cuts and storage not in self._open
+            at = storage_axis(view, reach.axis)
+            if new and at is not None and (isinstance(storage, State) or storage is opening):
+                self._open[storage] = at, _Axis(storage.shape[at])
+            # Only attention can run part of a group, given a copy of the group's KV head.
+            few = view.shape[reach.axis] < len(self._dealer.shares)
+            self._link(own, view, reach, copies=node.op is ops.attention and few)
         if lanes.axis is None:
             own.region.sums.append(own)
             self._tie(own, own, (every // lanes.grain * lanes.grain)[:, None])
         else:
             self._open.update((out.storage, (lanes.axis, own)) for out in node.outputs)
+
+    def _link(self, own: _Axis, view: Tensor, reach: Reach, *, copies: bool) -> None:
+        """Note what the lanes `own` touch of one operand."""
+        storage, touched = view.storage, reach.touched(np.arange(own.extent))
+        cut = self._cuts.get(storage) if isinstance(storage, State) else None
+        if storage in self._open:
+            at, axis = self._open[storage]
+            along = trace(view, at)
+            assert along
+            positions = along.positions()[touched].reshape(own.extent, -1)
+            if copies and reach.group > 1:
+                axis.region.readers.append((own, axis, positions))
+            else:
+                self._tie(own, axis, positions)
+        elif cut and (along := trace(view, cut.axis)) and along.axis == reach.axis:
+            held = np.stack([mask_of(runs, along.extent) for runs in cut.held], axis=1)
+            own.region.limits.append((own, held[along.positions()[touched]].min(axis=(1, 2))))
+        elif (reach.group > 1 or reach.period) and not copies:
+            self._tie(own, _Axis(view.shape[reach.axis]), touched)
 
     def _tie(self, lanes: _Axis, axis: _Axis, positions: Array) -> None:
         axis.region.absorb(lanes.region)
@@ -213,7 +213,7 @@ def subjects(node: Node) -> list[Storage]:
     found: list[Storage] = [
         x.storage for x in (*views, *node.outputs) if isinstance(x.storage, State)
     ]
-    weight = node.op is not ops.gather_rows and weight_of(node)
+    weight = weight_of(node)
     return [*found, weight] if weight else found
 
 

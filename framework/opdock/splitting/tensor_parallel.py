@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +17,11 @@ from opdock.graph import Graph, Node
 from opdock.ops.base import loaded
 from opdock.splitting import cuts
 from opdock.splitting.base import AllReduce, Shard, Split, Spread
-from opdock.splitting.cuts import GRAIN, Cut, Runs, narrow, put, size_of
+from opdock.splitting.cuts import Cut, Runs, narrow, put, size_of
 from opdock.splitting.lanes import (
     Lanes,
     calls_for,
+    embedding_of,
     is_all,
     lanes_of,
     needed_by,
@@ -35,7 +37,7 @@ from opdock.tensor import Tensor
 
 @dataclass(frozen=True)
 class _Held:
-    """A storage as the devices have it: whole on each, cut, or as terms that are yet to be added."""
+    """A storage as the devices have it: whole on each, cut, or as terms yet to be added."""
 
     parts: Sequence[Storage]
     cut: Cut | None = None
@@ -116,10 +118,10 @@ class _Rewrite:
                 if isinstance(tensor.storage, State) and self._holding(tensor.storage).cut:
                     raise GraphError(f"{node} cannot write {tensor.storage.name} as it is cut")
             for rank in self._ranks:
-                self._emit(node.map(lambda tensor, rank=rank: self.whole(tensor, rank)), rank)  # type: ignore[misc]
+                self._emit(node.map(functools.partial(self.whole, rank=rank)), rank)
 
     def flush(self) -> list[Node | AllReduce]:
-        """All calls so far. Between two exchanges each device has its own together, as a program."""
+        """All calls so far. Between two exchanges, those of one device are together."""
         for calls in self._waiting:
             self._calls += calls
             calls.clear()
@@ -155,9 +157,8 @@ class _Rewrite:
                     own = _each_once(own, lanes)
                 if own and self._state_suffices(views, lanes, own):
                     yield lanes, own
-        if node.op is not ops.gather_rows and (weight := weight_of(node)):
-            if cut := self._split._cuts[weight]:
-                yield rows_of(node, weight), cut.held
+        if (weight := weight_of(node)) and (cut := self._split._cuts[weight]):
+            yield rows_of(node, weight), cut.held
 
     def _served(self, view: Tensor, lanes: Lanes, at: int) -> list[Runs] | None:
         """The lanes that each device can run from its part of operand `at`, if those are all."""
@@ -211,10 +212,7 @@ class _Rewrite:
 
     def _look_up(self, node: Node) -> bool:
         """Each device has some rows of an embedding, and gathers zeros for the ids of the rest."""
-        weight = node.op is ops.gather_rows and weight_of(node)
-        if not weight or weight.dtype is i32 or min(weight.shape) < GRAIN:
-            return False
-        if (out := node.outputs[0].storage) in self._held:
+        if not (weight := embedding_of(node)) or (out := node.outputs[0].storage) in self._held:
             return False
         parts = self._temporary(out, None)
         rows = cuts.by_rows(weight.shape[0], self._split._dealer.shares.tolist()).held
@@ -260,28 +258,33 @@ class _Rewrite:
 
     def _part(self, view: Tensor, axis: int, wanted: Runs, rank: int) -> Tensor:
         """The `wanted` indices along `axis` of `view`, on one device."""
-        storage, held = view.storage, self._holding(view.storage)
-        if held.cut:
-            along, mine = cuts.trace(view, held.cut.axis), held.cut.held[rank]
-            if along and along.axis == axis:
-                if local := cuts.localize(view, along, mine, held.parts[rank], wanted):
-                    return local
-        elif isinstance(storage, Weight) and not isinstance(storage, Constant):
-            if (at := cuts.storage_axis(view, axis)) is not None and (
-                along := cuts.trace(view, at)
-            ):
-                part = self._split._weight(storage, at, wanted)
-                if local := cuts.localize(view, along, wanted, part, wanted):
-                    return local
+        if local := self._own_part(view, axis, wanted, rank):
+            return local
         view = self.whole(view, rank)
         if len(wanted) < 2 or not view.strides[axis]:
             start = wanted[0].start if len(wanted) == 1 else 0
             return narrow(view, axis, range(start, start + size_of(wanted)))
         shape = put(view.shape, axis, size_of(wanted))
-        joined = self._graph.tensor(Storage(f"part of {storage.name}", loaded(view.dtype), shape))
+        joined = self._graph.tensor(
+            Storage(f"part of {view.storage.name}", loaded(view.dtype), shape)
+        )
         for run, packed in _packed(wanted):
             self._copy(narrow(view, axis, run), narrow(joined, axis, packed), rank)
         return joined
+
+    def _own_part(self, view: Tensor, axis: int, wanted: Runs, rank: int) -> Tensor | None:
+        """The same, where the device needs no more of the storage than its part."""
+        storage, held = view.storage, self._holding(view.storage)
+        divisible = isinstance(storage, Weight) and not isinstance(storage, Constant)
+        at = held.cut.axis if held.cut else cuts.storage_axis(view, axis) if divisible else None
+        if at is None or not (along := cuts.trace(view, at)) or along.axis != axis:
+            return None
+        if isinstance(storage, Weight):
+            part = self._split._weight(storage, at, wanted)
+            return cuts.localize(view, along, wanted, part, wanted)
+        return held.cut and cuts.localize(
+            view, along, held.cut.held[rank], held.parts[rank], wanted
+        )
 
     def _gather(self, storage: Storage, parts: Sequence[Storage], cut: Cut) -> _Held:
         self.flush()
