@@ -15,6 +15,7 @@ from opdock_llm.hugging_face import Dialect
 if TYPE_CHECKING:
     from opdock_llm.batch import Batch
     from opdock_llm.rotary import Rotary
+    from opdock_llm.vision.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Architecture(ABC):
     recurrences: Mapping[str, tuple[int, int]] = MappingProxyType({})
     """The shape of each f32 state that a sequence carries, as its op takes it, by any name."""
     rotaries: tuple[Rotary, ...]
+    tower: Tower | None = None
+    """What turns images into embeddings for it. It is set before any graph is built."""
+
+    @property
+    def largest_step(self) -> int:
+        """The most tokens that one step may have to take together."""
+        return self.tower.largest_step if self.tower else 1
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint) -> None:

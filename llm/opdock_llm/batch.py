@@ -146,9 +146,16 @@ def pack(
     tokens: list[int] = []
     positions: list[int] = []
     wanted: list[int] = []
+    cells: dict[int, tuple[int, int]] = {}
     for sequence, new, logits in feeds:
-        positions += range(len(sequence.tokens), len(sequence.tokens) + len(new))
-        tokens += new
+        done = len(sequence.tokens)
+        if sequence.images:
+            ids, places, offsets = sequence.images.fed(done, new)
+            cells.update(enumerate(offsets, len(tokens)))
+        else:
+            ids, places = new, range(done, done + len(new))
+        positions += places
+        tokens += ids
         wanted += range(len(tokens) - logits, len(tokens))
     most = (max(len(feed.sequence.pages[pool]) for feed in feeds) for pool in memory.paged)
     rows, sequences = len(wanted), len(feeds)
@@ -166,7 +173,7 @@ def pack(
         indices += _padded(values, size)
     inputs: dict[str, Array] = {"indices": np.array(indices, np.int32)}
     for at, rotary in enumerate(rotaries):
-        inputs[f"angles {at}"] = rotary.angles(_padded(positions, shape.tokens))
+        inputs[f"angles {at}"] = rotary.angles(_padded(positions, shape.tokens), cells)
     return shape, inputs
 
 
@@ -189,9 +196,13 @@ def _paging(feeds: abc.Sequence[Feed], pool: KeyValuePool, columns: int) -> list
     for index, (sequence, tokens, _) in enumerate(feeds):
         pages = [page.index for page in sequence.pages[pool]]
         start = len(sequence.tokens) - pool.first(len(sequence.tokens)) * size
-        for at in range(start, start + len(tokens)):
+        stop, ahead, behind = start + len(tokens), False, False
+        if sequence.images:
+            ahead, behind = sequence.images.sight(len(sequence.tokens), sliding=bool(pool.window))
+        for at in range(start, stop):
             oldest = max(0, at + 1 - pool.window) if pool.window else 0
-            rows += pages[at // size] * size + at % size, index, oldest, at + 1
+            oldest = min(oldest, start) if behind else oldest
+            rows += pages[at // size] * size + at % size, index, oldest, stop if ahead else at + 1
         table += _padded(pages, columns)
     return [rows, table]
 

@@ -22,6 +22,7 @@ class Batcher:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._memory = decoder, decoder.memory
+        self._tower = decoder.architecture.tower
         self.failed_steps = 0
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -41,6 +42,8 @@ class Batcher:
                     if not self._admit(batch[0]):
                         break
                 batch = [job for job in self.running if job.suspect][:1] or self.running[:]
+                if self._tower:
+                    self._tower.serve(job.sequence for job in batch)
                 if feeds := self._feeds(batch):
                     rows = iter(self._decoder.step(list(feeds.values())))
                     if batch[0].suspect:
@@ -65,9 +68,15 @@ class Batcher:
         job.request.error = job.tell() or ending.error
 
     def reserve(self, sequence: Sequence, most: int, owner: Job | None = None) -> int:
-        """Room for some tokens, at the cost of the newest requests. It is 0 if `owner` was one."""
+        """Room for some tokens, at the cost of the newest requests.
+
+        It is 0 if `owner` was one, or if the sequence has come to an image that must wait.
+        """
+        least, most = self._tower.allows(sequence, most) if self._tower else (1, most)
+        if most < least:
+            return 0
         while True:
-            for count in (most >> halvings for halvings in range(most.bit_length())):
+            for count in (most >> halvings for halvings in range((most // least).bit_length())):
                 if self._memory.reserve(sequence, count):
                     return count
             if self.running in ([], [owner]):
@@ -89,12 +98,15 @@ class Batcher:
             self.running = []
             _let_go(error)
             self._memory.reset()
+            if self._tower:
+                self._tower.forget()
             raise
 
     def _admit(self, job: Job) -> bool:
         """Start the first in the queue, if there is room for it."""
         known = job.tokens[:-1] if job.cached else []
         job.sequence, seen = self._memory.prefixes.restore(known, job.salt)
+        job.sequence.images = job.images
         together = (*self.running, job)
         goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
         if self.running and not self._memory.allows(goals):

@@ -7,7 +7,7 @@ from collections import abc
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from opdock import DeviceError, InputError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
@@ -18,6 +18,7 @@ from opdock_llm.job import INTS, Ending, Job
 from opdock_llm.request import Request
 from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.turns import Turns
+from opdock_llm.vision.spans import Prompt, Spans
 
 
 class Engine:
@@ -71,7 +72,7 @@ class Engine:
 
     def submit(
         self,
-        prompt: ArrayLike,
+        prompt: Prompt,
         *,
         max_tokens: int | None = None,
         sampler: abc.Callable[[Array], int] | None = None,
@@ -94,11 +95,14 @@ class Engine:
         sampler = Sampler(Sampling(temperature=0)) if sampler is None else sampler
         if not callable(sampler):
             raise InputError(f"a sampler is a function of the logits, not {sampler!r:.40}")
-        if not (tokens := self._checked(prompt)):
+        tokens, images = self._checked(prompt)
+        if not tokens:
             raise InputError("the prompt is empty")
         longest, request = self.context_length + 1, Request(self)  # The last token is never fed.
         longest = longest if max_tokens is None else min(longest, len(tokens) + max_tokens)
-        job = Job(request, tokens, longest, sampler, frozenset(ends), listener, cache, cache_salt)
+        job = Job(
+            request, tokens, longest, sampler, frozenset(ends), listener, cache, cache_salt, images
+        )
         if max_tokens == 0:
             request.finish = "length"
             job.tell()
@@ -135,20 +139,26 @@ class Engine:
             self._turns.post(over.set)
             thread.join()
 
-    def logits(self, tokens: ArrayLike) -> NDArray[np.float32]:
-        """The logits after each of `tokens`. It neither reads the cache nor adds to it."""
-        ids, decoder = self._checked(tokens), self._decoder
-        logits = np.empty((len(ids), decoder.architecture.vocab_size), np.float32)
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """The logits after each token or image. It neither reads the cache nor adds to it."""
+        (ids, images), decoder = self._checked(prompt), self._decoder
+        rows = len(ids) - images.tokens + len(images)
+        unfilled = logits = np.empty((rows, decoder.architecture.vocab_size), np.float32)
         with self._turns.take():
             with suppress(DeviceError), self._batcher.recovering():  # Such an error is another's.
                 self._memory.settle()
             with self._batcher.recovering():
                 sequence = decoder.begin()
+                sequence.images = images
                 while (done := len(sequence.tokens)) < len(ids):
-                    most = min(decoder.max_wanted, len(ids) - done)
-                    count = self._batcher.reserve(sequence, most)
-                    rows = slice(done, done + count)
-                    logits[rows] = decoder.step([Feed(sequence, ids[rows], count)])
+                    most, span = min(decoder.max_wanted, len(ids) - done), images.at(done)
+                    if span and decoder.architecture.tower:
+                        most = decoder.chunk
+                        decoder.architecture.tower.serve([sequence])
+                    if count := self._batcher.reserve(sequence, most):
+                        wanted = int(done + count == span.stop) if span else count
+                        feed = Feed(sequence, ids[done : done + count], wanted)
+                        unfilled[:wanted], unfilled = decoder.step([feed]), unfilled[wanted:]
                 self._memory.release(sequence)
         return logits
 
@@ -170,8 +180,11 @@ class Engine:
 
         self._turns.post(cancel)
 
-    def _checked(self, tokens: ArrayLike) -> list[int]:
-        architecture = self._decoder.architecture
+    def _checked(self, prompt: Prompt) -> tuple[list[int], Spans]:
+        architecture, (tokens, images) = self._decoder.architecture, Spans.split(prompt)
+        style = architecture.tower and architecture.tower.encoder.style
+        if any(span.image.style is not style for span in images):
+            raise InputError("an image must come from the `image` method of the model that sees it")
         vocabulary, context = architecture.vocab_size, architecture.context_length
         try:
             ids = np.asarray(tokens)
@@ -179,16 +192,15 @@ class Engine:
             raise InputError("tokens must be one flat list of ints") from None
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise InputError(f"tokens must be a flat list of ints, not {tokens!r:.40}")
-        if len(ids) > context:
-            raise InputError(f"{len(ids)} tokens exceed the model's context of {context}")
-        if len(ids) > (asked := self._memory.limits.context or context):
-            raise InputError(f"{len(ids)} tokens exceed the context of {asked} that was asked for")
-        if len(ids) > self.context_length:
+        if (length := len(ids) + images.tokens) > context:
+            raise InputError(f"{length} tokens exceed the model's context of {context}")
+        if length > (asked := self._memory.limits.context or context):
+            raise InputError(f"{length} tokens exceed the context of {asked} that was asked for")
+        if length > self.context_length:
             raise OutOfMemoryError(
-                f"{len(ids)} tokens need {format_bytes(self._memory.footprint(len(ids)))} "
+                f"{length} tokens need {format_bytes(self._memory.footprint(length))} "
                 f"of state, but the state budget is {format_bytes(self.budget)}"
             )
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {vocabulary}")
-        checked: list[int] = ids.tolist()
-        return checked
+        return images.merged(ids.tolist()), images

@@ -11,6 +11,7 @@ from opdock.backend import Array
 from opdock_llm.request import Finish, Request
 from opdock_llm.state.memory import Memory
 from opdock_llm.state.pools import Sequence
+from opdock_llm.vision.spans import Spans
 
 CHECKPOINT_SPACING = 2048
 TEMPLATE_TAIL = 8
@@ -36,6 +37,7 @@ class Job:
     listener: abc.Callable[[Request], None] | None
     cached: bool
     salt: str | None
+    images: Spans
     sequence: Sequence = field(default_factory=Sequence)
     checkpoints: list[int] = field(default_factory=list)
     """The lengths at which to store its state, the last first."""
@@ -50,10 +52,12 @@ class Job:
             return
         # The most useful first. A repeat needs logits, so it can resume only before the last token.
         points = [end - 1 - TEMPLATE_TAIL, end - 1]
+        points += (span.stop for span in self.images[-1:])  # For another question about it.
         if seen - done >= _WORTH_A_CHECKPOINT:
             points.append(seen)  # Where two prompts part, as after a system prompt.
         points += reversed(range(0, end, CHECKPOINT_SPACING))
-        ahead = [point for point in dict.fromkeys(points) if point > done]
+        points = [self.images.outside(point, end) for point in points]
+        ahead = [point for point in dict.fromkeys(points) if done < point < end]
         self.checkpoints = sorted(ahead[: memory.limits.checkpoints], reverse=True)
 
     def sample(self, logits: Array) -> Ending | None:

@@ -88,5 +88,8 @@ class Transformer(Architecture, Generic[L]):
         return x
 
     def __call__(self, batch: Batch) -> Tensor:
-        batch.hidden = self.norm(self.body(batch, self.embed(batch)))
+        x = self.embed(batch)  # An image's tokens embed as zeros.
+        if self.tower:
+            x = x + self.tower.embeddings(batch.tokens)
+        batch.hidden = self.norm(self.body(batch, x))
         return self.head(batch.hidden)

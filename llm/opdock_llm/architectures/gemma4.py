@@ -47,11 +47,15 @@ class LayerInputs:
         self.table = scope.weight("per_layer_token_embd.weight", None, math.prod(self.shape))
         self.project = scope.linear("per_layer_model_proj", math.prod(self.shape))
         self.norm = scope.rms_norm("per_layer_proj_norm", size)
+        self.pad = scope.checkpoint.optional_count(None, "pad_token_id")
 
-    def __call__(self, batch: Batch, embedded: Tensor) -> Tensor:
+    def __call__(self, batch: Batch, embedded: Tensor, images: bool) -> Tensor:
+        ids = batch.tokens
+        if images:  # Their tokens look up the padding token's.
+            ids = ops.where(ops.binary("lt", ids, 0), self.pad, ids)
         shape = (embedded.shape[0], *self.shape)
         projected = self.norm(self.project(embedded).reshape(*shape) / math.sqrt(self.width))
-        looked_up = ops.gather_rows(batch.graph.tensor(self.table), batch.tokens).reshape(*shape)
+        looked_up = ops.gather_rows(batch.graph.tensor(self.table), ids).reshape(*shape)
         return (projected + looked_up * math.sqrt(shape[2])) / math.sqrt(2)
 
 
@@ -126,7 +130,7 @@ class Gemma4(Gemma[Gemma4Layer]):
         return Gemma4Layer(scope, attention, self.input_size)
 
     def body(self, batch: Batch, x: Tensor) -> Tensor:
-        inputs = self.inputs(batch, x) if self.inputs else None
+        inputs = self.inputs(batch, x, images=self.tower is not None) if self.inputs else None
         for at, layer in enumerate(self.layers):
             x = layer(batch, x, inputs and inputs[:, at])
         return x

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from opdock import DType, Graph, State, Tensor
 from opdock.dtypes import Bytes
+from opdock_llm.vision.spans import Spans
 
 Cells: TypeAlias = dict[str, list[Bytes]]
 """What a page holds in each table, in host memory."""
@@ -41,6 +42,8 @@ class Sequence:
     """The last of them that are a draft. After the step, its owner commits those that it keeps."""
     salt: str | None = None
     """It shares state only with sequences of the same salt."""
+    images: Spans = field(default_factory=Spans)
+    """Those of its prompt, which may lie beyond its tokens so far."""
 
 
 class Copy(NamedTuple):
@@ -81,7 +84,7 @@ class Pool(ABC):
 
     @abstractmethod
     def peak(self, length: int) -> int:
-        """The most pages that one sequence holds on its way to `length`, token by token."""
+        """The most pages that one sequence holds on its way to `length`, in its shortest steps."""
 
     @abstractmethod
     def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
@@ -174,10 +177,16 @@ class KeyValuePool(Pool):
     """The layers that share one `window`. A sequence holds only the pages within it."""
 
     def __init__(
-        self, rows: Mapping[str, tuple[int, int]], dtype: DType, cells: int, window: int | None
+        self,
+        rows: Mapping[str, tuple[int, int]],
+        dtype: DType,
+        cells: int,
+        window: int | None,
+        step: int = 1,
     ) -> None:
+        """`step` is the most tokens that a sequence may have to add at once."""
         super().__init__(rows, dtype, cells)
-        self.window = window
+        self.window, self._step = window, step
         self.reach = window and window - 1
         """The earlier positions that a sequence keeps. A drafter may need more than the window."""
 
@@ -211,7 +220,9 @@ class KeyValuePool(Pool):
 
     def peak(self, length: int) -> int:
         whole = -(-length // self.cells)
-        return whole if self.reach is None else min(whole, -(-self.reach // self.cells) + 1)
+        if self.reach is None:
+            return whole
+        return min(whole, -(-(self.reach + self._step - 1) // self.cells) + 1)
 
     def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
         # Heads come first in memory, so that one head's page is one run of bytes.
