@@ -1,12 +1,14 @@
 """The life of a request that generates: admitted, prepared, run and sent, or else dropped."""
 
 import asyncio
+import contextvars
 import secrets
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from concurrent.futures import Executor
 from typing import Any, ClassVar
 
 from fastapi import Response
@@ -20,6 +22,7 @@ from opdock_llm.server.errors import explained
 from opdock_llm.server.generation import MAX_BACKLOG, Generation, Order, Piece
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.service import Service
+from opdock_llm.vision.viewer import length_of
 
 KEEP_ALIVE_SECONDS = 15
 
@@ -36,6 +39,8 @@ class Exchange(Response, ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    executor: Executor | None = None
+    """Where `prepare` runs, if not in the event loop's own threads."""
 
     def __init__(self, service: Service, request: wire.Generating, prompts: int = 1) -> None:
         super().__init__()
@@ -68,7 +73,9 @@ class Exchange(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self.service.places(self._choices):
-            preparing = asyncio.create_task(asyncio.to_thread(self._prepare))
+            preparing = asyncio.get_running_loop().run_in_executor(
+                self.executor, contextvars.Context().run, self._prepare
+            )
             work = asyncio.create_task(self._respond(preparing, scope, receive, send))
             left = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
             try:
@@ -164,7 +171,7 @@ class Exchange(Response, ABC):
 
     def _usage(self) -> dict[str, Any]:
         firsts = self._generations[:: self._request.n]  # A prompt counts once.
-        prompt = sum(len(each.order.prompt) for each in firsts)
+        prompt = sum(length_of(each.order.prompt) for each in firsts)
         completion = sum(each.sampled for each in self._generations)
         return {
             "prompt_tokens": prompt,

@@ -16,6 +16,7 @@ from opdock_llm.sampling import Sampler, likeliest
 from opdock_llm.scanner import Scanner
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.tokenizer import TextStream
+from opdock_llm.vision.spans import Image
 
 MAX_BACKLOG = 256
 """The tokens by which a choice may get ahead of a stream, before it gives up its place."""
@@ -27,7 +28,7 @@ _IMPOSSIBLE = -9999.0
 class Order:
     """All that one choice needs."""
 
-    prompt: list[int]
+    prompt: abc.Sequence[int | Image]
     max_tokens: int
     sampler: Sampler
     constraint: GrammarConstraint | None
@@ -76,7 +77,7 @@ class Generation:
         """Or resume. The sampler goes on as it was, and the cache usually has the state."""
         order = self.order
         self._request = self._engine.submit(
-            order.prompt + self._tokens,
+            [*order.prompt, *self._tokens],
             max_tokens=order.max_tokens - len(self._tokens),
             sampler=self._sample,
             stop=order.end_ids,
