@@ -1,0 +1,199 @@
+"""The near side: a device whose buffers and programs are on a worker.
+
+A run takes one round trip. Its inputs travel with it, and its reply brings back whatever was read
+after that program's last run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opdock import DeviceError, DeviceLostError, ops
+from opdock.backend import (
+    Buffer,
+    Bytes,
+    Declined,
+    Device,
+    DeviceInfo,
+    Fence,
+    Packing,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
+from opdock_ray.cluster import Node
+from opdock_ray.link import Link, Reply
+from opdock_ray.wire import Extent, Handle, rebound
+
+PART_BYTES = 16 << 20
+"""The most in one transfer, so that a weight of any size passes through Ray's object store."""
+
+
+class RemoteDevice(Device):
+    """The device `name` of `node`, or that node's default."""
+
+    def __init__(self, node: Node, name: str | None, threads: int | None) -> None:
+        self._node, self._link = node, Link(node)
+        try:
+            info, self.interface = self._link.call("open", name, threads)
+        except BaseException:
+            self._link.close()
+            raise
+        self._link.name = f"{node.name}/{info.name}"
+
+    @property
+    def info(self) -> DeviceInfo:
+        info: DeviceInfo = self._link.call("info")
+        return replace(
+            info,
+            name=self._link.name,
+            description=f"{info.description}, on {self._node.host}",
+            host_memory=info.host_memory and self._node.local,
+        )
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        return RemoteBuffer(self._link, self._link.call("allocate", size, purpose), purpose)
+
+    def supports(self, step: Step) -> Supported | Declined:
+        if reason := self._unknown(step.op):
+            return Declined(reason)
+        answer: Supported | Declined = self._link.ask("supports", _question(step, _numbering()))
+        return answer
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        if self._unknown(step.op):
+            return None
+        number = _numbering()
+        question = _question(step, number), replace(weight, buffer=number(weight.buffer))
+        answer: Packing | None = self._link.ask("packing", *question)
+        return answer
+
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        number = _numbering()
+        answer: tuple[range, ...] = self._link.ask("fuse", [_question(x, number) for x in steps])
+        return answer
+
+    def pack(self, data: Bytes, target: View) -> None:
+        buffer = self._own(target.buffer)
+        buffer.last_run = None
+        for start, size in _parts(data.size):
+            self._link.defer("stage", data.size, start, data[start : start + size])
+        self._link.call("pack", replace(target, buffer=buffer.handle))
+
+    def compile(self, steps: Sequence[Step]) -> Program:
+        sent = [rebound(step, lambda buffer: self._own(buffer).handle) for step in steps]
+        written = {self._own(view.buffer) for step in steps for view in step.writes}
+        return RemoteProgram(self._link, self._link.call("compile", sent), written)
+
+    def close(self) -> None:
+        with contextlib.closing(self._link), contextlib.suppress(DeviceLostError):
+            self._link.call("close")
+
+    def _unknown(self, op: ops.Op) -> str | None:
+        """Why an op of another package cannot get to the worker, if it cannot."""
+        try:
+            if op not in ops.ALL:
+                self._link.ask("receive", op)
+        except DeviceLostError:
+            raise
+        except (DeviceError, pickle.PicklingError, AttributeError, TypeError) as error:
+            return f"its worker cannot import the op ({error})"
+        return None
+
+    def _own(self, buffer: Buffer) -> RemoteBuffer:
+        if not isinstance(buffer, RemoteBuffer) or buffer.link is not self._link:
+            raise DeviceError("a step uses another device's buffer")
+        return buffer
+
+
+class RemoteBuffer(Buffer):
+    def __init__(self, link: Link, handle: Handle, purpose: Purpose) -> None:
+        self.link, self.handle = link, handle
+        self.last_run: RemoteRun | None = None
+        """The run that wrote to it, if nothing has since."""
+        # The core keeps a weight or a state once its write returns, so it must hear of a failure.
+        self._send = link.call if purpose in ("weight", "state") else link.defer
+        self._closed = False
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self.last_run = None
+        for start, size in _parts(data.size):
+            self._send("write", self.handle, offset + start, data[start : start + size])
+
+    def read(self, offset: int, size: int) -> Bytes:
+        if self.last_run and size <= PART_BYTES:
+            fetched = self.last_run.take(Extent(self.handle, offset, size))
+            if fetched is not None:
+                return fetched
+        data = np.empty(size, np.uint8)
+        for start, part in _parts(size):
+            data[start : start + part] = self.link.call("read", self.handle, offset + start, part)
+        return data
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed, self.last_run = True, None
+            with contextlib.suppress(DeviceLostError):
+                self.link.defer("free", self.handle)
+                self.link.flush()  # Another process may be waiting for the memory.
+
+
+class RemoteProgram(Program):
+    def __init__(self, link: Link, number: int, written: set[RemoteBuffer]) -> None:
+        self._link, self._number, self._written = link, number, written
+        self._reads: set[Extent] = set()
+        """What was read of its last run's results."""
+        self._closed = False
+
+    def run(self) -> Fence:
+        reply = self._link.start("run", self._number, list(self._reads))
+        self._reads = set()
+        run = RemoteRun(self._link, reply, self._reads)
+        for buffer in self._written:
+            buffer.last_run = run
+        return run
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with contextlib.suppress(DeviceLostError):
+                self._link.defer("discard", self._number)
+
+
+class RemoteRun(Fence):
+    def __init__(self, link: Link, reply: Reply, reads: set[Extent]) -> None:
+        self._link, self._reply, self._reads = link, reply, reads
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._link.result(self._reply, timeout)
+
+    def take(self, extent: Extent) -> Bytes | None:
+        """These bytes as the run left them, if its reply has them. The next run's reply will."""
+        self._reads.add(extent)
+        fetched = self._reply.outcome
+        return (
+            np.array(fetched.pop(extent)) if type(fetched) is dict and extent in fetched else None
+        )
+
+
+def _numbering() -> Callable[[Buffer], Handle]:
+    """Numbers placeholders as they appear, so that every layer of a model asks the same."""
+    handles: dict[Buffer, Handle] = defaultdict(lambda: Handle(len(handles)))
+    return handles.__getitem__
+
+
+def _question(step: Step, number: Callable[[Buffer], Handle]) -> Step:
+    return rebound(replace(step, label=""), number)
+
+
+def _parts(size: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each transfer."""
+    return ((start, min(PART_BYTES, size - start)) for start in range(0, size, PART_BYTES))

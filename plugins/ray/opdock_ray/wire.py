@@ -1,0 +1,74 @@
+"""What passes between a driver and its worker."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import opdock
+from opdock import DeviceError, OpdockError, OutOfMemoryError
+from opdock.backend import Buffer, Bytes, Step, View
+
+
+class Message(NamedTuple):
+    """Calls of the worker's methods, each a pickled `(name, arguments)`. It gets one outcome."""
+
+    chores: Sequence[bytes]
+    """Calls with no result, which come first."""
+    call: bytes | None
+
+
+class Extent(NamedTuple):
+    buffer: Handle
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Handle(Buffer):
+    """A buffer by its number on the worker, or a placeholder by its number in a question."""
+
+    number: int
+
+    def write(self, offset: int, data: Bytes) -> None:
+        raise DeviceError("a buffer was written before memory was planned")
+
+    def read(self, offset: int, size: int) -> Bytes:
+        raise DeviceError("a buffer was read before memory was planned")
+
+    def close(self) -> None:
+        raise DeviceError("a buffer was closed before memory was planned")
+
+
+def rebound(step: Step, change: Callable[[Buffer], Buffer]) -> Step:
+    """The same step on other buffers."""
+
+    def move(view: View) -> View:
+        return replace(view, buffer=change(view.buffer))
+
+    return replace(step.map(move), workspace=step.workspace and move(step.workspace))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as plain values, since the driver may not be able to import its class."""
+
+    kind: type[OpdockError]
+    text: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        trace = "".join(traceback.format_exception(error))
+        for kind in type(error).__mro__:
+            if issubclass(kind, OpdockError) and getattr(opdock, kind.__name__, None) is kind:
+                return cls(kind, str(error), trace)
+        nearest = OutOfMemoryError if isinstance(error, MemoryError) else DeviceError
+        return cls(nearest, f"{type(error).__name__}: {error}", trace)
+
+    def error(self, where: str) -> OpdockError:
+        error = self.kind(f"{where}: {self.text}")
+        error.add_note(f"On the worker:\n{self.trace}")
+        return error

@@ -1,0 +1,140 @@
+"""The far side: one real device, and the thread that does what the driver asks of it."""
+
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+
+import numpy as np
+
+from opdock import DeviceError, OpdockError, installed, ops
+from opdock.backend import (
+    Buffer,
+    Bytes,
+    Declined,
+    Device,
+    DeviceInfo,
+    Packing,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
+from opdock_ray.wire import Extent, Failure, Handle, Message, rebound
+
+
+class Mailbox:
+    """Answers within a `beat` however long the work takes, so that silence means a dead worker."""
+
+    def __init__(self, beat: float) -> None:
+        self._beat, self._worker, self._thread = beat, Worker(), ThreadPoolExecutor(1)
+        self._pending: deque[Future[object]] = deque()
+        self._failure: Failure | None = None
+
+    def exchange(self, message: Message | None) -> list[object]:
+        """Take a message, if any, and give the outcomes that are ready, oldest first."""
+        if message is not None:
+            self._pending.append(self._thread.submit(self._serve, message))
+        wait(list(itertools.islice(self._pending, 1)), self._beat)
+        outcomes = []
+        while self._pending and self._pending[0].done():
+            outcomes.append(self._pending.popleft().result())
+        return outcomes
+
+    def _serve(self, message: Message) -> object:
+        """A failed chore fails the next call instead, which might have read what it left."""
+        for chore in message.chores:
+            if isinstance(outcome := self._attempt(chore), Failure):
+                self._failure = self._failure or outcome
+        if message.call is None:
+            return None
+        failure, self._failure = self._failure, None
+        return failure or self._attempt(message.call)
+
+    def _attempt(self, call: bytes) -> object:
+        try:
+            name, arguments = pickle.loads(call)
+            return getattr(self._worker, name)(*arguments)
+        except (Exception, SystemExit) as error:
+            return Failure.of(error)
+
+
+class Worker:
+    """The device's interface, with numbers in place of buffers and programs."""
+
+    _device: Device
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._buffers: dict[Buffer, Buffer] = {}
+        self._programs: dict[int, Program] = {}
+        self._staged = np.empty(0, np.uint8)
+
+    def devices(self) -> list[DeviceInfo]:
+        return [info for listing in installed().listings() for info in listing.devices]
+
+    def open(self, name: str | None, threads: int | None) -> tuple[DeviceInfo, tuple[int, int]]:
+        self._device = installed().open(name, threads=threads, vet=False)  # The driver vets it.
+        return self._device.info, self._device.interface
+
+    def info(self) -> DeviceInfo:
+        return self._device.info
+
+    def receive(self, op: ops.Op) -> None:
+        """Getting this far shows that the op's package is installed here."""
+
+    def supports(self, step: Step) -> Supported | Declined:
+        return self._device.supports(step)
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        return self._device.packing(step, weight)
+
+    def fuse(self, steps: Sequence[Step]) -> tuple[range, ...]:
+        return tuple(self._device.fuse(steps))
+
+    def allocate(self, size: int, purpose: Purpose) -> Handle:
+        handle = Handle(next(self._numbers))
+        self._buffers[handle] = self._device.allocate(size, purpose)
+        return handle
+
+    def write(self, buffer: Handle, offset: int, data: Bytes) -> None:
+        self._buffers[buffer].write(offset, data)
+
+    def read(self, buffer: Handle, offset: int, size: int) -> Bytes:
+        return self._buffers[buffer].read(offset, size)
+
+    def free(self, buffer: Handle) -> None:
+        self._buffers.pop(buffer).close()
+
+    def stage(self, total: int, offset: int, data: Bytes) -> None:
+        """Take a part of the weight that the next `pack` stores."""
+        if not offset:
+            self._staged = np.empty(total, np.uint8)
+        self._staged[offset : offset + data.size] = data
+
+    def pack(self, target: View) -> None:
+        data, self._staged = self._staged, np.empty(0, np.uint8)
+        self._device.pack(data, replace(target, buffer=self._buffers[target.buffer]))
+
+    def compile(self, steps: Sequence[Step]) -> int:
+        number, bound = next(self._numbers), [rebound(x, self._buffers.__getitem__) for x in steps]
+        self._programs[number] = self._device.compile(bound)
+        return number
+
+    def run(self, program: int, wanted: Sequence[Extent]) -> dict[Extent, Bytes]:
+        try:
+            self._programs[program].run().wait()
+        except OpdockError as error:  # A fence raises nothing but a DeviceError.
+            if isinstance(error, DeviceError):
+                raise
+            raise DeviceError(str(error)) from error
+        return {extent: self.read(*extent) for extent in wanted}
+
+    def discard(self, program: int) -> None:
+        self._programs.pop(program).close()
+
+    def close(self) -> None:
+        self._device.close()
