@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from opdock import dtypes
 from opdock.dtypes import DType
 from opdock.errors import GraphError
-from opdock.storage import Constant, Input, Storage, Weight
+from opdock.storage import Constant, Input, State, Storage, Weight
 from opdock.tensor import Tensor, dense_strides
 
 if TYPE_CHECKING:
@@ -83,6 +83,10 @@ class Graph:
         weight = Constant.from_array("constant", values, dtype)
         key = (dtype, weight.shape, weight.read().tobytes())
         return self.tensor(self._constants.setdefault(key, weight))
+
+    def owns(self, storage: Storage) -> bool:
+        """Whether `storage` is one graph's alone, and no weight or state that others may use."""
+        return isinstance(storage, Constant) or not isinstance(storage, Weight | State)
 
     def arange(self, stop: int) -> Tensor:
         return self.constant(np.arange(stop), dtypes.i32)

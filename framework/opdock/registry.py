@@ -20,7 +20,7 @@ from opdock.verdicts import Verdict
 
 _GPUS = ("gpu", "integrated")
 _PREFERENCE = (*_GPUS, "cpu", "reference")
-_SIMULATIONS = {
+_SIMULATIONS: dict[str, Callable[[Device], Device]] = {
     "lazy": simulated.Lazy,
     "linked": simulated.Linked,
     "cramped": simulated.Cramped,
@@ -118,7 +118,7 @@ class Registry:
                 self._vet(stack.enter_context(device).info)
                 stack.pop_all()
         for wrapper in wrappers:
-            device = _SIMULATIONS[wrapper](device)
+            device = _simulation(wrapper, name)(device)
         return device
 
     def source(self, info: DeviceInfo) -> str:
@@ -238,10 +238,17 @@ def _split(name: str) -> list[str]:
         raise InputError(f"a device's name is a str, not {name!r:.40}")
     parts = name.strip().split("+")
     for wrapper in parts[1:]:
-        if wrapper not in _SIMULATIONS:
-            known = ", ".join(_SIMULATIONS)
-            raise InputError(f"unknown simulation {wrapper!r} in {name!r}; there are {known}")
+        _simulation(wrapper, name)
     return parts
+
+
+def _simulation(wrapper: str, name: str | None) -> Callable[[Device], Device]:
+    if capped := re.fullmatch(r"capped=(\d{1,9}(?:\.\d{1,20})?)", wrapper):
+        return functools.partial(simulated.Capped, memory=int(float(capped[1]) * 2**20))
+    if wrapper not in _SIMULATIONS:
+        known = ", ".join([*_SIMULATIONS, "capped=MiB"])
+        raise InputError(f"unknown simulation {wrapper!r} in {name!r}; there are {known}")
+    return _SIMULATIONS[wrapper]
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OutOfMemoryError
 from opdock.steps import Packing, Step, View
 
-__all__ = ["Cramped", "Faulty", "Lazy", "Linked", "Minimal", "Wrapper"]
+__all__ = ["Capped", "Cramped", "Faulty", "Lazy", "Linked", "Minimal", "Wrapper"]
 
 
 class Wrapper(Device):
@@ -128,6 +128,37 @@ class Cramped(Wrapper):
                 f"{size:,} bytes exceed the largest buffer, {self._max_buffer:,}"
             )
         return super().allocate(size, purpose)
+
+
+class Capped(Wrapper):
+    """Has `memory` bytes of its own, as a small GPU would, and refuses to allocate past them."""
+
+    def __init__(self, inner: Device, memory: int) -> None:
+        super().__init__(inner)
+        self.suffix = f"+capped={memory / 2**20:.6g}"
+        self._memory, self._free = memory, memory
+
+    @property
+    def info(self) -> DeviceInfo:
+        return replace(
+            super().info, total_memory=self._memory, free_memory=self._free, host_memory=False
+        )
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        if size > self._free:
+            raise OutOfMemoryError(f"{size:,} bytes exceed the {self._free:,} that are free")
+        buffer = super().allocate(size, purpose)
+        close = buffer.close
+
+        def refund() -> None:
+            del buffer.close
+            self._free += size
+            close()
+
+        # The inner device knows its buffers by their class, so they cannot be wrapped.
+        buffer.close = refund  # type: ignore[method-assign]
+        self._free -= size
+        return buffer
 
 
 class Minimal(Wrapper):

@@ -86,7 +86,9 @@ class State(Storage):
     """Mutable, and kept between runs on one of a scheduler's devices. It starts out undefined."""
 
     device: int = 0
-    """The index of its home among the scheduler's devices."""
+    """The index of its home among the scheduler's devices, unless a split gives it others."""
+    pinned: bool = False
+    """Whether it stays whole at that home under any split. A graph that writes it is not split."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,24 +33,39 @@ class Decoder:
         self.architecture, self.scheduler, self.memory = architecture, scheduler, memory
         self._schedules: dict[Shape, Schedule] = {}
         self._shows_hidden = False
+        self._largest_buffer = min(device.info.max_buffer for device in scheduler.devices)
         self.chunk = self._largest_chunk()
         """The most tokens in one step."""
-        room, row = scheduler.devices[0].info.max_buffer, 4 * architecture.vocab_size
-        rows = min(self.chunk, MAX_WANTED, min(MAX_LOGIT_BYTES, room) // row)
-        self.max_wanted = 1 << max(rows, 1).bit_length() - 1
+        self.max_wanted = self._most_wanted(self.chunk)
         self.parallel = min(memory.limits.parallel, self.max_wanted)
-        needs = self.schedule(self.chunk).memory[0]
-        self.fixed = {
-            "weights": needs["weight"],
-            "scratch": needs["scratch"],
-            "inputs and logits": MAX_PLANS * (needs["input"] + bucket(self.parallel) * row),
-        }
-        """The most bytes that it takes on its first device, apart from the state."""
-        memory.fit_beside(sum(self.fixed.values()))
+        self.fixed = self._fixed(self.chunk)
+        """For each device, the most bytes that it takes there, apart from the state."""
+        memory.fit_beside(_totals(self.fixed))
+
+    def set_aside(self, name: str, needs: Graph | abc.Sequence[int]) -> None:
+        """Keep room for a companion: bytes by device, or its largest graph. Call it before `load`.
+
+        Of a graph, only what the model does not hold already counts.
+        """
+        if isinstance(needs, Graph):
+            memory = self.scheduler.schedule(needs).memory_beside(self.schedule(self.chunk))
+            needs = [sum(each.values()) for each in memory]
+        _set_aside(self.fixed, name, needs)
+        self.memory.fit_beside(_totals(self.fixed))
+
+    def plan(self, key: abc.Hashable, build: abc.Callable[[], Graph | Schedule]) -> Plan:
+        """The cached plan of any graph, split as the model is. Keys are this decoder's own."""
+        collecting = gc.isenabled()
+        gc.disable()  # Looking for cycles among a new plan's objects would double its cost.
+        try:
+            return self.scheduler.plan((self.memory, key), build)
+        finally:
+            if collecting:
+                gc.enable()
 
     def schedule(self, tokens: int) -> Schedule:
         """The schedule of a first step of `tokens`."""
-        shape = self._first_step(tokens)
+        shape = _first_step(self.memory, tokens)
         if shape not in self._schedules:
             self._schedules[shape] = self.scheduler.schedule(self._graph(shape))
         return self._schedules[shape]
@@ -63,8 +78,10 @@ class Decoder:
     def load(self) -> None:
         """Load the weights, and take the scratch memory of the largest step."""
         for tokens in self.chunk, 1:
-            self._plan(self._first_step(tokens))
+            self._plan(_first_step(self.memory, tokens))
         self._schedules.clear()
+        if self.architecture.tower:
+            self.architecture.tower.load()
 
     def warm_up(self) -> None:
         """Build the plans that decode each number of requests, ahead of the first."""
@@ -115,36 +132,71 @@ class Decoder:
             notes = self.schedule(tokens).notes
             return any(note.kind == "decomposed" and note.op in _BY_TOKEN for note in notes)
 
-        self.schedule(1).check_fits()
+        least = self.architecture.largest_step
+        if least > 1:  # An image that no step can divide, beside a token of each other request.
+            least += min(self.memory.limits.parallel, MAX_WANTED) - 1
+        self.schedule(least).check_fits()
         chunk = min(self.memory.limits.chunk, DECOMPOSED_CHUNK if decomposed(1) else MAX_CHUNK)
-        while chunk > 1:
+        while chunk > least:
             with contextlib.suppress(OutOfMemoryError):
-                self.schedule(chunk).check_fits()
-                if chunk <= DECOMPOSED_CHUNK or not decomposed(chunk):
+                # What a longer chunk takes, it must also leave for the state.
+                pairs = zip(_totals(self._fixed(chunk)), _totals(self._fixed(least)), strict=True)
+                fits = self.memory.has_room(chunk, [2 * more - less for more, less in pairs])
+                if fits and (chunk <= DECOMPOSED_CHUNK or not decomposed(chunk)):
                     break
             chunk //= 2
-        return chunk
+        return max(chunk, least)
+
+    def _most_wanted(self, chunk: int) -> int:
+        room = min(MAX_LOGIT_BYTES, self._largest_buffer)
+        rows = min(chunk, MAX_WANTED, room // (4 * self.architecture.vocab_size))
+        return 1 << max(rows, 1).bit_length() - 1
+
+    def _fixed(self, chunk: int) -> tuple[dict[str, int], ...]:
+        rows = bucket(min(self.memory.limits.parallel, self._most_wanted(chunk)))
+        fixed = tuple(
+            {
+                "weights": needs["weight"],
+                "scratch": needs["scratch"],
+                "inputs and logits": MAX_PLANS * (needs["input"] + rows * needs["output"]),
+            }
+            for needs in self.schedule(chunk).memory
+        )
+        if tower := self.architecture.tower:
+            _set_aside(fixed, "vision tower", tower.memory)
+        return fixed
 
     def _plan(self, shape: Shape) -> Plan:
-        collecting = gc.isenabled()
-        gc.disable()  # Looking for cycles among a new plan's objects would double its cost.
-        try:
-            return self.scheduler.plan(
-                shape, lambda: self._schedules.pop(shape, None) or self._graph(shape)
-            )
-        finally:
-            if collecting:
-                gc.enable()
-
-    def _first_step(self, tokens: int) -> Shape:
-        pages = (-(-tokens // pool.cells) for pool in self.memory.paged)
-        return Shape.holding(self.memory, tokens, 1, 1, pages)
+        return self.plan(shape, lambda: self._schedules.pop(shape, None) or self._graph(shape))
 
     def _graph(self, shape: Shape) -> Graph:
-        batch = Batch(shape, self.memory, self.architecture.rotaries)
-        logits = self.architecture(batch)
-        if shape.wanted:
-            batch.graph.output("logits", logits)
-            if self._shows_hidden and batch.hidden:
-                batch.graph.output("hidden", batch.hidden)
-        return batch.graph
+        return _graph(self.architecture, self.memory, shape, hidden=self._shows_hidden)
+
+
+def first_graph(architecture: Architecture, memory: Memory) -> Graph:
+    """That of a step of one token, which uses every weight and table."""
+    return _graph(architecture, memory, _first_step(memory, 1), hidden=False)
+
+
+def _first_step(memory: Memory, tokens: int) -> Shape:
+    return Shape.holding(memory, tokens, 1, 1, (-(-tokens // pool.cells) for pool in memory.paged))
+
+
+def _graph(architecture: Architecture, memory: Memory, shape: Shape, *, hidden: bool) -> Graph:
+    batch = Batch(shape, memory, architecture.rotaries)
+    logits = architecture(batch)
+    if shape.wanted:
+        batch.graph.output("logits", logits)
+        if hidden and batch.hidden:
+            batch.graph.output("hidden", batch.hidden)
+    return batch.graph
+
+
+def _set_aside(fixed: abc.Sequence[dict[str, int]], name: str, sizes: abc.Sequence[int]) -> None:
+    for parts, size in zip(fixed, sizes, strict=True):
+        if size:
+            parts[name] = parts.get(name, 0) + size
+
+
+def _totals(fixed: abc.Iterable[abc.Mapping[str, int]]) -> list[int]:
+    return [sum(parts.values()) for parts in fixed]

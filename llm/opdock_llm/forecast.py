@@ -2,7 +2,7 @@
 
 import math
 
-from opdock import format_bytes
+from opdock import TensorParallel, format_bytes
 from opdock_llm.decoder import Decoder
 
 
@@ -13,19 +13,25 @@ def forecast(decoder: Decoder) -> str:
 
 
 def memory_plan(decoder: Decoder) -> str:
-    memory, info = decoder.memory, decoder.scheduler.devices[0].info
-    parts = {**decoder.fixed, "sequence state": memory.budget}
-    lines = [f"Memory on {info.name}: at most {format_bytes(sum(parts.values()))}"]
-    lines += (f"  {name}: {format_bytes(size)}" for name, size in parts.items())
+    memory, page_bytes, lines = decoder.memory, decoder.memory.sizing.page_bytes, []
+    rooms = zip(memory.sizing.devices, decoder.fixed, _holdings(decoder), strict=True)
+    used = [each for each in rooms if each[0].model or any(each[0].page_bytes.values())]
+    for room, fixed, holding in used:
+        parts = {**fixed, "sequence state": memory.sizing.most(room, memory.budget)}
+        lines.append(f"Memory on {room.name}: at most {format_bytes(sum(parts.values()))}")
+        lines[-1] += f", for {holding}" if len(used) > 1 else ""
+        lines += (f"  {name}: {format_bytes(size)}" for name, size in parts.items())
+    if len(used) > 1:
+        lines.append(f"Sequence state on all devices: {format_bytes(memory.budget)}")
     lines[-1] += ", taken as it is used, which idle prefixes may fill"
     for pool in memory.paged:
         kind = f"a window of {pool.window:,}" if pool.window else "full attention"
-        each, layers = format_bytes(pool.page_bytes // pool.cells), len(pool.rows) // 2
+        each, layers = format_bytes(page_bytes[pool] // pool.cells), len(pool.rows) // 2
         lines.append(f"    {kind}: {each} a token, in {layers} layer{'s' * (layers > 1)}")
     if memory.recurrent:
-        lines.append(f"    recurrent: {format_bytes(memory.recurrent.page_bytes)} a sequence")
+        lines.append(f"    recurrent: {format_bytes(page_bytes[memory.recurrent])} a sequence")
     if memory.checkpointed:
-        size = sum(pool.peak(memory.longest()) * pool.page_bytes for pool in memory.checkpointed)
+        size = sum(pool.peak(memory.longest()) * page_bytes[pool] for pool in memory.checkpointed)
         lines.append(f"    a checkpoint: at most {format_bytes(size)}")
     if tokens := memory.sizing.tokens:
         needed = memory.sizing.for_tokens(tokens)
@@ -36,3 +42,14 @@ def memory_plan(decoder: Decoder) -> str:
         lines.append(f"Idle prefixes in host memory: at most {format_bytes(memory.host_budget)}")
     lines.append(f"Requests: {decoder.parallel} at once, each of up to {memory.longest():,} tokens")
     return "\n".join(lines)
+
+
+def _holdings(decoder: Decoder) -> list[str]:
+    """Each device's part of the model, in words."""
+    holdings, done = ["what the others decline"] * len(decoder.fixed), 0
+    for device, share in decoder.memory.shares.items():
+        count = round(share * decoder.architecture.layer_count)
+        layers = f"layers {done} to {done + count - 1}" if count > 1 else f"layer {done}"
+        by_tensor = isinstance(decoder.scheduler.split, TensorParallel)
+        holdings[device], done = f"{share:.0%} of each layer" if by_tensor else layers, done + count
+    return holdings

@@ -1,11 +1,14 @@
 """What a user may ask of a model's memory and batches."""
 
+import math
 from dataclasses import dataclass
 
 from opdock import InputError
 
 ALL_FREE = -1
 MAX_CHUNK = 2048
+
+_IMAGE_TOKENS = "image_min_tokens", "image_max_tokens"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,15 +27,20 @@ class Limits:
     """The most tokens in one step."""
     checkpoints: int | None = None
     """The most that are taken within one prompt."""
+    image_min_tokens: int | None = None
+    image_max_tokens: int | None = None
+    """An image is resized to take a number of tokens between these. By default, the model's."""
 
     def __post_init__(self) -> None:
         for name in "state_budget", "cache_ram":
             if not _whole(value := getattr(self, name), ALL_FREE):
                 raise InputError(f"{name} must be a whole number of bytes, or -1, not {value!r}")
-        for name, least in ("context", 1), ("parallel", 1), ("chunk", 1), ("checkpoints", 0):
-            value = getattr(self, name)
+        for name in ("context", "parallel", "chunk", "checkpoints", *_IMAGE_TOKENS):
+            value, least = getattr(self, name), int(name != "checkpoints")
             if not _whole(value, least) or (value is None and name in ("parallel", "chunk")):
                 raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}")
+        if (self.image_min_tokens or 0) > (self.image_max_tokens or math.inf):
+            raise InputError(" must not be more than ".join(_IMAGE_TOKENS))
 
 
 def _whole(value: object, least: int) -> bool:

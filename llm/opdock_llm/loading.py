@@ -2,17 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-from opdock import DType, InputError, Scheduler, UnavailableError, dtypes, open_device
-from opdock.backend import Device
-from opdock_llm.architecture import architecture_of
+from opdock import DType, InputError, Scheduler, UnavailableError, dtypes, installed, open_device
+from opdock.backend import Device, DeviceInfo
+from opdock_llm.architecture import Architecture, architecture_of
 from opdock_llm.checkpoint import QUANT_TYPES, Checkpoint
 from opdock_llm.decoder import MAX_PLANS, Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
+from opdock_llm.fitting import Fitting, is_host
 from opdock_llm.limits import Limits
+from opdock_llm.placement import Placement
 from opdock_llm.state.memory import Memory
+from opdock_llm.vision.projectors import Projector, open_tower
 
 Devices: TypeAlias = str | Device | Sequence[str | Device] | None
 
@@ -30,42 +35,82 @@ def open_decoder(
     quant: str | None = None,
     threads: int | None = None,
     limits: Limits | None = None,
+    placement: Placement | None = None,
+    mmproj: Projector = False,
+    equip: Callable[[Decoder], object] = lambda decoder: None,
 ) -> Iterator[tuple[Decoder, GgufFile | Folder]]:
-    """A decoder whose weights are not loaded yet, and its file."""
+    """A decoder whose weights are not loaded yet, and its file.
+
+    `equip` sets aside what must fit beside a decoder. It is called for each placement that is
+    tried, and last for the one that is given.
+    """
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"a model is a path or a hub name, not {model!r:.40}")
     kv = type_among("kv_type", kv_type, KV_TYPES)
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     with contextlib.ExitStack() as stack:
         # Devices come first, as a mistyped one should not wait for a download.
-        devices = _open_devices(stack, device, threads)
-        scheduler = stack.enter_context(Scheduler(*devices, max_plans=MAX_PLANS))
+        devices, placement = _open_devices(stack, device, threads, placement or Placement())
+        named = len(devices)
+        for name in _FALLBACKS:
+            if not any(is_host(each.info, name) for each in devices):
+                with contextlib.suppress(UnavailableError):
+                    devices.append(stack.enter_context(open_device(name, threads=threads)))
+        scheduler = stack.enter_context(Scheduler(*devices))
         file = open_model(model)
         architecture = architecture_of(Checkpoint(file, weights))
-        memory = Memory(architecture, scheduler, kv, limits or Limits())
-        yield Decoder(architecture, scheduler, memory), file
+        limits = limits or Limits()
+        architecture.tower = open_tower(mmproj, architecture, scheduler, kv, limits)
+        yield Fitting(architecture, scheduler, named, kv, limits, equip).decoder(placement), file
+
+
+def decoder_beside(
+    decoder: Decoder, architecture: Architecture, limits: Limits, name: str = "draft model"
+) -> Decoder:
+    """Another model, with its own state, on the devices of `decoder`, which sets room aside."""
+    scheduler = decoder.scheduler
+    memory = Memory(
+        architecture, scheduler, decoder.memory.kv_type, limits, shares=decoder.memory.shares
+    )
+    other = Decoder(architecture, scheduler, memory)
+    sizing = memory.sizing
+    decoder.set_aside(name, [x.model + sizing.most(x, memory.budget) for x in sizing.devices])
+    scheduler.max_plans += MAX_PLANS
+    return other
 
 
 def _open_devices(
-    stack: contextlib.ExitStack, wanted: Devices, threads: int | None
-) -> list[Device]:
-    """The wanted devices, then the fallbacks. A device given as an object stays the caller's."""
+    stack: contextlib.ExitStack, wanted: Devices, threads: int | None, placement: Placement
+) -> tuple[list[Device], Placement]:
+    """The wanted devices, and what applies to them. One given as an object stays the caller's."""
+
+    def opened(name: str | None) -> Device:
+        return stack.enter_context(open_device(name, threads=threads))
+
+    if placement.gpu_layers == 0:
+        return [opened("cpu")], Placement()
     if isinstance(wanted, str):
         wanted = wanted.split(",")
-    listed: Sequence[str | Device | None] = (
-        (wanted or [None]) if isinstance(wanted, Sequence) else [wanted]
-    )
-    devices = [
-        each
-        if isinstance(each, Device)
-        else stack.enter_context(open_device(each, threads=threads))
-        for each in listed
-    ]
-    for name in _FALLBACKS:
-        if all(device.info.name != name for device in devices):
-            with contextlib.suppress(UnavailableError):
-                devices.append(stack.enter_context(open_device(name, threads=threads)))
-    return devices
+    if listed := list(wanted) if isinstance(wanted, Sequence) else [wanted] * (wanted is not None):
+        return [each if isinstance(each, Device) else opened(each) for each in listed], placement
+    best, shares = opened(None), placement.shares
+    if not shares and placement.split_mode in (None, "none"):
+        return [best], placement
+    peers = _peers(best.info)[: len(shares) - 1 if shares else None]
+    names = sorted([best.info.name, *peers], key=lambda name: (len(name), name))
+    if shares and len(shares) > len(names):
+        message = f"--tensor-split has {len(shares)} shares, but there is only {', '.join(names)}"
+        warnings.warn(f"{message}, so it has no effect; --device names others", stacklevel=2)
+        placement = replace(placement, tensor_split=None)
+    return [best if name == best.info.name else opened(name) for name in names], placement
+
+
+def _peers(best: DeviceInfo) -> list[str]:
+    """The other devices of its backend and kind that have not failed conformance."""
+    registry = installed()
+    (listing,) = (x for x in registry.listings() if x.backend == best.name.partition(":")[0])
+    alike = (x for x in listing.devices if x.kind == best.kind and x.name != best.name)
+    return [x.name for x in alike if not ((v := registry.verdict(x)) and v.status == "failed")]
 
 
 def type_among(option: str, name: str, choices: Sequence[str]) -> DType:

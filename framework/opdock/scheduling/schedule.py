@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from opdock import ops
 from opdock.backend import Device, DeviceInfo, Purpose
 from opdock.errors import GraphError, OutOfMemoryError
-from opdock.graph import Graph
+from opdock.graph import Graph, Node
 from opdock.scheduling.lowering import Lowering, Note, Placed, needed
 from opdock.scheduling.memory import Layout, check_size, lay_out_scratch, side_by_side
 from opdock.scheduling.pieces import Piece
@@ -117,7 +117,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         direct = type(tensor.storage) is Storage and tensor.whole
         outputs[name] = tensor if direct else ops.copy(replace(tensor, graph=tail))
     nodes = needed([*graph.nodes, *tail.nodes], (tensor.storage for tensor in outputs.values()))
-    calls, spread = split.spread(nodes, outputs)
+    calls, spread = (Split() if _pinned(nodes) else split).spread(nodes, outputs)
     outputs = dict(spread)
     results = {tensor.storage: None for tensor in outputs.values() if tensor.size}
 
@@ -150,6 +150,17 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         outputs,
         tuple(lowering.notes),
     )
+
+
+def _pinned(nodes: Sequence[Node]) -> bool:
+    """Whether these calls write a pinned state. Then all that they use must be pinned."""
+    written = (tensor.storage for node in nodes for tensor in node.writes())
+    if not (pinned := next((x for x in written if isinstance(x, State) and x.pinned), None)):
+        return False
+    for storage in (tensor.storage for node in nodes for tensor in node.tensors()):
+        if isinstance(storage, State) and not storage.pinned:
+            raise GraphError(f"a graph writes {pinned.name}, so {storage.name} must be pinned too")
+    return True
 
 
 def _calls_on(stages: Sequence[Stage], device: int) -> Iterator[Placed]:

@@ -121,8 +121,7 @@ class Scheduler:
             )
             for shard, home in homes.items():
                 home.release(shard)
-            for residence in self._residences:  # A joint run is pending on each of its devices.
-                residence.queue.drain()
+                home.queue.drain()
             for home in homes.values():
                 home.queue.collect()
 

@@ -39,7 +39,8 @@ class Reach(NamedTuple):
     def touched(self, lanes: Array) -> Array:
         """`[lanes, size]`."""
         first = lanes % self.period if self.period else lanes // self.group
-        return np.add.outer(first * self.size, np.arange(self.size))
+        touched: Array = first[:, None] * self.size + np.arange(self.size)
+        return touched
 
 
 class Lanes(NamedTuple):

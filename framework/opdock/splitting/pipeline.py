@@ -16,14 +16,16 @@ from opdock.tensor import Tensor
 class Pipeline(Split):
     """Runs each call where its state or weights live, and visits the devices in `order`.
 
-    `homes` names the devices of weights and states. Each of a state's homes has all of it, and
+    `homes` pairs weights and states with their devices. Each of a state's homes has all of it, and
     makes every write. Any other weight stays on the device that first needs it. So a graph whose
     data flows in that order is one program on each device.
     """
 
-    def __init__(self, order: Sequence[int], homes: Mapping[Storage, Collection[int]]) -> None:
+    def __init__(
+        self, order: Sequence[int], homes: Iterable[tuple[Storage, Collection[int]]]
+    ) -> None:
         self._order = tuple(order)
-        self._homes = WeakKeyDictionary({storage: tuple(x) for storage, x in homes.items()})
+        self._homes = WeakKeyDictionary({storage: tuple(x) for storage, x in homes})
         self._copies: WeakKeyDictionary[State, dict[int, State]] = WeakKeyDictionary()
         for storage, devices in self._homes.items():
             if not devices or not set(devices) <= set(order):
@@ -65,16 +67,19 @@ class Pipeline(Split):
         homes: list[Collection[int]] = [self._copies_of(state) for state in states]
         homes += (self._homes[weight] for weight in weights if weight in self._homes)
         if homes:
-            ready = min(self._next(ready, device) for device in homes[0])
-        elif weights and 0 in self._order:
-            ready = max(ready, self._order.index(0))  # Those before the preferred take overflow.
-        device = self._order[ready % len(self._order)]
+            device = min(homes[0], key=lambda device: self._next(ready, device))
+        else:
+            if weights and 0 in self._order:  # Devices before the preferred one are for overflow.
+                ready = max(ready, self._order.index(0))
+            device = self._order[ready % len(self._order)]
         for weight in weights:
             self._homes.setdefault(weight, (device,))
         return [device]
 
     def _next(self, stop: int, device: int) -> int:
-        """The first stop on `device`, from `stop` on."""
+        """The first stop on `device`, from `stop` on. One that is off the route is a detour."""
+        if device not in self._order:
+            return stop
         return stop + (self._order.index(device) - stop) % len(self._order)
 
     def _on(self, node: Node, device: int) -> Node:
@@ -87,6 +92,8 @@ class Pipeline(Split):
         return replace(node.map(local), device=device)
 
     def _copies_of(self, state: State) -> dict[int, State]:
+        if state.pinned:
+            return {state.device: state}
         if state not in self._copies:
             own = state.device if state.device in self._order else self._order[0]
             homes = self._homes.get(state, (own,))

@@ -148,7 +148,7 @@ class Survey:
             storage = view.storage
             new = storage not in self._cuts and storage not in self._open
             at = storage_axis(view, reach.axis)
-            if new and at is not None and (isinstance(storage, State) or storage is opening):
+            if new and at is not None and (_movable(storage) or storage is opening):
                 self._open[storage] = at, _Axis(storage.shape[at])
             # Only attention can run part of a group, given a copy of the group's KV head.
             few = view.shape[reach.axis] < len(self._dealer.shares)
@@ -215,6 +215,10 @@ def subjects(node: Node) -> list[Storage]:
     ]
     weight = weight_of(node)
     return [*found, weight] if weight else found
+
+
+def _movable(storage: Storage) -> bool:
+    return isinstance(storage, State) and not storage.pinned
 
 
 def _components(count: int, left: Array, right: Array) -> Array:

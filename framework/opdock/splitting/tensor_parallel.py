@@ -74,6 +74,8 @@ class TensorParallel(Split):
         return rewrite.flush(), outputs
 
     def shards(self, state: State) -> Sequence[Shard]:
+        if state.pinned:
+            return [Shard(state)]
         parts = self._parts(state)
         if (cut := self._cuts[state]) is None:
             return [Shard(part) for part in parts]
@@ -111,7 +113,12 @@ class _Rewrite:
         self._waiting: list[list[Node]] = [[] for _ in self._ranks]
 
     def add(self, node: Node) -> None:
-        if division := next(self._divisions(node), None):
+        pinned = [
+            x.storage for x in node.reads() if isinstance(x.storage, State) and x.storage.pinned
+        ]
+        if pinned:
+            self._run_once(node, pinned[0].device)
+        elif division := next(self._divisions(node), None):
             self._divide(node, *division)
         elif not (self._look_up(node) or self._keep_partial(node)):
             for tensor in node.writes():
@@ -210,6 +217,15 @@ class _Rewrite:
         for out, parts in zip(node.outputs, results, strict=True):
             self._held[out.storage] = _Held(parts, cut, partial=cut is None)
 
+    def _run_once(self, node: Node, device: int) -> None:
+        """Run a call on one device only, and give its results to all."""
+        call = replace(node.map(functools.partial(self.whole, rank=0)), device=device)
+        self.flush().append(call)
+        for out in node.outputs:
+            first, *others = map(self._graph.tensor, self._held[out.storage].parts)
+            for rank, other in enumerate(others, 1):
+                self._copy(first, other, rank)
+
     def _look_up(self, node: Node) -> bool:
         """Each device has some rows of an embedding, and gathers zeros for the ids of the rest."""
         if not (weight := embedding_of(node)) or (out := node.outputs[0].storage) in self._held:
@@ -297,9 +313,9 @@ class _Rewrite:
 
     def _holding(self, storage: Storage) -> _Held:
         if storage not in self._held:
-            if isinstance(storage, State):
+            if isinstance(storage, State) and not storage.pinned:
                 held = _Held(self._split._parts(storage), self._split._cuts[storage])
-            elif isinstance(storage, Input | Weight):
+            elif isinstance(storage, Input | Weight | State):
                 held = _Held([storage] * len(self._ranks))
             else:
                 held = _Held(self._temporary(storage, None))

@@ -9,7 +9,7 @@ from typer import Option
 from opdock import InputError, installed, open_device
 from opdock_llm.commands.groups import with_groups
 from opdock_llm.commands.model_flags import MODEL, KvType, ModelFlags, Quant
-from opdock_llm.commands.placement_flags import DeviceNames
+from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.limits import ALL_FREE, Limits
 
 Threads = Annotated[
@@ -26,7 +26,9 @@ def plan(flags: ModelFlags) -> None:
         print(forecast(decoder))
 
 
+@with_groups
 def bench(
+    where: PlacementFlags,
     model: Annotated[str | None, typer.Argument(help=f"{MODEL} Optional with --ops.")] = None,
     prompt: Annotated[int, Option(min=0, help="Tokens to prefill.")] = 512,
     gen: Annotated[int, Option(min=0, help="Steps to decode.")] = 64,
@@ -36,7 +38,6 @@ def bench(
     by_op: Annotated[
         bool, Option("--ops", help="Time each op, of the model or else at a 1B model's shapes.")
     ] = False,
-    device: DeviceNames = None,
     quant: Quant = None,
     kv_type: KvType = "f16",
     threads: Threads = None,
@@ -52,9 +53,9 @@ def bench(
     if by_op:
         from opdock_llm import op_bench
 
-        with open_device(device, threads=threads) as opened:
+        with open_device(where.devices, threads=threads) as opened:
             rows = op_bench.measure(opened, model, kv_type=kv_type, quant=quant, **work)
-            info = opened.info
+            infos = [opened.info]
         figures: dict[str, object] = {"ops": [row.as_dict() for row in rows]}
         lines = op_bench.table(rows)
     elif model is None:
@@ -62,17 +63,24 @@ def bench(
     else:
         limits = Limits(state_budget=ALL_FREE)
         with open_decoder(
-            model, device, kv_type=kv_type, quant=quant, threads=threads, limits=limits
+            model,
+            where.devices,
+            kv_type=kv_type,
+            quant=quant,
+            threads=threads,
+            limits=limits,
+            placement=where.placement,
         ) as (decoder, _):
-            rates, info = measure(decoder, **work), decoder.scheduler.devices[0].info
+            rates = measure(decoder, **work)
+            infos = [decoder.scheduler.devices[at].info for at in decoder.memory.shares]
         figures, lines = (
             {**rates},
             [f"{name:8}{rate:9.1f} tokens/s" for name, rate in rates.items()],
         )
     if as_json:
-        print(json.dumps({**figures, "device": info.name, **work}))
+        print(json.dumps({**figures, "device": ",".join(info.name for info in infos), **work}))
     else:
-        print(f"{info.name}: {info.description} ({info.driver})", *lines, sep="\n")
+        print(*(f"{x.name}: {x.description} ({x.driver})" for x in infos), *lines, sep="\n")
 
 
 def diff(

@@ -62,8 +62,5 @@ class MootFlags:
         bool, moot("--no-context-shift", why="a context is never shifted")
     ] = False
     jinja: Annotated[bool, moot("--jinja", why="templates are always Jinja")] = False
-    no_mmproj: Annotated[
-        bool, moot("--no-mmproj", "--no-mmproj-auto", why="no projector is loaded")
-    ] = False
     no_webui: Annotated[bool, moot("--no-webui", "--nowebui", "--no-ui", why=_NO_UI)] = False
     mcp_proxy: Annotated[bool, moot("--webui-mcp-proxy", "--ui-mcp-proxy", why=_NO_UI)] = False

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import bisect
 import functools
-import math
 import operator
 from collections import abc
+from dataclasses import replace
+from types import MappingProxyType
 
-from opdock import DType, InputError, OutOfMemoryError, Run, Scheduler, format_bytes
+from opdock import DType, Graph, InputError, OutOfMemoryError, Run, Scheduler, State, format_bytes
 from opdock.dtypes import f32
 from opdock_llm.architecture import Architecture
-from opdock_llm.limits import Limits
+from opdock_llm.limits import ALL_FREE, Limits
 from opdock_llm.state.budget import SEGMENTS, Budget
 from opdock_llm.state.moves import Mover
 from opdock_llm.state.pools import KeyValuePool, Pool, RecurrentPool, Sequence
@@ -33,7 +34,11 @@ def table_names(layer: int) -> tuple[str, str]:
 
 
 class Memory:
-    """`budget` bounds the pools on the device, and `host_budget` the pages that left them."""
+    """`budget` bounds the pools on the devices, and `host_budget` the pages that left them.
+
+    No device is given more of the pools than it has room for. `shares` says about how much of them
+    each will hold, which sets the size of their segments.
+    """
 
     def __init__(
         self,
@@ -42,8 +47,10 @@ class Memory:
         kv_type: DType,
         limits: Limits,
         page_size: int = PAGE_SIZE,
+        shares: abc.Mapping[int, float] = MappingProxyType({0: 1.0}),
     ) -> None:
         self._scheduler, self._mover, self.limits = scheduler, Mover(scheduler), limits
+        self.kv_type, self.shares = kv_type, shares
         self._context = min(architecture.context_length, limits.context or 1 << 62)
         self.paged, self.pool_of = _paged_pools(architecture, kv_type, page_size)
         rows = architecture.recurrences
@@ -55,35 +62,65 @@ class Memory:
         self.pending: list[Run] = []
         """Runs that write state, and whose errors nobody has seen yet."""
 
-        infos = [device.info for device in scheduler.devices]
-        self.sizing = Budget(self.pools, architecture.context_length, limits, infos)
-        self.budget, self.host_budget = self.sizing.beside(0)
+        self._infos = infos = [device.info for device in scheduler.devices]
+        self._full_context = architecture.context_length
+        expected = {
+            x: [round(x.page_bytes * shares.get(at, 0)) for at in range(len(infos))]
+            for x in self.pools
+        }
+        self.sizing = Budget(expected, self._full_context, limits, infos, [0] * len(infos))
+        self.budget, self.host_budget = self.sizing.amounts()
+        room = min(self.budget, *(int(infos[at].free_memory / x) for at, x in shares.items()))
+        largest = min(infos[at].max_buffer for at in shares)
         for pool in self.pools:
             most = max(-(-self._context // page_size), _SMALL_SEGMENT // pool.page_bytes)
             most = _SEGMENT_SNAPSHOTS if pool is self.recurrent else most
-            fair = min(self.budget, infos[0].free_memory) // SEGMENTS // pool.page_bytes
-            pool.segment_pages = max(1, min(most, fair, infos[0].max_buffer // pool.widest))
+            fair = room // SEGMENTS // pool.page_bytes
+            pool.segment_pages = max(1, min(most, fair, largest // pool.widest))
 
-    def fit_beside(self, model_bytes: int) -> None:
-        """Settle the budgets, now that the rest of the memory is planned."""
-        self.budget, self.host_budget = self.sizing.beside(model_bytes, self.footprint(1))
-        if self.sizing.tokens and self.limits.state_budget is None:
+    def fit_beside(self, model_bytes: abc.Sequence[int]) -> None:
+        """Settle the budgets, now that the rest of each device's memory is planned."""
+        self.sizing, insisted = (
+            self._sized(model_bytes),
+            self.sizing.tokens and self.limits.state_budget is None,
+        )
+        self.budget, self.host_budget = self.sizing.amounts(self.footprint(1))
+        if insisted:
             self.budget = max(self.budget, self.footprint(self._context))
-        self.sizing.check(self.budget, model_bytes)
+        self.sizing.check(
+            self.budget, self._pages(self._segments(self._context if insisted else 1))
+        )
         if self.budget < self.footprint(1):
             raise OutOfMemoryError(
                 f"a state budget of {format_bytes(self.budget)} holds no sequence: "
                 f"the shortest takes {format_bytes(self.footprint(1))}"
             )
 
+    def cede(self, size: int) -> None:
+        """Take `size` from a budget that the user stated, for another model. Then fit it again."""
+        if (stated := self.limits.state_budget) is not None and stated != ALL_FREE:
+            self.limits = replace(self.limits, state_budget=max(0, stated - size))
+
+    def has_room(self, length: int, model_bytes: abc.Sequence[int]) -> bool:
+        """Whether a sequence of `length` would fit beside that much on each device."""
+        return not self._sized(model_bytes).overfull(self._pages(self._segments(length)))
+
+    def table_bytes(self, tokens: int) -> dict[State, int]:
+        """What each table takes for this many tokens over all requests, by its first segment."""
+        return {
+            state: state.nbytes // pool.segment_pages * self.sizing.pages(pool, tokens)
+            for pool in self.pools
+            for state in _first_segments(pool)
+        }
+
     @property
     def charged(self) -> int:
-        return sum(pool.segments * pool.segment_bytes for pool in self.pools)
+        return self._price({pool: pool.segments for pool in self.pools})
 
     @property
     def held(self) -> int:
         """The bytes of the pages that a sequence or an idle prefix holds."""
-        return sum(pool.used * pool.page_bytes for pool in self.pools)
+        return sum(pool.used * self.sizing.page_bytes[pool] for pool in self.pools)
 
     @property
     def spilled(self) -> int:
@@ -91,12 +128,12 @@ class Memory:
 
     def footprint(self, length: int, sequences: int = 1) -> int:
         """The least budget in which `sequences` that share nothing all reach `length`."""
-        return self._cost({pool: sequences * pool.peak(length) for pool in self.pools})
+        return self._price(self._segments(length, sequences))
 
     def longest(self) -> int:
         """The longest sequence that the model and the budget allow."""
         lengths = range(1, self._context + 1)
-        return bisect.bisect_right(lengths, self.budget, key=self.footprint)
+        return bisect.bisect_left(lengths, True, key=lambda n: not self._affords(self._segments(n)))
 
     def allows(self, goals: abc.Mapping[Sequence, int]) -> bool:
         """Whether these sequences can all grow to these lengths, if nothing else is kept."""
@@ -105,14 +142,14 @@ class Memory:
             more = (max(0, pool.peak(n) - len(x.pages[pool])) for x, n in goals.items())
             return len({page for x in goals for page in x.pages[pool]}) + sum(more)
 
-        return self._cost({pool: pages(pool) for pool in self.pools}) <= self.budget
+        return self._affords({pool: pool.segments_for(pages(pool)) for pool in self.pools})
 
     def begin(self) -> Sequence:
         return Sequence([], {pool: [] for pool in self.pools})
 
     def fork(self, sequence: Sequence) -> Sequence:
         pages = {pool: pool.hold(held) for pool, held in sequence.pages.items()}
-        return Sequence(list(sequence.tokens), pages, salt=sequence.salt)
+        return Sequence(list(sequence.tokens), pages, salt=sequence.salt, images=sequence.images)
 
     def release(self, sequence: Sequence) -> None:
         """Take back all of its pages, which leaves it empty."""
@@ -186,10 +223,10 @@ class Memory:
             # Each pool keeps a spare segment while it can, lest two trade one back and forth.
             least = {pool: pool.segments_for(n) for pool, n in wanted.items()}
             easy = {pool: n + (n < pool.segments) for pool, n in least.items()}
-            if self._price(easy) <= self.budget:
+            if self._affords(easy):
                 self._resize(self._ahead(easy, [x for x in self.pools if easy[x] > x.segments]))
             elif not (self._spill() or self.prefixes.evict()):
-                if self._price(least) > self.budget:
+                if not self._affords(least):
                     return False
                 self._resize(least)
 
@@ -197,9 +234,9 @@ class Memory:
         """Any growth makes all plans anew, so within its share a pool grows by leaps."""
         leap = {pool: max(segments, pool.segments) for pool, segments in least.items()}
         for pool in growing:
-            share = self.budget // len(self.pools) // pool.segment_bytes
+            share = self.budget // len(self.pools) // self._price({pool: 1})
             leap[pool] = max(leap[pool], min(_GROWTH * pool.segments, share))
-        return leap if self._price(leap) <= self.budget else least
+        return leap if self._affords(leap) else least
 
     def _spill(self) -> bool:
         """Move the idle page that was used longest ago to the host, if that has room."""
@@ -214,22 +251,39 @@ class Memory:
         pool.spill(page, self._mover.read(pool, page))
         return True
 
-    def _cost(self, pages: abc.Mapping[Pool, int]) -> int:
-        return self._price({pool: pool.segments_for(n) for pool, n in pages.items()})
+    def _sized(self, model_bytes: abc.Sequence[int]) -> Budget:
+        """With the pools as the scheduler's split has laid them."""
+        page_bytes = {pool: [0] * len(self._infos) for pool in self.pools}
+        for pool, sizes in page_bytes.items():
+            for state in _first_segments(pool):
+                for shard, _ in self._scheduler.split.shards(state):
+                    sizes[shard.device] += shard.nbytes // pool.segment_pages
+        return Budget(page_bytes, self._full_context, self.limits, self._infos, model_bytes)
+
+    def _segments(self, length: int, sequences: int = 1) -> dict[Pool, int]:
+        return {pool: pool.segments_for(sequences * pool.peak(length)) for pool in self.pools}
+
+    def _pages(self, segments: abc.Mapping[Pool, int]) -> dict[Pool, int]:
+        return {pool: count * pool.segment_pages for pool, count in segments.items()}
 
     def _price(self, segments: abc.Mapping[Pool, int]) -> int:
-        return sum(n * pool.segment_bytes for pool, n in segments.items())
+        return sum(n * max(1, self.sizing.page_bytes[x]) for x, n in self._pages(segments).items())
+
+    def _affords(self, segments: abc.Mapping[Pool, int]) -> bool:
+        """Whether these are within the budget, and each device's part of them within its room."""
+        within = self._price(segments) <= self.budget
+        return within and not self.sizing.overfull(self._pages(segments))
 
     def _resize(self, least: abc.Mapping[Pool, int]) -> None:
         """Grow each pool to at least these segments, after shrinking others to pay for it."""
-        growth = sum(max(0, n - pool.segments) * pool.segment_bytes for pool, n in least.items())
+        planned = {pool: max(pool.segments, segments) for pool, segments in least.items()}
         for pool, segments in least.items():
-            excess = self.charged + growth - self.budget
-            if excess > 0 and pool.segments > segments:
-                given = math.ceil(excess / pool.segment_bytes)
-                self._shrink(pool, max(segments, pool.segments - given))
-        for pool, segments in least.items():
-            pool.segments = max(pool.segments, segments)
+            while planned[pool] > segments and not self._affords(planned):
+                planned[pool] -= 1
+            if planned[pool] < pool.segments:
+                self._shrink(pool, planned[pool])
+        for pool, segments in planned.items():
+            pool.segments = segments
 
     def _shrink(self, pool: Pool, segments: int) -> None:
         self.pending += self._mover.copy(pool, pool.compact(segments))
@@ -237,10 +291,16 @@ class Memory:
             self._scheduler.release(state)
 
 
+def _first_segments(pool: Pool) -> list[State]:
+    firsts = (pool.table(Graph(), name, 1)[0].storage for name in pool.rows)
+    return [state for state in firsts if isinstance(state, State)]
+
+
 def _paged_pools(
     architecture: Architecture, dtype: DType, page_size: int
 ) -> tuple[tuple[KeyValuePool, ...], dict[int, KeyValuePool]]:
     """A pool for each size of window, and each layer's."""
+    step = architecture.largest_step
     windows: dict[int, int | None] = {}
     rows: dict[int | None, dict[str, tuple[int, int]]] = {}
     for layer, cache in architecture.caches.items():
@@ -250,9 +310,10 @@ def _paged_pools(
                 f"and this model's are of {cache.key_size}; an f16 cache takes any size"
             )
         # A window that the context cannot pass is full attention, which needs no checkpoints.
-        slides = cache.window and cache.window < architecture.context_length
+        # But an image's tokens may see each other in the sliding layers alone.
+        slides = cache.window and (cache.window < architecture.context_length or step > 1)
         windows[layer] = cache.window if slides else None
         shapes = (cache.heads, cache.key_size), (cache.heads, cache.value_size)
         rows.setdefault(windows[layer], {}).update(zip(table_names(layer), shapes, strict=True))
-    pools = {window: KeyValuePool(x, dtype, page_size, window) for window, x in rows.items()}
+    pools = {window: KeyValuePool(x, dtype, page_size, window, step) for window, x in rows.items()}
     return tuple(pools.values()), {layer: pools[window] for layer, window in windows.items()}

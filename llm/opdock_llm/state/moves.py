@@ -14,7 +14,8 @@ class Mover:
     """Cells travel as f32, from which every type of cache gets its own bits back."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._max_buffer = scheduler, scheduler.devices[0].info.max_buffer
+        self._scheduler = scheduler
+        self._max_buffer = min(device.info.max_buffer for device in scheduler.devices)
 
     def copy(self, pool: Pool, copies: abc.Sequence[Copy]) -> abc.Iterator[Run]:
         def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:

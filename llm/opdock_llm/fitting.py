@@ -1,0 +1,201 @@
+"""Chooses how the devices share a model, by the user's wishes and the memory that is free."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from opdock import (
+    DType,
+    InputError,
+    OutOfMemoryError,
+    Scheduler,
+    Split,
+    State,
+    TensorParallel,
+    Weight,
+)
+from opdock.backend import DeviceInfo
+from opdock_llm.architecture import Architecture
+from opdock_llm.batch import bucket
+from opdock_llm.decoder import MAX_PLANS, Decoder, first_graph
+from opdock_llm.limits import Limits
+from opdock_llm.placement import Placement
+from opdock_llm.sections import Sections, balanced
+from opdock_llm.state.memory import Memory
+
+LEAST_CONTEXT = 4096
+"""With no context asked for, layers move to the CPU until there is room for this many tokens."""
+
+_FULLNESS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.25, 0.0)
+"""How full of layers to make the devices, in turn. Only a trial tells what else they need."""
+_LEVELS = 16
+"""Free memory is told apart to one part in this many, so that like devices get like shares."""
+
+
+def is_host(info: DeviceInfo, name: str) -> bool:
+    """Whether it is this process's own `cpu` or `reference`, and no simulation."""
+    return info.name == info.kind == name and info.host_memory
+
+
+class Fitting:
+    """Makes decoders on trial, which allocates nothing, until one fits.
+
+    The user named the first `named` of the scheduler's devices. `equip` adds to a decoder whatever
+    must fit beside it.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        scheduler: Scheduler,
+        named: int,
+        kv_type: DType,
+        limits: Limits,
+        equip: Callable[[Decoder], object],
+    ) -> None:
+        self._architecture, self._scheduler, self._equip = architecture, scheduler, equip
+        self._kv_type, self._limits = kv_type, limits
+        self._infos = [device.info for device in scheduler.devices]
+        self._named, self._layers = range(named), max(1, architecture.layer_count)
+        self._context = min(LEAST_CONTEXT, architecture.context_length, limits.context or 1 << 62)
+        hosts = (
+            at
+            for x in ("cpu", "reference")
+            for at, info in enumerate(self._infos)
+            if is_host(info, x)
+        )
+        self._host = next(hosts, None)
+        """The device of the layers that are not offloaded."""
+
+    def decoder(self, placement: Placement) -> Decoder:
+        shares = placement.shares
+        if shares and len(shares) != len(self._named):
+            names = ", ".join(self._infos[at].name for at in self._named)
+            raise InputError(
+                f"--tensor-split has {len(shares)} share{'s' * (len(shares) > 1)}, "
+                f"but needs one for each of the {len(self._named)} devices: {names}"
+            )
+        if placement.split_mode == "none":
+            shares = (1.0,)
+        asked = dict(enumerate(shares)) if shares else None
+        devices = [at for at, share in asked.items() if share] if asked else self._usual()
+        on_host = all(is_host(self._infos[at], self._infos[at].kind) for at in devices)
+        kept = 0
+        if isinstance(placement.gpu_layers, int) and not on_host and self._host is not None:
+            kept = max(0, self._layers - placement.gpu_layers)
+        if placement.by_tensor and len(devices) > 1:
+            if kept:
+                raise InputError(
+                    f"-ngl {placement.gpu_layers} leaves {kept} of {self._layers} layers on the "
+                    "CPU, but --split-mode tensor cuts every layer; give all, or split by layer"
+                )
+            return self._by_tensor(devices, asked)
+        if asked and len(asked) > 1:
+            edges = itertools.accumulate(asked[at] for at in devices)
+            stops = [round(edge * (self._layers - kept)) for edge in edges]
+            return self._by_layer(
+                kept, devices, [b - a for a, b in itertools.pairwise([0, *stops])]
+            )
+        if len(devices) == 1 and on_host:
+            return self._by_layer(0, devices, [self._layers])
+        options = self._balanced(devices)
+        if placement.gpu_layers is None and self._limits.fit and not on_host:
+            return self._fitted(devices, options)
+        return self._by_layer(kept, devices, options[kept][1])
+
+    def _usual(self) -> list[int]:
+        """A CPU that is named beside a GPU only takes what the GPU has no room for."""
+        gpus = any(self._infos[at].kind in ("gpu", "integrated") for at in self._named)
+        return [
+            at
+            for at in self._named
+            if not (gpus and is_host(self._infos[at], self._infos[at].kind))
+        ]
+
+    def _by_tensor(self, devices: Sequence[int], asked: Mapping[int, float] | None) -> Decoder:
+        def trial(weights: Mapping[int, float]) -> Decoder:
+            shares = {at: weights[at] / sum(weights.values()) for at in devices}
+            split = TensorParallel([shares.get(at, 0) for at in self._named])
+            return self._trial(self._memory(shares), split)
+
+        if asked:
+            return trial(asked)
+        free = {at: max(1, self._infos[at].free_memory) for at in devices}
+        with contextlib.suppress(OutOfMemoryError):
+            return trial(
+                {at: max(1, round(_LEVELS * n / max(free.values()))) for at, n in free.items()}
+            )
+        return trial(free)
+
+    def _by_layer(self, kept: int, devices: Sequence[int], counts: Sequence[int]) -> Decoder:
+        """The first `kept` layers are the host's, as is usual, and the devices have the rest."""
+        order = [] if self._host is None else [self._host] * kept
+        order += (at for at, count in zip(devices, counts, strict=True) for _ in range(count))
+        owners = sorted(order, key=order.index)
+        memory = self._memory({at: owners.count(at) / len(owners) for at in dict.fromkeys(owners)})
+        if not any(owners):
+            return self._trial(memory, Split())
+        return self._trial(memory, self._sections(memory).pipeline(owners))
+
+    def _fitted(
+        self, devices: Sequence[int], options: Sequence[tuple[float, list[int]]]
+    ) -> Decoder:
+        """With as few layers on the host as leave room for a useful context."""
+        errors: list[OutOfMemoryError] = []
+        cramped: tuple[int, int] | None = None
+        for kept in dict.fromkeys(self._offloads(options)):
+            try:
+                decoder = self._by_layer(kept, devices, options[kept][1])
+            except OutOfMemoryError as error:
+                errors.append(error)
+                continue
+            longest = decoder.memory.longest()
+            if longest >= self._context or self._limits.state_budget is not None:
+                break
+            if not cramped or longest > cramped[0]:
+                cramped = longest, kept
+        else:
+            if cramped is None:
+                raise errors[0]
+            decoder = self._by_layer(kept := cramped[1], devices, options[kept][1])
+        if kept and self._host is not None:
+            names = ", ".join(self._infos[at].name for at in devices)
+            warnings.warn(
+                f"only {self._layers - kept} of {self._layers} layers fit {names}, so the rest "
+                f"run on {self._infos[self._host].name}; see `opdock plan`",
+                stacklevel=2,
+            )
+        return decoder
+
+    def _offloads(self, options: Sequence[tuple[float, list[int]]]) -> Iterator[int]:
+        """Rising numbers of layers to keep on the host."""
+        yield 0
+        for most in _FULLNESS if self._host is not None else ():
+            yield next(kept for kept, (fullness, _) in enumerate(options) if fullness <= most)
+
+    def _balanced(self, devices: Sequence[int]) -> list[tuple[float, list[int]]]:
+        memory = self._memory({devices[0]: 1.0})
+        state = memory.table_bytes(memory.sizing.tokens or self._context)
+
+        def size(storage: Weight | State) -> int:
+            return state.get(storage, 0) if isinstance(storage, State) else storage.nbytes
+
+        logits = MAX_PLANS * bucket(self._limits.parallel) * 4 * self._architecture.vocab_size
+        tower = self._architecture.tower
+        rooms = [self._infos[at].free_memory - (tower.memory[at] if tower else 0) for at in devices]
+        return balanced(self._sections(memory).sizer(size, logits), self._layers, rooms)
+
+    def _sections(self, memory: Memory) -> Sections:
+        return Sections.of(first_graph(self._architecture, memory), self._layers)
+
+    def _memory(self, shares: Mapping[int, float]) -> Memory:
+        return Memory(
+            self._architecture, self._scheduler, self._kv_type, self._limits, shares=shares
+        )
+
+    def _trial(self, memory: Memory, split: Split) -> Decoder:
+        self._scheduler.split, self._scheduler.max_plans = split, MAX_PLANS
+        decoder = Decoder(self._architecture, self._scheduler, memory)
+        self._equip(decoder)
+        return decoder

@@ -1,0 +1,53 @@
+"""What a user may ask of how several devices share a model."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal
+
+from opdock import InputError
+
+SPLIT_MODES = ("layer", "tensor", "row", "none")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    split_mode: str | None = None
+    """One of `SPLIT_MODES`, by default `layer`. `row` is `tensor`; `none` uses the first device."""
+    tensor_split: str | Sequence[float] | None = None
+    """A share for each device, such as `24,12`. By default they follow the free memory."""
+    gpu_layers: int | Literal["all"] | None = None
+    """The layers that do not stay on the CPU. By default, as many as fit."""
+
+    def __post_init__(self) -> None:
+        if self.split_mode not in (None, *SPLIT_MODES):
+            modes = ", ".join(SPLIT_MODES)
+            raise InputError(f"--split-mode must be one of {modes}, not {self.split_mode!r:.40}")
+        layers = self.gpu_layers
+        if layers not in (None, "all") and (type(layers) is not int or layers < 0):
+            raise InputError(f"-ngl must be a number of layers or all, not {layers!r:.40}")
+        if self.shares and len(self.shares) > 1 and self.split_mode == "none":
+            raise InputError("--tensor-split gives several shares, but --split-mode is none")
+
+    @property
+    def by_tensor(self) -> bool:
+        return self.split_mode in ("tensor", "row")
+
+    @property
+    def shares(self) -> tuple[float, ...] | None:
+        """They sum to 1."""
+        if (given := self.tensor_split) is None:
+            return None
+        try:
+            parts = list(map(float, re.split("[,/]", given)) if isinstance(given, str) else given)
+            numbers = [float(part) for part in parts if isinstance(part, Real) and part >= 0]
+        except (TypeError, ValueError, OverflowError):
+            parts = numbers = []
+        if len(numbers) < len(parts) or not 0 < sum(numbers) < math.inf:
+            raise InputError(
+                "--tensor-split must be a number for each device, such as 24,12, "
+                f"with none below 0 and not all 0, not {given!r:.40}"
+            )
+        return tuple(number / sum(numbers) for number in numbers)
