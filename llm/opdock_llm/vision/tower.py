@@ -131,7 +131,7 @@ class Tower:
         rows, room = -(-rows // _PAGE) * _PAGE, self._scheduler.devices[0].info.max_buffer
         most = max(1, room // dtype.nbytes(_PAGE * int(np.prod(row)))) * _PAGE
         lengths = (min(most, rows - start) for start in range(0, rows, most))
-        return [State(name, dtype, (*row[:-1], length, row[-1])) for length in lengths]
+        return [State(name, dtype, (*row[:-1], length, row[-1]), pinned=True) for length in lengths]
 
     def _largest_chunk(self) -> int:
         """In patches, which make whole tokens."""

@@ -83,7 +83,7 @@ class Viewer:
     ) -> Sequence[int | Image]:
         """Parts of content may be `{"type": "image", "image": source}`. `more` go in the last."""
         variables, messages = variables or {}, _with_first(self.read(more), messages)
-        sources = [part.get("image") for part in _image_parts(messages)]
+        sources = [part.get("image") for part in image_parts(messages)]
         if not (images := self.read(sources)):
             return template.encode(messages, **variables)
         parts = self._as_template_places(template, messages, variables)
@@ -107,7 +107,7 @@ class Viewer:
         token, *_ = template.tokenizer.vocabulary.controls.split(placeholder)
         if isinstance(token, str) or placeholder not in template.source_for(variables.get("tools")):
             return []
-        bare = _with_images_as([{"type": "image"} for _ in _image_parts(messages)], messages)
+        bare = _with_images_as([{"type": "image"} for _ in image_parts(messages)], messages)
         return [_PLACE if part == token else part for part in template.parts(bare, **variables)]
 
     def _encoded(
@@ -126,7 +126,7 @@ def _placed_as_text(
     template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
 ) -> list[str | int]:
     """Each image goes through the template as an unguessable number, and its own."""
-    key, count = str(10**30 + secrets.randbelow(10**30)), len(_image_parts(messages))
+    key, count = str(10**30 + secrets.randbelow(10**30)), len(image_parts(messages))
     texts = [{"type": "text", "text": f"{key}{number:07}"} for number in range(count)]
     parts: list[str | int] = []
     numbers: list[int] = []
@@ -150,7 +150,7 @@ def _is_image(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "image"
 
 
-def _image_parts(messages: Sequence[Message]) -> list[Any]:
+def image_parts(messages: Sequence[Message]) -> list[Any]:
     return [part for message in messages for part in _parts(message) if _is_image(part)]
 
 
