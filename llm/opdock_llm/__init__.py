@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from opdock_llm.drafting import Drafting
     from opdock_llm.engine import Engine
     from opdock_llm.model import Model
     from opdock_llm.request import Request
     from opdock_llm.tokenizer import Tokenizer
 
-__all__ = ["Engine", "Model", "Request", "Tokenizer"]
+__all__ = ["Drafting", "Engine", "Model", "Request", "Tokenizer"]
 
 
 def __getattr__(name: str) -> object:

@@ -140,9 +140,17 @@ class Batch:
 
 
 def pack(
-    feeds: abc.Sequence[Feed], memory: Memory, rotaries: abc.Sequence[Rotary], parallel: int
+    feeds: abc.Sequence[Feed],
+    memory: Memory,
+    rotaries: abc.Sequence[Rotary],
+    parallel: int,
+    *,
+    peek: bool = False,
 ) -> tuple[Shape, dict[str, Array]]:
-    """The shape and inputs of the `Batch` for `feeds`, whose pages are reserved."""
+    """The shape and inputs of the `Batch` for `feeds`, whose pages are reserved.
+
+    Tokens that `peek` are not stored, and see the earlier positions that their sequence keeps.
+    """
     tokens: list[int] = []
     positions: list[int] = []
     wanted: list[int] = []
@@ -167,7 +175,7 @@ def pack(
 
     parts = [tokens, wanted, _slots(feeds, memory.recurrent) if memory.recurrent else []]
     for pool, columns in zip(memory.paged, shape.pages, strict=True):
-        parts += _paging(feeds, pool, columns)
+        parts += _paging(feeds, pool, columns, peek)
     indices: list[int] = []
     for values, size in zip(parts, _sizes(shape), strict=True):
         indices += _padded(values, size)
@@ -188,11 +196,13 @@ def _slots(feeds: abc.Sequence[Feed], pool: RecurrentPool) -> list[int]:
     return slots
 
 
-def _paging(feeds: abc.Sequence[Feed], pool: KeyValuePool, columns: int) -> list[list[int]]:
+def _paging(
+    feeds: abc.Sequence[Feed], pool: KeyValuePool, columns: int, peek: bool
+) -> list[list[int]]:
     """Positions count from a sequence's first live page, so a window's table stays short."""
     rows: list[int] = []
     table: list[int] = []
-    size = pool.cells
+    size, reach = pool.cells, pool.reach if peek else pool.window and pool.window - 1
     for index, (sequence, tokens, _) in enumerate(feeds):
         pages = [page.index for page in sequence.pages[pool]]
         start = len(sequence.tokens) - pool.first(len(sequence.tokens)) * size
@@ -200,9 +210,10 @@ def _paging(feeds: abc.Sequence[Feed], pool: KeyValuePool, columns: int) -> list
         if sequence.images:
             ahead, behind = sequence.images.sight(len(sequence.tokens), sliding=bool(pool.window))
         for at in range(start, stop):
-            oldest = max(0, at + 1 - pool.window) if pool.window else 0
+            oldest = 0 if reach is None else max(0, at - reach)
             oldest = min(oldest, start) if behind else oldest
-            rows += pages[at // size] * size + at % size, index, oldest, stop if ahead else at + 1
+            beyond = stop if ahead else at + (not peek)
+            rows += pages[at // size] * size + at % size, index, oldest, beyond
         table += _padded(pages, columns)
     return [rows, table]
 

@@ -9,6 +9,7 @@ from opdock import OutOfMemoryError, format_bytes
 from opdock.backend import Array
 from opdock_llm.batch import Feed
 from opdock_llm.decoder import Decoder
+from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.job import Ending, Job
 from opdock_llm.request import Request
 from opdock_llm.state.pools import Sequence
@@ -20,8 +21,8 @@ _HEADROOM = 64
 class Batcher:
     """Decides what each step runs. Only the thread that has the engine's turn may call it."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._memory = decoder, decoder.memory
+    def __init__(self, decoder: Decoder, speculator: Speculator | None) -> None:
+        self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
         self._tower = decoder.architecture.tower
         self.failed_steps = 0
         self.waiting: deque[Job] = deque()
@@ -45,17 +46,13 @@ class Batcher:
                 if self._tower:
                     self._tower.serve(job.sequence for job in batch)
                 if feeds := self._feeds(batch):
-                    rows = iter(self._decoder.step(list(feeds.values())))
-                    if batch[0].suspect:
-                        self._memory.settle()  # Its error must not surface in another's step.
-                    for job, feed in feeds.items():
-                        self._advance(job, next(rows) if feed.wanted else None)
+                    self._run(feeds, alone=batch[0].suspect)
         except Exception as error:
             self.failed_steps += 1
             for job in (job for job in batch if not job.request.finish):
                 if job.suspect:
                     self.finish(job, Ending("failed", error))
-                job.suspect = True
+                job.suspect, job.drafts = True, False
 
     def finish(self, job: Job, ending: Ending) -> None:
         job.request.error, job.request.finish = ending.error, ending.finish
@@ -100,6 +97,8 @@ class Batcher:
             self._memory.reset()
             if self._tower:
                 self._tower.forget()
+            if self._speculator:
+                self._speculator.reset()
             raise
 
     def _admit(self, job: Job) -> bool:
@@ -133,11 +132,32 @@ class Batcher:
                 spare -= count - 1
         return feeds
 
-    def _advance(self, job: Job, logits: Array | None) -> None:
-        if job.checkpoints[-1:] == [len(job.sequence.tokens)]:
-            self._memory.prefixes.store(job.sequence)
-            job.checkpoints.pop()
-        if logits is not None and (ending := job.sample(logits)):
+    def _run(self, feeds: dict[Job, Feed], *, alone: bool) -> None:
+        speculator = self._speculator
+        outputs = speculator.run(feeds) if speculator else self._decoder.run(list(feeds.values()))
+        if alone:
+            self._memory.settle()  # Its error must not surface in another's step.
+        row = 0
+        for job, feed in feeds.items():
+            if job.checkpoints[-1:] == [len(job.sequence.tokens)]:
+                self._memory.prefixes.store(job.sequence)
+                job.checkpoints.pop()
+            if feed.wanted:
+                self._advance(job, feed, outputs, row)
+                row += feed.wanted
+
+    def _advance(self, job: Job, feed: Feed, outputs: abc.Mapping[str, Array], row: int) -> None:
+        """Give it its next tokens, from the outputs that start at `row`."""
+        draft = feed.tokens[len(feed.tokens) - job.sequence.drafted :]
+        kept, ending = job.verify(outputs["logits"][row : row + feed.wanted], draft)
+        if draft:
+            self._memory.commit(job.sequence, feed.tokens[: 1 + kept])
+            job.request.drafted += len(draft)
+            job.request.accepted += kept
+        if self._speculator:
+            hidden = outputs["hidden"][row + kept] if "hidden" in outputs else None
+            self._speculator.observe(job, len(draft), kept, hidden)
+        if ending:
             self.finish(job, ending)
 
     def _park(self, job: Job) -> None:
@@ -145,6 +165,8 @@ class Batcher:
         if job.cached:
             self._memory.prefixes.store(job.sequence)
         self._memory.release(job.sequence)
+        if self._speculator:
+            self._speculator.leave(job)
 
 
 def _let_go(error: BaseException | None) -> None:

@@ -6,7 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
+
 from opdock import DType, InputError, Weight, dtypes
+from opdock.backend import Array
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.hugging_face import Dialect, text_settings, text_weights
 from opdock_llm.weights import reshaped
@@ -69,6 +72,17 @@ class Checkpoint:
             self.fail(f"it has no {key}, so it is not a model")
         return name
 
+    @property
+    def kind(self) -> str:
+        """What the whole file is, of which `architecture` may be the text model."""
+        outer = None if isinstance(self.file, GgufFile) else self.file.config.get("model_type")
+        return outer if isinstance(outer, str) else self.architecture
+
+    @property
+    def is_assistant(self) -> bool:
+        """Whether it only predicts further tokens, from the state of another model."""
+        return self.kind.endswith("assistant")
+
     @functools.cached_property
     def layers(self) -> int:
         """Those of the main pass. GGUF also counts trailing blocks that predict further tokens."""
@@ -77,6 +91,8 @@ class Checkpoint:
             self.fail(f"it has {blocks} layers by its settings, but only {len(self)} tensors")
         if any(block >= blocks for block in self._block_of.values()):
             self.fail(f"it has {blocks} layers by its settings, but tensors for more")
+        if self.is_assistant:
+            return blocks
         if further >= blocks:
             self.fail(f"nextn_predict_layers is {further}, which leaves none of {blocks} layers")
         return blocks - further
@@ -151,11 +167,7 @@ class Checkpoint:
 
         Vectors and `exact` weights are f32, whatever `quant` is.
         """
-        if name not in self._weights:
-            naming = "" if self.is_gguf else " (as GGUF names it)"
-            self.fail(f"it has no tensor {name}{naming}, which its settings call for")
-        self._used.add(name)
-        weight = self._weights[name]
+        weight = self._tensor(name)
         extents = list(weight.shape)
         if len(extents) > len(shape) and 1 in extents[:-1]:  # As PyTorch keeps a conv's taps.
             extents.remove(1)
@@ -177,6 +189,14 @@ class Checkpoint:
             return weight
         sensitive = self.quant is dtypes.q4_0 and name in _EIGHT_BITS_AT_LEAST
         return weight.astype(dtypes.q8_0 if sensitive else self.quant)
+
+    def permutation(self, name: str, size: int) -> Array:
+        """The tensor `name`, which must have each number below `size` once."""
+        weight = self._tensor(name)
+        values = weight.dtype.decode(weight.read()) if weight.shape == (size,) else np.empty(0)
+        if not np.array_equal(np.sort(values), np.arange(size)):
+            self.fail(f"tensor {weight.name} must have each number below {size} once")
+        return values.astype(np.int32)
 
     def skip(self, *names: str) -> None:
         """Declare that the model has no use for these tensors, if the file has them."""
@@ -228,6 +248,13 @@ class Checkpoint:
             return {int(layer): {**overrides} for layer, overrides in given.items()}
         except (AttributeError, TypeError, ValueError):
             self.fail("per_layer_config in config.json must map layer numbers to objects")
+
+    def _tensor(self, name: str) -> Weight:
+        if name not in self._weights:
+            naming = "" if self.is_gguf else " (as GGUF names it)"
+            self.fail(f"it has no tensor {name}{naming}, which its settings call for")
+        self._used.add(name)
+        return self._weights[name]
 
     def _key(self, gguf: str | None, hugging_face: tuple[str, ...]) -> str:
         if self.is_gguf:

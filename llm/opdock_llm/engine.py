@@ -14,6 +14,7 @@ from opdock.backend import Array
 from opdock_llm.batch import Feed
 from opdock_llm.batcher import Batcher
 from opdock_llm.decoder import Decoder
+from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.job import INTS, Ending, Job
 from opdock_llm.request import Request
 from opdock_llm.sampling import Sampler, Sampling
@@ -27,31 +28,43 @@ class Engine:
     Whoever waits for a token runs the steps, and so does the thread that `threaded` starts.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._memory = decoder, decoder.memory
+    def __init__(self, decoder: Decoder, speculator: Speculator | None = None) -> None:
+        self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
+        drafters = speculator.drafters if speculator else ()
+        self._memories = [decoder.memory, *filter(None, (each.memory for each in drafters))]
         self.parallel = decoder.parallel
         """The most requests that run at once."""
         self.context_length = self._memory.longest()
         """The longest sequence that the model and the budget allow."""
-        self._batcher, self._turns = Batcher(decoder), Turns()
+        self._batcher, self._turns = Batcher(decoder, speculator), Turns()
 
     @property
     def failed_steps(self) -> int:
         return self._batcher.failed_steps
 
     @property
+    def drafted(self) -> int:
+        """The tokens that were drafted for all requests so far."""
+        return self._speculator.drafted if self._speculator else 0
+
+    @property
+    def accepted(self) -> int:
+        """Those of them that were kept."""
+        return self._speculator.accepted if self._speculator else 0
+
+    @property
     def budget(self) -> int:
-        return self._memory.budget
+        return sum(memory.budget for memory in self._memories)
 
     @property
     def charged(self) -> int:
         """The bytes of state that are allocated. They never pass `budget`."""
-        return self._memory.charged
+        return sum(memory.charged for memory in self._memories)
 
     @property
     def held(self) -> int:
         """Those of them that requests and idle prefixes use."""
-        return self._memory.held
+        return sum(memory.held for memory in self._memories)
 
     @property
     def spill_budget(self) -> int:
@@ -165,7 +178,8 @@ class Engine:
     def evict(self) -> None:
         """Drop every idle prefix, and free its memory."""
         with self._turns.take(), self._batcher.recovering():
-            self._memory.evict_all()
+            for memory in self._memories:
+                memory.evict_all()
 
     def _run_until(self, ready: abc.Callable[[], bool]) -> None:
         while not ready():
@@ -199,7 +213,7 @@ class Engine:
         if length > self.context_length:
             raise OutOfMemoryError(
                 f"{length} tokens need {format_bytes(self._memory.footprint(length))} "
-                f"of state, but the state budget is {format_bytes(self.budget)}"
+                f"of state, but the state budget is {format_bytes(self._memory.budget)}"
             )
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {vocabulary}")

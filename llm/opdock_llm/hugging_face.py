@@ -46,6 +46,10 @@ class Dialect:
     """GGUF's names for tensors not named as in Llama, without the layer, `.weight` or `.bias`."""
     convert: Callable[[str, Weight], Weight] = lambda name, weight: weight
     """Gives a tensor, by its GGUF name, the values that GGUF would store."""
+    outer_names: Mapping[str, str] = field(default_factory=dict)
+    """GGUF's whole names for tensors that it needs from outside the text model."""
+    outer_settings: tuple[str, ...] = ()
+    """Those that it needs from outside `text_config`."""
 
 
 def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
@@ -55,6 +59,7 @@ def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
     if not isinstance(text, Mapping):
         raise InputError(f"{folder.path}: text_config in config.json must be an object")
     settings = {"model_type": outer.get("model_type"), **dialect.defaults, **text}
+    settings |= {key: outer.get(key) for key in dialect.outer_settings}
     if outer.get("tie_word_embeddings"):
         settings["tie_word_embeddings"] = True
     if not settings.get("rope_parameters"):
@@ -66,6 +71,7 @@ def text_weights(folder: Folder, dialect: Dialect) -> dict[str, Weight]:
     """Vision and audio towers and multi-token heads lie outside the text model, and stay there."""
     prefix, names = _text_prefix(folder), _NAMES | dict(dialect.names)
     weights = _head(folder, prefix)
+    weights |= {n: folder.weights[k] for k, n in dialect.outer_names.items() if k in folder.weights}
     experts: defaultdict[str, dict[int, Weight]] = defaultdict(dict)
     for key, weight in folder.weights.items():
         if not key.startswith(prefix) or key.endswith("rotary_emb.inv_freq"):

@@ -43,6 +43,8 @@ class Job:
     """The lengths at which to store its state, the last first."""
     suspect: bool = False
     """It was in a step that failed, so it has steps to itself until it has its next token."""
+    drafts: bool = True
+    """Not after such a step, which a draft may have broken."""
 
     def plan_checkpoints(self, memory: Memory, seen: int) -> None:
         """For the tokens that its sequence lacks, of which the cache has `seen` the first."""
@@ -60,7 +62,18 @@ class Job:
         ahead = [point for point in dict.fromkeys(points) if done < point < end]
         self.checkpoints = sorted(ahead[: memory.limits.checkpoints], reverse=True)
 
-    def sample(self, logits: Array) -> Ending | None:
+    def verify(self, rows: Array, draft: abc.Sequence[int]) -> tuple[int, Ending | None]:
+        """Sample from each row for as long as that gives the `draft`, and say how much of it.
+
+        The sampler sees just the rows that it would with no draft, so its choices are the same.
+        """
+        for kept, token in enumerate(draft):
+            ending = self._sample(rows[kept])
+            if ending or self.tokens[-1] != token or self.request._cancelled:
+                return kept, ending
+        return len(draft), self._sample(rows[-1])
+
+    def _sample(self, logits: Array) -> Ending | None:
         """Add its next token. Unless that ends it, its listener has heard."""
         self.suspect = False
         try:

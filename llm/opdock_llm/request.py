@@ -19,12 +19,14 @@ class Request:
         """Those generated so far, without the one that stopped it."""
         self.reused = 0
         """How many of the prompt's tokens came from the cache."""
+        self.drafted = self.accepted = 0
+        """How many tokens were drafted for it, and how many of those it kept."""
         self.started: float | None = None
         """When it left the queue, by `time.monotonic`."""
         self.finish: Finish | None = None
         self.error: BaseException | None = None
         """Why it failed. Iterating raises this after the last token."""
-        self._engine = engine
+        self._engine, self._cancelled = engine, False
 
     def __iter__(self) -> abc.Iterator[int]:
         given = 0
@@ -43,4 +45,5 @@ class Request:
 
     def cancel(self) -> None:
         """End it, at once or after the step in progress. What it computed stays in the cache."""
+        self._cancelled = True
         self._engine._cancel(self)

@@ -1,6 +1,5 @@
 """A model as a row of sections that devices can share: its embedding, each layer and its head."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

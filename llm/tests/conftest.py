@@ -1,8 +1,13 @@
+import json
+import os
+import subprocess
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+
+from .engines import engine_maker
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +17,29 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no reference data beside the repository")
     return folder
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    """Calls a function of architectures/oracle.py."""
+    if not (python := os.environ.get("OPDOCK_TRANSFORMERS_PYTHON")):
+        pytest.skip("OPDOCK_TRANSFORMERS_PYTHON names no interpreter with torch and transformers")
+    command, pipe = [python, Path(__file__).parent / "architectures" / "oracle.py"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def call(*arguments):
+            print(json.dumps(arguments, default=str), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            assert "error" not in answer, answer["error"]
+            return answer["result"]
+
+        yield call
+
+
+@pytest.fixture
+def engines():
+    with engine_maker() as make:
+        yield make
 
 
 @pytest.fixture(scope="session")

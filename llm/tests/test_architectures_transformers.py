@@ -7,7 +7,6 @@ record that the others compare against.
 
 import json
 import os
-import subprocess
 
 import numpy as np
 import pytest
@@ -22,23 +21,6 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 LONGER = np.random.RandomState(3).randint(3, 90, 80).tolist()
 """More than a page, and than the context before scaling."""
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    """Calls a function of architectures/oracle.py."""
-    if not (python := os.environ.get("OPDOCK_TRANSFORMERS_PYTHON")):
-        pytest.skip("OPDOCK_TRANSFORMERS_PYTHON names no interpreter with torch and transformers")
-    command, pipe = [python, cases.RECORD.with_name("oracle.py")], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
-
-        def call(*arguments):
-            print(json.dumps(arguments, default=str), file=process.stdin, flush=True)
-            answer = json.loads(process.stdout.readline())
-            assert "error" not in answer, answer["error"]
-            return answer["result"]
-
-        yield call
 
 
 @pytest.fixture

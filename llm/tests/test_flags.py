@@ -1,14 +1,12 @@
 """The flags that `run`, `plan` and `serve` share."""
 
-import dataclasses
 import re
 from pathlib import Path
 
 import pytest
 import typer
 
-from opdock import InputError, OutOfMemoryError, open_device
-from opdock.simulated import Wrapper
+from opdock import InputError, OutOfMemoryError
 from opdock_llm.commands import serve
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import TemplateFlags
@@ -17,15 +15,15 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 
 def opened(path, **flags):
-    with ModelFlags(str(path), **{"device": "cpu"} | flags).open() as (decoder, _):
-        return decoder
+    with ModelFlags(model=str(path), **{"device": "cpu"} | flags).open() as parts:
+        return parts.decoder
 
 
 def test_the_manual_has_every_flag():
     (app := typer.Typer(add_completion=False)).command()(serve)
     options = [x for x in typer.main.get_command(app).params if x.opts[0].startswith("-")]
-    manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text("utf-8")
-    table = manual[manual.index("## Flags") :]
+    pages = (Path(__file__).parents[2] / "docs" / page for page in ("server.md", "drafting.md"))
+    table = "".join(x.read_text("utf-8").split("\n## Flags")[1].split("\n## ")[0] for x in pages)
     rows = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
     names = {name for x in options for name in (*x.opts, *x.secondary_opts)}
     assert set(re.findall(r"`(-[\w-]+)", rows)) == names
@@ -34,11 +32,10 @@ def test_the_manual_has_every_flag():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"tensor_split": "24,12"}, "--tensor-split needs splitting"),
-        ({"split_mode": "layer", "device": "cpu,reference"}, "--split-mode needs splitting"),
-        ({"draft_model": "d.gguf"}, "--spec-draft-model .* needs drafting"),
-        ({"draft_type": "draft-mtp"}, "--spec-type needs drafting"),
-        ({"projector": "p.gguf"}, "--mmproj needs image input"),
+        ({"draft_model": "d.gguf"}, "d.gguf: no such"),
+        ({"draft_types": "draft-mtp"}, "--spec-type draft-mtp needs a drafter .* -md"),
+        ({"draft_types": "ngram-mod,draft-eagle3"}, "--spec-type draft-eagle3 is not one of"),
+        ({"draft_least": 5, "draft_most": 4}, "5 tokens or more, and 4 at most"),
         ({"gpu_layers": "most"}, "-ngl must be"),
         ({"key_type": "q5_1"}, "-ctk must be one of"),
         ({"model_flag": "other.gguf"}, "both name a model"),
@@ -48,18 +45,6 @@ def test_the_manual_has_every_flag():
 def test_what_cannot_be_done_is_refused_by_name(tiny_llama, flags, message):
     with pytest.raises(InputError, match=message):
         opened(tiny_llama(), **flags)
-
-
-def test_a_gpu_takes_all_layers_or_none(tiny_llama, monkeypatch):
-    class Gpu(Wrapper):
-        @property
-        def info(self):
-            return dataclasses.replace(super().info, kind="gpu")
-
-    monkeypatch.setattr("opdock_llm.loading.open_device", lambda name, **_: Gpu(open_device(name)))
-    assert opened(tiny_llama(), gpu_layers="2").chunk
-    with pytest.raises(InputError, match=r"-ngl 1 .* of 2 layers needs a partial offload"):
-        opened(tiny_llama(), gpu_layers="1")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +63,7 @@ def test_a_refusal_names_a_flag_that_fits(tiny_llama, monkeypatch, free, flags, 
         opened(path, **flags)
     value = str(caught.value).split()[-3]
     decoder = opened(path, **flags | {field: int(value) if value.isdigit() else value})
-    assert sum(decoder.fixed.values()) + decoder.memory.budget <= free
+    assert sum(decoder.fixed[0].values()) + decoder.memory.budget <= free
 
 
 @pytest.mark.parametrize(
@@ -103,6 +88,25 @@ def test_a_bad_template_is_refused_before_any_model_loads(tmp_path, source, flag
 def test_a_template_may_come_in_its_settings_file(tmp_path):
     (tmp_path / "t.json").write_text('{"bos_token": "<s>", "chat_template": "{{ messages }}"}')
     assert TemplateFlags(tmp_path / "t.json").read().source == "{{ messages }}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "drafters"),
+    [
+        ({}, []),
+        ({"draft_types": "ngram-map-k"}, ["Lookup"]),
+        ({"draft_model": True}, ["DraftModel"]),
+        ({"draft_model": True, "draft_types": "draft-simple, ngram-mod"}, ["Lookup", "DraftModel"]),
+        ({"draft_model": True, "draft_types": "none"}, []),
+    ],
+)
+def test_the_drafters_are_those_that_the_flags_name(tiny_llama, flags, drafters):
+    path = str(tiny_llama())
+    flags = {name: path if value is True else value for name, value in flags.items()}
+    with ModelFlags(model=path, device="cpu", **flags).open() as parts:
+        found = parts.speculator.drafters if parts.speculator else []
+        assert [type(each).__name__ for each in found] == drafters
+        assert ("draft model" in parts.decoder.fixed[0]) == ("DraftModel" in drafters)
 
 
 def test_run_takes_the_servers_flags(opdock, tiny_llama, tmp_path):

@@ -116,16 +116,17 @@ class Gemma4(Gemma[Gemma4Layer]):
         v_is_k = c.flag(
             None, "attention_k_eq_v", default=c.is_gguf and "attn_v.weight" not in scope
         )
+        heads = self._heads(scope) if window is None else scope.heads("_swa")
         attention = Attention(
             scope,
-            self._heads(scope) if window is None else scope.heads("_swa"),
+            heads,
             window=window,
             local_rope=window is not None,
             scale=1,
             qk_norm=scope.rms_norm,
             v_norm=RmsNorm(None, scope.eps),
             v_is_k=v_is_k and window is None and "attn_qkv.weight" not in scope,
-            source=self._source(scope) if scope.index >= self.storing else None,
+            source=self.source(scope, heads),
         )
         return Gemma4Layer(scope, attention, self.input_size)
 
@@ -144,8 +145,10 @@ class Gemma4(Gemma[Gemma4Layer]):
         key_value = own and c.optional_count(None, "num_global_key_value_heads")
         return Heads(heads.query, key_value or heads.key_value, c.count(None, "global_head_dim"))
 
-    def _source(self, scope: Scope) -> int:
-        """The last layer of the same kind that has keys and values of its own."""
+    def source(self, scope: Scope, heads: Heads) -> int | None:
+        """If a layer has no keys and values of its own, the last one of its kind that has."""
+        if scope.index < self.storing:
+            return None
         c, window = scope.checkpoint, self.windows[scope.index]
         unused = "k.weight", "k.bias", "v.weight", "v.bias", "k_norm.weight"
         c.skip(*(f"{scope.prefix}attn_{name}" for name in unused))

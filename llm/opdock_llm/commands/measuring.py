@@ -22,8 +22,8 @@ def plan(flags: ModelFlags) -> None:
     """Show where a model's ops would run and what memory they would take. It allocates nothing."""
     from opdock_llm.forecast import forecast
 
-    with flags.open() as (decoder, _):
-        print(forecast(decoder))
+    with flags.open() as parts:
+        print(forecast(parts.decoder))
 
 
 @with_groups

@@ -3,21 +3,21 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from opdock import InputError, OpdockError, OutOfMemoryError
+from opdock_llm.commands.drafting_flags import DraftingFlags
 from opdock_llm.commands.groups import note
+from opdock_llm.commands.image_flags import ImageFlags
 from opdock_llm.commands.moot import OFF, ON, among
 from opdock_llm.commands.placement_flags import PlacementFlags
+from opdock_llm.drafting import Drafting
 from opdock_llm.limits import ALL_FREE, Limits
 
 if TYPE_CHECKING:
-    from opdock_llm.decoder import Decoder
-    from opdock_llm.files import Folder, GgufFile
-
-Opened: TypeAlias = "tuple[Decoder, GgufFile | Folder]"
+    from opdock_llm.parts import Parts
 
 MODEL = "A GGUF file, a Hugging Face folder or a hub name."
 Quant = Annotated[str | None, Option(help="Convert the weights: q8_0, q4_0, f16, bf16 or f32.")]
@@ -33,7 +33,7 @@ def _mebibytes(*names: str, help: str) -> Any:
 
 
 @dataclass(frozen=True)
-class ModelFlags(PlacementFlags):
+class ModelFlags(ImageFlags, DraftingFlags, PlacementFlags):
     model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL)] = None
     model_flag: Annotated[str | None, Option("--model", "-m", help="The same as MODEL.")] = None
     quant: Quant = None
@@ -93,26 +93,25 @@ class ModelFlags(PlacementFlags):
         return path
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Opened]:
-        """A decoder whose weights are not loaded yet, and its file."""
-        self.check_placement()
-        flags = replace(self, kv_type=self._one_kv_type())
+    def open(self) -> Iterator["Parts"]:
+        """The model's parts, whose weights are not loaded yet."""
+        flags, drafting = replace(self, kv_type=self._one_kv_type()), self.drafting()
         with contextlib.ExitStack() as stack:
             try:
-                decoder, file = stack.enter_context(flags._open())
+                parts = stack.enter_context(flags._open(drafting))
             except OutOfMemoryError as error:
-                advice = "" if str(error).endswith("would fit") else flags._advice()
+                advice = "" if str(error).endswith("would fit") else flags._advice(drafting)
                 raise OutOfMemoryError(f"{error}{advice}") from None
-            self.check_offload(decoder.scheduler.devices[0].info, decoder.architecture.layer_count)
+            decoder = parts.decoder
             if decoder.parallel < self.parallel != Limits.parallel:
                 note(f"-np: a step has room for the logits of only {decoder.parallel} requests")
             if self.context > (most := decoder.memory.sizing.tokens or 0):
                 each = f"{decoder.architecture.context_length:,}"
                 note(f"-c: cut to {most:,}, which is -np times the model's context of {each}")
-            yield decoder, file
+            yield parts
 
-    def _open(self) -> contextlib.AbstractContextManager[Opened]:
-        from opdock_llm.loading import open_decoder
+    def _open(self, drafting: Drafting | None) -> contextlib.AbstractContextManager["Parts"]:
+        from opdock_llm.parts import open_parts
 
         limits = Limits(
             state_budget=_bytes(self.state_budget),
@@ -122,25 +121,30 @@ class ModelFlags(PlacementFlags):
             parallel=Limits.parallel if self.parallel == -1 else self.parallel,
             chunk=min(self.batch, self.chunk),
             checkpoints=self.checkpoints,
+            image_min_tokens=self.image_min_tokens,
+            image_max_tokens=self.image_max_tokens,
         )
-        return open_decoder(
+        return open_parts(
             self.path,
             self.devices,
             kv_type=self.kv_type,
             quant=self.quant,
             threads=None if self.threads == -1 else self.threads,
+            drafting=drafting,
             limits=limits,
+            placement=self.placement,
+            mmproj=self.projector,
         )
 
-    def _advice(self) -> str:
+    def _advice(self, drafting: Drafting | None) -> str:
         """The first of the usual remedies with which the model does fit."""
         remedies: dict[str, dict[str, Any]] = {
             "--quant q8_0": {"quant": "q8_0"},
             "--quant q4_0": {"quant": "q4_0"},
-            "--device cpu": {"device": "cpu"},
+            "--device cpu": {"device": "cpu", "tensor_split": None},
         }
         for flag, change in remedies.items():
-            with contextlib.suppress(OpdockError), replace(self, **change)._open():
+            with contextlib.suppress(OpdockError), replace(self, **change)._open(drafting):
                 return f"; {flag} would fit"
         return ""
 

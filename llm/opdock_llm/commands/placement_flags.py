@@ -66,9 +66,3 @@ class PlacementFlags:
             tensor_split=self.tensor_split,
             gpu_layers=None if given in AUTO else "all" if given == "all" else int(given),
         )
-
-    def check_placement(self) -> None:
-        _ = self.placement
-
-    def check_offload(self, *_: object) -> None:
-        pass

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -30,33 +30,40 @@ def run(
         int | None, Option("--max-tokens", "-n", min=0, help="The most tokens in a reply.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    images: Annotated[
+        list[str] | None,
+        Option("--image", help="A PNG, JPEG or WebP file, before the first prompt. Repeatable."),
+    ] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Generate text to standard output."""
     from opdock_llm.model import Model
 
     settings, choice = asdict(sampling.sampling(seed)), template.read()
-    with flags.open() as (decoder, file):
-        model = Model(decoder, file)
+    with flags.open() as parts:
+        model = Model(parts)
         if not raw:
             choice.apply(model)
-        decoder.load()
+        shown = model.viewer.read(images or [])
+        parts.load()
         generate: Generate = functools.partial(
             model.generate, max_tokens=max_tokens, raw=raw, **settings
         )
         if prompt is not None:
-            _show(generate(prompt))
+            _show(generate(prompt, images=shown))
         else:
-            _chat(generate, remember=not raw and model.has_chat_template)
+            _chat(generate, shown, remember=not raw and model.has_chat_template)
 
 
-def _chat(generate: Generate, *, remember: bool) -> None:
+def _chat(generate: Generate, images: Sequence[object], *, remember: bool) -> None:
     """Answer each line. With no template to hold a history, each is continued on its own."""
-    history: list[dict[str, str]] = []
+    history: list[dict[str, object]] = []
     for line in _lines():
-        turn = [*history, {"role": "user", "content": line}]
+        parts = [{"type": "image", "image": image} for image in images if not history]
+        content = [*parts, {"type": "text", "text": line}] if parts else line
+        turn: list[dict[str, object]] = [*history, {"role": "user", "content": content}]
         try:
-            reply = _show(generate(turn if remember else line))
+            reply = _show(generate(turn) if remember else generate(line, images=images))
         except InputError as error:
             if not sys.stdin.isatty():
                 raise

@@ -54,16 +54,16 @@ def serve(
         note(f"{', '.join(unread)}: no effect, as only flags are read")
     if prio:
         _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
-    with server.bind(host, port) as listener, flags.open() as (decoder, file):
-        choice.apply(model := Model(decoder, file))
+    with server.bind(host, port) as listener, flags.open() as parts:
+        choice.apply(model := Model(parts))
         if not model.chat_template:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
-        print(memory_plan(decoder), file=sys.stderr)
-        decoder.load()
+        print(memory_plan(parts.decoder), file=sys.stderr)
+        parts.load()
         if mlock:
             _lock_memory()
         if warmup:
-            decoder.warm_up()
+            parts.decoder.warm_up()
         server.serve(model, settings, listener)
 
 

@@ -48,6 +48,8 @@ class Metrics(Collector):
             "generated_tokens": (self._generated_tokens, "Tokens in replies."),
             "prompt_seconds": (self._prompt_seconds, "From leaving the queue to the first token."),
             "generation_seconds": (self._reply_seconds, "From the first token to the last."),
+            "draft_tokens": (engine.drafted, "Tokens that were drafted."),
+            "draft_tokens_accepted": (engine.accepted, "Those of them that were kept."),
             "failed_steps": (engine.failed_steps, "Steps that a device failed."),
         }
         gauges = {

@@ -94,10 +94,6 @@ class Pool(ABC):
     def used(self) -> int:
         return len(self._pages)
 
-    @property
-    def segment_bytes(self) -> int:
-        return self.segment_pages * self.page_bytes
-
     def segments_for(self, pages: int) -> int:
         return max(1, -(-pages // self.segment_pages))
 

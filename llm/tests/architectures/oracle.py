@@ -9,7 +9,7 @@ import torch
 import transformers
 
 
-def logits(folder, tokens, loader):
+def _load(folder, loader):
     model, report = getattr(transformers, loader).from_pretrained(
         folder,
         dtype=torch.float64,
@@ -18,7 +18,32 @@ def logits(folder, tokens, loader):
         output_loading_info=True,
     )
     assert not any(report.values()), report  # No tensor was left out, or made up.
+    return model
+
+
+def logits(folder, tokens, loader):
+    model = _load(folder, loader)
     return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].tolist()
+
+
+def assistant_logits(target, assistant, tokens, drafted):
+    """Those of a pass for each of `drafted`, after the target has read `tokens`."""
+    target, assistant = (_load(each, "AutoModelForCausalLM") for each in (target, assistant))
+    read = target(
+        input_ids=torch.tensor([tokens]), output_hidden_states=True, return_shared_kv_states=True
+    )
+    hidden, rows = read.hidden_states[-1][:, -1:], []
+    for token in drafted:
+        embedded = target.get_input_embeddings()(torch.tensor([[token]]))
+        outputs = assistant(
+            inputs_embeds=torch.cat([embedded, hidden], dim=-1),
+            position_ids=torch.tensor([[len(tokens)]]),
+            attention_mask=torch.ones(1, len(tokens), dtype=torch.long),
+            shared_kv_states=read.shared_kv_states,
+        )
+        hidden = outputs.last_hidden_state
+        rows.append(outputs.logits[0, 0].tolist())
+    return rows
 
 
 def save_multimodal(folder, model_type, settings, original):

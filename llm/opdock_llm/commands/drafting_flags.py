@@ -1,0 +1,100 @@
+"""The flags of speculative decoding."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from opdock import InputError
+from opdock_llm.commands.groups import note
+from opdock_llm.commands.moot import moot
+from opdock_llm.drafting import Drafting
+
+_MODELS = ("draft-simple", "draft-mtp")
+_LOOKUPS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
+_TUNING = (
+    *(f"--spec-ngram-mod-n-{name}" for name in ("min", "max", "match")),
+    *(f"--spec-{x}-{name}" for x in _LOOKUPS[:3] for name in ("size-n", "size-m", "min-hits")),
+)
+
+
+def _drafting(*names: str, help: str, **options: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Drafting", **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftingFlags:
+    draft_model: Annotated[
+        str | None,
+        _drafting(
+            "--spec-draft-model",
+            "--model-draft",
+            "-md",
+            help="A smaller model with the same vocabulary, or the assistant of a Gemma 4.",
+        ),
+    ] = None
+    draft_types: Annotated[
+        str | None,
+        _drafting(
+            "--spec-type", help="none, or a comma list: ngram-simple, draft-simple, draft-mtp."
+        ),
+    ] = None
+    draft_default: Annotated[
+        bool, _drafting("--spec-default", help="The same as --spec-type ngram-simple.")
+    ] = False
+    draft_most: Annotated[
+        int,
+        _drafting("--spec-draft-n-max", "--draft-max", min=0, help="The most tokens in a draft."),
+    ] = Drafting.most
+    draft_least: Annotated[
+        int, _drafting("--spec-draft-n-min", "--draft-min", min=0, help="Check no shorter draft.")
+    ] = Drafting.least
+    draft_confidence: Annotated[
+        float,
+        _drafting(
+            "--spec-draft-p-min",
+            "--draft-p-min",
+            help="A model's draft ends before a token that it finds less likely.",
+        ),
+    ] = Drafting.confidence
+    draft_always: Annotated[
+        bool, _drafting("--spec-always", help="Draft the most at every step, even at a loss.")
+    ] = False
+    draft_tuning: Annotated[int | None, moot(*_TUNING, why="a lookup finds its own lengths")] = None
+    draft_placement: Annotated[
+        str | None,
+        moot(
+            *("--spec-draft-ngl", "--gpu-layers-draft", "--n-gpu-layers-draft", "-ngld"),
+            *("--spec-draft-device", "--device-draft", "-devd"),
+            why="a drafter runs on the model's devices",
+        ),
+    ] = None
+    draft_kv_type: Annotated[
+        str | None,
+        moot(
+            *("--spec-draft-type-k", "--cache-type-k-draft", "-ctkd"),
+            *("--spec-draft-type-v", "--cache-type-v-draft", "-ctvd"),
+            why="a drafter's cache has the type of the model's",
+        ),
+    ] = None
+
+    def drafting(self) -> Drafting | None:
+        """The drafter's own file says whether it is a draft model or an assistant."""
+        types = {name.strip() for name in (self.draft_types or "").split(",")} - {""}
+        if unknown := sorted(types - {"none", *_MODELS, *_LOOKUPS}):
+            known = ", ".join(("none", *_MODELS, *_LOOKUPS))
+            raise InputError(f"--spec-type {unknown[0]} is not one of {known}")
+        if (needy := sorted(types.intersection(_MODELS))) and not self.draft_model:
+            raise InputError(f"--spec-type {needy[0]} needs a drafter in a file of its own, as -md")
+        if types == {"none"}:
+            if self.draft_model:
+                note("--spec-draft-model, -md: no effect, as --spec-type is none")
+            return None
+        return Drafting(
+            model=self.draft_model or None,
+            ngram=self.draft_default or not types.isdisjoint(_LOOKUPS),
+            most=self.draft_most,
+            least=self.draft_least,
+            confidence=self.draft_confidence,
+            paced=not self.draft_always,
+        )
