@@ -176,7 +176,7 @@ class Fitting:
 
     def _balanced(self, devices: Sequence[int]) -> list[tuple[float, list[int]]]:
         memory = self._memory({devices[0]: 1.0})
-        state = memory.table_bytes(memory.sizing.tokens or self._context)
+        state = memory.table_bytes(self._context)
 
         def size(storage: Weight | State) -> int:
             return state.get(storage, 0) if isinstance(storage, State) else storage.nbytes

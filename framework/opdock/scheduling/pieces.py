@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from opdock.backend import Buffer
 from opdock.dtypes import Bytes
@@ -53,9 +54,14 @@ class Unallocated(Buffer):
 
 Locate = Callable[[Storage], tuple[Buffer, int]]
 
+_placeholders: WeakValueDictionary[Storage, Unallocated] = WeakValueDictionary()
+
 
 def unallocated(storage: Storage) -> tuple[Buffer, int]:
-    return Unallocated(storage), 0
+    """The same placeholder for all views of a storage, so that a device can tell that they meet."""
+    if (buffer := _placeholders.get(storage)) is None:
+        buffer = _placeholders[storage] = Unallocated(storage)
+    return buffer, 0
 
 
 def to_view(tensor: Tensor, locate: Locate = unallocated) -> View:

@@ -132,7 +132,6 @@ def _adder(parts: Sequence[Span]) -> Action:
 
     def add(tickets: list[Ticket]) -> None:
         total, *others = (part.read().view(np.float32) for part in parts)
-        raise_errors(tickets[-len(parts) :])  # The earlier sums have seen to the rest.
         with np.errstate(all="ignore"):
             for other in others:
                 total += other

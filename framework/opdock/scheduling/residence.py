@@ -88,7 +88,8 @@ class Residence:
 
     def _load(self, pieces: list[Piece], info: DeviceInfo) -> dict[Storage, Place]:
         places = self._allocate(side_by_side(pieces, info), "weight")
-        for piece in pieces:
+        # The largest first, so that no large copy in transit comes on top of all that is loaded.
+        for piece in sorted(pieces, key=lambda piece: -piece.nbytes):
             allocation, offset = places[piece]
             data = piece.read().reshape(-1)
             if piece.packing:

@@ -71,9 +71,15 @@ class Backlog:
             if not run._legs:
                 self.runs.remove(run)
 
+    def advance_all(self) -> None:
+        """Start a leg of each, so that a pipeline stays busy while it empties."""
+        for run in list(self.runs):
+            if run._legs:
+                self.advance(run)
+
     def flush(self) -> None:
         while self.runs:
-            self.advance(self.runs[0])
+            self.advance_all()
 
 
 class Run:
@@ -112,9 +118,11 @@ class Run:
     def _finish(self, deadline: float | None = None) -> dict[str, Array]:
         if self._values is None:
             while self._legs:
-                if deadline:  # A hand-over through the host waits with no limit.
+                if deadline is None:
+                    self._backlog.advance_all()
+                else:  # A hand-over through the host would wait with no limit.
                     self._wait(deadline)
-                self._backlog.advance(self)
+                    self._backlog.advance(self)
             failed = self._wait(deadline) or self._error
             self._values = {} if failed else {name: self._read(name) for name in self._outputs}
             self._outputs = {}  # A finished run keeps no device memory.

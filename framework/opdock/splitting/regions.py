@@ -119,23 +119,26 @@ class Survey:
         traces = {
             at: trace(view, self._open[view.storage][0])
             for at, view in enumerate(views)
-            if view.storage in self._open
+            if self._is_cut(view.storage)
         }
-        first = next(iter(traces.values()), None)
-        lanes = first and lanes_of(node, first.axis)
-        if lanes and all(
-            x and (r := lanes.reaches[at]) and r.axis == x.axis for at, x in traces.items()
-        ):
+        options = (lanes_of(node, along.axis) for along in traces.values() if along)
+        lanes = next(filter(None, options), None)
+        for at, along in traces.items():
+            if not (lanes and along and (reach := lanes.reaches[at]) and reach.axis == along.axis):
+                self._open[views[at].storage][1].region.whole = True
+        for out in node.outputs:
+            if out.storage in self._open:  # It is written twice.
+                self._open[out.storage][1].region.whole = True
+        if lanes and any(self._is_cut(view.storage) for view in views):
             self._follow(node, lanes)
-        else:
-            for tensor in node.tensors():
-                if tensor.storage in self._open:
-                    self._open[tensor.storage][1].region.whole = True
-            if (weight := weight_of(node)) and weight not in self._cuts and weight.shape[-2] > 1:
-                self._follow(node, rows_of(node, weight))
+        elif (weight := weight_of(node)) and weight not in self._cuts and weight.shape[-2] > 1:
+            self._follow(node, rows_of(node, weight))
         for storage in subjects(node):
             if storage not in self._open:
                 self._cuts.setdefault(storage, None)
+
+    def _is_cut(self, storage: Storage) -> bool:
+        return storage in self._open and not self._open[storage][1].region.whole
 
     def _follow(self, node: Node, lanes: Lanes) -> None:
         own, every = _Axis(lanes.total), np.arange(lanes.total)
@@ -163,7 +166,7 @@ class Survey:
         """Note what the lanes `own` touch of one operand."""
         storage, touched = view.storage, reach.touched(np.arange(own.extent))
         cut = self._cuts.get(storage) if isinstance(storage, State) else None
-        if storage in self._open:
+        if self._is_cut(storage):
             at, axis = self._open[storage]
             along = trace(view, at)
             assert along

@@ -101,6 +101,11 @@ class Budget:
     def check(self, budget: int, least: abc.Mapping[Pool, int]) -> None:
         """Refuse a budget, or the `least` pages, that do not fit. Name a budget that would."""
         room, asked, advice = self._tightest, f"a state budget of {format_bytes(budget)}", ""
+        if full := self.overfull({}):
+            raise OutOfMemoryError(
+                f"not enough memory on {full.name}: needs {format_bytes(full.model)} before any "
+                f"sequence state, but {format_bytes(full.free)} is free"
+            )
         if budget > self._spare:
             needed, safe = int(budget * self._part), int(_SAFE_SHARE * self._spare)
             advice = f"; --state-budget {safe >> 20} would fit" if safe >> 20 else ""

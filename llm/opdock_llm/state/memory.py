@@ -105,11 +105,13 @@ class Memory:
         """Whether a sequence of `length` would fit beside that much on each device."""
         return not self._sized(model_bytes).overfull(self._pages(self._segments(length)))
 
-    def table_bytes(self, tokens: int) -> dict[State, int]:
-        """What each table takes for this many tokens over all requests, by its first segment."""
+    def table_bytes(self, length: int) -> dict[State, int]:
+        """By first segment, each table's size for the context asked for, or else for `length`."""
+        asked = self.sizing.tokens
+        pages = {x: self.sizing.pages(x, asked) if asked else x.peak(length) for x in self.pools}
         return {
-            state: state.nbytes // pool.segment_pages * self.sizing.pages(pool, tokens)
-            for pool in self.pools
+            state: state.nbytes // pool.segment_pages * count
+            for pool, count in pages.items()
             for state in _first_segments(pool)
         }
 

@@ -45,6 +45,18 @@ def test_a_sample_beside_the_repository_gives_its_logits(sample, run):
     assert distance(logits, expected["logits"]) < TOLERANCE
 
 
+@pytest.mark.parametrize("mode", ["layer", "tensor"])
+@pytest.mark.parametrize(
+    "model",
+    ["qwen35moe", *(path.parent for path in SAMPLES)],
+    ids=lambda x: getattr(x, "name", "generated"),
+)
+def test_a_model_shared_with_the_cpu_gives_its_logits(tmp_path, model, mode):
+    path = model / "model.gguf" if isinstance(model, Path) else folder_of(tmp_path, FAMILIES[model])
+    got = whole(path, "cpu,vulkan", split_mode=mode, tensor_split="1,2")
+    assert abs(got - whole(path)).max() < TOLERANCE
+
+
 @pytest.mark.parametrize("without", ["", "mapping"])
 def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without):
     path = folder_of(tmp_path, FAMILIES["qwen35moe"])

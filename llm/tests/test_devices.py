@@ -1,0 +1,381 @@
+"""One model over several devices."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import json
+
+import gguf
+import numpy as np
+import pytest
+
+from opdock import DeviceError, InputError, OutOfMemoryError, Registry, hookimpl, open_device
+from opdock.backend import Backend
+from opdock.simulated import Capped, Faulty, Lazy, Wrapper
+from opdock_llm import Model
+from opdock_llm.loading import open_decoder
+from opdock_llm.placement import Placement
+
+from .architectures.cases import FAMILIES, folder_of, gguf_of
+from .architectures.conversion import fuse_qkv
+from .architectures.running import TOKENS, TOLERANCE, distance, whole
+from .test_architectures_shared import MODELS as SAMPLES
+
+pytestmark = pytest.mark.usefixtures("needs_cpu")
+
+MIB = 1 << 20
+MODES = pytest.mark.parametrize("mode", ["layer", "tensor"])
+
+
+class Metered(Lazy):
+    """Counts its runs, and the bytes that it holds by purpose."""
+
+    def __init__(self, inner=None):
+        super().__init__(inner or open_device("cpu", threads=1))
+        self.held, self.most, self.runs = collections.Counter(), collections.Counter(), 0
+
+    def allocate(self, size, purpose):
+        buffer = super().allocate(size, purpose)
+        close = buffer.close
+        buffer.close = lambda: (self.held.subtract({purpose: size}), close())
+        self.held[purpose] += size
+        self.most |= self.held
+        return buffer
+
+    def launch(self, program, steps):
+        self.runs += 1
+        return super().launch(program, steps)
+
+
+@contextlib.contextmanager
+def placed(path, devices, **placement):
+    with open_decoder(path, devices, threads=1, placement=Placement(**placement)) as (decoder, _):
+        yield decoder
+
+
+def layers_by_device(decoder):
+    return {
+        at: round(x * decoder.architecture.layer_count) for at, x in decoder.memory.shares.items()
+    }
+
+
+def replies(model, prompts, count=6):
+    """The logits of each request, all at once, with the same tokens fed back on every device."""
+    seen = [[] for _ in prompts]
+    requests = [
+        model.engine.submit(
+            prompt,
+            max_tokens=count,
+            sampler=lambda x, rows=rows: rows.append(x.copy()) or len(rows),
+        )
+        for prompt, rows in zip(prompts, seen, strict=True)
+    ]
+    assert [len(list(request)) for request in requests] == [count] * len(prompts)
+    return np.array(seen), requests
+
+
+@pytest.fixture(scope="module")
+def q4_k(tiny_llama):
+    """Six layers of Q4_K, 20 MiB in all, with eight KV heads."""
+    rng, width, kind = np.random.default_rng(0), 512, gguf.GGMLQuantizationType.Q4_K
+
+    def blocks(rows, columns):
+        data = rng.integers(256, size=(rows, columns // 256, 144), dtype=np.uint8)
+        data[..., :4] = np.array([2e-4, 1.5e-3], np.float16).view(np.uint8)  # Centred on zero.
+        return data.reshape(rows, -1), kind
+
+    shapes = {"attn_q": (2048, width), "attn_k": (1024, width), "attn_v": (1024, width)}
+    shapes |= {"ffn_gate": (2048, width), "ffn_up": (2048, width)}
+    shapes |= {"attn_output": (width, 2048), "ffn_down": (width, 2048)}
+    ones = np.ones(width, np.float32)
+    tensors = {"token_embd.weight": blocks(261, width), "output_norm.weight": ones}
+    for at in range(6):
+        tensors |= {f"blk.{at}.{name}.weight": blocks(*shape) for name, shape in shapes.items()}
+        tensors |= {f"blk.{at}.{name}_norm.weight": ones for name in ("attn", "ffn")}
+    settings = {"block_count": 6, "embedding_length": width, "context_length": 128}
+    settings |= {
+        "attention.head_count": 16,
+        "attention.head_count_kv": 8,
+        "attention.key_length": 128,
+    }
+    return tiny_llama(settings, tensors)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_gives_the_logits_of_one_device(tmp_path, write_gguf, family):
+    file, folder = gguf_of(write_gguf, FAMILIES[family]), folder_of(tmp_path, FAMILIES[family])
+    expected = whole(file)
+    np.testing.assert_array_equal(whole(file, "cpu+lazy,cpu,cpu+lazy"), expected)
+    got = whole(file, "cpu+lazy,cpu,cpu+lazy", split_mode="tensor", tensor_split="3,1,2")
+    assert distance(got, expected) < TOLERANCE
+    assert distance(whole(folder, "cpu+linked,cpu+linked", split_mode="row"), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensor_mode_halves_every_family(write_gguf, family):
+    path = gguf_of(write_gguf, FAMILIES[family], edit=fuse_qkv if family == "phi2" else dict)
+    with placed(path, "cpu") as one, placed(path, "cpu,cpu", split_mode="tensor") as two:
+        (total, *_), halves = one.schedule(1).memory, two.schedule(1).memory[:2]
+        assert "copies between devices: 1," in two.schedule(1).explain()  # The logits.
+        assert all(half["weight"] < 0.58 * total["weight"] for half in halves)
+        few = any(cache.heads == 1 for cache in one.architecture.caches.values())
+        assert few or [half["state"] for half in halves] == [total["state"] // 2] * 2
+
+
+@MODES
+@pytest.mark.parametrize(("count", "shares"), [(2, None), (2, "24,12"), (3, None), (3, "1,5,2")])
+@pytest.mark.parametrize("model", SAMPLES)
+def test_a_sample_gives_the_logits_of_one_device(shared, model, count, shares, mode):
+    path, tokens = shared / "models" / model / "model.gguf", _sample_tokens(shared, model)
+    for name in "cpu", "cpu+lazy":
+        got = whole(path, [name] * count, tokens, split_mode=mode, tensor_split=shares)
+        assert abs(got - _alone(path, tokens)).max() < TOLERANCE
+
+
+def _sample_tokens(shared, model):
+    return tuple(np.load(shared / "models" / model / "expected.npz")["tokens"].tolist())
+
+
+@functools.cache
+def _alone(path, tokens):
+    return whole(path, tokens=tokens)
+
+
+@MODES
+@pytest.mark.parametrize("family", ["gemma4moe", "qwen35moe"])
+def test_devices_of_different_kinds_share_a_model(tmp_path, family, mode):
+    path = folder_of(tmp_path, FAMILIES[family])
+    got = whole(path, "cpu+cramped,reference,cpu+minimal", split_mode=mode, tensor_split=[1, 1, 1])
+    assert distance(got, whole(path)) < TOLERANCE
+
+
+@MODES
+@pytest.mark.parametrize("shares", [(1, 1), (24, 12), (1, 1, 1)])
+def test_each_device_holds_its_share_of_q4_k_weights_and_cache(q4_k, mode, shares):
+    with contextlib.ExitStack() as stack:
+        devices = [stack.enter_context(Metered()) for _ in shares]
+        got = whole(q4_k, devices, TOKENS[:4], split_mode=mode, tensor_split=shares)
+    for purpose in "weight", "state":
+        held = np.array([device.most[purpose] for device in devices])
+        np.testing.assert_allclose(held / held.sum(), np.array(shares) / sum(shares), rtol=0.1)
+    with Metered() as alone:
+        expected = whole(q4_k, alone, TOKENS[:4])
+    assert sum(device.most["weight"] for device in devices) < 1.02 * alone.most["weight"]
+    # A sum in another order can tip the rounding of an int8 activation.
+    assert distance(got, expected) <= (0 if mode == "layer" else 0.02)
+
+
+@MODES
+@pytest.mark.parametrize("caps", [(16, 16), (19, 11)])
+def test_a_model_too_large_for_either_device_runs_on_the_pair(q4_k, mode, caps):
+    names = [f"cpu+capped={cap}" for cap in caps]
+    with pytest.raises(OutOfMemoryError, match=rf"weight 2\d\.\d MiB.* {caps[0]}\.0 MiB is free"):
+        Model.load(q4_k, names[0], gpu_layers="all")
+    with Model.load(q4_k, names, split_mode=mode, threads=1) as model:
+        assert set(model._decoder.memory.shares) == {0, 1}
+        assert model.engine.context_length == 128
+        replies(model, [[at] * 100 for at in range(2)], count=2)
+    with pytest.raises(OutOfMemoryError, match=rf"capped={caps[1]}: needs .* {caps[1]}\.0 MiB is"):
+        Model.load(q4_k, names, split_mode=mode, tensor_split="1,9")
+
+
+def test_layers_that_do_not_fit_move_to_the_cpu_with_a_warning(q4_k):
+    with pytest.warns(UserWarning, match="only 3 of 6 layers fit cpu.capped=16, so the rest"):
+        got = whole(q4_k, "cpu+capped=16", TOKENS[:4])
+    np.testing.assert_array_equal(got, whole(q4_k, "cpu", TOKENS[:4]))
+    with pytest.raises(OutOfMemoryError, match=r"16\.0 MiB is free"):
+        Model.load(q4_k, "cpu+capped=16", fit=False)
+
+
+@pytest.mark.parametrize(
+    ("devices", "placement", "layers"),
+    [
+        ("cpu+lazy", {"gpu_layers": 2}, {1: 4, 0: 2}),
+        ("cpu+lazy", {"gpu_layers": 99}, {0: 6}),
+        ("cpu", {"gpu_layers": 2}, {0: 6}),
+        ("cpu+lazy,cpu+lazy", {"gpu_layers": 3, "tensor_split": "1/2"}, {2: 3, 0: 1, 1: 2}),
+        ("cpu+lazy,cpu+lazy", {"split_mode": "none"}, {0: 6}),
+        ("cpu+lazy,cpu+lazy", {"tensor_split": "0,1", "split_mode": "tensor"}, {1: 6}),
+        ("cpu,cpu", {}, {0: 3, 1: 3}),
+        ("cpu+capped=200,cpu+capped=100", {}, {0: 4, 1: 2}),
+    ],
+)
+def test_layers_go_where_they_are_asked_to(q4_k, devices, placement, layers):
+    with placed(q4_k, devices, **placement) as decoder:
+        assert list(layers_by_device(decoder).items()) == list(layers.items())
+        weights = [x["weight"] / (3.4 * MIB) for x in decoder.schedule(1).memory]
+        assert {at: round(x) for at, x in enumerate(weights) if x} == layers
+
+
+def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeypatch):
+    class Gpu(Wrapper):
+        def __init__(self, index):
+            super().__init__(open_device("cpu", threads=1))
+            self.changes = {"name": f"gpu:{index}", "kind": "gpu", "total_memory": 1 + index}
+
+        info = property(lambda self: dataclasses.replace(self.inner.info, **self.changes))
+
+    class Gpus(Backend):
+        name, interface = "gpu", (1, 0)
+
+        def devices(self):
+            return [Gpu(index).info for index in range(2)]
+
+        def open(self, index, options):
+            return Gpu(index)
+
+    class Plugin:
+        opdock_backends = staticmethod(hookimpl(lambda: [Gpus()]))
+
+    registry = Registry({"gpu": Plugin(), "cpu": pytest.importorskip("opdock_cpu.plugin")})
+    monkeypatch.setattr("opdock_llm.loading.installed", lambda: registry)
+    monkeypatch.setattr("opdock_llm.loading.open_device", registry.open)
+
+    def used(devices=None, **placement):
+        with placed(tiny_llama(), devices, **placement) as decoder:
+            return [decoder.scheduler.devices[at].info.name for at in decoder.memory.shares]
+
+    assert used() == ["gpu:1"]
+    assert used(tensor_split="1,1") == used(split_mode="tensor") == ["gpu:0", "gpu:1"]
+    assert used("gpu:0,cpu") == ["gpu:0"]
+    assert used(gpu_layers=1) == ["cpu", "gpu:1"]
+    assert used(gpu_layers=0) == ["cpu"]
+    with pytest.warns(UserWarning, match="3 shares, but there is only gpu:0, gpu:1"):
+        assert used(tensor_split="1,1,1") == ["gpu:0", "gpu:1"]
+
+
+@pytest.mark.parametrize(
+    ("placement", "message"),
+    [
+        ({"tensor_split": "1,2,3"}, "3 shares, but .* 2 devices"),
+        ({"tensor_split": [1]}, "1 share, but .* 2 devices"),
+        *(({"tensor_split": x}, "a number for each") for x in ("", "1,,2", "a,b", "0,0", "1,-1")),
+        *(({"tensor_split": x}, "a number for each") for x in ("1,nan", "1,inf", 3, [1, "2"], [])),
+        ({"tensor_split": "1,1", "split_mode": "none"}, "is none"),
+        ({"split_mode": "rows"}, "must be one of layer, tensor"),
+        ({"gpu_layers": -2}, "-ngl must be"),
+        ({"gpu_layers": 1.0}, "-ngl must be"),
+        ({"gpu_layers": 1, "split_mode": "tensor"}, "leaves 1 of 2 layers on the CPU"),
+    ],
+)
+def test_a_split_that_cannot_work_is_refused(tiny_llama, placement, message):
+    with pytest.raises(InputError, match=message):
+        Model.load(tiny_llama(), "cpu+lazy,cpu+lazy", **placement)
+
+
+@MODES
+def test_two_cpus_do_not_count_the_hosts_memory_twice(q4_k, monkeypatch, mode):
+    monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, 16 * MIB))
+    with pytest.raises(OutOfMemoryError, match=r"the host.*2\d\.\d MiB.*16\.0 MiB is free"):
+        Model.load(q4_k, "cpu,cpu", split_mode=mode)
+
+
+@MODES
+def test_a_context_that_one_device_cannot_hold_is_refused_with_one_that_fits(tiny_llama, mode):
+    path, names = tiny_llama({"context_length": 1 << 20}), "cpu+capped=900,cpu+capped=16"
+    options = {"split_mode": mode, "tensor_split": "1,1", "parallel": 1}
+    with pytest.raises(OutOfMemoryError, match=r"free on cpu.capped=16.*-c \d+ would fit") as error:
+        Model.load(path, names, context=1 << 18, **options)
+    most = int(str(error.value).split()[-3])
+    with Model.load(path, names, context=most, **options) as model:
+        assert model.engine.context_length == most > 1 << 16
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen35"])
+def test_a_decode_step_is_one_program_on_each_device(tmp_path, family):
+    with contextlib.ExitStack() as stack:
+        devices = [stack.enter_context(Metered()) for _ in range(3)]
+        path = folder_of(tmp_path, FAMILIES[family])
+        decoder = stack.enter_context(placed(path, devices, tensor_split="1,1,1"))
+        sequence = decoder.begin()
+        for token in TOKENS[:5]:
+            decoder.extend(sequence, [token])
+        assert [device.runs for device in devices] == [5, 5, 5]
+
+
+def test_prefill_chunks_overlap_on_the_devices(tmp_path):
+    """When the first device starts a chunk, the others have earlier ones that nobody waited for."""
+    overlaps = []
+
+    class Watching(Lazy):
+        def launch(self, program, steps):
+            overlaps.append(sum(bool(device._backlog) for device in others))
+            return super().launch(program, steps)
+
+    path = folder_of(tmp_path, FAMILIES["qwen35"])
+    with contextlib.ExitStack() as stack:
+        first, *others = (
+            stack.enter_context(x(open_device("cpu"))) for x in (Watching, Lazy, Lazy)
+        )
+        decoder = stack.enter_context(placed(path, [first, *others], tensor_split="1,1,1"))
+        decoder.chunk = 4
+        decoder.extend(decoder.begin(), TOKENS)
+    assert overlaps[:5] == [0, 1, 2, 2, 2]
+
+
+@MODES
+@pytest.mark.parametrize("family", ["gemma4", "qwen35"])
+def test_state_that_is_forked_spilled_and_fetched_stays_right(tmp_path, family, mode):
+    """Long chats through a small budget, on devices that refuse what they have no room for."""
+    path, rng = folder_of(tmp_path, FAMILIES[family]), np.random.default_rng(0)
+    prompts = [rng.integers(3, 90, 100).tolist() for _ in range(8)]
+    prompts += [[*prompts[0][:99], 1, 2], [*prompts[1][:99], 3], prompts[0] + [1, 2, 3, 4, 5]]
+    options = {"split_mode": mode, "tensor_split": "2,1,1", "threads": 1, "parallel": 2}
+    with contextlib.ExitStack() as stack:
+        devices = [
+            stack.enter_context(Metered(Capped(open_device("cpu", threads=1), 8 * MIB)))
+            for _ in range(3)
+        ]
+        model = stack.enter_context(
+            Model.load(
+                path, devices, state_budget=400 << 10, cache_ram=8 * MIB, chunk=64, **options
+            )
+        )
+        got, reused = [], []
+        for prompt in prompts:
+            logits, (request,) = replies(model, [prompt])
+            got.append(logits)
+            reused.append(request.reused)
+            assert sum(x.held["state"] for x in devices) <= model.engine.charged + 64 <= 401 << 10
+        assert model.engine.spilled
+        assert min(reused[-3:]) > 90
+    with Model.load(path, "cpu,cpu,cpu", **options) as cold:
+        for prompt, logits in zip(prompts[-3:], got[-3:], strict=True):
+            np.testing.assert_array_equal(replies(cold, [prompt])[0], logits)
+            cold.engine.evict()
+
+
+@MODES
+def test_state_fills_no_device_past_its_room(tmp_path, mode):
+    """The pools lie unevenly, so a budget in bytes alone would not be enough."""
+    path = folder_of(tmp_path, FAMILIES["qwen35"])
+    options = {"split_mode": mode, "tensor_split": "1,2", "state_budget": -1, "chunk": 16}
+    with Model.load(path, "cpu+capped=1,cpu+capped=64", threads=1, parallel=2, **options) as model:
+        for first in range(3, 43, 2):
+            replies(model, [[first] * 12, [first + 1] * 12], count=2)
+        assert not model.engine.failed_steps
+
+
+@MODES
+def test_a_failed_run_on_one_device_fails_no_later_request(tiny_llama, mode):
+    with (
+        Faulty(open_device("cpu"), run=2) as second,
+        Model.load(tiny_llama(), ["cpu", second], split_mode=mode, chunk=8) as model,
+    ):
+        with pytest.raises(DeviceError, match="simulated"):
+            model.logits(TOKENS)
+        got = model.logits(TOKENS)
+    with Model.load(tiny_llama(), "cpu,cpu", split_mode=mode) as model:
+        np.testing.assert_array_equal(got, model.logits(TOKENS))
+
+
+def test_the_commands_take_several_devices(opdock, refused, tiny_llama):
+    path, pair = tiny_llama(), ("--device", "cpu+lazy,cpu")
+    shown = opdock("plan", path, *pair).stdout
+    assert all(f"MiB, for layer {at}\n" in shown for at in range(2))
+    shown = opdock("plan", path, *pair, "-sm", "tensor", "-ts", "3,1").stdout
+    assert all(x in shown for x in ("75% of each layer", "25% of each layer", "all-reduces: 5"))
+    report = opdock("bench", path, *pair, "-sm", "tensor", "--prompt", 8, "--gen", 2, "--json")
+    assert json.loads(report.stdout)["device"] == "cpu+lazy,cpu"
+    assert "3 shares" in refused("run", path, *pair, "-ts", "1,1,1", "-p", "a")
