@@ -360,7 +360,7 @@ def called_with(arguments):
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "needs content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "<" * 200_000}]}, "characters leaves no room"),
         ({"temperature": float("nan")}, "temperature"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "needs text"),

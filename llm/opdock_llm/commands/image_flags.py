@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from opdock_llm.commands.groups import note
+from opdock_llm.commands.moot import moot
 
 
 def _images(*names: str, help: str, **options: Any) -> Any:
@@ -27,6 +28,10 @@ class ImageFlags:
     image_max_tokens: Annotated[
         int | None, _images("--image-max-tokens", min=1, help="Larger images are scaled down.")
     ] = None
+    mmproj_offload: Annotated[
+        bool,
+        moot("--mmproj-offload", "--no-mmproj-offload", why="the tower is on the first device"),
+    ] = False
 
     @property
     def projector(self) -> str | bool:

@@ -32,7 +32,8 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"description": "An error, in OpenAI's shape"}},
     )
-    app.add_middleware(Gate, api_keys=service.settings.api_keys)
+    sees = service.model.viewer.tower is not None
+    app.add_middleware(Gate, api_keys=service.settings.api_keys, images=sees)
     # The gate decides which pages may call. This only lets them read what it answers.
     app.add_middleware(
         CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]

@@ -10,6 +10,7 @@ from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
 from opdock_llm.server.generation import Order, Piece
+from opdock_llm.server.images import DECODERS
 from opdock_llm.server.prompting import Prompting
 from opdock_llm.server.service import Service
 
@@ -21,6 +22,7 @@ class Chat(Exchange):
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         super().__init__(service, request)
+        self.executor = DECODERS if request.images else None
         self._asked, self._readers = request, list[ReplyReader]()
         self._calls = [0] * request.n
         """How many each choice has made."""

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from opdock import InputError, OpdockError
 from opdock_llm.server.encoding import json_response
+from opdock_llm.vision.viewer import TooLongError
 
 log = logging.getLogger("opdock.server")
 
@@ -54,6 +55,8 @@ def explained(error: BaseException) -> ApiError:
     """What to tell the client. A fault of the server's own also goes to the log."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, TooLongError):
+        return ApiError(400, str(error), param="messages", code="context_length_exceeded")
     if isinstance(error, InputError):
         return ApiError(400, str(error))
     if isinstance(error, RecursionError):

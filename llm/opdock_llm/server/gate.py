@@ -12,10 +12,13 @@ from opdock_llm.server.errors import ApiError, explained
 
 MAX_BODY, MAX_BODIES = 16 << 20, 512 << 20
 """The bytes of one body, and of all that are in hand."""
+MAX_WITH_IMAGES = 64 << 20
+"""A body may be this long for a model that sees, if the rest is data URLs, which parse quickly."""
 MAX_BRACKETS = 1 << 18
 """Nothing else runs while a body is parsed, and arrays and objects are what takes the time."""
 BODY_SECONDS = 60
 
+_URLS_SOUGHT = 1024
 _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!http)[\w+.-]+://.*"
 )
@@ -23,7 +26,8 @@ _LOCAL_ORIGIN = re.compile(
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], images: bool) -> None:
+        self._longest = MAX_WITH_IMAGES if images else MAX_BODY
         self._app, self._buffered = app, 0
         self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
 
@@ -73,7 +77,7 @@ class Gate:
         more = True
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                while more and max(len(body), declared) <= MAX_BODY:
+                while more and max(len(body), declared) <= self._longest:
                     if (message := await receive())["type"] != "http.request":
                         return False
                     piece, more = message.get("body", b""), message.get("more_body", False)
@@ -84,7 +88,20 @@ class Gate:
         except TimeoutError:
             cause = f"the body did not come within {BODY_SECONDS} s"
             raise ApiError(408, cause, headers={"Connection": "close"}) from None
-        if more or len(body) > MAX_BODY or body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        too_long = more or len(body) > self._longest or len(body) - _base64(body) > MAX_BODY
+        if too_long or body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
             cause = f"a body may have {MAX_BODY >> 20} MiB, and {MAX_BRACKETS:,} opening brackets"
+            if self._longest > MAX_BODY:
+                cause += f"; with its images, {self._longest >> 20} MiB"
             raise ApiError(413, cause, code="request_too_large")
         return True
+
+
+def _base64(body: bytearray) -> int:
+    """The bytes of its data URLs."""
+    total = end = 0
+    for _ in range(_URLS_SOUGHT):
+        if (start := body.find(b";base64,", end)) < 0 or (end := body.find(b'"', start)) < 0:
+            break
+        total += end - start
+    return total

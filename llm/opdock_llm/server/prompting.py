@@ -10,7 +10,9 @@ from opdock_llm.chat.schemas import Schema
 from opdock_llm.chat.template import CHATML, RESERVED
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
+from opdock_llm.server.images import picture_of
 from opdock_llm.server.service import Service
+from opdock_llm.vision.viewer import image_parts, text_ids
 
 _TAIL = 32
 """Enough of a prompt's last tokens to spell a mark."""
@@ -32,12 +34,16 @@ class Prompting:
             variables["tools"] = tools or None
         else:
             messages = history.as_plain_chat(messages, tools)
-        self.tokens = template.encode(messages, **variables)
+        if len(image_parts(messages)) != request.images:
+            raise ApiError(
+                400, "this template has no place for an image in a tool's result", param="messages"
+            )
+        self.tokens = service.model.viewer.chat(template, messages, variables=variables)
 
     @property
     def thought(self) -> Literal["open", "possible", "none"]:
         """What the prompt leaves to the reply. A template may open a thought, or rule one out."""
-        tail = b"".join(map(self._service.spelled, self.tokens[-_TAIL:])).rstrip()
+        tail = b"".join(map(self._service.spelled, text_ids(self.tokens[-_TAIL:]))).rstrip()
         opening, closing = self.dialect.thought
         if tail.endswith(opening.encode()):
             return "open"
@@ -47,11 +53,17 @@ class Prompting:
 
 
 def _message(message: wire.Message, at: int) -> Message:
-    parts = [] if isinstance(message.content, str) else message.content
-    if kind := next((part.type for part in parts if part.type != "text"), None):
-        cause = f"this server takes only text, and not content of type {kind!r:.40}"
-        raise ApiError(400, cause, param=f"messages[{at}].content")
     fields = message.model_dump(exclude_none=True)
+    for number, part in enumerate(message.parts):
+        param = f"messages[{at}].content[{number}]"
+        if part.type == "image_url" and message.role in ("user", "tool"):
+            fields["content"][number] = {"type": "image", "image": picture_of(part, param)}
+        elif part.type == "text":
+            fields["content"][number] = {"type": "text", "text": part.text}
+        else:
+            kinds = "text, and images from a user or a tool"
+            cause = f"this server takes only {kinds}, and not content of type {part.type!r:.40}"
+            raise ApiError(400, cause, param=f"messages[{at}].content")
     if not message.tool_calls:
         del fields["tool_calls"]  # Llama 3's template tests for the key.
     return fields

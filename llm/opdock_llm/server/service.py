@@ -16,6 +16,8 @@ from opdock_llm.server.errors import ApiError
 from opdock_llm.server.generation import Order
 from opdock_llm.server.metrics import Metrics
 from opdock_llm.tokenizer import TextStream
+from opdock_llm.vision.spans import Image
+from opdock_llm.vision.viewer import length_of, text_ids
 
 MAX_QUEUE = 128
 """The choices that may wait, beyond those that run."""
@@ -81,7 +83,7 @@ class Service:
     def orders(
         self,
         request: wire.Generating,
-        prompts: list[list[int]],
+        prompts: abc.Sequence[abc.Sequence[int | Image]],
         *,
         grammar: str | None,
         top_logprobs: int | None,
@@ -90,11 +92,11 @@ class Service:
         """The `n` choices of each prompt."""
         param = "messages" if chat else "prompt"
         for prompt in prompts:
-            if len(prompt) >= self.engine.context_length:
-                raise self._too_long(f"{len(prompt):,} tokens", param)
+            if (length := length_of(prompt)) >= self.engine.context_length:
+                raise self._too_long(f"{length:,} tokens", param)
             if not prompt:
                 raise ApiError(400, "the prompt is empty", param=param)
-            self.check_known(max(prompt), param)
+            self.check_known(max(text_ids(prompt), default=0), param)
         limits = request.max_completion_tokens, request.max_tokens, request.n_predict
         limit = next((each for each in limits if each is not None), -1)
         sampling = self._sampling(request)
@@ -103,14 +105,14 @@ class Service:
         seed, spaced = sampling.seed, self.tokenizer.vocabulary.space_prefix
         constraint = self._grammars().constraint(grammar) if grammar else None
 
-        def order(prompt: list[int], choice: int) -> Order:
-            room = self.engine.context_length - len(prompt)
+        def order(prompt: abc.Sequence[int | Image], choice: int) -> Order:
+            room = self.engine.context_length - length_of(prompt)
             own = constraint and constraint.copy()
             seeded = replace(sampling, seed=None if seed is None else seed + choice)
             return Order(
                 prompt=prompt,
                 max_tokens=room if limit < 0 else min(limit, room),
-                sampler=Sampler(seeded, prompt, banned, own),
+                sampler=Sampler(seeded, text_ids(prompt), banned, own),
                 constraint=own,
                 text=TextStream(self.shown, strip_space=chat and spaced),
                 end_ids=end_ids,

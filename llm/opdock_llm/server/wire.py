@@ -146,14 +146,19 @@ class CompletionRequest(Generating):
     best_of: int | None = None
 
 
+class ImageUrl(Body):
+    url: str
+
+
 class Part(Body):
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
 
     @model_validator(mode="after")
-    def _has_text(self) -> Self:
-        if self.type == "text" and self.text is None:
-            raise ValueError("a part of type text needs text")
+    def _has_its_field(self) -> Self:
+        if self.type in ("text", "image_url") and getattr(self, self.type) is None:
+            raise ValueError(f"a part of type {self.type} needs {self.type}")
         return self
 
 
@@ -175,6 +180,10 @@ class Message(Body):
     reasoning_content: str | None = None
     tool_calls: Some[ToolCall] = []
     tool_call_id: str | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [] if isinstance(self.content, str) else self.content
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -227,6 +236,10 @@ class ChatRequest(Generating):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject = {}
+
+    @property
+    def images(self) -> int:
+        return sum(part.type == "image_url" for each in self.messages for part in each.parts)
 
     @field_validator("messages", mode="before")
     @classmethod
