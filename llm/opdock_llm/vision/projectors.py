@@ -35,7 +35,12 @@ def open_tower(
         raise InputError(f"{projector}: no projector matches a model of {text.names[0]}")
     if not isinstance(text, Transformer) or projector is False:
         return None
-    encoder = _encoder(None if projector is True else projector, text, limits)
+    try:
+        encoder = _encoder(None if projector is True else projector, text, limits)
+    except InputError as error:
+        if projector is not True:
+            raise
+        raise InputError(f"{error}; --no-mmproj loads it without its vision tower") from None
     context = min(text.context_length, limits.context or text.context_length)
     return Tower(encoder, scheduler, kv_type, context) if encoder else None
 

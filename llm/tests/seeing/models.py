@@ -7,6 +7,7 @@ import re
 import gguf
 import numpy as np
 import PIL.Image
+import safetensors.numpy
 
 from ..architectures.cases import FAMILIES, changed
 from ..architectures.conversion import convert
@@ -107,9 +108,11 @@ def processor(config):
     if not is_qwen(config):
         sizes = {key: vision[key] for key in ("patch_size", "pooling_kernel_size")}
         plain = {"do_normalize": False, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
-        return sizes | plain | {"max_soft_tokens": GEMMA_TOKENS}
+        kind = "Gemma4" + "Unified" * ("mm_embed_dim" in vision) + "ImageProcessor"
+        return sizes | plain | {"max_soft_tokens": GEMMA_TOKENS, "image_processor_type": kind}
     least, most = (tokens * (2 * vision["patch_size"]) ** 2 for tokens in QWEN_TOKENS)
     return {
+        "image_processor_type": "Qwen2VLImageProcessorFast",
         "patch_size": vision["patch_size"],
         "size": {"shortest_edge": least, "longest_edge": most},
         "image_mean": [0.5, 0.4, 0.6],
@@ -121,20 +124,15 @@ def folder_of(path, config, edit=dict):
     """As the published ones: the text model under `language_model`, and a processor's settings."""
     text = random_tensors(config["text_config"])
     tensors = {re.sub(r"^model\.", "model.language_model.", name): x for name, x in text.items()}
-    write_folder(path, config, {})
-    _save(path, edit(tensors | tower_tensors(config)))
+    write_folder(path, config, {})  # It would give the scalars an axis.
+    tensors = edit(tensors | tower_tensors(config))
+    safetensors.numpy.save_file(tensors, path / "model.safetensors", {"format": "pt"})
     if is_qwen(config):
         (path / "preprocessor_config.json").write_text(json.dumps(processor(config)))
     else:
         settings = {"image_processor": processor(config)}
         (path / "processor_config.json").write_text(json.dumps(settings))
     return path
-
-
-def _save(path, tensors):
-    import safetensors.numpy
-
-    safetensors.numpy.save_file(tensors, path / "model.safetensors", {"format": "pt"})
 
 
 def text_gguf(write_gguf, byte_level_metadata, config, template=None):
@@ -195,6 +193,12 @@ def seeing_model(write_gguf, byte_level_metadata, name, template=None):
     """The paths of one of `CONFIGS` as a GGUF file, and of its mmproj."""
     config = CONFIGS[name]
     return text_gguf(write_gguf, byte_level_metadata, config, template), mmproj(write_gguf, config)
+
+
+def sizes(name):
+    """An mmproj file does not hold these, so `Model.load` needs them to equal the folder's."""
+    least, most = QWEN_TOKENS if is_qwen(CONFIGS[name]) else (None, GEMMA_TOKENS)
+    return {"image_min_tokens": least, "image_max_tokens": most}
 
 
 def picture(seed, width=50, height=37):
