@@ -3,11 +3,12 @@
 import collections
 import json
 import os
+import types
 
 import numpy as np
 import pytest
 
-from opdock import InputError, Scheduler
+from opdock import InputError, TensorParallel
 from opdock_llm import Drafting, Model
 from opdock_llm.batch import Feed
 from opdock_llm.parts import open_parts
@@ -108,53 +109,80 @@ def few_tokens(name):
     return lambda tensors: tensors | {name: tensors[name] * damping}
 
 
-def test_neither_model_replays_a_plan_that_the_other_has_made_stale(tmp_path, monkeypatch):
+class Plans:
+    """Notes whose plans are asked for, and which are new.
+
+    A stale plan of the assistant's would only spoil drafts, which no reply shows. So after the
+    target has built one, the assistant's next cached plan must give what a fresh one gives.
+    """
+
+    def __init__(self, scheduler):
+        self.asked, self.audits, self._due = set(), 0, False
+        self._scheduler, self._plan, scheduler.plan = scheduler, scheduler.plan, self.plan
+
+    def plan(self, key, build):
+        built, whose = [], "assistant" if "Assistant" in repr(key) else "target"
+        plan = self._plan(key, lambda: built.append(True) or build())
+        self.asked.add((whose, bool(built)))
+        if whose == "target" or built or not self._due:
+            self._due |= whose == "target" and bool(built)
+            return plan
+
+        def run(inputs):
+            fresh, outputs = self._scheduler.compile(build()).run(inputs), plan.run(inputs)
+            np.testing.assert_equal(outputs, fresh)
+            self.audits, self._due = self.audits + 1, False
+            return outputs
+
+        return types.SimpleNamespace(run=run)
+
+
+def greedy(engine, prompt, max_tokens):
+    """A request that keeps the logits that it samples from."""
+    rows = []
+
+    def sampler(logits):
+        rows.append(logits.copy())
+        return logits.argmax()
+
+    request = engine.submit(prompt, max_tokens=max_tokens, sampler=sampler)
+    request.rows = rows
+    return request
+
+
+def test_neither_model_replays_a_plan_that_the_other_has_made_stale(tmp_path):
     """Requests come and go and the pools grow, so each model meets new shapes in its turn."""
     config = GEMMA | {"tie_word_embeddings": False, "max_position_embeddings": 1024}
     target = folder_of(tmp_path / "target", config, edit=few_tokens("lm_head.weight"))
     head = few_tokens("model.embed_tokens.weight")
     assistant = assistant_folder(tmp_path / "assistant", config, edit=head)
-    built, step_plans, plan = [], [], Scheduler.plan
+    waves = [[(60, 900)], [(5, 600), (30, 300), (69, 400)], [(9, 600), (40, 100)], [(20, 650)]]
 
-    def watched(scheduler, key, build):
-        built.clear()
-        found = plan(scheduler, key, lambda: built.append(True) or build())
-        step_plans.append(("assistant" if "Assistant" in repr(key) else "target", bool(built)))
-        return found
-
-    def serve(drafting, lengths):
-        """Each request's logits, and each step's plans: whose each was, and whether it was new."""
-        requests, steps, devices = [], [], "cpu+lazy,cpu+lazy"
+    def serve(drafting):
+        requests, steps = [], []
         options = {"split_mode": "tensor", "threads": 1, "parallel": 3, "drafting": drafting}
-        with Model.load(target, devices, **options) as model:
-            for wave in lengths:
-                requests += (greedy(model.engine, TEXT[:prompt], reply) for prompt, reply in wave)
-                while model.engine.running or model.engine.waiting:
-                    step_plans.clear()
-                    model.engine.step()
-                    steps.append(set(step_plans))
-            assert model.engine.failed_steps == 0
-        return requests, steps
+        with Model.load(target, "cpu+lazy,cpu+lazy", **options) as model:
+            engine, plans = model.engine, Plans(model._decoder.scheduler)
+            assert isinstance(model._decoder.scheduler.split, TensorParallel)
+            for wave in waves:
+                requests += (greedy(engine, TEXT[:length], reply) for length, reply in wave)
+                while engine.running or engine.waiting:
+                    plans.asked = set()
+                    engine.step()
+                    steps.append(plans.asked)
+            assert engine.failed_steps == 0
+        return requests, steps, plans.audits
 
-    def greedy(engine, prompt, reply):
-        rows = []
-        request = engine.submit(
-            prompt, max_tokens=reply, sampler=lambda row: rows.append(row.copy()) or row.argmax()
-        )
-        request.rows = rows
-        return request
-
-    monkeypatch.setattr(Scheduler, "plan", watched)
-    waves = [[(60, 900)], [(5, 600), (30, 300), (69, 400)], [(9, 900), (40, 100)], [(20, 900)]]
-    drafted, steps = serve(Drafting(model=assistant, most=2, paced=False), waves)
-    for ours, plain in zip(drafted, serve(None, waves)[0], strict=True):
+    drafted, steps, audits = serve(Drafting(model=assistant, most=2, paced=False))
+    for ours, plain in zip(drafted, serve(None)[0], strict=True):
         assert ours.tokens == plain.tokens
         np.testing.assert_array_equal(ours.rows, plain.rows)
     assert 0.1 < sum(x.accepted for x in drafted) / sum(x.drafted for x in drafted) < 0.9
 
-    decoding = [plans for plans in steps if any(name == "assistant" for name, _ in plans)]
-    builders = collections.Counter(frozenset(n for n, new in plans if new) for plans in decoding)
-    print(len(decoding), builders)
+    decoding = [asked for asked in steps if any(whose == "assistant" for whose, _ in asked)]
+    builders = collections.Counter(
+        " and ".join(sorted(x for x, new in asked if new)) for asked in decoding
+    )
     assert len(decoding) >= 2000
-    assert min(builders[frozenset([name])] for name in ("target", "assistant")) >= 2
-    assert builders[frozenset()] > 0.95 * len(decoding)
+    assert min(builders["target"], builders["assistant"], audits) >= 5
+    assert builders[""] > 0.95 * len(decoding)

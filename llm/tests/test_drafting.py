@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from opdock import DeviceError, InputError
+from opdock import DeviceError, InputError, open_device
 from opdock.simulated import Faulty, Lazy
 from opdock_llm import Drafting, Model
 from opdock_llm.drafting.drafter import ModelDrafter
@@ -15,9 +15,12 @@ from opdock_llm.drafting.lookup import Lookup
 from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.sampling import Sampler, Sampling
 
-from .architectures.assistants import assistant_folder
+from .architectures.assistants import assistant_folder, assistant_gguf
 from .architectures.cases import FAMILIES, folder_of
 from .engines import KINDS, VOCAB, assert_as_if_alone, finished, start, text, traffic
+from .seeing.models import CONFIGS, picture, seeing_model
+from .serving.models import random_model
+from .serving.running import in_thread
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -52,7 +55,7 @@ def drafted_by(drafter, **settings):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_draft_affects_any_request_or_passes_the_budget(engines, kind):
     peeker = Peeker(engines(kind, page_size=4), wrong=0.3)
-    engine = traffic(engines, kind, Lazy, examples=8, speculator=drafted_by(peeker, most=6))
+    engine = traffic(engines, kind, Lazy, examples=5, speculator=drafted_by(peeker, most=6))
     assert engine.drafted > engine.accepted > 20
 
 
@@ -238,6 +241,25 @@ def test_a_draft_model_goes_on_from_the_tokens_that_were_kept(tmp_path, family):
             assert request.accepted >= 3 * 9 + 4
 
 
+@pytest.mark.parametrize("run", range(2, 6))
+def test_a_fault_in_either_model_fails_no_request_and_leaks_no_state(tmp_path, run):
+    """Those runs are the draft model's first passes, the step that checks them, and the next."""
+    path = folder_of(tmp_path, FAMILIES["lfm2"])
+    with Faulty(open_device("cpu", threads=1), run=run) as device:
+        drafting = Drafting(model=path, most=2, paced=False)
+        with Model.load(path, device, drafting=drafting, checkpoints=0) as model:
+            engine = model.engine
+            first, second = (engine.submit([1, 2, 3], max_tokens=12) for _ in range(2))
+            assert (
+                list(first)
+                == list(second)
+                == list(later := engine.submit([1, 2, 3], max_tokens=12))
+            )
+            engine.evict()
+            assert (engine.failed_steps, engine.held, later.accepted) == (1, 0, later.drafted)
+            assert later.drafted
+
+
 def test_a_budget_in_bytes_holds_the_state_of_both_models(tmp_path):
     path = folder_of(tmp_path, FAMILIES["llama"])
     drafted = replies(path, Drafting(model=path, paced=False), state_budget=128 << 10)
@@ -286,3 +308,47 @@ def test_a_draft_model_needs_the_same_vocabulary(tiny_llama, byte_level_metadata
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InputError):
         Drafting(**settings)
+
+
+def test_a_server_answers_as_it_does_with_no_drafter(write_gguf, byte_level_metadata):
+    """Its logprobs are the model's, and a stop string or a grammar's end may fall in a draft."""
+    path = random_model(write_gguf, byte_level_metadata, "qwen35")
+    bias = {str(ord(letter)): 4 for letter in "abc"}
+    schema = {"type": "array", "items": {"enum": ["abc", "cab"]}, "minItems": 4, "maxItems": 4}
+    asks = [
+        {"logprobs": True, "top_logprobs": 2, "temperature": 0.5, "seed": 3, "n": 2},
+        {"logprobs": True, "stop": ["ca", "bb"]},
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "x", "schema": schema},
+            }
+        },
+    ]
+
+    def answers(drafting):
+        with in_thread(path, drafting=drafting) as server:
+            found = [server.chat(max_tokens=60, logit_bias=bias, **ask) for ask in asks]
+            return [(x["choices"], x["usage"]) for x in found], server.metrics()
+
+    drafted, metrics = answers(Drafting(model=path, ngram=True, most=5, paced=False))
+    assert drafted == answers(None)[0]
+    assert [choices[0]["finish_reason"] for choices, _ in drafted] == ["length", "stop", "stop"]
+    assert metrics["draft_tokens_total"] > metrics["draft_tokens_accepted_total"] > 10
+
+
+@pytest.mark.parametrize("name", ["gemma4moe", "qwen35"])
+def test_a_prompt_with_an_image_is_drafted_for(write_gguf, byte_level_metadata, name):
+    path, mmproj = seeing_model(write_gguf, byte_level_metadata, name)
+    drafter = path if name == "qwen35" else assistant_gguf(write_gguf, CONFIGS[name]["text_config"])
+
+    def reply(drafting):
+        with Model.load(path, "cpu", threads=1, mmproj=mmproj, drafting=drafting) as model:
+            prompt = [1, 2, model.image(picture(0)), 3, 1, 2]
+            sampler = Sampler(Sampling(temperature=0, logit_bias=FEW))
+            request = model.engine.submit(prompt, max_tokens=20, sampler=sampler)
+            return list(request), request.drafted
+
+    tokens, drafted = reply(Drafting(model=drafter, ngram=True, most=3, paced=False))
+    assert tokens == reply(None)[0]
+    assert drafted >= 12

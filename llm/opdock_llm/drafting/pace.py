@@ -44,10 +44,10 @@ class _Median:
         self.value, self._age = statistics.median_low(self._samples), 0
 
     def age(self) -> None:
-        """A value so high that it stops all drafting, and so all samples, must not last."""
+        """A high value stops all drafting, and so all samples. In time it gives way for one."""
         self._age += 1
-        if self._age > _STALE and self.value > self._prior:
-            self.add(self._prior)
+        if self._age > _STALE:
+            self.value = min(self.value, self._prior)
 
 
 class _Step(NamedTuple):

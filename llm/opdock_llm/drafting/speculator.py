@@ -11,6 +11,9 @@ from opdock_llm.drafting.pace import Pace
 from opdock_llm.drafting.settings import Drafting
 from opdock_llm.job import Job
 
+_ROWS = 32
+"""In a step, unless one draft is longer. More seldom pay, and each plan holds their logits."""
+
 
 class Speculator:
     """One of its `drafters` serves a step: the one that promises most, or else the first."""
@@ -25,9 +28,12 @@ class Speculator:
         """Those that have had a token since they last started to run."""
         self._author: Drafter | None = None
         """Of this step's drafts."""
-        rows = bucket(min(target.max_wanted, target.parallel * (1 + settings.most)))
-        more, needs = MAX_PLANS * (rows - bucket(target.parallel)), target.schedule(1).memory
-        target.set_aside("logits of drafts", [more * each["output"] for each in needs])
+        each = 1 + settings.most
+        self._rows = min(target.max_wanted, target.parallel * each, max(_ROWS, each))
+        more = MAX_PLANS * max(0, bucket(self._rows) - bucket(target.parallel))
+        target.set_aside(
+            "logits of drafts", [more * x["output"] for x in target.schedule(1).memory]
+        )
 
     def run(self, feeds: dict[Job, Feed]) -> dict[str, Array]:
         """`Decoder.run`, after it has lengthened `feeds` by any drafts."""
@@ -62,7 +68,7 @@ class Speculator:
             drafter.reset()
 
     def _drafts(self, jobs: list[Job]) -> dict[Job, list[int]]:
-        room, best, lengths = self._target.max_wanted - len(jobs), 0.0, {}
+        room, best, lengths = max(0, self._rows - len(jobs)), 0.0, {}
         for drafter in self.drafters:
             speedup, offer = self._offer(drafter, jobs, room)
             if offer and speedup > best:
