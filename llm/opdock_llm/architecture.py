@@ -70,6 +70,10 @@ def _check_family(family: type[Architecture]) -> None:
 def architecture_of(checkpoint: Checkpoint) -> Architecture:
     if checkpoint.is_assistant:
         checkpoint.fail("this is a drafter, which runs only beside its model; give it with -md")
+    if checkpoint.architecture == "clip":
+        checkpoint.fail(
+            "this is a projector, which runs only beside its model; give it with --mmproj"
+        )
     families: list[type[Architecture]] = installed().collect("opdock_architectures", _check_family)
     known = {name: family for family in families for name in family.names}
     if checkpoint.architecture not in known:

@@ -56,7 +56,9 @@ def write_gguf(tmp_path_factory):
         if alignment:
             writer.add_custom_alignment(alignment)
         for key, value in dict(metadata).items():
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            count = type(value) is int and value >= 0  # llama.cpp insists that these are unsigned.
+            kind = gguf.GGUFValueType.UINT32 if count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
         for name, tensor in dict(tensors).items():
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, data, raw_dtype=kind)

@@ -139,6 +139,7 @@ class ModelFlags(ImageFlags, DraftingFlags, PlacementFlags):
     def _advice(self, drafting: Drafting | None) -> str:
         """The first of the usual remedies with which the model does fit."""
         remedies: dict[str, dict[str, Any]] = {
+            "--no-mmproj": {"no_mmproj": True, "mmproj": None},
             "--quant q8_0": {"quant": "q8_0"},
             "--quant q4_0": {"quant": "q4_0"},
             "--device cpu": {"device": "cpu", "tensor_split": None},

@@ -46,6 +46,30 @@ def assistant_logits(target, assistant, tokens, drafted):
     return rows
 
 
+def seen_logits(folder, prompt):
+    """Those after each item of `prompt`: a token, or the path of an image."""
+    from PIL import Image, ImageOps  # The other calls need no Pillow.
+
+    model = _load(folder, "AutoModelForImageTextToText")
+    images = [ImageOps.exif_transpose(Image.open(item)) for item in prompt if isinstance(item, str)]
+    # Pillow's, where there is one: torchvision rounds some resized pixels the other way.
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    inputs = dict(processor(images, return_tensors="pt"))
+    inputs["pixel_values"] = inputs["pixel_values"].double()
+    if "image_grid_thw" in inputs:
+        counts = iter(inputs["image_grid_thw"].prod(-1) // 4)
+    else:
+        counts = iter(inputs.pop("num_soft_tokens_per_image"))
+    ids, ends, placeholder = [], [], model.config.image_token_id
+    for item in prompt:
+        ids += [placeholder] * int(next(counts)) if isinstance(item, str) else [item]
+        ends.append(len(ids) - 1)
+    ids = torch.tensor([ids])
+    kinds = (ids == placeholder).int()
+    outputs = model(input_ids=ids, mm_token_type_ids=kinds, use_cache=False, **inputs)
+    return outputs.logits[0, ends].tolist()
+
+
 def save_multimodal(folder, model_type, settings, original):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings)
