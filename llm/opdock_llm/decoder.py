@@ -7,7 +7,7 @@ from collections import abc
 import numpy as np
 
 from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes, ops
-from opdock.backend import Array
+from opdock.backend import Array, DeviceInfo
 from opdock_llm.architecture import Architecture
 from opdock_llm.batch import Batch, Feed, Shape, bucket, pack
 from opdock_llm.limits import MAX_CHUNK
@@ -41,6 +41,11 @@ class Decoder:
         self.fixed = self._fixed(self.chunk)
         """For each device, the most bytes that it takes there, apart from the state."""
         memory.fit_beside(_totals(self.fixed))
+
+    @property
+    def devices(self) -> list[DeviceInfo]:
+        """Those that hold the model, in the order of its layers."""
+        return [self.scheduler.devices[at].info for at in self.memory.shares]
 
     def set_aside(self, name: str, needs: Graph | abc.Sequence[int]) -> None:
         """Keep room for a companion: bytes by device, or its largest graph. Call it before `load`.

@@ -15,12 +15,11 @@ from opdock import (
     TensorParallel,
     Weight,
 )
-from opdock.backend import DeviceInfo
 from opdock_llm.architecture import Architecture
 from opdock_llm.batch import bucket
 from opdock_llm.decoder import MAX_PLANS, Decoder, first_graph
 from opdock_llm.limits import Limits
-from opdock_llm.placement import Placement
+from opdock_llm.placement import HOSTS, Placement, is_host
 from opdock_llm.sections import Sections, balanced
 from opdock_llm.state.memory import Memory
 
@@ -31,11 +30,6 @@ _FULLNESS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.25, 0.0)
 """How full of layers to make the devices, in turn. Only a trial tells what else they need."""
 _LEVELS = 16
 """Free memory is told apart to one part in this many, so that like devices get like shares."""
-
-
-def is_host(info: DeviceInfo, name: str) -> bool:
-    """Whether it is this process's own `cpu` or `reference`, and no simulation."""
-    return info.name == info.kind == name and info.host_memory
 
 
 class Fitting:
@@ -59,13 +53,8 @@ class Fitting:
         self._infos = [device.info for device in scheduler.devices]
         self._named, self._layers = range(named), max(1, architecture.layer_count)
         self._context = min(LEAST_CONTEXT, architecture.context_length, limits.context or 1 << 62)
-        hosts = (
-            at
-            for x in ("cpu", "reference")
-            for at, info in enumerate(self._infos)
-            if is_host(info, x)
-        )
-        self._host = next(hosts, None)
+        hosts = (at for at, info in enumerate(self._infos) if is_host(info))
+        self._host = min(hosts, key=lambda at: HOSTS.index(self._infos[at].name), default=None)
         """The device of the layers that are not offloaded."""
 
     def decoder(self, placement: Placement) -> Decoder:
@@ -80,7 +69,7 @@ class Fitting:
             shares = (1.0,)
         asked = dict(enumerate(shares)) if shares else None
         devices = [at for at, share in asked.items() if share] if asked else self._usual()
-        on_host = all(is_host(self._infos[at], self._infos[at].kind) for at in devices)
+        on_host = all(is_host(self._infos[at]) for at in devices)
         kept = 0
         if isinstance(placement.gpu_layers, int) and not on_host and self._host is not None:
             kept = max(0, self._layers - placement.gpu_layers)
@@ -107,11 +96,7 @@ class Fitting:
     def _usual(self) -> list[int]:
         """A CPU that is named beside a GPU only takes what the GPU has no room for."""
         gpus = any(self._infos[at].kind in ("gpu", "integrated") for at in self._named)
-        return [
-            at
-            for at in self._named
-            if not (gpus and is_host(self._infos[at], self._infos[at].kind))
-        ]
+        return [at for at in self._named if not (gpus and is_host(self._infos[at]))]
 
     def _by_tensor(self, devices: Sequence[int], asked: Mapping[int, float] | None) -> Decoder:
         def trial(weights: Mapping[int, float]) -> Decoder:

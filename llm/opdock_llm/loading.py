@@ -13,17 +13,15 @@ from opdock_llm.architecture import Architecture, architecture_of
 from opdock_llm.checkpoint import QUANT_TYPES, Checkpoint
 from opdock_llm.decoder import MAX_PLANS, Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.fitting import Fitting, is_host
+from opdock_llm.fitting import Fitting
 from opdock_llm.limits import Limits
-from opdock_llm.placement import Placement
+from opdock_llm.placement import HOSTS, Placement, is_host
 from opdock_llm.state.memory import Memory
 from opdock_llm.vision.projectors import Projector, open_tower
 
 Devices: TypeAlias = str | Device | Sequence[str | Device] | None
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
-
-_FALLBACKS = ("cpu", "reference")
 
 
 @contextlib.contextmanager
@@ -51,9 +49,9 @@ def open_decoder(
     with contextlib.ExitStack() as stack:
         # Devices come first, as a mistyped one should not wait for a download.
         devices, placement = _open_devices(stack, device, threads, placement or Placement())
-        named = len(devices)
-        for name in _FALLBACKS:
-            if not any(is_host(each.info, name) for each in devices):
+        named, present = len(devices), {x.name for each in devices if is_host(x := each.info)}
+        for name in HOSTS:
+            if name not in present:
                 with contextlib.suppress(UnavailableError):
                     devices.append(stack.enter_context(open_device(name, threads=threads)))
         scheduler = stack.enter_context(Scheduler(*devices))

@@ -8,8 +8,16 @@ from numbers import Real
 from typing import Literal
 
 from opdock import InputError
+from opdock.backend import DeviceInfo
 
 SPLIT_MODES = ("layer", "tensor", "row", "none")
+HOSTS = ("cpu", "reference")
+"""They take, in this order, the ops that other devices decline and the layers that do not fit."""
+
+
+def is_host(info: DeviceInfo) -> bool:
+    """Whether it is this process's own `cpu` or `reference`, and no simulation."""
+    return info.name == info.kind and info.name in HOSTS and info.host_memory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -124,13 +124,15 @@ def test_tensor_mode_halves_every_family(write_gguf, family):
 
 
 @MODES
-@pytest.mark.parametrize(("count", "shares"), [(2, None), (2, "24,12"), (3, None), (3, "1,5,2")])
+@pytest.mark.parametrize(
+    ("devices", "shares"),
+    [(["cpu"] * 2, None), (["cpu+lazy"] * 2, "24,12"), (["cpu+lazy", "cpu", "cpu+lazy"], "1,5,2")],
+)
 @pytest.mark.parametrize("model", SAMPLES)
-def test_a_sample_gives_the_logits_of_one_device(shared, model, count, shares, mode):
+def test_a_sample_gives_the_logits_of_one_device(shared, model, devices, shares, mode):
     path, tokens = shared / "models" / model / "model.gguf", _sample_tokens(shared, model)
-    for name in "cpu", "cpu+lazy":
-        got = whole(path, [name] * count, tokens, split_mode=mode, tensor_split=shares)
-        assert abs(got - _alone(path, tokens)).max() < TOLERANCE
+    got = whole(path, devices, tokens, split_mode=mode, tensor_split=shares)
+    assert abs(got - _alone(path, tokens)).max() < TOLERANCE
 
 
 def _sample_tokens(shared, model):
@@ -234,7 +236,7 @@ def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeyp
 
     def used(devices=None, **placement):
         with placed(tiny_llama(), devices, **placement) as decoder:
-            return [decoder.scheduler.devices[at].info.name for at in decoder.memory.shares]
+            return [info.name for info in decoder.devices]
 
     assert used() == ["gpu:1"]
     assert used(tensor_split="1,1") == used(split_mode="tensor") == ["gpu:0", "gpu:1"]

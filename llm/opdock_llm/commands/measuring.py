@@ -71,8 +71,7 @@ def bench(
             limits=limits,
             placement=where.placement,
         ) as (decoder, _):
-            rates = measure(decoder, **work)
-            infos = [decoder.scheduler.devices[at].info for at in decoder.memory.shares]
+            rates, infos = measure(decoder, **work), decoder.devices
         figures, lines = (
             {**rates},
             [f"{name:8}{rate:9.1f} tokens/s" for name, rate in rates.items()],

@@ -1,13 +1,16 @@
 """The flags that say where a model runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from typer import Option
 
 from opdock import InputError
+from opdock.backend import DeviceInfo
+from opdock_llm.commands.groups import note
 from opdock_llm.commands.moot import AUTO
-from opdock_llm.placement import Placement
+from opdock_llm.placement import Placement, is_host
 
 _MOST_DIGITS = 18
 
@@ -66,3 +69,10 @@ class PlacementFlags:
             tensor_split=self.tensor_split,
             gpu_layers=None if given in AUTO else "all" if given == "all" else int(given),
         )
+
+    def note_placement(self, used: Sequence[DeviceInfo]) -> None:
+        """Note the flags that change nothing, given the devices that hold the model."""
+        if self.split_mode not in (None, "none") and len(used) == 1:
+            note("--split-mode, -sm: no effect, as the model runs on one device")
+        if self.gpu_layers not in ("0", *AUTO) and all(map(is_host, used)):
+            note("--n-gpu-layers, -ngl: no effect, as the device is no GPU")

@@ -98,6 +98,12 @@ class Budget:
         """A room in which these pages do not fit beside the model."""
         return next((x for x in self._rooms if x.model + x.cost(pages) > x.free), None)
 
+    def crowded(self, pages: abc.Mapping[Pool, int]) -> bool:
+        """Whether these pages pass any room's safe share, or all of it if the user has insisted."""
+        stated = self._limits.state_budget
+        share = 1 if (self.tokens if stated is None else stated != ALL_FREE) else _SAFE_SHARE
+        return any(room.cost(pages) > share * room.spare for room in self._rooms)
+
     def check(self, budget: int, least: abc.Mapping[Pool, int]) -> None:
         """Refuse a budget, or the `least` pages, that do not fit. Name a budget that would."""
         room, asked, advice = self._tightest, f"a state budget of {format_bytes(budget)}", ""

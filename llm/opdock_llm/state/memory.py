@@ -273,8 +273,10 @@ class Memory:
 
     def _affords(self, segments: abc.Mapping[Pool, int]) -> bool:
         """Whether these are within the budget, and each device's part of them within its room."""
-        within = self._price(segments) <= self.budget
-        return within and not self.sizing.overfull(self._pages(segments))
+        if self._price(segments) > self.budget:
+            return False
+        least = all(count == 1 for count in segments.values())  # `fit_beside` has seen to those.
+        return least or not self.sizing.crowded(self._pages(segments))
 
     def _resize(self, least: abc.Mapping[Pool, int]) -> None:
         """Grow each pool to at least these segments, after shrinking others to pay for it."""
