@@ -68,7 +68,8 @@ class Fitting:
         if placement.split_mode == "none":
             shares = (1.0,)
         asked = dict(enumerate(shares)) if shares else None
-        devices = [at for at, share in asked.items() if share] if asked else self._usual()
+        usual = list(self._named) if placement.by_tensor else self._for_layers()
+        devices = [at for at, share in asked.items() if share] if asked else usual
         on_host = all(is_host(self._infos[at]) for at in devices)
         kept = 0
         if isinstance(placement.gpu_layers, int) and not on_host and self._host is not None:
@@ -93,7 +94,7 @@ class Fitting:
             return self._fitted(devices, options)
         return self._by_layer(kept, devices, options[kept][1])
 
-    def _usual(self) -> list[int]:
+    def _for_layers(self) -> list[int]:
         """A CPU that is named beside a GPU only takes what the GPU has no room for."""
         gpus = any(self._infos[at].kind in ("gpu", "integrated") for at in self._named)
         return [at for at in self._named if not (gpus and is_host(self._infos[at]))]
