@@ -26,6 +26,10 @@ conda_forge() { tool "$1" micromamba create --quiet --yes -c conda-forge "${@:2}
 
 debian build-essential libvulkan1 mesa-vulkan-drivers vulkan-validationlayers oclgrind
 
+# With SIMDe the AVX-512 and NEON kernels run on any processor. Debian's is too old.
+conda_forge simde 'simde=0.8'
+export OPDOCK_TEST_SIMDE="$OPDOCK_GPU_TOOLS/simde/include"
+
 # Debian's lavapipe has the strictest limits, and conda-forge's has cooperative matrices.
 conda_forge vulkan 'mesa-lavapipe=26' vulkan-validation-layers 'glslang=16.6'
 export VK_ICD_FILENAMES="/usr/share/vulkan/icd.d/lvp_icd.$(uname -m).json"
