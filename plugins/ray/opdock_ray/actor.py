@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 
 def builds() -> dict[str, str]:
@@ -30,5 +29,5 @@ class Actor:
 
         self._mailbox = Mailbox(beat)
 
-    def exchange(self, message: Any) -> Any:
-        return self._mailbox.exchange(message)
+    def exchange(self, *pieces: bytes) -> list[object]:
+        return self._mailbox.exchange(pieces)

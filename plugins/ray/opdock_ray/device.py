@@ -31,10 +31,7 @@ from opdock.backend import (
 )
 from opdock_ray.cluster import Node
 from opdock_ray.link import Link, Reply
-from opdock_ray.wire import Extent, Handle, rebound
-
-PART_BYTES = 16 << 20
-"""The most in one transfer, so that a weight of any size passes through Ray's object store."""
+from opdock_ray.wire import PART_BYTES, Extent, Handle, rebound
 
 
 class RemoteDevice(Device):

@@ -20,9 +20,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from opdock import DeviceLostError, DeviceTimeoutError, InputError, UnavailableError
 from opdock_ray import actor
 from opdock_ray.cluster import Node
-from opdock_ray.wire import Failure, Message
+from opdock_ray.wire import INLINE_BYTES, PART_BYTES, Failure, Message
 
-MAX_BACKLOG_BYTES = 4 << 20
 MAX_ANSWERS = 4096
 
 _STARTING_SECONDS = 60
@@ -58,6 +57,7 @@ class Link:
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
             enable_task_events=False,
+            runtime_env={"env_vars": {"RAY_max_direct_call_object_size": str(INLINE_BYTES)}},
         ).remote()
         try:
             self._greet(node)
@@ -86,7 +86,7 @@ class Link:
         """A call with no result, which travels with the next one and fails it if it fails."""
         self._check()
         chore = _encode(name, arguments)
-        if len(chore) + sum(map(len, self._chores)) > MAX_BACKLOG_BYTES:
+        if len(chore) + sum(map(len, self._chores)) > PART_BYTES:
             self.result(self._send(chore))
         else:
             self._chores.append(chore)
@@ -134,13 +134,13 @@ class Link:
         if not self._awaited:
             self._silent, self._busy, self._looked = 0.0, 0.0, time.monotonic()
         message, self._chores = Message(self._chores, call), []
-        self._exchange(message)
+        self._exchange(*message.pieces())
         self._awaited.append(reply := Reply())
         return reply
 
-    def _exchange(self, message: Message | None) -> None:
+    def _exchange(self, *pieces: bytes) -> None:
         try:
-            self._exchanges.append(self._actor.exchange.remote(message))
+            self._exchanges.append(self._actor.exchange.remote(*pieces))
         except RayError as error:
             self._lose(f"Ray cannot send to its worker: {error}")
 
@@ -148,7 +148,7 @@ class Link:
         """Take the worker's next answer, if it comes within `seconds`."""
         self._check()
         if not self._exchanges:
-            self._exchange(None)
+            self._exchange()
         try:
             outcomes = ray.get(self._exchanges[0], timeout=seconds)
         except GetTimeoutError:

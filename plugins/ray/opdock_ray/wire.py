@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,13 @@ import opdock
 from opdock import DeviceError, OpdockError, OutOfMemoryError
 from opdock.backend import Buffer, Bytes, Step, View
 
+# Ray sends up to 10 MiB within a call or its reply. More than that, or by default any one value
+# over 100 KiB, takes a detour through its object stores, which costs several more round trips.
+INLINE_BYTES = 10 << 20
+PART_BYTES = 4 << 20
+"""The most in one write or read, and in the chores that wait for a call."""
+_PIECE_BYTES = 96 << 10
+
 
 class Message(NamedTuple):
     """Calls of the worker's methods, each a pickled `(name, arguments)`. It gets one outcome."""
@@ -18,6 +26,15 @@ class Message(NamedTuple):
     chores: Sequence[bytes]
     """Calls with no result, which come first."""
     call: bytes | None
+
+    def pieces(self) -> list[bytes]:
+        data = pickle.dumps(self)
+        return [data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES)]
+
+    @staticmethod
+    def joined(pieces: Sequence[bytes]) -> Message:
+        message: Message = pickle.loads(b"".join(pieces))
+        return message
 
 
 class Extent(NamedTuple):

@@ -34,10 +34,10 @@ class Mailbox:
         self._pending: deque[Future[object]] = deque()
         self._failure: Failure | None = None
 
-    def exchange(self, message: Message | None) -> list[object]:
+    def exchange(self, pieces: Sequence[bytes]) -> list[object]:
         """Take a message, if any, and give the outcomes that are ready, oldest first."""
-        if message is not None:
-            self._pending.append(self._thread.submit(self._serve, message))
+        if pieces:
+            self._pending.append(self._thread.submit(self._serve, Message.joined(pieces)))
         wait(list(itertools.islice(self._pending, 1)), self._beat)
         outcomes = []
         while self._pending and self._pending[0].done():
@@ -127,9 +127,9 @@ class Worker:
     def run(self, program: int, wanted: Sequence[Extent]) -> dict[Extent, Bytes]:
         try:
             self._programs[program].run().wait()
-        except OpdockError as error:  # A fence raises nothing but a DeviceError.
-            if isinstance(error, DeviceError):
-                raise
+        except DeviceError:
+            raise
+        except OpdockError as error:  # A fence raises nothing else.
             raise DeviceError(str(error)) from error
         return {extent: self.read(*extent) for extent in wanted}
 

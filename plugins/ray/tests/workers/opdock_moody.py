@@ -29,8 +29,6 @@ class Moody(Wrapper):
         mood, _, seconds = steps[0].label.partition(" ")
         if mood == "fail":
             raise DeviceError("a bad run")
-        if mood == "crash":
-            os._exit(1)
         if mood == "sleep":
             time.sleep(float(seconds))
         return program.run()
