@@ -103,6 +103,7 @@ class ModelFlags(ImageFlags, DraftingFlags, PlacementFlags):
                 advice = "" if str(error).endswith("would fit") else flags._advice(drafting)
                 raise OutOfMemoryError(f"{error}{advice}") from None
             decoder = parts.decoder
+            self.note_placement(decoder.devices)
             if decoder.parallel < self.parallel != Limits.parallel:
                 note(f"-np: a step has room for the logits of only {decoder.parallel} requests")
             if self.context > (most := decoder.memory.sizing.tokens or 0):

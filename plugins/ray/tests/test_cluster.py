@@ -94,9 +94,7 @@ def test_another_version_on_the_worker_is_named(tmp_path, monkeypatch):
         open_device("ray:1/cpu")
 
 
-@pytest.mark.parametrize(
-    "only", [("--op", "rope"), ("--layer", "protocol")], ids=lambda x: x[1]
-)
+@pytest.mark.parametrize("only", [("--op", "rope"), ("--layer", "protocol")], ids=lambda x: x[1])
 def test_a_part_of_the_suite_passes(opdock, tmp_path, only):
     quick = "--profile", "quick", "--seed", 1, "--timeout", 120, "--json", "report.json"
     result = opdock("conform", "ray:0/cpu", *only, *quick)
