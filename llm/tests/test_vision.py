@@ -70,10 +70,10 @@ def test_no_chunk_changes_a_bit(files, name):
 @pytest.mark.parametrize("name", ["gemma4moe", "qwen35"])
 def test_awkward_devices_see_the_same(files, name, device):
     """A cramped device holds the patches in segments, and takes them in short chunks."""
-    (text, mmproj), tokens = files[name], 60 if "cramped" in device else 8
+    (text, mmproj), tokens = files[name], 60 if "cramped" in device else 4
     options = {"mmproj": mmproj, "image_max_tokens": tokens * (3 if "qwen" in name else 1)}
     prompt = around(saved(picture(0, 130, 120)))[:10]
-    logits = logits_of(text, prompt, device, context=256, parallel=1, **options)
+    logits = logits_of(text, prompt, device, chunk=32, parallel=1, **options)
     assert distance(logits, logits_of(text, prompt, **options)) < TOLERANCE
 
 

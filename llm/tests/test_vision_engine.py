@@ -141,6 +141,8 @@ def test_the_tower_does_not_run_for_an_image_that_the_cache_covers(load, name):
     together = [start(model, [*text(4, seed), photo(2), 1]) for seed in range(3)]
     list(itertools.chain(*together))
     assert model.viewer.tower.runs == 3
+    assert finished(model, together[0].prompt, cache_salt="other").reused == 0
+    assert model.viewer.tower.runs == 4
     assert_as_if_alone(later + together, load(name))
 
 

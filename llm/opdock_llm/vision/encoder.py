@@ -12,6 +12,7 @@ import numpy as np
 
 from opdock import Tensor, Weight
 from opdock.backend import Array
+from opdock_llm.architecture import Architecture
 from opdock_llm.checkpoint import Checkpoint
 from opdock_llm.layers import Heads, Scope
 from opdock_llm.limits import Limits
@@ -51,8 +52,8 @@ class Encoder(ABC):
     """GGUF's `projector_type`."""
     model_types: ClassVar[tuple[str, ...]]
     """Of config.json."""
-    family: ClassVar[str]
-    """A name of the architecture that it feeds."""
+    family: ClassVar[type[Architecture]]
+    """The text models that it feeds."""
     defaults: ClassVar[Mapping[str, Any]]
     """What transformers assumes where `vision_config` is silent."""
     names: ClassVar[Mapping[str, str]]

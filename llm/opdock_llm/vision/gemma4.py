@@ -8,6 +8,7 @@ import numpy as np
 from opdock import Tensor, Weight, dtypes, ops
 from opdock.backend import Array
 from opdock_llm import weights
+from opdock_llm.architectures.gemma4 import Gemma4
 from opdock_llm.checkpoint import Checkpoint
 from opdock_llm.layers import TANH_GELU, Heads, LayerNorm, RmsNorm, Scope
 from opdock_llm.limits import Limits
@@ -113,7 +114,7 @@ def _turned(x: Tensor, angles: Tensor) -> Tensor:
 class _Common(Encoder):
     """An image is scaled, up or down, to as many tokens as it may take."""
 
-    family, markers = "gemma4", Markers("<|image>", "<|image|>", "<image|>")
+    family, markers = Gemma4, Markers("<|image>", "<|image|>", "<image|>")
 
     def __init__(self, c: Checkpoint, limits: Limits, width: int, table: Weight, axis: int) -> None:
         """`table` has the position embeddings of the columns and the rows, along its `axis`."""

@@ -63,8 +63,9 @@ def _encoder(
         )
         raise InputError(f"{file.path}: unknown projector {kind!r:.40}; opdock runs {known}")
     mismatch = f"it does not match {model.file.path}"
-    if not any(family.family in vars(x).get("names", ()) for x in type(text).__mro__):
-        checkpoint.fail(f"{mismatch}: it is for {family.family}, and not {model.architecture}")
+    if not isinstance(text, family.family):
+        names = f"{family.family.names[0]}, and not {model.architecture}"
+        checkpoint.fail(f"{mismatch}: it is for {names}")
     encoder = family(checkpoint, model, limits)
     checkpoint.refuse_unused()
     if encoder.output_width != text.scope.width:
@@ -76,9 +77,8 @@ def _encoder(
 def _kind(file: GgufFile | Folder) -> object:
     if isinstance(file, Folder):
         return file.config.get("model_type") if file.config.get("vision_config") else None
-    return file.metadata.get("clip.vision.projector_type") or file.metadata.get(
-        "clip.projector_type"
-    )
+    only = file.metadata.get("clip.projector_type")  # Of a file with no audio encoder.
+    return file.metadata.get("clip.vision.projector_type", only)
 
 
 def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | Folder:

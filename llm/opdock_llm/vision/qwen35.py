@@ -8,6 +8,7 @@ import numpy as np
 from opdock import Tensor, Weight, ops
 from opdock.backend import Array
 from opdock.dtypes import Bytes, f32
+from opdock_llm.architectures.qwen35 import Qwen35
 from opdock_llm.checkpoint import Checkpoint
 from opdock_llm.layers import TANH_GELU, Heads, Linear, Scope
 from opdock_llm.limits import Limits
@@ -22,10 +23,9 @@ from opdock_llm.vision.encoder import (
 )
 from opdock_llm.vision.spans import Style
 
-MAX_TOKENS = 4096
-"""Unless the user asks for more. The published processor's 16,384 would set aside over 1 GB."""
+MIN_TOKENS, MAX_TOKENS = 64, 4096
+"""The published processor allows 16,384, which would set aside over 1 GB."""
 
-_MIN_PIXELS = 256 * 256
 _VISUAL = r"(?:visual|vision_tower)\."
 _LAYER_NAMES = {
     "norm1": "ln1",
@@ -65,7 +65,7 @@ class Qwen35Block(Block):
 
 
 class Qwen35Vision(Encoder):
-    projector, model_types, family = "qwen3vl_merger", ("qwen3_5", "qwen3_5_moe"), "qwen35"
+    projector, model_types, family = "qwen3vl_merger", ("qwen3_5", "qwen3_5_moe"), Qwen35
     markers = Markers("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
     defaults: ClassVar[dict[str, Any]] = {
         "hidden_size": 1152,
@@ -145,7 +145,8 @@ class Qwen35Vision(Encoder):
         self._max_pixels = (
             token * limits.image_max_tokens if limits.image_max_tokens else max(usual, asked, token)
         )
-        self._min_pixels = min(asked or c.count(*least, default=_MIN_PIXELS), self._max_pixels)
+        fewest = asked or c.count(*least, default=MIN_TOKENS * token)
+        self._min_pixels = min(fewest, self._max_pixels)
         self.max_tokens = self._max_pixels // token
 
     def _still(self, c: Checkpoint) -> Weight:

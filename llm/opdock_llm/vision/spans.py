@@ -6,7 +6,6 @@ compares tokens, as the cache of prefixes does, tells two images apart from thei
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections import abc
 from dataclasses import dataclass, field
@@ -41,15 +40,16 @@ class Image:
     rows: int
     columns: int
     style: Style = field(repr=False)
+    key: int = field(init=False, repr=False)
+    """A hash of its pixels."""
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256(repr(self.pixels.shape).encode())
+        digest.update(self.pixels.data)
+        object.__setattr__(self, "key", int.from_bytes(digest.digest()))
 
     def __len__(self) -> int:
         return self.rows * self.columns
-
-    @functools.cached_property
-    def key(self) -> int:
-        digest = hashlib.sha256(repr(self.pixels.shape).encode())
-        digest.update(self.pixels.data)
-        return int.from_bytes(digest.digest())
 
 
 Prompt: TypeAlias = ArrayLike | abc.Sequence[int | Image]

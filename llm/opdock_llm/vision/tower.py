@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections import abc
+from typing import TypeAlias
 
 import numpy as np
 
@@ -24,7 +26,7 @@ CHUNK, DECOMPOSED_CHUNK = 512, 64
 """The most patches in a piece."""
 
 _PAGE = 64
-_Inputs = dict[str, Array]
+_Key: TypeAlias = tuple[str | None, int]
 
 
 class Tower:
@@ -55,9 +57,13 @@ class Tower:
             names = ["image keys", "image values"] * min(2, len(encoder.blocks))
             self._caches = [self._table(name, dtype, patches, heads, size) for name in names]
         self._pages = _pages(patches)
+        notes = self._schedule(self._stages[-1], encoder.merge**2).notes
+        self._decomposed = any(x.kind == "decomposed" and x.op == ops.attention.name for x in notes)
         self._plans: list[Plan] = []
         self._chunk = self._largest_chunk()
-        self.forget()
+        self._key: _Key | None = None
+        self._left: list[tuple[int, int]] = []
+        """The stage and the first patch of each piece still to run, the next one last."""
 
     @property
     def largest_step(self) -> int:
@@ -91,27 +97,25 @@ class Tower:
             return 1, most
         if done < span.start:
             return 1, min(most, span.start - done)
-        left, ready = span.stop - done, self._key == span.image.key and not self._left
+        left, ready = span.stop - done, self._key == _key(sequence, span.image) and not self._left
         return left if self.encoder.style.bidirectional else 1, min(most, left) if ready else 0
 
     def serve(self, sequences: abc.Iterable[Sequence]) -> None:
         """Work on an image at which one of these has arrived, about as long as a chunk takes."""
-        spans = (x.images.at(len(x.tokens)) for x in sequences if x.images)
-        if not (images := [span.image for span in spans if span]):
+        spans = ((x, x.images.at(len(x.tokens))) for x in sequences if x.images)
+        if not (images := {_key(x, span.image): span.image for x, span in spans if span}):
             return
-        if all(image.key != self._key for image in images):
-            self._begin(images[0])
-        pieces = [self._left.pop() for _ in self._stages if self._left]
-        image = next(image for image in images if image.key == self._key)
+        if self._key is None or self._key not in images:
+            self._key = next(iter(images))
+            self._begin(images[self._key])
+        image, pieces = images[self._key], [self._left.pop() for _ in self._stages if self._left]
         runs = [self._plans[x].submit(self._inputs(image, x, start)) for x, start in pieces]
         for run in runs:
             run.result()
 
     def forget(self) -> None:
         """After a failed run, what it holds cannot be trusted."""
-        self._key: int | None = None
-        self._left: list[tuple[int, int]] = []
-        """The stage and the first patch of each piece still to run, the next one last."""
+        self._key, self._left = None, []
 
     @property
     def _stages(self) -> range:
@@ -124,20 +128,18 @@ class Tower:
             self._plans, self._pages = [], _pages(patches) if self._decomposed else self._pages
             self.load()
         pieces = itertools.product(self._stages, range(0, patches, self._chunk))
-        self._key, self._left, self.runs = image.key, [*pieces][::-1], self.runs + 1
+        self._left, self.runs = [*pieces][::-1], self.runs + 1
 
     def _table(self, name: str, dtype: DType, rows: int, *row: int) -> list[State]:
         """In segments of whole pages that fit a buffer. Heads come first, as in the KV cache."""
         rows, room = -(-rows // _PAGE) * _PAGE, self._scheduler.devices[0].info.max_buffer
-        most = max(1, room // dtype.nbytes(_PAGE * int(np.prod(row)))) * _PAGE
+        most = max(1, room // dtype.nbytes(_PAGE * math.prod(row))) * _PAGE
         lengths = (min(most, rows - start) for start in range(0, rows, most))
         return [State(name, dtype, (*row[:-1], length, row[-1]), pinned=True) for length in lengths]
 
     def _largest_chunk(self) -> int:
         """In patches, which make whole tokens."""
         square, stages = self.encoder.merge**2, {0, *self._stages[1:2], self._stages[-1]}
-        notes = self._schedule(self._stages[-1], square).notes
-        self._decomposed = any(x.kind == "decomposed" and x.op == ops.attention.name for x in notes)
         most = DECOMPOSED_CHUNK if self._decomposed else CHUNK
         tokens = max(1, min(most // square, self.max_tokens))
         while tokens > 1:
@@ -151,7 +153,7 @@ class Tower:
     def _schedule(self, stage: int, chunk: int) -> Schedule:
         return self._scheduler.schedule(self._graph(stage, chunk))
 
-    def _inputs(self, image: Image, stage: int, start: int, chunk: int = 0) -> _Inputs:
+    def _inputs(self, image: Image, stage: int, start: int, chunk: int = 0) -> dict[str, Array]:
         encoder, square = self.encoder, self.encoder.merge**2
         numbers, count = np.arange(start, start + (chunk or self._chunk)), len(image) * square
         live = numbers < count
@@ -205,6 +207,11 @@ class Tower:
         taps = range(places.shape[1])
         terms = (ops.gather_rows(table, places[:, tap]) * shares[:, tap, None] for tap in taps)
         return functools.reduce(Tensor.__add__, terms)
+
+
+def _key(sequence: Sequence, image: Image) -> _Key:
+    """Salts share nothing, lest a quick reply show what another has sent."""
+    return sequence.salt, image.key
 
 
 def _pages(patches: int) -> int:
