@@ -14,6 +14,7 @@ from opdock import InputError, Registry, Weight, dtypes, ops
 from opdock_llm import weights
 from opdock_llm.architecture import KeyValues, architecture_of
 from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.decoder import first_graph
 from opdock_llm.files import open_model
 from opdock_llm.loading import open_decoder
 
@@ -189,7 +190,7 @@ def test_loading_reads_no_weight(tmp_path, monkeypatch, family):
 def test_quantizing_spares_the_small_and_sensitive(write_gguf, family):
     path = gguf_of(write_gguf, FAMILIES[family])
     with open_decoder(path, "reference", quant="q4_0") as (decoder, _):
-        nodes = decoder._graph(decoder._first_step(1)).nodes
+        nodes = first_graph(decoder.architecture, decoder.memory).nodes
     stored = open_model(path).weights
     read = {t.storage for node in nodes for t in node.reads() if t.storage.name in stored}
     assert {weight.name for weight in read} == set(stored) - {"rope_freqs.weight"}
