@@ -168,6 +168,11 @@ def test_each_device_holds_its_share_of_q4_k_weights_and_cache(q4_k, mode, share
     assert distance(got, expected) <= (0 if mode == "layer" else 0.02)
 
 
+def test_without_int8_activations_cut_blocks_give_the_logits_of_whole_ones(q4_k):
+    got = whole(q4_k, ["reference"] * 3, TOKENS[:2], split_mode="tensor", tensor_split="3,1,2")
+    assert distance(got, whole(q4_k, "reference", TOKENS[:2])) < TOLERANCE
+
+
 @MODES
 @pytest.mark.parametrize("caps", [(16, 16), (19, 11)])
 def test_a_model_too_large_for_either_device_runs_on_the_pair(q4_k, mode, caps):
@@ -346,6 +351,22 @@ def test_state_that_is_forked_spilled_and_fetched_stays_right(tmp_path, family, 
         for prompt, logits in zip(prompts[-3:], got[-3:], strict=True):
             np.testing.assert_array_equal(replies(cold, [prompt])[0], logits)
             cold.engine.evict()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("cpu+lazy", "layer"), ("cpu+linked", "layer"), ("cpu+linked", "tensor")]
+)
+def test_requests_that_crowd_each_other_out_keep_their_bits(tmp_path, name, mode):
+    path, rng = folder_of(tmp_path, FAMILIES["qwen35"]), np.random.default_rng(1)
+    start = rng.integers(3, 90, 70).tolist()
+    prompts = [start[: rng.integers(70)] + rng.integers(3, 90, 50).tolist() for _ in range(6)]
+    options = {"split_mode": mode, "tensor_split": "1,1,1", "threads": 1}
+    with Model.load(path, [name] * 3, chunk=8, state_budget=200 << 10, **options) as model:
+        got, _ = replies(model, prompts, count=4)
+        assert not model.engine.failed_steps
+    with Model.load(path, "cpu,cpu,cpu", **options) as alone:
+        for prompt, logits in zip(prompts, got, strict=True):
+            np.testing.assert_array_equal(alone.logits([*prompt, 1, 2, 3])[-4:], logits)
 
 
 @MODES
