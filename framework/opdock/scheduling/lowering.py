@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from opdock import ops
 from opdock.backend import Declined, Device, DeviceInfo, Supported
 from opdock.dtypes import DType, f32, i32
-from opdock.errors import GraphError
+from opdock.errors import GraphError, OutOfMemoryError
 from opdock.graph import Graph, Node
 from opdock.scheduling.pieces import Piece, to_step, to_view
 from opdock.splitting.base import AllReduce
@@ -59,6 +59,14 @@ def needed(nodes: Sequence[Call], results: Iterable[Storage]) -> list[Call]:
             wanted.update(tensor.storage for tensor in node.reads())
             kept.append(node)
     return kept[::-1]
+
+
+def check_size(storage: Storage, info: DeviceInfo) -> None:
+    if storage.nbytes > info.max_buffer:
+        raise OutOfMemoryError(
+            f"{storage.name}, {storage.dtype}{list(storage.shape)}, takes {storage.nbytes:,} "
+            f"bytes, but the largest buffer on {info.name} is {info.max_buffer:,}"
+        )
 
 
 class Lowering:
@@ -131,6 +139,9 @@ class Lowering:
             if words := -(-answer.workspace // i32.block_bytes):
                 space = self._graph.tensor(Storage(f"the workspace of {node}", i32, (words,)))
             placed.append(Placed(part, device, answer, space))
+        # Here, and not when memory is planned, as the rest of a decomposition may be long.
+        for tensor in (tensor for call in placed for tensor in call.tensors()):
+            check_size(tensor.storage, info)
         if split:
             self._note(
                 "split", node, f"reads a weight in pieces, to fit the buffers of {info.name}"

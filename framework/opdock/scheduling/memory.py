@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opdock.backend import DeviceInfo
-from opdock.errors import OutOfMemoryError
-from opdock.scheduling.lowering import Placed
+from opdock.scheduling.lowering import Placed, check_size
 from opdock.scheduling.staging import Launch, Stage, exchanged
 from opdock.storage import Storage
 
@@ -26,14 +25,6 @@ class Layout:
     """The buffers to allocate."""
     places: Mapping[Storage, tuple[int, int]]
     """The buffer and offset of each storage."""
-
-
-def check_size(storage: Storage, info: DeviceInfo) -> None:
-    if storage.nbytes > info.max_buffer:
-        raise OutOfMemoryError(
-            f"{storage.name}, {storage.dtype}{list(storage.shape)}, takes {storage.nbytes:,} "
-            f"bytes, but the largest buffer on {info.name} is {info.max_buffer:,}"
-        )
 
 
 def side_by_side(storages: Iterable[Storage], info: DeviceInfo) -> Layout:

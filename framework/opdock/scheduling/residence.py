@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from opdock.backend import DeviceInfo, Purpose
-from opdock.scheduling.memory import Layout, check_size, side_by_side
+from opdock.scheduling.lowering import check_size
+from opdock.scheduling.memory import Layout, side_by_side
 from opdock.scheduling.pieces import Piece
 from opdock.scheduling.queue import Allocation, Queue
 from opdock.scheduling.schedule import Share, check_fits

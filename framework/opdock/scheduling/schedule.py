@@ -10,8 +10,8 @@ from opdock import ops
 from opdock.backend import Device, DeviceInfo, Purpose
 from opdock.errors import GraphError, OutOfMemoryError
 from opdock.graph import Graph, Node
-from opdock.scheduling.lowering import Lowering, Note, Placed, needed
-from opdock.scheduling.memory import Layout, check_size, lay_out_scratch, side_by_side
+from opdock.scheduling.lowering import Lowering, Note, Placed, check_size, needed
+from opdock.scheduling.memory import Layout, lay_out_scratch, side_by_side
 from opdock.scheduling.pieces import Piece
 from opdock.scheduling.staging import Launch, Stage, Transfer, exchanged, stage
 from opdock.splitting.base import AllReduce, Split
@@ -132,9 +132,9 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
     shares = []
     for device, info in enumerate(infos):
         used = {t.storage: None for call in _calls_on(stages, device) for t in call.tensors()}
-        used |= {storage: None for each in stages for storage in exchanged(each, device)}
-        for storage in used:
+        for storage in (storage for each in stages for storage in exchanged(each, device)):
             check_size(storage, info)
+            used[storage] = None
         pieces = tuple(s for s in used if isinstance(s, Piece))
         states = tuple(s for s in used if isinstance(s, State) and s.device == device)
         inputs = side_by_side((s for s in used if isinstance(s, Input)), info)
