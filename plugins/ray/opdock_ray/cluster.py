@@ -99,5 +99,5 @@ def _knock(address: str) -> None:
         raise InputError(f"RAY_ADDRESS must be HOST:PORT or auto, not {address!r}")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise UnavailableError(f"no Ray cluster answers at {address}: {error}") from error

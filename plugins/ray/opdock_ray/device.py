@@ -60,13 +60,13 @@ class RemoteDevice(Device):
         return RemoteBuffer(self._link, self._link.call("allocate", size, purpose), purpose)
 
     def supports(self, step: Step) -> Supported | Declined:
-        if reason := self._unknown(step.op):
-            return Declined(reason)
+        if (obstacle := self._obstacle(step.op)) is not None:
+            return Declined(f"its worker cannot import the op ({obstacle})")
         answer: Supported | Declined = self._link.ask("supports", _question(step, _numbering()))
         return answer
 
     def packing(self, step: Step, weight: View) -> Packing | None:
-        if self._unknown(step.op):
+        if self._obstacle(step.op) is not None:
             return None
         number = _numbering()
         question = _question(step, number), replace(weight, buffer=number(weight.buffer))
@@ -94,16 +94,16 @@ class RemoteDevice(Device):
         with contextlib.closing(self._link), contextlib.suppress(DeviceLostError):
             self._link.call("close")
 
-    def _unknown(self, op: ops.Op) -> str | None:
-        """Why an op of another package cannot get to the worker, if it cannot."""
+    def _obstacle(self, op: ops.Op) -> str | None:
+        """What keeps an op of another package from getting to the worker, if anything does."""
+        if op in ops.ALL:
+            return None
         try:
-            if op not in ops.ALL:
-                self._link.ask("receive", op)
-        except DeviceLostError:
-            raise
-        except (DeviceError, pickle.PicklingError, AttributeError, TypeError) as error:
-            return f"its worker cannot import the op ({error})"
-        return None
+            pickled = pickle.dumps(op)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            return str(error)
+        obstacle: str | None = self._link.ask("obstacle", pickled)
+        return obstacle
 
     def _own(self, buffer: Buffer) -> RemoteBuffer:
         if not isinstance(buffer, RemoteBuffer) or buffer.link is not self._link:

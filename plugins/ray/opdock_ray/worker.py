@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opdock import DeviceError, OpdockError, installed, ops
+from opdock import DeviceError, OpdockError, installed
 from opdock.backend import (
     Buffer,
     Bytes,
@@ -83,8 +83,13 @@ class Worker:
     def info(self) -> DeviceInfo:
         return self._device.info
 
-    def receive(self, op: ops.Op) -> None:
-        """Getting this far shows that the op's package is installed here."""
+    def obstacle(self, op: bytes) -> str | None:
+        """What keeps this pickled op from being imported here, if anything does."""
+        try:
+            pickle.loads(op)
+        except Exception as error:
+            return str(error)
+        return None
 
     def supports(self, step: Step) -> Supported | Declined:
         return self._device.supports(step)

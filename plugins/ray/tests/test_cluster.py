@@ -188,7 +188,8 @@ def test_bytes_that_came_with_a_reply_are_never_stale(moody, trips):
     assert values(buffer) == [64, 56, 64, 64]
 
 
-def test_an_op_that_the_worker_cannot_import_is_decomposed(moody):
+@pytest.mark.parametrize("in_main", [False, True])
+def test_an_op_that_the_worker_cannot_import_is_decomposed(moody, monkeypatch, in_main):
     class Twice(ops.Op):
         name = "tests.twice"
 
@@ -201,6 +202,9 @@ def test_an_op_that_the_worker_cannot_import_is_decomposed(moody):
         def decompose(self, x, *, out, tile_bytes):
             ops.binary("add", x, x, out=out)
 
+    if in_main:  # Now the driver can pickle it, but the worker has another `__main__`.
+        Twice.__module__, Twice.__qualname__ = "__main__", "Twice"
+        monkeypatch.setattr("__main__.Twice", Twice, raising=False)
     graph = Graph()
     graph.output("y", Twice()(graph.constant([1.0, 3.0])))
     with Scheduler(moody) as scheduler:
