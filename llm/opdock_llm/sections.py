@@ -3,12 +3,16 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 from opdock import Graph, Pipeline, State, Weight
 
 _LAYER = re.compile(r"(?:^|\.)(?:blk|layers)\.(\d{1,9})\.")
 """In the name of a weight, as GGUF and Hugging Face have it."""
+_AMPLE = 0.5
+"""A room that is less full than this is not short of space."""
+
+_Filling: TypeAlias = tuple[list[float], list[int]]
 
 
 @dataclass(frozen=True)
@@ -62,20 +66,20 @@ def balanced(
 ) -> list[tuple[float, list[int]]]:
     """For each first layer, how to count out the rest so that the fullest room is least full.
 
-    Each entry has that fullness, and the layers in each room.
+    Each entry has that fullness, and the layers in each room. Unless space is short, none is empty.
     """
     # By first layer, for the last few rooms: how full each is, fullest first, and their layers.
-    best: dict[int, tuple[list[float], list[int]]] = {layers: ([], [])}
+    best: dict[int, _Filling] = {layers: ([], [])}
     for room in reversed(rooms):
-        best = {
-            start: min(
-                (
-                    sorted([size(start, stop) / max(room, 1), *fills], reverse=True),
-                    [stop - start, *counts],
-                )
-                for stop, (fills, counts) in best.items()
-                if stop >= start
-            )
-            for start in range(layers + 1)
-        }
+        options: dict[int, list[_Filling]] = {start: [] for start in range(layers + 1)}
+        for stop, (fills, counts) in best.items():
+            for start in range(stop + 1):
+                fuller = sorted([size(start, stop) / max(room, 1), *fills], reverse=True)
+                options[start].append((fuller, [stop - start, *counts]))
+        best = {start: min(each, key=_badness) for start, each in options.items()}
     return [(fills[0], counts) for fills, counts in best.values()]
+
+
+def _badness(filling: _Filling) -> tuple[float, int, list[float]]:
+    fills, counts = filling
+    return max(fills[0], _AMPLE), counts.count(0), fills

@@ -206,6 +206,8 @@ def test_layers_that_do_not_fit_move_to_the_cpu_with_a_warning(q4_k):
         ("cpu+lazy,cpu+lazy", {"tensor_split": "0,1", "split_mode": "tensor"}, {1: 6}),
         ("cpu,cpu", {}, {0: 3, 1: 3}),
         ("cpu+capped=200,cpu+capped=100", {}, {0: 4, 1: 2}),
+        ("cpu+capped=9000,cpu+capped=100", {}, {0: 5, 1: 1}),
+        ("cpu+capped=9000,cpu+capped=1", {}, {0: 6}),
     ],
 )
 def test_layers_go_where_they_are_asked_to(q4_k, devices, placement, layers):
