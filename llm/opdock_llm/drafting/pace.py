@@ -62,7 +62,7 @@ class Pace:
         self._row = _Median(_ROW)
         self._passes: defaultdict[Drafter, _Median] = defaultdict(lambda: _Median(_PASS))
         self._earned: set[int] = set()
-        """The rows of the steps that a lookup may fill."""
+        """The rows of the steps that drafts may fill."""
         self._forgone: defaultdict[int, float] = defaultdict(float)
         """By rows: the time that other steps would have saved."""
         self._last: _Step | None = None
@@ -78,8 +78,10 @@ class Pace:
         ):
             return Choice(1, {})
         options = dict(self._options(drafter, chances, room))
-        # A lookup guesses now and then in any text. It gets a new plan once that would have paid.
-        ready = (x for rows, x in options.items() if rows in self._earned or not drafter.free)
+        if options and not drafter.free and not self._earned:  # Only a draft shows its worth.
+            self._earned.add(max(options, key=lambda rows: options[rows].speedup))
+        # Each size of step needs a plan, so it is used only once it would have paid for that.
+        ready = (x for rows, x in options.items() if rows in self._earned)
         best = max([Choice(_MARGIN, {}), *ready], key=lambda x: x.speedup)
         for rows, option in options.items():
             self._forgone[rows] += max(0, option.speedup / best.speedup - 1)
