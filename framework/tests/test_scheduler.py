@@ -214,6 +214,13 @@ def test_the_cache_is_bounded_and_keeps_the_recently_used():
     assert built == list("abcb")
 
 
+def test_cached_plans_make_way_for_one_that_would_not_fit_beside_them():
+    with Scheduler("reference+capped=1") as scheduler:
+        for key in range(3):
+            scheduler.plan(key, lambda: graph_of(ops.softmax, (100_000,)))
+        assert scheduler.devices[0].info.free_memory == 2**20 - 800_000
+
+
 def test_a_schedule_binds_only_to_its_own_devices():
     with Scheduler("reference") as one, Scheduler("reference") as other:
         schedule = one.schedule(graph_of(ops.softmax, (2,)))

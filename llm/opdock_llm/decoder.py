@@ -21,6 +21,8 @@ MAX_WANTED, MAX_LOGIT_BYTES = 64, 16 << 20
 
 _BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
 """Decomposed, these gain nothing from a long chunk, and their plans grow with it."""
+_SMALL_BUFFER, _UNTILED_CHUNK = 1 << 20, 8
+"""In smaller buffers no tile holds two tokens, so each token adds dozens of calls to each layer."""
 
 
 class Decoder:
@@ -69,8 +71,8 @@ class Decoder:
                 gc.enable()
 
     def schedule(self, tokens: int) -> Schedule:
-        """The schedule of a first step of `tokens`."""
-        shape = _first_step(self.memory, tokens)
+        """The schedule of a first step of `tokens`, with as many rows of logits as it may give."""
+        shape = self._largest_step(tokens)
         if shape not in self._schedules:
             self._schedules[shape] = self.scheduler.schedule(self._graph(shape))
         return self._schedules[shape]
@@ -83,7 +85,7 @@ class Decoder:
     def load(self) -> None:
         """Load the weights, and take the scratch memory of the largest step."""
         for tokens in self.chunk, 1:
-            self._plan(_first_step(self.memory, tokens))
+            self._plan(self._largest_step(tokens))
         self._schedules.clear()
         if self.architecture.tower:
             self.architecture.tower.load()
@@ -141,7 +143,8 @@ class Decoder:
         if least > 1:  # An image that no step can divide, beside a token of each other request.
             least += min(self.memory.limits.parallel, MAX_WANTED) - 1
         self.schedule(least).check_fits()
-        chunk = min(self.memory.limits.chunk, DECOMPOSED_CHUNK if decomposed(1) else MAX_CHUNK)
+        short = DECOMPOSED_CHUNK if self._largest_buffer >= _SMALL_BUFFER else _UNTILED_CHUNK
+        chunk = min(self.memory.limits.chunk, short if decomposed(1) else MAX_CHUNK)
         while chunk > least:
             with contextlib.suppress(OutOfMemoryError):
                 # What a longer chunk takes, it must also leave for the state.
@@ -157,13 +160,18 @@ class Decoder:
         rows = min(chunk, MAX_WANTED, room // (4 * self.architecture.vocab_size))
         return 1 << max(rows, 1).bit_length() - 1
 
+    def _largest_step(self, tokens: int) -> Shape:
+        return _first_step(self.memory, tokens, self._most_wanted(tokens))
+
     def _fixed(self, chunk: int) -> tuple[dict[str, int], ...]:
-        rows = bucket(min(self.memory.limits.parallel, self._most_wanted(chunk)))
+        # Cached plans make way for one that does not fit, so the largest need only fit alone.
+        most = self._most_wanted(chunk)
+        rows = max(most, MAX_PLANS * bucket(min(self.memory.limits.parallel, most)))
         fixed = tuple(
             {
                 "weights": needs["weight"],
                 "scratch": needs["scratch"],
-                "inputs and logits": MAX_PLANS * (needs["input"] + rows * needs["output"]),
+                "inputs and logits": MAX_PLANS * needs["input"] + rows * needs["output"] // most,
             }
             for needs in self.schedule(chunk).memory
         )
@@ -180,11 +188,12 @@ class Decoder:
 
 def first_graph(architecture: Architecture, memory: Memory) -> Graph:
     """That of a step of one token, which uses every weight and table."""
-    return _graph(architecture, memory, _first_step(memory, 1), hidden=False)
+    return _graph(architecture, memory, _first_step(memory, 1, 1), hidden=False)
 
 
-def _first_step(memory: Memory, tokens: int) -> Shape:
-    return Shape.holding(memory, tokens, 1, 1, (-(-tokens // pool.cells) for pool in memory.paged))
+def _first_step(memory: Memory, tokens: int, wanted: int) -> Shape:
+    pages = (-(-tokens // pool.cells) for pool in memory.paged)
+    return Shape.holding(memory, tokens, wanted, 1, pages)
 
 
 def _graph(architecture: Architecture, memory: Memory, shape: Shape, *, hidden: bool) -> Graph:

@@ -382,6 +382,26 @@ def test_state_fills_no_device_past_its_room(tmp_path, mode):
         assert not model.engine.failed_steps
 
 
+@pytest.mark.parametrize(
+    ("devices", "options"),
+    [
+        ("cpu+capped=64,cpu+capped=5", {"split_mode": "tensor", "tensor_split": "1,1"}),
+        ("cpu+capped=12,cpu+capped=12", {"parallel": 1}),
+        ("cpu+capped=24", {"parallel": 1, "gpu_layers": "all"}),
+    ],
+)
+def test_a_model_that_loads_has_room_for_many_rows_of_logits(tmp_path, devices, options):
+    """They outweigh all else here, and each shape of step has a plan with a buffer for them."""
+    path = folder_of(tmp_path, FAMILIES["llama"] | {"vocab_size": 1 << 15, "hidden_size": 32})
+    with Model.load(path, devices, threads=1, **options) as model:
+        assert np.isfinite(model.logits([7] * 250)).all()
+
+
+def test_tiny_buffers_get_short_chunks_and_so_small_plans(tmp_path):
+    with placed(folder_of(tmp_path, FAMILIES["gemma4"]), "cpu+minimal+cramped") as decoder:
+        assert decoder.chunk == 8
+
+
 @MODES
 def test_a_failed_run_on_one_device_fails_no_later_request(tiny_llama, mode):
     with (

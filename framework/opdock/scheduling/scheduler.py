@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from typing import Self
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from opdock.backend import Device
 from opdock.dtypes import Array
-from opdock.errors import FallbackWarning, InputError
+from opdock.errors import FallbackWarning, InputError, OutOfMemoryError
 from opdock.graph import Graph
 from opdock.registry import open_device
 from opdock.scheduling.lowering import Note
@@ -21,7 +21,7 @@ from opdock.scheduling.plan import Plan
 from opdock.scheduling.queue import Queue
 from opdock.scheduling.residence import Residence
 from opdock.scheduling.runs import Backlog
-from opdock.scheduling.schedule import Schedule, make_schedule
+from opdock.scheduling.schedule import Schedule, Share, make_schedule
 from opdock.splitting.base import Split
 from opdock.storage import State
 
@@ -63,15 +63,21 @@ class Scheduler:
             return make_schedule(graph, self.devices, self.split)
 
     def compile(self, graph: Graph | Schedule) -> Plan:
-        """A new plan with all of its memory in place, or an `OutOfMemoryError` with the numbers."""
+        """A new plan with all of its memory in place, or an `OutOfMemoryError` with the numbers.
+
+        If memory is short, the cached plans are dropped first.
+        """
         with self._lock:
             schedule = graph if isinstance(graph, Schedule) else self.schedule(graph)
             if schedule._devices != self.devices:
                 raise InputError("this schedule was made for other devices")
             self._backlog.flush()
             shares = list(zip(self._residences, schedule._shares, strict=True))
-            for residence, share in shares:
-                residence.check(share)
+            try:
+                _check(shares)
+            except OutOfMemoryError:
+                self._plans.clear()  # They can be made again, and hold buffers of their own.
+                _check(shares)
             self._warn(schedule)
             places = [residence.house(share) for residence, share in shares]
             queues = [residence.queue for residence in self._residences]
@@ -147,3 +153,8 @@ class Scheduler:
         if new := [note for note in dict.fromkeys(costly) if note not in self._warned]:
             self._warned.update(new)
             warnings.warn("\n".join(map(str, new)), FallbackWarning, stacklevel=3)
+
+
+def _check(shares: Iterable[tuple[Residence, Share]]) -> None:
+    for residence, share in shares:
+        residence.check(share)
