@@ -1,7 +1,7 @@
 """The flags that say which vision tower to load, and how large its images are."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 from typer import Option
 
@@ -32,6 +32,10 @@ class ImageFlags:
         bool,
         moot("--mmproj-offload", "--no-mmproj-offload", why="the tower is on the first device"),
     ] = False
+
+    def for_text(self) -> Self:
+        """No image will come, so a folder's own tower is left out. A named one is still checked."""
+        return replace(self, no_mmproj=self.no_mmproj or self.mmproj is None)
 
     @property
     def projector(self) -> str | bool:

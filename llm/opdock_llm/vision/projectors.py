@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -40,9 +41,17 @@ def open_tower(
     except InputError as error:
         if projector is not True:
             raise
-        raise InputError(f"{error}; --no-mmproj loads it without its vision tower") from None
+        warnings.warn(f"{error}; so the model loads without its vision tower", stacklevel=2)
+        return None
+    if not encoder:
+        return None
+    if encoder.output_width != text.scope.width:
+        model = text.scope.checkpoint.file.path
+        name = "its vision tower (see --no-mmproj)" if projector is True else projector
+        widths = f"{encoder.output_width} wide, and the model's are {text.scope.width}"
+        raise InputError(f"{model}: {name} does not match it: its embeddings are {widths}")
     context = min(text.context_length, limits.context or text.context_length)
-    return Tower(encoder, scheduler, kv_type, context) if encoder else None
+    return Tower(encoder, scheduler, kv_type, context)
 
 
 def _encoder(
@@ -62,15 +71,11 @@ def _encoder(
             x.projector if isinstance(file, GgufFile) else x.model_types[0] for x in ENCODERS
         )
         raise InputError(f"{file.path}: unknown projector {kind!r:.40}; opdock runs {known}")
-    mismatch = f"it does not match {model.file.path}"
     if not isinstance(text, family.family):
         names = f"{family.family.names[0]}, and not {model.architecture}"
-        checkpoint.fail(f"{mismatch}: it is for {names}")
+        checkpoint.fail(f"it does not match {model.file.path}: it is for {names}")
     encoder = family(checkpoint, model, limits)
     checkpoint.refuse_unused()
-    if encoder.output_width != text.scope.width:
-        widths = f"{encoder.output_width} wide, and the model's are {text.scope.width}"
-        checkpoint.fail(f"{mismatch}: its embeddings are {widths}")
     return encoder
 
 
