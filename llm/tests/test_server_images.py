@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from opdock_llm.server import gate
+from opdock_llm.server import gate, images
 from opdock_llm.vision.pictures import Picture
 
 from .seeing.models import picture, saved, seeing_model, sizes
@@ -86,7 +86,7 @@ def test_a_data_url_may_be_spelled_as_clients_do(server):
         (asking({"type": "image_url", "image_url": "data:image/png;base64,é!"}), "not base64"),
         (asking({"type": "image_url", "image_url": {}}), "image_url"),
         (asking({"type": "image_url"}), "needs image_url"),
-        (asking(saved(picture(0)), role="system"), "images from a user or a tool"),
+        (asking(saved(picture(0)), role="system"), "content[0]: images come from a user"),
         (asking(saved(picture(0)), role="tool"), "no place for an image"),
     ],
 )
@@ -132,6 +132,25 @@ def test_slow_images_hold_up_no_text(server, monkeypatch):
     server.chat(max_tokens=1)
     over.set()
     assert {answer_of(each)[0] for each in waiting} == {200}
+
+
+def test_the_images_in_hand_are_bounded_by_their_resized_bytes(server, monkeypatch):
+    over, resized = threading.Event(), Picture.resized_for
+    monkeypatch.setattr(Picture, "resized_for", lambda *x: over.wait(PATIENCE) and resized(*x))
+    monkeypatch.setattr(images, "MAX_RESIZED", 2 * 16 * 16 * 3 - 1)
+    body, memory = (
+        {"messages": asking(saved(picture(0, 1, 1))), "max_tokens": 1},
+        server.service.image_memory,
+    )
+    first = server.send(CHAT, body)
+    eventually(lambda: memory._held)
+    assert server.call(CHAT, body)[0] == 429
+    server.chat(max_tokens=1)
+    over.set()
+    assert answer_of(first)[0] == 200
+    eventually(lambda: not memory._held)
+    assert server.call(CHAT, {"messages": asking(blank_png(1, 1))})[0] == 400
+    eventually(lambda: not memory._held)
 
 
 @pytest.mark.parametrize("more", ["", "--ctx-checkpoints 0", "--no-cache-prompt"])

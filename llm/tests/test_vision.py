@@ -1,14 +1,18 @@
 """From image files to logits: the towers, the files that hold them, and those that they read."""
 
+import base64
+
 import gguf
 import numpy as np
 import PIL.Image
+import PIL.PngImagePlugin
 import pytest
 
 from opdock import InputError
 from opdock_llm import Model
 from opdock_llm.chat import ChatTemplate
-from opdock_llm.vision.pictures import MAX_PIXELS
+from opdock_llm.vision import viewer
+from opdock_llm.vision.pictures import MAX_PIXELS, MAX_SCANS
 from opdock_llm.vision.spans import Image
 
 from .architectures.cases import summary
@@ -113,8 +117,13 @@ def test_a_folder_lends_its_tower_or_goes_without(tmp_path, files):
     with pytest.raises(InputError, match="takes no images"):
         logits_of(folder, prompt, mmproj=False)
     folder_of(tmp_path, CONFIGS["qwen35"], without("model.visual.merger.norm.bias"))
-    with pytest.raises(InputError, match=r"post_ln\.bias.*--no-mmproj"):
-        logits_of(folder, prompt)
+    with pytest.warns(UserWarning, match=r"post_ln\.bias.*without its vision tower"):
+        assert np.array_equal(logits_of(folder, TOKENS), logits_of(folder, TOKENS, mmproj=False))
+    with pytest.raises(InputError, match=r"post_ln\.bias"):
+        logits_of(folder, TOKENS, mmproj=folder)
+    wider = CONFIGS["qwen35"]["vision_config"] | {"out_hidden_size": 96}
+    with pytest.raises(InputError, match=r"--no-mmproj.* does not match .* 96 wide"):
+        logits_of(folder_of(tmp_path, CONFIGS["qwen35"] | {"vision_config": wider}), TOKENS)
     folder_of(tmp_path, CONFIGS["qwen35"], lambda x: {k: x[k] for k in x if "visual" not in k})
     with pytest.raises(InputError, match="takes no images"):
         logits_of(folder, prompt)
@@ -244,11 +253,41 @@ def test_too_many_pixels_are_refused_by_the_headers_alone(qwen):
         qwen.viewer.read([blank_png(96, 96)] * 29)
 
 
+def test_small_images_count_as_large_as_they_are_made(gemma, monkeypatch):
+    monkeypatch.setattr(viewer, "MAX_PROMPT_PIXELS", 2 * 36 * 36)
+    assert len(gemma.viewer.read([picture(0, 1, 1)] * 2)) == 2
+    with pytest.raises(InputError, match="pixels in all"):
+        gemma.viewer.read([picture(0, 1, 1)] * 3)
+
+
+def test_a_jpeg_may_not_repeat_its_scans_without_end(qwen):
+    """Each takes a few bytes of the file, and a pass over all the pixels."""
+    file = saved(picture(0), "JPEG", progressive=True)
+    scan, more = file[file.rindex(b"\xff\xda") : -2], MAX_SCANS - file.count(b"\xff\xda")
+    qwen.image(file[:-2] + scan * more + file[-2:])
+    with pytest.raises(InputError, match=f"{MAX_SCANS} scans"):
+        qwen.image(file[:-2] + scan * (more + 1) + file[-2:])
+
+
+def test_a_png_may_have_notes_of_any_length(qwen):
+    """ImageMagick keeps EXIF in one."""
+    notes, exif = PIL.PngImagePlugin.PngInfo(), PIL.Image.Exif()
+    exif[0x0112] = 3
+    notes.add_itxt("XML:com.adobe.xmp", " " * 2_000_000, zip=True)
+    notes.add_text("Raw profile type exif", f"\nexif\n0\n{exif.tobytes().hex()}", zip=True)
+    file = saved(PIL.Image.fromarray(LYING[3]), pnginfo=notes, icc_profile=bytes(2_000_000))
+    assert np.array_equal(qwen.image(file).pixels, UPRIGHT)
+
+
 def test_other_things_are_no_images(qwen, gemma, tmp_path):
+    with (tmp_path / "film.mp4").open("wb") as film:
+        film.truncate(1 << 40)
     for source, cause in [
+        (tmp_path / "film.mp4", "film.mp4 is not a PNG"),
         (saved(picture(0), "TIFF"), "not a PNG, JPEG or WebP"),
         (tmp_path / "absent.png", "absent.png: No such file"),
         (tmp_path, "directory"),
+        ("https://example.invalid/a.png", "no other is fetched"),
         (UPRIGHT, "an image is bytes"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -290,6 +329,19 @@ def test_a_template_places_images_between_their_markers(request, family):
     assert spelled(model, model.viewer.text(model.tokenizer, "a", [wide], True)) == "(3x4)a"
     with pytest.raises(InputError, match="drops"):
         model.viewer.chat(ChatTemplate("{{ messages[0].role }}", model.tokenizer), chat)
+
+
+def test_a_chat_may_spell_an_image_as_openai_or_qwen_do(qwen, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(file := saved(picture(0, 32, 24)))
+    url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
+
+    def prompt(part):
+        return qwen.viewer.chat(qwen.chat_template, [{"role": "user", "content": [part]}])
+
+    for part in {"type": "image_url", "image_url": {"url": url}}, {"image": url}, {"image": path}:
+        assert spelled(qwen, prompt(part)) == "user\n(3x4)\nassistant\n"
+    with pytest.raises(InputError, match="no other is fetched"):
+        prompt({"type": "image_url", "image_url": {"url": str(path)}})
 
 
 def test_run_takes_images(opdock, refused, tmp_path, files, qwen):

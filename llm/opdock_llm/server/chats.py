@@ -2,7 +2,10 @@
 
 import json
 import secrets
+from contextlib import ExitStack
 from typing import Any
+
+from starlette.types import Receive, Scope, Send
 
 from opdock_llm.chat.calls import Call
 from opdock_llm.chat.reader import Parts, ReplyReader
@@ -26,9 +29,14 @@ class Chat(Exchange):
         self._asked, self._readers = request, list[ReplyReader]()
         self._calls = [0] * request.n
         """How many each choice has made."""
+        self._held = ExitStack()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._held:
+            await super().__call__(scope, receive, send)
 
     def prepare(self) -> list[Order]:
-        request, prompt = self._asked, Prompting(self.service, self._asked)
+        request, prompt = self._asked, Prompting(self.service, self._asked, self._held)
         dialect, demands, thought = prompt.dialect, prompt.demands, prompt.thought
         tools = {tool.name: tool for tool in demands.tools}
         self._readers += (

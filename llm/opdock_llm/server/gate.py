@@ -88,13 +88,15 @@ class Gate:
         except TimeoutError:
             cause = f"the body did not come within {BODY_SECONDS} s"
             raise ApiError(408, cause, headers={"Connection": "close"}) from None
-        too_long = more or len(body) > self._longest or len(body) - _base64(body) > MAX_BODY
-        if too_long or body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-            cause = f"a body may have {MAX_BODY >> 20} MiB, and {MAX_BRACKETS:,} opening brackets"
-            if self._longest > MAX_BODY:
-                cause += f"; with its images, {self._longest >> 20} MiB"
-            raise ApiError(413, cause, code="request_too_large")
-        return True
+        if more or len(body) > self._longest:
+            most = f"{self._longest >> 20} MiB"
+        elif len(body) - _base64(body) > MAX_BODY:
+            most = f"{MAX_BODY >> 20} MiB beside its images"
+        elif body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+            most = f"{MAX_BRACKETS:,} opening brackets"
+        else:
+            return True
+        raise ApiError(413, f"a body may have {most}", code="request_too_large")
 
 
 def _base64(body: bytearray) -> int:

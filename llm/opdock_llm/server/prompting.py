@@ -1,5 +1,6 @@
 """From a chat request to its prompt, and to what it demands of the reply."""
 
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from opdock_llm.chat import ChatTemplate, Message, history
@@ -19,7 +20,8 @@ _TAIL = 32
 
 
 class Prompting:
-    def __init__(self, service: Service, request: wire.ChatRequest) -> None:
+    def __init__(self, service: Service, request: wire.ChatRequest, held: ExitStack) -> None:
+        """Its images count against the server's memory until `held` closes."""
         self._service = service
         template = service.model.chat_template or ChatTemplate(CHATML, service.tokenizer)
         self._source = template.source_for(request.tools)
@@ -34,11 +36,13 @@ class Prompting:
             variables["tools"] = tools or None
         else:
             messages = history.as_plain_chat(messages, tools)
-        if len(image_parts(messages)) != request.images:
+        viewer, pictures = service.model.viewer, [part["image"] for part in image_parts(messages)]
+        if len(pictures) != request.images:
             raise ApiError(
                 400, "this template has no place for an image in a tool's result", param="messages"
             )
-        self.tokens = service.model.viewer.chat(template, messages, variables=variables)
+        held.enter_context(service.image_memory.holding(viewer.measure(pictures)))
+        self.tokens = viewer.chat(template, messages, variables=variables)
 
     @property
     def thought(self) -> Literal["open", "possible", "none"]:
@@ -58,11 +62,15 @@ def _message(message: wire.Message, at: int) -> Message:
         param = f"messages[{at}].content[{number}]"
         if part.type == "image_url" and message.role in ("user", "tool"):
             fields["content"][number] = {"type": "image", "image": picture_of(part, param)}
+        elif part.type == "image_url":
+            cause = f"images come from a user or a tool, and its role is {message.role}"
+            raise ApiError(400, f"{param}: {cause}", param=param)
         elif part.type == "text":
             fields["content"][number] = {"type": "text", "text": part.text}
         else:
-            kinds = "text, and images from a user or a tool"
-            cause = f"this server takes only {kinds}, and not content of type {part.type!r:.40}"
+            cause = (
+                f"this server takes only text and images, and not content of type {part.type!r:.40}"
+            )
             raise ApiError(400, cause, param=f"messages[{at}].content")
     if not message.tool_calls:
         del fields["tool_calls"]  # Llama 3's template tests for the key.

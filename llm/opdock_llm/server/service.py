@@ -14,6 +14,7 @@ from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.generation import Order
+from opdock_llm.server.images import ImageMemory
 from opdock_llm.server.metrics import Metrics
 from opdock_llm.tokenizer import TextStream
 from opdock_llm.vision.spans import Image
@@ -41,7 +42,7 @@ class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.engine = model, settings, model.engine
         self.tokenizer, self.created = model.tokenizer, int(time.time())
-        self.metrics = Metrics(model.engine)
+        self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
         self.lost: BaseException | None = None
         """Set once a device is gone for good."""
         self._controls = self.tokenizer.vocabulary.controls.texts

@@ -99,6 +99,11 @@ class Encoder(ABC):
     def project(self, x: Tensor) -> Tensor:
         """From the last layer's stream to `[tokens, output_width]`."""
 
+    @property
+    def side(self) -> int:
+        """Of a token's square, in pixels."""
+        return self.patch * self.merge
+
     def angles(self, cells: Array) -> Array:
         """Those of RoPE, as `[patches, pairs]`: the row's, then the column's."""
         return (cells[:, :, None] * self.frequencies).reshape(len(cells), -1)
@@ -115,8 +120,7 @@ class Encoder(ABC):
         return cells
 
     def patches(self, image: Image, cells: Array) -> Array:
-        side = self.patch
-        squares = image.pixels.reshape(image.rows * self.merge, side, -1, side, 3)
+        squares = image.pixels.reshape(image.rows * self.merge, self.patch, -1, self.patch, 3)
         pixels = squares[cells[:, 0], :, cells[:, 1]] / np.float32(255)
         return self.flatten((pixels - self.mean) / self.deviation)
 

@@ -132,7 +132,7 @@ class _Common(Encoder):
         self.output_width = self.projection.outputs
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        side = self.patch * self.merge
+        side = self.side
         factor = math.sqrt(self.max_tokens * side**2 / (height * width))
         rows, columns = (math.floor(factor * length / side) for length in (height, width))
         if not rows * columns:
@@ -224,7 +224,7 @@ class Gemma4UnifiedVision(_Common):
         c, width = checkpoint, checkpoint.weight("patch_embd.bias", None).shape[0]
         table = c.weight("position_embd.weight", *((2, None) if c.is_gguf else (None, 2)), width)
         super().__init__(c, limits, width, table, axis=0 if c.is_gguf else 1)
-        self.patch, self.merge = self.patch * self.merge, 1
+        self.patch, self.merge = self.side, 1
         self.patch_embedding = self.scope.linear("patch_embd", width, inputs := 3 * self.patch**2)
         norms = [
             self.scope.layer_norm(f"patch_norm.{x}", n)

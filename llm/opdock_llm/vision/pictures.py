@@ -1,12 +1,14 @@
 """From the bytes of an image file to pixels, as a viewer would show them."""
 
+import base64
 import contextlib
 import io
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import PIL.Image
@@ -22,15 +24,24 @@ from opdock_llm.vision.encoder import Encoder
 from opdock_llm.vision.spans import Image
 
 Source: TypeAlias = bytes | str | os.PathLike[str] | PIL.Image.Image
-"""A file's bytes, its path, or Pillow's image."""
+"""A file's bytes, its path or its data URL, or Pillow's image."""
 
 MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
+MAX_SCANS = 100
+"""Of a progressive JPEG. Encoders write about ten, and each is a pass over all the pixels."""
 
+_PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 _FORMATS: dict[bytes, Callable[[io.BytesIO], PIL.Image.Image]] = {
-    b"\x89PNG": PngImageFile,
-    b"\xff\xd8\xff": JpegImageFile,
+    _PNG: PngImageFile,
+    _JPEG: JpegImageFile,
     b"RIFF": WebPImageFile,
 }
+_SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
+"""Its marker, and a length that agrees with its count of channels."""
+_COMPRESSED_NOTES = re.compile(rb"iCCP|[zi]TXt(?!Raw profile type exif)")
+_URL = re.compile(r"data:|\w+://", re.IGNORECASE)
+_DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _UPRIGHT = {
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,
@@ -48,11 +59,13 @@ class Picture:
 
     def __init__(self, source: Source, name: str = "the image") -> None:
         self._name = name
-        if isinstance(source, str | os.PathLike):
+        if isinstance(source, str) and _URL.match(source):
+            source = _carried_by(source, name)
+        elif isinstance(source, str | os.PathLike):
             self._name, source = str(source), _read(Path(source))
         if not isinstance(source, bytes | PIL.Image.Image):
             raise InputError(f"an image is bytes, a path or Pillow's image, not {source!r:.40}")
-        self._source = source
+        self._source = self._screened(source) if isinstance(source, bytes) else source
         with self._opened() as image:
             self.width, self.height = image.size
         if not 0 < self.width * self.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
@@ -60,6 +73,11 @@ class Picture:
                 f"{self._name} is {self.width:,} x {self.height:,} pixels, but an image may have "
                 f"from 1 to {MAX_PIXELS:,}, and {MAX_SIDE:,} along a side"
             )
+
+    @classmethod
+    def from_url(cls, url: object, name: str = "the image") -> Self:
+        """Only from a data URL, so that whoever wrote it can have nothing opened."""
+        return cls(_carried_by(url, name), name)
 
     def tokens(self, encoder: Encoder) -> int:
         return math.prod(encoder.grid(self.height, self.width))
@@ -71,9 +89,14 @@ class Picture:
             transposition = _UPRIGHT.get(_orientation(image))
             shown = _rgb(image) if transposition is None else _rgb(image).transpose(transposition)
             rows, columns = encoder.grid(shown.height, shown.width)
-            side = encoder.patch * encoder.merge
-            pixels = np.asarray(shown.resize((columns * side, rows * side), Resampling.BICUBIC))
+            size = columns * encoder.side, rows * encoder.side
+            pixels = np.asarray(shown.resize(size, Resampling.BICUBIC))
         return Image(pixels, rows, columns, encoder.style)
+
+    def _screened(self, data: bytes) -> bytes:
+        if data.startswith(_JPEG) and len(_SCAN.findall(data)) > MAX_SCANS:
+            raise InputError(f"{self._name} has more than the {MAX_SCANS} scans that a JPEG may")
+        return _without_notes(data) if data.startswith(_PNG) else data
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[PIL.Image.Image]:
@@ -86,20 +109,45 @@ class Picture:
             raise InputError(f"{self._name} is broken: {error}") from None
 
     def _header(self, data: bytes) -> PIL.Image.Image:
-        """Not by `Image.open`, whose own limit on pixels is a warning and a global setting."""
+        """Not by `Image.open`, whose own limit on pixels is a warning and a global setting.
+
+        Before version 13, Pillow also filled an animated PNG's whole canvas here.
+        """
         for magic, kind in _FORMATS.items():
             if data.startswith(magic):
                 return kind(io.BytesIO(data))
         raise InputError(f"{self._name} is not a PNG, JPEG or WebP file")
 
 
+def _carried_by(url: object, name: str) -> bytes:
+    if not isinstance(url, str) or not (head := _DATA_URL.match(url)):
+        raise InputError(f"{name} is not a URL like data:image/png;base64,...: no other is fetched")
+    try:
+        text = url[head.end() :].encode("ascii").translate(_STANDARD_ALPHABET, b" \t\r\n")
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise InputError(f"the data of {name} is not base64") from None
+
+
 def _read(path: Path) -> bytes:
     try:
-        if path.is_char_device():
-            raise InputError(f"{path}: this is a device, and not an image")
-        return path.read_bytes()
+        with path.open("rb") as file:  # Any other file is refused by its start, however long.
+            start = file.read(len(_PNG))
+            return start + file.read() if start.startswith(tuple(_FORMATS)) else start
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _without_notes(png: bytes) -> bytes:
+    """Pillow refuses a file whose profile or text inflates past 1 MiB, as editors' XMP may."""
+    kept, start, at = [], 0, len(_PNG)
+    while png[at + 4 : at + 8].isalpha():
+        stop = at + 12 + int.from_bytes(png[at : at + 4])  # Its length, kind, data and checksum.
+        if _COMPRESSED_NOTES.match(png, at + 4):
+            kept.append(png[start:at])
+            start = stop
+        at = stop
+    return b"".join([*kept, png[start:]])
 
 
 def _orientation(image: PIL.Image.Image) -> int:

@@ -109,7 +109,7 @@ class Qwen35Vision(Encoder):
         self.output_width = self.down.outputs
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        side, lengths = self.patch * self.merge, (height, width)
+        side, lengths = self.side, (height, width)
         rows, columns = (round(length / side) for length in lengths)
         if rows * columns * side**2 > self._max_pixels:
             shrink = math.sqrt(height * width / self._max_pixels)
@@ -137,7 +137,7 @@ class Qwen35Vision(Encoder):
         return self.down(_exact_gelu(self.up(self.norm(x).reshape(-1, self.up.outputs))))
 
     def _limit_sizes(self, c: Checkpoint, limits: Limits) -> None:
-        token = (self.patch * self.merge) ** 2
+        token = self.side**2
         most = "image_max_pixels", "processor.max_pixels", "processor.size.longest_edge"
         least = "image_min_pixels", "processor.min_pixels", "processor.size.shortest_edge"
         usual = min(c.count(*most, default=MAX_TOKENS * token), MAX_TOKENS * token)

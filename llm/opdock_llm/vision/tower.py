@@ -171,7 +171,7 @@ class Tower:
         return inputs
 
     def _graph(self, stage: int, chunk: int) -> Graph:
-        encoder, graph, side = self.encoder, Graph(), self.encoder.patch * self.encoder.merge
+        encoder, graph, side = self.encoder, Graph(), self.encoder.side
         sample = Image(np.zeros((side, side, 3), np.uint8), 1, 1, Style())
         given = {
             name: graph.input(name, i32 if values.dtype.kind == "i" else f32, values.shape)

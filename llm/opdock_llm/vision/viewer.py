@@ -14,7 +14,7 @@ from opdock_llm.vision.spans import Image
 from opdock_llm.vision.tower import Tower
 
 MAX_PROMPT_PIXELS = 4 * MAX_PIXELS
-"""Of all the images in a prompt, before they are resized."""
+"""Of all the images in a prompt, each as it comes or as it is resized, whichever is more."""
 
 _PLACE = -1
 """Among a prompt's parts, the place of its next image."""
@@ -43,23 +43,25 @@ class Viewer:
         """None is decoded until the headers of all have shown that they are within the limits."""
         if not isinstance(sources, list | tuple):
             raise InputError(f"images must be a list, not {sources!r:.40}")
-        if not sources:
-            return []
-        encoder, tokens, pixels, opened = self._encoder, 0, 0, list[Picture | Image]()
-        for source in sources:
-            opened.append(
-                each := source if isinstance(source, Picture | Image) else Picture(source)
+        opened = [x if isinstance(x, Picture | Image) else Picture(x) for x in sources]
+        self.measure(opened)
+        return [x if isinstance(x, Image) else x.resized_for(self._encoder) for x in opened]
+
+    def measure(self, images: Sequence[Picture | Image]) -> int:
+        """The bytes that one prompt's images take once resized, if they are within its limits."""
+        if not images:
+            return 0
+        encoder, area = self._encoder, self._encoder.side**2
+        counts = [len(x) if isinstance(x, Image) else x.tokens(encoder) for x in images]
+        if (tokens := sum(counts)) > self._context:
+            raise TooLongError(
+                f"images of {tokens:,} tokens exceed the context of {self._context:,}; "
+                "--image-max-tokens makes each smaller"
             )
-            tokens += len(each) if isinstance(each, Image) else each.tokens(encoder)
-            pixels += 0 if isinstance(each, Image) else each.width * each.height
-            if tokens > self._context:
-                raise TooLongError(
-                    f"images of {tokens:,} tokens exceed the context of {self._context:,}; "
-                    "--image-max-tokens makes each smaller"
-                )
-            if pixels > MAX_PROMPT_PIXELS:
-                raise InputError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
-        return [each if isinstance(each, Image) else each.resized_for(encoder) for each in opened]
+        own = (0 if isinstance(x, Image) else x.width * x.height for x in images)
+        if sum(map(max, own, (count * area for count in counts))) > MAX_PROMPT_PIXELS:
+            raise InputError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
+        return 3 * area * tokens
 
     def text(
         self,
@@ -81,9 +83,9 @@ class Viewer:
         more: Sequence[Source | Image] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> Sequence[int | Image]:
-        """Parts of content may be `{"type": "image", "image": source}`. `more` go in the last."""
+        """Parts may be `{"type": "image", "image": source}` or OpenAI's. `more` go in the last."""
         variables, messages = variables or {}, _with_first(self.read(more), messages)
-        sources = [part.get("image") for part in image_parts(messages)]
+        sources = [*map(_source_of, image_parts(messages))]
         if not (images := self.read(sources)):
             return template.encode(messages, **variables)
         parts = self._as_template_places(template, messages, variables)
@@ -95,7 +97,8 @@ class Viewer:
     def _encoder(self) -> Encoder:
         if not self.tower:
             raise InputError(
-                "this model takes no images; Gemma 4 and Qwen3.5 do, with a projector (--mmproj)"
+                "this model takes no images, as no projector is loaded; "
+                "--mmproj names one, for Gemma 4 or Qwen3.5"
             )
         return self.tower.encoder
 
@@ -147,7 +150,15 @@ def _parts(message: object) -> Sequence[Any]:
 
 
 def _is_image(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "image"
+    """Any that a template may take for one, lest it write the markers around nothing."""
+    fields = part if isinstance(part, Mapping) else {}
+    return any(x == fields.get("type") or fields.get(x) is not None for x in ("image", "image_url"))
+
+
+def _source_of(part: Mapping[str, Any]) -> Any:
+    if not (url := part.get("image_url")):
+        return part.get("image")
+    return Picture.from_url(url.get("url") if isinstance(url, Mapping) else url)
 
 
 def image_parts(messages: Sequence[Message]) -> list[Any]:
