@@ -13,8 +13,9 @@ find_package(Threads REQUIRED)
 # The same sources make one library for each instruction set. The plugin picks one at run time.
 function(add_kernels isa)
   add_library(${isa} MODULE
-    attention.c cache_blocks.c convert.c elementwise.c experts.c formats.c int8_product.c kernels.c
-    matmul.c movement.c panels.c pool.c product.c recurrent.c rowwise.c)
+    attention.c cache_blocks.c cache_tiles.c convert.c elementwise.c experts.c formats.c
+    int8_product.c kernels.c matmul.c movement.c panels.c pool.c product.c recurrent.c
+    rowwise.c)
   set_target_properties(${isa} PROPERTIES
     PREFIX "kernels_" SUFFIX ".native"
     C_STANDARD 11 C_VISIBILITY_PRESET hidden)

@@ -1,31 +1,51 @@
-// Paged attention with an online softmax. A chunk is some tokens and one KV head. Each tile of K
-// and V is converted once for all of the chunk's queries: its tokens, by the heads of the group.
+// Paged attention. Each tile of K and V is converted once for some tokens, by the heads of a group.
 //
-// Tiles start at fixed places within a page, and a query skips the cells that it does not see, so
-// its result depends neither on its neighbours nor on where its pages lie.
+// A tile gives each query a partial result of its own, and a query merges these in the order of
+// their positions. Tiles start at fixed places within a page, and a query skips the cells that it
+// does not see. So its result depends neither on its neighbours, nor on where its pages lie, nor on
+// who computes which tile: where the queries are too few to share out, `attend_tiles` comes first,
+// shares out the tiles, and leaves only the merging.
 #include <float.h>
 
-#include "cache_blocks.h"
+#include "cache_tiles.h"
 #include "float_product.h"
 
-enum { TILE = 64, MAX_QUERIES = 96 };
+enum {
+    MAX_QUERIES = 96,
+    // Sharing out tiles pays only for long tables, and takes memory for each tile and query.
+    FEWEST_SHARED_TILES = 8,
+    MAX_SHARED_QUERIES = 48,
+    MAX_SHARED_BYTES = 16 << 20,
+};
+
+// A partial result is the sum of values by their powers, and then these. Scores count doublings.
+enum {
+    TOTAL = 0,   // A vector, whose lanes add up to the sum of the powers.
+    TOP = LANES, // The score that the powers are relative to.
+    PARTIAL_TAIL = 2 * LANES,
+};
 
 typedef struct {
     int64_t tokens, kv_heads, group, width, value_width;
     int64_t padded_width, padded_value_width; // To whole vectors, and whole panels.
-    int64_t chunk_tokens;
+    int64_t partial;                          // In floats.
+    int64_t page_tiles, table_tiles;
+    int64_t chunk_tokens, shared_bytes;
 } sizes;
 
-// The scratch of one thread.
+// One thread's work on `tokens`, which belong to one sequence, for one KV head.
 typedef struct {
-    float *keys;   // [TILE / PANEL][padded_width][PANEL]
-    float *values; // [TILE][padded_value_width]
-    float *q;      // [queries][padded_width], scaled
-    float *mixed;  // [queries][padded_value_width], the sum of values by their powers
-    float *total;  // [queries][LANES], the sum of powers
-    float *top;    // [queries], the score that powers are relative to
+    const od_task *task;
+    sizes s;
+    od_range tokens;
+    int64_t head;
+    float *keys, *values; // The tile.
+    float *q;             // [queries][padded_width], scaled
+    float *merged;        // [queries][partial]
+    float *fresh;         // [FLOAT_ROWS][partial]
+    lookahead next_keys, next_values;
     int64_t bytes;
-} state;
+} job;
 
 static sizes sizes_of(const od_task *task) {
     const od_view *q = &task->in[0], *values = &task->tables[1].segments[0];
@@ -34,7 +54,16 @@ static sizes sizes_of(const od_task *task) {
     s.value_width = values->shape[3];
     s.padded_width = round_up(s.width, LANES);
     s.padded_value_width = round_up(s.value_width, PANEL);
-    int64_t to_share = s.tokens * s.kv_heads / (task->threads * CHUNKS_PER_THREAD);
+    s.partial = s.padded_value_width + PARTIAL_TAIL;
+    s.page_tiles = ceil_div(task->page_size, TILE);
+    s.table_tiles = task->in[1].shape[3] * s.page_tiles;
+    int64_t chunks = task->threads * CHUNKS_PER_THREAD, queries = s.tokens * s.group;
+    if (task->threads > 1 && s.kv_heads < chunks && queries <= MAX_SHARED_QUERIES &&
+        s.table_tiles >= FEWEST_SHARED_TILES) {
+        int64_t bytes = s.kv_heads * s.table_tiles * queries * s.partial * (int64_t)sizeof(float);
+        s.shared_bytes = bytes <= MAX_SHARED_BYTES ? bytes : 0;
+    }
+    int64_t to_share = s.shared_bytes ? s.tokens : s.tokens * s.kv_heads / chunks;
     s.chunk_tokens = clamp64(to_share, 1, min64(s.tokens, MAX_QUERIES / s.group));
     return s;
 }
@@ -45,30 +74,36 @@ static float *carve(char *scratch, int64_t *used, int64_t floats) {
     return scratch ? (float *)(scratch + start) : NULL;
 }
 
-static state state_in(char *scratch, const sizes *s) {
-    int64_t queries = s->chunk_tokens * s->group;
-    state w = {0};
-    w.keys = carve(scratch, &w.bytes, TILE * s->padded_width);
-    w.values = carve(scratch, &w.bytes, TILE * s->padded_value_width);
-    w.q = carve(scratch, &w.bytes, queries * s->padded_width);
-    w.mixed = carve(scratch, &w.bytes, queries * s->padded_value_width);
-    w.total = carve(scratch, &w.bytes, queries * LANES);
-    w.top = carve(scratch, &w.bytes, queries);
-    return w;
+static job job_in(char *scratch, const od_task *task) {
+    job j = {task, .s = sizes_of(task)};
+    int64_t queries = j.s.chunk_tokens * j.s.group;
+    j.keys = carve(scratch, &j.bytes, TILE * j.s.padded_width);
+    j.values = carve(scratch, &j.bytes, TILE * j.s.padded_value_width);
+    j.q = carve(scratch, &j.bytes, queries * j.s.padded_width);
+    j.merged = carve(scratch, &j.bytes, queries * j.s.partial);
+    j.fresh = carve(scratch, &j.bytes, FLOAT_ROWS * j.s.partial);
+    return j;
 }
 
-static int64_t attention_chunks(const od_task *task) {
-    sizes s = sizes_of(task);
-    return ceil_div(s.tokens, s.chunk_tokens) * s.kv_heads;
-}
-
-static int64_t attention_scratch(const od_task *task) {
-    sizes s = sizes_of(task);
-    return state_in(NULL, &s).bytes;
+// Where `attend_tiles` leaves a tile's partial result for one of the job's queries.
+static float *shared_partial(const job *j, int64_t tile, int64_t query) {
+    const sizes *s = &j->s;
+    int64_t token = (j->head * s->table_tiles + tile) * s->tokens + j->tokens.start;
+    return (float *)j->task->prepared + (token * s->group + query) * s->partial;
 }
 
 static int64_t sequence_of(const od_task *task, int64_t token) {
     return entry_at(&task->in[2], token, 0);
+}
+
+// Moves on to the next tokens that belong to one sequence, if there are any before `stop`.
+static bool next_sequence(job *j, int64_t stop) {
+    int64_t first = j->tokens.start = j->tokens.stop;
+    while (j->tokens.stop < stop &&
+           sequence_of(j->task, j->tokens.stop) == sequence_of(j->task, first)) {
+        j->tokens.stop++;
+    }
+    return first < stop;
 }
 
 // The positions within `bounds` that `token` sees, counted from the start of `bounds`.
@@ -77,230 +112,256 @@ static od_range seen_by(const od_task *task, int64_t token, od_range bounds) {
                       min64(entry_at(&task->in[2], token, 2), bounds.stop) - bounds.start};
 }
 
-// The smallest range around all that `tokens` see within `bounds`, counted likewise.
-static od_range seen_by_any(const od_task *task, od_range tokens, od_range bounds) {
+// The smallest range around all that the job's tokens see within `bounds`, counted likewise.
+static od_range seen_by_any(const job *j, od_range bounds) {
     od_range all = {bounds.stop - bounds.start, 0};
-    for (int64_t token = tokens.start; token < tokens.stop; token++) {
-        od_range seen = seen_by(task, token, bounds);
+    for (int64_t token = j->tokens.start; token < j->tokens.stop; token++) {
+        od_range seen = seen_by(j->task, token, bounds);
         if (seen.start >= seen.stop) continue;
         all = (od_range){min64(all.start, seen.start), max64(all.stop, seen.stop)};
     }
     return all;
 }
 
-OD_INLINE od_row cell_row(const od_view *segment, int64_t cell, int64_t head) {
-    char *data = segment->data + cell * segment->stride[1] + head * segment->stride[2];
-    return (od_row){data, segment->stride[3], segment->shape[3]};
+// Tiles are numbered along a row of the page table.
+static int64_t tile_at(const job *j, int64_t position) {
+    int64_t size = j->task->page_size;
+    return position / size * j->s.page_tiles + position % size / TILE;
 }
 
-// Transposes the keys in `slots` of the tile at `cell` into panels, which it fills with copies.
-OD_INLINE void load_keys_as(float *keys, const sizes *s, const od_view *segment, int64_t cell,
-                            int64_t head, od_range slots, int type) {
-    for (int64_t at = slots.start / PANEL * PANEL; at < round_up(slots.stop, PANEL); at += LANES) {
-        float *panel = keys + at / PANEL * PANEL * s->padded_width + at % PANEL;
-        od_row rows[LANES];
-        for (int i = 0; i < LANES; i++) {
-            rows[i] = cell_row(segment, cell + clamp64(at + i, slots.start, slots.stop - 1), head);
-        }
-        for (int64_t d = 0; d < s->width; d += LANES) {
-            vf square[LANES];
-            OD_UNROLL
-            for (int i = 0; i < LANES; i++) square[i] = cache_load_as(rows[i], type, d);
-            vf_transpose(square);
-            OD_UNROLL
-            for (int i = 0; i < LANES; i++) vf_store(panel + (d + i) * PANEL, square[i]);
-        }
+static od_range positions_of(const job *j, int64_t tile) {
+    int64_t size = j->task->page_size, page = tile / j->s.page_tiles * size;
+    int64_t slot = tile % j->s.page_tiles * TILE;
+    return (od_range){page + slot, page + min64(size, slot + TILE)};
+}
+
+static od_range tiles_seen(const job *j) {
+    const od_view *pages = &j->task->in[1];
+    int64_t sequence = sequence_of(j->task, j->tokens.start);
+    od_range seen = seen_by_any(j, (od_range){0, pages->shape[3] * j->task->page_size});
+    if (sequence < 0 || sequence >= pages->shape[2] || seen.start >= seen.stop) {
+        return (od_range){0, 0};
     }
+    return (od_range){tile_at(j, seen.start), tile_at(j, seen.stop - 1) + 1};
 }
 
-OD_INLINE void load_values_as(float *values, const sizes *s, const od_view *segment, int64_t cell,
-                              int64_t head, od_range slots, int type) {
-    for (int64_t slot = slots.start; slot < slots.stop; slot++) {
-        od_row row = cell_row(segment, cell + slot, head);
-        for (int64_t d = 0; d < s->padded_value_width; d += LANES) {
-            vf value = d < row.length ? cache_load_as(row, type, d) : vf_zero();
-            vf_store(values + slot * s->padded_value_width + d, value);
-        }
-    }
+// In the table of keys or of values. It has no segment if its page is out of range.
+static cache_tile find_tile(const job *j, int table, int64_t tile) {
+    const od_task *task = j->task;
+    int64_t page =
+        entry_at(&task->in[1], sequence_of(task, j->tokens.start), tile / j->s.page_tiles);
+    cache_tile t = {.cell = page * task->page_size + tile % j->s.page_tiles * TILE,
+                    .head = j->head};
+    t.segment = table_segment(&task->tables[table], &t.cell);
+    return t;
 }
 
-// The usual types get copies of the loops of their own.
-static void load_keys(float *keys, const sizes *s, const od_view *segment, int64_t cell,
-                      int64_t head, od_range slots) {
-    switch (segment->type) {
-    case OD_f16: load_keys_as(keys, s, segment, cell, head, slots, OD_f16); break;
-    case OD_q8_0: load_keys_as(keys, s, segment, cell, head, slots, OD_q8_0); break;
-    case OD_q4_0: load_keys_as(keys, s, segment, cell, head, slots, OD_q4_0); break;
-    default: load_keys_as(keys, s, segment, cell, head, slots, segment->type);
-    }
+// For a product that reads a whole tile of `padded_width` floats, if the tile's rows are adjacent.
+static lookahead ahead_to(cache_tile t, int64_t padded_width) {
+    if (!t.segment || !padded_width) return (lookahead){0, 0};
+    int64_t pace = min64(CACHE_LINE, ceil_div(t.segment->stride[1] * CACHE_LINE, 4 * padded_width));
+    return (lookahead){(uintptr_t)row_in(t.segment, t.cell, t.head).data, (uintptr_t)pace};
 }
 
-static void load_values(float *values, const sizes *s, const od_view *segment, int64_t cell,
-                        int64_t head, od_range slots) {
-    switch (segment->type) {
-    case OD_f16: load_values_as(values, s, segment, cell, head, slots, OD_f16); break;
-    case OD_q8_0: load_values_as(values, s, segment, cell, head, slots, OD_q8_0); break;
-    case OD_q4_0: load_values_as(values, s, segment, cell, head, slots, OD_q4_0); break;
-    default: load_values_as(values, s, segment, cell, head, slots, segment->type);
-    }
-}
-
-// False if the tile's page is out of range.
-static bool load_tile(const od_task *task, const sizes *s, const state *w, int64_t cell,
-                      int64_t head, od_range slots) {
-    const od_view *keys = table_segment(&task->tables[0], &cell);
-    if (!keys) return false;
-    const od_view *values = task->tables[1].segments + (keys - task->tables[0].segments);
-    load_keys(w->keys, s, keys, cell, head, slots);
-    load_values(w->values, s, values, cell, head, slots);
-    return true;
-}
-
-// Turns one query's scores in `slots` into powers, and rescales its sums if the top score rose.
-static void soften(float *scores, od_range slots, float softcap, const sizes *s, const state *w,
-                   int64_t query) {
+// Turns one query's scores in `slots` into powers, and gives its partial result their tail.
+OD_INLINE void soften(float *scores, od_range slots, float softcap, float *tail) {
     int64_t first = slots.start / LANES * LANES, last = round_up(slots.stop, LANES);
     for (int64_t i = first; softcap != 0 && i < last; i += LANES) {
-        vf cap = vf_splat(softcap);
+        vf cap = vf_splat(softcap * LOG2_E);
         vf_store(scores + i, vf_mul(cap, vf_tanh(vf_div(vf_load(scores + i), cap))));
     }
     for (int64_t i = first; i < slots.start; i++) scores[i] = -INFINITY;
     for (int64_t i = slots.stop; i < last; i++) scores[i] = -INFINITY;
-    vf tops = vf_splat(w->top[query]), total = vf_load(w->total + query * LANES);
+    vf tops = vf_splat(-FLT_MAX), total = vf_zero();
     for (int64_t i = first; i < last; i += LANES) tops = vf_max(tops, vf_load(scores + i));
-    float top = vf_largest(tops);
-    if (top > w->top[query]) {
-        vf decay = vf_exp(vf_splat(w->top[query] - top));
-        float *mixed = w->mixed + query * s->padded_value_width;
-        for (int64_t d = 0; d < s->padded_value_width; d += LANES) {
-            vf_store(mixed + d, vf_mul(vf_load(mixed + d), decay));
-        }
-        total = vf_mul(total, decay);
-        w->top[query] = top;
-    }
+    float top = tail[TOP] = vf_largest(tops);
     for (int64_t i = first; i < last; i += LANES) {
-        vf powers = vf_exp(vf_sub(vf_load(scores + i), vf_splat(top)));
+        vf powers = vf_halvings(vf_sub(vf_splat(top), vf_load(scores + i)));
         vf_store(scores + i, powers);
         total = vf_add(total, powers);
     }
-    vf_store(w->total + query * LANES, total);
+    vf_store(tail + TOTAL, total);
 }
 
-OD_INLINE od_matrix dense_rows(const float *first, int64_t row_stride, int64_t rows) {
-    od_matrix matrix = {.stride = sizeof(float)};
+OD_INLINE void merge(float *into, const float *partial, const sizes *s) {
+    float *top = into + s->padded_value_width + TOP, other = partial[s->padded_value_width + TOP];
+    vf rise = vf_splat(other - *top), decay = vf_halvings(vf_abs(rise)), one = vf_splat(1);
+    vf of_old = vf_if_less(vf_zero(), rise, decay, one);
+    vf of_new = vf_if_less(vf_zero(), rise, one, decay);
+    for (int64_t d = 0; d < s->padded_value_width + TOP; d += LANES) {
+        vf_store(into + d, vf_fma(vf_load(partial + d), of_new, vf_mul(vf_load(into + d), of_old)));
+    }
+    *top = other > *top ? other : *top;
+}
+
+// c[r][0:16] = a[r][0:k] . b, where all three are dense rows that lie so many floats apart.
+OD_INLINE void multiply_rows(float *c, int64_t c_row, const float *a, int64_t a_row, const float *b,
+                             int64_t b_row, int64_t rows, int64_t k, lookahead *ahead) {
+    float *c_rows[FLOAT_ROWS];
+    const char *a_rows[FLOAT_ROWS];
     OD_UNROLL
     for (int r = 0; r < FLOAT_ROWS; r++) {
-        matrix.rows[r] = (const char *)(first + min64(r, rows - 1) * row_stride);
+        c_rows[r] = c + min64(r, rows - 1) * c_row;
+        a_rows[r] = (const char *)(a + min64(r, rows - 1) * a_row);
     }
-    return matrix;
+    float_product p = {c_rows, false, a_rows, (const char *)b, 4, 4 * b_row, k, 0, *ahead};
+    multiply_floats(p, OD_f32, rows);
+    pass_over(ahead, k * PANEL * 4);
 }
 
-// Folds `slots` of the loaded tile into `queries`, which all see just those.
-static void attend(const od_task *task, const sizes *s, const state *w, od_range queries,
-                   od_range slots) {
+// The partial results of `slots` of the loaded tile, for up to FLOAT_ROWS queries from `query` on.
+OD_INLINE void attend_rows(job *j, float *partials, int64_t query, int64_t rows, od_range slots) {
+    const sizes *s = &j->s;
+    _Alignas(CACHE_LINE) float scores[FLOAT_ROWS][TILE];
+    for (int64_t at = slots.start / PANEL * PANEL; at < slots.stop; at += PANEL) {
+        multiply_rows(scores[0] + at, TILE, j->q + query * s->padded_width, s->padded_width,
+                      j->keys + at * s->padded_width, PANEL, rows, s->width, &j->next_keys);
+    }
+    for (int64_t r = 0; r < rows; r++) {
+        soften(scores[r], slots, j->task->softcap,
+               partials + r * s->partial + s->padded_value_width);
+    }
+    for (int64_t d = 0; d < s->padded_value_width; d += PANEL) {
+        multiply_rows(partials + d, s->partial, scores[0] + slots.start, TILE,
+                      j->values + slots.start * s->padded_value_width + d, s->padded_value_width,
+                      rows, slots.stop - slots.start, &j->next_values);
+    }
+}
+
+// `queries` all see just `slots` of the loaded tile.
+static void attend(job *j, int64_t tile, od_range queries, od_range slots) {
+    const sizes *s = &j->s;
     for (int64_t query = queries.start; query < queries.stop; query += FLOAT_ROWS) {
         int64_t rows = min64(FLOAT_ROWS, queries.stop - query);
-        float scores[FLOAT_ROWS][TILE];
-        od_matrix q = dense_rows(w->q + query * s->padded_width, s->padded_width, rows);
-        for (int64_t at = slots.start / PANEL * PANEL; at < slots.stop; at += PANEL) {
-            float_product product = {.c = scores[0] + at,
-                                     .c_stride = TILE,
-                                     .a = q,
-                                     .b = (char *)(w->keys + at * s->padded_width),
-                                     .b_step = PANEL * 4,
-                                     .k = s->width};
-            multiply_floats(product, OD_f32, rows);
+        float *partials = s->shared_bytes ? shared_partial(j, tile, query) : j->fresh;
+        if (query > queries.start) j->next_keys.pace = j->next_values.pace = 0;
+        if (rows == FLOAT_ROWS && slots.start == 0 && slots.stop == TILE) {
+            attend_rows(j, partials, query, FLOAT_ROWS, (od_range){0, TILE});
+        } else {
+            attend_rows(j, partials, query, rows, slots);
         }
-        for (int64_t r = 0; r < rows; r++) soften(scores[r], slots, task->softcap, s, w, query + r);
-        int64_t stride = s->padded_value_width;
-        od_matrix powers = dense_rows(scores[0] + slots.start, TILE, rows);
-        for (int64_t d = 0; d < stride; d += PANEL) {
-            float_product product = {.c = w->mixed + query * stride + d,
-                                     .c_stride = stride,
-                                     .accumulate = true,
-                                     .a = powers,
-                                     .b = (char *)(w->values + slots.start * stride + d),
-                                     .b_step = stride * 4,
-                                     .k = slots.stop - slots.start};
-            multiply_floats(product, OD_f32, rows);
+        for (int64_t r = 0; !s->shared_bytes && r < rows; r++) {
+            merge(j->merged + (query + r) * s->partial, partials + r * s->partial, s);
         }
     }
 }
 
-// Folds the loaded tile, at positions `tile`, into `tokens`. Neighbours that see alike go together.
-static void attend_tile(const od_task *task, const sizes *s, const state *w, od_range tokens,
-                        od_range tile) {
+// Neighbours that see alike go together.
+static void attend_tile(job *j, int64_t tile) {
+    od_range positions = positions_of(j, tile), tokens = j->tokens;
+    cache_tile keys = find_tile(j, 0, tile), values = find_tile(j, 1, tile);
+    keys.slots = values.slots = seen_by_any(j, positions);
+    if (!keys.segment || keys.slots.start >= keys.slots.stop) return;
+    load_keys(j->keys, j->s.padded_width, keys);
+    load_values(j->values, j->s.padded_value_width, values);
     for (int64_t token = tokens.start, next; token < tokens.stop; token = next) {
-        od_range slots = seen_by(task, token, tile);
+        od_range slots = seen_by(j->task, token, positions);
         for (next = token + 1; next < tokens.stop; next++) {
-            od_range other = seen_by(task, next, tile);
+            od_range other = seen_by(j->task, next, positions);
             if (other.start != slots.start || other.stop != slots.stop) break;
         }
-        od_range queries = {(token - tokens.start) * s->group, (next - tokens.start) * s->group};
-        if (slots.start < slots.stop) attend(task, s, w, queries, slots);
+        od_range queries = {(token - tokens.start) * j->s.group,
+                            (next - tokens.start) * j->s.group};
+        if (slots.start < slots.stop) attend(j, tile, queries, slots);
     }
 }
 
-// Walks the pages of the one sequence that `tokens` belong to, in the order of their positions.
-static void attend_pages(const od_task *task, const sizes *s, const state *w, od_range tokens,
-                         int64_t head) {
-    const od_view *pages = &task->in[1];
-    int64_t sequence = sequence_of(task, tokens.start), size = task->page_size;
-    if (sequence < 0 || sequence >= pages->shape[2]) return;
-    od_range seen = seen_by_any(task, tokens, (od_range){0, pages->shape[3] * size});
-    for (int64_t at = seen.start; at < seen.stop;) {
-        int64_t column = at / size, slot = at % size / TILE * TILE;
-        od_range tile = {column * size + slot, column * size + min64(size, slot + TILE)};
-        od_range slots = seen_by_any(task, tokens, tile);
-        int64_t cell = entry_at(pages, sequence, column) * size + slot;
-        if (slots.start < slots.stop && load_tile(task, s, w, cell, head, slots)) {
-            attend_tile(task, s, w, tokens, tile);
-        }
-        at = tile.stop;
-    }
+static int64_t query_count(const job *j) { return (j->tokens.stop - j->tokens.start) * j->s.group; }
+
+static od_row query_row(const od_view *v, const job *j, int64_t query) {
+    int64_t group = j->s.group;
+    return row_in(v, j->tokens.start + query / group, j->head * group + query % group);
 }
 
-static od_row query_row(const od_view *v, const sizes *s, int64_t token, int64_t head,
-                        int64_t query) {
-    return cell_row(v, token + query / s->group, head * s->group + query % s->group);
-}
-
-static void attend_sequence(const od_task *task, const sizes *s, const state *w, od_range tokens,
-                            int64_t head) {
-    int64_t queries = (tokens.stop - tokens.start) * s->group;
-    for (int64_t query = 0; query < queries; query++) {
-        od_row q = query_row(&task->in[0], s, tokens.start, head, query);
+static void walk(job *j, od_range tiles) {
+    const sizes *s = &j->s;
+    for (int64_t query = 0; tiles.start < tiles.stop && query < query_count(j); query++) {
+        od_row q = query_row(&j->task->in[0], j, query);
         for (int64_t d = 0; d < s->width; d += LANES) {
-            vf_store(w->q + query * s->padded_width + d,
-                     vf_mul(row_load(q, d), vf_splat(task->scale)));
+            vf_store(j->q + query * s->padded_width + d,
+                     vf_mul(row_load(q, d), vf_splat(j->task->scale * LOG2_E)));
         }
-        w->top[query] = -FLT_MAX;
     }
-    memset(w->mixed, 0, queries * s->padded_value_width * 4);
-    memset(w->total, 0, queries * LANES * 4);
-    attend_pages(task, s, w, tokens, head);
-    for (int64_t query = 0; query < queries; query++) {
-        od_row out = query_row(&task->out[0], s, tokens.start, head, query);
-        float total = vf_total(vf_load(w->total + query * LANES));
+    for (int64_t tile = tiles.start; tile < tiles.stop; tile++) {
+        int64_t next = min64(tile + 1, tiles.stop - 1);
+        j->next_keys = ahead_to(find_tile(j, 0, next), s->padded_width);
+        j->next_values = ahead_to(find_tile(j, 1, next), s->padded_value_width);
+        attend_tile(j, tile);
+    }
+}
+
+static void merge_shared(job *j, od_range tiles) {
+    const sizes *s = &j->s;
+    for (int64_t tile = tiles.start; tile < tiles.stop; tile++) {
+        if (!find_tile(j, 0, tile).segment) continue;
+        od_range positions = positions_of(j, tile);
+        for (int64_t token = j->tokens.start, query = 0; token < j->tokens.stop; token++) {
+            od_range slots = seen_by(j->task, token, positions);
+            for (int64_t i = 0; i < s->group; i++, query++) {
+                if (slots.start >= slots.stop) continue;
+                merge(j->merged + query * s->partial, shared_partial(j, tile, query), s);
+            }
+        }
+    }
+}
+
+static void attend_sequence(job *j) {
+    const sizes *s = &j->s;
+    memset(j->merged, 0, query_count(j) * s->partial * sizeof(float));
+    for (int64_t query = 0; query < query_count(j); query++) {
+        j->merged[query * s->partial + s->padded_value_width + TOP] = -FLT_MAX;
+    }
+    (s->shared_bytes ? merge_shared : walk)(j, tiles_seen(j));
+    for (int64_t query = 0; query < query_count(j); query++) {
+        const float *merged = j->merged + query * s->partial;
+        od_row out = query_row(&j->task->out[0], j, query);
+        float total = vf_total(vf_load(merged + s->padded_value_width + TOTAL));
         vf divisor = vf_splat(total == 0 ? 1 : total);
         for (int64_t d = 0; d < s->value_width; d += LANES) {
-            row_store(out, d,
-                      vf_div(vf_load(w->mixed + query * s->padded_value_width + d), divisor));
+            row_store(out, d, vf_div(vf_load(merged + d), divisor));
         }
     }
 }
 
-static void attention_run(const od_task *task, int64_t chunk, char *scratch) {
+static int64_t attention_scratch(const od_task *task) { return job_in(NULL, task).bytes; }
+static int64_t attention_prepared(const od_task *task) { return sizes_of(task).shared_bytes; }
+
+static int64_t attention_chunks(const od_task *task) {
     sizes s = sizes_of(task);
-    state w = state_in(scratch, &s);
+    return ceil_div(s.tokens, s.chunk_tokens) * s.kv_heads;
+}
+
+// A chunk is some tokens and one KV head.
+static void attention_run(const od_task *task, int64_t chunk, char *scratch) {
+    job j = job_in(scratch, task);
     chunk = task->chunks - 1 - chunk; // Later tokens see more, so they start first.
-    int64_t first = chunk / s.kv_heads * s.chunk_tokens;
-    int64_t stop = min64(s.tokens, first + s.chunk_tokens);
-    for (int64_t token = first, next; token < stop; token = next) {
-        next = token + 1;
-        while (next < stop && sequence_of(task, next) == sequence_of(task, token)) next++;
-        attend_sequence(task, &s, &w, (od_range){token, next}, chunk % s.kv_heads);
+    j.head = chunk % j.s.kv_heads;
+    j.tokens.stop = chunk / j.s.kv_heads * j.s.chunk_tokens;
+    int64_t stop = min64(j.s.tokens, j.tokens.stop + j.s.chunk_tokens);
+    while (next_sequence(&j, stop)) attend_sequence(&j);
+}
+const od_kernel od_attention = {.chunks = attention_chunks,
+                                .scratch = attention_scratch,
+                                .prepared = attention_prepared,
+                                .run = attention_run};
+
+static int64_t tiles_chunks(const od_task *task) {
+    int64_t heads = sizes_of(task).kv_heads;
+    return round_up(task->threads * CHUNKS_PER_THREAD, heads);
+}
+
+// A chunk is one KV head and a share of each sequence's tiles.
+static void tiles_run(const od_task *task, int64_t chunk, char *scratch) {
+    job j = job_in(scratch, task);
+    j.head = chunk % j.s.kv_heads;
+    while (next_sequence(&j, j.s.tokens)) {
+        od_range all = tiles_seen(&j);
+        od_range mine =
+            share_of(all.stop - all.start, task->chunks / j.s.kv_heads, chunk / j.s.kv_heads);
+        walk(&j, (od_range){all.start + mine.start, all.start + mine.stop});
     }
 }
-const od_kernel od_attention = {
-    .chunks = attention_chunks, .scratch = attention_scratch, .run = attention_run};
+const od_kernel od_attend_tiles = {.chunks = tiles_chunks,
+                                   .scratch = attention_scratch,
+                                   .prepared = attention_prepared,
+                                   .run = tiles_run};

@@ -39,11 +39,22 @@ static void unary_row(const od_task *task, int64_t row) {
 }
 OD_ROW_KERNEL(unary, out[0]);
 
+OD_INLINE void glu_as(od_row out, od_row gate, od_row up, int kind, bool dense) {
+    for (int64_t i = 0; i < out.length; i += LANES) {
+        vf gain = apply(kind, row_get(gate, dense, i));
+        row_set(out, dense, i, vf_mul(gain, row_get(up, dense, i)));
+    }
+}
+
 static void glu_row(const od_task *task, int64_t row) {
     od_row gate = row_of(&task->in[0], row), up = row_of(&task->in[1], row);
     od_row out = row_of(&task->out[0], row);
-    for (int64_t i = 0; i < out.length; i += LANES) {
-        row_store(out, i, vf_mul(apply(task->kind, row_load(gate, i)), row_load(up, i)));
+    if (!is_dense(gate) || !is_dense(up) || !is_dense(out)) {
+        glu_as(out, gate, up, task->kind, false);
+    } else if (task->kind == OD_silu) {
+        glu_as(out, gate, up, OD_silu, true);
+    } else {
+        glu_as(out, gate, up, task->kind, true);
     }
 }
 OD_ROW_KERNEL(glu, out[0]);
@@ -56,6 +67,12 @@ OD_INLINE vf combine(int kind, vf a, vf b) {
     case OD_div: return vf_div(a, b);
     case OD_max: return vf_max(a, b);
     default: return vf_min(a, b);
+    }
+}
+
+OD_INLINE void combine_rows(od_row out, od_row a, od_row b, int kind, bool dense) {
+    for (int64_t i = 0; i < out.length; i += LANES) {
+        row_set(out, dense, i, combine(kind, row_get(a, dense, i), row_get(b, dense, i)));
     }
 }
 
@@ -80,9 +97,8 @@ static void binary_row(const od_task *task, int64_t row) {
     od_row out = row_of(&task->out[0], row);
     int kind = task->kind;
     if (task->out[0].type == OD_f32) {
-        for (int64_t i = 0; i < out.length; i += LANES) {
-            row_store(out, i, combine(kind, row_load(a, i), row_load(b, i)));
-        }
+        bool residual = kind == OD_add && is_dense(a) && is_dense(b) && is_dense(out);
+        residual ? combine_rows(out, a, b, OD_add, true) : combine_rows(out, a, b, kind, false);
         return;
     }
     bool integers = task->in[0].type == OD_i32;

@@ -83,7 +83,8 @@ static int64_t experts_chunks(const od_task *task) {
     sizes s = sizes_of(task);
     // A token's experts are seldom the same, so there is work for at least one band for each slot.
     int64_t slots = task->out[0].shape[2], rows = min64(s.band_rows, task->out[0].shape[1]);
-    return s.max_bands * panel_runs(task, first_segment(task), slots, rows);
+    int64_t to_share = ceil_div(task->threads * CHUNKS_PER_THREAD, slots);
+    return s.max_bands * min64(to_share, worthwhile_runs(first_segment(task), rows));
 }
 
 static void zero_row(od_row out) {
@@ -110,7 +111,7 @@ static void experts_run(const od_task *task, int64_t chunk, char *scratch) {
     }
     if (x.rows == 0) return;
     od_view b = matrix_at(segment, mine.expert);
-    multiply_band(task, &x, &b, runs, run);
+    multiply_band(task, &x, &b, share_of(ceil_div(b.shape[2], PANEL), runs, run));
 }
 const od_kernel od_matmul_experts = {
     .chunks = experts_chunks, .prepared = experts_prepared, .run = experts_run};

@@ -1,60 +1,57 @@
-// The inner loop for weights of a plain type, and for attention: f32 rows by one panel.
+// The inner loop for weights of a plain type, and for attention: f32 rows by a panel, or by two.
 #pragma once
 
-#include "panels.h"
+#include "lookahead.h"
+#include "panel_vector.h"
 
-enum { FLOAT_ROWS = 6 };
+enum { FLOAT_ROWS = 6, FLOAT_UNROLL = 4 };
 
-// Rows of f32, each with `stride` bytes from one element to the next.
+// c[r][0:16] (+)= sum over i < k of a[r][i] * b[i][0:16]. Steps are bytes from one i to the next.
+// A second stream has its b `apart` bytes on, and its rows of c after the first's.
 typedef struct {
-    const char *rows[FLOAT_ROWS];
-    int64_t stride;
-} od_matrix;
-
-// c[r][0:16] (+)= sum over i < k of a[r][i] * b[i][0:16], with `b_step` bytes from one i to the
-// next.
-typedef struct {
-    float *c;
-    int64_t c_stride;
-    bool accumulate, streaming;
-    od_matrix a;
-    const char *b;
-    int64_t b_step, k;
+    float *const *c;
+    bool accumulate;
+    const char *const *a, *b;
+    int64_t a_step, b_step, k, apart;
+    lookahead ahead;
 } float_product;
 
-OD_INLINE void multiply_fixed(float_product p, int type, int rows) {
-    vf sums[FLOAT_ROWS][2];
+OD_INLINE void add_term(vp sums[], const float_product *p, int64_t i, int type, int rows,
+                        int streams) {
     OD_UNROLL
-    for (int r = 0; r < rows; r++) {
-        sums[r][0] = p.accumulate ? vf_load(p.c + r * p.c_stride) : vf_zero();
-        sums[r][1] = p.accumulate ? vf_load(p.c + r * p.c_stride + LANES) : vf_zero();
-    }
-    for (int64_t i = 0; i < p.k; i++) {
-        const char *b = p.b + i * p.b_step;
-        if (p.streaming) prefetch(b, PREFETCH_BYTES);
-        vf low = vf_load_plain(b, type), high = vf_load_plain(b + LANES * plain_size(type), type);
+    for (int stream = 0; stream < streams; stream++, sums += rows) {
+        vp b = vp_load_plain(p->b + stream * p->apart + i * p->b_step, type);
         OD_UNROLL
         for (int r = 0; r < rows; r++) {
-            vf a = vf_splat(load_f32(p.a.rows[r] + i * p.a.stride));
-            sums[r][0] = vf_fma(a, low, sums[r][0]);
-            sums[r][1] = vf_fma(a, high, sums[r][1]);
+            vp_accumulate(&sums[r], vp_splat(load_f32(p->a[r] + i * p->a_step)), b);
         }
     }
+}
+
+OD_INLINE void multiply_fixed(float_product p, int type, int rows, int streams) {
+    vp sums[FLOAT_ROWS];
     OD_UNROLL
-    for (int r = 0; r < rows; r++) {
-        vf_store(p.c + r * p.c_stride, sums[r][0]);
-        vf_store(p.c + r * p.c_stride + LANES, sums[r][1]);
+    for (int r = 0; r < rows * streams; r++) sums[r] = p.accumulate ? vp_load(p.c[r]) : vp_zero();
+    int64_t i = 0;
+    for (; i + FLOAT_UNROLL <= p.k; i += FLOAT_UNROLL) {
+        look_ahead(&p.ahead, FLOAT_UNROLL * PANEL * plain_size(type), streams, p.apart);
+        OD_UNROLL
+        for (int j = 0; j < FLOAT_UNROLL; j++) add_term(sums, &p, i + j, type, rows, streams);
     }
+    OD_KEEP_LOOP
+    for (; i < p.k; i++) add_term(sums, &p, i, type, rows, streams);
+    OD_UNROLL
+    for (int r = 0; r < rows * streams; r++) vp_store(p.c[r], sums[r]);
 }
 
 // A constant number of rows lets the sums live in registers.
 OD_INLINE void multiply_floats(float_product p, int type, int64_t rows) {
     switch (rows) {
-    case 1: multiply_fixed(p, type, 1); break;
-    case 2: multiply_fixed(p, type, 2); break;
-    case 3: multiply_fixed(p, type, 3); break;
-    case 4: multiply_fixed(p, type, 4); break;
-    case 5: multiply_fixed(p, type, 5); break;
-    default: multiply_fixed(p, type, FLOAT_ROWS);
+    case 1: p.apart ? multiply_fixed(p, type, 1, 2) : multiply_fixed(p, type, 1, 1); break;
+    case 2: p.apart ? multiply_fixed(p, type, 2, 2) : multiply_fixed(p, type, 2, 1); break;
+    case 3: multiply_fixed(p, type, 3, 1); break;
+    case 4: multiply_fixed(p, type, 4, 1); break;
+    case 5: multiply_fixed(p, type, 5, 1); break;
+    default: multiply_fixed(p, type, FLOAT_ROWS, 1);
     }
 }

@@ -9,7 +9,6 @@
 // The largest weights whose products with 127 fit 16 bits, sixteen and eight at a time.
 enum { FITS_BLOCK = 16, FITS_HALF_BLOCK = 32, HALF_WORD_BYTES = WORD_BYTES / 2 };
 
-OD_INLINE __m256i load_bytes(const void *p) { return _mm256_loadu_si256(p); }
 OD_INLINE __m256i splat_word(const void *p) { return _mm256_set1_epi32(load_i32(p)); }
 OD_INLINE __m256i splat_16_bytes(const void *p) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128(p));
@@ -17,15 +16,22 @@ OD_INLINE __m256i splat_16_bytes(const void *p) {
 
 // The empty statement pins the order of the additions. GCC would make a tree of them, and spill.
 OD_INLINE __m256i settled(__m256i sum) {
-#ifdef __GNUC__
+#ifdef OD_AVX2_ASSEMBLY
     __asm__ volatile("" : "+x"(sum));
 #endif
     return sum;
 }
 
+// Loading again is cheaper than keeping on the stack, which GCC would do.
+OD_INLINE void forget_loads(void) {
+#ifdef OD_AVX2_ASSEMBLY
+    __asm__ volatile("" ::: "memory");
+#endif
+}
+
 // One group's bits of a plane, for eight rows, moved to bit `to` of each byte.
 OD_INLINE __m256i load_fields(const char *plane, int bits, int group, int to) {
-    __m256i x = load_bytes(plane + group_offset(bits, group));
+    __m256i x = load_32_bytes(plane + group_offset(bits, group));
     int from = group_shift(bits, group);
     if (from > to) x = _mm256_srli_epi16(x, from - to);
     if (from < to) x = _mm256_slli_epi16(x, to - from);
@@ -34,7 +40,7 @@ OD_INLINE __m256i load_fields(const char *plane, int bits, int group, int to) {
 
 // One group's levels, for half `h` of the rows.
 OD_INLINE __m256i load_levels(block_source s, const od_format *f, int group, int h) {
-    if (s.is_wide) return load_bytes(&s.wide->levels[group][h]);
+    if (s.is_wide) return load_32_bytes(s.wide->levels[group] + h * HALF_WORD_BYTES);
     const char *low = s.codes + h * HALF_WORD_BYTES, *high = low + f->low_bits * WORD_BYTES;
     __m256i x = load_fields(low, f->low_bits, group, 0);
     if (f->high_bits) x = _mm256_or_si256(x, load_fields(high, f->high_bits, group, f->low_bits));
@@ -50,7 +56,8 @@ OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
 OD_INLINE void widen_block(wide_block *wide, const od_format *f, const char *codes) {
     OD_UNROLL
     for (int i = 0; i < 2 * GROUPS; i++) {
-        wide->levels[i / 2][i % 2] = load_levels((block_source){.codes = codes}, f, i / 2, i % 2);
+        _mm256_storeu_si256((void *)(wide->levels[i / 2] + i % 2 * HALF_WORD_BYTES),
+                            load_levels((block_source){.codes = codes}, f, i / 2, i % 2));
     }
 }
 
@@ -109,6 +116,7 @@ OD_INLINE void signed_dots(__m256i dots[][2], const od_format *f, block_source s
     OD_UNROLL
     for (int h = 0; h < 2; h++) {
         __m256i sums[INT8_ROWS] = {0};
+        forget_loads();
         OD_UNROLL
         for (int group = 0; group < GROUPS; group++) {
             // maddubs wants one side unsigned, so the weight's sign moves to the activation.
@@ -126,7 +134,7 @@ OD_INLINE void signed_dots(__m256i dots[][2], const od_format *f, block_source s
     }
 }
 
-OD_INLINE void block_dots(vf dots[][2], const od_format *f, block_source s,
+OD_INLINE void block_dots(vp dots[], const od_format *f, block_source s,
                           const int8_block *const a[], int rows) {
     __m256i whole[INT8_ROWS][2];
     if (f->largest <= FITS_HALF_BLOCK) {
@@ -135,11 +143,13 @@ OD_INLINE void block_dots(vf dots[][2], const od_format *f, block_source s,
         signed_dots(whole, f, s, a, rows);
     }
     OD_UNROLL
-    for (int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = _mm256_cvtepi32_ps(whole[i / 2][i % 2]);
+    for (int r = 0; r < rows; r++) {
+        dots[r] = vp_of(_mm256_cvtepi32_ps(whole[r][0]), _mm256_cvtepi32_ps(whole[r][1]));
+    }
 }
 
 OD_INLINE void sum_pairs(int8_block *a) {
-    __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_bytes(a->quants));
+    __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_32_bytes(a->quants));
     sums = _mm256_add_epi16(sums, _mm256_srli_si256(sums, 8));
     sums = _mm256_add_epi16(sums, _mm256_srli_si256(sums, 4));
     store_i32((char *)a->half_pairs[0], _mm256_extract_epi32(sums, 0));

@@ -51,9 +51,9 @@ OD_INLINE int scale_at(block_source s, const od_format *f, int span, int lane) {
     return f->nibble_scales ? byte & 0xF : byte;
 }
 
-OD_INLINE void row_dots(vf dots[2], const od_format *f, block_source s, const int8_block *a,
-                        int spans) {
+OD_INLINE vp row_dots(const od_format *f, block_source s, const int8_block *a, int spans) {
     int16_t x[BLOCK];
+    float dots[PANEL];
     for (int i = 0; i < BLOCK; i++) x[i] = a->quants[i];
     for (int lane = 0; lane < PANEL; lane++) {
         const int16_t *w = s.wide->levels[lane];
@@ -61,13 +61,14 @@ OD_INLINE void row_dots(vf dots[2], const od_format *f, block_source s, const in
         for (int span = 0, size = spans ? BLOCK / spans : 0; span < spans; span++) {
             sum += dot(w + span * size, x + span * size, size) * scale_at(s, f, span, lane);
         }
-        dots[lane / LANES].lane[lane % LANES] = (float)sum;
+        dots[lane] = (float)sum;
     }
+    return vp_load(dots);
 }
 
 // dots[r][0:16] = the sum over one block of a[r]'s quant * its span's scale * (level - zero).
-static void block_dots(vf dots[][2], const od_format *f, block_source s,
-                       const int8_block *const a[], int rows) {
+static void block_dots(vp dots[], const od_format *f, block_source s, const int8_block *const a[],
+                       int rows) {
     wide_block own;
     if (!s.is_wide) {
         widen_block(&own, f, s.codes);
@@ -75,11 +76,11 @@ static void block_dots(vf dots[][2], const od_format *f, block_source s,
     }
     for (int r = 0; r < rows; r++) {
         if (f->size == BLOCK) {
-            row_dots(dots[r], f, s, a[r], 0);
+            dots[r] = row_dots(f, s, a[r], 0);
         } else if (f->span == BLOCK) {
-            row_dots(dots[r], f, s, a[r], 1);
+            dots[r] = row_dots(f, s, a[r], 1);
         } else {
-            row_dots(dots[r], f, s, a[r], 2);
+            dots[r] = row_dots(f, s, a[r], 2);
         }
     }
 }

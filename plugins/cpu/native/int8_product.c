@@ -2,8 +2,12 @@
 // superblock types.
 #include "cache_blocks.h"
 
-#ifdef OD_AVX2
+#if defined(OD_AVX512)
+#include "int8_avx512.h"
+#elif defined(OD_AVX2)
 #include "int8_avx2.h"
+#elif defined(OD_NEON)
+#include "int8_neon.h"
 #else
 #include "int8_portable.h"
 #endif
@@ -34,150 +38,171 @@ static void quantize_row(const od_task *task, int64_t row) {
 }
 OD_ROW_KERNEL(quantize, in[0]);
 
-// A vector for each half of the panel's rows, for each row of activations.
-typedef vf tile[INT8_ROWS][2];
+// What is constant in one copy of the loops, so that the sums can live in registers.
+typedef struct {
+    const od_format *f;
+    int rows, streams;
+    bool is_wide;
+} variant;
 
-OD_INLINE void prefetch_after(const char *p, int bytes) {
-    OD_UNROLL
-    for (int at = 0; at < bytes; at += CACHE_LINE) prefetch(p, PREFETCH_BYTES + at);
+// A vector for each row of activations, for each stream.
+typedef vp tile[INT8_ROWS];
+
+// Where the loops are: at a block or superblock of the first stream.
+typedef struct {
+    const char *fields;
+    const wide_block *wide;
+    const int8_block *a[INT8_ROWS];
+    int64_t apart;
+    lookahead ahead;
+} cursor;
+
+OD_INLINE void fetch_for(cursor *at, variant v, int bytes) {
+    // So many rows pass over widened weights that the lookahead moves by less than a line.
+    look_ahead(&at->ahead, v.is_wide ? CACHE_LINE : bytes, v.streams, at->apart);
+    if (v.is_wide) pass_over(&at->ahead, bytes - CACHE_LINE);
 }
 
-// d or m, for half `h` of the rows.
-OD_INLINE vf load_factors(const char *p, bool is_exponent, int h) {
-    return is_exponent ? vf_load_exponents(p + h * LANES) : vf_load_f16(p + h * LANES * 2);
+// The dots of each row's block `inner` from the cursor with the same one of `fields`.
+OD_INLINE void dots_at(vp dots[], variant v, const cursor *at, const char *fields, int inner) {
+    const panel_layout layout = layout_of(v.f);
+    block_source s = {fields + layout.codes + inner * code_bytes(v.f),
+                      fields + layout.scales + inner * (BLOCK / v.f->span) * PANEL, v.is_wide,
+                      v.is_wide ? at->wide + inner : NULL};
+    const int8_block *a[INT8_ROWS];
+    OD_UNROLL
+    for (int r = 0; r < v.rows; r++) a[r] = at->a[r] + inner;
+    block_dots(dots, v.f, s, a, v.rows);
 }
 
 // The sum of the activations in a block, or in the half of it that meets span 0 or 1.
-OD_INLINE vf span_sum(const int8_block *a, const od_format *f, int span) {
-    if (f->span == BLOCK) return vf_splat(a->sum);
-    vf first = vf_splat(a->first_half_sum);
-    return span == 0 ? first : vf_sub(vf_splat(a->sum), first);
+OD_INLINE vp span_sum(const int8_block *a, const od_format *f, int span) {
+    return vp_splat(f->span == BLOCK ? a->sum
+                    : span == 0      ? a->first_half_sum
+                                     : a->sum - a->first_half_sum);
 }
 
-OD_INLINE void add_simple_block(tile sums, const od_format *f, const char *fields, block_source s,
-                                const int8_block *const a[], int rows) {
-    tile dots;
-    if (!s.is_wide) prefetch_after(fields, layout_of(f).end);
-    block_dots(dots, f, s, a, rows);
+OD_INLINE void add_simple_block(vp sums[], variant v, cursor *at) {
+    fetch_for(at, v, layout_of(v.f).end);
     OD_UNROLL
-    for (int h = 0; h < 2; h++) {
-        vf d = load_factors(fields, f->d_is_exponent, h);
-        vf m = f->has_m ? load_factors(fields + layout_of(f).m, false, h) : vf_zero();
+    for (int stream = 0; stream < v.streams; stream++, sums += v.rows) {
+        const char *fields = at->fields + stream * at->apart;
+        tile dots;
+        dots_at(dots, v, at, fields, 0);
+        vp d = v.f->d_is_exponent ? vp_load_exponents(fields) : vp_load_f16(fields);
+        vp m = v.f->has_m ? vp_load_f16(fields + layout_of(v.f).m) : vp_zero();
         OD_UNROLL
-        for (int r = 0; r < rows; r++) {
-            sums[r][h] = vf_fma(dots[r][h], vf_mul(d, vf_splat(a[r]->scale)), sums[r][h]);
-            if (f->has_m) sums[r][h] = vf_fma(m, span_sum(a[r], f, 0), sums[r][h]);
+        for (int r = 0; r < v.rows; r++) {
+            const int8_block *a = at->a[r];
+            sums[r] = vp_fma(dots[r], vp_mul(d, vp_splat(a->scale)), sums[r]);
+            if (v.f->has_m) sums[r] = vp_fma(m, span_sum(a, v.f, 0), sums[r]);
         }
     }
 }
 
-OD_INLINE void clear(tile x, int rows) {
+OD_INLINE void clear(vp x[], int count) {
     OD_UNROLL
-    for (int r = 0; r < rows; r++) x[r][0] = x[r][1] = vf_zero();
+    for (int i = 0; i < count; i++) x[i] = vp_zero();
 }
 
-// sums += part * the f16 factors at `p`.
-OD_INLINE void add_scaled(tile sums, tile part, const char *p, int rows) {
+// sums += part * the f16 factors at `factors`.
+OD_INLINE void add_scaled(vp sums[], const vp part[], const char *factors, int rows) {
     OD_UNROLL
-    for (int i = 0; i < 2 * rows; i++) {
-        int r = i / 2, h = i % 2;
-        sums[r][h] = vf_fma(part[r][h], load_factors(p, false, h), sums[r][h]);
-    }
+    for (int r = 0; r < rows; r++) sums[r] = vp_fma(part[r], vp_load_f16(factors), sums[r]);
 }
 
-OD_INLINE void add_mins(tile sums, const od_format *f, const char *fields,
-                        const int8_block *const a[], int rows) {
+OD_INLINE void add_mins(vp sums[], variant v, const cursor *at, const char *fields) {
+    const int spans = BLOCK / v.f->span;
     tile part;
-    clear(part, rows);
-    for (int block = 0; block < SUPERBLOCK / BLOCK; block++) {
+    clear(part, v.rows);
+    for (int inner = 0; inner < SUPERBLOCK / BLOCK; inner++) {
         OD_UNROLL
-        for (int i = 0; i < 2 * BLOCK / f->span; i++) {
-            int span = i / 2, h = i % 2;
-            const char *p =
-                fields + layout_of(f).mins + block * BLOCK / f->span * PANEL + i * LANES;
-            vf min = f->nibble_scales ? vf_load_nibbles(p, true) : vf_load_i8(p);
+        for (int span = 0; span < spans; span++) {
+            const char *mins = fields + layout_of(v.f).mins + (inner * spans + span) * PANEL;
+            vp min = v.f->nibble_scales ? vp_load_high_nibbles(mins) : vp_load_i8(mins);
             OD_UNROLL
-            for (int r = 0; r < rows; r++) {
-                part[r][h] = vf_fma(min, span_sum(a[r] + block, f, span), part[r][h]);
+            for (int r = 0; r < v.rows; r++) {
+                part[r] = vp_fma(min, span_sum(at->a[r] + inner, v.f, span), part[r]);
             }
         }
     }
-    add_scaled(sums, part, fields + layout_of(f).m, rows);
+    add_scaled(sums, part, fields + layout_of(v.f).m, v.rows);
 }
 
 // The spans' scales are applied in integers, and d and m only once.
-OD_INLINE void add_superblock(tile sums, const od_format *f, const char *fields, block_source s,
-                              const int8_block *const a[], int rows) {
+OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
     enum { BLOCKS = SUPERBLOCK / BLOCK };
-    const int share = layout_of(f).end / BLOCKS;
-    tile part;
-    clear(part, rows);
+    tile parts;
+    clear(parts, v.streams * v.rows);
     OD_KEEP_LOOP
-    for (int block = 0; block < BLOCKS; block++) {
-        tile dots;
-        const int8_block *here[INT8_ROWS];
+    for (int inner = 0; inner < BLOCKS; inner++) {
+        fetch_for(at, v, layout_of(v.f).end / BLOCKS);
         OD_UNROLL
-        for (int r = 0; r < rows; r++) here[r] = a[r] + block;
-        if (!s.is_wide) prefetch_after(fields + block * share, share);
-        block_dots(dots, f, s, here, rows);
-        OD_UNROLL
-        for (int i = 0; i < 2 * rows; i++) {
-            int r = i / 2, h = i % 2;
-            part[r][h] = vf_fma(dots[r][h], vf_splat(here[r]->scale), part[r][h]);
+        for (int stream = 0; stream < v.streams; stream++) {
+            vp *part = parts + stream * v.rows;
+            tile dots;
+            dots_at(dots, v, at, at->fields + stream * at->apart, inner);
+            OD_UNROLL
+            for (int r = 0; r < v.rows; r++) {
+                part[r] = vp_fma(dots[r], vp_splat(at->a[r][inner].scale), part[r]);
+            }
         }
-        s.codes += code_bytes(f);
-        s.scales += BLOCK / f->span * PANEL;
-        if (s.is_wide) s.wide++;
     }
-    add_scaled(sums, part, fields, rows);
-    if (f->has_m) add_mins(sums, f, fields, a, rows);
+    OD_UNROLL
+    for (int stream = 0; stream < v.streams; stream++, sums += v.rows) {
+        const char *fields = at->fields + stream * at->apart;
+        add_scaled(sums, parts + stream * v.rows, fields, v.rows);
+        if (v.f->has_m) add_mins(sums, v, at, fields);
+    }
 }
 
-OD_INLINE void multiply_fixed(const int8_product *p, const od_format *f, int rows, bool is_wide) {
-    const panel_layout at = layout_of(f);
-    const char *fields = p->panel;
+OD_INLINE void multiply_fixed(const int8_product *p, variant v) {
+    const int blocks = v.f->size / BLOCK;
+    cursor at = {p->panel, p->wide, .apart = p->apart, .ahead = p->ahead};
+    OD_UNROLL
+    for (int r = 0; r < v.rows; r++) at.a[r] = (const int8_block *)p->a[r];
     tile sums;
     OD_UNROLL
-    for (int i = 0; i < 2 * rows; i++) {
-        sums[i / 2][i % 2] = p->accumulate ? vf_load(p->c[i / 2] + i % 2 * LANES) : vf_zero();
+    for (int i = 0; i < v.streams * v.rows; i++) {
+        sums[i] = p->accumulate ? vp_load(p->c[i]) : vp_zero();
     }
-    for (int64_t block = 0; block < p->k / BLOCK; block += f->size / BLOCK, fields += at.end) {
-        block_source s = {fields + at.codes, fields + at.scales, is_wide,
-                          is_wide ? p->wide + block : NULL};
-        const int8_block *a[INT8_ROWS];
-        OD_UNROLL
-        for (int r = 0; r < rows; r++) a[r] = p->a[r] + block;
-        if (f->size == BLOCK) {
-            add_simple_block(sums, f, fields, s, a, rows);
+    for (int64_t left = p->k; left > 0; left -= v.f->size) {
+        if (v.f->size == BLOCK) {
+            add_simple_block(sums, v, &at);
         } else {
-            add_superblock(sums, f, fields, s, a, rows);
+            add_superblock(sums, v, &at);
         }
+        at.fields += layout_of(v.f).end;
+        if (v.is_wide) at.wide += blocks;
+        OD_UNROLL
+        for (int r = 0; r < v.rows; r++) at.a[r] += blocks;
     }
     OD_UNROLL
-    for (int i = 0; i < 2 * rows; i++) vf_store(p->c[i / 2] + i % 2 * LANES, sums[i / 2][i % 2]);
+    for (int i = 0; i < v.streams * v.rows; i++) vp_store(p->c[i], sums[i]);
 }
 
-// A constant number of rows lets the sums live in registers.
 OD_INLINE void multiply_as(const int8_product *p, const od_format *f, int64_t rows) {
-    if (rows == 1) {
-        multiply_fixed(p, f, 1, false);
+    if (rows == 1 && p->apart) {
+        multiply_fixed(p, (variant){f, 1, 2, false});
+    } else if (rows == 1) {
+        multiply_fixed(p, (variant){f, 1, 1, false});
+    } else if (rows == 2 && p->apart) {
+        multiply_fixed(p, (variant){f, 2, 2, false});
     } else if (rows == 2) {
-        multiply_fixed(p, f, 2, false);
+        multiply_fixed(p, (variant){f, 2, 1, false});
     } else if (rows == 3) {
-        multiply_fixed(p, f, 3, false);
+        multiply_fixed(p, (variant){f, 3, 1, false});
     } else if (least_rows_to_widen(f) != NEVER && p->wide) {
-        multiply_fixed(p, f, INT8_ROWS, true);
+        multiply_fixed(p, (variant){f, INT8_ROWS, 1, true});
     } else {
-        multiply_fixed(p, f, INT8_ROWS, false);
+        multiply_fixed(p, (variant){f, INT8_ROWS, 1, false});
     }
 }
 
 OD_INLINE void widen_as(wide_block *wide, const od_format *f, const char *fields, int64_t k) {
     const panel_layout at = layout_of(f);
     for (int64_t done = 0; done < k; done += f->size, fields += at.end) {
-        prefetch_after(fields, at.codes);
         for (int codes = at.codes; codes < at.end; codes += code_bytes(f)) {
-            prefetch_after(fields + codes, code_bytes(f));
             widen_block(wide++, f, fields + codes);
         }
     }

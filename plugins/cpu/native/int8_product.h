@@ -1,8 +1,9 @@
-// The inner loop for block weights: int8 activations by one panel.
+// The inner loop for block weights: int8 activations by a panel, or by two.
 //
 // The products of each 32 terms are summed as integers, exactly. Those sums are added in order.
 #pragma once
 
+#include "lookahead.h"
 #include "panels.h"
 
 enum { INT8_ROWS = 4, USUAL_ZERO = 8, NEVER = INT32_MAX };
@@ -18,9 +19,9 @@ typedef struct {
 } int8_block;
 
 // A panel's codes for 32 terms, unpacked into the levels that this instruction set multiplies by.
-#ifdef OD_AVX2
+#if defined(OD_AVX2) || defined(OD_NEON)
 typedef struct {
-    __m256i levels[GROUPS][2];
+    char levels[GROUPS][WORD_BYTES];
 } wide_block;
 #else
 typedef struct {
@@ -35,14 +36,16 @@ typedef struct {
     const wide_block *wide;
 } block_source;
 
-// c[r][0:16] (+)= a[r] . panel, over `k` terms.
+// c[r][0:16] (+)= a[r] . panel, over `k` terms. A second stream has its panel `apart` bytes on, and
+// its rows of c after the first's.
 typedef struct {
-    float (*c)[PANEL];
+    float *const *c;
     bool accumulate;
-    const int8_block *a[INT8_ROWS];
+    const char *const *a; // Of int8 blocks.
     const char *panel;
     const wide_block *wide; // May be null. It saves time, and changes no bit.
-    int64_t k;
+    int64_t k, apart;
+    lookahead ahead;
 } int8_product;
 
 void multiply_int8(const int8_product *p, int type, int64_t rows);

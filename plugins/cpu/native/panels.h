@@ -15,9 +15,9 @@
 #pragma once
 
 #include "formats.h"
-#include "simd.h"
+#include "panel_vector.h"
 
-enum { PANEL = 2 * LANES, GROUP = 4, GROUPS = BLOCK / GROUP, WORD_BYTES = PANEL * GROUP };
+enum { GROUP = 4, GROUPS = BLOCK / GROUP, WORD_BYTES = PANEL * GROUP };
 
 // Where the fields after d start, in bytes.
 typedef struct {
@@ -68,5 +68,3 @@ void pack_panel(char *panel, const od_view *b, int64_t first, od_range columns);
 
 // Reads the block or superblock of row `lane` from the fields at `data`.
 void read_panel_block(od_block *block, int type, const char *data, int64_t lane);
-
-enum { PREFETCH_BYTES = 2048 };

@@ -8,10 +8,9 @@ enum {
     BAND_BYTES = 256 << 10,
     BAND_MULTIPLE = 12, // Of both INT8_ROWS and FLOAT_ROWS.
     SMALLEST_RUN_BYTES = 16 << 10,
-    LARGEST_RUN_BYTES = 512 << 10,
-    // The terms that are packed or widened at a time, so as to stay in the first-level cache.
-    PACKED_STRETCH = SUPERBLOCK,
-    WIDE_STRETCH = 4 * SUPERBLOCK,
+    // The terms that are taken at a time, so that a panel's part stays in the first-level cache.
+    STRETCH = 4 * SUPERBLOCK,
+    UNPACKED_STRETCH = SUPERBLOCK,
 };
 _Static_assert(MAX_BAND_ROWS % BAND_MULTIPLE == 0, "a band is whole tiles");
 
@@ -20,19 +19,24 @@ int64_t quantized_bytes(const od_task *task, int type) {
     return is_block_type(type) ? round_up(row_count(a) * quantized_row_bytes(a), CACHE_LINE) : 0;
 }
 
+// Of about one length. Few rows take a panel whole, since memory is fastest when read in order.
+static int64_t stretch_of(int64_t k, int64_t rows) {
+    if (k <= STRETCH || rows <= BAND_MULTIPLE) return k;
+    return round_up(ceil_div(k, ceil_div(k, STRETCH)), SUPERBLOCK);
+}
+
 int64_t band_rows(const od_task *task, int type, int64_t rows) {
-    const od_view *a = &task->in[0];
-    int64_t row_bytes = is_block_type(type) ? quantized_row_bytes(a) : a->shape[3] * 4;
+    int64_t terms = stretch_of(task->in[0].shape[3], rows);
+    int64_t row_bytes =
+        is_block_type(type) ? terms / BLOCK * (int64_t)sizeof(int8_block) : terms * 4;
     int64_t bands = max64(ceil_div(rows, MAX_BAND_ROWS), ceil_div(rows * row_bytes, BAND_BYTES));
     return round_up(ceil_div(rows, bands), BAND_MULTIPLE);
 }
 
-int64_t panel_runs(const od_task *task, const od_view *b, int64_t products, int64_t rows) {
+int64_t worthwhile_runs(const od_view *b, int64_t rows) {
     int64_t panels = ceil_div(b->shape[2], PANEL);
     int64_t bytes = panels * panel_bytes(b->type, b->shape[3]);
-    int64_t to_share = ceil_div(task->threads * CHUNKS_PER_THREAD, products);
-    int64_t worthwhile = bytes * ceil_div(rows, BAND_MULTIPLE) / SMALLEST_RUN_BYTES;
-    return clamp64(max64(bytes / LARGEST_RUN_BYTES, min64(to_share, worthwhile)), 1, panels);
+    return clamp64(bytes * ceil_div(rows, BAND_MULTIPLE) / SMALLEST_RUN_BYTES, 1, panels);
 }
 
 void add_to_band(band *x, const od_task *task, int type, int64_t a_row, int64_t out_row) {
@@ -42,89 +46,131 @@ void add_to_band(band *x, const od_task *task, int type, int64_t a_row, int64_t 
     x->out[x->rows++] = row_at(&task->out[0], out_row);
 }
 
-// The part of a product that one call takes: the outputs from `column` on, and the terms in
-// `terms`, at which `panel` starts. It adds to what earlier terms left in out.
+// The part of a product that one call takes: the terms in `terms`, at which `panel` starts, for the
+// outputs from each stream's column on. It adds to what earlier terms left in out.
 typedef struct {
     od_range terms;
-    int64_t column;
+    int64_t streams, columns[MAX_STREAMS];
     const char *panel;
+    int64_t apart;
+    uintptr_t next; // What the next call will read.
     const wide_block *wide;
 } slice;
 
+// Points `c` at where the sums of `rows` go. That is out itself, if it can be, or else `spare`.
+OD_INLINE bool open_sums(float *c[], float spare[][PANEL], od_row out, const band *x, od_range rows,
+                         const slice *s) {
+    bool direct = out.stride == sizeof(float) && s->columns[s->streams - 1] + PANEL <= out.length;
+    for (int64_t stream = 0, i = 0; stream < s->streams; stream++) {
+        int64_t column = s->columns[stream];
+        OD_KEEP_LOOP
+        for (int64_t r = rows.start; r < rows.stop; r++, i++) {
+            out.data = x->out[r];
+            c[i] = direct ? (float *)out.data + column : spare[i];
+            prefetch((uintptr_t)c[i] + CACHE_LINE); // The next panel's.
+            if (direct || !s->terms.start) continue;
+            vp_store(c[i], vp_of(row_load(out, column), row_load(out, column + LANES)));
+        }
+    }
+    return direct;
+}
+
+static void close_sums(float *const c[], od_row out, const band *x, od_range rows, const slice *s) {
+    for (int64_t stream = 0, i = 0; stream < s->streams; stream++) {
+        for (int64_t r = rows.start; r < rows.stop; r++, i++) {
+            out.data = x->out[r];
+            row_store(out, s->columns[stream], vf_load(c[i]));
+            row_store(out, s->columns[stream] + LANES, vf_load(c[i] + LANES));
+        }
+    }
+}
+
 // All block types take one path, with `kind` as Q8_0.
-OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type, int kind) {
-    const int64_t k = s.terms.stop - s.terms.start, a_stride = task->in[0].stride[3];
-    const int64_t step = is_block_type(kind) ? INT8_ROWS : FLOAT_ROWS;
+OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type, int kind,
+                           int64_t a_step) {
+    const int64_t k = s.terms.stop - s.terms.start, bytes = panel_bytes(type, k);
+    const int tile = is_block_type(kind) ? INT8_ROWS : FLOAT_ROWS;
+    const od_row out = row_of(&task->out[0], 0);
     const bool accumulate = s.terms.start > 0;
-    od_row out = row_of(&task->out[0], 0);
-    for (int64_t done = 0; done < x->rows; done += step) {
-        int64_t rows = min64(step, x->rows - done);
-        float c[FLOAT_ROWS][PANEL];
-        for (int64_t r = 0; accumulate && r < rows; r++) {
-            out.data = x->out[done + r];
-            vf_store(c[r], row_load(out, s.column));
-            vf_store(c[r] + LANES, row_load(out, s.column + LANES));
-        }
+    lookahead ahead =
+        x->rows <= tile ? just_ahead(s.panel) : spread_over(s.next, ceil_div(x->rows, tile));
+    for (int64_t first = 0; first < x->rows; first += tile, pass_over(&ahead, bytes)) {
+        od_range rows = {first, min64(first + tile, x->rows)};
+        float *c[FLOAT_ROWS], spare[FLOAT_ROWS][PANEL];
+        const char *a[FLOAT_ROWS];
+        int64_t skipped = is_block_type(kind) ? s.terms.start / BLOCK * (int64_t)sizeof(int8_block)
+                                              : s.terms.start * a_step;
+        OD_UNROLL
+        for (int r = 0; r < tile; r++) a[r] = x->a[min64(first + r, rows.stop - 1)] + skipped;
+        bool direct = open_sums(c, spare, out, x, rows, &s);
         if (is_block_type(kind)) {
-            int8_product p = {c, accumulate, .panel = s.panel, .wide = s.wide, .k = k};
-            for (int64_t r = 0; r < rows; r++) {
-                p.a[r] = (const int8_block *)x->a[done + r] + s.terms.start / BLOCK;
-            }
-            multiply_int8(&p, type, rows);
+            int8_product p = {c, accumulate, a, s.panel, s.wide, k, s.apart, ahead};
+            multiply_int8(&p, type, rows.stop - first);
         } else {
-            float_product p = {.c = c[0],
-                               .c_stride = PANEL,
-                               .accumulate = accumulate,
-                               .streaming = true,
-                               .a.stride = a_stride,
-                               .b = s.panel,
-                               .b_step = PANEL * plain_size(kind),
-                               .k = k};
-            OD_UNROLL
-            for (int r = 0; r < FLOAT_ROWS; r++) {
-                p.a.rows[r] = x->a[done + min64(r, rows - 1)] + s.terms.start * a_stride;
-            }
-            multiply_floats(p, kind, rows);
+            int64_t b_step = PANEL * plain_size(kind);
+            float_product p = {c, accumulate, a, s.panel, a_step, b_step, k, s.apart, ahead};
+            multiply_floats(p, kind, rows.stop - first);
         }
-        for (int64_t r = 0; r < rows; r++) {
-            out.data = x->out[done + r];
-            row_store(out, s.column, vf_load(c[r]));
-            row_store(out, s.column + LANES, vf_load(c[r] + LANES));
-        }
+        if (!direct) close_sums(c, out, x, rows, &s);
     }
 }
 
 static void multiply(const od_task *task, const band *x, slice s, int type) {
-    switch (type) {
-    case OD_f32: multiply_as(task, x, s, type, OD_f32); break;
-    case OD_f16: multiply_as(task, x, s, type, OD_f16); break;
-    case OD_bf16: multiply_as(task, x, s, type, OD_bf16); break;
-    default: multiply_as(task, x, s, type, OD_q8_0);
+    const int64_t a_step = task->in[0].stride[3], dense = sizeof(float);
+    if (is_block_type(type)) {
+        multiply_as(task, x, s, type, OD_q8_0, 0);
+    } else if (type == OD_f32) {
+        multiply_as(task, x, s, type, OD_f32, a_step);
+    } else if (type == OD_bf16) {
+        multiply_as(task, x, s, type, OD_bf16, a_step);
+    } else if (a_step != dense) {
+        multiply_as(task, x, s, type, OD_f16, a_step);
+    } else {
+        multiply_as(task, x, s, type, OD_f16, dense);
     }
 }
 
-// Packs and widens a stretch of terms at a time, where there is need or gain, for the same bits.
-static void multiply_panel(const od_task *task, const band *x, const od_view *b, int64_t panel) {
-    _Alignas(CACHE_LINE) char packed[PACKED_STRETCH * PANEL * sizeof(float)];
-    _Alignas(CACHE_LINE) wide_block wide[WIDE_STRETCH / BLOCK];
-    int type = b->type;
-    bool widen = is_block_type(type) && worth_widening(type, x->rows);
-    int64_t k = b->shape[3], stretch = !b->packed ? PACKED_STRETCH : widen ? WIDE_STRETCH : k;
-    slice s = {.column = panel * PANEL, .panel = packed, .wide = widen ? wide : NULL};
-    do {
-        s.terms.stop = min64(k, s.terms.start + stretch);
-        if (b->packed) {
-            s.panel = b->data + panel_bytes(type, panel * k + s.terms.start);
-        } else {
-            pack_panel(packed, b, s.column, s.terms);
-        }
-        if (widen) widen_panel(wide, type, s.panel, s.terms.stop - s.terms.start);
-        multiply(task, x, s, type);
-    } while ((s.terms.start = s.terms.stop) < k);
+// Packs and widens where there is need or gain. Neither changes a bit.
+static void multiply_stretch(const od_task *task, const band *x, const od_view *b, int64_t panel,
+                             od_range terms) {
+    _Alignas(CACHE_LINE) char packed[UNPACKED_STRETCH * PANEL * sizeof(float)];
+    _Alignas(CACHE_LINE) wide_block wide[STRETCH / BLOCK];
+    int64_t k = b->shape[3];
+    slice s = {terms, 1, {panel * PANEL}, .panel = packed, .next = (uintptr_t)packed};
+    if (b->packed) {
+        s.panel = b->data + panel_bytes(b->type, panel * k + terms.start);
+        s.next = (uintptr_t)s.panel + (uintptr_t)panel_bytes(b->type, k);
+    } else {
+        pack_panel(packed, b, panel * PANEL, terms);
+    }
+    if (is_block_type(b->type) && worth_widening(b->type, x->rows)) {
+        widen_panel(wide, b->type, s.panel, terms.stop - terms.start);
+        s.wide = wide;
+    }
+    multiply(task, x, s, b->type);
 }
 
-void multiply_band(const od_task *task, const band *x, const od_view *b, int64_t runs,
-                   int64_t run) {
-    od_range panels = share_of(ceil_div(b->shape[2], PANEL), runs, run);
-    for (int64_t p = panels.start; p < panels.stop; p++) multiply_panel(task, x, b, p);
+// Takes the panels two at a time, one from each half. Gives the odd one, if any, that is left.
+static od_range multiply_pairs(const od_task *task, const band *x, const od_view *b,
+                               od_range panels) {
+    int64_t half = (panels.stop - panels.start) / 2, bytes = panel_bytes(b->type, b->shape[3]);
+    for (int64_t p = panels.start; p < panels.start + half; p++) {
+        slice s = {{0, b->shape[3]},
+                   2,
+                   {p * PANEL, (p + half) * PANEL},
+                   .panel = b->data + p * bytes,
+                   .apart = half * bytes};
+        multiply(task, x, s, b->type);
+    }
+    return (od_range){panels.start + 2 * half, panels.stop};
+}
+
+void multiply_band(const od_task *task, const band *x, const od_view *b, od_range panels) {
+    int64_t k = b->shape[3], stretch = b->packed ? stretch_of(k, x->rows) : UNPACKED_STRETCH;
+    if (b->packed && k && x->rows <= STREAMING_ROWS) panels = multiply_pairs(task, x, b, panels);
+    od_range terms = {0, 0};
+    do {
+        terms = (od_range){terms.stop, min64(k, terms.stop + stretch)};
+        for (int64_t p = panels.start; p < panels.stop; p++) multiply_stretch(task, x, b, p, terms);
+    } while (terms.stop < k);
 }

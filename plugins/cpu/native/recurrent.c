@@ -35,12 +35,6 @@ OD_INLINE void store_columns(od_row row, const float *values, int64_t width) {
     for (int64_t i = 0; i < row.length; i += LANES) row_store(row, i, vf_load(values + i));
 }
 
-// Row `inner` of entry `outer` of a view of three axes.
-OD_INLINE od_row row_in(const od_view *v, int64_t outer, int64_t inner) {
-    return (od_row){v->data + outer * v->stride[1] + inner * v->stride[2], v->stride[3],
-                    v->shape[3]};
-}
-
 // Loads the state that `token` starts from, unless it continues from the token before.
 OD_INLINE void begin_token(const od_task *task, const od_view *slots, int64_t token,
                            const strip *s) {
@@ -53,7 +47,7 @@ OD_INLINE void begin_token(const od_task *task, const od_view *slots, int64_t to
         load_columns(s->values + i * s->width, row, s->width);
         // The next strip's part of the row. The processor does not foresee so short a visit.
         for (int at = 0; at < 4 * s->width; at += CACHE_LINE)
-            prefetch(row.data, 4 * (int)s->width + at);
+            prefetch((uintptr_t)row.data + 4 * s->width + at);
     }
 }
 

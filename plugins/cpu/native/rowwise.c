@@ -23,17 +23,27 @@ static void reduce_row(const od_task *task, int64_t row) {
 }
 OD_ROW_KERNEL(reduce, in[0]);
 
+OD_INLINE void rms_norm_as(od_row out, od_row x, od_row weight, float eps, bool dense) {
+    vf squares = vf_zero(), others = vf_zero(); // They take turns, so that neither waits.
+    for (int64_t i = 0; i < x.length; i += LANES) {
+        vf value = row_get(x, dense, i), sum = vf_fma(value, value, squares);
+        squares = others;
+        others = sum;
+    }
+    vf scale = vf_splat(1 / sqrtf(vf_total(vf_add(squares, others)) / (float)x.length + eps));
+    for (int64_t i = 0; i < x.length; i += LANES) {
+        vf normal = vf_mul(row_get(x, dense, i), scale);
+        row_set(out, dense, i, vf_mul(normal, row_get(weight, dense, i)));
+    }
+}
+
 static void rms_norm_row(const od_task *task, int64_t row) {
     od_row x = row_of(&task->in[0], row), weight = row_of(&task->in[1], 0);
     od_row out = row_of(&task->out[0], row);
-    vf squares = vf_zero();
-    for (int64_t i = 0; i < x.length; i += LANES) {
-        vf value = row_load(x, i);
-        squares = vf_fma(value, value, squares);
-    }
-    vf scale = vf_splat(1 / sqrtf(vf_total(squares) / (float)x.length + task->eps));
-    for (int64_t i = 0; i < x.length; i += LANES) {
-        row_store(out, i, vf_mul(vf_mul(row_load(x, i), scale), row_load(weight, i)));
+    if (is_dense(x) && is_dense(weight) && is_dense(out)) {
+        rms_norm_as(out, x, weight, task->eps, true);
+    } else {
+        rms_norm_as(out, x, weight, task->eps, false);
     }
 }
 OD_ROW_KERNEL(rms_norm, out[0]);
@@ -69,24 +79,29 @@ static void softmax_row(const od_task *task, int64_t row) {
 }
 OD_ROW_KERNEL(softmax, out[0]);
 
-OD_INLINE void rotate(const char *x, char *out, int64_t x_gap, int64_t out_gap, float cos,
-                      float sin) {
-    float a = load_f32(x), b = load_f32(x + x_gap);
-    store_f32(out, a * cos - b * sin);
-    store_f32(out + out_gap, a * sin + b * cos);
+// Pair i is the elements `step * i` and `step * i + gap`. Both are read before either is written.
+OD_INLINE void rotate(od_row out, od_row x, od_row cos, od_row sin, int64_t step, int64_t gap) {
+    for (int64_t i = 0; i < cos.length; i++) {
+        float a = load_f32(x.data + step * i * x.stride), c = load_f32(cos.data + i * cos.stride);
+        float b = load_f32(x.data + (step * i + gap) * x.stride);
+        float s = load_f32(sin.data + i * sin.stride);
+        store_f32(out.data + step * i * out.stride, a * c - b * s);
+        store_f32(out.data + (step * i + gap) * out.stride, a * s + b * c);
+    }
 }
 
 static void rope_row(const od_task *task, int64_t row) {
     int64_t token = row / task->in[0].shape[2];
     od_row x = row_of(&task->in[0], row), out = row_of(&task->out[0], row);
     od_row cos = row_of(&task->in[1], token), sin = row_of(&task->in[2], token);
-    // Pair i is the elements `step * i` and `step * i + gap`.
-    int64_t pairs = cos.length, step = task->kind == OD_adjacent ? 2 : 1;
-    int64_t gap = task->kind == OD_adjacent ? 1 : pairs;
-    for (int64_t i = 0; i < pairs; i++) {
-        rotate(x.data + step * i * x.stride, out.data + step * i * out.stride, gap * x.stride,
-               gap * out.stride, load_f32(cos.data + i * cos.stride),
-               load_f32(sin.data + i * sin.stride));
+    int64_t pairs = cos.length;
+    bool adjacent = task->kind == OD_adjacent;
+    if (is_dense(x) && is_dense(out) && is_dense(cos) && is_dense(sin)) {
+        // With constant strides, compilers make vectors of these.
+        x.stride = out.stride = cos.stride = sin.stride = sizeof(float);
+        adjacent ? rotate(out, x, cos, sin, 2, 1) : rotate(out, x, cos, sin, 1, pairs);
+    } else {
+        rotate(out, x, cos, sin, adjacent ? 2 : 1, adjacent ? 1 : pairs);
     }
     for (int64_t i = 2 * pairs; i < x.length; i++) {
         store_f32(out.data + i * out.stride, load_f32(x.data + i * x.stride));

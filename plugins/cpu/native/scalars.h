@@ -28,6 +28,12 @@ OD_INLINE int32_t load_i32(const char *p) {
     return x;
 }
 
+OD_INLINE float load_f32(const char *p) {
+    float x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
 OD_INLINE uint16_t load_u16(const char *p) {
     uint16_t x;
     memcpy(&x, p, sizeof x);
@@ -36,7 +42,6 @@ OD_INLINE uint16_t load_u16(const char *p) {
 
 OD_INLINE void store_i32(char *p, int32_t x) { memcpy(p, &x, sizeof x); }
 OD_INLINE void store_u16(char *p, uint16_t x) { memcpy(p, &x, sizeof x); }
-OD_INLINE float load_f32(const char *p) { return float_of((uint32_t)load_i32(p)); }
 OD_INLINE void store_f32(char *p, float x) { memcpy(p, &x, sizeof x); }
 
 // An element of an i32 view of two axes.
@@ -111,8 +116,8 @@ OD_INLINE void store_plain(char *p, int type, float x) {
     }
 }
 
-OD_INLINE void prefetch(const char *p, int ahead) {
-    const char *later = (const char *)((uintptr_t)p + (uintptr_t)ahead);
+OD_INLINE void prefetch(uintptr_t address) {
+    const char *later = (const char *)address;
 #if defined(OD_AVX2)
     _mm_prefetch(later, _MM_HINT_T0);
 #elif defined(__GNUC__)

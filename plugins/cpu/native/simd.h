@@ -1,13 +1,16 @@
 // Vectors for the instruction set being compiled, and what is built from them on any.
 #pragma once
 
-#ifdef OD_AVX2
+#if defined(OD_AVX2)
 #include "simd_avx2.h"
+#elif defined(OD_NEON)
+#include "simd_neon.h"
 #else
 #include "simd_portable.h"
 #endif
 
 enum { LANES = 8 };
+static const float LOG2_E = 1.442695041f;
 
 OD_INLINE vf vf_zero(void) { return vf_splat(0); }
 
@@ -23,6 +26,12 @@ typedef struct {
 
 OD_INLINE od_row row_of(const od_view *v, int64_t row) {
     return (od_row){row_at(v, row), v->stride[3], v->shape[3]};
+}
+
+// Row `inner` of entry `outer` of a view of three axes.
+OD_INLINE od_row row_in(const od_view *v, int64_t outer, int64_t inner) {
+    return (od_row){v->data + outer * v->stride[1] + inner * v->stride[2], v->stride[3],
+                    v->shape[3]};
 }
 
 // The eight elements from `at` on, with `pad` past the end of the row.
@@ -58,14 +67,27 @@ OD_INLINE void row_store_as(od_row row, int type, int64_t at, vf x) {
 OD_INLINE vf row_load(od_row row, int64_t at) { return row_load_as(row, OD_f32, at, 0); }
 OD_INLINE void row_store(od_row row, int64_t at, vf x) { row_store_as(row, OD_f32, at, x); }
 
+// Whole vectors, side by side. A kernel may keep a copy of its loop for such rows, with no checks.
+OD_INLINE bool is_dense(od_row row) {
+    return row.stride == sizeof(float) && row.length % LANES == 0;
+}
+
+OD_INLINE vf row_get(od_row row, bool dense, int64_t at) {
+    return dense ? vf_load(row.data + 4 * at) : row_load(row, at);
+}
+
+OD_INLINE void row_set(od_row row, bool dense, int64_t at, vf x) {
+    dense ? vf_store(row.data + 4 * at, x) : row_store(row, at, x);
+}
+
 // e^x = 2^n e^r, where n = round(x / ln 2) and so |r| <= ln 2 / 2. Subnormal results are zero.
 OD_INLINE vf vf_exp(vf x) {
-    const float smallest = -87.336548f, past_largest = 89, log2_e = 1.442695041f;
+    const float smallest = -87.336548f, past_largest = 89;
     const float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f; // n * ln2_high is exact.
     // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
     const vf rounder = vf_splat(0x1.8p23f + 127);
     vf clamped = vf_min(vf_splat(past_largest), x);
-    vf shifted = vf_fma(clamped, vf_splat(log2_e), rounder), n = vf_sub(shifted, rounder);
+    vf shifted = vf_fma(clamped, vf_splat(LOG2_E), rounder), n = vf_sub(shifted, rounder);
     vf r = vf_fma(n, vf_splat(-ln2_low), vf_fma(n, vf_splat(-ln2_high), clamped));
     static const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     vf series = vf_splat(1 / 5040.f);
@@ -76,6 +98,18 @@ OD_INLINE vf vf_exp(vf x) {
     series = vf_fma(series, vf_sub(shifted, capped), series);
     return vf_if_less(x, vf_splat(smallest), vf_zero(),
                       vf_mul(series, vf_bits_to_exponent(capped)));
+}
+
+// 2^-x for x >= 0, within two units in the last place. From 126.5 on it is zero.
+OD_INLINE vf vf_halvings(vf x) {
+    const vf rounder = vf_splat(0x1.8p23f + 127);
+    vf clamped = vf_min(vf_splat(127), x), shifted = vf_sub(rounder, clamped);
+    vf r = vf_add(clamped, vf_sub(shifted, rounder));
+    static const float minimax[] = {0.00967151266f, -0.0555073374f, 0.240222421f, -0.693146978f, 1};
+    vf series = vf_splat(-0.00132647269f);
+    OD_UNROLL
+    for (int i = 0; i < 5; i++) series = vf_fma(series, r, vf_splat(minimax[i]));
+    return vf_mul(series, vf_bits_to_exponent(shifted));
 }
 
 // x / (1 + e^-y)

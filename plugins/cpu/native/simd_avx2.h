@@ -5,6 +5,12 @@
 
 typedef __m256 vf;
 
+#if defined(__GNUC__) && !defined(OD_EMULATED)
+#define OD_AVX2_ASSEMBLY
+#endif
+
+OD_INLINE __m256i load_32_bytes(const void *p) { return _mm256_loadu_si256(p); }
+
 OD_INLINE vf vf_splat(float x) { return _mm256_set1_ps(x); }
 OD_INLINE vf vf_load(const void *p) { return _mm256_loadu_ps((const float *)p); }
 OD_INLINE void vf_store(void *p, vf x) { _mm256_storeu_ps((float *)p, x); }

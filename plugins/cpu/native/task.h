@@ -38,7 +38,7 @@
 #define OD_KERNELS(X)                                                                              \
     X(copy) X(gather_rows) X(scatter_rows) X(unary) X(binary) X(where) X(reduce) X(matmul)         \
     X(top_k) X(rms_norm) X(layer_norm) X(softmax) X(glu) X(rope) X(attention) X(matmul_experts)    \
-    X(causal_conv1d) X(gated_delta) X(quantize) X(route) X(pack)
+    X(causal_conv1d) X(gated_delta) X(quantize) X(route) X(attend_tiles) X(pack)
 // clang-format on
 
 #define OD_ENUMERATE(name) OD_##name,
@@ -66,7 +66,7 @@ typedef struct {
     int64_t (*chunks)(const od_task *task);
     // The bytes of scratch for each thread. May be null.
     int64_t (*scratch)(const od_task *task);
-    // The bytes that a product's preludes write for it. May be null.
+    // The bytes that its preludes write for it. May be null.
     int64_t (*prepared)(const od_task *task);
     void (*run)(const od_task *task, int64_t chunk, char *scratch);
 } od_kernel;
@@ -76,7 +76,7 @@ struct od_task {
     od_table tables[2];
     od_view in[6], out[2];
     char *scratch;  // `scratch_bytes` for each thread.
-    char *prepared; // `prepared_bytes`: what `quantize` writes, and then what `route` writes.
+    char *prepared; // `prepared_bytes`: what its preludes write, in their order.
     int64_t scratch_bytes, prepared_bytes, chunks; // Set by od_prepare.
     int32_t threads;
     int32_t barrier; // Wait for all earlier tasks.
@@ -107,6 +107,14 @@ OD_INLINE od_range share_of(int64_t total, int64_t parts, int64_t index) {
     int64_t each = total / parts, spare = total % parts;
     int64_t start = index * each + min64(index, spare);
     return (od_range){start, start + each + (index < spare)};
+}
+
+// Likewise, but each part is smaller than the one before, so that threads end at about one time.
+OD_INLINE od_range tapered_share(int64_t total, int64_t parts, int64_t index) {
+    double spare = (double)(total - parts) / (double)(parts * parts);
+    int64_t left = parts - index, later = left - 1;
+    return (od_range){index ? total - left - (int64_t)(spare * (double)(left * left)) : 0,
+                      total - later - (int64_t)(spare * (double)(later * later))};
 }
 
 // A view's rows are its first three axes, flattened.

@@ -42,13 +42,15 @@ def shared_activations(steps: Sequence[Step]) -> Iterator[range]:
 
 
 def _preludes(step: Step) -> list[str]:
-    """The kernels that fill a product's workspace before it starts. None waits for another."""
+    """The kernels that fill a step's workspace before it starts. None waits for another."""
+    if step.op is ops.attention:
+        return ["attend_tiles"]
     return ["quantize"] * uses_int8(step) + ["route"] * (step.op is ops.matmul_experts)
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A workspace holds what a product's preludes write, or each thread's scratch."""
+    """A workspace holds what a step's preludes write, and then each thread's scratch."""
 
     library: native.Library
     threads: int
@@ -71,12 +73,15 @@ class Encoder:
         ]
         tasks = []
         for step, source, barrier in zip(steps, sources, barriers(accesses), strict=True):
-            preludes = _preludes(step) if source is step and step.workspace else []
-            for kernel in *preludes, step.op.name:
-                task = self.task(kernel, step)
+            main = self.task(step.op.name, step)
+            kernels = _preludes(step) if source is step and main.prepared_bytes else []
+            preludes = [self.task(kernel, step) for kernel in kernels]
+            main.barrier = bool(preludes)
+            (preludes or [main])[0].barrier = barrier
+            for task in *preludes, main:
                 if source.workspace:
-                    task.scratch = task.prepared = _address(source.workspace)
-                task.barrier, barrier = barrier, [kernel] == preludes[-1:]
+                    task.prepared = _address(source.workspace)
+                    task.scratch = task.prepared + main.prepared_bytes
                 tasks.append(task)
         return tasks
 
