@@ -194,38 +194,47 @@ OD_INLINE void merge(float *into, const float *partial, const sizes *s) {
     *top = other > *top ? other : *top;
 }
 
-// c[r][0:16] = a[r][0:k] . b, where all three are dense rows that lie so many floats apart.
-OD_INLINE void multiply_rows(float *c, int64_t c_row, const float *a, int64_t a_row, const float *b,
-                             int64_t b_row, int64_t rows, int64_t k, lookahead *ahead) {
+// Dense rows, or panels, that lie `stride` floats apart.
+typedef struct {
+    float *first;
+    int64_t stride, count;
+} series;
+
+// c[r][16 p : 16 p + 16] = a[r][0:k] . panel p. Inlined, it would lose registers to its caller.
+OD_OUTLINE void multiply_rows(series c, series a, series panels, int64_t k, lookahead *ahead) {
     float *c_rows[FLOAT_ROWS];
     const char *a_rows[FLOAT_ROWS];
     OD_UNROLL
     for (int r = 0; r < FLOAT_ROWS; r++) {
-        c_rows[r] = c + min64(r, rows - 1) * c_row;
-        a_rows[r] = (const char *)(a + min64(r, rows - 1) * a_row);
+        c_rows[r] = c.first + min64(r, a.count - 1) * c.stride;
+        a_rows[r] = (const char *)(a.first + min64(r, a.count - 1) * a.stride);
     }
-    float_product p = {c_rows, false, a_rows, (const char *)b, 4, 4 * b_row, k, 0, *ahead};
-    multiply_floats(p, OD_f32, rows);
-    pass_over(ahead, k * PANEL * 4);
+    for (int64_t i = 0; i < panels.count; i++, pass_over(ahead, k * PANEL * 4)) {
+        const char *b = (const char *)(panels.first + i * panels.stride);
+        float_product p = {c_rows, false, a_rows, b, 4, PANEL * 4, k, 0, *ahead};
+        multiply_floats(p, OD_f32, a.count);
+        OD_UNROLL
+        for (int r = 0; r < FLOAT_ROWS; r++) c_rows[r] += PANEL;
+    }
 }
 
 // The partial results of `slots` of the loaded tile, for up to FLOAT_ROWS queries from `query` on.
 OD_INLINE void attend_rows(job *j, float *partials, int64_t query, int64_t rows, od_range slots) {
     const sizes *s = &j->s;
     _Alignas(CACHE_LINE) float scores[FLOAT_ROWS][TILE];
-    for (int64_t at = slots.start / PANEL * PANEL; at < slots.stop; at += PANEL) {
-        multiply_rows(scores[0] + at, TILE, j->q + query * s->padded_width, s->padded_width,
-                      j->keys + at * s->padded_width, PANEL, rows, s->width, &j->next_keys);
-    }
+    int64_t first = slots.start / PANEL * PANEL;
+    series q = {j->q + query * s->padded_width, s->padded_width, rows};
+    series keys = {j->keys + first * s->padded_width, PANEL * s->padded_width,
+                   ceil_div(slots.stop - first, PANEL)};
+    multiply_rows((series){scores[0] + first, TILE, rows}, q, keys, s->width, &j->next_keys);
     for (int64_t r = 0; r < rows; r++) {
         soften(scores[r], slots, j->task->softcap,
                partials + r * s->partial + s->padded_value_width);
     }
-    for (int64_t d = 0; d < s->padded_value_width; d += PANEL) {
-        multiply_rows(partials + d, s->partial, scores[0] + slots.start, TILE,
-                      j->values + slots.start * s->padded_value_width + d, s->padded_value_width,
-                      rows, slots.stop - slots.start, &j->next_values);
-    }
+    series powers = {scores[0] + slots.start, TILE, rows};
+    series values = {j->values + slots.start * PANEL, TILE * PANEL, s->padded_value_width / PANEL};
+    multiply_rows((series){partials, s->partial, rows}, powers, values, slots.stop - slots.start,
+                  &j->next_values);
 }
 
 // `queries` all see just `slots` of the loaded tile.
@@ -235,8 +244,8 @@ static void attend(job *j, int64_t tile, od_range queries, od_range slots) {
         int64_t rows = min64(FLOAT_ROWS, queries.stop - query);
         float *partials = s->shared_bytes ? shared_partial(j, tile, query) : j->fresh;
         if (query > queries.start) j->next_keys.pace = j->next_values.pace = 0;
-        if (rows == FLOAT_ROWS && slots.start == 0 && slots.stop == TILE) {
-            attend_rows(j, partials, query, FLOAT_ROWS, (od_range){0, TILE});
+        if (slots.start == 0 && slots.stop == TILE) {
+            attend_rows(j, partials, query, rows, (od_range){0, TILE});
         } else {
             attend_rows(j, partials, query, rows, slots);
         }

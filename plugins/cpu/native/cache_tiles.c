@@ -35,7 +35,7 @@ OD_INLINE void load_values_as(float *values, int64_t padded_width, cache_tile t,
     for (int64_t slot = t.slots.start; slot < t.slots.stop; slot++) {
         od_row row = row_in(t.segment, t.cell + slot, t.head);
         for (int64_t d = 0; d < padded_width; d += PANEL) {
-            vp_store(values + slot * padded_width + d,
+            vp_store(values + d * TILE + slot * PANEL,
                      vp_of(load_as(row, type, dense, d), load_as(row, type, dense, d + LANES)));
         }
     }

@@ -15,5 +15,5 @@ typedef struct {
 // Transposes keys into [TILE / PANEL][padded_width][PANEL]. Copies fill the panels that it starts.
 void load_keys(float *keys, int64_t padded_width, cache_tile tile);
 
-// As [TILE][padded_width], with zeros in the spare columns.
+// As [padded_width / PANEL][TILE][PANEL], with zeros in the spare columns.
 void load_values(float *values, int64_t padded_width, cache_tile tile);

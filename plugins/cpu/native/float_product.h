@@ -32,14 +32,14 @@ OD_INLINE void multiply_fixed(float_product p, int type, int rows, int streams) 
     vp sums[FLOAT_ROWS];
     OD_UNROLL
     for (int r = 0; r < rows * streams; r++) sums[r] = p.accumulate ? vp_load(p.c[r]) : vp_zero();
-    int64_t i = 0;
-    for (; i + FLOAT_UNROLL <= p.k; i += FLOAT_UNROLL) {
+    const int64_t unrolled = p.k - p.k % FLOAT_UNROLL;
+    for (int64_t i = 0; i < unrolled; i += FLOAT_UNROLL) {
         look_ahead(&p.ahead, FLOAT_UNROLL * PANEL * plain_size(type), streams, p.apart);
         OD_UNROLL
         for (int j = 0; j < FLOAT_UNROLL; j++) add_term(sums, &p, i + j, type, rows, streams);
     }
     OD_KEEP_LOOP
-    for (; i < p.k; i++) add_term(sums, &p, i, type, rows, streams);
+    for (int64_t i = unrolled; i < p.k; i++) add_term(sums, &p, i, type, rows, streams);
     OD_UNROLL
     for (int r = 0; r < rows * streams; r++) vp_store(p.c[r], sums[r]);
 }

@@ -67,7 +67,6 @@ OD_INLINE bool open_sums(float *c[], float spare[][PANEL], od_row out, const ban
         for (int64_t r = rows.start; r < rows.stop; r++, i++) {
             out.data = x->out[r];
             c[i] = direct ? (float *)out.data + column : spare[i];
-            prefetch((uintptr_t)c[i] + CACHE_LINE); // The next panel's.
             if (direct || !s->terms.start) continue;
             vp_store(c[i], vp_of(row_load(out, column), row_load(out, column + LANES)));
         }

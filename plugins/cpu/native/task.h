@@ -10,10 +10,12 @@
 
 #ifdef _MSC_VER
 #define OD_INLINE static __forceinline
+#define OD_OUTLINE static __declspec(noinline)
 #define OD_UNROLL
 #define OD_KEEP_LOOP
 #else
 #define OD_INLINE static inline __attribute__((always_inline))
+#define OD_OUTLINE static __attribute__((noinline))
 #define OD_UNROLL _Pragma("GCC unroll 16")
 // A short loop that is unrolled first is no longer turned into vector instructions.
 #define OD_KEEP_LOOP _Pragma("GCC unroll 1")
