@@ -3,24 +3,9 @@
 
 typedef uint8_t half[2];
 
-enum { F16_SIGN = 0x8000, SIX_BIT_ZERO = 32 };
+enum { F16_SIGN = 0x8000 };
 
 OD_INLINE uint16_t half_bits(const half h) { return (uint16_t)(h[0] | h[1] << 8); }
-
-// Reads `count` fields of `bits` bits into `to`, above the `shift` bits that it already has. Each
-// `width` bytes hold `width` fields in their lowest bits, the next `width` above those, and so on.
-OD_INLINE void spread(uint8_t *restrict to, int count, int shift, const uint8_t *restrict from,
-                      int bits, int width) {
-    int layers = 8 / bits;
-    OD_UNROLL
-    for (int row = 0; row < count / width; row++) {
-        OD_KEEP_LOOP
-        for (int i = 0; i < width; i++) {
-            int field = from[row / layers * width + i] >> row % layers * bits & ((1 << bits) - 1);
-            to[row * width + i] = (uint8_t)((shift ? to[row * width + i] : 0) | field << shift);
-        }
-    }
-}
 
 // Bit i of `bits` is the fifth bit of code i.
 OD_INLINE void add_fifth_bits(uint8_t *codes, const uint8_t bits[4]) {

@@ -9,6 +9,7 @@
 #include "scalars.h"
 
 enum { BLOCK = 32, HALF_BLOCK = 16, SUPERBLOCK = 256, MAX_SPANS = 16, LEVELS = 16 };
+enum { SIX_BIT_ZERO = 32 };
 
 typedef struct {
     int size, span;          // In elements.
@@ -17,7 +18,7 @@ typedef struct {
     int largest;          // Of |level - zero|. Above 32, zero must be 0.
     bool has_m;           // Otherwise the second term is absent.
     bool d_is_exponent;   // One byte, and not an f16.
-    bool nibble_scales;   // A span's scale and its min fit one byte together.
+    int scale_bits;       // Of each scale and min: 4, 6 or 8. Without mins, scales are signed.
     const int8_t *levels; // Without them, a code is its own level, as a signed byte.
 } od_format;
 
@@ -37,12 +38,12 @@ static const od_format FORMATS[OD_TYPE_COUNT] = {
     [OD_q5_1]   = {  32,  32,  4,   1,   0,    31, .has_m = true},
     [OD_iq4_nl] = {  32,  32,  4,   0,   0,   127, .levels = IQ4_LEVELS},
     [OD_mxfp4]  = {  32,  32,  4,   0,  12,    12, .levels = MXFP4_LEVELS, .d_is_exponent = true},
-    [OD_q2_k]   = { 256,  16,  2,   0,   0,     3, .has_m = true, .nibble_scales = true},
-    [OD_q3_k]   = { 256,  16,  2,   1,   4,     4, .levels = NULL},
-    [OD_q4_k]   = { 256,  32,  4,   0,   0,    15, .has_m = true},
-    [OD_q5_k]   = { 256,  32,  4,   1,   0,    31, .has_m = true},
-    [OD_q6_k]   = { 256,  16,  4,   2,  32,    32, .levels = NULL},
-    [OD_iq4_xs] = { 256,  32,  4,   0,   0,   127, .levels = IQ4_LEVELS},
+    [OD_q2_k]   = { 256,  16,  2,   0,   0,     3, .scale_bits = 4, .has_m = true},
+    [OD_q3_k]   = { 256,  16,  2,   1,   4,     4, .scale_bits = 6},
+    [OD_q4_k]   = { 256,  32,  4,   0,   0,    15, .scale_bits = 6, .has_m = true},
+    [OD_q5_k]   = { 256,  32,  4,   1,   0,    31, .scale_bits = 6, .has_m = true},
+    [OD_q6_k]   = { 256,  16,  4,   2,  32,    32, .scale_bits = 8},
+    [OD_iq4_xs] = { 256,  32,  4,   0,   0,   127, .scale_bits = 6, .levels = IQ4_LEVELS},
 };
 // clang-format on
 
@@ -51,6 +52,21 @@ OD_INLINE bool is_block_type(int type) { return FORMATS[type].size != 0; }
 // The number of scales, and of mins.
 OD_INLINE int span_count(const od_format *f) {
     return f->size == BLOCK ? 0 : f->span == BLOCK ? SUPERBLOCK / BLOCK : MAX_SPANS;
+}
+
+// Reads `count` fields of `bits` bits into `to`, above the `shift` bits that it already has. Each
+// `width` bytes hold `width` fields in their lowest bits, the next `width` above those, and so on.
+OD_INLINE void spread(uint8_t *restrict to, int count, int shift, const uint8_t *restrict from,
+                      int bits, int width) {
+    int layers = 8 / bits;
+    OD_UNROLL
+    for (int row = 0; row < count / width; row++) {
+        OD_KEEP_LOOP
+        for (int i = 0; i < width; i++) {
+            int field = from[row / layers * width + i] >> row % layers * bits & ((1 << bits) - 1);
+            to[row * width + i] = (uint8_t)((shift ? to[row * width + i] : 0) | field << shift);
+        }
+    }
 }
 
 // One block or superblock of any type, with a byte for each field.

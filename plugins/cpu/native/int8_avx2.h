@@ -68,7 +68,7 @@ OD_INLINE __m256i load_scales(block_source s, const od_format *f, int group, int
     __m256i rows = _mm256_setr_epi32(0, 0x01010101, 0x02020202, 0x03030303, 0x04040404, 0x05050505,
                                      0x06060606, 0x07070707);
     __m256i x = _mm256_shuffle_epi8(bytes, _mm256_add_epi8(rows, _mm256_set1_epi8(h * LANES)));
-    return f->nibble_scales ? _mm256_and_si256(x, _mm256_set1_epi16(0xF)) : _mm256_srai_epi16(x, 8);
+    return _mm256_srai_epi16(x, 8);
 }
 
 // Starting a lane's two sums from here takes the zero out. What wraps on the way wraps back.

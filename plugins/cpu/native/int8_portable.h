@@ -46,12 +46,7 @@ OD_INLINE int32_t dot(const int16_t *w, const int16_t *x, int count) {
     return sum;
 }
 
-OD_INLINE int scale_at(block_source s, const od_format *f, int span, int lane) {
-    int8_t byte = (int8_t)s.scales[span * PANEL + lane];
-    return f->nibble_scales ? byte & 0xF : byte;
-}
-
-OD_INLINE vp row_dots(const od_format *f, block_source s, const int8_block *a, int spans) {
+OD_INLINE vp row_dots(block_source s, const int8_block *a, int spans) {
     int16_t x[BLOCK];
     float dots[PANEL];
     for (int i = 0; i < BLOCK; i++) x[i] = a->quants[i];
@@ -59,7 +54,8 @@ OD_INLINE vp row_dots(const od_format *f, block_source s, const int8_block *a, i
         const int16_t *w = s.wide->levels[lane];
         int32_t sum = spans == 0 ? dot(w, x, BLOCK) : 0;
         for (int span = 0, size = spans ? BLOCK / spans : 0; span < spans; span++) {
-            sum += dot(w + span * size, x + span * size, size) * scale_at(s, f, span, lane);
+            sum +=
+                dot(w + span * size, x + span * size, size) * (int8_t)s.scales[span * PANEL + lane];
         }
         dots[lane] = (float)sum;
     }
@@ -76,11 +72,11 @@ static void block_dots(vp dots[], const od_format *f, block_source s, const int8
     }
     for (int r = 0; r < rows; r++) {
         if (f->size == BLOCK) {
-            dots[r] = row_dots(f, s, a[r], 0);
+            dots[r] = row_dots(s, a[r], 0);
         } else if (f->span == BLOCK) {
-            dots[r] = row_dots(f, s, a[r], 1);
+            dots[r] = row_dots(s, a[r], 1);
         } else {
-            dots[r] = row_dots(f, s, a[r], 2);
+            dots[r] = row_dots(s, a[r], 2);
         }
     }
 }

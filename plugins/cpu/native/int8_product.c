@@ -63,11 +63,12 @@ OD_INLINE void fetch_for(cursor *at, variant v, int bytes) {
     if (v.is_wide) pass_over(&at->ahead, bytes - CACHE_LINE);
 }
 
-// The dots of each row's block `inner` from the cursor with the same one of `fields`.
-OD_INLINE void dots_at(vp dots[], variant v, const cursor *at, const char *fields, int inner) {
-    const panel_layout layout = layout_of(v.f);
-    block_source s = {fields + layout.codes + inner * code_bytes(v.f),
-                      fields + layout.scales + inner * (BLOCK / v.f->span) * PANEL, v.is_wide,
+// The dots of block `inner` from the cursor on, for the stream whose `fields` and `scales` these
+// are.
+OD_INLINE void dots_at(vp dots[], variant v, const cursor *at, const char *fields,
+                       const char *scales, int inner) {
+    block_source s = {fields + layout_of(v.f).codes + inner * code_bytes(v.f),
+                      scales ? scales + inner * (BLOCK / v.f->span) * PANEL : NULL, v.is_wide,
                       v.is_wide ? at->wide + inner : NULL};
     const int8_block *a[INT8_ROWS];
     OD_UNROLL
@@ -88,7 +89,7 @@ OD_INLINE void add_simple_block(vp sums[], variant v, cursor *at) {
     for (int stream = 0; stream < v.streams; stream++, sums += v.rows) {
         const char *fields = at->fields + stream * at->apart;
         tile dots;
-        dots_at(dots, v, at, fields, 0);
+        dots_at(dots, v, at, fields, NULL, 0);
         vp d = v.f->d_is_exponent ? vp_load_exponents(fields) : vp_load_f16(fields);
         vp m = v.f->has_m ? vp_load_f16(fields + layout_of(v.f).m) : vp_zero();
         OD_UNROLL
@@ -111,15 +112,15 @@ OD_INLINE void add_scaled(vp sums[], const vp part[], const char *factors, int r
     for (int r = 0; r < rows; r++) sums[r] = vp_fma(part[r], vp_load_f16(factors), sums[r]);
 }
 
-OD_INLINE void add_mins(vp sums[], variant v, const cursor *at, const char *fields) {
+OD_INLINE void add_mins(vp sums[], variant v, const cursor *at, const char *fields,
+                        const char *mins) {
     const int spans = BLOCK / v.f->span;
     tile part;
     clear(part, v.rows);
     for (int inner = 0; inner < SUPERBLOCK / BLOCK; inner++) {
         OD_UNROLL
         for (int span = 0; span < spans; span++) {
-            const char *mins = fields + layout_of(v.f).mins + (inner * spans + span) * PANEL;
-            vp min = v.f->nibble_scales ? vp_load_high_nibbles(mins) : vp_load_i8(mins);
+            vp min = vp_load_i8(mins + (inner * spans + span) * PANEL);
             OD_UNROLL
             for (int r = 0; r < v.rows; r++) {
                 part[r] = vp_fma(min, span_sum(at->a[r] + inner, v.f, span), part[r]);
@@ -132,6 +133,13 @@ OD_INLINE void add_mins(vp sums[], variant v, const cursor *at, const char *fiel
 // The spans' scales are applied in integers, and d and m only once.
 OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
     enum { BLOCKS = SUPERBLOCK / BLOCK };
+    wide_scales wide[MAX_STREAMS];
+    const char *scales[MAX_STREAMS];
+    OD_UNROLL
+    for (int stream = 0; stream < v.streams; stream++) {
+        const char *stored = at->fields + stream * at->apart + layout_of(v.f).scales;
+        scales[stream] = widen_scales(&wide[stream], v.f, stored);
+    }
     tile parts;
     clear(parts, v.streams * v.rows);
     OD_KEEP_LOOP
@@ -141,7 +149,7 @@ OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
         for (int stream = 0; stream < v.streams; stream++) {
             vp *part = parts + stream * v.rows;
             tile dots;
-            dots_at(dots, v, at, at->fields + stream * at->apart, inner);
+            dots_at(dots, v, at, at->fields + stream * at->apart, scales[stream], inner);
             OD_UNROLL
             for (int r = 0; r < v.rows; r++) {
                 part[r] = vp_fma(dots[r], vp_splat(at->a[r][inner].scale), part[r]);
@@ -152,7 +160,7 @@ OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
     for (int stream = 0; stream < v.streams; stream++, sums += v.rows) {
         const char *fields = at->fields + stream * at->apart;
         add_scaled(sums, parts + stream * v.rows, fields, v.rows);
-        if (v.f->has_m) add_mins(sums, v, at, fields);
+        if (v.f->has_m) add_mins(sums, v, at, fields, scales[stream] + span_count(v.f) * PANEL);
     }
 }
 

@@ -60,10 +60,6 @@ OD_INLINE void vp_accumulate(vp *sum, vp a, vp b) {
 OD_INLINE vp vp_zero(void) { return vp_splat(0); }
 OD_INLINE vp vp_load_i8(const char *p) { return vp_of(vf_load_i8(p), vf_load_i8(p + LANES)); }
 
-OD_INLINE vp vp_load_high_nibbles(const char *p) {
-    return vp_of(vf_load_nibbles(p, true), vf_load_nibbles(p + LANES, true));
-}
-
 OD_INLINE vp vp_load_exponents(const char *p) {
     return vp_of(vf_load_exponents(p), vf_load_exponents(p + LANES));
 }

@@ -28,6 +28,33 @@ OD_INLINE void write_plane(char *plane, int bits, const uint8_t *codes, int lowe
     }
 }
 
+// The reverse of `spread`, for one run: `bits` bits of each of `count` bytes, from bit `lowest` up.
+OD_INLINE void squeeze(char *to, const uint8_t *from, int count, int lowest, int bits) {
+    int layers = 8 / bits, width = count / layers;
+    for (int i = 0; i < width; i++) {
+        int byte = 0;
+        OD_UNROLL
+        for (int layer = 0; layer < layers; layer++) {
+            byte |= (from[layer * width + i] >> lowest & ((1 << bits) - 1)) << layer * bits;
+        }
+        to[i] = (char)byte;
+    }
+}
+
+OD_INLINE void write_scales(char *to, const od_block *blocks, int64_t rows, const od_format *f) {
+    const int count = scale_count(f);
+    wide_scales wide = {0};
+    for (int64_t lane = 0; lane < rows; lane++) {
+        for (int i = 0; i < span_count(f); i++) {
+            wide.bytes[i * PANEL + lane] = (uint8_t)(blocks[lane].scales[i] + scale_zero(f));
+            if (f->has_m) wide.bytes[count / 2 + i * PANEL + lane] = (uint8_t)blocks[lane].mins[i];
+        }
+    }
+    squeeze(to, wide.bytes, count, 0, f->scale_bits == 8 ? 8 : 4);
+    if (f->scale_bits == 6) squeeze(to + count / 2, wide.bytes, count, 4, 2);
+}
+
+// All but its scales and mins.
 OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, const od_format *f) {
     panel_layout at = layout_of(f);
     if (f->d_is_exponent) {
@@ -36,11 +63,6 @@ OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, co
         store_u16(data + 2 * lane, b->d);
     }
     if (f->has_m) store_u16(data + at.m + 2 * lane, b->m);
-    for (int i = 0; i < span_count(f); i++) {
-        int shared = f->nibble_scales ? b->mins[i] << 4 : 0;
-        data[at.scales + i * PANEL + lane] = (char)(b->scales[i] | shared);
-        if (at.mins != at.scales) data[at.mins + i * PANEL + lane] = (char)b->mins[i];
-    }
     char *low = data + at.codes + lane * GROUP;
     for (int i = 0; i < f->size; i += BLOCK, low += code_bytes(f)) {
         write_plane(low, f->low_bits, b->codes + i, 0);
@@ -55,11 +77,11 @@ void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
     panel_layout at = layout_of(f);
     b->d = f->d_is_exponent ? (uint8_t)data[lane] : load_u16(data + 2 * lane);
     if (f->has_m) b->m = load_u16(data + at.m + 2 * lane);
+    wide_scales wide;
+    const char *scales = span_count(f) ? widen_scales(&wide, f, data + at.scales) : NULL;
     for (int i = 0; i < span_count(f); i++) {
-        uint8_t scale = (uint8_t)data[at.scales + i * PANEL + lane];
-        uint8_t min = (uint8_t)data[at.mins + i * PANEL + lane];
-        b->scales[i] = (int8_t)(f->nibble_scales ? scale & 0xF : scale);
-        b->mins[i] = (int8_t)(f->nibble_scales ? min >> 4 : min);
+        b->scales[i] = (int8_t)scales[i * PANEL + lane];
+        if (f->has_m) b->mins[i] = (int8_t)scales[(span_count(f) + i) * PANEL + lane];
     }
     const char *codes = data + at.codes + lane * GROUP;
     for (int i = 0; i < f->size; i += BLOCK, codes += code_bytes(f)) {
@@ -79,6 +101,7 @@ OD_INLINE void pack_blocks(char *panel, const od_view *b, od_range rows, od_rang
         unpack_blocks(blocks, type, first + i * b->stride[3], b->stride[2], count);
         for (int64_t lane = 0; lane < count; lane++)
             write_panel_block(panel, lane, blocks + lane, f);
+        if (span_count(f)) write_scales(panel + layout_of(f).scales, blocks, count, f);
         panel += layout_of(f).end;
     }
 }
@@ -111,14 +134,14 @@ void pack_panel(char *panel, const od_view *b, int64_t first, od_range columns) 
 static int64_t panel_count(const od_view *v) { return v->shape[1] * ceil_div(v->shape[2], PANEL); }
 
 static int64_t pack_chunks(const od_task *task) {
-    return min64(panel_count(&task->in[0]), task->threads);
+    return min64(panel_count(&task->in[0]), 2 * task->threads);
 }
 
 static void pack_run(const od_task *task, int64_t chunk, char *scratch) {
     (void)scratch;
     const od_view *b = &task->in[0];
     int64_t k = b->shape[3], each = ceil_div(b->shape[2], PANEL);
-    od_range panels = share_of(panel_count(b), task->chunks, chunk);
+    od_range panels = tapered_share(panel_count(b), task->chunks, chunk);
     for (int64_t p = panels.start; p < panels.stop; p++) {
         od_view matrix = matrix_at(b, p / each);
         pack_panel(task->out[0].data + p * panel_bytes(b->type, k), &matrix, p % each * PANEL,

@@ -6,8 +6,8 @@
 //
 //   d       [16 rows] f16, or bytes
 //   m       [16 rows] f16
-//   scales  [spans][16 rows] bytes
-//   mins    [spans][16 rows] bytes, unless they are the high nibbles of the scales
+//   scales  [spans][16 rows] scales and then as many mins: as bytes, or else their low four bits
+//           and then any high two, each as one run that `spread` reads
 //   codes   for each 32 elements, the low plane and then the high one
 //
 // A plane of b bits is [b words][16 rows][4 bytes]. The codes go in groups of four, one to each
@@ -21,17 +21,39 @@ enum { GROUP = 4, GROUPS = BLOCK / GROUP, WORD_BYTES = PANEL * GROUP };
 
 // Where the fields after d start, in bytes.
 typedef struct {
-    int m, scales, mins, codes, end;
+    int m, scales, codes, end;
 } panel_layout;
 
 OD_INLINE int code_bytes(const od_format *f) { return (f->low_bits + f->high_bits) * WORD_BYTES; }
+
+// Of scales and mins together, in one superblock of a panel.
+OD_INLINE int scale_count(const od_format *f) { return (1 + f->has_m) * span_count(f) * PANEL; }
+
+OD_INLINE int scale_zero(const od_format *f) {
+    return f->scale_bits == 6 && !f->has_m ? SIX_BIT_ZERO : 0;
+}
+
+// A signed byte for each, in their order.
+typedef struct {
+    _Alignas(CACHE_LINE) uint8_t bytes[2 * MAX_SPANS * PANEL];
+} wide_scales;
+
+// The scales and mins at `stored` as bytes, which are in `wide` unless they were so already.
+OD_INLINE const char *widen_scales(wide_scales *wide, const od_format *f, const char *stored) {
+    const int count = scale_count(f);
+    const uint8_t *low = (const uint8_t *)stored;
+    if (f->scale_bits == 8) return stored;
+    spread(wide->bytes, count, 0, low, 4, count / 2);
+    if (f->scale_bits == 6) spread(wide->bytes, count, 4, low + count / 2, 2, count / 4);
+    for (int i = 0; scale_zero(f) && i < count; i++) wide->bytes[i] -= SIX_BIT_ZERO;
+    return (const char *)wide->bytes;
+}
 
 OD_INLINE panel_layout layout_of(const od_format *f) {
     panel_layout at;
     at.m = PANEL * (f->d_is_exponent ? 1 : 2);
     at.scales = at.m + (f->has_m ? PANEL * 2 : 0);
-    at.mins = at.scales + (f->has_m && !f->nibble_scales ? PANEL * span_count(f) : 0);
-    at.codes = at.mins + PANEL * span_count(f);
+    at.codes = at.scales + scale_count(f) * f->scale_bits / 8;
     at.end = at.codes + f->size / BLOCK * code_bytes(f);
     return at;
 }

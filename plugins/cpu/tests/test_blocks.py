@@ -58,12 +58,12 @@ def test_every_exponent_scales_a_product(isa):
     np.testing.assert_array_equal(run(graph, x=x)["y"], x @ mxfp4.decode(blocks).T)
 
 
-def test_panels_take_about_the_bytes_of_the_file(needs_cpu, weight_type):
+def test_panels_take_the_bytes_of_the_file(needs_cpu, weight_type):
     with open_device("cpu") as device:
         buffer = device.allocate(64, "state")
         experts = View(buffer, 0, weight_type, (3, 32, 512), (32 * 512, 512, 1))
         packing = device.packing(Step(ops.matmul_experts, ((experts,),), (), (), {}), experts)
-    assert 1 <= packing.size / weight_type.nbytes(3 * 32 * 512) < 1.04
+    assert packing.size == weight_type.nbytes(3 * 32 * 512)
 
 
 def scattered(dtype, rows):
