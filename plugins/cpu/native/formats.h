@@ -9,13 +9,13 @@
 #include "scalars.h"
 
 enum { BLOCK = 32, HALF_BLOCK = 16, SUPERBLOCK = 256, MAX_SPANS = 16, LEVELS = 16 };
-enum { SIX_BIT_ZERO = 32 };
+enum { SIX_BIT_ZERO = 32, LARGEST_UNSIGNED = 32 };
 
 typedef struct {
     int size, span;          // In elements.
     int low_bits, high_bits; // A code is stored in two planes, each of 0, 1, 2, 4 or 8 bits.
     int zero;
-    int largest;          // Of |level - zero|. Above 32, zero must be 0.
+    int largest;          // Of |level - zero|. Above 32, levels are signed and zero is 0.
     bool has_m;           // Otherwise the second term is absent.
     bool d_is_exponent;   // One byte, and not an f16.
     int scale_bits;       // Of each scale and min: 4, 6 or 8. Without mins, scales are signed.
@@ -48,6 +48,8 @@ static const od_format FORMATS[OD_TYPE_COUNT] = {
 // clang-format on
 
 OD_INLINE bool is_block_type(int type) { return FORMATS[type].size != 0; }
+
+OD_INLINE bool is_signed(const od_format *f) { return f->largest > LARGEST_UNSIGNED; }
 
 // The number of scales, and of mins.
 OD_INLINE int span_count(const od_format *f) {

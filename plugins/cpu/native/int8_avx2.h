@@ -1,13 +1,10 @@
-// Integer dot products on AVX2. int8_portable.h documents the functions that both have.
+// Integer dot products on AVX2. int8_portable.h documents the functions.
 #pragma once
 
 #include "int8_product.h"
 
-// These loops are fast only where the fields of a format are constants.
-#define OD_COMPILE_EACH_FORMAT
-
-// The largest weights whose products with 127 fit 16 bits, sixteen and eight at a time.
-enum { FITS_BLOCK = 16, FITS_HALF_BLOCK = 32, HALF_WORD_BYTES = WORD_BYTES / 2 };
+// The largest weights whose products with 127 fit 16 bits, sixteen at a time. Eight always fit.
+enum { FITS_BLOCK = 16, HALF_WORD_BYTES = WORD_BYTES / 2 };
 
 OD_INLINE __m256i splat_word(const void *p) { return _mm256_set1_epi32(load_i32(p)); }
 OD_INLINE __m256i splat_16_bytes(const void *p) {
@@ -47,12 +44,6 @@ OD_INLINE __m256i load_levels(block_source s, const od_format *f, int group, int
     return f->levels ? _mm256_shuffle_epi8(splat_16_bytes(f->levels), x) : x;
 }
 
-// With fewer rows, it is better to unpack again while the next weights are being fetched.
-OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
-    enum { TWO_PLANES = 16, ONE_PLANE = 48 };
-    return f->low_bits == 8 ? NEVER : f->high_bits ? TWO_PLANES : ONE_PLANE;
-}
-
 OD_INLINE void widen_block(wide_block *wide, const od_format *f, const char *codes) {
     OD_UNROLL
     for (int i = 0; i < 2 * GROUPS; i++) {
@@ -64,7 +55,7 @@ OD_INLINE void widen_block(wide_block *wide, const od_format *f, const char *cod
 // The scale of the span that has `group`, for half `h` of the rows, in both halves of each lane.
 OD_INLINE __m256i load_scales(block_source s, const od_format *f, int group, int h) {
     if (!span_count(f)) return _mm256_set1_epi16(1);
-    __m256i bytes = splat_16_bytes(s.scales + group * GROUP / f->span * PANEL);
+    __m256i bytes = splat_16_bytes(scales_of(s, f, group / (GROUPS / 2)));
     __m256i rows = _mm256_setr_epi32(0, 0x01010101, 0x02020202, 0x03030303, 0x04040404, 0x05050505,
                                      0x06060606, 0x07070707);
     __m256i x = _mm256_shuffle_epi8(bytes, _mm256_add_epi8(rows, _mm256_set1_epi8(h * LANES)));
@@ -137,7 +128,7 @@ OD_INLINE void signed_dots(__m256i dots[][2], const od_format *f, block_source s
 OD_INLINE void block_dots(vp dots[], const od_format *f, block_source s,
                           const int8_block *const a[], int rows) {
     __m256i whole[INT8_ROWS][2];
-    if (f->largest <= FITS_HALF_BLOCK) {
+    if (!is_signed(f)) {
         small_dots(whole, f, s, a, rows);
     } else {
         signed_dots(whole, f, s, a, rows);
@@ -146,12 +137,4 @@ OD_INLINE void block_dots(vp dots[], const od_format *f, block_source s,
     for (int r = 0; r < rows; r++) {
         dots[r] = vp_of(_mm256_cvtepi32_ps(whole[r][0]), _mm256_cvtepi32_ps(whole[r][1]));
     }
-}
-
-OD_INLINE void sum_pairs(int8_block *a) {
-    __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_32_bytes(a->quants));
-    sums = _mm256_add_epi16(sums, _mm256_srli_si256(sums, 8));
-    sums = _mm256_add_epi16(sums, _mm256_srli_si256(sums, 4));
-    store_i32((char *)a->half_pairs[0], _mm256_extract_epi32(sums, 0));
-    store_i32((char *)a->half_pairs[1], _mm256_extract_epi32(sums, 4));
 }

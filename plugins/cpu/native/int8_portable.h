@@ -3,12 +3,6 @@
 
 #include "int8_product.h"
 
-// The rows from which unpacking a panel once repays the cost, or NEVER.
-OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
-    (void)f;
-    return 2 * INT8_ROWS;
-}
-
 OD_INLINE void widen_block_as(wide_block *wide, const od_format *f, const char *codes) {
     int8_t bytes[PANEL][BLOCK];
     for (int lane = 0; lane < PANEL; lane++) {
@@ -79,10 +73,4 @@ static void block_dots(vp dots[], const od_format *f, block_source s, const int8
             dots[r] = row_dots(s, a[r], 2);
         }
     }
-}
-
-// Sets `half_pairs` from the quants.
-OD_INLINE void sum_pairs(int8_block *a) {
-    memset(a->half_pairs, 0, sizeof a->half_pairs);
-    for (int i = 0; i < BLOCK; i++) a->half_pairs[i / HALF_BLOCK][i % GROUP / 2] += a->quants[i];
 }

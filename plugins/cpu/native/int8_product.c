@@ -1,6 +1,5 @@
-// `quantize`, and the product of what it writes with a panel: one loop for simple types and one for
-// superblock types.
-#include "cache_blocks.h"
+// int8 activations by a panel: one loop for simple types and one for superblock types.
+#include "int8_product.h"
 
 #if defined(OD_AVX512)
 #include "int8_avx512.h"
@@ -12,31 +11,22 @@
 #include "int8_portable.h"
 #endif
 
-static void quantize_row(const od_task *task, int64_t row) {
-    const float smallest =
-        Q8_LARGEST * 0x1p-126f; // Below it the scale is subnormal, and may flush.
-    od_row x = row_of(&task->in[0], row);
-    int8_block *a = (int8_block *)task->prepared + row * (x.length / BLOCK);
-    for (int64_t at = 0; at < x.length; at += BLOCK, a++) {
-        vf values[BLOCK / LANES];
-        float largest = load_block(values, x, at); // If it is NaN, the products must be too.
-        for (int i = 0; i < BLOCK / LANES; i++) {
-            values[i] =
-                largest >= smallest ? vf_mul(values[i], vf_splat(Q8_LARGEST / largest)) : vf_zero();
-        }
-        vf_store_i8(a->quants, values);
-        a->scale = largest / Q8_LARGEST;
-        sum_pairs(a);
-        for (int i = 0; i < 2; i++) {
-            a->usual_start[i] =
-                (int16_t)(-USUAL_ZERO * (a->half_pairs[0][i] + a->half_pairs[1][i]));
-        }
-        int first_half = a->half_pairs[0][0] + a->half_pairs[0][1];
-        a->first_half_sum = a->scale * (float)first_half;
-        a->sum = a->scale * (float)(first_half + a->half_pairs[1][0] + a->half_pairs[1][1]);
-    }
+// Vector loops are fast only where the fields of a format are constants. Emulated, they would take
+// minutes to compile.
+#if (defined(OD_AVX2) || defined(OD_NEON)) && !defined(OD_EMULATED)
+#define OD_COMPILE_EACH_FORMAT
+#endif
+
+// The rows from which unpacking a panel once repays the cost, or NEVER. With fewer, it is better to
+// unpack again while the next weights are being fetched.
+OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
+#if defined(OD_AVX2) || defined(OD_NEON)
+    enum { TWO_PLANES = 16, ONE_PLANE = 48 };
+    return f->low_bits == 8 ? NEVER : f->high_bits ? TWO_PLANES : ONE_PLANE;
+#else
+    return (void)f, 2 * INT8_ROWS;
+#endif
 }
-OD_ROW_KERNEL(quantize, in[0]);
 
 // What is constant in one copy of the loops, so that the sums can live in registers.
 typedef struct {

@@ -36,6 +36,11 @@ typedef struct {
     const wide_block *wide;
 } block_source;
 
+// The scales of the span that has the first or the second half of the block.
+OD_INLINE const char *scales_of(block_source s, const od_format *f, int half) {
+    return s.scales + (f->span == BLOCK ? 0 : half * PANEL);
+}
+
 // c[r][0:16] (+)= a[r] . panel, over `k` terms. A second stream has its panel `apart` bytes on, and
 // its rows of c after the first's.
 typedef struct {

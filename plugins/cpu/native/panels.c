@@ -72,8 +72,7 @@ OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, co
     }
 }
 
-void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
-    const od_format *f = &FORMATS[type];
+OD_INLINE void read_block_as(od_block *b, const od_format *f, const char *data, int64_t lane) {
     panel_layout at = layout_of(f);
     b->d = f->d_is_exponent ? (uint8_t)data[lane] : load_u16(data + 2 * lane);
     if (f->has_m) b->m = load_u16(data + at.m + 2 * lane);
@@ -89,6 +88,13 @@ void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
             store_i32((char *)b->codes + i + group * GROUP, (int32_t)read_group(codes, f, group));
         }
     }
+}
+
+#define OD_READ(name)                                                                              \
+    case OD_##name: read_block_as(b, &FORMATS[OD_##name], data, lane); break;
+
+void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
+    switch (type) { OD_BLOCK_TYPES(OD_READ) }
 }
 
 OD_INLINE void pack_blocks(char *panel, const od_view *b, od_range rows, od_range columns,

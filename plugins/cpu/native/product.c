@@ -142,7 +142,8 @@ static void multiply_stretch(const od_task *task, const band *x, const od_view *
     } else {
         pack_panel(packed, b, panel * PANEL, terms);
     }
-    if (is_block_type(b->type) && worth_widening(b->type, x->rows)) {
+    bool fits = terms.stop - terms.start <= STRETCH;
+    if (fits && is_block_type(b->type) && worth_widening(b->type, x->rows)) {
         widen_panel(wide, b->type, s.panel, terms.stop - terms.start);
         s.wide = wide;
     }

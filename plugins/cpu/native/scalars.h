@@ -4,11 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "intrinsics.h"
 #include "task.h"
-
-#ifdef OD_AVX2
-#include <immintrin.h>
-#endif
 
 OD_INLINE uint32_t bits_of(float x) {
     uint32_t bits;

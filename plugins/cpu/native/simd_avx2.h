@@ -5,10 +5,7 @@
 
 typedef __m256 vf;
 
-#if defined(__GNUC__) && !defined(OD_EMULATED)
-#define OD_AVX2_ASSEMBLY
-#endif
-
+OD_INLINE __m128i load_16_bytes(const void *p) { return _mm_loadu_si128(p); }
 OD_INLINE __m256i load_32_bytes(const void *p) { return _mm256_loadu_si256(p); }
 
 OD_INLINE vf vf_splat(float x) { return _mm256_set1_ps(x); }

@@ -8,7 +8,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef _MSC_VER
+#if defined(OD_EMULATED) // It only has to be right, and to compile quickly.
+#define OD_INLINE static inline
+#define OD_OUTLINE static
+#define OD_UNROLL
+#define OD_KEEP_LOOP
+#elif defined(_MSC_VER)
 #define OD_INLINE static __forceinline
 #define OD_OUTLINE static __declspec(noinline)
 #define OD_UNROLL

@@ -21,6 +21,8 @@ _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+_CGROUP_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+_PROCESSORS = Path("/sys/devices/system/cpu")
 
 _mapped: dict[int, int] = {}
 """The size of each live buffer, by address."""
@@ -93,6 +95,17 @@ def memory() -> tuple[int, int]:
 
 
 def cores() -> int:
-    """The physical cores, or fewer if this process may not use them all."""
+    """The physical cores that this process may use, within the container's share of their time."""
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(physical, len(os.sched_getaffinity(0))) if sys.platform == "linux" else physical
+    if sys.platform != "linux":
+        return physical
+    allowed = os.sched_getaffinity(0)
+    limits = [physical, len(allowed)]
+    with contextlib.suppress(OSError):
+        siblings = (_PROCESSORS / f"cpu{n}/topology/thread_siblings_list" for n in allowed)
+        limits.append(len({path.read_text() for path in siblings}))
+    for files in _CGROUP_QUOTAS:
+        with contextlib.suppress(OSError, ValueError):  # No quota reads as "max" or -1.
+            quota, period = map(int, " ".join((_CGROUPS / x).read_text() for x in files).split())
+            limits += [max(1, quota // period)] if quota > 0 else []
+    return min(limits)

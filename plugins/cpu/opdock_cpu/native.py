@@ -11,6 +11,8 @@ import opdock_cpu
 from opdock import UnavailableError
 
 ISA_VARIABLE = "OPDOCK_CPU_ISA"
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
+"""The fastest first."""
 
 
 class View(ctypes.Structure):
@@ -66,7 +68,7 @@ class Library:
         if bind("od_task_size", c_int64)() != ctypes.sizeof(Task):
             raise UnavailableError(f"{path} is from another version of opdock; install it again")
         self.isa = isa
-        self.has_avx2 = bind("od_has_avx2", c_bool)
+        self.can_run = bind("od_can_run", c_bool, c_char_p)
         self.prepare = bind("od_prepare", None, POINTER(Task))
         self.packed_bytes = bind("od_packed_bytes", c_int64, c_int32, c_int64, c_int64)
         self.open_pool = bind("od_pool_open", c_void_p, c_int32)
@@ -79,9 +81,14 @@ class Library:
 
 
 def load() -> Library:
-    """The fastest build that this processor runs, unless the environment names another."""
+    """The fastest build that this processor runs, unless the environment names another.
+
+    It may also give the path of a build, such as one that is emulated or has a sanitizer.
+    """
     usable = instruction_sets()
     isa = os.environ.get(ISA_VARIABLE) or usable[0]
+    if (path := Path(isa)).suffix == ".native":
+        return Library(path.stem.removeprefix("kernels_"), path.absolute())
     if isa not in usable:
         raise UnavailableError(
             f"{ISA_VARIABLE} is {isa!r}, but here it can be {' or '.join(usable)}"
@@ -97,9 +104,8 @@ def instruction_sets() -> list[str]:
             "install gcc or clang, or name one in CC, then install opdock again with pip's "
             "--force-reinstall --no-cache-dir"
         )
-    return (
-        ["avx2", "portable"] if _find("avx2") and _library("portable").has_avx2() else ["portable"]
-    )
+    can_run = _library("portable").can_run
+    return [isa for isa in INSTRUCTION_SETS if _find(isa) and can_run(isa.encode())]
 
 
 def _find(isa: str) -> Path | None:

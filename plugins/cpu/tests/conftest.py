@@ -1,9 +1,17 @@
+import functools
+import os
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from opdock import Weight, dtypes
 from opdock_cpu import native
 
+SOURCES = Path(__file__).parents[1] / "native"
+FLAGS = "-O1 -march=native -shared -fPIC -pthread -ffp-contract=off -Wno-psabi -DOD_EMULATED"
+MACROS = {"avx2": ["-DOD_AVX2"], "avx512": ["-DOD_AVX2", "-DOD_AVX512"], "neon": ["-DOD_NEON"]}
 BLOCK_TYPES = (
     *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "mxfp4"),
     *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
@@ -43,10 +51,28 @@ def random_weight():
     return make
 
 
-@pytest.fixture(params=["avx2", "portable"])
-def isa(request, monkeypatch, needs_cpu):
-    """Makes `cpu` use each of its builds in turn."""
-    if request.param not in native.instruction_sets():
-        pytest.skip(f"this processor has no {request.param}")
-    monkeypatch.setenv(native.ISA_VARIABLE, request.param)
-    return request.param
+@pytest.fixture(scope="session")
+def emulated(lacking, tmp_path_factory):
+    """Builds the kernels of an instruction set on SIMDe, and gives the library's path."""
+
+    @functools.cache
+    def build(isa):
+        simde = Path(os.environ.get("OPDOCK_TEST_SIMDE", "/usr/include"))
+        if not (simde / "simde/arm/neon/cvtn.h").is_file():
+            lacking(f"{isa} needs SIMDe 0.8 or later; name its folder in OPDOCK_TEST_SIMDE")
+        library = tmp_path_factory.mktemp(isa) / f"kernels_emulated_{isa}.native"
+        command = ["cc", *FLAGS.split(), *MACROS[isa], "-isystem", simde, *SOURCES.glob("*.c")]
+        subprocess.run([*command, "-lm", "-o", library], check=True)
+        return library
+
+    return build
+
+
+@pytest.fixture(scope="module", params=native.INSTRUCTION_SETS)
+def isa(request, needs_cpu, emulated):
+    """Makes `cpu` use each instruction set in turn, emulated if this processor lacks it."""
+    name = request.param
+    with pytest.MonkeyPatch.context() as patch:
+        build = name if name in native.instruction_sets() else emulated(name)
+        patch.setenv(native.ISA_VARIABLE, str(build))
+        yield name

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import threading
+import time
 from itertools import product
 
 import numpy as np
@@ -23,13 +24,15 @@ from opdock import (
 )
 from opdock.backend import Declined, Step, View
 from opdock.dtypes import f32
-from opdock_cpu import host
+from opdock_cpu import host, native
 
 
 def test_it_conforms(isa, opdock, tmp_path, block_types):
-    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json")
+    """An emulated set is slow, and differs from the others only in its kernels."""
+    layers = [] if isa in native.instruction_sets() else ["--layer", "ops"]
+    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json", *layers)
     assert result.returncode == 0, result.stdout
-    assert f"({isa})" in result.stdout
+    assert f"{isa})" in result.stdout
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
     states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
     wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32", *block_types)}
@@ -128,6 +131,45 @@ def test_a_containers_limit_bounds_the_free_memory(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr(host, "_mapped", {})
     assert host.memory() == (1000, 500)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "expected"),
+    [
+        (range(8), {"cpu.max": "max 100000"}, 4),
+        ([0, 1, 4, 5], {}, 2),
+        (range(8), {"cpu.max": "350000 100000"}, 3),
+        (range(8), {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        (range(8), {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="there is no affinity")
+def test_threads_are_the_physical_cores_that_it_may_use(
+    allowed, quota, expected, monkeypatch, tmp_path
+):
+    siblings = {f"cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+    for name, text in (quota | siblings).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_PROCESSORS", tmp_path)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert host.cores() == expected
+
+
+def test_idle_threads_sleep(needs_cpu):
+    graph = Graph()
+    graph.output("y", graph.input("x", f32, (64, 1 << 14)) + 1)
+    before = {thread.id for thread in psutil.Process().threads()}
+    with open_device("cpu", threads=3) as device, Scheduler(device) as scheduler:
+        scheduler.compile(graph).run({"x": np.ones((64, 1 << 14))})
+        workers = [psutil.Process(x.id) for x in psutil.Process().threads() if x.id not in before]
+        assert len(workers) == 2
+        deadline = time.monotonic() + 60
+        while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_memory_that_is_promised_but_untouched_is_not_free():

@@ -22,7 +22,7 @@ def run(function, x, threads, **state):
 
 def assert_invariant(function, x):
     whole = run(function, x, threads=3)
-    for rows in slice(0, 1), slice(5, 7), slice(30, 37), slice(-1, None):
+    for rows in slice(0, 1), slice(5, 7), slice(8, 11), slice(30, 41), slice(-1, None):
         np.testing.assert_array_equal(run(function, x[rows], threads=1), whole[rows])
     return whole
 
@@ -148,7 +148,7 @@ def test_attention(isa, name, width, page_size, window):
 
     def attend(queries, pages, threads, dropped=0):
         """The page table starts `dropped` pages in, as a sliding layer's does."""
-        cells = (np.array(pages)[:, None] * page_size + np.arange(page_size)).ravel()
+        cells = (np.array(pages[:7])[:, None] * page_size + np.arange(page_size)).ravel()
         state = {
             name: (State(name, dtype, k.shape), x[cells.argsort()])
             for name, x in {"k": k, "v": v}.items()
@@ -166,5 +166,6 @@ def test_attention(isa, name, width, page_size, window):
     whole = attend(list(range(length)), list(range(7)), threads=3)
     for queries in [0], [length - 1], [100, 3, 101], list(range(length - 75, length)):
         dropped = max(0, min(queries) + 1 - window) // page_size
-        part = attend(queries, [3, 6, 0, 5, 1, 4, 2], threads=1, dropped=dropped)
-        np.testing.assert_array_equal(part, whole[queries])
+        for threads in 1, 3:  # Several threads share out the tiles of a few queries.
+            pages = [3, 6, 0, 5, 1, 4, 2, *[-1] * 8]
+            np.testing.assert_array_equal(attend(queries, pages, threads, dropped), whole[queries])
