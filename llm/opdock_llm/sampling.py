@@ -4,7 +4,7 @@ import math
 from collections import Counter, abc, deque
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,10 @@ from opdock import InputError, OpdockError
 
 REPEAT_WINDOW = 64
 
-_LANES = 512
-_LARGEST = float(np.finfo(np.float32).max)
+_FEWEST_COLUMNS = 1024
+_COLDEST = 1e-100
+
+Ids: TypeAlias = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -84,82 +86,87 @@ class Sampler:
         self._rng = np.random.default_rng(sampling.seed)
         bias = {**sampling.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased, self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), float)
-        self._copy: NDArray[np.float32] = np.empty(0, np.float32)
         self._counts: Counter[int] = Counter()
         self._recent = deque(prompt[-REPEAT_WINDOW:], maxlen=REPEAT_WINDOW)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
         """The next token, given `[vocab]` logits. Wherever tokens tie, the lower id wins."""
-        if not math.isfinite(logits.max()):
+        if not math.isfinite(logits[logits.argmax()]):
             raise OpdockError(
                 "the model gave logits that are NaN or infinite: "
                 "its weights are damaged, or the device computes wrongly"
             )
-        token = self._draw(logits := self._adjusted(logits))
+        token = self._draw(*self._shortlist(logits))
         if self._constraint:
             # Testing one token costs far less than finding all that are allowed.
             if not self._constraint.allows(token):
-                token = self._draw(np.where(self._constraint.allowed(), logits, -np.inf))
+                allowed = np.where(self._constraint.allowed(), logits, -np.inf)
+                token = self._draw(*self._shortlist(allowed))
             self._constraint.advance(token)
-        self._counts[token] += 1
+        if self.sampling.presence_penalty or self.sampling.frequency_penalty:
+            self._counts[token] += 1
         self._recent.append(token)
         return token
 
-    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        presence, frequency = self.sampling.presence_penalty, self.sampling.frequency_penalty
-        repeat = self.sampling.repeat_penalty
-        if not (self._biased.size or presence or frequency or repeat != 1):
-            return logits
-        if self._copy.shape != logits.shape:
-            self._copy = np.empty_like(logits)  # Faulting in a new one costs as much as the rest.
-        self._copy[:] = logits
-        logits = self._copy
-        logits[self._biased] += self._bias
-        if repeat != 1:
-            old = logits[ids := np.fromiter(self._recent, np.intp)]
-            with np.errstate(over="ignore"):
-                logits[ids] = np.where(old > 0, old / repeat, old * repeat).clip(max=_LARGEST)
-        if presence or frequency:
-            counts = np.fromiter(self._counts.values(), float)
-            logits[np.fromiter(self._counts, np.intp)] -= presence + frequency * counts
-        return logits
+    def _shortlist(self, logits: NDArray[np.float32]) -> tuple[Ids, NDArray[np.float64]]:
+        """Ids in order, with all among them that can pass top-k, and their adjusted logits."""
+        sampling = self.sampling
+        recent = list(self._recent) if sampling.repeat_penalty != 1 else []
+        counted = list(self._counts)
+        count = 1 if sampling.temperature == 0 else sampling.top_k or len(logits)
+        listed = _contenders(logits, count + len(self._biased) + len(recent) + len(counted))
+        listed[self._biased] = True
+        if recent or counted:
+            listed[recent + counted] = True
+        ids = listed.nonzero()[0]
+        values = logits[ids].astype(np.float64)
+        if len(self._biased):
+            values[ids.searchsorted(self._biased)] += self._bias
+        if recent:
+            old, penalty = values[at := ids.searchsorted(recent)], sampling.repeat_penalty
+            values[at] = np.where(old > 0, old / penalty, old * penalty)
+        if counted:
+            repeats = sampling.frequency_penalty * np.fromiter(self._counts.values(), float)
+            values[ids.searchsorted(counted)] -= sampling.presence_penalty + repeats
+        return ids, values
 
-    def _draw(self, logits: NDArray[np.float32]) -> int:
-        best = int(logits.argmax())
-        if logits[best] == -math.inf:
+    def _draw(self, ids: Ids, values: NDArray[np.float64]) -> int:
+        sampling = self.sampling
+        if (top := values[best := values.argmax()]) == -math.inf:
             raise InputError("every token that could come next is banned")
-        if self.sampling.temperature == 0:
-            return best
-        ids, gaps = self._candidates(logits, float(logits[best]))
-        if len(ids) == 1:
-            return best
-        with np.errstate(over="ignore"):  # A tiny temperature gives -inf, whose weight is 0.
-            mass = np.exp(gaps / self.sampling.temperature).cumsum()
-        return int(ids[mass.searchsorted(self._rng.random() * mass[-1])])
-
-    def _candidates(
-        self, logits: NDArray[np.float32], best: float
-    ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The ids that pass the filters, likeliest first, and their logits less the `best`."""
-        top_k, top_p, min_p = self.sampling.top_k, self.sampling.top_p, self.sampling.min_p
-        ranked = 0 < top_k < len(logits)
-        ids = likeliest(logits, top_k) if ranked else np.arange(len(logits))
-        gaps = logits[ids].astype(np.float64) - best
-        odds = np.exp(gaps)
-
-        # Both filters keep a prefix of the ranking, so min-p can go first and leave less to sort.
-        kept = (odds >= min_p).nonzero()[0]
-        if not ranked:
-            kept = kept[np.argsort(-odds[kept], kind="stable")]
-        kept = kept[: odds[kept].cumsum().searchsorted(top_p * odds.sum()) + 1]
-        return ids[kept], gaps[kept]
+        if sampling.temperature == 0:
+            return int(ids[best])
+        drops = top - values
+        # The filters keep a prefix of the ranking, so min-p can go first and leave less to sort.
+        if sampling.top_k:
+            ranking = drops.argsort(kind="stable")[: sampling.top_k]
+            total = (odds := np.exp(-drops[ranking])).sum()
+            odds = odds[odds >= sampling.min_p]
+        else:
+            total = (odds := np.exp(-drops)).sum()
+            likely = (odds >= sampling.min_p).nonzero()[0]
+            odds = odds[ranking := likely[drops[likely].argsort(kind="stable")]]
+        kept = ranking[: odds[:-1].cumsum().searchsorted(sampling.top_p * total) + 1]
+        if len(kept) == 1:
+            return int(ids[best])
+        # The floor keeps the quotient finite, and is below any gap between two logits.
+        mass = np.exp(drops[kept] / -max(sampling.temperature, _COLDEST)).cumsum()
+        return int(ids[kept[mass.searchsorted(self._rng.random() * mass[-1])]])
 
 
-def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """The ids of the `count` highest logits, in order. `count` is from 1 to their number."""
-    peaks = logits
-    if 2 * count <= _LANES <= len(logits):
-        # At least `count` logits reach that many columns' maxima, and few others do.
-        peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-    ids: NDArray[np.intp] = (logits >= np.partition(peaks, -count)[-count]).nonzero()[0]
+def likeliest(logits: NDArray[np.float32], count: int) -> Ids:
+    """The ids of the `count` highest logits, in order."""
+    ids = _contenders(logits, count).nonzero()[0]
     return ids[(-logits[ids]).argsort(kind="stable")[:count]]
+
+
+def _contenders(logits: NDArray[np.float32], count: int) -> NDArray[np.bool_]:
+    """A mask of the `count` highest logits, their ties, and few others."""
+    if count >= len(logits):
+        return np.ones(len(logits), np.bool_)
+    # Folded into columns, at least `count` logits reach that many of the columns' maxima.
+    columns = min(len(logits), max(_FEWEST_COLUMNS, 4 * count))
+    peaks = np.maximum.reduce(logits[: len(logits) // columns * columns].reshape(-1, columns))
+    peaks.partition(-count)
+    mask: NDArray[np.bool_] = logits >= peaks[-count]
+    return mask

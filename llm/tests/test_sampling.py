@@ -68,6 +68,25 @@ def test_penalties_and_biases(settings, tokens):
     assert draw([3, 2.5, 0.9], 5, temperature=0, **settings) == tokens
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_adjustments_reach_tokens_far_down_a_long_vocabulary(temperature):
+    """They must act as on the whole row, although only a shortlist is adjusted."""
+    rng = np.random.default_rng(0)
+    bias = {int(id): float(rng.integers(-9, 9)) for id in rng.integers(5000, size=30)}
+    filters = {"temperature": temperature, "top_k": 5, "seed": 1}
+    penalties = {"presence_penalty": -2, "frequency_penalty": 1, "repeat_penalty": 0.5}
+    sampler = Sampler(Sampling(**filters, **penalties, logit_bias=bias), [7, 7, 8])
+    plain, reply = Sampler(Sampling(**filters)), []
+    for _ in range(200):
+        logits = (rng.integers(-4000, 4000, 5000) / 512).astype(np.float32)
+        whole, counts = logits.copy(), np.bincount(reply, minlength=5000)
+        whole[list(bias)] += list(bias.values())
+        recent = [7, 7, 8, *reply][-64:]
+        whole[recent] *= np.where(whole[recent] > 0, 2, 0.5)
+        reply.append(sampler(logits))
+        assert reply[-1] == plain(whole + 2 * (counts > 0) - counts)
+
+
 def test_only_the_repeat_penalty_sees_the_prompt():
     logits = np.array([3, 2.5], np.float32)
     assert Sampler(Sampling(0, presence_penalty=2), [0])(logits) == 0

@@ -11,9 +11,8 @@
 #include "int8_portable.h"
 #endif
 
-// Vector loops are fast only where the fields of a format are constants. Emulated, they would take
-// minutes to compile.
-#if (defined(OD_AVX2) || defined(OD_NEON)) && !defined(OD_EMULATED)
+// Vector loops are fast only where the fields of a format are constants.
+#if (defined(OD_AVX2) || defined(OD_NEON)) && !defined(OD_FOR_TESTS)
 #define OD_COMPILE_EACH_FORMAT
 #endif
 

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(OD_EMULATED) // It only has to be right, and to compile quickly.
+#if defined(OD_FOR_TESTS) // Emulated or sanitized, it only has to be right and to compile quickly.
 #define OD_INLINE static inline
 #define OD_OUTLINE static
 #define OD_UNROLL

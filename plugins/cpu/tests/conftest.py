@@ -10,8 +10,14 @@ from opdock import Weight, dtypes
 from opdock_cpu import native
 
 SOURCES = Path(__file__).parents[1] / "native"
-FLAGS = "-O1 -march=native -shared -fPIC -pthread -ffp-contract=off -Wno-psabi -DOD_EMULATED"
-MACROS = {"avx2": ["-DOD_AVX2"], "avx512": ["-DOD_AVX2", "-DOD_AVX512"], "neon": ["-DOD_NEON"]}
+SANITIZER = os.environ.get("OPDOCK_TEST_SANITIZER")
+FLAGS = "-O1 -march=native -shared -fPIC -pthread -ffp-contract=off -DOD_FOR_TESTS"
+MACROS = {
+    "avx512": "-DOD_AVX2 -DOD_AVX512",
+    "avx2": "-DOD_AVX2",
+    "neon": "-DOD_NEON",
+    "portable": "",
+}
 BLOCK_TYPES = (
     *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "mxfp4"),
     *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
@@ -52,27 +58,31 @@ def random_weight():
 
 
 @pytest.fixture(scope="session")
-def emulated(lacking, tmp_path_factory):
-    """Builds the kernels of an instruction set on SIMDe, and gives the library's path."""
+def build(lacking, tmp_path_factory):
+    """Compiles an instruction set's kernels, on SIMDe if this processor lacks it."""
 
     @functools.cache
-    def build(isa):
-        simde = Path(os.environ.get("OPDOCK_TEST_SIMDE", "/usr/include"))
-        if not (simde / "simde/arm/neon/cvtn.h").is_file():
-            lacking(f"{isa} needs SIMDe 0.8 or later; name its folder in OPDOCK_TEST_SIMDE")
-        library = tmp_path_factory.mktemp(isa) / f"kernels_emulated_{isa}.native"
-        command = ["cc", *FLAGS.split(), *MACROS[isa], "-isystem", simde, *SOURCES.glob("*.c")]
-        subprocess.run([*command, "-lm", "-o", library], check=True)
-        return library
+    def library(isa):
+        command = ["cc", *FLAGS.split(), *MACROS[isa].split(), *SOURCES.glob("*.c"), "-lm"]
+        if isa not in native.instruction_sets():
+            simde = Path(os.environ.get("OPDOCK_TEST_SIMDE", "/usr/include"))
+            if not (simde / "simde/arm/neon/cvtn.h").is_file():
+                lacking(f"{isa} needs SIMDe 0.8 or later; name its folder in OPDOCK_TEST_SIMDE")
+            command += "-DOD_EMULATED", "-Wno-psabi", "-isystem", simde
+        if SANITIZER:
+            command += f"-fsanitize={SANITIZER}", "-fno-sanitize-recover=all"
+        path = tmp_path_factory.mktemp(isa) / f"kernels_{isa}.native"
+        subprocess.run([*command, "-o", path], check=True, env=os.environ | {"LD_PRELOAD": ""})
+        return path
 
-    return build
+    return library
 
 
 @pytest.fixture(scope="module", params=native.INSTRUCTION_SETS)
-def isa(request, needs_cpu, emulated):
-    """Makes `cpu` use each instruction set in turn, emulated if this processor lacks it."""
+def isa(request, needs_cpu, build):
+    """Makes `cpu` use each instruction set in turn."""
     name = request.param
+    installed = name in native.instruction_sets() and not SANITIZER
     with pytest.MonkeyPatch.context() as patch:
-        build = name if name in native.instruction_sets() else emulated(name)
-        patch.setenv(native.ISA_VARIABLE, str(build))
+        patch.setenv(native.ISA_VARIABLE, name if installed else str(build(name)))
         yield name

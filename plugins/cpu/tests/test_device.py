@@ -28,11 +28,11 @@ from opdock_cpu import host, native
 
 
 def test_it_conforms(isa, opdock, tmp_path, block_types):
-    """An emulated set is slow, and differs from the others only in its kernels."""
-    layers = [] if isa in native.instruction_sets() else ["--layer", "ops"]
+    """An emulated or sanitized build is slow, and differs from the others only in its kernels."""
+    layers = [] if os.environ[native.ISA_VARIABLE] == isa else ["--layer", "ops"]
     result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json", *layers)
     assert result.returncode == 0, result.stdout
-    assert f"{isa})" in result.stdout
+    assert f"({isa})" in result.stdout
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
     states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
     wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32", *block_types)}
