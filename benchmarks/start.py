@@ -11,10 +11,14 @@ import sys
 import time
 from pathlib import Path
 
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_LONG_PROMPT = " the" * 600
+"""It fills a whole step, and so uses all of the scratch memory."""
 
-def start(model: Path, flags: list[str]) -> tuple[float, float]:
+
+def start(model: Path, prompt: str, flags: list[str]) -> tuple[float, float]:
     """Seconds, and the megabytes beyond the file's size."""
-    command = [sys.executable, "-m", "opdock", "run", str(model), "-p", "Hello", "-n", "16", *flags]
+    command = [sys.executable, "-m", "opdock", "run", str(model), "-p", prompt, "-n", "16", *flags]
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -24,7 +28,7 @@ def start(model: Path, flags: list[str]) -> tuple[float, float]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("opdock run failed")
-    return seconds, (usage.ru_maxrss * 1024 - model.stat().st_size) / 1e6
+    return seconds, (usage.ru_maxrss * _RSS_UNIT - model.stat().st_size) / 1e6
 
 
 def main() -> None:
@@ -32,10 +36,10 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--rounds", type=int, default=7)
     args, flags = parser.parse_known_args()
-    start(args.model, flags)  # This warms the file cache.
-    seconds, megabytes = zip(*(start(args.model, flags) for _ in range(args.rounds)), strict=True)
+    _, megabytes = start(args.model, _LONG_PROMPT, flags)  # This also warms the file cache.
+    seconds = [start(args.model, "Hello", flags)[0] for _ in range(args.rounds)]
     print(f"first token: {statistics.median(seconds):.2f} s, at worst {max(seconds):.2f} s")
-    print(f"peak memory: the file and {max(megabytes):.0f} MB")
+    print(f"peak memory with a long prompt: the file and {megabytes:.0f} MB, KV cache included")
 
 
 if __name__ == "__main__":

@@ -44,12 +44,15 @@ class Work(NamedTuple):
 def _probe() -> tuple[Path, tempfile.TemporaryDirectory[str]]:
     folder = tempfile.TemporaryDirectory()
     program, source = Path(folder.name, "limits"), Path(__file__).with_name("limits.c")
-    subprocess.run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
+    subprocess.run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program])
     return program, folder
 
 
 def measure(threads: int) -> Limits:
-    output = subprocess.run([_probe()[0], str(threads)], check=True, stdout=subprocess.PIPE).stdout
+    """They are NaN where the probe does not compile."""
+    if not (program := _probe()[0]).exists():
+        return Limits(math.nan, math.nan, math.nan)
+    output = subprocess.run([program, str(threads)], check=True, stdout=subprocess.PIPE).stdout
     return Limits(*map(float, output.split()))
 
 
@@ -62,6 +65,7 @@ def work(model: Path, case: Case) -> dict[str, Work]:
     heads = checkpoint.count("attention.head_count")
     used = checkpoint.count("expert_used_count", default=1)
     head = "output.weight" if "output.weight" in file.weights else "token_embd.weight"
+    last_ffn = f"blk.{checkpoint.layers - 1}.ffn_"  # Like the head, it runs only for logits.
 
     def step(sequences: int, tokens: int, seen: float) -> Work:
         read = sum(2 * x.heads * (x.key_size + x.value_size) for x in caches) * seen * sequences
@@ -69,7 +73,7 @@ def work(model: Path, case: Case) -> dict[str, Work]:
         int8 = 0.0
         for name, weight in file.weights.items():
             if name == head or (name.startswith("blk.") and len(weight.shape) > 1):
-                rows = sequences if name == head else tokens
+                rows = sequences if name == head or name.startswith(last_ffn) else tokens
                 part = used / weight.shape[0] if len(weight.shape) == 3 else 1
                 operations = 2 * math.prod(weight.shape) * part * rows
                 read += weight.nbytes * min(1, part * rows)

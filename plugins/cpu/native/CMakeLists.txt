@@ -32,24 +32,30 @@ endfunction()
 
 add_kernels(portable)
 
+# A build for each set whose most demanding intrinsic this compiler takes, for this target.
 include(CheckCSourceCompiles)
-function(check_target result condition)
-  check_c_source_compiles("#if !(${condition})\n#error\n#endif\nint main(void) { return 0; }" ${result})
-endfunction()
-check_target(TARGET_IS_X86_64 "defined(__x86_64__) || defined(_M_X64)")
-check_target(TARGET_IS_ARM64 "defined(__aarch64__)")
-
-include(CheckCCompilerFlag)
-set(AVX2 -DOD_AVX2 -mavx2 -mfma -mf16c)
-if(TARGET_IS_X86_64 AND MSVC)
-  add_kernels(avx2 /DOD_AVX2 /arch:AVX2)
-  add_kernels(avx512 /DOD_AVX2 /DOD_AVX512 /arch:AVX512)
-elseif(TARGET_IS_X86_64)
-  add_kernels(avx2 ${AVX2})
-  check_c_compiler_flag(-mavx512vnni COMPILER_HAS_VNNI)
-  if(COMPILER_HAS_VNNI)
-    add_kernels(avx512 ${AVX2} -DOD_AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
+function(add_if_possible isa header expression)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  set(source "#include <${header}>\nint main(int n, char **p) { return ${expression}; }")
+  check_c_source_compiles("${source}" CAN_BUILD_${isa})
+  if(CAN_BUILD_${isa})
+    add_kernels(${isa} ${ARGN})
   endif()
-elseif(TARGET_IS_ARM64)
-  add_kernels(neon -DOD_NEON -march=armv8.2-a+dotprod)
+endfunction()
+
+if(MSVC)
+  set(AVX2 /arch:AVX2)
+  set(AVX512 /arch:AVX512)
+else()
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
+  add_if_possible(neon arm_neon.h
+    "vaddvq_s32(vdotq_laneq_s32(vdupq_n_s32(n), vdupq_n_s8(n), vdupq_n_s8(n), 0))"
+    -DOD_NEON -march=armv8.2-a+dotprod)
 endif()
+add_if_possible(avx2 immintrin.h
+  "_mm256_movemask_ps(_mm256_cvtph_ps(_mm_set1_epi32(n)))"
+  -DOD_AVX2 ${AVX2})
+add_if_possible(avx512 immintrin.h
+  "_mm512_reduce_add_epi32(_mm512_dpbusd_epi32(*(__m512i *)p, *(__m512i *)p, *(__m512i *)p))"
+  -DOD_AVX2 -DOD_AVX512 ${AVX512})

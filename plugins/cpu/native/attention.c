@@ -12,13 +12,12 @@
 
 enum {
     MAX_QUERIES = 96,
-    // Sharing out tiles pays only for long tables, and takes memory for each tile and query.
+    // Sharing out tiles pays only for many. So that its memory is bounded, it goes in rounds.
     FEWEST_SHARED_TILES = 8,
-    MAX_SHARED_QUERIES = 48,
-    MAX_SHARED_BYTES = 16 << 20,
+    MAX_ROUND_BYTES = 1 << 20,
 };
 
-// A partial result is the sum of values by their powers, and then these. Scores count doublings.
+// A partial result is the sum of values by their powers, and then these.
 enum {
     TOTAL = 0,   // A vector, whose lanes add up to the sum of the powers.
     TOP = LANES, // The score that the powers are relative to.
@@ -29,7 +28,7 @@ typedef struct {
     int64_t tokens, kv_heads, group, width, value_width;
     int64_t padded_width, padded_value_width; // To whole vectors, and whole panels.
     int64_t partial;                          // In floats.
-    int64_t page_tiles, table_tiles;
+    int64_t page_tiles, table_tiles, round_tiles;
     int64_t chunk_tokens, shared_bytes;
 } sizes;
 
@@ -58,10 +57,11 @@ static sizes sizes_of(const od_task *task) {
     s.page_tiles = ceil_div(task->page_size, TILE);
     s.table_tiles = task->in[1].shape[3] * s.page_tiles;
     int64_t chunks = task->threads * CHUNKS_PER_THREAD, queries = s.tokens * s.group;
-    if (task->threads > 1 && s.kv_heads < chunks && queries <= MAX_SHARED_QUERIES &&
-        s.table_tiles >= FEWEST_SHARED_TILES) {
-        int64_t bytes = s.kv_heads * s.table_tiles * queries * s.partial * (int64_t)sizeof(float);
-        s.shared_bytes = bytes <= MAX_SHARED_BYTES ? bytes : 0;
+    int64_t tile_bytes = s.kv_heads * queries * s.partial * (int64_t)sizeof(float);
+    s.round_tiles = min64(s.table_tiles, MAX_ROUND_BYTES / tile_bytes - 1);
+    if (task->threads > 1 && s.kv_heads < chunks && queries <= MAX_QUERIES / 2 &&
+        s.round_tiles >= FEWEST_SHARED_TILES) {
+        s.shared_bytes = (s.round_tiles + 1) * tile_bytes;
     }
     int64_t to_share = s.shared_bytes ? s.tokens : s.tokens * s.kv_heads / chunks;
     s.chunk_tokens = clamp64(to_share, 1, min64(s.tokens, MAX_QUERIES / s.group));
@@ -85,11 +85,15 @@ static job job_in(char *scratch, const od_task *task) {
     return j;
 }
 
-// Where `attend_tiles` leaves a tile's partial result for one of the job's queries.
-static float *shared_partial(const job *j, int64_t tile, int64_t query) {
+// The job's partial results, by query, of a round's tile. After the last are the merged ones.
+static float *shared_partials(const job *j, int64_t place) {
     const sizes *s = &j->s;
-    int64_t token = (j->head * s->table_tiles + tile) * s->tokens + j->tokens.start;
-    return (float *)j->task->prepared + (token * s->group + query) * s->partial;
+    int64_t token = (j->head * (s->round_tiles + 1) + place) * s->tokens + j->tokens.start;
+    return (float *)j->task->prepared + token * s->group * s->partial;
+}
+
+static float *shared_partial(const job *j, int64_t tile, int64_t query) {
+    return shared_partials(j, tile % j->s.round_tiles) + query * j->s.partial;
 }
 
 static int64_t sequence_of(const od_task *task, int64_t token) {
@@ -135,6 +139,7 @@ static od_range positions_of(const job *j, int64_t tile) {
     return (od_range){page + slot, page + min64(size, slot + TILE)};
 }
 
+// By the job's tokens, and within the task's round.
 static od_range tiles_seen(const job *j) {
     const od_view *pages = &j->task->in[1];
     int64_t sequence = sequence_of(j->task, j->tokens.start);
@@ -142,7 +147,10 @@ static od_range tiles_seen(const job *j) {
     if (sequence < 0 || sequence >= pages->shape[2] || seen.start >= seen.stop) {
         return (od_range){0, 0};
     }
-    return (od_range){tile_at(j, seen.start), tile_at(j, seen.stop - 1) + 1};
+    int64_t count = j->s.shared_bytes ? j->s.round_tiles : j->s.table_tiles;
+    int64_t first = j->task->round * count;
+    return (od_range){clamp64(tile_at(j, seen.start), first, first + count),
+                      clamp64(tile_at(j, seen.stop - 1) + 1, first, first + count)};
 }
 
 // In the table of keys or of values. It has no segment if its page is out of range.
@@ -167,7 +175,7 @@ static lookahead ahead_to(cache_tile t, int64_t padded_width) {
 OD_INLINE void soften(float *scores, od_range slots, float softcap, float *tail) {
     int64_t first = slots.start / LANES * LANES, last = round_up(slots.stop, LANES);
     for (int64_t i = first; softcap != 0 && i < last; i += LANES) {
-        vf cap = vf_splat(softcap * LOG2_E);
+        vf cap = vf_splat(softcap);
         vf_store(scores + i, vf_mul(cap, vf_tanh(vf_div(vf_load(scores + i), cap))));
     }
     for (int64_t i = first; i < slots.start; i++) scores[i] = -INFINITY;
@@ -176,7 +184,7 @@ OD_INLINE void soften(float *scores, od_range slots, float softcap, float *tail)
     for (int64_t i = first; i < last; i += LANES) tops = vf_max(tops, vf_load(scores + i));
     float top = tail[TOP] = vf_largest(tops);
     for (int64_t i = first; i < last; i += LANES) {
-        vf powers = vf_halvings(vf_sub(vf_splat(top), vf_load(scores + i)));
+        vf powers = vf_decay(vf_sub(vf_splat(top), vf_load(scores + i)));
         vf_store(scores + i, powers);
         total = vf_add(total, powers);
     }
@@ -185,7 +193,7 @@ OD_INLINE void soften(float *scores, od_range slots, float softcap, float *tail)
 
 OD_INLINE void merge(float *into, const float *partial, const sizes *s) {
     float *top = into + s->padded_value_width + TOP, other = partial[s->padded_value_width + TOP];
-    vf rise = vf_splat(other - *top), decay = vf_halvings(vf_abs(rise)), one = vf_splat(1);
+    vf rise = vf_splat(other - *top), decay = vf_decay(vf_abs(rise)), one = vf_splat(1);
     vf of_old = vf_if_less(vf_zero(), rise, decay, one);
     vf of_new = vf_if_less(vf_zero(), rise, one, decay);
     for (int64_t d = 0; d < s->padded_value_width + TOP; d += LANES) {
@@ -288,7 +296,7 @@ static void walk(job *j, od_range tiles) {
         od_row q = query_row(&j->task->in[0], j, query);
         for (int64_t d = 0; d < s->width; d += LANES) {
             vf_store(j->q + query * s->padded_width + d,
-                     vf_mul(row_load(q, d), vf_splat(j->task->scale * LOG2_E)));
+                     vf_mul(row_load(q, d), vf_splat(j->task->scale)));
         }
     }
     for (int64_t tile = tiles.start; tile < tiles.stop; tile++) {
@@ -316,11 +324,13 @@ static void merge_shared(job *j, od_range tiles) {
 
 static void attend_sequence(job *j) {
     const sizes *s = &j->s;
-    memset(j->merged, 0, query_count(j) * s->partial * sizeof(float));
-    for (int64_t query = 0; query < query_count(j); query++) {
+    if (s->shared_bytes) j->merged = shared_partials(j, s->round_tiles);
+    for (int64_t query = 0; j->task->round == 0 && query < query_count(j); query++) {
+        memset(j->merged + query * s->partial, 0, s->partial * sizeof(float));
         j->merged[query * s->partial + s->padded_value_width + TOP] = -FLT_MAX;
     }
     (s->shared_bytes ? merge_shared : walk)(j, tiles_seen(j));
+    if (j->task->round + 1 < j->task->rounds) return;
     for (int64_t query = 0; query < query_count(j); query++) {
         const float *merged = j->merged + query * s->partial;
         od_row out = query_row(&j->task->out[0], j, query);
@@ -334,6 +344,11 @@ static void attend_sequence(job *j) {
 
 static int64_t attention_scratch(const od_task *task) { return job_in(NULL, task).bytes; }
 static int64_t attention_prepared(const od_task *task) { return sizes_of(task).shared_bytes; }
+
+static int64_t attention_rounds(const od_task *task) {
+    sizes s = sizes_of(task);
+    return s.shared_bytes ? ceil_div(s.table_tiles, s.round_tiles) : 1;
+}
 
 static int64_t attention_chunks(const od_task *task) {
     sizes s = sizes_of(task);
@@ -352,6 +367,7 @@ static void attention_run(const od_task *task, int64_t chunk, char *scratch) {
 const od_kernel od_attention = {.chunks = attention_chunks,
                                 .scratch = attention_scratch,
                                 .prepared = attention_prepared,
+                                .rounds = attention_rounds,
                                 .run = attention_run};
 
 static int64_t tiles_chunks(const od_task *task) {

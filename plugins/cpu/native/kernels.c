@@ -26,6 +26,7 @@ OD_EXPORT int64_t od_task_size(void) { return sizeof(od_task); }
 OD_EXPORT void od_prepare(od_task *task) {
     const od_kernel *kernel = task->kernel;
     task->chunks = kernel->chunks(task);
+    task->rounds = kernel->rounds ? kernel->rounds(task) : 1;
     task->scratch_bytes = kernel->scratch ? round_up(kernel->scratch(task), CACHE_LINE) : 0;
     task->prepared_bytes = kernel->prepared ? kernel->prepared(task) : 0;
 }

@@ -13,6 +13,8 @@ enum {
     UNPACKED_STRETCH = SUPERBLOCK,
 };
 _Static_assert(MAX_BAND_ROWS % BAND_MULTIPLE == 0, "a band is whole tiles");
+_Static_assert(MAX_STREAMS *STREAMING_ROWS <= INT8_ROWS && (int)INT8_ROWS <= FLOAT_ROWS,
+               "a tile has room for all sums");
 
 int64_t quantized_bytes(const od_task *task, int type) {
     const od_view *a = &task->in[0];

@@ -100,11 +100,11 @@ OD_INLINE vf vf_exp(vf x) {
                       vf_mul(series, vf_bits_to_exponent(capped)));
 }
 
-// 2^-x for x >= 0, within two units in the last place. From 126.5 on it is zero.
-OD_INLINE vf vf_halvings(vf x) {
+// e^-x for x >= 0. It is quicker than vf_exp, but its error grows with x, as a softmax allows.
+OD_INLINE vf vf_decay(vf x) {
     const vf rounder = vf_splat(0x1.8p23f + 127);
-    vf clamped = vf_min(vf_splat(127), x), shifted = vf_sub(rounder, clamped);
-    vf r = vf_add(clamped, vf_sub(shifted, rounder));
+    vf halvings = vf_min(vf_splat(127), vf_mul(x, vf_splat(LOG2_E)));
+    vf shifted = vf_sub(rounder, halvings), r = vf_add(halvings, vf_sub(shifted, rounder));
     static const float minimax[] = {0.00967151266f, -0.0555073374f, 0.240222421f, -0.693146978f, 1};
     vf series = vf_splat(-0.00132647269f);
     OD_UNROLL

@@ -75,6 +75,8 @@ typedef struct {
     int64_t (*scratch)(const od_task *task);
     // The bytes that its preludes write for it. May be null.
     int64_t (*prepared)(const od_task *task);
+    // How many times it runs, each after its preludes. Null means once.
+    int64_t (*rounds)(const od_task *task);
     void (*run)(const od_task *task, int64_t chunk, char *scratch);
 } od_kernel;
 
@@ -84,8 +86,8 @@ struct od_task {
     od_view in[6], out[2];
     char *scratch;  // `scratch_bytes` for each thread.
     char *prepared; // `prepared_bytes`: what its preludes write, in their order.
-    int64_t scratch_bytes, prepared_bytes, chunks; // Set by od_prepare.
-    int32_t threads;
+    int64_t scratch_bytes, prepared_bytes, chunks, rounds; // Set by od_prepare.
+    int32_t round, threads;
     int32_t barrier; // Wait for all earlier tasks.
     int32_t kind, page_size;
     float eps, scale, softcap;

@@ -83,6 +83,10 @@ class Encoder:
                     task.prepared = _address(source.workspace)
                     task.scratch = task.prepared + main.prepared_bytes
                 tasks.append(task)
+            for at in range(1, main.rounds):
+                for task in *preludes, main:
+                    tasks.append(again := native.Task.from_buffer_copy(task))
+                    again.round, again.barrier = at, True
         return tasks
 
     def task(self, kernel: str, step: Step) -> native.Task:

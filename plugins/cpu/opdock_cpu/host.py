@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-_CGROUP_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _PROCESSORS = Path("/sys/devices/system/cpu")
 
 _mapped: dict[int, int] = {}
@@ -104,8 +105,21 @@ def cores() -> int:
     with contextlib.suppress(OSError):
         siblings = (_PROCESSORS / f"cpu{n}/topology/thread_siblings_list" for n in allowed)
         limits.append(len({path.read_text() for path in siblings}))
-    for files in _CGROUP_QUOTAS:
-        with contextlib.suppress(OSError, ValueError):  # No quota reads as "max" or -1.
-            quota, period = map(int, " ".join((_CGROUPS / x).read_text() for x in files).split())
-            limits += [max(1, quota // period)] if quota > 0 else []
-    return min(limits)
+    return min(*limits, *_quotas())
+
+
+def _quotas() -> Iterator[int]:
+    """In cores: those of its control group and of the groups above, by either version's files."""
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups |= {own := Path(path.lstrip("/")), *own.parents}
+    for group in groups:
+        old = [_CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in [_CGROUPS / group / "cpu.max"], old:
+            with contextlib.suppress(OSError, ValueError):  # No quota reads as "max" or -1.
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    yield max(1, round(quota / period))

@@ -40,6 +40,8 @@ class Task(ctypes.Structure):
         ("scratch_bytes", c_int64),
         ("prepared_bytes", c_int64),
         ("chunks", c_int64),
+        ("rounds", c_int64),
+        ("round", c_int32),
         ("threads", c_int32),
         ("barrier", c_int32),
         ("kind", c_int32),
@@ -88,7 +90,9 @@ def load() -> Library:
     usable = instruction_sets()
     isa = os.environ.get(ISA_VARIABLE) or usable[0]
     if (path := Path(isa)).suffix == ".native":
-        return Library(path.stem.removeprefix("kernels_"), path.absolute())
+        isa = path.stem.removeprefix("kernels_")
+        if isa not in INSTRUCTION_SETS or isa in usable:
+            return Library(isa, path.absolute())
     if isa not in usable:
         raise UnavailableError(
             f"{ISA_VARIABLE} is {isa!r}, but here it can be {' or '.join(usable)}"

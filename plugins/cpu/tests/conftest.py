@@ -71,7 +71,8 @@ def build(lacking, tmp_path_factory):
             command += "-DOD_EMULATED", "-Wno-psabi", "-isystem", simde
         if SANITIZER:
             command += f"-fsanitize={SANITIZER}", "-fno-sanitize-recover=all"
-        path = tmp_path_factory.mktemp(isa) / f"kernels_{isa}.native"
+        name = f"emulated_{isa}" if "-DOD_EMULATED" in command else isa
+        path = tmp_path_factory.mktemp(isa) / f"kernels_{name}.native"
         subprocess.run([*command, "-o", path], check=True, env=os.environ | {"LD_PRELOAD": ""})
         return path
 

@@ -30,9 +30,11 @@ from opdock_cpu import host, native
 def test_it_conforms(isa, opdock, tmp_path, block_types):
     """An emulated or sanitized build is slow, and differs from the others only in its kernels."""
     layers = [] if os.environ[native.ISA_VARIABLE] == isa else ["--layer", "ops"]
-    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json", *layers)
+    result = opdock(
+        "conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json", *layers
+    )
     assert result.returncode == 0, result.stdout
-    assert f"({isa})" in result.stdout
+    assert f"{isa})" in result.stdout
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
     states = {(cell["op"], cell["type"]): cell["state"] for cell in cells}
     wanted = {key for key in states if key[1] in ("f32", "f16", "bf16", "i32", *block_types)}
@@ -138,7 +140,8 @@ def test_a_containers_limit_bounds_the_free_memory(monkeypatch, tmp_path):
     [
         (range(8), {"cpu.max": "max 100000"}, 4),
         ([0, 1, 4, 5], {}, 2),
-        (range(8), {"cpu.max": "350000 100000"}, 3),
+        (range(8), {"cpu.max": "290000 100000"}, 3),
+        (range(8), {"own": "0::/slice/unit", "slice/cpu.max": "200000 100000"}, 2),
         (range(8), {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
         (range(8), {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
     ],
@@ -152,6 +155,7 @@ def test_threads_are_the_physical_cores_that_it_may_use(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(host, "_PROCESSORS", tmp_path)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 4)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))

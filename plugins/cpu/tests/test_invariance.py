@@ -169,3 +169,26 @@ def test_attention(isa, name, width, page_size, window):
         for threads in 1, 3:  # Several threads share out the tiles of a few queries.
             pages = [3, 6, 0, 5, 1, 4, 2, *[-1] * 8]
             np.testing.assert_array_equal(attend(queries, pages, threads, dropped), whole[queries])
+
+
+@pytest.mark.parametrize(("page_size", "softcap"), [(3, 0), (64, 5), (130, 0)])
+def test_attention_whose_tiles_are_shared_out_in_rounds(isa, page_size, softcap):
+    """The tokens are of several sequences, and some pages are out of range."""
+    columns, group, width = 70, 8, 64
+    k, v = RNG.normal(size=(2, 12 * page_size, 2, width))
+    state = {name: (State(name, dtypes.f16, k.shape), x) for name, x in {"k": k, "v": v}.items()}
+    pages, end = RNG.integers(-1, 13, (3, columns)), columns * page_size
+    spans = [(0, 0, end), (0, end // 3, end - 1), (2, end - 9, end + 9), (1, 5, 7), (3, 0, end)]
+
+    def function(x):
+        graph = x.graph
+        tables = (graph.tensor(state[name][0]) for name in "kv")
+        indices = graph.constant(pages, i32), graph.constant(spans, i32)
+        return ops.attention(*tables, x, *indices, page_size=page_size, scale=0.3, softcap=softcap)
+
+    q = RNG.normal(size=(len(spans), 2 * group, width))
+    alone = run(function, q, threads=1, **state)
+    np.testing.assert_array_equal(run(function, q, threads=3, **state), alone)
+    operands = k.astype(np.float16), v.astype(np.float16), q, pages, np.array(spans)
+    exact = ops.attention.reference(*operands, page_size=page_size, scale=0.3, softcap=softcap)
+    np.testing.assert_allclose(alone, exact, atol=1e-4)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import generated
+import recipes
 import roofline
 from cases import CASES, Case, Result
 
@@ -61,8 +61,8 @@ def main() -> None:
     args = parser.parse_args()
     models = {x: args.folder / f"{x.model}.gguf" for x in CASES if args.only in x.title}
     for case, path in models.items():
-        if not path.exists() and case.model in generated.MODELS:
-            generated.write(path)
+        if not path.exists() and case.model in recipes.MODELS:
+            recipes.write(path)
         elif not path.exists():
             parser.error(f"{path} is missing")
     if args.chart:
