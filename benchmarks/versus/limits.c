@@ -11,7 +11,7 @@
 #error "the limits are measured with AVX2"
 #endif
 
-enum { BYTES = 256 << 20, STREAMS = 4, LOOPS = 1 << 22, SUMS = 12, TRIES = 7, MAX_THREADS = 256 };
+enum { BYTES = 256 << 20, STREAMS = 4, LOOPS = 1 << 25, SUMS = 12, TRIES = 7, MAX_THREADS = 256 };
 
 #define EACH_SUM _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++)
 #define KEEP(vector) __asm__ volatile("" : "+x"(vector))
@@ -20,7 +20,8 @@ static void *read_memory(void *memory) {
     const long each = BYTES / STREAMS / sizeof(__m256i);
     const __m256i *p = memory;
     __m256i sum = {0};
-    for (long at = 0; at < each; at++) sum ^= p[at] ^ p[at + each] ^ p[at + 2 * each] ^ p[at + 3 * each];
+    for (long at = 0; at < each; at++)
+        sum ^= p[at] ^ p[at + each] ^ p[at + 2 * each] ^ p[at + 3 * each];
     KEEP(sum);
     return NULL;
 }

@@ -115,7 +115,8 @@ def _quotas() -> Iterator[int]:
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
-                groups |= {own := Path(path.lstrip("/")), *own.parents}
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
     for group in groups:
         old = [_CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in [_CGROUPS / group / "cpu.max"], old:
