@@ -7,10 +7,11 @@ from collections import abc
 import numpy as np
 
 from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes, ops
-from opdock.backend import Array, DeviceInfo
+from opdock.backend import Array, DeviceInfo, Purpose
 from opdock_llm.architecture import Architecture
 from opdock_llm.batch import Batch, Feed, Shape, bucket, pack
 from opdock_llm.limits import MAX_CHUNK
+from opdock_llm.state.budget import Room
 from opdock_llm.state.memory import Memory
 from opdock_llm.state.pools import Sequence
 
@@ -19,6 +20,7 @@ DECOMPOSED_CHUNK = 64
 MAX_WANTED, MAX_LOGIT_BYTES = 64, 16 << 20
 """Rows of logits in one step, and their size. Each cached plan has a buffer for its own."""
 
+_LOGITS_SHARE = 1 / 16
 _BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
 """Decomposed, these gain nothing from a long chunk, and their plans grow with it."""
 _SMALL_BUFFER, _UNTILED_CHUNK = 1 << 20, 8
@@ -42,7 +44,7 @@ class Decoder:
         self.parallel = min(memory.limits.parallel, self.max_wanted)
         self.fixed = self._fixed(self.chunk)
         """For each device, the most bytes that it takes there, apart from the state."""
-        memory.fit_beside(_totals(self.fixed))
+        memory.fit_beside(self.fixed)
 
     @property
     def devices(self) -> list[DeviceInfo]:
@@ -58,7 +60,7 @@ class Decoder:
             memory = self.scheduler.schedule(needs).memory_beside(self.schedule(self.chunk))
             needs = [sum(each.values()) for each in memory]
         _set_aside(self.fixed, name, needs)
-        self.memory.fit_beside(_totals(self.fixed))
+        self.memory.fit_beside(self.fixed)
 
     def plan(self, key: abc.Hashable, build: abc.Callable[[], Graph | Schedule]) -> Plan:
         """The cached plan of any graph, split as the model is. Keys are this decoder's own."""
@@ -148,33 +150,32 @@ class Decoder:
         while chunk > least:
             with contextlib.suppress(OutOfMemoryError):
                 # What a longer chunk takes, it must also leave for the state.
-                pairs = zip(_totals(self._fixed(chunk)), _totals(self._fixed(least)), strict=True)
-                fits = self.memory.has_room(chunk, [2 * more - less for more, less in pairs])
+                pairs = zip(self._fixed(chunk), self._fixed(least), strict=True)
+                twice = [{x: 2 * more[x] - less[x] for x in more} for more, less in pairs]
+                fits = self.memory.has_room(chunk, twice)
                 if fits and (chunk <= DECOMPOSED_CHUNK or not decomposed(chunk)):
                     break
             chunk //= 2
         return max(chunk, least)
 
     def _most_wanted(self, chunk: int) -> int:
-        room = min(MAX_LOGIT_BYTES, self._largest_buffer)
-        rows = min(chunk, MAX_WANTED, room // (4 * self.architecture.vocab_size))
-        return 1 << max(rows, 1).bit_length() - 1
+        return most_wanted(self.architecture.vocab_size, chunk, self._largest_buffer)
 
     def _largest_step(self, tokens: int) -> Shape:
         return _first_step(self.memory, tokens, self._most_wanted(tokens))
 
     def _fixed(self, chunk: int) -> tuple[dict[str, int], ...]:
-        # Cached plans make way for one that does not fit, so the largest need only fit alone.
-        most = self._most_wanted(chunk)
-        rows = max(most, MAX_PLANS * bucket(min(self.memory.limits.parallel, most)))
-        fixed = tuple(
-            {
+        most, parallel = self._most_wanted(chunk), self.memory.limits.parallel
+
+        def parts(needs: abc.Mapping[Purpose, int], room: Room) -> dict[str, int]:
+            logits = room_for_logits(needs["output"] // most, most, parallel, room.free)
+            return {
                 "weights": needs["weight"],
                 "scratch": needs["scratch"],
-                "inputs and logits": MAX_PLANS * needs["input"] + rows * needs["output"] // most,
+                "inputs and logits": MAX_PLANS * needs["input"] + logits,
             }
-            for needs in self.schedule(chunk).memory
-        )
+
+        fixed = tuple(map(parts, self.schedule(chunk).memory, self.memory.sizing.devices))
         if tower := self.architecture.tower:
             _set_aside(fixed, "vision tower", tower.memory)
         return fixed
@@ -184,6 +185,21 @@ class Decoder:
 
     def _graph(self, shape: Shape) -> Graph:
         return _graph(self.architecture, self.memory, shape, hidden=self._shows_hidden)
+
+
+def most_wanted(vocab_size: int, chunk: int, max_buffer: int) -> int:
+    """The rows of logits that one step may give."""
+    rows = min(chunk, MAX_WANTED, min(MAX_LOGIT_BYTES, max_buffer) // (4 * vocab_size))
+    return 1 << max(rows, 1).bit_length() - 1
+
+
+def room_for_logits(row: int, most: int, parallel: int, free: int) -> int:
+    """The bytes to keep for the outputs of cached plans, of which the largest has `most` rows.
+
+    They make way for a plan that does not fit, so a small device keeps room for fewer of them.
+    """
+    cached = MAX_PLANS * bucket(min(parallel, most)) * row
+    return max(most * row, min(cached, int(_LOGITS_SHARE * free)))
 
 
 def first_graph(architecture: Architecture, memory: Memory) -> Graph:
@@ -210,7 +226,3 @@ def _set_aside(fixed: abc.Sequence[dict[str, int]], name: str, sizes: abc.Sequen
     for parts, size in zip(fixed, sizes, strict=True):
         if size:
             parts[name] = parts.get(name, 0) + size
-
-
-def _totals(fixed: abc.Iterable[abc.Mapping[str, int]]) -> list[int]:
-    return [sum(parts.values()) for parts in fixed]

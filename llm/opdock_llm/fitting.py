@@ -1,5 +1,6 @@
 """Chooses how the devices share a model, by the user's wishes and the memory that is free."""
 
+import bisect
 import contextlib
 import itertools
 import warnings
@@ -16,8 +17,7 @@ from opdock import (
     Weight,
 )
 from opdock_llm.architecture import Architecture
-from opdock_llm.batch import bucket
-from opdock_llm.decoder import MAX_PLANS, Decoder, first_graph
+from opdock_llm.decoder import MAX_PLANS, Decoder, first_graph, most_wanted, room_for_logits
 from opdock_llm.limits import Limits
 from opdock_llm.placement import HOSTS, Placement, is_host
 from opdock_llm.sections import Sections, balanced
@@ -128,31 +128,46 @@ class Fitting:
         self, devices: Sequence[int], options: Sequence[tuple[float, list[int]]]
     ) -> Decoder:
         """With as few layers on the host as leave room for a useful context."""
-        errors: list[OutOfMemoryError] = []
-        cramped: tuple[int, int] | None = None
-        for kept in dict.fromkeys(self._offloads(options)):
-            try:
-                decoder = self._by_layer(kept, devices, options[kept][1])
-            except OutOfMemoryError as error:
-                errors.append(error)
-                continue
-            longest = decoder.memory.longest()
-            if longest >= self._context or self._limits.state_budget is not None:
-                break
-            if not cramped or longest > cramped[0]:
-                cramped = longest, kept
-        else:
-            if cramped is None:
-                raise errors[0]
-            decoder = self._by_layer(kept := cramped[1], devices, options[kept][1])
+        trials: dict[int, Decoder | OutOfMemoryError] = {}
+
+        def room(kept: int) -> tuple[int, int]:
+            """The context that it leaves, up to the one that is wanted, and the chunk."""
+            if kept not in trials:
+                try:
+                    trials[kept] = self._by_layer(kept, devices, options[kept][1])
+                except OutOfMemoryError as error:
+                    trials[kept] = error
+            if not isinstance(decoder := trials[kept], Decoder):
+                return 0, 0
+            if self._limits.state_budget is not None:
+                return self._context, decoder.chunk
+            return min(decoder.memory.longest(), self._context), decoder.chunk
+
+        kept = next((n for n in self._offloads(options) if room(n)[0] == self._context), None)
+        if kept is None:
+            kept = max(trials, key=lambda n: room(n)[0])
+        else:  # Fewer may do too, but a layer is not worth much shorter chunks.
+            fewest = max((n + 1 for n in trials if n < kept), default=0)
+            enough = self._context, room(kept)[1] // 2
+            kept = bisect.bisect_left(range(kept), enough, fewest, key=room)
+        if isinstance(decoder := trials[kept], OutOfMemoryError):
+            raise decoder
+        if kept != next(reversed(trials)):  # The scheduler has the split of the last trial.
+            decoder = self._by_layer(kept, devices, options[kept][1])
         if kept and self._host is not None:
-            names = ", ".join(self._infos[at].name for at in devices)
-            warnings.warn(
-                f"only {self._layers - kept} of {self._layers} layers fit {names}, so the rest "
-                f"run on {self._infos[self._host].name}; see `opdock plan`",
-                stacklevel=2,
-            )
+            self._warn(kept, devices, self._host)
         return decoder
+
+    def _warn(self, kept: int, devices: Sequence[int], host: int) -> None:
+        fitted, tokens = self._layers - kept, self._limits.context or self._context
+        some = f"only {fitted} of {self._layers} layers fit" if fitted else "no layer fits"
+        names = ", ".join(self._infos[at].name for at in devices)
+        warnings.warn(
+            f"{some} {names} beside {tokens:,} tokens of context, so {kept} run{'s' * (kept == 1)} "
+            f"on {self._infos[host].name}; `opdock plan` shows what takes the room, and a smaller "
+            "-c frees some",
+            stacklevel=2,
+        )
 
     def _offloads(self, options: Sequence[tuple[float, list[int]]]) -> Iterator[int]:
         """Rising numbers of layers to keep on the host."""
@@ -167,7 +182,9 @@ class Fitting:
         def size(storage: Weight | State) -> int:
             return state.get(storage, 0) if isinstance(storage, State) else storage.nbytes
 
-        logits = MAX_PLANS * bucket(self._limits.parallel) * 4 * self._architecture.vocab_size
+        last, vocab = self._infos[devices[-1]], self._architecture.vocab_size
+        most = most_wanted(vocab, self._limits.chunk, last.max_buffer)
+        logits = room_for_logits(4 * vocab, most, self._limits.parallel, last.free_memory)
         tower = self._architecture.tower
         rooms = [self._infos[at].free_memory - (tower.memory[at] if tower else 0) for at in devices]
         return balanced(self._sections(memory).sizer(size, logits), self._layers, rooms)

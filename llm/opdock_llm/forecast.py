@@ -14,7 +14,9 @@ def forecast(decoder: Decoder) -> str:
 
 def memory_plan(decoder: Decoder) -> str:
     memory, page_bytes, lines = decoder.memory, decoder.memory.sizing.page_bytes, []
-    rooms = zip(memory.sizing.devices, decoder.fixed, _holdings(decoder), strict=True)
+    rooms = (
+        (memory.sizing.devices[at], decoder.fixed[at], x) for at, x in _holdings(decoder).items()
+    )
     used = [each for each in rooms if each[0].model or any(each[0].page_bytes.values())]
     for room, fixed, holding in used:
         parts = {**fixed, "sequence state": memory.sizing.most(room, memory.budget)}
@@ -44,12 +46,13 @@ def memory_plan(decoder: Decoder) -> str:
     return "\n".join(lines)
 
 
-def _holdings(decoder: Decoder) -> list[str]:
-    """Each device's part of the model, in words."""
-    holdings, done = ["what the others decline"] * len(decoder.fixed), 0
+def _holdings(decoder: Decoder) -> dict[int, str]:
+    """Each device's part of the model, in words and in the order of the layers."""
+    holdings, done = {}, 0
+    by_tensor = isinstance(decoder.scheduler.split, TensorParallel)
     for device, share in decoder.memory.shares.items():
         count = round(share * decoder.architecture.layer_count)
         layers = f"layers {done} to {done + count - 1}" if count > 1 else f"layer {done}"
-        by_tensor = isinstance(decoder.scheduler.split, TensorParallel)
         holdings[device], done = f"{share:.0%} of each layer" if by_tensor else layers, done + count
-    return holdings
+    others = (at for at in range(len(decoder.fixed)) if at not in holdings)
+    return holdings | dict.fromkeys(others, "what the others decline")

@@ -40,7 +40,10 @@ class Limits:
             if not _whole(value, least) or (value is None and name in ("parallel", "chunk")):
                 raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}")
         if (self.image_min_tokens or 0) > (self.image_max_tokens or math.inf):
-            raise InputError(" must not be more than ".join(_IMAGE_TOKENS))
+            raise InputError(
+                f"the fewest tokens for an image, {self.image_min_tokens}, "
+                f"are more than the most, {self.image_max_tokens}"
+            )
 
 
 def _whole(value: object, least: int) -> bool:

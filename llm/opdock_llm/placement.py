@@ -35,7 +35,10 @@ class Placement:
             raise InputError(f"--split-mode must be one of {modes}, not {self.split_mode!r:.40}")
         layers = self.gpu_layers
         if layers not in (None, "all") and (type(layers) is not int or layers < 0):
-            raise InputError(f"-ngl must be a number of layers or all, not {layers!r:.40}")
+            raise InputError(
+                'gpu_layers must be a number of layers, "all", or None for those that fit, '
+                f"not {layers!r:.40}"
+            )
         if self.shares and len(self.shares) > 1 and self.split_mode == "none":
             raise InputError("--tensor-split gives several shares, but --split-mode is none")
 

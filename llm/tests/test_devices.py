@@ -14,6 +14,8 @@ from opdock import DeviceError, InputError, OutOfMemoryError, Registry, hookimpl
 from opdock.backend import Backend
 from opdock.simulated import Capped, Faulty, Lazy, Wrapper
 from opdock_llm import Model
+from opdock_llm.commands.placement_flags import PlacementFlags
+from opdock_llm.limits import Limits
 from opdock_llm.loading import open_decoder
 from opdock_llm.placement import Placement
 
@@ -188,7 +190,7 @@ def test_a_model_too_large_for_either_device_runs_on_the_pair(q4_k, mode, caps):
 
 
 def test_layers_that_do_not_fit_move_to_the_cpu_with_a_warning(q4_k):
-    with pytest.warns(UserWarning, match="only 3 of 6 layers fit cpu.capped=16, so the rest"):
+    with pytest.warns(UserWarning, match="only 3 of 6 layers fit cpu.capped=16 .* 3 run on"):
         got = whole(q4_k, "cpu+capped=16", TOKENS[:4])
     np.testing.assert_array_equal(got, whole(q4_k, "cpu", TOKENS[:4]))
     with pytest.raises(OutOfMemoryError, match=r"16\.0 MiB is free"):
@@ -263,8 +265,8 @@ def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeyp
         *(({"tensor_split": x}, "a number for each") for x in ("1,nan", "1,inf", 3, [1, "2"], [])),
         ({"tensor_split": "1,1", "split_mode": "none"}, "is none"),
         ({"split_mode": "rows"}, "must be one of layer, tensor"),
-        ({"gpu_layers": -2}, "-ngl must be"),
-        ({"gpu_layers": 1.0}, "-ngl must be"),
+        ({"gpu_layers": -2}, "gpu_layers must be"),
+        ({"gpu_layers": 1.0}, "gpu_layers must be"),
         ({"gpu_layers": 1, "split_mode": "tensor"}, "leaves 1 of 2 layers on the CPU"),
     ],
 )
@@ -276,7 +278,7 @@ def test_a_split_that_cannot_work_is_refused(tiny_llama, placement, message):
 @MODES
 def test_two_cpus_do_not_count_the_hosts_memory_twice(q4_k, monkeypatch, mode):
     monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, 16 * MIB))
-    with pytest.raises(OutOfMemoryError, match=r"the host.*2\d\.\d MiB.*16\.0 MiB is free"):
+    with pytest.raises(OutOfMemoryError, match=r"the host.*weights 2\d\.\d MiB.*16\.0 MiB is free"):
         Model.load(q4_k, "cpu,cpu", split_mode=mode)
 
 
@@ -397,6 +399,32 @@ def test_a_model_that_loads_has_room_for_many_rows_of_logits(tmp_path, devices, 
         assert np.isfinite(model.logits([7] * 250)).all()
 
 
+def test_logits_on_a_small_device_cost_it_neither_long_chunks_nor_requests(tmp_path):
+    path = folder_of(tmp_path, FAMILIES["llama"] | {"vocab_size": 1 << 15, "hidden_size": 32})
+    with placed(path, "cpu+capped=32") as decoder:
+        assert (decoder.chunk, decoder.parallel) == (512, 8)
+
+
+def test_cached_plans_on_full_devices_fail_no_step(tmp_path):
+    path = folder_of(tmp_path, FAMILIES["llama"] | {"vocab_size": 1 << 15, "hidden_size": 32})
+    with Model.load(path, ["cpu+lazy+capped=8"] * 2, threads=1, tensor_split="1,1") as model:
+        for count in range(1, 9):
+            replies(model, [[at] * (9 * count + at) for at in range(count)], count=3)
+        assert not model.engine.failed_steps
+
+
+def test_no_more_layers_move_to_the_cpu_than_must(tmp_path):
+    path = folder_of(tmp_path, FAMILIES["llama"] | {"num_hidden_layers": 24})
+    device, limits = "cpu+capped=3", Limits(context=256, chunk=1)
+    with (
+        pytest.warns(UserWarning, match="fit"),
+        open_decoder(path, device, limits=limits) as (decoder, _),
+    ):
+        fitted = layers_by_device(decoder)[0]
+    with pytest.raises(OutOfMemoryError):
+        Model.load(path, device, gpu_layers=fitted + 1, context=256, chunk=1)
+
+
 def test_tiny_buffers_get_short_chunks_and_so_small_plans(tmp_path):
     with placed(folder_of(tmp_path, FAMILIES["gemma4"]), "cpu+minimal+cramped") as decoder:
         assert decoder.chunk == 8
@@ -415,6 +443,13 @@ def test_a_failed_run_on_one_device_fails_no_later_request(tiny_llama, mode):
         np.testing.assert_array_equal(got, model.logits(TOKENS))
 
 
+def test_devices_may_be_named_as_llama_server_does():
+    assert (
+        PlacementFlags(device="CUDA0,ROCm12,ray:1/Vulkan0").devices
+        == "cuda:0,hip:12,ray:1/vulkan:0"
+    )
+
+
 def test_the_commands_take_several_devices(opdock, refused, tiny_llama):
     path, pair = tiny_llama(), ("--device", "cpu+lazy,cpu")
     shown = opdock("plan", path, *pair).stdout
@@ -423,4 +458,5 @@ def test_the_commands_take_several_devices(opdock, refused, tiny_llama):
     assert all(x in shown for x in ("75% of each layer", "25% of each layer", "all-reduces: 5"))
     report = opdock("bench", path, *pair, "-sm", "tensor", "--prompt", 8, "--gen", 2, "--json")
     assert json.loads(report.stdout)["device"] == "cpu+lazy,cpu"
+    assert "only 1 of the 2 shares" in opdock("plan", path, *pair, "-ts", "1000,1").stderr
     assert "3 shares" in refused("run", path, *pair, "-ts", "1,1,1", "-p", "a")

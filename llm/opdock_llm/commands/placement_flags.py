@@ -1,5 +1,6 @@
 """The flags that say where a model runs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,6 +14,9 @@ from opdock_llm.commands.moot import AUTO
 from opdock_llm.placement import Placement, is_host
 
 _MOST_DIGITS = 18
+_BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan"}
+_SPELLING = re.compile(rf"\b({'|'.join(_BACKENDS)})(\d+)\b")
+"""llama-server's names for devices."""
 
 
 def _placing(*names: str, help: str) -> Any:
@@ -57,7 +61,9 @@ class PlacementFlags:
 
     @property
     def devices(self) -> str | None:
-        return "cpu" if self.device == "none" else self.device
+        if self.device == "none":
+            return "cpu"
+        return self.device and _SPELLING.sub(lambda x: f"{_BACKENDS[x[1]]}:{x[2]}", self.device)
 
     @property
     def placement(self) -> Placement:
@@ -74,5 +80,8 @@ class PlacementFlags:
         """Note the flags that change nothing, given the devices that hold the model."""
         if self.split_mode not in (None, "none") and len(used) == 1:
             note("--split-mode, -sm: no effect, as the model runs on one device")
+        shares = sum(map(bool, self.placement.shares or ()))
+        if self.device and self.gpu_layers != "0" and len(used) < shares:
+            note(f"--tensor-split, -ts: only {len(used)} of the {shares} shares come to a layer")
         if self.gpu_layers not in ("0", *AUTO) and all(map(is_host, used)):
             note("--n-gpu-layers, -ngl: no effect, as the device is no GPU")

@@ -1,7 +1,7 @@
 """How many bytes the state may take: in all, on each device, and on the host."""
 
 import bisect
-from collections import abc
+from collections import Counter, abc
 from typing import NamedTuple
 
 from opdock import OutOfMemoryError, format_bytes
@@ -22,10 +22,14 @@ class Room(NamedTuple):
 
     name: str
     free: int
-    model: int
-    """The bytes there of all but the state."""
+    parts: abc.Mapping[str, int]
+    """The bytes there of all but the state, by purpose."""
     page_bytes: abc.Mapping[Pool, int]
     """What it holds of each pool's pages."""
+
+    @property
+    def model(self) -> int:
+        return sum(self.parts.values())
 
     @property
     def spare(self) -> int:
@@ -38,7 +42,7 @@ class Room(NamedTuple):
 class Budget:
     """Works out the amounts from the user's `limits`, and from what else each device holds.
 
-    `model_bytes` and the values of `page_bytes` have an entry for each device.
+    `fixed` and the values of `page_bytes` have an entry for each device.
     """
 
     def __init__(
@@ -47,11 +51,11 @@ class Budget:
         context: int,
         limits: Limits,
         devices: abc.Sequence[DeviceInfo],
-        model_bytes: abc.Sequence[int],
+        fixed: abc.Sequence[abc.Mapping[str, int]],
     ) -> None:
         def room(members: abc.Sequence[int], name: str, free: int) -> Room:
             held = {pool: sum(sizes[at] for at in members) for pool, sizes in page_bytes.items()}
-            return Room(name, free, sum(model_bytes[at] for at in members), held)
+            return Room(name, free, sum((Counter(fixed[at]) for at in members), Counter()), held)
 
         self._context, self._limits = context, limits
         tokens = limits.context or (None if limits.fit else context)
@@ -108,9 +112,10 @@ class Budget:
         """Refuse a budget, or the `least` pages, that do not fit. Name a budget that would."""
         room, asked, advice = self._tightest, f"a state budget of {format_bytes(budget)}", ""
         if full := self.overfull({}):
+            parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in full.parts.items())
             raise OutOfMemoryError(
-                f"not enough memory on {full.name}: needs {format_bytes(full.model)} before any "
-                f"sequence state, but {format_bytes(full.free)} is free"
+                f"not enough memory on {full.name}: needs {format_bytes(full.model)} ({parts}) "
+                f"before any sequence state, but {format_bytes(full.free)} is free"
             )
         if budget > self._spare:
             needed, safe = int(budget * self._part), int(_SAFE_SHARE * self._spare)

@@ -68,7 +68,7 @@ class Memory:
             x: [round(x.page_bytes * shares.get(at, 0)) for at in range(len(infos))]
             for x in self.pools
         }
-        self.sizing = Budget(expected, self._full_context, limits, infos, [0] * len(infos))
+        self.sizing = Budget(expected, self._full_context, limits, infos, [{}] * len(infos))
         self.budget, self.host_budget = self.sizing.amounts()
         room = min(self.budget, *(int(infos[at].free_memory / x) for at, x in shares.items()))
         largest = min(infos[at].max_buffer for at in shares)
@@ -78,10 +78,10 @@ class Memory:
             fair = room // SEGMENTS // pool.page_bytes
             pool.segment_pages = max(1, min(most, fair, largest // pool.widest))
 
-    def fit_beside(self, model_bytes: abc.Sequence[int]) -> None:
+    def fit_beside(self, fixed: abc.Sequence[abc.Mapping[str, int]]) -> None:
         """Settle the budgets, now that the rest of each device's memory is planned."""
         self.sizing, insisted = (
-            self._sized(model_bytes),
+            self._sized(fixed),
             self.sizing.tokens and self.limits.state_budget is None,
         )
         self.budget, self.host_budget = self.sizing.amounts(self.footprint(1))
@@ -101,9 +101,9 @@ class Memory:
         if (stated := self.limits.state_budget) is not None and stated != ALL_FREE:
             self.limits = replace(self.limits, state_budget=max(0, stated - size))
 
-    def has_room(self, length: int, model_bytes: abc.Sequence[int]) -> bool:
+    def has_room(self, length: int, fixed: abc.Sequence[abc.Mapping[str, int]]) -> bool:
         """Whether a sequence of `length` would fit beside that much on each device."""
-        return not self._sized(model_bytes).overfull(self._pages(self._segments(length)))
+        return not self._sized(fixed).overfull(self._pages(self._segments(length)))
 
     def table_bytes(self, length: int) -> dict[State, int]:
         """By first segment, each table's size for the context asked for, or else for `length`."""
@@ -253,14 +253,14 @@ class Memory:
         pool.spill(page, self._mover.read(pool, page))
         return True
 
-    def _sized(self, model_bytes: abc.Sequence[int]) -> Budget:
+    def _sized(self, fixed: abc.Sequence[abc.Mapping[str, int]]) -> Budget:
         """With the pools as the scheduler's split has laid them."""
         page_bytes = {pool: [0] * len(self._infos) for pool in self.pools}
         for pool, sizes in page_bytes.items():
             for state in _first_segments(pool):
                 for shard, _ in self._scheduler.split.shards(state):
                     sizes[shard.device] += shard.nbytes // pool.segment_pages
-        return Budget(page_bytes, self._full_context, self.limits, self._infos, model_bytes)
+        return Budget(page_bytes, self._full_context, self.limits, self._infos, fixed)
 
     def _segments(self, length: int, sequences: int = 1) -> dict[Pool, int]:
         return {pool: pool.segments_for(sequences * pool.peak(length)) for pool in self.pools}
