@@ -20,7 +20,9 @@ def builds() -> dict[str, str]:
     return found
 
 
-class Actor:
+class OpdockWorker:
+    """Ray names the process after this class."""
+
     def builds(self) -> dict[str, str]:
         return builds()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import math
 import os
 import pickle
@@ -22,6 +23,8 @@ from opdock_ray import actor
 from opdock_ray.cluster import Node
 from opdock_ray.wire import INLINE_BYTES, PART_BYTES, Failure, Message
 
+log = logging.getLogger(__name__)
+
 MAX_ANSWERS = 4096
 
 _STARTING_SECONDS = 60
@@ -30,7 +33,7 @@ _BEATS = 4
 _GLANCE_SECONDS = 1.0
 
 ray.cloudpickle.register_pickle_by_value(actor)
-_Actor: Any = ray.remote(actor.Actor)
+_Actor: Any = ray.remote(actor.OpdockWorker)
 
 
 @dataclass(eq=False)
@@ -142,7 +145,7 @@ class Link:
         try:
             self._exchanges.append(self._actor.exchange.remote(*pieces))
         except RayError as error:
-            self._lose(f"Ray cannot send to its worker: {error}")
+            self._lose("Ray cannot send to its worker", error)
 
     def _listen(self, seconds: float) -> None:
         """Take the worker's next answer, if it comes within `seconds`."""
@@ -154,7 +157,7 @@ class Link:
         except GetTimeoutError:
             outcomes = None
         except RayError as error:
-            self._lose(f"its worker is gone: {error}")
+            self._lose("its worker is gone", error)
         # Time in which this process was away, or was itself suspended, is not held against it.
         now = time.monotonic()
         waited, self._looked = min(now - self._looked, _GLANCE_SECONDS), now
@@ -176,9 +179,13 @@ class Link:
         if self._lost:
             raise DeviceLostError(f"{self.name} is lost: {self._lost}")
 
-    def _lose(self, reason: str) -> NoReturn:
-        self.close(" ".join(reason.split()))
-        raise DeviceLostError(f"{self.name} is lost: {self._lost}") from None
+    def _lose(self, reason: str, error: RayError | None = None) -> NoReturn:
+        self.close(reason)
+        if (
+            error
+        ):  # Ray's account is long, and tells of the cluster, so a server's clients get none.
+            log.warning("Ray on %s: %s", self.name, " ".join(str(error).split()))
+        raise DeviceLostError(f"{self.name} is lost: {reason}") from None
 
 
 def _encode(name: str, arguments: tuple[object, ...]) -> bytes:

@@ -282,7 +282,7 @@ def test_a_worker_that_dies_fails_each_request_and_the_model_still_closes(pair, 
             return 5
 
         for _ in range(2):
-            with pytest.raises(DeviceLostError, match="ray:1/moody is lost: its worker is gone"):
+            with pytest.raises(DeviceLostError, match=r"ray:1/moody is lost: its worker is gone$"):
                 list(model.engine.submit(TOKENS, max_tokens=8, sampler=sampler))
 
 
