@@ -117,7 +117,9 @@ def test_every_graph_finds_the_kv_heads_where_the_first_put_them(groups, heads, 
             np.testing.assert_allclose(
                 plan.run(inputs)["y"], one.compile(graph).run(inputs)["y"], atol=1e-5
             )
-        assert [shard.state.shape[0] for shard in split.split.shards(layer.keys)] == held
+        assert [
+            n * groups / layer.keys.nbytes for n in split.split.memory(layer.keys).values()
+        ] == held
         np.testing.assert_array_equal(split.read(layer.keys), one.read(layer.keys))
         values = RNG.normal(size=layer.values.shape)
         for scheduler in split, one:
@@ -219,7 +221,7 @@ def test_the_devices_own_all_reduce_spares_the_host(wrap, reads):
         assert np.isfinite(run.result()["y"]).all()
 
 
-@pytest.mark.parametrize("shares", [[], [0, 0], [1, -1], [1, np.nan], [1, np.inf]])
+@pytest.mark.parametrize("shares", [[], [0, 0], [1, -1], [1, np.nan], [1, np.inf], [1e308] * 2])
 def test_shares_are_checked(shares):
     with pytest.raises(InputError, match="shares must be"):
         TensorParallel(shares)

@@ -117,7 +117,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         direct = type(tensor.storage) is Storage and tensor.whole
         outputs[name] = tensor if direct else ops.copy(replace(tensor, graph=tail))
     nodes = needed([*graph.nodes, *tail.nodes], (tensor.storage for tensor in outputs.values()))
-    calls, spread = (Split() if _pinned(nodes) else split).spread(nodes, outputs)
+    calls, spread = (Split() if _pinned(nodes) else split)._spread(nodes, outputs)
     outputs = dict(spread)
     results = {tensor.storage: None for tensor in outputs.values() if tensor.size}
 

@@ -99,7 +99,7 @@ class Scheduler:
         array = state.fitting(values)
         with self._lock:
             self._backlog.flush()
-            for shard, index in self.split.shards(state):
+            for shard, index in self.split._shards(state):
                 home = self._home(shard)
                 home.queue.write(home.state(shard), 0, shard.dtype.encode(array[index]).reshape(-1))
 
@@ -108,7 +108,7 @@ class Scheduler:
         values = np.empty(state.shape, state.dtype.numpy or np.float32)
         with self._lock:
             self._backlog.flush()
-            for shard, index in self.split.shards(state):
+            for shard, index in self.split._shards(state):
                 home = self._home(shard)
                 if shard.nbytes:
                     data = home.queue.read(home.state(shard), 0, shard.nbytes)
@@ -119,7 +119,7 @@ class Scheduler:
         """Free `state`, and drop the cached plans that bind it. A plan held elsewhere keeps it."""
         with self._lock:
             self._backlog.flush()
-            homes = {shard: self._home(shard) for shard, _ in self.split.shards(state)}
+            homes = {shard: self._home(shard) for shard, _ in self.split._shards(state)}
             self._plans = OrderedDict(
                 (key, plan)
                 for key, plan in self._plans.items()

@@ -38,12 +38,16 @@ class Split:
     """How a scheduler's devices share each graph. This one leaves them in order of preference.
 
     A split serves one scheduler. Once it has placed a weight or a state, that holds for every
-    later graph, and a table's new segments follow its first.
+    later graph, and a table's new segments follow its first. Only the core defines subclasses.
     """
 
-    def spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
+    def memory(self, state: State) -> dict[int, int]:
+        """The bytes of `state` on each device that has it. Schedule a graph that uses it first."""
+        return {shard.device: shard.nbytes for shard, _ in self._shards(state)}
+
+    def _spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
         return nodes, outputs
 
-    def shards(self, state: State) -> Sequence[Shard]:
+    def _shards(self, state: State) -> Sequence[Shard]:
         """What the devices hold of `state`. Shards may overlap."""
         return (Shard(state),)

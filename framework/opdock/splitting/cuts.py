@@ -61,6 +61,10 @@ def put(values: tuple[T, ...], at: int, value: T) -> tuple[T, ...]:
     return (*values[:at], value, *values[at + 1 :])
 
 
+def part_shapes(shape: tuple[int, ...], cut: Cut | None, count: int) -> list[tuple[int, ...]]:
+    return [put(shape, cut.axis, size_of(held)) for held in cut.held] if cut else [shape] * count
+
+
 def apportion(owed: Sequence[float], count: int) -> list[int]:
     """`count` things for those who are owed that many in all, with the least left owing."""
     given = [max(0, math.floor(each)) for each in owed]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import final
 from weakref import WeakKeyDictionary
 
 from opdock.errors import InputError
@@ -13,6 +14,7 @@ from opdock.storage import Constant, State, Storage, Weight
 from opdock.tensor import Tensor
 
 
+@final
 class Pipeline(Split):
     """Runs each call where its state or weights live, and visits the devices in `order`.
 
@@ -31,10 +33,10 @@ class Pipeline(Split):
             if not devices or not set(devices) <= set(order):
                 raise InputError(f"{storage.name}: its homes {devices} must be among {self._order}")
 
-    def shards(self, state: State) -> Sequence[Shard]:
+    def _shards(self, state: State) -> Sequence[Shard]:
         return [Shard(copy) for copy in self._copies_of(state).values()]
 
-    def spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
+    def _spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
         # A stop is one stay on a device: stop `n` is on `order[n % len(order)]`.
         written: dict[Storage, int] = {}
         used: dict[Storage, int] = {}

@@ -258,8 +258,8 @@ class Memory:
         page_bytes = {pool: [0] * len(self._infos) for pool in self.pools}
         for pool, sizes in page_bytes.items():
             for state in _first_segments(pool):
-                for shard, _ in self._scheduler.split.shards(state):
-                    sizes[shard.device] += shard.nbytes // pool.segment_pages
+                for device, size in self._scheduler.split.memory(state).items():
+                    sizes[device] += size // pool.segment_pages
         return Budget(page_bytes, self._full_context, self.limits, self._infos, fixed)
 
     def _segments(self, length: int, sequences: int = 1) -> dict[Pool, int]:
