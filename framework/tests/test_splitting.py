@@ -96,6 +96,15 @@ def test_cuts_fall_on_blocks_and_later_layers_make_up_for_the_rounding():
     assert [[x["weight"] / block for x in memory] for memory in held] == [[2, 1], [1, 2]]
 
 
+@pytest.mark.usefixtures("needs_cpu")
+def test_a_cut_changes_no_int8_activation():
+    """So on equal inputs only the order of sums differs, which is far below the rounding."""
+    graph, inputs = ffn(352, dtypes.q8_0)
+    schedulers = over(3, TensorParallel([3, 1, 2]), "cpu"), Scheduler("cpu"), Scheduler("reference")
+    cut, whole, unrounded = (outputs(x, graph, inputs)["y"] for x in schedulers)
+    assert abs(cut - whole).max() < 1e-5 < 1e-3 < abs(whole - unrounded).max()
+
+
 @pytest.mark.parametrize(
     ("groups", "heads", "shares", "held"),
     [
