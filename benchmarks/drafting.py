@@ -41,7 +41,7 @@ def reply(args: argparse.Namespace, prompt: str, drafting: Drafting | None) -> R
         request = model.engine.submit(
             model.chat_template.encode([{"role": "user", "content": prompt}]),
             max_tokens=args.tokens,
-            stop=model.tokenizer.end_ids,
+            stop_ids=model.tokenizer.end_ids,
             listener=lambda _: times.append(time.perf_counter()),
         )
         tokens = list(request)

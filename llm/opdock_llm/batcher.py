@@ -49,13 +49,13 @@ class Batcher:
                     self._run(feeds, alone=batch[0].suspect)
         except Exception as error:
             self.failed_steps += 1
-            for job in (job for job in batch if not job.request.finish):
+            for job in (job for job in batch if not job.request.finish_reason):
                 if job.suspect:
                     self.finish(job, Ending("failed", error))
                 job.suspect, job.drafts = True, False
 
     def finish(self, job: Job, ending: Ending) -> None:
-        job.request.error, job.request.finish = ending.error, ending.finish
+        job.request.error, job.request.finish_reason = ending.error, ending.finish
         del self.jobs[job.request]
         if job in self.running:
             self.running.remove(job)
@@ -115,7 +115,10 @@ class Batcher:
             self._memory.release(job.sequence)
         job.plan_checkpoints(self._memory, seen)
         if job.request.started is None:
-            job.request.started, job.request.reused = time.monotonic(), len(job.sequence.tokens)
+            job.request.started, job.request.cached_tokens = (
+                time.monotonic(),
+                len(job.sequence.tokens),
+            )
         self.running.append(self.waiting.popleft())
         return True
 

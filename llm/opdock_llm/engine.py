@@ -53,26 +53,26 @@ class Engine:
         return self._speculator.accepted if self._speculator else 0
 
     @property
-    def budget(self) -> int:
+    def state_budget(self) -> int:
         return sum(memory.budget for memory in self._memories)
 
     @property
-    def charged(self) -> int:
-        """The bytes of state that are allocated. They never pass `budget`."""
+    def state_allocated(self) -> int:
+        """The bytes of state that are allocated. They never pass `state_budget`."""
         return sum(memory.charged for memory in self._memories)
 
     @property
-    def held(self) -> int:
+    def state_used(self) -> int:
         """Those of them that requests and idle prefixes use."""
         return sum(memory.held for memory in self._memories)
 
     @property
-    def spill_budget(self) -> int:
+    def cache_ram(self) -> int:
         return self._memory.host_budget
 
     @property
-    def spilled(self) -> int:
-        """The bytes of idle prefixes in host memory. They never pass `spill_budget`."""
+    def cache_ram_used(self) -> int:
+        """The bytes of idle prefixes in host memory. They never pass `cache_ram`."""
         return self._memory.spilled
 
     @property
@@ -89,7 +89,7 @@ class Engine:
         *,
         max_tokens: int | None = None,
         sampler: abc.Callable[[Array], int] | None = None,
-        stop: abc.Iterable[int] = (),
+        stop_ids: abc.Iterable[int] = (),
         listener: abc.Callable[[Request], None] | None = None,
         cache: bool = True,
         cache_salt: str | None = None,
@@ -102,9 +102,9 @@ class Engine:
             raise InputError(f"a cache salt is text, not {cache_salt!r:.40}")
         if max_tokens is not None and (not isinstance(max_tokens, INTS) or max_tokens < 0):
             raise InputError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}")
-        ends = list(stop) if isinstance(stop, abc.Iterable) else [stop, None]
+        ends = list(stop_ids) if isinstance(stop_ids, abc.Iterable) else [stop_ids, None]
         if not all(isinstance(token, INTS) for token in ends):
-            raise InputError(f"stop must be a collection of token ids, not {stop!r:.40}")
+            raise InputError(f"stop_ids must be a collection of token ids, not {stop_ids!r:.40}")
         sampler = Sampler(Sampling(temperature=0)) if sampler is None else sampler
         if not callable(sampler):
             raise InputError(f"a sampler is a function of the logits, not {sampler!r:.40}")
@@ -117,7 +117,7 @@ class Engine:
             request, tokens, longest, sampler, frozenset(ends), listener, cache, cache_salt, images
         )
         if max_tokens == 0:
-            request.finish = "length"
+            request.finish_reason = "length"
             job.tell()
         else:
             self._turns.post(lambda: self._batcher.enqueue(job))

@@ -150,7 +150,7 @@ class Model:
             why = "`raw` skips the" if raw else f"{self._file.path} has no"
             raise InputError(f"{why} chat template, so the prompt must be text")
         sampler, stop = Sampler(settings, text_ids(tokens), self.suppressed), self.tokenizer.end_ids
-        request = self.engine.submit(tokens, max_tokens=max_tokens, sampler=sampler, stop=stop)
+        request = self.engine.submit(tokens, max_tokens=max_tokens, sampler=sampler, stop_ids=stop)
         pieces = self._pieces(request, continuation=template is None)
         weakref.finalize(pieces, request.cancel).atexit = False  # It may never be started.
         return pieces

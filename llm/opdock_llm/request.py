@@ -17,13 +17,13 @@ class Request:
     def __init__(self, engine: Engine) -> None:
         self.tokens: list[int] = []
         """Those generated so far, without the one that stopped it."""
-        self.reused = 0
+        self.cached_tokens = 0
         """How many of the prompt's tokens came from the cache."""
         self.drafted = self.accepted = 0
         """How many tokens were drafted for it, and how many of those it kept."""
         self.started: float | None = None
         """When it left the queue, by `time.monotonic`."""
-        self.finish: Finish | None = None
+        self.finish_reason: Finish | None = None
         self.error: BaseException | None = None
         """Why it failed. Iterating raises this after the last token."""
         self._engine, self._cancelled = engine, False
@@ -32,7 +32,7 @@ class Request:
         given = 0
 
         def ready() -> bool:
-            return given < len(self.tokens) or self.finish is not None
+            return given < len(self.tokens) or self.finish_reason is not None
 
         while True:
             self._engine._run_until(ready)

@@ -151,7 +151,7 @@ def finished(engine, prompt, max_tokens=4, **options):
 def assert_as_if_alone(request, cold):
     cold.evict()
     alone = finished(cold, request.prompt, len(request.rows))
-    assert alone.reused == 0
+    assert alone.cached_tokens == 0
     np.testing.assert_array_equal(request.rows, alone.rows)
 
 
@@ -211,17 +211,17 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def within_the_budget(self):
-        assert self.engine.held <= self.engine.charged <= self.engine.budget
-        assert self.engine.device.peak <= self.engine.budget
-        assert 0 <= self.engine.spilled <= self.engine.spill_budget
+        assert self.engine.state_used <= self.engine.state_allocated <= self.engine.state_budget
+        assert self.engine.device.peak <= self.engine.state_budget
+        assert 0 <= self.engine.cache_ram_used <= self.engine.cache_ram
 
     def teardown(self):
         while self.engine.step():
             self.within_the_budget()
         self.engine.evict()
-        assert self.engine.held == self.engine.spilled == 0
+        assert self.engine.state_used == self.engine.cache_ram_used == 0
         for request in self.requests:
-            assert request.finish in ("length", "cancelled"), request.error
+            assert request.finish_reason in ("length", "cancelled"), request.error
             assert_as_if_alone(request, self.cold)
 
 

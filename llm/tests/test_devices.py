@@ -347,9 +347,13 @@ def test_state_that_is_forked_spilled_and_fetched_stays_right(tmp_path, family, 
         for prompt in prompts:
             logits, (request,) = replies(model, [prompt])
             got.append(logits)
-            reused.append(request.reused)
-            assert sum(x.held["state"] for x in devices) <= model.engine.charged + 64 <= 401 << 10
-        assert model.engine.spilled
+            reused.append(request.cached_tokens)
+            assert (
+                sum(x.held["state"] for x in devices)
+                <= model.engine.state_allocated + 64
+                <= 401 << 10
+            )
+        assert model.engine.cache_ram_used
         assert min(reused[-3:]) > 90
     with Model.load(path, "cpu,cpu,cpu", **options) as cold:
         for prompt, logits in zip(prompts[-3:], got[-3:], strict=True):

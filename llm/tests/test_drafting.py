@@ -83,10 +83,12 @@ def test_an_end_within_a_draft_leaves_nothing_after_it(engines, kind, end):
     reply = finished(cold, prompt, 16).tokens
     at = next(at for at in range(3, 14) if reply[at] not in reply[:at])
     options = {"listener": lambda request: len(request.tokens) == at + 1 and request.cancel()}
-    request = finished(engine, prompt, 16, **{"stop": [reply[at]]} if end == "stop" else options)
-    assert (request.finish, len(request.rows), request.drafted) == (end, at + 1, 14)
+    request = finished(
+        engine, prompt, 16, **{"stop_ids": [reply[at]]} if end == "stop" else options
+    )
+    assert (request.finish_reason, len(request.rows), request.drafted) == (end, at + 1, 14)
     turn = finished(engine, prompt + reply[:at] + text(5, 1))
-    assert turn.reused == len(prompt) + at
+    assert turn.cached_tokens == len(prompt) + at
     assert_as_if_alone(turn, cold)
 
 
@@ -194,9 +196,13 @@ def replies(path, drafting=None, **limits):
             sampling = Sampling(0.2 * seed, seed=seed, repeat_penalty=1 + seed / 9, logit_bias=FEW)
             requests.append(model.engine.submit(prompt, max_tokens=40, sampler=Sampler(sampling)))
         while model.engine.step():
-            assert model.engine.charged <= model.engine.budget <= limits.get("state_budget", 1e18)
+            assert (
+                model.engine.state_allocated
+                <= model.engine.state_budget
+                <= limits.get("state_budget", 1e18)
+            )
         model.engine.evict()
-        assert (model.engine.held, model.engine.failed_steps) == (0, 0)
+        assert (model.engine.state_used, model.engine.failed_steps) == (0, 0)
     return requests
 
 
@@ -256,7 +262,7 @@ def test_a_fault_in_either_model_fails_no_request_and_leaks_no_state(tmp_path, r
                 == list(later := engine.submit([1, 2, 3], max_tokens=12))
             )
             engine.evict()
-            assert (engine.failed_steps, engine.held, later.accepted) == (1, 0, later.drafted)
+            assert (engine.failed_steps, engine.state_used, later.accepted) == (1, 0, later.drafted)
             assert later.drafted
 
 

@@ -91,13 +91,13 @@ def test_idle_prefixes_move_to_the_host_and_back_within_both_budgets(engines, ki
     )
     for seed in range(10):
         finished(engine, text(250, seed))
-        assert engine.spilled <= engine.spill_budget == 300 << 10
-    assert engine.device.peak <= engine.budget < engine.spilled
+        assert engine.cache_ram_used <= engine.cache_ram == 300 << 10
+    assert engine.device.peak <= engine.state_budget < engine.cache_ram_used
     recent, oldest = finished(engine, text(250, 7)), finished(engine, text(250))
-    assert (recent.reused, oldest.reused) == (249, 0)
+    assert (recent.cached_tokens, oldest.cached_tokens) == (249, 0)
     assert_as_if_alone(recent, cold)
     engine.evict()
-    assert engine.held == engine.spilled == 0
+    assert engine.state_used == engine.cache_ram_used == 0
 
 
 def test_a_fault_while_pages_come_back_fails_no_request(engines):
@@ -106,23 +106,25 @@ def test_a_fault_while_pages_come_back_fails_no_request(engines):
         finished(engine, text(250, seed))
     engine.device.inner.inner._runs_left = 1
     request = finished(engine, text(250))
-    assert (len(request.tokens), engine.failed_steps, engine.spilled) == (4, 1, 0)
+    assert (len(request.tokens), engine.failed_steps, engine.cache_ram_used) == (4, 1, 0)
     assert_as_if_alone(request, engines("full"))
 
 
 def test_on_the_host_idle_prefixes_get_their_room_in_the_pools(engines):
     plain, roomy = (engines("full", context=1000, cache_ram=size) for size in (0, 1 << 20))
-    assert (roomy.budget - plain.budget, roomy.spill_budget) == (1 << 20, 0)
+    assert (roomy.state_budget - plain.state_budget, roomy.cache_ram) == (1 << 20, 0)
     with pytest.raises(InputError, match="1001 tokens exceed the context of 1000"):
         roomy.submit(text(1001))
 
 
 def test_salts_share_nothing_and_an_uncached_request_leaves_nothing(engines):
     engine = engines("full")
-    assert (finished(engine, text(70), cache=False).reused, engine.held) == (0, 0)
-    reused = [finished(engine, text(70), cache_salt=x).reused for x in ("a", None, "b", "a", None)]
+    assert (finished(engine, text(70), cache=False).cached_tokens, engine.state_used) == (0, 0)
+    reused = [
+        finished(engine, text(70), cache_salt=x).cached_tokens for x in ("a", None, "b", "a", None)
+    ]
     assert reused == [0, 0, 0, 69, 69]
-    assert finished(engine, text(70), cache=False).reused == 0
+    assert finished(engine, text(70), cache=False).cached_tokens == 0
     engine.evict()
     assert not engine.decoder.memory.prefixes._roots
 
@@ -130,15 +132,15 @@ def test_salts_share_nothing_and_an_uncached_request_leaves_nothing(engines):
 @pytest.mark.parametrize(("most", "reused"), [(0, 0), (1, 99 - TEMPLATE_TAIL), (2, 99)])
 def test_the_most_useful_checkpoints_are_taken_first(engines, most, reused):
     engine = engines("recurrent", checkpoints=most)
-    assert [finished(engine, text(100)).reused for _ in range(2)] == [0, reused]
+    assert [finished(engine, text(100)).cached_tokens for _ in range(2)] == [0, reused]
 
 
 def test_a_thread_runs_requests_that_only_listen(engines):
     engine, heard, over = engines("full"), [], threading.Semaphore(0)
 
     def listener(request):
-        heard.append((len(request.tokens), request.finish))
-        if request.finish:
+        heard.append((len(request.tokens), request.finish_reason))
+        if request.finish_reason:
             over.release()
         elif len(request.tokens) == 2:
             request.cancel()
@@ -148,7 +150,7 @@ def test_a_thread_runs_requests_that_only_listen(engines):
         engine.submit(text(3), listener=listener)
         assert over.acquire(timeout=120)
     assert heard == [(1, None), (2, None), (2, "cancelled")]
-    assert (broken.finish, type(broken.error)) == ("failed", ZeroDivisionError)
+    assert (broken.finish_reason, type(broken.error)) == ("failed", ZeroDivisionError)
 
 
 def test_a_long_prompt_does_not_hold_up_a_reply(engines):
@@ -175,10 +177,12 @@ def test_a_turn_recomputes_only_from_the_last_checkpoint_before_its_first_change
     ]:
         changed = [(token + 1) % VOCAB for token in whole[same : same + 1]]
         turn = finished(engine, whole[:same] + changed + text(30, same))
-        assert turn.reused == (min(same, len(whole) - 1) if kind == "full" else checkpoint)
+        assert turn.cached_tokens == (min(same, len(whole) - 1) if kind == "full" else checkpoint)
         assert_as_if_alone(turn, cold)
-    assert finished(engine, prompt).reused == end - 1
-    assert finished(engine, prompt[:1000] + text(30, 7)).reused == 1000  # Prompts parted there.
+    assert finished(engine, prompt).cached_tokens == end - 1
+    assert (
+        finished(engine, prompt[:1000] + text(30, 7)).cached_tokens == 1000
+    )  # Prompts parted there.
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -186,7 +190,7 @@ def test_short_turns_keep_their_checkpoints_while_old_ones_are_evicted(engines, 
     engine, history = engines(kind, budget=200 << 10), []
     for turn in range(25):
         request = finished(engine, history + text(7, turn), 5)
-        assert request.reused == max(0, len(history) - 1)
+        assert request.cached_tokens == max(0, len(history) - 1)
         history = request.prompt + request.tokens
 
 
@@ -263,10 +267,10 @@ def test_a_request_waits_for_room_and_what_was_used_last_stays(engines):
     engine, kept = engines("full", budget=256 << 10), text(300)
     finished(engine, kept)
     finished(engine, text(300, 1))
-    assert finished(engine, kept[:-1] + text(1, 9), 1).reused == 299
+    assert finished(engine, kept[:-1] + text(1, 9), 1).cached_tokens == 299
     finished(engine, text(500, 2))
-    assert finished(engine, kept, 1).reused == 299
-    assert finished(engine, text(300, 1), 1).reused < 200
+    assert finished(engine, kept, 1).cached_tokens == 299
+    assert finished(engine, text(300, 1), 1).cached_tokens < 200
     first, second = (start(engine, text(600, seed), 3) for seed in (3, 4))
     engine.step()
     assert [job.request for job in engine._batcher.running] == [first]
@@ -315,7 +319,7 @@ def test_a_request_that_breaks_the_device_or_its_sampler_fails_alone(engines):
         assert len(list(request)) == 9
         assert_as_if_alone(request, cold)
     engine.evict()
-    assert engine.held == 0
+    assert engine.state_used == 0
 
 
 def test_a_request_is_cancelled_in_any_phase_and_keeps_its_work(engines):
@@ -324,8 +328,12 @@ def test_a_request_is_cancelled_in_any_phase_and_keeps_its_work(engines):
     engine.step()
     queued.cancel()
     prefilling.cancel()
-    assert (prefilling.finish, queued.finish, engine.step()) == ("cancelled", "cancelled", False)
-    assert finished(engine, text(100)).reused == 16
+    assert (prefilling.finish_reason, queued.finish_reason, engine.step()) == (
+        "cancelled",
+        "cancelled",
+        False,
+    )
+    assert finished(engine, text(100)).cached_tokens == 16
 
 
 def test_threads_may_share_an_engine(engines):
@@ -349,15 +357,15 @@ def test_a_failure_pins_no_state_and_blames_no_bystander(engines):
         """Fails a prompt's later chunks, and says so only when they are waited for."""
 
         def launch(self, program, steps):
-            doomed = steps[0].outputs[0].shape[0] > 32 and engine.held > 100 << 10
+            doomed = steps[0].outputs[0].shape[0] > 32 and engine.state_used > 100 << 10
             return Faulty(self.inner, run=1 * doomed).launch(program, steps)
 
     engine = engines("full", Late, budget=256 << 10, chunk=64)
     failed = [start(engine, text(900, seed)) for seed in range(2)]
     good = start(engine, text(1), 50)
     while engine.step():
-        assert engine.device.state <= engine.charged
-    assert [request.finish for request in (*failed, good)] == ["failed", "failed", "length"]
+        assert engine.device.state <= engine.state_allocated
+    assert [request.finish_reason for request in (*failed, good)] == ["failed", "failed", "length"]
 
 
 def test_after_a_passing_fault_replies_share_steps_again(engines):
@@ -369,7 +377,8 @@ def test_after_a_passing_fault_replies_share_steps_again(engines):
 
 
 @pytest.mark.parametrize(
-    "options", [{"stop": 2}, {"stop": ["a"]}, {"sampler": 1}, {"max_tokens": -1}, {"prompt": []}]
+    "options",
+    [{"stop_ids": 2}, {"stop_ids": ["a"]}, {"sampler": 1}, {"max_tokens": -1}, {"prompt": []}],
 )
 def test_bad_arguments_are_refused_at_once(engines, options):
     with pytest.raises(InputError):

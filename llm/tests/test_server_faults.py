@@ -91,7 +91,7 @@ def test_a_client_that_leaves_is_cancelled_in_any_phase_and_alone(server, stream
     eventually(lambda: not server.engine.running)
     assert 61 < server.metrics()["generated_tokens_total"] <= 66
     server.engine.evict()
-    assert server.engine.held == 0
+    assert server.engine.state_used == 0
 
 
 def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(server):
@@ -102,7 +102,7 @@ def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(server
     eventually(lambda: not server.engine.running)
     assert server.metrics()["length"] == 1
     server.engine.evict()
-    assert server.engine.held == 0
+    assert server.engine.state_used == 0
     text = "".join(event["choices"][0]["text"] for event in answer_of(stalled)[1])
     assert text == server.complete(**body | {"logprobs": None})["choices"][0]["text"]
 

@@ -80,7 +80,7 @@ def finished(model, prompt, max_tokens=3, **options):
 def assert_as_if_alone(requests, cold):
     for request in requests:
         alone = finished(cold, request.prompt, len(request.rows), cache=False)
-        assert request.finish == "length"
+        assert request.finish_reason == "length"
         np.testing.assert_array_equal(request.rows, alone.rows)
 
 
@@ -112,7 +112,7 @@ def test_g3_six_clients_reuse_prefixes_that_end_around_an_image(load, checkpoint
     cancel_within_its_image(model, [*before, shared, CLOSING])
     with ThreadPoolExecutor(6) as clients:
         requests = [*itertools.chain(*clients.map(client, range(6)))]
-    resumed = {request.reused for request in requests}
+    resumed = {request.cached_tokens for request in requests}
     assert {first, last, last + 1} <= resumed
     assert any(first < at < last for at in resumed)
     assert model.engine.failed_steps == 0
@@ -126,7 +126,7 @@ def test_two_images_in_one_place_share_nothing_of_it(load, name):
     images = [photo(0, (value,) * 3) for value in (0, 255, 0)]
     requests = [finished(model, [*before, image, *text(5)]) for image in images]
     requests.append(finished(model, [*before, photo(1), *text(5)]))
-    assert [request.reused for request in requests] == [0, 0, 144, 70]
+    assert [request.cached_tokens for request in requests] == [0, 0, 144, 70]
     assert not np.array_equal(requests[0].rows[0], requests[1].rows[0])
     assert_as_if_alone(requests, load(name))
 
@@ -137,11 +137,11 @@ def test_the_tower_does_not_run_for_an_image_that_the_cache_covers(load, name):
     first = finished(model, [*head, *text(20, 1)])
     finished(model, [photo(1), *text(2)])  # The tower no longer holds the first.
     later = [finished(model, x) for x in ([*first.prompt, *first.tokens], [*head, *text(4, 2)])]
-    assert [request.reused for request in later] == [first.length + 2, 3 + TOKENS]
+    assert [request.cached_tokens for request in later] == [first.length + 2, 3 + TOKENS]
     together = [start(model, [*text(4, seed), photo(2), 1]) for seed in range(3)]
     list(itertools.chain(*together))
     assert model.viewer.tower.runs == 3
-    assert finished(model, together[0].prompt, cache_salt="other").reused == 0
+    assert finished(model, together[0].prompt, cache_salt="other").cached_tokens == 0
     assert model.viewer.tower.runs == 4
     assert_as_if_alone(later + together, load(name))
 
@@ -149,7 +149,7 @@ def test_the_tower_does_not_run_for_an_image_that_the_cache_covers(load, name):
 def test_no_checkpoint_ends_within_an_image_that_sees_both_ways(load):
     model, prompt = load("gemma4moe"), [*text(2040), photo(0)]  # Its tokens pass 2,048.
     requests = [finished(model, x, 1) for x in (prompt, prompt, [*prompt, 1])]
-    assert [request.reused for request in requests] == [0, 2040, 2040 + TOKENS]
+    assert [request.cached_tokens for request in requests] == [0, 2040, 2040 + TOKENS]
     assert_as_if_alone(requests, load("gemma4moe", chunk=512))
 
 
@@ -159,7 +159,7 @@ def test_requests_that_outgrow_the_budget_take_turns_with_their_images(load, nam
     prompts = [[*text(9 * x, x), photo(x), *text(x, x), photo(x + 1), 1] for x in range(5)]
     requests = [start(model, prompt, 110) for prompt in prompts]
     while model.engine.step():
-        assert model.engine.charged <= model.engine.budget
+        assert model.engine.state_allocated <= model.engine.state_budget
     assert model.engine.failed_steps == 0
     assert_as_if_alone(requests, load(name))
 

@@ -177,7 +177,7 @@ class Exchange(Response, ABC):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(each.reused for each in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
         }
 
 

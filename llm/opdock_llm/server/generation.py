@@ -64,7 +64,7 @@ class Generation:
     ) -> None:
         self.order, self._engine, self._index = order, engine, index
         self._mailbox, self._backlog = mailbox, backlog
-        self.sampled = self.reused = 0
+        self.sampled = self.cached_tokens = 0
         self.prompt_seconds = self.reply_seconds = 0.0
         self._tokens: list[int] = []
         self._stops, self._length, self._released = Scanner(order.stops), 0, 0
@@ -80,7 +80,7 @@ class Generation:
             [*order.prompt, *self._tokens],
             max_tokens=order.max_tokens - len(self._tokens),
             sampler=self._sample,
-            stop=order.end_ids,
+            stop_ids=order.end_ids,
             listener=self._heard,
             cache=order.cache,
             cache_salt=order.cache_salt,
@@ -115,20 +115,24 @@ class Generation:
         self._over = piece.end not in (None, "paused")
         piling_up = len(self._mailbox) == self._backlog // 2
         self._mailbox.put(piece, urgent=piece.end is not None or self.sampled == 1 or piling_up)
-        if not request.finish and (self._over or len(self._mailbox) > self._backlog):
+        if not request.finish_reason and (self._over or len(self._mailbox) > self._backlog):
             request.cancel()  # If it is not over, this is a pause, and `start` ends that.
 
     def _piece(self, request: Request) -> Piece:
         if request.error:
             return Piece(self._index, end=request.error)
-        if request.finish == "cancelled":
+        if request.finish_reason == "cancelled":
             return Piece(self._index, end="paused")
         self._clock(request)
         text = ""
-        if request.tokens and request.finish != "stop":
+        if request.tokens and request.finish_reason != "stop":
             self._tokens.append(request.tokens[-1])
             text = self.order.text.push(request.tokens[-1])
-        end = "stop" if self.order.constraint and self.order.constraint.complete else request.finish
+        end = (
+            "stop"
+            if self.order.constraint and self.order.constraint.complete
+            else request.finish_reason
+        )
         text += self.order.text.flush() if end else ""
         self._length += len(text)
 
@@ -146,6 +150,6 @@ class Generation:
     def _clock(self, request: Request) -> None:
         now = time.monotonic()
         if not self._tokens:
-            self._first_token_at, self.reused = now, request.reused
+            self._first_token_at, self.cached_tokens = now, request.cached_tokens
             self.prompt_seconds = now - (request.started or now)
         self.reply_seconds = now - self._first_token_at

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from opdock_llm.engine import Engine
 from opdock_llm.server.generation import Generation
+from opdock_llm.vision.viewer import length_of
 
 
 class Metrics(Collector):
@@ -25,8 +26,8 @@ class Metrics(Collector):
     def record(self, generation: Generation, finish: str) -> None:
         self._ended[finish] += 1
         if generation.sampled:
-            self._prompt_tokens += len(generation.order.prompt)
-            self._cached_tokens += generation.reused
+            self._prompt_tokens += length_of(generation.order.prompt)
+            self._cached_tokens += generation.cached_tokens
             self._generated_tokens += generation.sampled
             self._decoded += generation.sampled - 1  # The first token comes with the prompt.
             self._prompt_seconds += generation.prompt_seconds
@@ -63,11 +64,14 @@ class Metrics(Collector):
                 self._decoded / (self._reply_seconds or 1),
                 "A request's mean rate of decoding.",
             ),
-            "cache_used_bytes": (engine.held, "State that requests and idle prefixes hold."),
-            "cache_allocated_bytes": (engine.charged, "State that is allocated."),
-            "cache_budget_bytes": (engine.budget, "The most that may be."),
-            "host_cache_used_bytes": (engine.spilled, "Idle prefixes that moved to host memory."),
-            "host_cache_budget_bytes": (engine.spill_budget, "The most that may."),
+            "cache_used_bytes": (engine.state_used, "State that requests and idle prefixes hold."),
+            "cache_allocated_bytes": (engine.state_allocated, "State that is allocated."),
+            "cache_budget_bytes": (engine.state_budget, "The most that may be."),
+            "host_cache_used_bytes": (
+                engine.cache_ram_used,
+                "Idle prefixes that moved to host memory.",
+            ),
+            "host_cache_budget_bytes": (engine.cache_ram, "The most that may."),
         }
         for family, table in (CounterMetricFamily, counters), (GaugeMetricFamily, gauges):
             yield from (family(f"opdock_{name}", text, x) for name, (x, text) in table.items())

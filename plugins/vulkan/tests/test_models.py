@@ -102,7 +102,7 @@ def test_g5_as_it_was_reported(tmp_path):
     with Model.load(path, "vulkan", **options) as model:
         first, _ = serve(model, [prefix], 3)
         second, (request,) = serve(model, [[*prefix, 11, 12, 40, 41]], 3)
-        assert request.reused >= len(prefix)
+        assert request.cached_tokens >= len(prefix)
     for logits, prompt in (first, prefix), (second, [*prefix, 11, 12, 40, 41]):
         with Model.load(path, "cpu", **options) as cold:
             # A value near the middle of two quants may round either way on the two devices.
