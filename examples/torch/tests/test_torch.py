@@ -1,0 +1,8 @@
+import pytest
+
+pytest.importorskip("opdock_torch.device", reason="it needs torch and examples/torch installed")
+
+
+def test_conformance(opdock_conform):
+    """Runs once for each subject of the suite. Choose among them with `pytest -k`."""
+    opdock_conform("torch")
