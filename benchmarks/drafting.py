@@ -36,10 +36,9 @@ class Reply(NamedTuple):
 def reply(args: argparse.Namespace, prompt: str, drafting: Drafting | None) -> Reply:
     """A greedy one, timed from its first token to its last."""
     with Model.load(args.model, args.device, threads=args.threads, drafting=drafting) as model:
-        assert model.chat_template, "the model needs a chat template"
         times: list[float] = []
         request = model.engine.submit(
-            model.chat_template.encode([{"role": "user", "content": prompt}]),
+            model.encode_chat([{"role": "user", "content": prompt}]),
             max_tokens=args.tokens,
             stop_ids=model.tokenizer.end_ids,
             listener=lambda _: times.append(time.perf_counter()),

@@ -8,13 +8,24 @@ if TYPE_CHECKING:
     from opdock_llm.engine import Engine
     from opdock_llm.model import Model
     from opdock_llm.request import Request
-    from opdock_llm.tokenizer import Tokenizer
+    from opdock_llm.tokenizer import TextStream, Tokenizer
+    from opdock_llm.vision.spans import Image
 
-__all__ = ["Drafting", "Engine", "Model", "Request", "Tokenizer"]
+__all__ = ["Drafting", "Engine", "Image", "Model", "Request", "TextStream", "Tokenizer"]
+
+_MODULES = {
+    "Drafting": "drafting",
+    "Engine": "engine",
+    "Image": "vision.spans",
+    "Model": "model",
+    "Request": "request",
+    "TextStream": "tokenizer",
+    "Tokenizer": "tokenizer",
+}
 
 
 def __getattr__(name: str) -> object:
     # Every `opdock` command loads this package as a plugin, and most need none of it.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -9,7 +9,7 @@ from opdock_conformance.stepwise import Compared
 from opdock_llm.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.loading import open_decoder
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
 _TEXT = (
     "In 1687 Newton published three laws of motion. The second, F = ma, says that a body's "
@@ -67,7 +67,7 @@ def _distance(got: Array, expected: Array) -> float:
 def _tokens(decoder: Decoder, file: GgufFile | Folder, prompt: str | None) -> list[int]:
     size, context = decoder.architecture.vocab_size, decoder.architecture.context_length
     try:
-        tokens = Tokenizer.from_file(file).encode(_TEXT if prompt is None else prompt)
+        tokens = Tokenizer(read_vocabulary(file)).encode(_TEXT if prompt is None else prompt)
     except InputError:
         if prompt is not None:
             raise

@@ -90,7 +90,7 @@ class Fitting:
         if len(devices) == 1 and on_host:
             return self._by_layer(0, devices, [self._layers])
         options = self._balanced(devices)
-        if placement.gpu_layers is None and self._limits.fit and not on_host:
+        if placement.gpu_layers == "auto" and self._limits.fit and not on_host:
             return self._fitted(devices, options)
         return self._by_layer(kept, devices, options[kept][1])
 

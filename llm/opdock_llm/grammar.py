@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from opdock import InputError
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import Vocabulary
 
 MAX_GRAMMAR, MAX_REFERENCES, MAX_PATTERN = 512 << 10, 1000, 2000
 STACK_BYTES = 240 << 20
@@ -25,11 +25,11 @@ _MESSAGE = 300
 class Grammars:
     """A vocabulary, indexed once for all grammars. `pieces` has the bytes of each row of logits."""
 
-    def __init__(self, tokenizer: Tokenizer, pieces: abc.Sequence[bytes]) -> None:
-        self._ends = frozenset(id for id in tokenizer.end_ids if id < len(pieces))
+    def __init__(self, vocabulary: Vocabulary, pieces: abc.Sequence[bytes]) -> None:
+        self._ends = frozenset(id for id in vocabulary.end_ids if id < len(pieces))
         pieces = [b"" if id in self._ends else piece for id, piece in enumerate(pieces)]
         self._textual = np.array([bool(piece) for piece in pieces])
-        self._library = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, pieces)))
+        self._library = LLTokenizer(TokenizerWrapper(_Spelling(vocabulary, pieces)))
 
     def constraint(self, lark: str) -> "GrammarConstraint":
         if len(set(_REFERENCE.findall(lark))) > MAX_REFERENCES:
@@ -82,8 +82,8 @@ class _Spelling:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, pieces: abc.Sequence[bytes]) -> None:
-        self._vocabulary, self.eos_token_id = tokenizer.vocabulary, len(pieces)
+    def __init__(self, vocabulary: Vocabulary, pieces: abc.Sequence[bytes]) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, len(pieces)
         self.special_token_ids = [id for id, piece in enumerate([*pieces, b""]) if not piece]
         self.tokens = [piece or b"<[%d]>" % id for id, piece in enumerate([*pieces, b""])]
         self._ids = {piece: id for id, piece in enumerate(pieces) if piece}

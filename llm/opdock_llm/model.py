@@ -2,41 +2,40 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import weakref
 from collections import abc
 from contextlib import ExitStack
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opdock import InputError
-from opdock_llm.chat import ChatTemplate, Message
+from opdock_llm.chat import Message
 from opdock_llm.drafting import Drafting
 from opdock_llm.engine import Engine
 from opdock_llm.limits import Limits
 from opdock_llm.loading import Devices
 from opdock_llm.parts import Parts, open_parts
 from opdock_llm.placement import Placement
+from opdock_llm.prompter import Prompter
 from opdock_llm.request import Request
 from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.tokenizer import Tokenizer
 from opdock_llm.vision.pictures import Source
 from opdock_llm.vision.projectors import Projector
 from opdock_llm.vision.spans import Image, Prompt
-from opdock_llm.vision.viewer import Viewer, text_ids
+from opdock_llm.vision.viewer import text_ids
 
 
 class Model:
     """Make one with `Model.load`. Threads may share it, and their requests are batched."""
 
     def __init__(self, parts: Parts, cleanup: ExitStack | None = None) -> None:
-        self._decoder, self._file, self._cleanup = parts.decoder, parts.file, cleanup or ExitStack()
-        self.engine = Engine(parts.decoder, parts.speculator)
-        """For requests in tokens, many at once."""
-        self.viewer = Viewer(parts.decoder.architecture.tower, self.engine.context_length)
+        decoder = self._decoder = parts.decoder
+        self._engine, self._cleanup = Engine(decoder, parts.speculator), cleanup or ExitStack()
+        self._prompter = Prompter(parts.file, decoder.architecture, self._engine.context_length)
 
     @classmethod
     def load(
@@ -47,23 +46,41 @@ class Model:
         kv_type: str = "f16",
         quant: str | None = None,
         threads: int | None = None,
+        context: int | None = None,
+        state_budget: int | None = None,
+        fit: bool = True,
+        cache_ram: int | None = 0,
+        parallel: int = Limits.parallel,
+        chunk: int = Limits.chunk,
+        checkpoints: int | None = None,
         split_mode: str | None = None,
         tensor_split: str | abc.Sequence[float] | None = None,
-        gpu_layers: int | Literal["all"] | None = None,
+        gpu_layers: int | Literal["auto", "all"] = "auto",
         drafting: Drafting | None = None,
         mmproj: Projector = True,
-        **limits: Any,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
     ) -> Self:
         """Load a GGUF file, a Hugging Face folder or a hub name.
 
         `device` is a name, a `Device` or several that share the model; by default the best GPU,
-        or else the CPU. `quant` converts the matrices to that type as they load. `split_mode`,
-        `tensor_split` and `gpu_layers` are the fields of `Placement`. `drafting` turns on
-        speculative decoding. `mmproj` is the file of its vision tower: by default a folder's own,
-        and none if false. `limits` are the fields of `Limits`, such as `context` and `parallel`.
+        or else the CPU. `quant` converts the matrices to that type as they load. The manual has
+        the rest: `context` to `checkpoints` in engine.md, `split_mode` to `gpu_layers` in
+        devices.md, `drafting` in drafting.md, and the last three in images.md.
         """
         placement = Placement(
             split_mode=split_mode, tensor_split=tensor_split, gpu_layers=gpu_layers
+        )
+        limits = Limits(
+            context=context,
+            state_budget=state_budget,
+            fit=fit,
+            cache_ram=cache_ram,
+            parallel=parallel,
+            chunk=chunk,
+            checkpoints=checkpoints,
+            image_min_tokens=image_min_tokens,
+            image_max_tokens=image_max_tokens,
         )
         with ExitStack() as stack:
             parts = stack.enter_context(
@@ -76,82 +93,98 @@ class Model:
                     placement=placement,
                     drafting=drafting,
                     mmproj=mmproj,
-                    limits=Limits(**limits),
+                    limits=limits,
                 )
             )
             parts.load()
             return cls(parts, stack.pop_all())
 
-    @functools.cached_property
+    @property
+    def engine(self) -> Engine:
+        """For requests in tokens, many at once."""
+        return self._engine
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_file(self._file)
-
-    @functools.cached_property
-    def chat_template(self) -> ChatTemplate | None:
-        """The file's own, until another is assigned."""
-        return ChatTemplate.from_file(self._file, self.tokenizer)
-
-    @functools.cached_property
-    def suppressed(self) -> frozenset[int]:
-        """The tokens that its file says must never be generated."""
-        return frozenset(
-            x for x in self.tokenizer.vocabulary.suppressed if 0 <= x < self.vocab_size
-        )
+        return Tokenizer(self._prompter.vocabulary)
 
     @property
     def vocab_size(self) -> int:
+        """The length of a row of logits, which may be more than the tokenizer's."""
         return self._decoder.architecture.vocab_size
 
     @property
     def context_length(self) -> int:
+        """The one that its file states. `engine.context_length` is the one that fits."""
         return self._decoder.architecture.context_length
 
     @property
     def has_chat_template(self) -> bool:
-        return self.chat_template is not None
+        return self._prompter.template is not None
 
     def image(self, source: Source) -> Image:
         """From a path, a file's bytes or Pillow's image, what can stand among a prompt's tokens."""
-        return self.viewer.read([source])[0]
+        return self._prompter.viewer.read([source])[0]
+
+    def encode_chat(self, messages: abc.Sequence[Message]) -> list[int | Image]:
+        """The prompt for the reply to a chat, as `logits` and `engine.submit` take it."""
+        return self._prompter.chat(messages)
 
     def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """The logits after each token or image, as `[len(tokens), vocab_size]`."""
-        return self.engine.logits(tokens)
+        return self._engine.logits(tokens)
 
     def generate(
         self,
         prompt: str | abc.Sequence[Message],
         *,
-        images: abc.Sequence[Source] = (),
+        images: abc.Sequence[Source | Image] = (),
         max_tokens: int | None = None,
         raw: bool = False,
-        **sampling: Any,
-    ) -> abc.Iterator[str]:
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        seed: int | None = None,
+        presence_penalty: float = Sampling.presence_penalty,
+        frequency_penalty: float = Sampling.frequency_penalty,
+        repeat_penalty: float = Sampling.repeat_penalty,
+        logit_bias: abc.Mapping[int, float] | None = None,
+    ) -> abc.Generator[str, None, None]:
         """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
 
         `prompt` is a chat's messages, or the text of one from the user. Text is continued as it
-        stands if `raw` is set or the model has no chat template. `sampling` are the fields of
-        `Sampling`, such as `temperature` and `seed`. `images` come before the last message's text.
+        stands if `raw` is set or the model has no chat template. `images` come before the last
+        message's text. Closing the generator ends the reply.
         """
-        settings = Sampling(**sampling)
-        if not all(id in range(self.vocab_size) for id in settings.logit_bias):
+        sampling = Sampling(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            repeat_penalty=repeat_penalty,
+            logit_bias=logit_bias or {},
+        )
+        if not all(id in range(self.vocab_size) for id in sampling.logit_bias):
             raise InputError(f"logit_bias has a token outside the vocabulary of {self.vocab_size}")
-        if not isinstance(prompt, abc.Sequence):
-            raise InputError(f"a prompt is text or a list of messages, not {prompt!r:.40}")
-        if not isinstance(prompt, str) and not prompt:
-            raise InputError("the prompt is empty")
-        template = None if raw else self.chat_template
-        if template:
-            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            tokens = self.viewer.chat(template, chat, images)
-        elif isinstance(prompt, str):
-            tokens = self.viewer.text(self.tokenizer, prompt, images, parse_special=raw)
+        prompter, continued = self._prompter, raw or not self.has_chat_template
+        if isinstance(prompt, str) and continued:
+            tokens = prompter.viewer.text(prompter.vocabulary, prompt, images, parse_special=raw)
+        elif raw:
+            raise InputError("`raw` skips the chat template, so the prompt must be text")
         else:
-            why = "`raw` skips the" if raw else f"{self._file.path} has no"
-            raise InputError(f"{why} chat template, so the prompt must be text")
-        sampler, stop = Sampler(settings, text_ids(tokens), self.suppressed), self.tokenizer.end_ids
-        request = self.engine.submit(tokens, max_tokens=max_tokens, sampler=sampler, stop_ids=stop)
-        pieces = self._pieces(request, continuation=template is None)
+            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            tokens = prompter.chat(chat, images)
+        request = self._engine.submit(
+            tokens,
+            max_tokens=max_tokens,
+            sampler=Sampler(sampling, text_ids(tokens), prompter.suppressed),
+            stop_ids=prompter.vocabulary.end_ids,
+        )
+        pieces = self._pieces(request, continuation=continued)
         weakref.finalize(pieces, request.cancel).atexit = False  # It may never be started.
         return pieces
 
@@ -164,7 +197,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pieces(self, request: Request, continuation: bool) -> abc.Iterator[str]:
+    def _pieces(self, request: Request, continuation: bool) -> abc.Generator[str, None, None]:
         text = self.tokenizer.stream(continuation=continuation)
         try:
             yield from filter(None, map(text.push, request))

@@ -26,18 +26,17 @@ class Placement:
     """One of `SPLIT_MODES`, by default `layer`. `row` is `tensor`; `none` uses the first device."""
     tensor_split: str | Sequence[float] | None = None
     """A share for each device, such as `24,12`. By default they follow the free memory."""
-    gpu_layers: int | Literal["all"] | None = None
-    """The layers that do not stay on the CPU. By default, as many as fit."""
+    gpu_layers: int | Literal["auto", "all"] = "auto"
+    """The layers that do not stay on the CPU. `auto` is as many as fit."""
 
     def __post_init__(self) -> None:
         if self.split_mode not in (None, *SPLIT_MODES):
             modes = ", ".join(SPLIT_MODES)
             raise InputError(f"--split-mode must be one of {modes}, not {self.split_mode!r:.40}")
         layers = self.gpu_layers
-        if layers not in (None, "all") and (type(layers) is not int or layers < 0):
+        if layers not in ("auto", "all") and (type(layers) is not int or layers < 0):
             raise InputError(
-                'gpu_layers must be a number of layers, "all", or None for those that fit, '
-                f"not {layers!r:.40}"
+                f'gpu_layers must be a number of layers, "auto" or "all", not {layers!r:.40}'
             )
         if self.shares and len(self.shares) > 1 and self.split_mode == "none":
             raise InputError("--tensor-split gives several shares, but --split-mode is none")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate, sandbox
 from opdock_llm.files import open_model
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
 BOS, EOS, USER = 259, 260, 261
 TURNS = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
@@ -20,7 +20,7 @@ def template(write_gguf, byte_level_metadata):
     def make(source, **keys):
         metadata = byte_level_metadata(controls=["<s>", "</s>", "<|user|>"], **keys)
         file = open_model(write_gguf(metadata | {"tokenizer.chat_template": source}))
-        return ChatTemplate.from_file(file, Tokenizer.from_file(file))
+        return ChatTemplate.from_file(file, read_vocabulary(file))
 
     return make
 
@@ -111,7 +111,7 @@ def test_no_message_can_write_a_control_token(template):
     @given(st.lists(fragments | st.text(max_size=2)).map("".join))
     def check(content):
         ids = chat.encode([{"role": "user", "content": content}])
-        assert ids == [USER, *chat.tokenizer.encode(content), EOS]
+        assert ids == [USER, *Tokenizer(chat.vocabulary).encode(content), EOS]
 
     check()
 
@@ -150,13 +150,13 @@ def test_where_a_folder_keeps_its_template(template, tmp_path, entry, jinja, exp
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": entry}))
     if jinja:
         (tmp_path / "chat_template.jinja").write_bytes(jinja.encode())
-    chat = ChatTemplate.from_file(open_model(tmp_path, weights=False), template(TURNS).tokenizer)
+    chat = ChatTemplate.from_file(open_model(tmp_path, weights=False), template(TURNS).vocabulary)
     assert (chat and (chat.render(HELLO), chat.render(HELLO, tools=[{}]))) == expected
 
 
 def test_a_processors_template_serves_where_the_tokenizer_has_none(template, tmp_path):
     (tmp_path / "chat_template.json").write_text('{"chat_template": "plain"}')
-    chat = ChatTemplate.from_file(open_model(tmp_path, weights=False), template(TURNS).tokenizer)
+    chat = ChatTemplate.from_file(open_model(tmp_path, weights=False), template(TURNS).vocabulary)
     assert chat.render(HELLO) == "plain"
 
 
@@ -167,11 +167,11 @@ def test_a_template_that_is_not_text(template):
 
 def test_smollm(smollm):
     file = open_model(smollm, weights=False)
-    chat = ChatTemplate.from_file(file, Tokenizer.from_file(file))
+    chat = ChatTemplate.from_file(file, read_vocabulary(file))
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "\n1 <"}]
     text = chat.render(messages)
     assert text == (
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n\n1 <<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
-    assert chat.encode(messages) == chat.tokenizer.encode(text, parse_special=True)
+    assert chat.encode(messages) == Tokenizer(chat.vocabulary).encode(text, parse_special=True)

@@ -154,6 +154,19 @@ def test_generation_follows_the_logits_and_reuses_nothing_wrongly(tiny_llama):
             assert reply == model.tokenizer.decode(ids[start:])
 
 
+def test_an_encoded_chat_is_the_prompt_that_generate_has(tiny_llama):
+    path = tiny_llama(metadata={"tokenizer.chat_template": "<s>{{ messages[0].content }}:"})
+    chat = [{"role": "user", "content": "<s>"}]
+    with Model.load(path, "cpu", gpu_layers="auto") as model:
+        prompt = model.encode_chat(chat)
+        assert prompt == [259, *b"<s>:"]
+        reply = model.tokenizer.decode(model.engine.submit(prompt, max_tokens=4))
+        assert reply == "".join(model.generate(chat, max_tokens=4, temperature=0))
+        for bad, cause in ("hi", "a list of messages"), ([], "no messages"):
+            with pytest.raises(InputError, match=cause):
+                model.encode_chat(bad)
+
+
 def test_a_suppressed_token_is_never_generated(tiny_llama):
     path = tiny_llama(metadata={"tokenizer.ggml.suppress_tokens": [97]})
     with Model.load(path, "cpu") as model:

@@ -56,7 +56,9 @@ def server(write_gguf, byte_level_metadata):
 
 
 def speaking(peer, template):
-    peer.model.chat_template = ChatTemplate(TEMPLATES.get(template, template), peer.model.tokenizer)
+    peer.model._prompter.template = ChatTemplate(
+        TEMPLATES.get(template, template), peer.model._prompter.vocabulary
+    )
     return peer
 
 

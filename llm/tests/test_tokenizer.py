@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from opdock import InputError
 from opdock_llm.files import GgufFile
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 from opdock_llm.tokenizer.scored_merges import scored_merges
 
 BOS, EOS = 259, 260  # In `byte_level_metadata`'s default vocabulary.
@@ -236,7 +236,7 @@ def test_any_metadata_gives_a_working_tokenizer_or_an_input_error(byte_level_met
     @given(st.sampled_from(bases), st.dictionaries(keys, st.one_of(*scalars, *arrays), max_size=2))
     def check(base, changes):
         try:
-            tokenizer = Tokenizer.from_file(GgufFile(Path("model.gguf"), base | changes, {}))
+            tokenizer = Tokenizer(read_vocabulary(GgufFile(Path("model.gguf"), base | changes, {})))
             ids = tokenizer.encode("ab é\n\n<eos>", parse_special=True)
         except InputError:
             return
@@ -286,7 +286,7 @@ def test_smollm_is_the_same_from_gguf_from_its_folder_and_in_the_library(smollm,
     path = write_gguf({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     forms = Tokenizer.load(path), Tokenizer.load(smollm)
     library = tokenizers.Tokenizer.from_file(smollm / "tokenizer.json").compile()
-    assert forms[0].vocabulary.pieces == forms[1].vocabulary.pieces
+    assert forms[0]._vocabulary.pieces == forms[1]._vocabulary.pieces
     assert forms[0].end_ids == forms[1].end_ids == {0, 2}
 
     @examples

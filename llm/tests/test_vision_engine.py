@@ -140,9 +140,9 @@ def test_the_tower_does_not_run_for_an_image_that_the_cache_covers(load, name):
     assert [request.cached_tokens for request in later] == [first.length + 2, 3 + TOKENS]
     together = [start(model, [*text(4, seed), photo(2), 1]) for seed in range(3)]
     list(itertools.chain(*together))
-    assert model.viewer.tower.runs == 3
+    assert model._prompter.viewer.tower.runs == 3
     assert finished(model, together[0].prompt, cache_salt="other").cached_tokens == 0
-    assert model.viewer.tower.runs == 4
+    assert model._prompter.viewer.tower.runs == 4
     assert_as_if_alone(later + together, load(name))
 
 
@@ -236,7 +236,7 @@ def test_the_tower_takes_its_planned_memory_at_load_and_no_more(load, name):
         with Watched(open_device("cpu", threads=1)) as device:
             model = load(name, device, chunk=128, **options)
             taken.append(loaded := device.taken.copy())
-            if tower := model.viewer.tower:
+            if tower := model._prompter.viewer.tower:
                 planned = tower.memory[0]
                 assert "vision tower" in memory_plan(model._decoder)
                 for size in (120, 84), (1, 1), (900, 3):

@@ -124,7 +124,7 @@ def test_llama_cpp_makes_the_same_embeddings(tmp_path, write_gguf, byte_level_me
 
     with Model.load(text, "cpu", mmproj=mmproj, kv_type="f32", image_max_tokens=tokens) as model:
         model.logits([model.image(image)])
-        tower = model.viewer.tower
+        tower = model._prompter.viewer.tower
         ours = tower._scheduler.read(tower._embeddings[0])[:tokens]
     # Some builds apply Gemma's last norm after its projection, which scales each row.
     rows = ours, ours / np.sqrt(np.mean(ours**2, axis=1, keepdims=True))

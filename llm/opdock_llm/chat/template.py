@@ -10,7 +10,7 @@ from opdock import InputError
 from opdock_llm.chat import sandbox
 from opdock_llm.chat.mask import Mask
 from opdock_llm.files import Folder, GgufFile
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import Vocabulary
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -29,19 +29,19 @@ class ChatTemplate:
     """A model's template. It is compiled on first use, so a broken one spoils only chats."""
 
     source: str = field(repr=False)
-    tokenizer: Tokenizer = field(repr=False)
+    vocabulary: Vocabulary = field(repr=False)
     tool_source: str | None = field(default=None, repr=False)
     """Some models have a second template, for chats with tools."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For every chat that does not set them itself."""
 
     @classmethod
-    def from_file(cls, file: GgufFile | Folder, tokenizer: Tokenizer) -> Self | None:
+    def from_file(cls, file: GgufFile | Folder, vocabulary: Vocabulary) -> Self | None:
         """The model's template, or None if it has none."""
         source, tool_source = _sources(file)
         if not all(isinstance(text, str | None) for text in (source, tool_source)):
             raise InputError(f"{file.path}: its chat template is not text")
-        return cls(source, tokenizer, tool_source) if source else None
+        return cls(source, vocabulary, tool_source) if source else None
 
     def source_for(self, tools: object) -> str:
         return self.tool_source if tools and self.tool_source else self.source
@@ -58,8 +58,7 @@ class ChatTemplate:
         source = self.source_for(kwargs.get("tools"))
         if not re.search("[\"']developer[\"']", source):
             messages = _without_developer(messages)
-        vocabulary = self.tokenizer.vocabulary
-        markers = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+        markers = {"bos_token": self.vocabulary.bos, "eos_token": self.vocabulary.eos}
         variables = {
             **{name: marker.text for name, marker in markers.items() if marker},
             **self.variables,
@@ -74,11 +73,11 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt as ids. Only the template can write control tokens; messages hold text."""
         parts = self.parts(messages, add_generation_prompt=add_generation_prompt, **kwargs)
-        return self.tokenizer.encode_parts(parts, add_bos=True, add_eos=False)
+        return self.vocabulary.encode(parts, add_bos=True, add_eos=False)
 
     def parts(self, messages: Sequence[Message], /, **kwargs: Any) -> list[str | int]:
         """The ids of the prompt's control tokens, and the runs of text between them."""
-        mask = Mask(self.tokenizer.vocabulary)
+        mask = Mask(self.vocabulary)
         hidden = {name: mask.hide(value) for name, value in kwargs.items()}
         if isinstance(messages, list | tuple):
             messages = list(map(mask.hide_message, messages))

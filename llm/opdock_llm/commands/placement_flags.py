@@ -73,7 +73,7 @@ class PlacementFlags:
         return Placement(
             split_mode=self.split_mode,
             tensor_split=self.tensor_split,
-            gpu_layers=None if given in AUTO else "all" if given == "all" else int(given),
+            gpu_layers="auto" if given in AUTO else "all" if given == "all" else int(given),
         )
 
     def note_placement(self, used: Sequence[DeviceInfo]) -> None:

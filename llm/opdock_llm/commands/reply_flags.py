@@ -13,7 +13,7 @@ from opdock_llm.commands.moot import AUTO, OFF, ON, among
 from opdock_llm.sampling import Sampling
 
 if TYPE_CHECKING:
-    from opdock_llm.model import Model
+    from opdock_llm.prompter import Prompter
 
 
 def _sampling(*names: str, help: str) -> Any:
@@ -93,10 +93,10 @@ class TemplateChoice:
     source: str | None
     variables: dict[str, Any]
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, prompter: "Prompter") -> None:
         from opdock_llm.chat import ChatTemplate
 
         template = (
-            ChatTemplate(self.source, model.tokenizer) if self.source else model.chat_template
+            ChatTemplate(self.source, prompter.vocabulary) if self.source else prompter.template
         )
-        model.chat_template = template and replace(template, variables=self.variables)
+        prompter.template = template and replace(template, variables=self.variables)

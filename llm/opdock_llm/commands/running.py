@@ -43,8 +43,8 @@ def run(
     with flags.open() as parts:
         model = Model(parts)
         if not raw:
-            choice.apply(model)
-        shown = model.viewer.read(images or [])
+            choice.apply(model._prompter)
+        shown = model._prompter.viewer.read(images or [])
         parts.load()
         generate: Generate = functools.partial(
             model.generate, max_tokens=max_tokens, raw=raw, **settings

@@ -55,8 +55,9 @@ def serve(
     if prio:
         _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
     with server.bind(host, port) as listener, flags.open() as parts:
-        choice.apply(model := Model(parts))
-        if not model.chat_template:
+        model = Model(parts)
+        choice.apply(model._prompter)
+        if not model.has_chat_template:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
         print(memory_plan(parts.decoder), file=sys.stderr)
         parts.load()

@@ -20,7 +20,7 @@ from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.files import Folder, GgufFile, open_model
 from opdock_llm.limits import ALL_FREE, Limits
 from opdock_llm.loading import decoder_beside
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import read_vocabulary
 
 _PADDING = 128
 """The sizes of one family pad their embeddings differently, by up to this many rows."""
@@ -83,7 +83,7 @@ def _check_vocabulary(c: Checkpoint, size: int, model: GgufFile | Folder, model_
     """The same ids must be the same text. Where a file has no tokenizer, the sizes must do."""
     slack, pieces = 0, list[abc.Sequence[bytes]]()
     with contextlib.suppress(InputError):
-        pieces = [Tokenizer.from_file(each).vocabulary.pieces for each in (c.file, model)]
+        pieces = [read_vocabulary(each).pieces for each in (c.file, model)]
         slack = _PADDING
     if abs(size - model_size) > slack:
         c.fail(f"a drafter needs the model's vocabulary of {model_size} tokens, and it has {size}")

@@ -32,7 +32,7 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"description": "An error, in OpenAI's shape"}},
     )
-    sees = service.model.viewer.tower is not None
+    sees = service.prompter.viewer.tower is not None
     app.add_middleware(Gate, api_keys=service.settings.api_keys, images=sees)
     # The gate decides which pages may call. This only lets them read what it answers.
     app.add_middleware(
@@ -83,7 +83,9 @@ def create_app(service: Service) -> FastAPI:
             return {"id": token, "piece": text if text.encode() == data else [*data]}
 
         _check_length(len(request.content), "content")
-        ids = service.tokenizer.encode(request.content, request.add_special, request.parse_special)
+        ids = service.tokenizer.encode(
+            request.content, add_special=request.add_special, parse_special=request.parse_special
+        )
         known = {id: described(id) if request.with_pieces else id for id in set(ids)}
         return json_response({"tokens": [known[id] for id in ids]})
 
@@ -91,7 +93,7 @@ def create_app(service: Service) -> FastAPI:
     def detokenize(request: wire.DetokenizeRequest) -> Response:
         _check_length(len(request.tokens), "tokens")
         service.check_known(max(request.tokens, default=0), "tokens")
-        text = TextStream(service.spelled, strip_space=service.tokenizer.vocabulary.space_prefix)
+        text = TextStream(service.spelled, strip_space=service.vocabulary.space_prefix)
         return json_response({"content": "".join(map(text.push, request.tokens)) + text.flush()})
 
     return app

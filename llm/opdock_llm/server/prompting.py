@@ -23,7 +23,7 @@ class Prompting:
     def __init__(self, service: Service, request: wire.ChatRequest, held: ExitStack) -> None:
         """Its images count against the server's memory until `held` closes."""
         self._service = service
-        template = service.model.chat_template or ChatTemplate(CHATML, service.tokenizer)
+        template = service.prompter.template or ChatTemplate(CHATML, service.vocabulary)
         self._source = template.source_for(request.tools)
         self.dialect, self.demands = Dialect.of(self._source), _demands(request)
 
@@ -36,7 +36,10 @@ class Prompting:
             variables["tools"] = tools or None
         else:
             messages = history.as_plain_chat(messages, tools)
-        viewer, pictures = service.model.viewer, [part["image"] for part in image_parts(messages)]
+        viewer, pictures = (
+            service.prompter.viewer,
+            [part["image"] for part in image_parts(messages)],
+        )
         if len(pictures) != request.images:
             raise ApiError(
                 400, "this template has no place for an image in a tool's result", param="messages"
@@ -51,7 +54,8 @@ class Prompting:
         opening, closing = self.dialect.thought
         if tail.endswith(opening.encode()):
             return "open"
-        learnt = len(self._service.tokenizer.encode(closing, False, True)) <= 2  # With any space.
+        ids = self._service.tokenizer.encode(closing, add_special=False, parse_special=True)
+        learnt = len(ids) <= 2  # With any space.
         over = tail.endswith(closing.encode())
         return "possible" if learnt and closing in self._source and not over else "none"
 

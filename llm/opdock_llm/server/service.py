@@ -42,10 +42,12 @@ class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.engine = model, settings, model.engine
         self.tokenizer, self.created = model.tokenizer, int(time.time())
+        self.prompter = model._prompter
+        self.vocabulary = self.prompter.vocabulary
         self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
         self.lost: BaseException | None = None
         """Set once a device is gone for good."""
-        self._controls = self.tokenizer.vocabulary.controls.texts
+        self._controls = self.vocabulary.controls.texts
         self._in_hand = 0
         self._indexed: Grammars | None = None
         self._indexing = threading.Lock()
@@ -102,8 +104,10 @@ class Service:
         limit = next((each for each in limits if each is not None), -1)
         sampling = self._sampling(request)
         end_ids = {id for id in self.tokenizer.end_ids if id < self.model.vocab_size}
-        banned = self.model.suppressed | (end_ids if request.ignore_eos and not grammar else set())
-        seed, spaced = sampling.seed, self.tokenizer.vocabulary.space_prefix
+        banned = self.prompter.suppressed | (
+            end_ids if request.ignore_eos and not grammar else set()
+        )
+        seed, spaced = sampling.seed, self.vocabulary.space_prefix
         constraint = self._grammars().constraint(grammar) if grammar else None
 
         def order(prompt: abc.Sequence[int | Image], choice: int) -> Order:
@@ -140,7 +144,7 @@ class Service:
         with self._indexing:
             if self._indexed is None:
                 pieces = list(map(self.shown, range(self.model.vocab_size)))
-                self._indexed = Grammars(self.tokenizer, pieces)
+                self._indexed = Grammars(self.vocabulary, pieces)
             return self._indexed
 
     def check_known(self, token: int, param: str) -> None:

@@ -1,6 +1,7 @@
 """Text to token ids and back, from a GGUF file's metadata or a folder's tokenizer.json."""
 
 from opdock_llm.tokenizer.stream import TextStream
-from opdock_llm.tokenizer.tokenizer import Tokenizer
+from opdock_llm.tokenizer.tokenizer import Tokenizer, read_vocabulary
+from opdock_llm.tokenizer.vocabulary import Vocabulary
 
-__all__ = ["TextStream", "Tokenizer"]
+__all__ = ["TextStream", "Tokenizer", "Vocabulary", "read_vocabulary"]

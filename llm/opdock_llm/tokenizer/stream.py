@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class TextStream:
-    """Turns ids into text as they arrive. A token may end in the middle of a character."""
+    """Get one from `Tokenizer.stream`. It holds back a character that a token leaves unfinished."""
 
     def __init__(self, piece: Callable[[int], bytes], *, strip_space: bool) -> None:
         self._piece = piece

@@ -1,8 +1,7 @@
-"""The tokenizer that the rest of the runtime sees."""
+"""The tokenizer as its users see it."""
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Self
 
@@ -14,32 +13,34 @@ from opdock_llm.tokenizer.stream import TextStream
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True, eq=False)
+def read_vocabulary(file: GgufFile | Folder) -> Vocabulary:
+    return from_gguf(file) if isinstance(file, GgufFile) else from_folder(file)
+
+
 class Tokenizer:
-    """A model's tokenizer. It is immutable, so threads may share it."""
+    """Get one from `Tokenizer.load` or `Model.tokenizer`. Threads may share it."""
 
-    vocabulary: Vocabulary
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """The tokenizer of a GGUF file, a Hugging Face folder or a hub name."""
-        return cls.from_file(open_model(model, weights=False))
-
-    @classmethod
-    def from_file(cls, file: GgufFile | Folder) -> Self:
-        return cls(from_gguf(file) if isinstance(file, GgufFile) else from_folder(file))
+        return cls(read_vocabulary(open_model(path, weights=False)))
 
     @property
     def vocab_size(self) -> int:
         """One more than the highest id. A model's embedding may be padded beyond it."""
-        return len(self.vocabulary.pieces)
+        return len(self._vocabulary.pieces)
 
     @property
     def end_ids(self) -> frozenset[int]:
         """The ids that end a reply. Test for them before decoding: most render as nothing."""
-        return self.vocabulary.end_ids
+        return self._vocabulary.end_ids
 
-    def encode(self, text: str, add_special: bool = True, parse_special: bool = False) -> list[int]:
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = False
+    ) -> list[int]:
         """The ids of `text`.
 
         `add_special` adds BOS and EOS where the model expects them and the text lacks them.
@@ -47,28 +48,12 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise InputError(f"only a str can be tokenized, not {text!r:.40}")
-        parts = self.vocabulary.controls.split(text) if parse_special else [text]
-        return self.encode_parts(parts, add_bos=add_special, add_eos=add_special)
-
-    def encode_parts(
-        self, parts: Iterable[str | int], *, add_bos: bool, add_eos: bool
-    ) -> list[int]:
-        """The ids of runs of plain text and the control tokens between them."""
-        vocabulary = self.vocabulary
-        ids: list[int] = []
-        for part in parts:
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                ids += (vocabulary.later_encoder if ids else vocabulary.encoder)(part)
-        bos, eos = vocabulary.bos, vocabulary.eos
-        opening = [bos.id] if add_bos and bos and bos.added and ids[:1] != [bos.id] else []
-        closing = [eos.id] if add_eos and eos and eos.added and ids[-1:] != [eos.id] else []
-        return opening + ids + closing
+        parts = self._vocabulary.controls.split(text) if parse_special else [text]
+        return self._vocabulary.encode(parts, add_bos=add_special, add_eos=add_special)
 
     def piece(self, id: int) -> bytes:
         """A token's bytes. Control tokens and ids outside the vocabulary have none."""
-        pieces = self.vocabulary.pieces
+        pieces = self._vocabulary.pieces
         return pieces[id] if 0 <= id < len(pieces) else b""
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -85,4 +70,6 @@ class Tokenizer:
         SentencePiece puts a space in front of a text. At the start of a continuation, on the
         other hand, a space is the model's own and is kept.
         """
-        return TextStream(self.piece, strip_space=self.vocabulary.space_prefix and not continuation)
+        return TextStream(
+            self.piece, strip_space=self._vocabulary.space_prefix and not continuation
+        )

@@ -1,6 +1,6 @@
 """What a tokenizer is made of, whichever kind of file it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opdock_llm.tokenizer.controls import Controls
@@ -33,3 +33,16 @@ class Vocabulary:
     end_ids: frozenset[int]
     suppressed: frozenset[int] = frozenset()
     """Tokens that the file says must never be generated."""
+
+    def encode(self, parts: Iterable[str | int], *, add_bos: bool, add_eos: bool) -> list[int]:
+        """The ids of runs of plain text and the control tokens between them."""
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                ids += (self.later_encoder if ids else self.encoder)(part)
+        bos, eos = self.bos, self.eos
+        opening = [bos.id] if add_bos and bos and bos.added and ids[:1] != [bos.id] else []
+        closing = [eos.id] if add_eos and eos and eos.added and ids[-1:] != [eos.id] else []
+        return opening + ids + closing

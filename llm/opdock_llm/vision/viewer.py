@@ -7,7 +7,7 @@ from typing import Any
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate, Message
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import Vocabulary
 from opdock_llm.vision.encoder import Encoder
 from opdock_llm.vision.pictures import MAX_PIXELS, Picture, Source
 from opdock_llm.vision.spans import Image
@@ -65,16 +65,16 @@ class Viewer:
 
     def text(
         self,
-        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
         text: str,
         sources: Sequence[Source | Image],
         parse_special: bool,
     ) -> Sequence[int | Image]:
         """A prompt with no template. Its images come first."""
+        parts = vocabulary.controls.split(text) if parse_special else [text]
         if not (images := self.read(sources)):
-            return tokenizer.encode(text, parse_special=parse_special)
-        parts = tokenizer.vocabulary.controls.split(text) if parse_special else [text]
-        return self._encoded(tokenizer, [*[_PLACE] * len(images), *parts], images)
+            return vocabulary.encode(parts, add_bos=True, add_eos=True)
+        return self._encoded(vocabulary, [*[_PLACE] * len(images), *parts], images)
 
     def chat(
         self,
@@ -91,7 +91,7 @@ class Viewer:
         parts = self._as_template_places(template, messages, variables)
         if parts.count(_PLACE) != len(images):
             parts = _placed_as_text(template, messages, variables)
-        return self._encoded(template.tokenizer, parts, images)
+        return self._encoded(template.vocabulary, parts, images)
 
     @property
     def _encoder(self) -> Encoder:
@@ -107,21 +107,21 @@ class Viewer:
     ) -> list[str | int]:
         """A template that knows of images writes a control token for each."""
         placeholder = self._encoder.markers.placeholder
-        token, *_ = template.tokenizer.vocabulary.controls.split(placeholder)
+        token, *_ = template.vocabulary.controls.split(placeholder)
         if isinstance(token, str) or placeholder not in template.source_for(variables.get("tools")):
             return []
         bare = _with_images_as([{"type": "image"} for _ in image_parts(messages)], messages)
         return [_PLACE if part == token else part for part in template.parts(bare, **variables)]
 
     def _encoded(
-        self, tokenizer: Tokenizer, parts: list[str | int], images: list[Image]
+        self, vocabulary: Vocabulary, parts: list[str | int], images: list[Image]
     ) -> list[int | Image]:
-        opening, _, closing = map(tokenizer.vocabulary.controls.split, self._encoder.markers)
+        opening, _, closing = map(vocabulary.controls.split, self._encoder.markers)
         marked: list[str | int] = []
         for part in parts:
             bare = part == _PLACE and marked[-1:] != opening  # Qwen's template writes the markers.
             marked += [*opening, part, *closing] if bare else [part]
-        ids, left = tokenizer.encode_parts(marked, add_bos=True, add_eos=False), iter(images)
+        ids, left = vocabulary.encode(marked, add_bos=True, add_eos=False), iter(images)
         return [next(left) if id == _PLACE else id for id in ids]
 
 

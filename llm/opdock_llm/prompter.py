@@ -1,0 +1,46 @@
+"""From text, chats and images to one model's prompts."""
+
+import functools
+from collections.abc import Sequence
+
+from opdock import InputError
+from opdock_llm.architecture import Architecture
+from opdock_llm.chat import ChatTemplate, Message
+from opdock_llm.files import Folder, GgufFile
+from opdock_llm.tokenizer import Vocabulary, read_vocabulary
+from opdock_llm.vision.pictures import Source
+from opdock_llm.vision.spans import Image
+from opdock_llm.vision.viewer import Viewer
+
+
+class Prompter:
+    """It reads the vocabulary on first use, so a file with none still gives logits."""
+
+    def __init__(self, file: GgufFile | Folder, architecture: Architecture, context: int) -> None:
+        self._file, self._vocab_size = file, architecture.vocab_size
+        self.viewer = Viewer(architecture.tower, context)
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self._file)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate | None:
+        """The file's own, until another is assigned."""
+        return ChatTemplate.from_file(self._file, self.vocabulary)
+
+    @functools.cached_property
+    def suppressed(self) -> frozenset[int]:
+        """The tokens that no reply may have."""
+        return frozenset(id for id in self.vocabulary.suppressed if 0 <= id < self._vocab_size)
+
+    def chat(
+        self, messages: Sequence[Message], images: Sequence[Source | Image] = ()
+    ) -> list[int | Image]:
+        if not isinstance(messages, list | tuple):
+            raise InputError(f"a chat is a list of messages, not {messages!r:.40}")
+        if not messages:
+            raise InputError("the chat has no messages")
+        if not self.template:
+            raise InputError(f"{self._file.path} has no chat template, so the prompt must be text")
+        return [*self.viewer.chat(self.template, messages, images)]
