@@ -22,7 +22,7 @@ class Unreliable(Wrapper):
 
     @property
     def info(self) -> DeviceInfo:
-        return replace(super().info, name="unreliable", host_memory=False)
+        return replace(super().info, name="unreliable", shares_host_memory=False)
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         if self._rng.random() < self.fault_rate:

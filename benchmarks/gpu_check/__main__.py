@@ -70,7 +70,7 @@ def _head(info: DeviceInfo, outcome: str, seconds: float) -> list[str]:
         f"# gpu_check of {info.name}: {outcome}",
         "",
         f"- {info.description} ({info.driver}), {info.kind}, {format_bytes(info.total_memory)}",
-        f"- opdock {version('opdock')}, {installed().source(info)}",
+        f"- opdock {version('opdock')}, {installed().distribution(info)}",
         f"- {platform.platform()}, Python {platform.python_version()}",
         f"- {datetime.date.today()}, {seconds:.0f} s",
         "",

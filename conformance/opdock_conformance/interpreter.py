@@ -87,7 +87,7 @@ class Interpreter(Device):
             kind="software",
             total_memory=memory.total,
             free_memory=memory.available,
-            host_memory=True,
+            shares_host_memory=True,
             max_buffer=memory.total,
             alignment=64,
         )

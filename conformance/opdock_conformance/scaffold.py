@@ -18,8 +18,8 @@ def write_plugin(name: str, folder: Path) -> list[Path]:
             "digits, with single - or _ between them, starting with a letter"
         )
     registry = installed()
-    taken = {*registry.versions, *(listing.backend for listing in registry.listings())}
-    if name in taken and not registry.versions.get(name, "").startswith(f"opdock-{name} "):
+    taken = {*registry.plugins, *(listing.backend for listing in registry.listings())}
+    if name in taken and not registry.plugins.get(name, "").startswith(f"opdock-{name} "):
         raise InputError(f"an installed plugin or backend is already named {name!r}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is not an empty folder")

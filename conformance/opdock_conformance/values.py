@@ -16,7 +16,6 @@ OUTLIER = 1e5
 
 SIMPLE_BLOCKS = (dtypes.q8_0, dtypes.q4_0)
 """The types whose blocks are one f16 scale and then quants, any bytes of which are valid."""
-CACHE_TYPES = (*dtypes.FLOATS, *SIMPLE_BLOCKS)
 OTHER_BLOCKS = tuple(t for t in dtypes.ALL if t.block > 1 and t not in SIMPLE_BLOCKS)
 
 _POOL_BLOCKS = 4096

@@ -14,9 +14,10 @@ from opdock.errors import (
     OutOfMemoryError,
     UnavailableError,
 )
-from opdock.graph import Graph
+from opdock.graph import Graph, Node
 from opdock.hooks import hookimpl
-from opdock.registry import Registry, installed, open_device
+from opdock.registry import Listing, Registry, installed, open_device
+from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
 from opdock.scheduling.runs import Run
 from opdock.scheduling.schedule import Schedule
@@ -24,7 +25,7 @@ from opdock.scheduling.scheduler import Scheduler
 from opdock.splitting.base import Split
 from opdock.splitting.pipeline import Pipeline
 from opdock.splitting.tensor_parallel import TensorParallel
-from opdock.storage import State, Weight
+from opdock.storage import State, Storage, Weight
 from opdock.tensor import Tensor
 from opdock.units import format_bytes
 from opdock.verdicts import Verdict
@@ -39,6 +40,9 @@ __all__ = [
     "Graph",
     "GraphError",
     "InputError",
+    "Listing",
+    "Node",
+    "Note",
     "OpdockError",
     "OutOfMemoryError",
     "Pipeline",
@@ -49,6 +53,7 @@ __all__ = [
     "Scheduler",
     "Split",
     "State",
+    "Storage",
     "Tensor",
     "TensorParallel",
     "UnavailableError",

@@ -11,12 +11,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self, TypeAlias
 
+from opdock.arena import Arena
+from opdock.disk_cache import DiskCache
 from opdock.dtypes import Array, Bytes
 from opdock.precision import Precision
 from opdock.steps import Packing, Step, View, barriers
 
 __all__ = [
     "INTERFACE",
+    "Arena",
     "Array",
     "Backend",
     "Buffer",
@@ -24,6 +27,7 @@ __all__ = [
     "Declined",
     "Device",
     "DeviceInfo",
+    "DiskCache",
     "Fence",
     "Finished",
     "Options",
@@ -53,10 +57,14 @@ class DeviceInfo:
     description: str
     kind: Literal["gpu", "integrated", "cpu", "reference", "software"]
     """In the order of preference for the default device. `software` is never picked unasked."""
+    priority: int = 0
+    """Among devices of one kind the highest is the default, and then the largest. One card may be
+    listed through several APIs: 20 is for its vendor's own, and 10 for a portable one that reaches
+    its matrix units."""
     total_memory: int
     free_memory: int
-    host_memory: bool
-    """Whether its memory is the host's."""
+    shares_host_memory: bool
+    """Whether its buffers take the host's memory, as on a CPU or an integrated GPU."""
     max_buffer: int
     alignment: int
     """Each tensor starts at a multiple of this. A view of one may start at any element."""
@@ -74,7 +82,7 @@ class Options:
     threads: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Supported:
     """The device runs the step, rounding as `precision` allows, given `workspace` bytes."""
 
@@ -220,7 +228,7 @@ class Backend(ABC):
     def open(self, index: int, options: Options) -> Device:
         """A new handle on `devices()[index]`."""
 
-    def reach(self, address: str, options: Options) -> Device | None:
+    def connect(self, address: str, options: Options) -> Device | None:
         """Optional: a new handle on `name:address`, which is too costly to list, as on a network.
 
         It is asked only when the user names this backend, with "" for the bare name. None leaves

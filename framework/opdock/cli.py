@@ -36,7 +36,7 @@ def devices(
     if as_json:
         plugins = [
             {"name": name, "distribution": source, "problem": registry.problems.get(name)}
-            for name, source in registry.versions.items()
+            for name, source in registry.plugins.items()
         ]
         backends = [
             asdict(listing) | {"devices": [describe(info) for info in listing.devices]}
@@ -50,7 +50,7 @@ def devices(
         if listing.problem:
             print(f"{listing.backend}: no device: {listing.problem}")
         for info in listing.devices:
-            whose = "host memory" if info.host_memory else "memory"
+            whose = "host memory" if info.shares_host_memory else "memory"
             print(f"{info.name}: {info.description}" + (f" ({info.driver})" if info.driver else ""))
             if info.kind == "software":
                 print("  a software driver, which is used only when it is named")
@@ -61,7 +61,7 @@ def devices(
             )
             print(f"  conformance: {registry.verdict(info) or 'not checked'}")
     print("\nplugins:")
-    for name, source in registry.versions.items():
+    for name, source in registry.plugins.items():
         problem = registry.problems.get(name)
         print(f"  {name} ({source})" + (f" is broken: {problem}" if problem else ""))
 

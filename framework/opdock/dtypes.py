@@ -8,7 +8,21 @@ from numpy.typing import ArrayLike, NDArray
 
 from opdock.errors import InputError
 
-__all__ = ["ALL", "FLOATS", "DType", "bf16", "f16", "f32", "i32", "named", "q4_0", "q8_0"]
+__all__ = [
+    "ALL",
+    "CACHE_TYPES",
+    "FLOATS",
+    "Array",
+    "Bytes",
+    "DType",
+    "bf16",
+    "f16",
+    "f32",
+    "i32",
+    "named",
+    "q4_0",
+    "q8_0",
+]
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -87,6 +101,8 @@ q8_0 = DType("q8_0", 32, 34)
 q4_0 = DType("q4_0", 32, 18)
 
 FLOATS = (f32, f16, bf16)
+CACHE_TYPES = (*FLOATS, q8_0, q4_0)
+"""Those that `scatter_rows` can write f32 rows to, and that `attention` can read."""
 
 ALL = (
     *FLOATS,

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from opdock import dtypes
 from opdock.dtypes import DType
 from opdock.errors import GraphError
-from opdock.storage import Constant, Input, State, Storage, Weight
+from opdock.storage import Constant, Input, Storage, Weight
 from opdock.tensor import Tensor, dense_strides
 
 if TYPE_CHECKING:
@@ -35,17 +35,17 @@ class Node:
         operands = [*(table[0] for table in self.tables), *self.inputs]
         return f"{self.op.name}({', '.join(map(str, operands))})"
 
-    def segments(self) -> Iterator[Tensor]:
+    def _segments(self) -> Iterator[Tensor]:
         return (segment for table in self.tables for segment in table)
 
     def reads(self) -> tuple[Tensor, ...]:
-        return (*self.segments(), *self.inputs) if self.op.reads_tables else self.inputs
+        return (*self._segments(), *self.inputs) if self.op.reads_tables else self.inputs
 
     def writes(self) -> tuple[Tensor, ...]:
-        return (*self.segments(), *self.outputs) if self.op.writes_tables else self.outputs
+        return (*self._segments(), *self.outputs) if self.op.writes_tables else self.outputs
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.segments(), *self.inputs, *self.outputs)
+        return (*self._segments(), *self.inputs, *self.outputs)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Node:
         tables = tuple(tuple(map(change, table)) for table in self.tables)
@@ -58,12 +58,14 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.inputs: dict[str, Input] = {}
+        """The calls so far. Like `inputs` and `outputs`, it is only for reading."""
+        self.inputs: dict[str, Storage] = {}
         self.outputs: dict[str, Tensor] = {}
         self._constants: dict[tuple[DType, tuple[int, ...], bytes], Weight] = {}
         self._unwritten: set[Storage] = set()
 
     def input(self, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+        """An array of f32, f16 or i32 that each run is given under `name`."""
         if name in self.inputs:
             raise GraphError(f"the graph already has an input named {name!r}")
         storage = Input(name, dtype, _as_tuple(shape))
@@ -84,11 +86,8 @@ class Graph:
         key = (dtype, weight.shape, weight.read().tobytes())
         return self.tensor(self._constants.setdefault(key, weight))
 
-    def owns(self, storage: Storage) -> bool:
-        """Whether `storage` is one graph's alone, and no weight or state that others may use."""
-        return isinstance(storage, Constant) or not isinstance(storage, Weight | State)
-
     def arange(self, stop: int) -> Tensor:
+        """The i32 constant `[0, 1, ..., stop - 1]`."""
         return self.constant(np.arange(stop), dtypes.i32)
 
     def empty(self, dtype: DType, shape: Sequence[int], name: str = "temporary") -> Tensor:
@@ -107,7 +106,7 @@ class Graph:
             raise GraphError(f"output {name!r}: copy {tensor} to f32 first")
         self.outputs[name] = tensor
 
-    def add(self, node: Node) -> None:
+    def _add(self, node: Node) -> None:
         """Append a call, if it reads and writes what it may. Its op has checked the rest."""
         name, reads, writes = node.op.name, node.reads(), node.writes()
         for tensor in reads:
@@ -120,13 +119,13 @@ class Graph:
                 raise GraphError(
                     f"{name}: cannot write to {target.storage.name}, which is read-only"
                 )
-            if target.repeats:
+            if target._repeats:
                 raise GraphError(f"{name}: cannot write to {target}, whose elements repeat")
             for other in (*(node.inputs if node.op.writes_tables else reads), *writes[:at]):
-                if other.storage is target.storage and target.overlaps(other):
+                if other.storage is target.storage and target._overlaps(other):
                     if other not in in_place:
                         raise GraphError(f"{name}: its output may not overlap operand {other}")
-                    if not target.same_view(other):
+                    if not target._same_view(other):
                         raise GraphError(f"{name}: its output partly overlaps operand {other}")
         self._unwritten.difference_update(target.storage for target in writes)
         self.nodes.append(node)

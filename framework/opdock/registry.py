@@ -41,29 +41,29 @@ class Registry:
     """The installed plugins, or else the modules or objects in `plugins`."""
 
     def __init__(self, plugins: Mapping[str, object] | None = None) -> None:
-        self.versions: dict[str, str] = {}
+        self.plugins: dict[str, str] = {}
         """Every plugin by name, with its distribution and version if it is installed."""
         self.problems: dict[str, str] = {}
         """What went wrong, for each plugin that failed to load or to answer a hook."""
         self._manager = pluggy.PluginManager(hooks.GROUP)
         self._manager.add_hookspecs(hooks)
         for name, plugin in (plugins or {}).items():
-            self.versions[name] = ""
+            self.plugins[name] = ""
             with self._isolated(name):
                 self._register(name, plugin)
         # pluggy's own loader would stop at the first plugin that fails to import.
         points = entry_points(group=hooks.GROUP) if plugins is None else ()
         for point in sorted(points, key=lambda point: point.name):
-            name = point.name if point.name not in self.versions else point.value
-            self.versions[name] = f"{point.dist.name} {point.dist.version}" if point.dist else ""
+            name = point.name if point.name not in self.plugins else point.value
+            self.plugins[name] = f"{point.dist.name} {point.dist.version}" if point.dist else ""
             with self._isolated(name):
                 self._register(name, point.load())
         self._backends: dict[str, Backend] = {}
-        self._sources: dict[str, str] = {}
+        self._distributions: dict[str, str] = {}
         for name, backend in self._answers("opdock_backends"):
             with self._isolated(name):
                 self._admit(backend)
-                self._sources[backend.name] = self.versions[name]
+                self._distributions[backend.name] = self.plugins[name]
 
     def collect(self, hook: str, check: Callable[[Any], object] = lambda item: None) -> list[Any]:
         """All that the plugins return from `hook`, which takes no arguments.
@@ -78,6 +78,7 @@ class Registry:
         return items
 
     def listings(self) -> list[Listing]:
+        """What each backend finds now."""
         return [self._listing(name) for name in self._backends]
 
     def resolve(self, name: str | None = None) -> DeviceInfo:
@@ -89,10 +90,10 @@ class Registry:
         if name is None:
             return self._candidates()[0]
         base = _split(name)[0]
-        if (reached := self._reach(base, Options())) is None:
+        if (connected := self._connect(base, Options())) is None:
             return self._find(base)[2]
-        with reached:
-            return reached.info
+        with connected:
+            return connected.info
 
     def open(
         self, name: str | None = None, *, threads: int | None = None, vet: bool = True
@@ -106,7 +107,7 @@ class Registry:
             raise InputError(f"threads must be a whole number, at least 1, not {threads!r}")
         base, *wrappers = _split(self._default() if name is None else name)
         options, vet = Options(threads=threads), vet and name is not None
-        if (device := self._reach(base, options)) is None:
+        if (device := self._connect(base, options)) is None:
             backend, index, info = self._find(base)
             if vet:
                 self._vet(info)
@@ -121,25 +122,26 @@ class Registry:
             device = _simulation(wrapper, name)(device)
         return device
 
-    def source(self, info: DeviceInfo) -> str:
+    def distribution(self, info: DeviceInfo) -> str:
         """The distribution and version of the plugin that offers this device."""
-        return self._sources.get(re.split("[:+]", info.name)[0], "")
+        return self._distributions.get(re.split("[:+]", info.name)[0], "")
 
     def verdict(self, info: DeviceInfo) -> Verdict | None:
-        return verdicts.load(info, self.source(info))
+        """What the suite last found for this device, driver and plugin version."""
+        return verdicts.load(info, self.distribution(info))
 
     def record(self, info: DeviceInfo, verdict: Verdict) -> None:
         try:
-            verdicts.store(info, self.source(info), verdict)
+            verdicts.store(info, self.distribution(info), verdict)
         except OSError as error:
             warnings.warn(f"cannot record the verdict on {info.name}: {error}", stacklevel=2)
 
-    def _reach(self, name: str, options: Options) -> Device | None:
+    def _connect(self, name: str, options: Options) -> Device | None:
         prefix, _, address = name.partition(":")
         if (backend := self._backends.get(prefix)) is None:
             raise self._unknown(name)
         with _opening(name):
-            device = backend.reach(address, options)
+            device = backend.connect(address, options)
         if device is not None:  # It may stand for a device of an older plugin.
             device.interface = min(device.interface, backend.interface)
         return device
@@ -215,7 +217,7 @@ class Registry:
         real = [info for info in self._devices() if info.kind in _PREFERENCE]
         if not real:
             raise UnavailableError("there is no device to use; `opdock devices` says why")
-        return sorted(real, key=lambda info: (_PREFERENCE.index(info.kind), -info.total_memory))
+        return sorted(real, key=lambda x: (_PREFERENCE.index(x.kind), -x.priority, -x.total_memory))
 
     def _default(self) -> str:
         for info in self._candidates():

@@ -141,7 +141,10 @@ class Capped(Wrapper):
     @property
     def info(self) -> DeviceInfo:
         return replace(
-            super().info, total_memory=self._memory, free_memory=self._free, host_memory=False
+            super().info,
+            total_memory=self._memory,
+            free_memory=self._free,
+            shares_host_memory=False,
         )
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:

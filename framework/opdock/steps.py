@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opdock.dtypes import Array, Bytes, DType, f16, f32, i32
-from opdock.tensor import span
+from opdock.tensor import dense_strides, span
 
 if TYPE_CHECKING:
     from opdock.backend import Buffer
@@ -39,7 +39,13 @@ class View:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    _: KW_ONLY
     packing: Packing | None = None
+
+    @classmethod
+    def dense(cls, buffer: Buffer, offset: int, dtype: DType, shape: Sequence[int]) -> View:
+        """An array in row-major order with no gaps, such as a part of a workspace."""
+        return cls(buffer, offset, dtype, tuple(shape), dense_strides(shape))
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -85,6 +91,7 @@ class Step:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     attrs: Mapping[str, Any]
+    _: KW_ONLY
     workspace: View | None = None
     """At least the bytes that `supports` asked for, undefined at the start of the step."""
     group: int | None = None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,6 +49,9 @@ class Storage:
     dtype: DType
     shape: tuple[int, ...]
 
+    shared: ClassVar[bool] = False
+    """Whether it outlives a plan, and is the same memory in every graph that names it."""
+
     def __post_init__(self) -> None:
         check_shape(self.name, self.dtype, self.shape)
 
@@ -55,7 +59,7 @@ class Storage:
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
 
-    def fitting(self, given: ArrayLike) -> Array:
+    def _fitting(self, given: ArrayLike) -> Array:
         """`given`, if it has this shape and storing it would at most round it."""
         if (
             type(given) is np.ndarray
@@ -85,10 +89,13 @@ class Input(Storage):
 class State(Storage):
     """Mutable, and kept between runs on one of a scheduler's devices. It starts out undefined."""
 
+    _: KW_ONLY
     device: int = 0
     """The index of its home among the scheduler's devices, unless a split gives it others."""
     pinned: bool = False
     """Whether it stays whole at that home under any split. A graph that writes it is not split."""
+
+    shared: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +104,8 @@ class Weight(Storage):
 
     source: Callable[[int, int], Bytes] = field(repr=False)
     """Gives the bytes of `[start:stop]` along the first axis."""
+
+    shared: ClassVar[bool] = True
 
     @classmethod
     def from_array(cls, name: str, values: ArrayLike, dtype: DType = dtypes.f32) -> Weight:
@@ -107,6 +116,7 @@ class Weight(Storage):
 
     @classmethod
     def from_bytes(cls, name: str, dtype: DType, shape: tuple[int, ...], data: Bytes) -> Weight:
+        """A weight that reads `data`, which is in `dtype` already and must not change."""
         flat, row = data.reshape(-1), math.prod(shape[1:])
         return cls(
             name, dtype, shape, lambda a, b: flat[dtype.nbytes(a * row) : dtype.nbytes(b * row)]
@@ -144,3 +154,5 @@ class Weight(Storage):
 
 class Constant(Weight):
     """A graph's own small weight. Each plan has a copy, which goes when the plan does."""
+
+    shared: ClassVar[bool] = False

@@ -60,7 +60,7 @@ class Tensor:
         return not self.size or all(n == 1 or stride == dense for n, stride, dense in axes)
 
     @property
-    def whole(self) -> bool:
+    def _whole(self) -> bool:
         """Whether it is all of its storage, in order."""
         return self.size == math.prod(self.storage.shape) and self.contiguous
 
@@ -155,14 +155,14 @@ class Tensor:
             offset += stride * taken.start
         return self.as_strided(shape, strides, offset)
 
-    def same_view(self, other: Tensor) -> bool:
+    def _same_view(self, other: Tensor) -> bool:
         """Whether every element of `other` is the element of `self` at the same index."""
         if (self.storage, self.offset, self.shape) != (other.storage, other.offset, other.shape):
             return False
         axes = zip(self.shape, self.strides, other.strides, strict=True)
         return all(n == 1 or mine == theirs for n, mine, theirs in axes)
 
-    def overlaps(self, other: Tensor) -> bool:
+    def _overlaps(self, other: Tensor) -> bool:
         """Whether they share an element. Where that is too hard to decide, they do."""
         if self.storage is not other.storage or not (self.size and other.size):
             return False
@@ -172,7 +172,7 @@ class Tensor:
             return True
 
     @property
-    def repeats(self) -> bool:
+    def _repeats(self) -> bool:
         """Whether two indices may name one element, as in a broadcast."""
         reach = 0
         for stride, n in sorted(zip(self.strides, self.shape, strict=True)):

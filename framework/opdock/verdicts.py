@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import os
-import tempfile
-from dataclasses import asdict, dataclass
+import warnings
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal
 
-import platformdirs
-
+from opdock import home
 from opdock.backend import DeviceInfo
 
-HOME_VARIABLE = "OPDOCK_HOME"
-FORMAT_VERSION = 1
+FORMAT, FORMAT_VERSION = "opdock-verdict", 1
 
 Status = Literal["passed", "waived", "failed"]
 
@@ -22,6 +19,8 @@ _WORDS = {"passed": "passed", "waived": "failed only where waived", "failed": "F
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of one whole run of the suite on a device."""
+
     status: Status
     """`waived` means that it failed, but only where a waiver expected it."""
     profile: str
@@ -33,23 +32,38 @@ class Verdict:
 
 
 def load(info: DeviceInfo, plugin: str) -> Verdict | None:
-    """One that cannot be read is as good as none, since the suite can run again."""
+    """One that cannot be read counts as none, with a warning, since it may have been a failure."""
+    path = _path(info, plugin)
     try:
-        stored = json.loads(_path(info, plugin).read_text("utf-8"))
-        verdict = Verdict(**stored["verdict"])
-        known = stored["version"] == FORMAT_VERSION and verdict.status in get_args(Status)
-    except (OSError, ValueError, KeyError, TypeError):
+        return _parse(json.loads(path.read_text("utf-8")))
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    return verdict if known else None
+    except (OSError, ValueError) as error:
+        cause = str(error)
+    except (KeyError, TypeError, RecursionError):
+        cause = "it is damaged"
+    warnings.warn(f"ignoring the verdict on {info.name} in {path}: {cause}", stacklevel=3)
+    return None
 
 
 def store(info: DeviceInfo, plugin: str, verdict: Verdict) -> None:
-    path = _path(info, plugin)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    document = {"version": FORMAT_VERSION, **_identity(info, plugin), "verdict": asdict(verdict)}
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
-        json.dump(document, file, indent=2)
-    Path(file.name).replace(path)
+    header = {"format": FORMAT, "version": FORMAT_VERSION, **_identity(info, plugin)}
+    document = json.dumps(header | {"verdict": asdict(verdict)}, indent=2)
+    home.write(_path(info, plugin), document.encode())
+
+
+def _parse(stored: Any) -> Verdict:
+    """Fields that a later opdock adds are passed over."""
+    if stored["format"] != FORMAT:
+        raise ValueError(f"its format is {stored['format']!r:.40}, not {FORMAT!r}")
+    if (version := stored["version"]) != FORMAT_VERSION:
+        raise ValueError(
+            f"it is of version {version!r:.40}, and this opdock reads {FORMAT_VERSION}"
+        )
+    verdict = Verdict(**{field.name: stored["verdict"][field.name] for field in fields(Verdict)})
+    if verdict.status not in _WORDS:
+        raise ValueError(f"its status is {verdict.status!r:.40}")
+    return verdict
 
 
 def _identity(info: DeviceInfo, plugin: str) -> dict[str, str]:
@@ -62,6 +76,5 @@ def _identity(info: DeviceInfo, plugin: str) -> dict[str, str]:
 
 
 def _path(info: DeviceInfo, plugin: str) -> Path:
-    home = os.environ.get(HOME_VARIABLE) or platformdirs.user_state_dir("opdock")
     digest = hashlib.sha256(json.dumps(_identity(info, plugin)).encode()).hexdigest()
-    return Path(home, "verdicts", f"{digest[:24]}.json")
+    return home.state_folder() / "verdicts" / f"{digest[:24]}.json"

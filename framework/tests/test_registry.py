@@ -19,7 +19,7 @@ from opdock.backend import Backend
 from opdock.simulated import Cramped, Lazy
 
 
-def plugin(label, *kinds, version=(1, 0), error=None):
+def plugin(label, *kinds, version=(1, 0), error=None, **facts):
     class Fake(Backend):
         name, interface = label, version
 
@@ -28,7 +28,7 @@ def plugin(label, *kinds, version=(1, 0), error=None):
                 raise error
             info = open_device("reference").info
             return [
-                dataclasses.replace(info, name=f"{label}:{at}", kind=k)
+                dataclasses.replace(info, name=f"{label}:{at}", kind=k, **facts)
                 for at, k in enumerate(kinds)
             ]
 
@@ -60,6 +60,15 @@ def test_the_default_is_the_best_real_device():
     assert Registry(plugins | {"c": plugin("c", "integrated", "gpu")}).open().opened[:2] == ("c", 1)
     with pytest.raises(UnavailableError):
         Registry({"a": plugin("a", "software")}).open()
+
+
+def test_a_card_is_used_through_its_best_api_whatever_size_each_reports():
+    plugins = {
+        "a": plugin("a", "gpu", total_memory=8 << 30),
+        "b": plugin("b", "gpu", total_memory=7 << 30, priority=10),
+        "c": plugin("c", "integrated", priority=20),
+    }
+    assert Registry(plugins).resolve().name == "b:0"
 
 
 def test_each_broken_plugin_has_its_reason_and_the_rest_work():
@@ -140,7 +149,8 @@ def test_a_verdict_holds_for_one_driver_and_may_be_damaged():
     assert registry.verdict(dataclasses.replace(info, driver="newer")) is None
     (path,) = Path(os.environ["OPDOCK_HOME"]).rglob("*.json")
     path.write_text("[")
-    assert registry.verdict(info) is None
+    with pytest.warns(UserWarning, match=path.name):
+        assert registry.verdict(info) is None
 
 
 def test_a_device_that_is_not_listed_is_reached_only_by_name():
@@ -155,7 +165,7 @@ def test_a_device_that_is_not_listed_is_reached_only_by_name():
         def open(self, index, options):
             raise AssertionError
 
-        def reach(self, address, options):
+        def connect(self, address, options):
             asked.append((address, options.threads))
             return open_device("reference")
 

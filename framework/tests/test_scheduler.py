@@ -121,6 +121,46 @@ def test_a_plugin_is_never_asked_about_what_is_newer_than_it():
     assert {step.op for step in device.programs[0]} == {ops.binary}
 
 
+class Power(ops.Op):
+    """A primitive to which 1.1 added a kind and an attribute."""
+
+    name, primitive = "test.power", True
+    additions = {("kind", "cube"): (1, 1), "gain": (1, 1)}  # noqa: RUF012
+
+    def __call__(self, x, kind, gain=1.0):
+        return self.emit([x], f32, x.shape, kind=kind, gain=gain)
+
+    def reference(self, x, *, kind, gain=1.0):
+        return gain * x ** {"square": 2, "cube": 3}[kind]
+
+    def decompose(self, x, *, kind, gain=1.0, out, tile_bytes):
+        ops.binary("mul", self(x, "square"), gain * (x if kind == "cube" else 1), out=out)
+
+
+@pytest.mark.parametrize(
+    ("attrs", "expected"),
+    [({"kind": "square"}, 4), ({"kind": "cube"}, 8), ({"kind": "square", "gain": 3.0}, 12)],
+)
+@pytest.mark.parametrize("interface", [(1, 0), (1, 1)])
+def test_a_later_kind_or_attribute_reaches_only_plugins_that_know_it(attrs, expected, interface):
+    graph, device, power = Graph(), Picky(), Power()
+    graph.output("y", power(graph.constant(2.0), **attrs))
+    device.interface = interface
+    with Scheduler(device) as scheduler:
+        assert scheduler.compile(graph).run()["y"] == expected
+    (seen,) = (step.attrs for step in device.programs[0] if step.op is power)
+    assert seen == (attrs if interface == (1, 1) else {"kind": "square"})
+
+
+def test_a_weight_of_a_later_type_is_converted_before_a_plugin_sees_it():
+    later = dataclasses.replace(dtypes.f16, since=(1, 1))
+    graph, device = Graph(), Picky()
+    graph.output("y", ops.copy(graph.tensor(Weight.from_array("w", [3.0], later)), f32))
+    with Scheduler(device) as scheduler, pytest.warns(FallbackWarning, match="interface 1.1"):
+        assert scheduler.compile(graph).run()["y"] == 3
+    assert [step.types for step in device.programs[0]] == [(f32,)]
+
+
 def test_a_decomposition_that_never_ends_is_refused():
     class Endless(Cube):
         def decompose(self, x, *, out, tile_bytes):

@@ -56,7 +56,7 @@ def test_reshape_works_just_where_numpy_needs_no_copy(view, data):
 def test_overlap_is_exact(data):
     start = pair((5, 6))
     (a, a_cells), (b, b_cells) = data.draw(views(start)), data.draw(views(start))
-    assert a.overlaps(b) == bool(np.intersect1d(a_cells, b_cells).size)
+    assert a._overlaps(b) == bool(np.intersect1d(a_cells, b_cells).size)
 
 
 @pytest.mark.parametrize(

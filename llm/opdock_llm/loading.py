@@ -21,7 +21,7 @@ from opdock_llm.vision.projectors import Projector, open_tower
 
 Devices: TypeAlias = str | Device | Sequence[str | Device] | None
 
-KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+KV_TYPES = tuple(dtype.name for dtype in dtypes.CACHE_TYPES)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ HOSTS = ("cpu", "reference")
 
 def is_host(info: DeviceInfo) -> bool:
     """Whether it is this process's own `cpu` or `reference`, and no simulation."""
-    return info.name == info.kind and info.name in HOSTS and info.host_memory
+    return info.name == info.kind and info.name in HOSTS and info.shares_host_memory
 
 
 @dataclass(frozen=True, kw_only=True)

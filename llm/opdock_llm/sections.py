@@ -27,7 +27,7 @@ class Sections:
         at = 0
         for node in graph.nodes:
             kept = [t.storage for t in node.tensors() if isinstance(t.storage, Weight | State)]
-            kept = [storage for storage in kept if not graph.owns(storage)]
+            kept = [storage for storage in kept if storage.shared]
             for weight in (storage for storage in kept if isinstance(storage, Weight)):
                 found = _LAYER.search(weight.name)
                 at = max(at, min(int(found[1]) + 1, layers)) if found else at + (at == layers)

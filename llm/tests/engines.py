@@ -95,7 +95,7 @@ class Discrete(Lazy):
 
     @property
     def info(self):
-        return dataclasses.replace(super().info, host_memory=False)
+        return dataclasses.replace(super().info, shares_host_memory=False)
 
 
 @contextlib.contextmanager
@@ -114,7 +114,7 @@ def engine_maker():
             **more,
         ):
             device = stack.enter_context(Metered((wrap or Wrapper)(open_device("cpu", threads=1))))
-            host = [] if device.info.host_memory else ["reference"]
+            host = [] if device.info.shares_host_memory else ["reference"]
             scheduler = stack.enter_context(Scheduler(device, *host, max_plans=plans))
             model = Toy(model) if isinstance(model, str) else model
             memory = Memory(

@@ -255,7 +255,7 @@ class Exhaustion(Case):
             if granted(1 << 60):
                 raise ViolationError("it granted an exbibyte, and raised no OutOfMemoryError")
             # Filling the host's memory would harm more than the device under test.
-            if not info.host_memory or info.total_memory <= _SMALL_DEVICE:
+            if not info.shares_host_memory or info.total_memory <= _SMALL_DEVICE:
                 piece = min(info.max_buffer, info.total_memory // 8)
                 all(granted(piece) for _ in range(min(info.total_memory // piece + 1, 256)))
         return counting(100).check(device)

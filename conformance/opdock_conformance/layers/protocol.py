@@ -98,7 +98,9 @@ class Churn(Case):
             for gauge in levels[0]:
                 growth = [after[gauge] - before[gauge] for before, after in pairwise(levels)]
                 # Other processes move the host's free memory, but not by one amount each round.
-                steady = gauge != "device" or not device.info.host_memory or len({*growth}) == 1
+                steady = (
+                    gauge != "device" or not device.info.shares_host_memory or len({*growth}) == 1
+                )
                 if steady and statistics.median_low(growth) > self._SLACK:
                     leaks[gauge] = statistics.median_low(growth) // self._PROGRAMS
             if not leaks:

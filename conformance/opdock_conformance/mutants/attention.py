@@ -62,7 +62,7 @@ class _Half(Tiled):
     """Declares f16 operands, which excuses no overflow."""
 
     def supports(self, step: Step) -> Supported:
-        return Supported(Precision("f16" if step.op is ops.attention else "f32"))
+        return Supported(precision=Precision("f16" if step.op is ops.attention else "f32"))
 
 
 @mutant("range: attention sums its values in f16", _SUSPECTS)

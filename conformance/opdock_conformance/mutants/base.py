@@ -43,7 +43,7 @@ class _OneKernel(Interpreter):
 
     def supports(self, step: Step) -> Supported:
         declares = step.op is self._op and step.op.admits(self._precision, step.types)
-        return Supported(self._precision) if declares else Supported()
+        return Supported(precision=self._precision) if declares else Supported()
 
     def execute(self, step: Step) -> None:
         result = self._function(step) if step.op is self._op else None

@@ -60,7 +60,7 @@ def _device(report: Report) -> Document:
     of_ops = sorted((result for result in report.results if result.subject.op), key=cell)
     return {
         "device": asdict(report.info),
-        "plugin": installed().source(report.info),
+        "plugin": installed().distribution(report.info),
         "status": report.status,
         "complete": report.complete,
         "seconds": round(report.seconds, 1),

@@ -4,11 +4,10 @@ import numpy as np
 
 from opdock import DType, ops
 from opdock.backend import Array
-from opdock.dtypes import f16, f32, i32
+from opdock.dtypes import CACHE_TYPES, f16, f32, i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.strategies.base import strategy
-from opdock_conformance.values import CACHE_TYPES
 
 _HEAD_SIZES = (64, 72, 80, 128, 256, 512)
 _PAGE_SIZES = (1, 2, 3, 16, 32, 64, 100, 256)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opdock import DType, ops
-from opdock.dtypes import FLOATS, f32, i32
+from opdock.dtypes import CACHE_TYPES, FLOATS, f32, i32
 from opdock_conformance import values
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer, volume
@@ -14,7 +14,7 @@ from opdock_conformance.strategies.base import (
     row_ids,
     strategy,
 )
-from opdock_conformance.values import CACHE_TYPES, OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
+from opdock_conformance.values import OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
 
 _CASTS = [
     *((i32, target) for target in (i32, f32)),

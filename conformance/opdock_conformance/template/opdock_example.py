@@ -157,7 +157,7 @@ class NumpyDevice(Device):
             kind="software",  # Never picked unasked. A real GPU is a "gpu" or "integrated".
             total_memory=memory.total,
             free_memory=memory.available,
-            host_memory=True,
+            shares_host_memory=True,
             max_buffer=memory.total,
             alignment=64,
         )

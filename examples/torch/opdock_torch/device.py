@@ -34,7 +34,7 @@ class TorchDevice(Device):
             kind="software",  # Never picked unasked.
             total_memory=memory.total,
             free_memory=memory.available,
-            host_memory=True,
+            shares_host_memory=True,
             max_buffer=memory.total,
             alignment=64,
         )

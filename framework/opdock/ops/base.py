@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
-from opdock.dtypes import FLOATS, Array, DType, f32, i32, q4_0, q8_0
+from opdock.dtypes import Array, DType, f32, i32
 from opdock.errors import GraphError
 from opdock.graph import Node
 from opdock.precision import Precision
@@ -17,9 +18,6 @@ from opdock.tensor import Tensor
 
 Table: TypeAlias = Tensor | Sequence[Tensor]
 """Rows along the first axis: one tensor, or equal segments of which the last may be shorter."""
-
-CACHE_TYPES = (*FLOATS, q8_0, q4_0)
-"""Those that an op can write rows of, and attend over."""
 
 
 class Op(ABC):
@@ -32,8 +30,13 @@ class Op(ABC):
     name: ClassVar[str]
     since: ClassVar[tuple[int, int]] = (1, 0)
     """The interface version that added the op."""
+    additions: ClassVar[Mapping[str | tuple[str, str], tuple[int, int]]] = {}
+    """The version that added each later attribute, by name, and each later kind, as `(name, kind)`.
+
+    A call that leaves such an attribute at its default does not have it among its `attrs`.
+    """
     primitive: ClassVar[bool] = False
-    """Every backend runs it. Any other op has a decomposition."""
+    """Every backend that knows the call runs it. For any other call there is a decomposition."""
     in_place: ClassVar[tuple[int, ...]] = ()
     """The inputs that the output may alias exactly."""
     reads_tables: ClassVar[bool] = True
@@ -71,10 +74,6 @@ class Op(ABC):
         """
         self.fail("it has no decomposition")
 
-    def version(self, attrs: Mapping[str, Any]) -> tuple[int, int]:
-        """The oldest interface that knows this call. Override it to add a kind or an attribute."""
-        return self.since
-
     def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
         """Whether a device may declare `precision` for tables and inputs of these types."""
         return precision.kind == "f32"
@@ -88,7 +87,7 @@ class Op(ABC):
     def tolerance(
         self, operands: Sequence[Array], attrs: Mapping[str, Any], precision: Precision
     ) -> tuple[Array, ...]:
-        """`bound` on arrays of any type: with an entry for each result."""
+        """`bound` on arrays of any type, with an entry for each result."""
         with np.errstate(all="ignore"):
             bound = self.bound(precision, *map(_widen, operands), **attrs)
         # Where a bound is not finite, neither is the result.
@@ -106,15 +105,15 @@ class Op(ABC):
         **attrs: Any,
     ) -> Tensor:
         """Add a call with one output of `dtype` and `shape` to the inputs' graph."""
-        graph = inputs[0].graph
         if out is None:
-            out = graph.empty(dtype, shape, f"the result of {self.name}")
+            out = inputs[0].graph.empty(dtype, shape, f"the result of {self.name}")
         elif self.operand("out", out, dtype).shape != tuple(shape):
             self.fail(f"out must be {dtype}{list(shape)}, not {out}")
-        graph.add(Node(self, tuple(tables), tuple(inputs), (out,), attrs))
+        self._record(tables, inputs, [out], attrs)
         return out
 
     def fail(self, message: str) -> NoReturn:
+        """Refuse the call, with a `GraphError` that names the op."""
         raise GraphError(f"{self.name}: {message}")
 
     def operand(self, name: str, x: object, *types: DType, ranks: Collection[int] = ()) -> Tensor:
@@ -130,6 +129,7 @@ class Op(ABC):
     def table(
         self, name: str, table: Table, *types: DType, ranks: Collection[int]
     ) -> tuple[Tensor, ...]:
+        """Check a table as `operand` does a tensor, and give its segments."""
         segments = tuple(table) if isinstance(table, list | tuple) else (table,)
         checked = tuple(self.operand(name, segment, *types, ranks=ranks) for segment in segments)
         if not checked:
@@ -143,21 +143,8 @@ class Op(ABC):
             self.fail(f"the segments of {name} must be equal but for a shorter last, not {checked}")
         return checked
 
-    def broadcast(self, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
-        try:
-            return x.broadcast_to(*shape)
-        except GraphError as error:
-            self.fail(f"{name}: {error}")
-
-    def common_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...]:
-        try:
-            return np.broadcast_shapes(*shapes)
-        except ValueError:
-            self.fail(
-                f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
-            )
-
     def choice(self, name: str, value: str, choices: Collection[str]) -> str:
+        """Check an attribute that names one of `choices`."""
         if not isinstance(value, str) or value not in choices:
             self.fail(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         return value
@@ -169,9 +156,45 @@ class Op(ABC):
         return float(np.float32(value))
 
     def count(self, name: str, value: int, low: int, high: float = math.inf) -> int:
+        """Check a whole attribute."""
         if not isinstance(value, int | np.integer) or not low <= value <= high:
             self.fail(f"{name} must be an int from {low} to {high}, not {value!r}")
         return int(value)
+
+    def _broadcast(self, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+        try:
+            return x.broadcast_to(*shape)
+        except GraphError as error:
+            self.fail(f"{name}: {error}")
+
+    def _common_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+        try:
+            return np.broadcast_shapes(*shapes)
+        except ValueError:
+            self.fail(
+                f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
+            )
+
+    def _record(
+        self,
+        tables: Sequence[tuple[Tensor, ...]],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        attrs: Mapping[str, Any],
+    ) -> None:
+        if self.additions:
+            parameters = inspect.signature(self.__call__).parameters
+            attrs = {
+                name: value
+                for name, value in attrs.items()
+                if name not in self.additions or value != parameters[name].default
+            }
+        inputs[0].graph._add(Node(self, tuple(tables), tuple(inputs), tuple(outputs), attrs))
+
+    def _version(self, attrs: Mapping[str, Any]) -> tuple[int, int]:
+        """The oldest interface that knows a call with these attributes."""
+        used = (x for key, x in self.additions.items() if key in attrs or key in attrs.items())
+        return max([self.since, *used])
 
 
 def loaded(dtype: DType) -> DType:

@@ -51,7 +51,7 @@ class Unary(Op):
     in_place = (0,)
 
     # The allowances admit what Vulkan, OpenCL and CUDA promise, and the usual ways to compose it.
-    kinds: ClassVar[dict[str, Function]] = {
+    _functions: ClassVar[dict[str, Function]] = {
         "neg": Function(np.negative, lambda x, y: 0),
         "abs": Function(np.abs, lambda x, y: 0),
         "relu": Function(lambda x: np.maximum(x, 0), lambda x, y: 0),
@@ -67,22 +67,23 @@ class Unary(Op):
         "gelu": Function(_gelu, lambda x, y: TANH_ULPS * abs(x) + 4 * abs(y)),
         "softplus": Function(lambda x: np.logaddexp(x, 0), lambda x, y: 8 + 8 * y),
     }
+    kinds = tuple(_functions)
 
     def __call__(self, kind: str, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         self.operand("x", x, f32)
         return self.emit([x], f32, x.shape, out, kind=self.choice("kind", kind, self.kinds))
 
     def reference(self, x: Array, *, kind: str) -> Array:
-        return self.kinds[kind].value(x)
+        return self._functions[kind].value(x)
 
     def bound(self, precision: Precision, x: Array, *, kind: str) -> Array | float:
-        return self.kinds[kind].ulps(x, self.reference(x, kind=kind)) * ULP
+        return self._functions[kind].ulps(x, self.reference(x, kind=kind)) * ULP
 
 
 class _Broadcasting(Op):
     primitive = True
 
-    def pair(self, a: Tensor | float, b: Tensor | float) -> tuple[Tensor, Tensor]:
+    def _pair(self, a: Tensor | float, b: Tensor | float) -> tuple[Tensor, Tensor]:
         """Two operands of one type, f32 or i32. A number takes the other's type."""
         known = self.operand("an operand", a if isinstance(a, Tensor) else b, f32, i32)
 
@@ -95,8 +96,8 @@ class _Broadcasting(Op):
 
         return lift(a), lift(b)
 
-    def spread(self, *operands: Tensor) -> list[Tensor]:
-        shape = self.common_shape(*(x.shape for x in operands))
+    def _spread(self, *operands: Tensor) -> list[Tensor]:
+        shape = self._common_shape(*(x.shape for x in operands))
         return [x.broadcast_to(*shape) for x in operands]
 
 
@@ -109,7 +110,7 @@ class Binary(_Broadcasting):
     name = "binary"
     in_place = (0, 1)
 
-    kinds: ClassVar[dict[str, np.ufunc]] = {
+    _functions: ClassVar[dict[str, np.ufunc]] = {
         "add": np.add,
         "sub": np.subtract,
         "mul": np.multiply,
@@ -120,20 +121,21 @@ class Binary(_Broadcasting):
         "lt": np.less,
         "le": np.less_equal,
     }
+    kinds = tuple(_functions)
     comparisons = ("eq", "lt", "le")
 
     def __call__(
         self, kind: str, a: Tensor | float, b: Tensor | float, *, out: Tensor | None = None
     ) -> Tensor:
         self.choice("kind", kind, self.kinds)
-        a, b = self.spread(*self.pair(a, b))
+        a, b = self._spread(*self._pair(a, b))
         if kind == "div" and a.dtype is i32:
             self.fail("div takes f32, not i32")
         dtype = i32 if kind in self.comparisons else a.dtype
         return self.emit([a, b], dtype, a.shape, out, kind=kind)
 
     def reference(self, a: Array, b: Array, *, kind: str) -> Array:
-        result: Array = self.kinds[kind](a, b)
+        result: Array = self._functions[kind](a, b)
         return result if result.dtype.kind == "f" else result.astype(np.int32)
 
     def bound(self, precision: Precision, a: Array, b: Array, *, kind: str) -> Array | float:
@@ -150,7 +152,7 @@ class Where(_Broadcasting):
     def __call__(
         self, condition: Tensor, a: Tensor | float, b: Tensor | float, *, out: Tensor | None = None
     ) -> Tensor:
-        condition, a, b = self.spread(self.operand("condition", condition, i32), *self.pair(a, b))
+        condition, a, b = self._spread(self.operand("condition", condition, i32), *self._pair(a, b))
         return self.emit([condition, a, b], a.dtype, a.shape, out)
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:

@@ -33,7 +33,7 @@ class MatmulExperts(Op):
         self.operand("ids", ids, i32, ranks=(2,))
         if self.operand("a", a, f32, ranks=(3,)).shape[::2] != (ids.shape[0], width):
             self.fail(f"a {a} does not match ids {ids} and experts {segments[0]}")
-        a = self.broadcast("a", a, (*ids.shape, width))
+        a = self._broadcast("a", a, (*ids.shape, width))
         return self.emit([a, ids], f32, (*ids.shape, outputs), out, tables=[segments])
 
     def admits(self, precision: Precision, types: Sequence[DType]) -> bool:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from opdock.dtypes import FLOATS, Array, DType, f32, i32
-from opdock.graph import Node
-from opdock.ops.base import CACHE_TYPES, Op, Table, loaded
+from opdock.dtypes import CACHE_TYPES, FLOATS, Array, DType, f32, i32
+from opdock.ops.base import Op, Table, loaded
 from opdock.tensor import Tensor
 
 
@@ -22,7 +21,7 @@ class Copy(Op):
     ) -> Tensor:
         self.operand("x", x)
         if out is not None:
-            x = self.broadcast("x", x, self.operand("out", out).shape)
+            x = self._broadcast("x", x, self.operand("out", out).shape)
         dtype = dtype or (out or x).dtype
         if dtype not in ((i32, f32) if x.dtype is i32 else FLOATS):
             self.fail(f"there is no cast from {x.dtype} to {dtype!r}")
@@ -76,7 +75,7 @@ class ScatterRows(Op):
         self.operand("rows", rows, loaded(segments[0].dtype))
         if rows.shape != (*ids.shape, *segments[0].shape[1:]):
             self.fail(f"rows {rows} do not match ids {ids} and table {segments[0]}")
-        ids.graph.add(Node(self, (segments,), (ids, rows), (), {}))
+        self._record([segments], [ids, rows], [], {})
 
     def reference(self, table: Array, ids: Array, rows: Array) -> Array:
         valid = (ids >= 0) & (ids < len(table))

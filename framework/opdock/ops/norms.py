@@ -16,7 +16,7 @@ _SMALLEST_EPS = 1e-20
 class _Norm(Op):
     in_place = (0,)
 
-    def vector(self, name: str, x: Tensor, given: Tensor | None, default: float) -> Tensor:
+    def _vector(self, name: str, x: Tensor, given: Tensor | None, default: float) -> Tensor:
         row = self.operand("x", x, f32).shape[-1:]
         vector = x.graph.constant(default).broadcast_to(*row) if given is None else given
         if self.operand(name, vector, f32).shape != row:
@@ -45,7 +45,7 @@ class RmsNorm(_Norm):
     def __call__(
         self, x: Tensor, weight: Tensor | None = None, *, eps: float, out: Tensor | None = None
     ) -> Tensor:
-        inputs = [x, self.vector("weight", x, weight, 1.0)]
+        inputs = [x, self._vector("weight", x, weight, 1.0)]
         return self.emit(inputs, f32, x.shape, out, eps=self.number("eps", eps, _SMALLEST_EPS))
 
     def reference(self, x: Array, weight: Array, *, eps: float) -> Array:
@@ -80,7 +80,7 @@ class LayerNorm(_Norm):
         eps: float,
         out: Tensor | None = None,
     ) -> Tensor:
-        inputs = [x, self.vector("weight", x, weight, 1.0), self.vector("bias", x, bias, 0.0)]
+        inputs = [x, self._vector("weight", x, weight, 1.0), self._vector("bias", x, bias, 0.0)]
         return self.emit(inputs, f32, x.shape, out, eps=self.number("eps", eps, _SMALLEST_EPS))
 
     def reference(self, x: Array, weight: Array, bias: Array, *, eps: float) -> Array:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opdock.dtypes import Array, DType, f32, i32
-from opdock.ops.base import CACHE_TYPES, Op, Table
+from opdock.dtypes import CACHE_TYPES, Array, DType, f32, i32
+from opdock.ops.base import Op, Table
 from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul, reduce

@@ -31,7 +31,7 @@ class _Recurrence(Op):
     def __init_subclass__(cls) -> None:
         cls.__doc__ = (cls.__doc__ or "").rstrip() + _SLOTS
 
-    def states(self, states: Table, slots: Tensor, tokens: int, *slot: int) -> tuple[Tensor, ...]:
+    def _states(self, states: Table, slots: Tensor, tokens: int, *slot: int) -> tuple[Tensor, ...]:
         segments = self.table("states", states, f32, ranks=(3,))
         if segments[0].shape[1:] != slot:
             self.fail(f"each slot of states must be {list(slot)}, not those of {segments[0]}")
@@ -74,7 +74,7 @@ class CausalConv1d(_Recurrence):
         rows, taps = self.operand("weight", weight, f32, ranks=(2,)).shape
         if rows != channels or not taps:
             self.fail(f"weight {weight} needs a row of at least one tap for each channel of {x}")
-        table = self.states(states, slots, tokens, taps - 1, channels)
+        table = self._states(states, slots, tokens, taps - 1, channels)
         return self.emit([x, weight, slots], f32, x.shape, out, tables=[table])
 
     def reference(
@@ -155,7 +155,7 @@ class GatedDelta(_Recurrence):
                 self.fail(f"{name} must be f32{list(shape)} beside q {q}, not {operand}")
         if not groups or count % groups:
             self.fail(f"the heads of v {v} must be a multiple of those of q {q}")
-        table = self.states(states, slots, tokens, count * width, value_width)
+        table = self._states(states, slots, tokens, count * width, value_width)
         heads = self.choice("heads", heads, self.orders)
         return self.emit(
             [q, k, v, decay, beta, slots], f32, v.shape, out, tables=[table], heads=heads

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdock.dtypes import Array, DType, f32, i32
-from opdock.graph import Node
 from opdock.ops.base import Op
 from opdock.precision import TINY, Precision, roundings
 from opdock.tensor import Tensor
@@ -50,7 +49,7 @@ class Matmul(Op):
             self.fail(f"b must be of a float or block type, not {b}")
         if a.shape[-1] != b.shape[-1]:
             self.fail(f"a is {a} and b is {b}, but their last axes must be equal")
-        batch = self.common_shape(a.shape[:-2], b.shape[:-2])
+        batch = self._common_shape(a.shape[:-2], b.shape[:-2])
         shape = (*batch, a.shape[-2], b.shape[-2])
         if batch and len(b.shape) == 2 and a.size and a.contiguous and out is None:
             # As one product of matrices, whose weight a device can pack and the core can split.
@@ -86,7 +85,7 @@ class TopK(Op):
         for tensor, dtype in (values, f32), (indices, i32):
             if self.operand("out", tensor, dtype).shape != shape:
                 self.fail(f"out must be {dtype}{list(shape)}, not {tensor}")
-        x.graph.add(Node(self, (), (x,), (values, indices), {"k": shape[-1]}))
+        self._record([], [x], [values, indices], {"k": shape[-1]})
         return values, indices
 
     def reference(self, x: Array, *, k: int) -> tuple[Array, Array]:

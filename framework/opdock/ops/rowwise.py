@@ -125,7 +125,7 @@ class Rope(Op):
         a_cos, b_sin, a_sin, b_cos = a * cos, b * sin, a * sin, b * cos
         binary("sub", a_cos, b_sin, out=out[..., first])
         binary("add", a_sin, b_cos, out=out[..., second])
-        if not out.same_view(x):
+        if not out._same_view(x):
             copy(x[..., still], out=out[..., still])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from opdock import ops
 from opdock.backend import Declined, Device, DeviceInfo, Supported
@@ -21,6 +21,8 @@ from opdock.tensor import Tensor, dense_strides, span
 TILE_BYTES = 32 << 20
 """The most that a decomposition may put in one temporary, unless an operand is larger."""
 MAX_DEPTH = 16
+
+NoteKind: TypeAlias = Literal["decomposed", "converted", "split", "fallback"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Placed:
 class Note:
     """A way in which an op does not run as written on its preferred device."""
 
-    kind: Literal["decomposed", "converted", "split", "fallback"]
+    kind: NoteKind
     op: str
     text: str
 
@@ -100,7 +102,8 @@ class Lowering:
         for at, device in enumerate(order):
             name = self._infos[device].name
             reason = self._native(node, device)
-            if reason is not None and not node.op.primitive:
+            known = node.op._version(node.attrs) <= self._devices[device].interface
+            if reason is not None and not (node.op.primitive and known):
                 self._note("decomposed", node, f"is decomposed on {name}: {reason}")
                 for part in self._decompose(node, device, depth):
                     self._place(part, order[at:], depth + 1)
@@ -125,7 +128,7 @@ class Lowering:
     def _attempt(self, node: Node, device: int, *, widen: bool) -> str | None:
         target, info, placed = self._devices[device], self._infos[device], []
         types = [t.dtype for t in node.tensors() if not (widen and isinstance(t.storage, Weight))]
-        version = max(node.op.version(node.attrs), *(dtype.since for dtype in (f32, *types)))
+        version = max(node.op._version(node.attrs), *(dtype.since for dtype in (f32, *types)))
         if version > target.interface:
             return "its plugin predates interface {}.{}".format(*version)
         parts, split = self._with_pieces(node, device, widen)
@@ -182,7 +185,7 @@ class Lowering:
         weight = tensor.storage
         assert isinstance(weight, Weight)
         total, limit = weight.shape[0], self._infos[device].max_buffer
-        whole = bool(tensor.size) and tensor.whole and tensor.shape == weight.shape
+        whole = bool(tensor.size) and tensor._whole and tensor.shape == weight.shape
         # A view can follow a cut if it takes the same part of every row.
         row = dense_strides(weight.shape)[0]
         within_row = tensor.offset + span(tensor.shape[1:], tensor.strides[1:]) <= row
@@ -234,7 +237,5 @@ class Lowering:
             raise GraphError(f"{node.op.name}: its decomposition does not write to `out`")
         return needed(parts, (tensor.storage for tensor in call.writes()))
 
-    def _note(
-        self, kind: Literal["decomposed", "converted", "split", "fallback"], node: Node, text: str
-    ) -> None:
+    def _note(self, kind: NoteKind, node: Node, text: str) -> None:
         self.notes.append(Note(kind, node.op.name, text))

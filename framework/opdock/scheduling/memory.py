@@ -1,10 +1,10 @@
 """Memory planning: lay tensors out in buffers, and reuse the bytes of those that have died."""
 
-import bisect
 import heapq
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from opdock.arena import Arena
 from opdock.backend import DeviceInfo
 from opdock.scheduling.lowering import Placed, check_size
 from opdock.scheduling.staging import Launch, Stage, exchanged
@@ -33,24 +33,26 @@ def side_by_side(storages: Iterable[Storage], info: DeviceInfo) -> Layout:
 
 def lay_out(lives: Mapping[Storage, Life], info: DeviceInfo) -> Layout:
     """First fit, in order of birth, in as few buffers as the device's largest allows."""
-    arenas: list[_Arena] = []
+    arenas: list[Arena] = []
+    sizes: list[int] = []
     places: dict[Storage, tuple[int, int]] = {}
     living: list[tuple[int, int, int]] = []  # A heap of (last, arena, offset).
     for storage in sorted(lives, key=lambda storage: (lives[storage].first, -storage.nbytes)):
         check_size(storage, info)
         while living and living[0][0] < lives[storage].first:
             _, index, start = heapq.heappop(living)
-            arenas[index].give(start)
+            arenas[index].give_back(start)
         index, size = 0, max(storage.nbytes, 1)
         while True:
             if index == len(arenas):
-                arenas.append(_Arena(info))
+                arenas.append(Arena(info.max_buffer, alignment=info.alignment))
+                sizes.append(0)
             if (offset := arenas[index].take(size)) is not None:
                 break
             index += 1
-        places[storage] = index, offset
+        places[storage], sizes[index] = (index, offset), max(sizes[index], offset + size)
         heapq.heappush(living, (lives[storage].last, index, offset))
-    return Layout(tuple(arena.size for arena in arenas), places)
+    return Layout(tuple(sizes), places)
 
 
 def lay_out_scratch(
@@ -94,45 +96,15 @@ def lay_out_scratch(
 def _dying_input(call: Placed, moment: int, lives: Mapping[Storage, Life]) -> Storage | None:
     """An input of `call` that ends where its output begins, and can be that output exactly."""
     node = call.node
-    if len(node.outputs) != 1 or not (out := node.outputs[0]).whole:
+    if len(node.outputs) != 1 or not (out := node.outputs[0])._whole:
         return None
     if out.storage not in lives or lives[out.storage].first != moment:
         return None
     allowed = [node.inputs[index] for index in node.op.in_place]
     for x in allowed:
         dies = x.storage in lives and lives[x.storage].first < lives[x.storage].last == moment
-        if dies and x.whole and (x.dtype, x.shape) == (out.dtype, out.shape):
+        if dies and x._whole and (x.dtype, x.shape) == (out.dtype, out.shape):
             others = (other for other in node.reads() if other.storage is x.storage)
-            if all(other in allowed and other.same_view(x) for other in others):
+            if all(other in allowed and other._same_view(x) for other in others):
                 return x.storage
     return None
-
-
-class _Arena:
-    """The free ranges of one future buffer."""
-
-    def __init__(self, info: DeviceInfo) -> None:
-        self.size = 0
-        self._alignment = info.alignment
-        self._free = [(0, info.max_buffer)]
-        self._taken: dict[int, int] = {}
-
-    def take(self, size: int) -> int | None:
-        for index, (start, stop) in enumerate(self._free):
-            if start + size <= stop:
-                end = min(stop, start + -(-size // self._alignment) * self._alignment)
-                self._free[index : index + 1] = [(end, stop)] if end < stop else []
-                self._taken[start] = end
-                self.size = max(self.size, start + size)
-                return start
-        return None
-
-    def give(self, start: int) -> None:
-        stop = self._taken.pop(start)
-        index = bisect.bisect(self._free, (start, stop))
-        if index < len(self._free) and self._free[index][0] == stop:
-            stop = self._free.pop(index)[1]
-        if index and self._free[index - 1][1] == start:
-            index -= 1
-            start = self._free.pop(index)[0]
-        self._free.insert(index, (start, stop))

@@ -69,7 +69,7 @@ def to_view(tensor: Tensor, locate: Locate = unallocated) -> View:
     buffer, start = locate(storage)
     packing = storage.packing if isinstance(storage, Piece) else None
     offset = start + dtype.nbytes(tensor.offset)
-    return View(buffer, offset, dtype, tensor.shape, tensor.strides, packing)
+    return View(buffer, offset, dtype, tensor.shape, tensor.strides, packing=packing)
 
 
 def to_step(
@@ -85,6 +85,5 @@ def to_step(
     scratch = to_view(workspace, locate) if workspace else None
     named = (t.storage for t in node.tensors() if isinstance(t.storage, Piece | State))
     label = ", ".join({storage.name: None for storage in named})
-    return Step(
-        node.op, tables, views(node.inputs), views(node.outputs), node.attrs, scratch, group, label
-    )
+    operands = tables, views(node.inputs), views(node.outputs)
+    return Step(node.op, *operands, node.attrs, workspace=scratch, group=group, label=label)

@@ -86,7 +86,7 @@ class Plan:
         backlog = self._backlog
         with backlog.lock:
             for name, storage in declared.items():
-                values = storage.fitting(inputs[name])
+                values = storage._fitting(inputs[name])
                 for slot in self._slots[storage]:
                     slot[...] = values
             if self._outputs and self._last and (last := self._last()):

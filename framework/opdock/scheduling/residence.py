@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from opdock.backend import DeviceInfo, Purpose
@@ -13,7 +14,6 @@ from opdock.scheduling.queue import Allocation, Queue
 from opdock.scheduling.schedule import Share, check_fits
 from opdock.steps import View
 from opdock.storage import Constant, State, Storage, Weight
-from opdock.tensor import dense_strides
 
 Place = tuple[Allocation, int]
 
@@ -94,8 +94,8 @@ class Residence:
             allocation, offset = places[piece]
             data = piece.read().reshape(-1)
             if piece.packing:
-                layout = piece.dtype, piece.shape, dense_strides(piece.shape), piece.packing
-                self.queue.device.pack(data, View(allocation.buffer, offset, *layout))
+                plain = View.dense(allocation.buffer, offset, piece.dtype, piece.shape)
+                self.queue.device.pack(data, replace(plain, packing=piece.packing))
             else:
                 self.queue.write(allocation, offset, data)
         return places

@@ -54,7 +54,7 @@ class Schedule:
     _devices: tuple[Device, ...]
     _stages: tuple[Stage, ...]
     _shares: tuple[Share, ...]
-    _inputs: Mapping[str, Input]
+    _inputs: Mapping[str, Storage]
     _outputs: Mapping[str, Tensor]
     notes: tuple[Note, ...]
     """Each decomposition, conversion, split and fallback, once for every call that it concerns."""
@@ -114,7 +114,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
     # Each output is read back whole, so one that is a view gets a temporary of its own.
     tail, outputs = Graph(), {}
     for name, tensor in graph.outputs.items():
-        direct = type(tensor.storage) is Storage and tensor.whole
+        direct = type(tensor.storage) is Storage and tensor._whole
         outputs[name] = tensor if direct else ops.copy(replace(tensor, graph=tail))
     nodes = needed([*graph.nodes, *tail.nodes], (tensor.storage for tensor in outputs.values()))
     calls, spread = (Split() if _pinned(nodes) else split)._spread(nodes, outputs)

@@ -96,7 +96,7 @@ class Scheduler:
 
     def write(self, state: State, values: ArrayLike) -> None:
         """Replace all of `state`, once the runs that use it are over."""
-        array = state.fitting(values)
+        array = state._fitting(values)
         with self._lock:
             self._backlog.flush()
             for shard, index in self.split._shards(state):

@@ -125,7 +125,7 @@ def _sole_weight(node: Node, views: tuple[Tensor, ...]) -> Weight | None:
 
 
 def is_all(view: Tensor) -> bool:
-    return view.shape == view.storage.shape and view.whole
+    return view.shape == view.storage.shape and view._whole
 
 
 @functools.lru_cache(4096)

@@ -64,7 +64,7 @@ class Budget:
         self.page_bytes = {pool: sum(sizes) for pool, sizes in page_bytes.items()}
         """Over all devices, and so with each copy of a head that several have."""
         self.devices = [room([at], x.name, x.free_memory) for at, x in enumerate(devices)]
-        hosted = [at for at, info in enumerate(devices) if info.host_memory]
+        hosted = [at for at, info in enumerate(devices) if info.shares_host_memory]
         host_free = max((devices[at].free_memory for at in hosted), default=0)
         self._host = room(hosted, "the host, whose memory they share", host_free)
         self._rooms = [

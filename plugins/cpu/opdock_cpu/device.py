@@ -48,7 +48,7 @@ class CpuDevice(Device):
             kind="cpu",
             total_memory=total,
             free_memory=free,
-            host_memory=True,
+            shares_host_memory=True,
             max_buffer=total,
             alignment=host.ALIGNMENT,
             deterministic=True,
@@ -66,7 +66,7 @@ class CpuDevice(Device):
             if self._library.constant(name) < 0:
                 return Declined(f"it has no kernel for {name}")
         precision = Precision("int8", INT8_BLOCK) if uses_int8(step) else Precision()
-        return Supported(precision, self._encoder.workspace(step))
+        return Supported(precision=precision, workspace=self._encoder.workspace(step))
 
     def packing(self, step: Step, weight: View) -> Packing | None:
         # Gathering from panels too lets tied embeddings be stored once.

@@ -29,7 +29,7 @@ class ReferenceDevice(Device):
             kind="reference",
             total_memory=total,
             free_memory=free,
-            host_memory=True,
+            shares_host_memory=True,
             max_buffer=total,
             alignment=host.ALIGNMENT,
             deterministic=True,

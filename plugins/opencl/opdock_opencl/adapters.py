@@ -41,7 +41,7 @@ class Adapter:
             kind=kind,
             total_memory=device.global_mem_size,
             free_memory=free if kind == "gpu" else min(free, psutil.virtual_memory().available),
-            host_memory=kind != "gpu",
+            shares_host_memory=kind != "gpu",
             max_buffer=device.max_mem_alloc_size,
             alignment=ALIGNMENT,
             deterministic=True,

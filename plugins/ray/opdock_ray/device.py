@@ -53,7 +53,7 @@ class RemoteDevice(Device):
             info,
             name=self._link.name,
             description=f"{info.description}, on {self._node.host}",
-            host_memory=info.host_memory and self._node.local,
+            shares_host_memory=info.shares_host_memory and self._node.local,
         )
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:

@@ -17,7 +17,7 @@ class RayBackend(Backend):
     def open(self, index: int, options: Options) -> Device:
         _unlisted()
 
-    def reach(self, address: str, options: Options) -> Device:
+    def connect(self, address: str, options: Options) -> Device:
         from opdock_ray import cluster
         from opdock_ray.device import RemoteDevice
 

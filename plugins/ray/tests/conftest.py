@@ -12,7 +12,7 @@ os.environ.pop("RAY_ADDRESS", None)  # No test may join the user's own cluster.
 
 @pytest.fixture(scope="session", autouse=True)
 def _needs_plugin(lacking):
-    if "ray" not in installed().versions:
+    if "ray" not in installed().plugins:
         lacking("opdock-ray is not installed")
 
 

@@ -59,7 +59,7 @@ def values(buffer):
 
 
 def test_a_device_describes_itself_and_only_the_drivers_node_has_the_hosts_memory(pair):
-    assert [(x.info.name, x.info.host_memory) for x in pair] == [
+    assert [(x.info.name, x.info.shares_host_memory) for x in pair] == [
         ("ray:0/cpu", True),
         ("ray:1/cpu", False),
     ]

@@ -64,7 +64,7 @@ class Hardware:
         """Given the bytes that a device has allocated in each heap, and how many it has spare."""
         total = sum(self.heaps.sizes[heap] for heap in self.heaps.main)
         free = self.heaps.free(taken or {}, self._budgets())
-        if host_memory := self.kind != "gpu":
+        if shares_host_memory := self.kind != "gpu":
             # Heaps that exceed the system's memory hold some that the firmware set aside.
             system = psutil.virtual_memory()
             set_aside = total - system.total - sum((taken or {}).values())
@@ -73,9 +73,10 @@ class Hardware:
             name=self.name,
             description=_text(self.features.properties.deviceName),
             kind=self.kind,
+            priority=10,
             total_memory=total,
             free_memory=min(total, free + spare),
-            host_memory=host_memory,
+            shares_host_memory=shares_host_memory,
             max_buffer=self.abilities.max_buffer,
             alignment=self.alignment,
             deterministic=True,

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdock import OutOfMemoryError, format_bytes
-from opdock.backend import Bytes, DeviceInfo
+from opdock.backend import Arena, Bytes, DeviceInfo
 from opdock_vulkan.api import Handle, doing, vk
 from opdock_vulkan.context import Context
 from opdock_vulkan.heaps import MemoryType, Use
-from opdock_vulkan.ranges import FreeRanges
 
 _BLOCK_SIZE = 32 << 20
 _USAGE = (
@@ -28,7 +27,7 @@ class Block:
     """One allocation, and one VkBuffer over all of it."""
 
     def __init__(self, device: Handle, kind: MemoryType, size: int, mapped: bool) -> None:
-        self.kind, self.size, self.ranges = kind, size, FreeRanges(size)
+        self.kind, self.size, self.arena = kind, size, Arena(size)
         self.host: Bytes | None = None
         with ExitStack() as stack, doing(f"allocating {format_bytes(size)}"):
             self.buffer = _create_buffer(device, size)
@@ -76,7 +75,7 @@ class Allocator:
     @property
     def info(self) -> DeviceInfo:
         main = self._hardware.heaps.main
-        spare = sum(x.size - x.ranges.used for x in self._blocks if x.kind.heap in main)
+        spare = sum(x.size - x.arena.used for x in self._blocks if x.kind.heap in main)
         return self._hardware.info(self._taken(), spare)
 
     def allocate(self, size: int, use: Use) -> Region:
@@ -99,7 +98,7 @@ class Allocator:
     def free(self, region: Region) -> None:
         """One empty block of each type stays, since plans come and go."""
         block = region.block
-        block.ranges.give(region.start, region.size)
+        block.arena.give_back(region.start)
         twins = [x for x in self._empty() if x.kind == block.kind]
         if block in twins and (block.size != _BLOCK_SIZE or len(twins) > 1):
             self._drop([block])
@@ -110,14 +109,14 @@ class Allocator:
     def _allocate_from(self, kind: MemoryType, size: int, mapped: bool) -> Region:
         for block in self._blocks:
             suits = block.kind == kind and (block.host is not None) == mapped
-            if suits and (start := block.ranges.take(size)) is not None:
+            if suits and (start := block.arena.take(size)) is not None:
                 return Region(block, start, size)
         try:
             block = self._new_block(kind, size if size > _BLOCK_SIZE // 4 else _BLOCK_SIZE, mapped)
         except OutOfMemoryError:
             self._drop(self._empty())
             block = self._new_block(kind, size, mapped)
-        block.ranges.take(size)
+        block.arena.take(size)
         return Region(block, 0, size)
 
     def _new_block(self, kind: MemoryType, size: int, mapped: bool) -> Block:
@@ -139,7 +138,7 @@ class Allocator:
         return taken
 
     def _empty(self) -> list[Block]:
-        return [block for block in self._blocks if not block.ranges.used]
+        return [block for block in self._blocks if not block.arena.used]
 
     def _drop(self, blocks: list[Block]) -> None:
         for block in blocks:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 
 from opdock import DeviceError
-from opdock_vulkan import disk_cache
+from opdock.backend import DiskCache
 from opdock_vulkan.api import Handle, checked, doing, ffi, vk
 from opdock_vulkan.context import Context
 from opdock_vulkan.planning.dispatch import Kernel
@@ -14,6 +14,8 @@ COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 SLICE_BYTES = 8
 """The push constants: the first workgroup, and the one past the last."""
 
+_DISK = DiskCache("vulkan")
+
 
 class Pipelines:
     def __init__(self, context: Context) -> None:
@@ -21,7 +23,7 @@ class Pipelines:
         self._pipelines: dict[Kernel, Handle] = {}
         made = context.hardware.features.properties
         identity = made.vendorID, made.deviceID, made.driverVersion, *made.pipelineCacheUUID
-        self._path = disk_cache.path_for(repr(identity).encode())
+        self._key = repr(identity)
         with ExitStack() as stack, doing("opening the device"):
             self.set_layout = _create_set_layout(device)
             stack.callback(vk.vkDestroyDescriptorSetLayout, device, self.set_layout, None)
@@ -31,7 +33,7 @@ class Pipelines:
             )
             self.layout = vk.vkCreatePipelineLayout(device, layout, None)
             stack.callback(vk.vkDestroyPipelineLayout, device, self.layout, None)
-            data = ffi.from_buffer(disk_cache.load(self._path))
+            data = ffi.from_buffer(_DISK.load(self._key) or b"")
             cache = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=data)
             self._cache = vk.vkCreatePipelineCache(device, cache, None)
             stack.callback(vk.vkDestroyPipelineCache, device, self._cache, None)
@@ -56,7 +58,7 @@ class Pipelines:
             checked(fetch(self._device, self._cache, size, ffi.NULL), "saving pipelines")
             data = ffi.new("char[]", size[0])
             checked(fetch(self._device, self._cache, size, data), "saving pipelines")
-            disk_cache.store(self._path, ffi.buffer(data, size[0])[:])
+            _DISK.store(self._key, ffi.buffer(data, size[0])[:])
 
     def _create(self, kernel: Kernel) -> Handle:
         source = shader(kernel.name)

@@ -136,18 +136,16 @@ def test_a_lost_device_is_typed_and_closes(open_vulkan, driver, call):
 
 
 def test_pipelines_are_kept_and_a_damaged_cache_is_dropped(open_vulkan, tmp_path, monkeypatch):
-    from opdock_vulkan import disk_cache
-
     monkeypatch.setenv("OPDOCK_HOME", str(tmp_path))
     with open_vulkan() as device:
         run_chain(device)
     (path,) = (tmp_path / "vulkan").iterdir()
-    assert disk_cache.load(path)[4:8] == b"\1\0\0\0"  # The version of Vulkan's own header.
-    path.write_bytes(path.read_bytes()[:-1])
-    assert not disk_cache.load(path)
+    kept = path.read_bytes()
+    assert kept[36:40] == b"\1\0\0\0"  # After a digest, the version of Vulkan's own header.
+    path.write_bytes(kept[:-1])
     with open_vulkan() as device:
         run_chain(device)
-    assert disk_cache.load(path)
+    assert path.read_bytes() == kept
 
 
 @pytest.mark.parametrize("name", ["f16", "q4_k", "q6_k", "q8_0"])

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opdock_vulkan.ordering import submissions, waves
-from opdock_vulkan.ranges import FreeRanges
 
 
 class Item(NamedTuple):
@@ -53,18 +52,3 @@ def test_submissions_cover_all_in_order_within_their_limits(dispatches, most_wor
         assert all(0 < len(groups) <= most_groups for _, groups in parts)
     if dispatches and sum(n * w for n, w in dispatches) <= most_work and most_groups >= 40:
         assert len(cuts) == 1
-
-
-@given(st.lists(st.integers(-8, 30)))
-def test_free_ranges_never_overlap_and_join_up_again(actions):
-    ranges, held = FreeRanges(100), []
-    for action in actions:
-        if action <= 0 and held:
-            ranges.give(*held.pop(action % len(held)))
-        elif action > 0 and (start := ranges.take(action)) is not None:
-            held.append((start, action))
-        taken = [byte for start, size in held for byte in range(start, start + size)]
-        assert len({*taken} & {*range(100)}) == len(taken) == ranges.used
-    for each in held:
-        ranges.give(*each)
-    assert ranges.take(100) == 0

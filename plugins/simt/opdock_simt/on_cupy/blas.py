@@ -53,7 +53,7 @@ class Blas:
     def claim(self, step: Step) -> Supported | None:
         if step.op is ops.matmul and _suits(step) and self.probation.passed:
             a, b = step.inputs
-            return Supported(Precision("f16"), _workspace(a, b, _band(b)))
+            return Supported(precision=Precision("f16"), workspace=_workspace(a, b, _band(b)))
         return None
 
     def work(self, step: Step, band_rows: int = 0) -> Iterator[Work]:

@@ -4,22 +4,17 @@ CuPy's `RawModule` is no use here: it flushes subnormals, and needs CUDA's heade
 """
 
 import functools
-import hashlib
-import os
-import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import platformdirs
 from cupy.cuda import nvrtc, runtime
 
 from opdock import DeviceError
+from opdock.backend import DiskCache
 from opdock_simt.source import Kernel
 
 DIALECT, _NAME = ("hip", "hiprtc") if runtime.is_hip else ("cuda", "NVRTC")
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_DISK = DiskCache("kernels")
 
 
 @dataclass(frozen=True)
@@ -50,21 +45,10 @@ def problem(target: Target) -> str | None:
 
 def image(kernel: Kernel, target: Target) -> bytes:
     """The code to load. A cache that is damaged or cannot be written only costs time."""
-    source = kernel.source(DIALECT, target.warp)
-    key = hashlib.sha256(repr((version(), _options(target), source)).encode()).hexdigest()
-    home = os.environ.get("OPDOCK_HOME") or platformdirs.user_cache_dir("opdock")
-    path = Path(home, "kernels", f"{kernel.name}-{key[:32]}")
-    with suppress(OSError):
-        stored = path.read_bytes()
-        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(code).digest() == digest:  # A driver may crash on a damaged image.
-            return code
-    code, _ = build(kernel, target)
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        Path(file.name).replace(path)
+    key = repr((version(), _options(target), kernel.source(DIALECT, target.warp)))
+    if (code := _DISK.load(key)) is None:
+        code, _ = build(kernel, target)
+        _DISK.store(key, code)
     return code
 
 

@@ -1,6 +1,5 @@
 """Operands as the structs of `kernels/views.h` and `kernels/tables.h`."""
 
-import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -84,8 +83,7 @@ def windows(*tables: Sequence[View]) -> list[tuple[Window, ...]]:
 
 def dense(space: View, offset: int, dtype: DType, shape: tuple[int, ...]) -> View:
     """A packed array, `offset` bytes into a workspace."""
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return View(space.buffer, space.offset + offset, dtype, shape, strides)
+    return View.dense(space.buffer, space.offset + offset, dtype, shape)
 
 
 def with_heads(view: View) -> View:

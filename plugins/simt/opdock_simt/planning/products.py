@@ -48,7 +48,7 @@ def terms(step: Step, limits: Limits) -> Supported:
     if _routed(step):
         words += _rows(step) + 3 * _routed_jobs(step)
     precision = Precision("int8", _INT8_BLOCK) if _int8(step) else Precision()
-    return Supported(precision, i32.nbytes(words))
+    return Supported(precision=precision, workspace=i32.nbytes(words))
 
 
 def product(step: Step, limits: Limits) -> Iterator[Launch]:

@@ -39,7 +39,7 @@ def supports(step: Step, abilities: Abilities) -> Supported | Declined:
         plan = _plan(step, abilities)
     except UnsupportedError as error:
         return Declined(str(error))
-    return Supported(plan.precision, plan.workspace)
+    return Supported(precision=plan.precision, workspace=plan.workspace)
 
 
 def dispatches(step: Step, abilities: Abilities) -> list[Dispatch]:

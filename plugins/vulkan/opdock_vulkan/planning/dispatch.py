@@ -93,8 +93,7 @@ class Plan:
         home = self.step.workspace or self.step.writes[0]
         start = self.workspace + -self.workspace % _WORKSPACE_ALIGNMENT
         self.workspace = start + dtype.nbytes(math.prod(shape))
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(home.buffer, home.offset + start, dtype, shape, strides)
+        return View.dense(home.buffer, home.offset + start, dtype, shape)
 
 
 def ceil_div(a: int, b: int) -> int:

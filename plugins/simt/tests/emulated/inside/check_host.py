@@ -45,7 +45,7 @@ def doubled(device):
 def test_the_next_inputs_do_not_overtake_a_pending_run(gpu, counts):
     """An integrated GPU reads them in place, so only the core's wait keeps them whole."""
     total, device = State("total", f32, (1,)), gpu()
-    assert (device.info.kind == "integrated") == device.info.host_memory == INTEGRATED
+    assert (device.info.kind == "integrated") == device.info.shares_host_memory == INTEGRATED
     with Scheduler(device) as scheduler:
         scheduler.write(total, [0])
         plan, copies = scheduler.compile(adding(total)), counts("copies")
@@ -145,7 +145,7 @@ def test_kernels_are_cached_on_disk_and_a_bad_cache_is_harmless(gpu, counts, tmp
     assert doubled(gpu()) == doubled(gpu()) == [2, 4, 6]
     first = counts("compiles")
     assert first == len(list((tmp_path / "kernels").iterdir()))
-    (cached,) = (tmp_path / "kernels").glob("elementwise-*")
+    cached = max((tmp_path / "kernels").iterdir(), key=lambda path: path.stat().st_mtime_ns)
     cached.write_bytes(cached.read_bytes()[:-5])
     assert doubled(gpu()) == doubled(gpu()) == [2, 4, 6]
     assert counts("compiles") == first + 1

@@ -1,0 +1,37 @@
+"""Compiled code that a backend keeps between processes."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from opdock import home
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_LARGEST = 64 << 20
+
+
+class DiskCache:
+    """Entries of up to 64 MiB in `folder`, under `$OPDOCK_HOME` or else the user's cache folder.
+
+    A key is any text, and must stand for all that its entry depends on. An entry that is damaged
+    or cannot be written is just missing, so a driver is never handed bytes that would crash it.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def load(self, key: str) -> bytes | None:
+        try:
+            with self._path(key).open("rb") as file:
+                digest, data = file.read(_DIGEST_BYTES), file.read(_LARGEST)
+        except OSError:
+            return None
+        return data if hashlib.sha256(data).digest() == digest else None
+
+    def store(self, key: str, data: bytes) -> None:
+        if len(data) <= _LARGEST:
+            with suppress(OSError):
+                home.write(self._path(key), hashlib.sha256(data).digest() + data)
+
+    def _path(self, key: str) -> Path:
+        return home.cache_folder() / self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]
