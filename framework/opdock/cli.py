@@ -1,5 +1,6 @@
 """The `opdock` command: a shell for the plugins' subcommands, and `devices`."""
 
+import inspect
 import io
 import itertools
 import json
@@ -12,10 +13,10 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from opdock.backend import INTERFACE, DeviceInfo
-from opdock.errors import OpdockError
+from opdock.errors import OpdockError, UnavailableError
 from opdock.registry import installed
 from opdock.units import format_bytes
 
@@ -83,7 +84,23 @@ def _options(
     """Run language models on pluggable backends, and check that the backends compute correctly."""
 
 
-class _Command(TyperCommand):
+class _PlainFlags:
+    """Typer imports pydantic to validate any value but a bool, even the None of an absent flag."""
+
+    def get_help_option(self, ctx: Any) -> Any:
+        option = super().get_help_option(ctx)  # type: ignore[misc]
+        option.default = False
+        return option
+
+
+class _Group(_PlainFlags, TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option in self.params:  # All are flags, and those for completion default to None.
+            option.default = False
+        return super().parse_args(ctx, args)
+
+
+class _Command(_PlainFlags, TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse an unknown `-tb` by name. Click would read it as `-t b`."""
         options = {name: x for x in self.get_params(ctx) for name in (*x.opts, *x.secondary_opts)}
@@ -96,23 +113,34 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _check_command(command: Callable[..., None]) -> None:
-    """Typer reads every signature at once, so one that it rejects would break all commands."""
-    alone = typer.Typer(add_completion=False)
-    alone.command()(command)
-    typer.main.get_command(alone)
+def application() -> TyperGroup:
+    """The command, with every subcommand. One that cannot be added is its plugin's problem."""
+    # Rich is slow to import, so only the subcommands' help uses it.
+    root = typer.Typer(cls=_Group, no_args_is_help=True, rich_markup_mode=None)
+    root.callback()(_options)
+    group = typer.main.get_command(root)
+    assert isinstance(group, TyperGroup)
+
+    def add(function: Callable[..., None]) -> None:
+        alone = typer.Typer(add_completion=False)
+        summary = (inspect.getdoc(function) or "").partition("\n\n")[0]  # Or Click would cut it.
+        alone.command(cls=_Command, short_help=summary)(function)
+        command = typer.main.get_command(alone)
+        if command.name in group.commands:
+            raise UnavailableError(f"there is already a command named {command.name!r}")
+        group.add_command(command)
+
+    add(devices)
+    installed().collect("opdock_commands", add)
+    return group
 
 
 def main() -> None:
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-    app.callback()(_options)
-    for command in devices, *installed().collect("opdock_commands", _check_command):
-        app.command(cls=_Command)(command)
     warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.
     try:
-        app(prog_name="opdock")
+        application()(prog_name="opdock")
     except (OpdockError, MemoryError, OSError) as error:
         print(f"opdock: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(BAD_INPUT)
