@@ -1,18 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet
 NATIVE := $(wildcard plugins/cpu/native/*)
-PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
+PLUGINS := $(patsubst plugins/%/pyproject.toml,.venv/plugin-%,$(wildcard plugins/*/pyproject.toml))
 KERNELS = $(shell find plugins -type f \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.comp' -o -name '*.glsl' \))
 
 .PHONY: conform test lint
+.NOTPARALLEL:
 
-conform: .venv/installed
+conform: .venv/opdock $(PLUGINS)
 	$(BIN)/opdock conform
 
-test: .venv/installed
+test: .venv/extra-test $(PLUGINS)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-lint: .venv/linters
+lint: .venv/extra-test .venv/extra-lint $(PLUGINS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -23,10 +25,19 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # Editable, so only a change to the C or to the packaging needs another install.
-.venv/installed: pyproject.toml $(PLUGINS:=pyproject.toml) $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test]' $(PLUGINS:%=--editable %)
-	touch $@
+.venv/opdock: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
 
-.venv/linters: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
-	touch $@
+# By name, so that pip adds to the installed opdock and does not build its kernels again.
+.venv/extra-%: .venv/opdock
+	$(INSTALL) 'opdock[$*]'
+	@touch $@
+
+# Some machines have no Ray or pyopencl. The plugin then has no device, and its tests skip.
+.venv/plugin-%: plugins/%/pyproject.toml | .venv/opdock
+	@echo "Installing plugins/$*"
+	@$(INSTALL) --editable plugins/$* || { \
+	  echo "Going on without what plugins/$* needs. To try again, remove $@." && \
+	  $(INSTALL) --no-deps --editable plugins/$*; }
+	@touch $@
