@@ -5,7 +5,7 @@ import traceback
 from collections import abc, deque
 from contextlib import contextmanager
 
-from opdock import OutOfMemoryError, format_bytes
+from opdock import DeviceLostError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
 from opdock_llm.batch import Feed
 from opdock_llm.decoder import Decoder
@@ -25,6 +25,7 @@ class Batcher:
         self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
         self._tower = decoder.architecture.tower
         self.failed_steps = 0
+        self.lost = False
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         """Oldest first."""
@@ -91,6 +92,7 @@ class Batcher:
         try:
             yield
         except BaseException as error:
+            self.lost |= isinstance(error, DeviceLostError)
             self.waiting.extendleft(reversed(self.running))
             self.running = []
             _let_go(error)

@@ -21,6 +21,9 @@ from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.turns import Turns
 from opdock_llm.vision.spans import Prompt, Spans
 
+_WATCH_SECONDS = 2.0
+"""How often the thread of an idle engine looks for a lost device."""
+
 
 class Engine:
     """Get one from `Model.engine`. Any thread may call it, and all their requests share steps.
@@ -37,6 +40,11 @@ class Engine:
         self.context_length = self._memory.longest()
         """The longest sequence that the model and the budget allow."""
         self._batcher, self._turns = Batcher(decoder, speculator), Turns()
+
+    @property
+    def _lost(self) -> bool:
+        """Whether a device is gone for good, so that the model must be loaded again."""
+        return self._batcher.lost
 
     @property
     def failed_steps(self) -> int:
@@ -134,9 +142,13 @@ class Engine:
         """Within this block a thread runs the steps, so requests advance with nobody waiting."""
         over = threading.Event()
 
+        def wanted() -> bool:
+            return over.is_set() or bool(self._batcher.jobs)
+
         def work() -> None:
             while not over.is_set():
-                self._turns.wait_for(lambda: over.is_set() or bool(self._batcher.jobs))
+                while not self._turns.wait_for(wanted, _WATCH_SECONDS):
+                    self._watch()
                 try:
                     self._run_until(lambda: over.is_set() or not self._batcher.jobs)
                 except BaseException as error:  # Nobody else would hear of it.
@@ -180,6 +192,12 @@ class Engine:
         with self._turns.take(), self._batcher.recovering():
             for memory in self._memories:
                 memory.evict_all()
+
+    def _watch(self) -> None:
+        """A device on another machine can die while idle, and says so when it is next asked."""
+        if not self._lost:
+            with self._turns.take(), suppress(Exception), self._batcher.recovering():
+                _ = self._decoder.devices
 
     def _run_until(self, ready: abc.Callable[[], bool]) -> None:
         while not ready():

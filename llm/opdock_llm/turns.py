@@ -26,10 +26,10 @@ class Turns:
             if not self._busy:
                 self._run_errands()
 
-    def wait_for(self, ready: Callable[[], bool]) -> None:
-        """Sleep until a turn or an errand has made `ready` true."""
+    def wait_for(self, ready: Callable[[], bool], timeout: float) -> bool:
+        """Sleep until a turn or an errand has made `ready` true, and say whether one has."""
         with self._changed:
-            self._changed.wait_for(ready)
+            return self._changed.wait_for(ready, timeout)
 
     @contextmanager
     def take(self, unless: Callable[[], bool] | None = None) -> Iterator[bool]:

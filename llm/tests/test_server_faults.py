@@ -31,6 +31,12 @@ class Puppet(Wrapper):
         self.open, self.fault, self.permits = threading.Event(), None, threading.Semaphore(0)
         self.open.set()
 
+    @property
+    def info(self):
+        if self.fault is DeviceLostError:
+            raise DeviceLostError("its worker is gone")
+        return super().info
+
     def launch(self, program, steps):
         while not (self.open.is_set() or self.permits.acquire(timeout=0.01)):
             pass
@@ -150,6 +156,12 @@ def test_a_failing_step_fails_its_request_and_the_next_succeeds(server, fault):
     assert server.complete(**body)["choices"] == expected
     assert server.metrics()["failed"] == 2
     assert server.call("/health")[0] == (503 if fault is DeviceLostError else 200)
+
+
+def test_an_idle_server_finds_that_its_device_is_lost(server):
+    assert server.call("/health")[0] == 200
+    server.device.fault = DeviceLostError
+    eventually(lambda: server.call("/health")[0] == 503)
 
 
 def test_only_pages_on_this_machine_may_call_a_server_without_a_key(server):

@@ -68,7 +68,7 @@ def create_app(service: Service) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/v1/health", include_in_schema=False)
     async def health() -> Response:
-        if service.lost:
+        if service.engine._lost:
             raise ApiError(503, "a device is lost, so the server must be started again")
         return json_response({"status": "ok"})
 

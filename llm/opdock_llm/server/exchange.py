@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from opdock import DeviceLostError
 from opdock_llm.chat import sandbox
 from opdock_llm.server import wire
 from opdock_llm.server.encoding import encoded
@@ -155,8 +154,6 @@ class Exchange(Response, ABC):
     def _noted(self, piece: Piece) -> Piece:
         if isinstance(piece.end, BaseException):
             self._close(piece.index, "failed")
-            if isinstance(piece.end, DeviceLostError):
-                self.service.lost = piece.end
             raise explained(piece.end)
         if piece.end == "paused":
             self._generations[piece.index].start()

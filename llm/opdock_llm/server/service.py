@@ -45,8 +45,6 @@ class Service:
         self.prompter = model._prompter
         self.vocabulary = self.prompter.vocabulary
         self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
-        self.lost: BaseException | None = None
-        """Set once a device is gone for good."""
         self._controls = self.vocabulary.controls.texts
         self._in_hand = 0
         self._indexed: Grammars | None = None
