@@ -109,4 +109,6 @@ class Report:
     @property
     def verdict(self) -> Verdict:
         today = datetime.date.today().isoformat()
-        return Verdict(self.status, self.settings.profile, self.settings.seed, today)
+        return Verdict(
+            status=self.status, profile=self.settings.profile, seed=self.settings.seed, date=today
+        )

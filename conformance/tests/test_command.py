@@ -102,11 +102,11 @@ def test_a_device_that_always_crashes_fails(opdock, demo, method):
             ["--layer", "protocol"],
             "FAIL protocol/close",
         ),
-        ("psutil.virtual_memory = lambda: Full", ["--op", "unary"], "almost no case that can run"),
+        ("host_memory = lambda: (1 << 30, 0)", ["--op", "unary"], "almost no case that can run"),
     ],
 )
 def test_a_fault_outside_any_kernel_fails(opdock, demo, fault, flags, symptom):
-    demo(f"import os\nclass Full: total, available = 1 << 30, 0\n{fault}")
+    demo(f"import os\n{fault}")
     result = opdock("conform", "demo", "--profile", "quick", *flags)
     assert (result.returncode, symptom in result.stdout) == (1, True)
 

@@ -14,6 +14,7 @@ from typing import ClassVar, Literal, Self, TypeAlias
 from opdock.arena import Arena
 from opdock.disk_cache import DiskCache
 from opdock.dtypes import Array, Bytes
+from opdock.host import host_memory
 from opdock.precision import Precision
 from opdock.steps import Packing, Step, View, barriers
 
@@ -40,12 +41,14 @@ __all__ = [
     "Supported",
     "View",
     "barriers",
+    "host_memory",
 ]
 
 INTERFACE = (1, 0)
 """The newest version that this core speaks. A plugin for 1.x works on every later 1.y."""
 
 Purpose: TypeAlias = Literal["weight", "state", "scratch", "input", "output"]
+"""A hint for where to put a buffer. The host writes inputs before each run, and reads outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +56,9 @@ class DeviceInfo:
     """What a device says of itself. Sizes are in bytes, and the suite tests each claim."""
 
     name: str
-    """The backend's name, with `:index` if it can have several devices."""
+    """The backend's name, with `:` and its index in `devices()` if there can be several."""
     description: str
+    """The hardware, as its maker names it."""
     kind: Literal["gpu", "integrated", "cpu", "reference", "software"]
     """In the order of preference for the default device. `software` is never picked unasked."""
     priority: int = 0
@@ -63,9 +67,11 @@ class DeviceInfo:
     its matrix units."""
     total_memory: int
     free_memory: int
+    """What could be allocated now. The core refuses a plan that needs more."""
     shares_host_memory: bool
     """Whether its buffers take the host's memory, as on a CPU or an integrated GPU."""
     max_buffer: int
+    """The largest buffer. The core splits weights, tables and scratch to fit it."""
     alignment: int
     """Each tensor starts at a multiple of this. A view of one may start at any element."""
     deterministic: bool = False
@@ -73,6 +79,7 @@ class DeviceInfo:
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever other rows are in the step."""
     driver: str = ""
+    """The software under it, with versions. A verdict holds for one description and driver."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +87,7 @@ class Options:
     """The user's wishes for a device. A backend ignores those that mean nothing to it."""
 
     threads: int | None = None
+    """From `--threads`. None leaves the number to the device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,10 +101,14 @@ class Supported:
 
 @dataclass(frozen=True)
 class Declined:
+    """The device does not run the step. `Plan.explain` shows the reason to the user."""
+
     reason: str
 
 
 class Fence(ABC):
+    """The end of one run."""
+
     @abstractmethod
     def wait(self, timeout: float | None = None) -> None:
         """Return once the run is over. Raise its `DeviceError`, or a `DeviceTimeoutError`."""
@@ -110,12 +122,15 @@ class Finished(Fence):
 
 
 class Program(ABC):
+    """Steps that are bound to their buffers, and ready to run."""
+
     @abstractmethod
     def run(self) -> Fence:
         """Start the steps, after those of every earlier run on the device."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free what it holds on the device, if anything."""
+        return
 
 
 class Buffer(ABC):
@@ -123,14 +138,15 @@ class Buffer(ABC):
 
     @abstractmethod
     def write(self, offset: int, data: Bytes) -> None:
-        """Store flat `data`, which the caller may change as soon as this returns."""
+        """Store flat `data`, which may be read-only, and may change as soon as this returns."""
 
     @abstractmethod
     def read(self, offset: int, size: int) -> Bytes:
         """A flat copy, which the caller then owns."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give its memory back."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +160,8 @@ class Region:
 
 
 class Device(ABC):
+    """An open handle on one piece of hardware."""
+
     interface: tuple[int, int] = INTERFACE
     """The registry sets this to the backend's version. The core sends nothing newer."""
 
@@ -160,16 +178,18 @@ class Device(ABC):
     def supports(self, step: Step) -> Supported | Declined:
         """Whether it can run `step`. It declines ops that it does not know.
 
-        This comes before memory is planned: buffers are placeholders, one for each tensor, and the
-        offsets are yet to move by multiples of the alignment. The output may yet alias an input.
+        This comes before memory is planned: buffers are placeholders, one object for each tensor,
+        and the offsets are yet to move by multiples of the alignment. The output may yet alias an
+        input.
         """
 
     @abstractmethod
     def compile(self, steps: Sequence[Step]) -> Program:
         """A program with the effect of these supported steps in order. It will run many times."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free what the device itself holds, if anything. Its programs and buffers are closed."""
+        return
 
     def packing(self, step: Step, weight: View) -> Packing | None:
         """Optional: the private layout in which `step` would rather read its operand `weight`.
@@ -217,6 +237,7 @@ class Backend(ABC):
     """One kind of hardware. Making one must be cheap: load drivers in `devices` and `open`."""
 
     name: ClassVar[str]
+    """What users call its devices: `name`, or `name:index`."""
     interface: ClassVar[tuple[int, int]]
     """The version that it was written for, as a literal."""
 

@@ -47,7 +47,7 @@ class Node:
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self._segments(), *self.inputs, *self.outputs)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Node:
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Node:
         tables = tuple(tuple(map(change, table)) for table in self.tables)
         inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
         return Node(self.op, tables, inputs, outputs, self.attrs, self.device)

@@ -208,6 +208,10 @@ class Registry:
             return Listing(name, problem=_describe(error))
         if not all(isinstance(info, DeviceInfo) for info in devices):
             return Listing(name, problem=f"it lists {devices!r:.80}, and not DeviceInfos")
+        for index, info in enumerate(devices):  # The default device is opened by that name.
+            if info.name not in (names := [f"{name}:{index}", *[name] * (index == 0)]):
+                wanted = " or ".join(map(repr, names))
+                return Listing(name, problem=f"its device {info.name!r} must be named {wanted}")
         return Listing(name, devices, None if devices else "it found no device")
 
     def _devices(self) -> list[DeviceInfo]:

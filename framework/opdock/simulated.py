@@ -33,11 +33,11 @@ class Wrapper(Device):
     It offers none of the inner device's joint programs, whose runs would get round `launch`.
     """
 
-    suffix = ""
+    suffix: str = ""
     """Follows the inner device's name."""
 
     def __init__(self, inner: Device) -> None:
-        self.inner = inner
+        self.inner: Device = inner
         self.interface = inner.interface
 
     @property
@@ -237,9 +237,6 @@ class _Exchange(Program):
         for target in self.targets:
             target.buffer.write(target.offset, first)
         return Finished()
-
-    def close(self) -> None:
-        pass
 
 
 class _Deferred(Fence):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from opdock.ops import Op
 
 MANDATORY_TYPES = (f32, f16, i32)
+
+Bound = TypeVar("Bound")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class View:
         return self.dtype.decode(self.raw(memory).reshape(*self.shape[:-1], row))
 
     def store(self, memory: Bytes, values: Array) -> None:
+        """Round `values` to its type, and put them in their places within `memory`."""
         raw = self.raw(memory)
         raw[...] = self.dtype.encode(values).reshape(raw.shape)
 
@@ -117,6 +120,7 @@ class Step:
 
     @property
     def reads(self) -> tuple[View, ...]:
+        """Its inputs, after the segments of its tables unless it only writes those."""
         return (*self._segments, *self.inputs) if self.op.reads_tables else self.inputs
 
     @property
@@ -130,6 +134,11 @@ class Step:
         """Where each result of the op's reference goes, as segments."""
         return (*(self.tables if self.op.writes_tables else ()), *((out,) for out in self.outputs))
 
+    def arguments(self, bind: Callable[[View], Bound]) -> list[list[Bound] | Bound]:
+        """A kernel's arguments, with `bind` applied to each view: tables, inputs, outputs."""
+        tables = ([bind(segment) for segment in table] for table in self.tables)
+        return [*tables, *map(bind, (*self.inputs, *self.outputs))]
+
     def load(self, memory: Callable[[Buffer], Bytes]) -> list[Array]:
         """The operands as the op's reference takes them, given each buffer's bytes on the host."""
         return [
@@ -137,6 +146,7 @@ class Step:
         ]
 
     def store(self, memory: Callable[[Buffer], Bytes], results: Sequence[Array]) -> None:
+        """Put the results of the op's reference in their places."""
         for segments, rows in zip(self.results, results, strict=True):
             for view in segments:
                 view.store(memory(view.buffer), rows[: view.shape[0]])

@@ -17,7 +17,7 @@ Status = Literal["passed", "waived", "failed"]
 _WORDS = {"passed": "passed", "waived": "failed only where waived", "failed": "FAILED"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """The outcome of one whole run of the suite on a device."""
 

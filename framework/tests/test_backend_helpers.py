@@ -4,7 +4,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opdock.backend import Arena, DiskCache
+from opdock.backend import Arena, DiskCache, host_memory
 
 
 @given(st.lists(st.integers(-8, 30)), st.sampled_from([1, 4, 12]))
@@ -34,3 +34,11 @@ def test_a_disk_cache_loses_what_is_damaged_or_cannot_be_written(monkeypatch):
     monkeypatch.setenv("OPDOCK_HOME", str(path))  # No folder can be made in a file.
     cache.store("key", b"code")
     assert cache.load("key") is None
+
+
+def test_a_containers_limit_bounds_the_hosts_memory(monkeypatch, tmp_path):
+    files = {"max": "1000", "current": "700", "stat": "anon 500\ninactive_file 200\n"}
+    for name, text in files.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr("opdock.host._CGROUPS", tmp_path)
+    assert host_memory() == (1000, 500)

@@ -117,10 +117,18 @@ def test_a_backend_that_lists_no_device_infos_has_a_problem():
     assert registry.open().opened[0] == "good"
 
 
+def test_a_backend_that_misnames_its_device_has_a_problem():
+    (backend,) = plugin("gpu", "gpu").opdock_backends()
+    backend.name = "card"
+    registry = Registry({"p": SimpleNamespace(opdock_backends=hookimpl(lambda: [backend]))})
+    with pytest.raises(UnavailableError, match="'gpu:0' must be named 'card:0' or 'card'"):
+        registry.open("card")
+
+
 def checker(status, checked):
     def first_check(device):
         checked.append(device)
-        return Verdict(status, "first use", 0, "2000-01-01")
+        return Verdict(status=status, profile="first use", seed=0, date="2000-01-01")
 
     return SimpleNamespace(opdock_first_check=hookimpl(first_check))
 
@@ -143,7 +151,8 @@ def test_a_failed_device_is_never_picked_and_warns_when_named():
 
 def test_a_verdict_holds_for_one_driver_and_may_be_damaged():
     registry = Registry({"a": plugin("a", "cpu")})
-    info, verdict = registry.resolve("a"), Verdict("failed", "quick", 1, "2000-01-01")
+    info = registry.resolve("a")
+    verdict = Verdict(status="failed", profile="quick", seed=1, date="2000-01-01")
     registry.record(info, verdict)
     assert registry.verdict(info) == verdict
     assert registry.verdict(dataclasses.replace(info, driver="newer")) is None

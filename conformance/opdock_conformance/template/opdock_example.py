@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
-import psutil
 
 from opdock import OutOfMemoryError, dtypes, hookimpl
 from opdock.backend import (
@@ -23,6 +22,7 @@ from opdock.backend import (
     Step,
     Supported,
     View,
+    host_memory,
 )
 
 TYPES = (dtypes.f32, dtypes.f16, dtypes.i32)
@@ -130,16 +130,17 @@ class Calls(Program):
     """A program runs many times, so it binds each kernel's arguments once."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.calls = []
-        for step in steps:
-            tables = [[array(segment) for segment in table] for table in step.tables]
-            arrays = [array(view) for view in (*step.inputs, *step.outputs)]
-            self.calls.append(partial(KERNELS[step.op.name], *tables, *arrays, **step.attrs))
+        self.calls = [
+            partial(KERNELS[step.op.name], *step.arguments(array), **step.attrs) for step in steps
+        ]
 
     def run(self) -> Fence:
-        with np.errstate(all="ignore"):
-            for call in self.calls:
-                call()
+        try:
+            with np.errstate(all="ignore"):
+                for call in self.calls:
+                    call()
+        except MemoryError as error:  # Each of the library's errors becomes a `DeviceError`.
+            raise OutOfMemoryError(str(error)) from error
         return Finished()
 
     def close(self) -> None:
@@ -149,16 +150,16 @@ class Calls(Program):
 class NumpyDevice(Device):
     @property
     def info(self) -> DeviceInfo:
-        memory = psutil.virtual_memory()
+        total, free = host_memory()
         return DeviceInfo(
             name="example",
             description="the primitives in NumPy",
             driver=f"NumPy {np.__version__}",
             kind="software",  # Never picked unasked. A real GPU is a "gpu" or "integrated".
-            total_memory=memory.total,
-            free_memory=memory.available,
+            total_memory=total,
+            free_memory=free,
             shares_host_memory=True,
-            max_buffer=memory.total,
+            max_buffer=total,
             alignment=64,
         )
 
@@ -176,11 +177,10 @@ class NumpyDevice(Device):
     def compile(self, steps: Sequence[Step]) -> Program:
         return Calls(steps)
 
-    def close(self) -> None:
-        pass
-
 
 class NumpyBackend(Backend):
+    """Every command imports this module, so import a slow library or driver in these methods."""
+
     name = "example"
     interface = (1, 0)
 

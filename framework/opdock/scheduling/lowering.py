@@ -163,7 +163,7 @@ class Lowering:
 
         if not any(isinstance(tensor.storage, Weight) for tensor in node.reads()):
             return [node], False
-        node = node.map(copy.copy)  # One tensor may be two operands, each with its own packing.
+        node = node._map(copy.copy)  # One tensor may be two operands, each with its own packing.
         # A table takes pieces as segments, and a product fills its output piece by piece.
         divisible = [len(table) for table in node.tables] == [1]
         tables = tuple(
@@ -204,7 +204,7 @@ class Lowering:
             if not whole:
                 return plain
             operand = self._graph.tensor(plain)
-            step = to_step(node.map(lambda other: operand if other is tensor else other))
+            step = to_step(node._map(lambda other: operand if other is tensor else other))
             packing = self._devices[device].packing(step, to_view(operand))
             return self._piece(weight, dtype, start, rows, packing)
 
@@ -227,7 +227,7 @@ class Lowering:
     def _decompose(self, node: Node, device: int, depth: int) -> list[Node]:
         if depth == MAX_DEPTH:
             raise GraphError(f"{node.op.name}: its decomposition never reaches the primitives")
-        call = node.map(lambda tensor: replace(tensor, graph=self._graph))
+        call = node._map(lambda tensor: replace(tensor, graph=self._graph))
         out = call.outputs[0] if len(call.outputs) == 1 else call.outputs
         tile = min(TILE_BYTES, self._infos[device].max_buffer)
         call.op.decompose(*call.tables, *call.inputs, out=out, tile_bytes=tile, **call.attrs)

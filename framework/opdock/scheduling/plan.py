@@ -30,7 +30,7 @@ class Plan:
         places: Sequence[Mapping[Storage, Place]],
         backlog: Backlog,
     ) -> None:
-        self.schedule = schedule
+        self.schedule: Schedule = schedule
         self._backlog = backlog
         self._last: weakref.ref[Run] | None = None
 

@@ -38,7 +38,7 @@ class Scheduler:
         self, *devices: Device | str, max_plans: int = 32, split: Split | None = None
     ) -> None:
         with ExitStack() as stack:
-            self.devices = tuple(
+            self.devices: tuple[Device, ...] = tuple(
                 device if isinstance(device, Device) else stack.enter_context(open_device(device))
                 for device in devices or [None]
             )
@@ -52,7 +52,8 @@ class Scheduler:
             self._backlog = Backlog()
             stack.callback(self._backlog.flush)
             self._cleanup = stack.pop_all()
-        self.split, self.max_plans = split or Split(), max_plans
+        self.split: Split = split or Split()
+        self.max_plans: int = max_plans
         self._lock = self._backlog.lock
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._warned: set[Note] = set()

@@ -91,7 +91,7 @@ class Pipeline(Split):
             copies = self._copies_of(tensor.storage)
             return replace(tensor, storage=copies.get(device) or next(iter(copies.values())))
 
-        return replace(node.map(local), device=device)
+        return replace(node._map(local), device=device)
 
     def _copies_of(self, state: State) -> dict[int, State]:
         if state.pinned:

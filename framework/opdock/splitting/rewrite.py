@@ -47,7 +47,7 @@ class Rewrite(Ranks):
                 if isinstance(tensor.storage, State) and self.holding(tensor.storage).cut:
                     raise GraphError(f"{node} cannot write {tensor.storage.name} as it is cut")
             for rank in self.ranks:
-                self.emit(node.map(functools.partial(self.whole, rank=rank)), rank)
+                self.emit(node._map(functools.partial(self.whole, rank=rank)), rank)
 
     def _divisions(self, node: Node) -> Iterator[tuple[Lanes, Sequence[Runs]]]:
         """Each way to give the devices their lanes of `node` that its operands suggest."""
@@ -121,7 +121,7 @@ class Rewrite(Ranks):
 
     def _run_once(self, node: Node, device: int) -> None:
         """Run a call on one device only, and give its results to all."""
-        call = replace(node.map(functools.partial(self.whole, rank=0)), device=device)
+        call = replace(node._map(functools.partial(self.whole, rank=0)), device=device)
         self.flush().append(call)
         for out in node.outputs:
             first, *others = map(self.graph.tensor, self.held[out.storage].parts)

@@ -12,16 +12,11 @@ import numpy as np
 import psutil
 
 from opdock import DeviceError, OutOfMemoryError, format_bytes
-from opdock.backend import Buffer, Bytes, Purpose, View
+from opdock.backend import Buffer, Bytes, Purpose, View, host_memory
 
 ALIGNMENT = 64
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# For each version of cgroups: its folder, the files of limit and use, and the reclaimable entry.
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _PROCESSORS = Path("/sys/devices/system/cpu")
 
@@ -79,17 +74,8 @@ def check_bounds(view: View) -> None:
 
 
 def memory() -> tuple[int, int]:
-    """Total and available bytes, within the container's limit if there is one."""
-    system = psutil.virtual_memory()
-    total, free = system.total, system.available
-    for folder, limit_file, use_file, reclaimable in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            root = _CGROUPS / folder
-            limit = int((root / limit_file).read_text())
-            if limit < total:
-                stats = dict(map(str.split, (root / "memory.stat").read_text().splitlines()))
-                used = int((root / use_file).read_text()) - int(stats[reclaimable])
-                total, free = limit, max(0, min(free, limit - used))
+    """Total and available bytes."""
+    total, free = host_memory()
     # The system counts a page only once it is touched, but each buffer has been promised.
     untouched = max(0, sum(list(_mapped.values())) - psutil.Process().memory_info().rss)
     return total, max(0, free - untouched)

@@ -44,9 +44,6 @@ class ReferenceDevice(Device):
     def compile(self, steps: Sequence[Step]) -> Program:
         return _Interpreter(steps)
 
-    def close(self) -> None:
-        pass
-
 
 class _Interpreter(Program):
     def __init__(self, steps: Sequence[Step]) -> None:

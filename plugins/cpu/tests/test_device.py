@@ -126,15 +126,6 @@ def test_an_unknown_instruction_set_is_named(monkeypatch, needs_cpu):
         open_device("cpu")
 
 
-def test_a_containers_limit_bounds_the_free_memory(monkeypatch, tmp_path):
-    files = {"max": "1000", "current": "700", "stat": "anon 500\ninactive_file 200\n"}
-    for name, text in files.items():
-        (tmp_path / f"memory.{name}").write_text(text)
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_mapped", {})
-    assert host.memory() == (1000, 500)
-
-
 @pytest.mark.parametrize(
     ("allowed", "quota", "expected"),
     [

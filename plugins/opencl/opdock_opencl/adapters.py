@@ -5,11 +5,10 @@ import re
 import threading
 from typing import Literal
 
-import psutil
 import pyopencl as cl
 
 from opdock import OutOfMemoryError, UnavailableError, format_bytes
-from opdock.backend import DeviceInfo
+from opdock.backend import DeviceInfo, host_memory
 from opdock_opencl.compiler import Compiler
 from opdock_simt.runtime import ALIGNMENT, ARGUMENT_BYTES, SHARED_BYTES
 from opdock_simt.source import THREADS
@@ -40,7 +39,7 @@ class Adapter:
             driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
             kind=kind,
             total_memory=device.global_mem_size,
-            free_memory=free if kind == "gpu" else min(free, psutil.virtual_memory().available),
+            free_memory=free if kind == "gpu" else min(free, host_memory()[1]),
             shares_host_memory=kind != "gpu",
             max_buffer=device.max_mem_alloc_size,
             alignment=ALIGNMENT,

@@ -4,11 +4,10 @@ import functools
 from dataclasses import dataclass
 
 import cupy
-import psutil
 from cupy.cuda import runtime
 
 from opdock import DeviceError, DeviceLostError, UnavailableError
-from opdock.backend import DeviceInfo
+from opdock.backend import DeviceInfo, host_memory
 from opdock_simt.on_cupy import compiler
 from opdock_simt.on_cupy.errors import typed
 from opdock_simt.runtime import ALIGNMENT, Limits
@@ -57,7 +56,7 @@ class Hardware:
             return 0  # It is full, or is another process's alone. The others are still listed.
         if self.integrated and not runtime.is_hip:
             # CUDA counts the system's file cache as used, which reading a model fills.
-            return max(free, psutil.virtual_memory().available)
+            return max(free, host_memory()[1])
         return free
 
 
