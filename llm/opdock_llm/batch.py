@@ -16,7 +16,6 @@ from opdock_llm.rotary import Rotary
 from opdock_llm.state.memory import Memory, table_names
 from opdock_llm.state.pools import KeyValuePool, RecurrentPool, Sequence
 
-_FEWEST_PAGES = 4
 _NO_STATE = -2
 """As a recurrence's source. Padding is -1, which continues from the token before."""
 
@@ -55,9 +54,14 @@ class Shape(NamedTuple):
     def holding(
         cls, memory: Memory, tokens: int, wanted: int, sequences: int, pages: abc.Iterable[int]
     ) -> Shape:
-        columns = tuple(max(_FEWEST_PAGES, _power_of_two(count)) for count in pages)
+        columns = tuple(max(memory.fewest_columns, _power_of_two(count)) for count in pages)
         segments = tuple(pool.segments for pool in memory.pools)
         return cls(bucket(tokens), bucket(wanted), bucket(sequences), columns, segments)
+
+    @classmethod
+    def decoding(cls, memory: Memory, rows: int, sequences: int) -> Shape:
+        """That of short sequences which want the logits of every token."""
+        return cls.holding(memory, rows, rows, sequences, [1] * len(memory.paged))
 
     @property
     def parts(self) -> list[tuple[int, ...]]:

@@ -96,9 +96,11 @@ class Decoder:
         """Build the plans that decode each number of requests, ahead of the first."""
         self.memory.grow()
         for count in sorted({bucket(count + 1) for count in range(self.parallel)}):
-            self._plan(
-                Shape.holding(self.memory, count, count, count, [1] * len(self.memory.paged))
-            )
+            self.prepare(count, count)
+
+    def prepare(self, rows: int, sequences: int) -> None:
+        """Build the plan of such a step of decoding, ahead of the first."""
+        self._plan(Shape.decoding(self.memory, rows, sequences))
 
     def begin(self) -> Sequence:
         return self.memory.begin()

@@ -23,8 +23,14 @@ class Parts(NamedTuple):
     def load(self) -> None:
         """Load the weights of all."""
         self.decoder.load()
-        for drafter in self.speculator.drafters if self.speculator else ():
-            drafter.load()
+        if self.speculator:
+            self.speculator.load()
+
+    def warm_up(self) -> None:
+        """Build the plans that a server's first requests would wait for."""
+        self.decoder.warm_up()
+        if self.speculator:
+            self.speculator.warm_up()
 
 
 @contextlib.contextmanager

@@ -173,7 +173,7 @@ def test_neither_model_replays_a_plan_that_the_other_has_made_stale(tmp_path):
             assert engine.failed_steps == 0
         return requests, steps, plans.audits
 
-    drafted, steps, audits = serve(Drafting(model=assistant, most=2, paced=False))
+    drafted, steps, audits = serve(Drafting(model=assistant, max_tokens=2, adaptive=False))
     for ours, plain in zip(drafted, serve(None)[0], strict=True):
         assert ours.tokens == plain.tokens
         np.testing.assert_array_equal(ours.rows, plain.rows)

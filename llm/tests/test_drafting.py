@@ -2,14 +2,16 @@
 
 import collections
 import functools
+import itertools
 import types
 
 import numpy as np
 import pytest
 
-from opdock import DeviceError, InputError, open_device
+from opdock import DeviceError, InputError, Scheduler, open_device
 from opdock.simulated import Faulty, Lazy
 from opdock_llm import Drafting, Model
+from opdock_llm.batch import bucket
 from opdock_llm.drafting.drafter import ModelDrafter
 from opdock_llm.drafting.lookup import Lookup
 from opdock_llm.drafting.speculator import Speculator
@@ -49,20 +51,22 @@ class Peeker(ModelDrafter):
 
 
 def drafted_by(drafter, **settings):
-    return lambda decoder: Speculator(decoder, [drafter], Drafting(**{"paced": False} | settings))
+    return lambda decoder: Speculator(
+        decoder, [drafter], Drafting(**{"adaptive": False} | settings)
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_draft_affects_any_request_or_passes_the_budget(engines, kind):
     peeker = Peeker(engines(kind, page_size=4), wrong=0.3)
-    engine = traffic(engines, kind, Lazy, examples=5, speculator=drafted_by(peeker, most=6))
+    engine = traffic(engines, kind, Lazy, examples=5, speculator=drafted_by(peeker, max_tokens=6))
     assert engine.drafted > engine.accepted > 20
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_drafting_requests_are_pre_empted_and_all_finish(engines, kind):
     cold = engines(kind, page_size=4)
-    speculator = drafted_by(Peeker(engines(kind, page_size=4), wrong=0.2), most=5)
+    speculator = drafted_by(Peeker(engines(kind, page_size=4), wrong=0.2), max_tokens=5)
     engine = engines(kind, Lazy, 72 << 10, page_size=4, speculator=speculator)
     length = engine.context_length - 10
     requests, queue = [start(engine, text(5, seed), length) for seed in range(3)], [3]
@@ -94,7 +98,10 @@ def test_an_end_within_a_draft_leaves_nothing_after_it(engines, kind, end):
 
 @pytest.mark.parametrize("run", [2, 3, 5])
 def test_a_step_that_fails_with_drafts_in_it_fails_no_request(engines, run):
-    cold, speculator = engines("recurrent"), drafted_by(Peeker(engines("recurrent"), 0.5), most=3)
+    cold, speculator = (
+        engines("recurrent"),
+        drafted_by(Peeker(engines("recurrent"), 0.5), max_tokens=3),
+    )
     engine = engines("recurrent", functools.partial(Faulty, run=run), speculator=speculator)
     for request in [start(engine, text(9, seed), 20) for seed in range(3)]:
         assert len(list(request)) == 20
@@ -115,12 +122,11 @@ def test_a_broken_drafter_costs_a_request_one_step(engines):
 
 @pytest.fixture
 def paced(engines, monkeypatch):
-    """A reply's speedup, by a clock that charges for rows, passes and each new size of step."""
+    """A reply's speedup, by a clock that charges for rows, passes and the plans not built at load."""
 
-    def speedup(wrong, row=0.2, each_pass=0.1, free=False):
+    def speedup(wrong, row=0.2, each_pass=0.1, length=1000):
         peeker, sizes = Peeker(engines("full"), wrong), collections.Counter()
-        peeker.free = free
-        engine = engines("full", speculator=drafted_by(peeker, paced=True))
+        engine = engines("full", speculator=drafted_by(peeker, adaptive=True))
         run = engine.decoder.run
 
         def counted(feeds):
@@ -129,21 +135,22 @@ def paced(engines, monkeypatch):
 
         def clock():
             steps = sum(count * (1 + row * (size - 1)) for size, count in sizes.items())
-            return steps + each_pass * peeker.passes + 6 * (len(sizes) - 1)
+            return steps + each_pass * peeker.passes + 32 * len({*map(bucket, sizes)} - {1, 4})
 
         engine.decoder.run = counted
         monkeypatch.setattr(
             "opdock_llm.drafting.speculator.time", types.SimpleNamespace(perf_counter=clock)
         )
-        return len(finished(engine, [1], 1000).tokens) / clock()
+        return len(finished(engine, [1], length).tokens) / clock()
 
     return speedup
 
 
 def test_drafts_are_as_long_as_pays(paced):
-    assert paced(wrong=0) > 2.3
+    """Long drafts need a plan of their own, which only a long reply repays."""
+    assert paced(wrong=0, length=2000) > 2.3
     assert paced(wrong=0.25) > 1.2
-    assert paced(wrong=0.25, row=0.01, each_pass=0.01) > 2.6
+    assert paced(wrong=0.25, row=0.01, each_pass=0.01, length=3000) > 2.6
 
 
 @pytest.mark.parametrize(
@@ -151,6 +158,19 @@ def test_drafts_are_as_long_as_pays(paced):
 )
 def test_a_drafter_that_does_not_pay_sits_out(paced, costs):
     assert paced(**costs) > 0.9
+
+
+def test_a_first_reply_that_repeats_itself_waits_for_no_plan(tmp_path, monkeypatch):
+    """It passes 256 tokens, where a narrow page table would make every plan anew."""
+    path = folder_of(tmp_path, FAMILIES["llama"] | {"max_position_embeddings": 8192})
+    even = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr("opdock_llm.drafting.speculator.time", even)
+    with Model.load(path, "cpu", threads=1, drafting=Drafting(ngram=True)) as model:
+        request = model.engine.submit([1] * 230, max_tokens=50, sampler=lambda logits: 1)
+        model.engine.step()
+        monkeypatch.setattr(Scheduler, "compile", lambda *_: pytest.fail("it built a plan"))
+        assert len(list(request)) == 50
+    assert request.accepted > 25
 
 
 class Text:
@@ -224,7 +244,7 @@ def test_replies_are_the_same_with_each_drafter(tmp_path, family, drafter):
         model = assistant_folder(tmp_path / "drafter", config)
     elif drafter in FAMILIES:
         model = folder_of(tmp_path / "drafter", FAMILIES[drafter])
-    drafting = Drafting(model=model, ngram="ngram" in drafter, most=3, paced=False)
+    drafting = Drafting(model=model, ngram="ngram" in drafter, max_tokens=3, adaptive=False)
     drafted = replies(target, drafting)
     assert [x.tokens for x in drafted] == [x.tokens for x in replies(target)]
     assert sum(x.drafted for x in drafted) > 20
@@ -234,7 +254,7 @@ def test_replies_are_the_same_with_each_drafter(tmp_path, family, drafter):
 def test_a_draft_model_goes_on_from_the_tokens_that_were_kept(tmp_path, family):
     """The model drafts for itself, so a draft is right until the sampler leaves the likeliest."""
     path = folder_of(tmp_path, FAMILIES[family] | {"tie_word_embeddings": False})
-    drafting = Drafting(model=path, most=3, paced=False)
+    drafting = Drafting(model=path, max_tokens=3, adaptive=False)
     with Model.load(path, "cpu+lazy", threads=1, drafting=drafting, chunk=32) as model:
         for length in 60, 70:  # The second time, both models resume from their caches.
             strays = iter([False] * 9 + [True, False, True, True, False, False, True] * 9)
@@ -252,7 +272,7 @@ def test_a_fault_in_either_model_fails_no_request_and_leaks_no_state(tmp_path, r
     """Those runs are the draft model's first passes, the step that checks them, and the next."""
     path = folder_of(tmp_path, FAMILIES["lfm2"])
     with Faulty(open_device("cpu", threads=1), run=run) as device:
-        drafting = Drafting(model=path, most=2, paced=False)
+        drafting = Drafting(model=path, max_tokens=2, adaptive=False)
         with Model.load(path, device, drafting=drafting, checkpoints=0) as model:
             engine = model.engine
             first, second = (engine.submit([1, 2, 3], max_tokens=12) for _ in range(2))
@@ -268,7 +288,7 @@ def test_a_fault_in_either_model_fails_no_request_and_leaks_no_state(tmp_path, r
 
 def test_a_budget_in_bytes_holds_the_state_of_both_models(tmp_path):
     path = folder_of(tmp_path, FAMILIES["llama"])
-    drafted = replies(path, Drafting(model=path, paced=False), state_budget=128 << 10)
+    drafted = replies(path, Drafting(model=path, adaptive=False), state_budget=128 << 10)
     assert [x.tokens for x in drafted] == [x.tokens for x in replies(path)]
     assert sum(x.accepted for x in drafted) > 20
 
@@ -276,12 +296,15 @@ def test_a_budget_in_bytes_holds_the_state_of_both_models(tmp_path):
 def test_a_draft_ends_where_its_model_is_unsure(tmp_path):
     path = folder_of(tmp_path, FAMILIES["qwen2"])
     counts = [
-        sum(x.drafted for x in replies(path, Drafting(model=path, paced=False, most=3, **options)))
+        sum(
+            x.drafted
+            for x in replies(path, Drafting(model=path, adaptive=False, max_tokens=3, **options))
+        )
         for options in (
             {},
-            {"confidence": 0.17},
-            {"confidence": 0.17, "least": 3},
-            {"confidence": 1},
+            {"min_probability": 0.17},
+            {"min_probability": 0.17, "min_tokens": 3},
+            {"min_probability": 1},
         )
     ]
     assert counts[0] > counts[1] > counts[2] > counts[3] == 0
@@ -309,7 +332,14 @@ def test_a_draft_model_needs_the_same_vocabulary(tiny_llama, byte_level_metadata
 
 
 @pytest.mark.parametrize(
-    "settings", [{"model": 3}, {"most": -1}, {"most": 2.5}, {"least": 17}, {"confidence": 2}]
+    "settings",
+    [
+        {"model": 3},
+        {"max_tokens": -1},
+        {"max_tokens": 2.5},
+        {"min_tokens": 17},
+        {"min_probability": 2},
+    ],
 )
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InputError):
@@ -337,7 +367,7 @@ def test_a_server_answers_as_it_does_with_no_drafter(write_gguf, byte_level_meta
             found = [server.chat(max_tokens=60, logit_bias=bias, **ask) for ask in asks]
             return [(x["choices"], x["usage"]) for x in found], server.metrics()
 
-    drafted, metrics = answers(Drafting(model=path, ngram=True, most=5, paced=False))
+    drafted, metrics = answers(Drafting(model=path, ngram=True, max_tokens=5, adaptive=False))
     assert drafted == answers(None)[0]
     assert [choices[0]["finish_reason"] for choices, _ in drafted] == ["length", "stop", "stop"]
     assert metrics["draft_tokens_total"] > metrics["draft_tokens_accepted_total"] > 10
@@ -355,6 +385,6 @@ def test_a_prompt_with_an_image_is_drafted_for(write_gguf, byte_level_metadata, 
             request = model.engine.submit(prompt, max_tokens=20, sampler=sampler)
             return list(request), request.drafted
 
-    tokens, drafted = reply(Drafting(model=drafter, ngram=True, most=3, paced=False))
+    tokens, drafted = reply(Drafting(model=drafter, ngram=True, max_tokens=3, adaptive=False))
     assert tokens == reply(None)[0]
     assert drafted >= 12

@@ -189,7 +189,7 @@ def test_a_model_on_several_devices_sees_the_same(load, name, device, options):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_drafting_changes_no_reply_to_an_image(load, files, name):
-    drafting = Drafting(model=files[name][0], ngram=True, most=3, paced=False)
+    drafting = Drafting(model=files[name][0], ngram=True, max_tokens=3, adaptive=False)
     model = load(name, drafting=drafting)
     requests = [start(model, [*text(4), photo(x), *text(3 * x)], 8) for x in range(2)]
     list(itertools.chain(*requests))

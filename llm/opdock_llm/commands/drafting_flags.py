@@ -45,10 +45,10 @@ class DraftingFlags:
     draft_most: Annotated[
         int,
         _drafting("--spec-draft-n-max", "--draft-max", min=0, help="The most tokens in a draft."),
-    ] = Drafting.most
+    ] = Drafting.max_tokens
     draft_least: Annotated[
         int, _drafting("--spec-draft-n-min", "--draft-min", min=0, help="Check no shorter draft.")
-    ] = Drafting.least
+    ] = Drafting.min_tokens
     draft_confidence: Annotated[
         float,
         _drafting(
@@ -56,7 +56,7 @@ class DraftingFlags:
             "--draft-p-min",
             help="A model's draft ends before a token that it finds less likely.",
         ),
-    ] = Drafting.confidence
+    ] = Drafting.min_probability
     draft_always: Annotated[
         bool, _drafting("--spec-always", help="Draft the most at every step, even at a loss.")
     ] = False
@@ -93,8 +93,8 @@ class DraftingFlags:
         return Drafting(
             model=self.draft_model or None,
             ngram=self.draft_default or not types.isdisjoint(_LOOKUPS),
-            most=self.draft_most,
-            least=self.draft_least,
-            confidence=self.draft_confidence,
-            paced=not self.draft_always,
+            max_tokens=self.draft_most,
+            min_tokens=self.draft_least,
+            min_probability=self.draft_confidence,
+            adaptive=not self.draft_always,
         )

@@ -64,7 +64,7 @@ def serve(
         if mlock:
             _lock_memory()
         if warmup:
-            parts.decoder.warm_up()
+            parts.warm_up()
         server.serve(model, settings, listener)
 
 

@@ -65,8 +65,7 @@ class Assistant(ModelDrafter):
         self._hidden.clear()
 
     def _widest(self) -> Shape:
-        memory, count = self._target.memory, self._target.parallel
-        return Shape.holding(memory, count, count, count, [1] * len(memory.paged))
+        return Shape.decoding(self._target.memory, self._target.parallel, self._target.parallel)
 
     def _plan(self, shape: Shape) -> Plan:
         return self._target.plan((Assistant, shape), lambda: self._graph(shape))

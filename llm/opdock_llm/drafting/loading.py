@@ -61,7 +61,7 @@ class DrafterLoader:
 
     def _model(self, target: Decoder) -> Drafter:
         own = self._architecture or _drafter_of(self._checkpoint, target.architecture)
-        self._architecture, confidence = own, self._settings.confidence
+        self._architecture, confidence = own, self._settings.min_probability
         if isinstance(own, Gemma4Assistant):
             return Assistant(own, target, confidence)
         decoder = decoder_beside(target, own, _share_budget(target, own))

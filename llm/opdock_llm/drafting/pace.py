@@ -16,8 +16,8 @@ from opdock_llm.job import Job
 
 _ROW, _PASS = 0.2, 0.15
 """Until they are measured: a further row in a step, and a pass of a drafter that is a model."""
-_NEW_PLAN = 12
-"""About twice what one takes to build, as the time saved so far may have been luck."""
+_NEW_PLAN = 64
+"""Twice what one takes to build beside a small model, as the gain so far may have been luck."""
 _MARGIN = 1.05
 """Less of a gain is within the error of the estimate."""
 _SAMPLES, _PRIORS, _STALE = 15, 5, 64
@@ -58,10 +58,11 @@ class _Step(NamedTuple):
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
+        """A step of `rows` has its plan already."""
         self._row = _Median(_ROW)
         self._passes: defaultdict[Drafter, _Median] = defaultdict(lambda: _Median(_PASS))
-        self._earned: set[int] = set()
+        self._earned = {rows}
         """The rows of the steps that drafts may fill."""
         self._forgone: defaultdict[int, float] = defaultdict(float)
         """By rows: the time that other steps would have saved."""
@@ -71,20 +72,16 @@ class Pace:
 
     def choose(self, drafter: Drafter, chances: abc.Mapping[Job, list[float]], room: int) -> Choice:
         """The best lengths for the drafts of a step's jobs, of `room` tokens in all."""
-        if (
-            self._alike >= min(_ALIKE, 2 + 2 * self._row.count)
-            and self._last
-            and self._last.drafter
-        ):
+        overdue = self._alike >= min(_ALIKE, 2 + 2 * self._row.count)
+        if overdue and self._last and self._last.drafter:
             return Choice(1, {})
         options = dict(self._options(drafter, chances, room))
-        if options and not drafter.free and not self._earned:  # Only a draft shows its worth.
-            self._earned.add(max(options, key=lambda rows: options[rows].speedup))
         # Each size of step needs a plan, so it is used only once it would have paid for that.
         ready = (x for rows, x in options.items() if rows in self._earned)
         best = max([Choice(_MARGIN, {}), *ready], key=lambda x: x.speedup)
+        lasts = self._cost(len(chances) + sum(best.lengths.values()))
         for rows, option in options.items():
-            self._forgone[rows] += max(0, option.speedup / best.speedup - 1)
+            self._forgone[rows] += lasts * max(0, 1 - best.speedup / option.speedup)
         if max(self._forgone.values(), default=0) >= _NEW_PLAN:
             self._earned.add(max(self._forgone, key=self._forgone.__getitem__))
             self._forgone.clear()  # The others would have saved much the same time.

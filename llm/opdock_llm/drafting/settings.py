@@ -13,24 +13,30 @@ class Drafting:
     """A smaller model with the same vocabulary, or the assistant of a Gemma 4."""
     ngram: bool = False
     """Whether to draft what followed the last tokens where they came before."""
-    most: int = 16
+    max_tokens: int = 16
     """Tokens in a draft."""
-    least: int = 0
+    min_tokens: int = 0
     """A shorter draft is not checked."""
-    confidence: float = 0.0
+    min_probability: float = 0.0
     """A model's draft ends before a token to which it gives less than this probability."""
-    paced: bool = True
+    adaptive: bool = True
     """Whether drafts are only as long as pays. If not, no step's shape depends on a clock."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike | None):
             raise InputError(f"a draft model is a path or a hub name, not {self.model!r:.40}")
-        for name in "most", "least":
+        for name in "max_tokens", "min_tokens":
             if type(value := getattr(self, name)) is not int or value < 0:
                 raise InputError(f"{name} must be a whole number, 0 or more, not {value!r:.40}")
-        if self.least > self.most:
+        for name in "ngram", "adaptive":
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {value!r:.40}")
+        if self.min_tokens > self.max_tokens:
             raise InputError(
-                f"a draft cannot have {self.least} tokens or more, and {self.most} at most"
+                f"min_tokens (--spec-draft-n-min) is {self.min_tokens}, "
+                f"which is more than max_tokens (--spec-draft-n-max), {self.max_tokens}"
             )
-        if not isinstance(self.confidence, Real) or not 0 <= self.confidence <= 1:
-            raise InputError(f"confidence must be from 0 to 1, not {self.confidence!r:.40}")
+        if not isinstance(chance := self.min_probability, Real) or not 0 <= chance <= 1:
+            raise InputError(
+                f"min_probability (--spec-draft-p-min) must be from 0 to 1, not {chance!r:.40}"
+            )

@@ -5,7 +5,7 @@ from collections import abc
 
 from opdock.backend import Array
 from opdock_llm.batch import Feed, bucket
-from opdock_llm.decoder import MAX_PLANS, Decoder
+from opdock_llm.decoder import Decoder, room_for_logits
 from opdock_llm.drafting.drafter import Drafter
 from opdock_llm.drafting.pace import Pace
 from opdock_llm.drafting.settings import Drafting
@@ -13,6 +13,8 @@ from opdock_llm.job import Job
 
 _ROWS = 32
 """In a step, unless one draft is longer. More seldom pay, and each plan holds their logits."""
+_FIRST_ROWS = 4
+"""Enough for most of what a CPU can gain, and few enough to pay for a doubtful draft."""
 
 
 class Speculator:
@@ -23,17 +25,25 @@ class Speculator:
     ) -> None:
         self._target, self.drafters, self._settings = target, drafters, settings
         self.drafted = self.accepted = 0
-        self._pace = Pace()
         self._decoding: set[Job] = set()
         """Those that have had a token since they last started to run."""
         self._author: Drafter | None = None
         """Of this step's drafts."""
-        each = 1 + settings.most
+        each = 1 + settings.max_tokens
         self._rows = min(target.max_wanted, target.parallel * each, max(_ROWS, each))
-        more = MAX_PLANS * max(0, bucket(self._rows) - bucket(target.parallel))
-        target.set_aside(
-            "logits of drafts", [more * x["output"] for x in target.schedule(1).memory]
-        )
+        first = max(_FIRST_ROWS, 1 + settings.min_tokens) if settings.adaptive else each
+        self._first = bucket(min(first, each, self._rows))
+        self._pace = Pace(self._first)
+        target.set_aside("logits of drafts", _more_logits(target, self._rows))
+
+    def load(self) -> None:
+        for drafter in self.drafters:
+            drafter.load()
+        self.warm_up()
+
+    def warm_up(self) -> None:
+        """Build the plan of the first drafts, which may take as long as dozens of steps."""
+        self._target.prepare(self._first, 1)
 
     def run(self, feeds: dict[Job, Feed]) -> dict[str, Array]:
         """`Decoder.run`, after it has lengthened `feeds` by any drafts."""
@@ -85,9 +95,9 @@ class Speculator:
         """The speedup that `drafter` promises, and the lengths of its drafts."""
         chances = {job: drafter.chances(job, self._most(job)) for job in jobs}
         speedup, lengths = 1.0, dict.fromkeys(jobs, max(1, room // len(jobs)))
-        if self._settings.paced:
+        if self._settings.adaptive:
             speedup, lengths = self._pace.choose(drafter, chances, room)
-        offer, least = {}, max(1, self._settings.least)
+        offer, least = {}, max(1, self._settings.min_tokens)
         for job, length in lengths.items():
             if (length := min(max(length, least), len(chances[job]), room)) >= least:
                 offer[job], room = length, room - length
@@ -95,12 +105,25 @@ class Speculator:
 
     def _most(self, job: Job) -> int:
         """The step gives a token beyond its draft, for which the reply must have room too."""
-        return min(self._settings.most, job.longest - len(job.tokens) - 1) if job.drafts else 0
+        left = job.longest - len(job.tokens) - 1
+        return min(self._settings.max_tokens, self._rows - 1, left) if job.drafts else 0
 
     def _reserved(self, job: Job, draft: list[int]) -> list[int]:
         """As much of it as the budget holds. A draft pre-empts nobody."""
-        while draft and len(draft) >= self._settings.least:
+        while draft and len(draft) >= self._settings.min_tokens:
             if self._target.memory.reserve(job.sequence, len(draft), draft=True):
                 return draft
             draft = draft[: len(draft) // 2]
         return []
+
+
+def _more_logits(target: Decoder, rows: int) -> list[int]:
+    """By device, the bytes that cached plans may take for so many rows, beyond those kept."""
+    sizes = []
+    for needs, room in zip(target.schedule(1).memory, target.memory.sizing.devices, strict=True):
+        more, kept = (
+            room_for_logits(needs["output"], target.max_wanted, count, room.free)
+            for count in (rows, target.parallel)
+        )
+        sizes.append(max(0, more - kept))
+    return sizes

@@ -23,6 +23,8 @@ from opdock_llm.state.prefixes import Prefixes
 
 PAGE_SIZE = 64
 
+_COLUMNS, _CPU_COLUMNS = 4, 32
+"""Spare columns of a page table cost a GPU's kernels and a decomposition, but `cpu` skips them."""
 _GROWTH = 4
 _SEGMENT_SNAPSHOTS = 256
 _SMALL_SEGMENT = 16 << 20
@@ -63,6 +65,9 @@ class Memory:
         """Runs that write state, and whose errors nobody has seen yet."""
 
         self._infos = infos = [device.info for device in scheduler.devices]
+        on_cpu = all(infos[at].name == "cpu" for at in shares)
+        self.fewest_columns = _CPU_COLUMNS if on_cpu else _COLUMNS
+        """Of a page table. Each doubling beyond that makes all plans anew."""
         self._full_context = architecture.context_length
         expected = {
             x: [round(x.page_bytes * shares.get(at, 0)) for at in range(len(infos))]
