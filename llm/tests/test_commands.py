@@ -27,6 +27,12 @@ def test_raw_text_is_continued(opdock, smollm):
     assert result.stdout == " 5, 6\n"
 
 
+def test_run_counts_its_drafts(opdock, tiny_llama):
+    flags = "-md", (path := tiny_llama()), "--spec-always", "--draft-max", 3
+    result = opdock("run", path, *flags, "-p", "abc", "-n", 9, "--temp", 0)
+    assert result.stderr.endswith("6 tokens were drafted, and 6 kept\n")
+
+
 def test_plan_shows_memory_and_decompositions(opdock, tiny_llama):
     shown = opdock("plan", tiny_llama(), "--device", "cpu+minimal").stdout
     assert "cpu+minimal: needs" in shown

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from opdock import InputError, OutOfMemoryError
-from opdock_llm.commands import serve
+from opdock_llm.commands import COMMANDS, serve
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import TemplateFlags
 
@@ -19,9 +19,20 @@ def opened(path, **flags):
         return parts.decoder
 
 
+def options_of(command):
+    (app := typer.Typer(add_completion=False)).command()(command)
+    return [x for x in typer.main.get_command(app).params if x.opts[0].startswith("-")]
+
+
+def test_a_flag_has_the_same_spellings_in_every_command():
+    """But `--prompt` is a count in `bench`, where it has no `-p`."""
+    spellings = {frozenset(x.opts) for command in COMMANDS for x in options_of(command)}
+    names = [name for each in spellings - {frozenset({"--prompt"})} for name in each]
+    assert sorted(names) == sorted(set(names))
+
+
 def test_the_manual_has_every_flag():
-    (app := typer.Typer(add_completion=False)).command()(serve)
-    options = [x for x in typer.main.get_command(app).params if x.opts[0].startswith("-")]
+    options = options_of(serve)
     pages = (Path(__file__).parents[2] / "docs" / page for page in ("server.md", "drafting.md"))
     table = "".join(x.read_text("utf-8").split("\n## Flags")[1].split("\n## ")[0] for x in pages)
     rows = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))

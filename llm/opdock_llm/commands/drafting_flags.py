@@ -1,12 +1,10 @@
 """The flags of speculative decoding."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Annotated
 
 from opdock import InputError
-from opdock_llm.commands.groups import note
+from opdock_llm.commands.groups import note, panel
 from opdock_llm.commands.moot import moot
 from opdock_llm.drafting import Drafting
 
@@ -17,48 +15,59 @@ _TUNING = (
     *(f"--spec-{x}-{name}" for x in _LOOKUPS[:3] for name in ("size-n", "size-m", "min-hits")),
 )
 
-
-def _drafting(*names: str, help: str, **options: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Drafting", **options)
+_flag = panel("Drafting")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftingFlags:
     draft_model: Annotated[
         str | None,
-        _drafting(
+        _flag(
             "--spec-draft-model",
             "--model-draft",
             "-md",
+            metavar="MODEL",
             help="A smaller model with the same vocabulary, or the assistant of a Gemma 4.",
         ),
     ] = None
     draft_types: Annotated[
         str | None,
-        _drafting(
-            "--spec-type", help="none, or a comma list: ngram-simple, draft-simple, draft-mtp."
+        _flag(
+            "--spec-type",
+            metavar="TYPES",
+            help="none, or a comma list: ngram-simple, draft-simple, draft-mtp.",
         ),
     ] = None
     draft_default: Annotated[
-        bool, _drafting("--spec-default", help="The same as --spec-type ngram-simple.")
+        bool, _flag("--spec-default", help="The same as --spec-type ngram-simple.")
     ] = False
     draft_most: Annotated[
         int,
-        _drafting("--spec-draft-n-max", "--draft-max", min=0, help="The most tokens in a draft."),
+        _flag(
+            "--spec-draft-n-max",
+            "--draft-max",
+            metavar="N",
+            min=0,
+            help="The most tokens in a draft.",
+        ),
     ] = Drafting.max_tokens
     draft_least: Annotated[
-        int, _drafting("--spec-draft-n-min", "--draft-min", min=0, help="Check no shorter draft.")
+        int,
+        _flag(
+            "--spec-draft-n-min", "--draft-min", metavar="N", min=0, help="Check no shorter draft."
+        ),
     ] = Drafting.min_tokens
     draft_confidence: Annotated[
         float,
-        _drafting(
+        _flag(
             "--spec-draft-p-min",
             "--draft-p-min",
+            metavar="P",
             help="A model's draft ends before a token that it finds less likely.",
         ),
     ] = Drafting.min_probability
     draft_always: Annotated[
-        bool, _drafting("--spec-always", help="Draft the most at every step, even at a loss.")
+        bool, _flag("--spec-always", help="Draft the most at every step, even at a loss.")
     ] = False
     draft_tuning: Annotated[int | None, moot(*_TUNING, why="a lookup finds its own lengths")] = None
     draft_placement: Annotated[

@@ -4,8 +4,27 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
+
+from typer import BadParameter, Option
+
+ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
+AUTO = ("auto", "-1")
+
+
+def panel(title: str) -> Callable[..., Any]:
+    """Typer's `Option`, for the flags that the help shows under this title."""
+    return lambda *names, **options: Option(*names, rich_help_panel=title, **options)
+
+
+def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
+    def check(value: str | None) -> str | None:
+        if value is not None and value not in choices:
+            raise BadParameter(f"{value!r} is not one of {', '.join(choices)}")
+        return value
+
+    return check
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

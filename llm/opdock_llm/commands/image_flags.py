@@ -1,32 +1,32 @@
 """The flags that say which vision tower to load, and how large its images are."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from typer import Option
-
-from opdock_llm.commands.groups import note
+from opdock_llm.commands.groups import note, panel
 from opdock_llm.commands.moot import moot
 
-
-def _images(*names: str, help: str, **options: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Images", **options)
+_flag = panel("Images")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageFlags:
     mmproj: Annotated[
         str | None,
-        _images("--mmproj", "-mm", help="The vision tower. By default, a folder's own."),
+        _flag(
+            "--mmproj", "-mm", metavar="FILE", help="The vision tower. By default, a folder's own."
+        ),
     ] = None
     no_mmproj: Annotated[
-        bool, _images("--no-mmproj", "--no-mmproj-auto", help="Load no vision tower.")
+        bool, _flag("--no-mmproj", "--no-mmproj-auto", help="Load no vision tower.")
     ] = False
     image_min_tokens: Annotated[
-        int | None, _images("--image-min-tokens", min=1, help="Smaller images are scaled up.")
+        int | None,
+        _flag("--image-min-tokens", metavar="N", min=1, help="Smaller images are scaled up."),
     ] = None
     image_max_tokens: Annotated[
-        int | None, _images("--image-max-tokens", min=1, help="Larger images are scaled down.")
+        int | None,
+        _flag("--image-max-tokens", metavar="N", min=1, help="Larger images are scaled down."),
     ] = None
     mmproj_offload: Annotated[
         bool,

@@ -8,17 +8,15 @@ from typer import Option
 
 from opdock import InputError, installed, open_device
 from opdock_llm.commands.groups import with_groups
-from opdock_llm.commands.model_flags import MODEL, KvType, ModelFlags, Quant
+from opdock_llm.commands.model_flags import ModelFlags
+from opdock_llm.commands.moot import MootFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
+from opdock_llm.commands.source_flags import SourceFlags
 from opdock_llm.limits import ALL_FREE, Limits
-
-Threads = Annotated[
-    int | None, Option("--threads", "-t", min=1, help="By default, the physical cores.")
-]
 
 
 @with_groups
-def plan(flags: ModelFlags) -> None:
+def plan(flags: ModelFlags, _moot: MootFlags) -> None:
     """Show where a model's ops would run and what memory they would take. It allocates nothing."""
     from opdock_llm.forecast import forecast
 
@@ -28,19 +26,18 @@ def plan(flags: ModelFlags) -> None:
 
 @with_groups
 def bench(
+    source: SourceFlags,
     where: PlacementFlags,
-    model: Annotated[str | None, typer.Argument(help=f"{MODEL} Optional with --ops.")] = None,
-    prompt: Annotated[int, Option(min=0, help="Tokens to prefill.")] = 512,
-    gen: Annotated[int, Option(min=0, help="Steps to decode.")] = 64,
-    depth: Annotated[int, Option(min=0, help="Tokens already in each sequence.")] = 0,
-    parallel: Annotated[int, Option(min=1, help="Sequences that decode together.")] = 1,
-    runs: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3,
+    prompt: Annotated[int, Option(metavar="N", min=0, help="Tokens to prefill.")] = 512,
+    gen: Annotated[int, Option(metavar="N", min=0, help="Steps to decode.")] = 64,
+    depth: Annotated[int, Option(metavar="N", min=0, help="Tokens already in each sequence.")] = 0,
+    parallel: Annotated[
+        int, Option("--parallel", "-np", metavar="N", min=1, help="Sequences that decode at once.")
+    ] = 1,
+    runs: Annotated[int, Option(metavar="N", min=1, help="Take the median of this many.")] = 3,
     by_op: Annotated[
-        bool, Option("--ops", help="Time each op, of the model or else at a 1B model's shapes.")
+        bool, Option("--ops", help="Time each op. With no MODEL, at a 1B model's shapes.")
     ] = False,
-    quant: Quant = None,
-    kv_type: KvType = "f16",
-    threads: Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure a model's prefill and decode in tokens per second, or each op's speed."""
@@ -50,6 +47,8 @@ def bench(
     if not prompt and not gen:
         raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
     work = {"prompt": prompt, "gen": gen, "depth": depth, "parallel": parallel, "runs": runs}
+    model = source.path if source.names_a_model else None
+    kv_type, quant, threads = source.kv_type, source.quant, source.threads
     if by_op:
         from opdock_llm import op_bench
 
@@ -82,17 +81,27 @@ def bench(
         print(*(f"{x.name}: {x.description} ({x.driver})" for x in infos), *lines, sep="\n")
 
 
+@with_groups
 def diff(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL)],
-    device: Annotated[str | None, Option(help="By default, the best GPU or else the CPU.")] = None,
-    prompt: Annotated[str | None, Option("--prompt", "-p", help="The text to run.")] = None,
-    quant: Quant = None,
-    kv_type: KvType = "f16",
-    threads: Threads = None,
+    source: SourceFlags,
+    device: Annotated[
+        str | None,
+        Option(
+            "--device",
+            "-dev",
+            metavar="D",
+            help="The one to check. By default, the best GPU or else the CPU.",
+        ),
+    ] = None,
+    prompt: Annotated[
+        str | None, Option("--prompt", "-p", metavar="TEXT", help="By default, three sentences.")
+    ] = None,
 ) -> None:
     """Name the first op of a model that departs from the reference."""
     from opdock_llm.diff import agrees
 
-    name = installed().resolve().name if device is None else device
-    with installed().open(name, threads=threads, vet=False) as opened:
-        raise typer.Exit(0 if agrees(opened, model, prompt, kv_type=kv_type, quant=quant) else 1)
+    model, named = source.path, PlacementFlags(device=device).devices
+    name = installed().resolve().name if named is None else named
+    with installed().open(name, threads=source.threads, vet=False) as opened:
+        right = agrees(opened, model, prompt, kv_type=source.kv_type, quant=source.quant)
+    raise typer.Exit(0 if right else 1)

@@ -1,24 +1,12 @@
-"""llama-server's flags that have nothing to do here. Each is accepted with a note."""
+"""llama-server's flags that have nothing to do here. Each gets a note, and no line of help."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Option
 
-from opdock_llm.commands.groups import note
-
-ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
-AUTO = ("auto", "-1")
-
-
-def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
-    def check(value: str | None) -> str | None:
-        if value is not None and value not in choices:
-            raise BadParameter(f"{value!r} is not one of {', '.join(choices)}")
-        return value
-
-    return check
+from opdock_llm.commands.groups import AUTO, OFF, ON, among, note
 
 
 def moot(*names: str, why: str, choices: Collection[str] = ()) -> Any:
@@ -28,8 +16,7 @@ def moot(*names: str, why: str, choices: Collection[str] = ()) -> Any:
                 among(choices)(value)
             note(f"{', '.join(names)}: no effect, as {why}")
 
-    panel = "Accepted from llama-server, with no effect"
-    return Option(*names, help=f"{why[0].upper()}{why[1:]}.", callback=noted, rich_help_panel=panel)
+    return Option(*names, callback=noted, hidden=True)
 
 
 _READ = "weights are read into memory, and never mapped"

@@ -3,14 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Annotated
 
 from opdock import InputError
 from opdock.backend import DeviceInfo
-from opdock_llm.commands.groups import note
-from opdock_llm.commands.moot import AUTO
+from opdock_llm.commands.groups import AUTO, note, panel
 from opdock_llm.placement import Placement, is_host
 
 _MOST_DIGITS = 18
@@ -18,43 +15,45 @@ _BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan"}
 _SPELLING = re.compile(rf"\b({'|'.join(_BACKENDS)})(\d+)\b")
 """llama-server's names for devices."""
 
-
-def _placing(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Placement")
+_flag = panel("Placement")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlacementFlags:
     device: Annotated[
         str | None,
-        _placing(
+        _flag(
             "--device",
             "-dev",
+            metavar="D",
             help="One device, or a comma list of them. By default, the best GPU or else the CPU.",
         ),
     ] = None
     split_mode: Annotated[
         str | None,
-        _placing(
+        _flag(
             "--split-mode",
             "-sm",
+            metavar="MODE",
             help="layer (the default), tensor (or row), or none to use only the first device.",
         ),
     ] = None
     tensor_split: Annotated[
         str | None,
-        _placing(
+        _flag(
             "--tensor-split",
             "-ts",
+            metavar="SHARES",
             help="Each device's share, as 24,12. By default, by free memory.",
         ),
     ] = None
     gpu_layers: Annotated[
         str,
-        _placing(
+        _flag(
             "--n-gpu-layers",
             "--gpu-layers",
             "-ngl",
+            metavar="N",
             help="The layers to take off the CPU: a number, all, or auto for those that fit.",
         ),
     ] = "auto"

@@ -6,34 +6,40 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
-
 from opdock import InputError
-from opdock_llm.commands.moot import AUTO, OFF, ON, among
+from opdock_llm.commands.groups import AUTO, OFF, ON, among, panel
 from opdock_llm.sampling import Sampling
 
 if TYPE_CHECKING:
     from opdock_llm.prompter import Prompter
 
-
-def _sampling(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Sampling")
-
-
-def _chat(*names: str, help: str, **options: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Chat", **options)
+_sampling, _chat = panel("Sampling"), panel("Chat")
 
 
 @dataclass(frozen=True)
 class SamplingFlags:
     temperature: Annotated[
-        float, _sampling("--temp", "--temperature", help="0 takes the likeliest token.")
+        float,
+        _sampling("--temp", "--temperature", metavar="T", help="0 takes the likeliest token."),
     ] = Sampling.temperature
-    top_k: Annotated[int, _sampling(help="0 keeps all tokens.")] = Sampling.top_k
-    top_p: Annotated[float, _sampling(help="1 keeps all tokens.")] = Sampling.top_p
-    min_p: Annotated[float, _sampling(help="0 keeps all tokens.")] = Sampling.min_p
-    presence_penalty: Annotated[float, _sampling(help="0 is none.")] = Sampling.presence_penalty
-    repeat_penalty: Annotated[float, _sampling(help="1 is none.")] = Sampling.repeat_penalty
+    top_k: Annotated[int, _sampling(metavar="N", help="Keep this many tokens. 0 keeps all.")] = (
+        Sampling.top_k
+    )
+    top_p: Annotated[
+        float, _sampling(metavar="P", help="Keep this share of the probability. 1 keeps all.")
+    ] = Sampling.top_p
+    min_p: Annotated[
+        float, _sampling(metavar="P", help="Keep tokens this likely, relative to the likeliest.")
+    ] = Sampling.min_p
+    presence_penalty: Annotated[
+        float, _sampling(metavar="X", help="Comes off the logit of each token in the reply.")
+    ] = Sampling.presence_penalty
+    frequency_penalty: Annotated[
+        float, _sampling(metavar="X", help="Comes off once for each time that it is there.")
+    ] = Sampling.frequency_penalty
+    repeat_penalty: Annotated[
+        float, _sampling(metavar="X", help="Scales down the logits of the last 64 tokens.")
+    ] = Sampling.repeat_penalty
 
     def sampling(self, seed: int | None = None) -> Sampling:
         return Sampling(**asdict(self), seed=seed)
@@ -42,16 +48,17 @@ class SamplingFlags:
 @dataclass(frozen=True)
 class TemplateFlags:
     chat_template_file: Annotated[
-        Path | None, _chat(help="A Jinja template, in place of the model's.")
+        Path | None, _chat(metavar="FILE", help="A Jinja template, in place of the model's.")
     ] = None
     chat_template_kwargs: Annotated[
-        str, _chat(help="A JSON object of variables for the template.")
+        str, _chat(metavar="JSON", help="An object of variables for the template.")
     ] = "{}"
     reasoning: Annotated[
         str,
         _chat(
             "--reasoning",
             "-rea",
+            metavar="on|off|auto",
             callback=among(ON + OFF + AUTO),
             help="on or off sets the template's enable_thinking.",
         ),

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from opdock import InputError
-from opdock_llm.commands.groups import with_groups
+from opdock_llm.commands.groups import note, with_groups
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.moot import MootFlags
 from opdock_llm.commands.reply_flags import SamplingFlags, TemplateFlags
@@ -24,23 +24,25 @@ def run(
     template: TemplateFlags,
     _moot: MootFlags,
     prompt: Annotated[
-        str | None, Option("--prompt", "-p", help="Answer this and exit. Without it, chat.")
+        str | None,
+        Option("--prompt", "-p", metavar="TEXT", help="Answer this and exit. Without it, chat."),
     ] = None,
     max_tokens: Annotated[
-        int | None, Option("--max-tokens", "-n", min=0, help="The most tokens in a reply.")
+        int | None,
+        Option("--max-tokens", "-n", metavar="N", min=0, help="The most tokens in a reply."),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     images: Annotated[
         list[str] | None,
-        Option("--image", help="A PNG, JPEG or WebP file, before the first prompt. Repeatable."),
+        Option("--image", metavar="FILE", help="An image before the first prompt. Repeatable."),
     ] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
 ) -> None:
-    """Generate text to standard output."""
+    """Generate text to standard output. It takes llama-server's usual flags."""
     from opdock_llm.model import Model
 
     settings, choice = asdict(sampling.sampling(seed)), template.read()
-    with flags.open() as parts:
+    with (flags if images else flags.for_text()).open() as parts:
         model = Model(parts)
         if not raw:
             choice.apply(model._prompter)
@@ -53,6 +55,10 @@ def run(
             _show(generate(prompt, images=shown))
         else:
             _chat(generate, shown, remember=not raw and model.has_chat_template)
+        if parts.speculator:
+            note(
+                f"{model.engine.drafted:,} tokens were drafted, and {model.engine.accepted:,} kept"
+            )
 
 
 def _chat(generate: Generate, images: Sequence[object], *, remember: bool) -> None:

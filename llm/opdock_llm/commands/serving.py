@@ -24,18 +24,23 @@ def serve(
     sampling: SamplingFlags,
     template: TemplateFlags,
     _moot: MootFlags,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
+    host: Annotated[str, Option(metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes any free one.")
+    ] = 8080,
     api_key: Annotated[
         list[str] | None,
-        Option(help="A key, or a comma list, that requests must have. Also from LLAMA_API_KEY."),
+        Option(metavar="KEYS", help="Requests must have one of these. Also from LLAMA_API_KEY."),
     ] = None,
     alias: Annotated[
-        str | None, Option("--alias", "-a", help="The model's name, or a comma list of them.")
+        str | None,
+        Option("--alias", "-a", metavar="NAMES", help="The model's names, as a comma list."),
     ] = None,
     cache_prompt: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
     warmup: Annotated[bool, Option(help="Build the plans for decoding before listening.")] = True,
-    prio: Annotated[int, Option(min=-1, max=3, help="The priority: -1 is low, 3 the highest.")] = 0,
+    prio: Annotated[
+        int, Option(metavar="N", min=-1, max=3, help="The priority: -1 is low, 3 the highest.")
+    ] = 0,
     mlock: Annotated[bool, Option("--mlock", help="Keep the weights from being swapped.")] = False,
 ) -> None:
     """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
