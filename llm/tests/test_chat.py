@@ -116,6 +116,19 @@ def test_no_message_can_write_a_control_token(template):
     check()
 
 
+@pytest.mark.parametrize("mark", ["<think>", "</think>", "<tool_call>", "</tool_response>"])
+def test_only_a_template_or_an_assistant_writes_a_mark(template, mark):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    chat, token = template(source + mark, user_defined=[mark]), USER + 1
+
+    def ids(role, *contents):
+        return chat.encode([{"role": role, "content": content} for content in contents])
+
+    for role in "system", "user", "tool":
+        assert ids(role, mark) == ids(role, mark[:3], mark[3:]) == [*mark.encode(), token]
+    assert ids("assistant", mark, [{"type": "text", "text": mark}]) == [token] * 3
+
+
 @pytest.mark.parametrize(
     "source",
     [

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from opdock_llm.tokenizer.roles import MARKUP
+from opdock_llm.tokenizer.roles import MARKUP, TAGS
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 _CUT = 9_999_999
@@ -23,22 +23,25 @@ class Mask:
         self._controls = vocabulary.controls
         self._key = str(10**30 + secrets.randbelow(10**30))
         # The encoder always matches these, so they can only be kept from it in two parts.
-        self._markup = [x for x in MARKUP if vocabulary.encoder.library.token_to_id(x) is not None]
+        library = vocabulary.encoder.library
+        self._markup = [x for x in MARKUP | TAGS if library.token_to_id(x) is not None]
 
     def hide_message(self, message: Any) -> Any:
         """A template must see the marks in an assistant's content, to strip its thoughts."""
         hidden = self.hide(message)
         own = isinstance(message, Mapping) and message.get("role") == "assistant"
-        if own and isinstance(message.get("content"), str):
-            hidden["content"] = self._hide_controls(message["content"])
+        if own and "content" in message:
+            hidden["content"] = self.hide(message["content"], marks=False)
         return hidden
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, value: Any, *, marks: bool = True) -> Any:
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self.hide(key): self.hide(item, marks=marks) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
-        return self._hide_controls(self._cut_marks(value)) if isinstance(value, str) else value
+            return [self.hide(item, marks=marks) for item in value]
+        if not isinstance(value, str):
+            return value
+        return self._hide_controls(self._cut_marks(value) if marks else value)
 
     def _cut_marks(self, text: str) -> str:
         """Also one that the text only begins, as a template may join it to the next."""

@@ -23,6 +23,11 @@ MARKUP = frozenset(
 )
 """Gemma 4's marks of thoughts and tool calls. Parsers and templates need to see them as text."""
 
+TAGS = frozenset(
+    f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")
+)
+"""Qwen's marks of thoughts, calls and results, which its files list as added tokens."""
+
 
 def ends_reply(control: str) -> bool:
     """Whether a control token ends a reply. In Gemma `</s>` is none: it is an HTML tag."""
