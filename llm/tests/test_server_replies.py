@@ -114,6 +114,15 @@ def test_logprobs_stop_with_the_text_and_keep_the_bytes_of_broken_characters(rec
     assert [bytes(each["bytes"]) for each in choice["logprobs"]["content"]] == SCRIPTS["split"]
 
 
+def test_an_unstreamed_response_holds_a_bounded_number_of_logprobs(server, monkeypatch):
+    monkeypatch.setattr("opdock_llm.server.service.MAX_HELD_LOGPROBS", 24)
+    fields = {"n": 2, "logprobs": 3, "max_tokens": 5, "ignore_eos": True}
+    for choice in server.complete(**fields)["choices"]:
+        assert (len(choice["logprobs"]["tokens"]), choice["finish_reason"]) == (3, "length")
+    events = server.complete(**fields, stream=True, stream_options={"include_usage": True})
+    assert events[-1]["usage"]["completion_tokens"] == 10
+
+
 def test_logprobs_are_the_models_own_and_biases_only_steer(server):
     logits = server.model.logits([1, 2, 3])[-1].astype(float)
     expected, best = logits - np.logaddexp.reduce(logits), int(logits.argmax())

@@ -24,6 +24,8 @@ MAX_QUEUE = 128
 """The choices that may wait, beyond those that run."""
 CHARACTERS_PER_TOKEN = 32
 """A prompt with more, for each token of the context, is refused without being tokenized."""
+MAX_HELD_LOGPROBS = 1 << 20
+"""An unstreamed response holds its logprobs in memory, so it ends when it has this many."""
 
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 _PENALTIES = {"presence_penalty", "frequency_penalty", "repeat_penalty"}
@@ -100,6 +102,9 @@ class Service:
             self.check_known(max(text_ids(prompt), default=0), param)
         limits = request.max_completion_tokens, request.max_tokens, request.n_predict
         limit = next((each for each in limits if each is not None), -1)
+        if top_logprobs is not None and not request.stream:
+            most = MAX_HELD_LOGPROBS // (len(prompts) * request.n * (1 + top_logprobs))
+            limit = most if limit < 0 else min(limit, most)
         sampling = self._sampling(request)
         end_ids = {id for id in self.tokenizer.end_ids if id < self.model.vocab_size}
         banned = self.prompter.suppressed | (
