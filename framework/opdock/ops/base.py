@@ -193,8 +193,8 @@ class Op(ABC):
 
     def _version(self, attrs: Mapping[str, Any]) -> tuple[int, int]:
         """The oldest interface that knows a call with these attributes."""
-        used = (x for key, x in self.additions.items() if key in attrs or key in attrs.items())
-        return max([self.since, *used])
+        used = [*attrs, *attrs.items()]
+        return max([self.since, *(since for key, since in self.additions.items() if key in used)])
 
 
 def loaded(dtype: DType) -> DType:
