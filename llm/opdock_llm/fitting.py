@@ -17,10 +17,11 @@ from opdock import (
     Weight,
 )
 from opdock_llm.architecture import Architecture
+from opdock_llm.balancing import Sizer, balanced
 from opdock_llm.decoder import MAX_PLANS, Decoder, first_graph, most_wanted, room_for_logits
 from opdock_llm.limits import Limits
-from opdock_llm.placement import HOSTS, Placement, is_host
-from opdock_llm.sections import Sections, balanced
+from opdock_llm.placement import HOSTS, Placement, is_host, sharers
+from opdock_llm.sections import Sections
 from opdock_llm.state.memory import Memory
 
 LEAST_CONTEXT = 4096
@@ -56,6 +57,8 @@ class Fitting:
         hosts = (at for at, info in enumerate(self._infos) if is_host(info))
         self._host = min(hosts, key=lambda at: HOSTS.index(self._infos[at].name), default=None)
         """The device of the layers that are not offloaded."""
+        self._equipment = [0] * len(self._infos)
+        """The bytes that `equip` takes on each device, once a trial has shown them."""
 
     def decoder(self, placement: Placement) -> Decoder:
         shares = placement.shares
@@ -89,10 +92,10 @@ class Fitting:
             )
         if len(devices) == 1 and on_host:
             return self._by_layer(0, devices, [self._layers])
-        options = self._balanced(devices)
+        size = self._sizer(devices)
         if placement.gpu_layers == "auto" and self._limits.fit and not on_host:
-            return self._fitted(devices, options)
-        return self._by_layer(kept, devices, options[kept][1])
+            return self._fitted(devices, size)
+        return self._by_bytes(kept, devices, size)
 
     def _for_layers(self) -> list[int]:
         """A CPU that is named beside a GPU only takes what the GPU has no room for."""
@@ -107,7 +110,7 @@ class Fitting:
 
         if asked:
             return trial(asked)
-        free = {at: max(1, self._infos[at].free_memory) for at in devices}
+        free = self._free(devices)
         with contextlib.suppress(OutOfMemoryError):
             return trial(
                 {at: max(1, round(_LEVELS * n / max(free.values()))) for at, n in free.items()}
@@ -124,9 +127,23 @@ class Fitting:
             return self._trial(memory, Split())
         return self._trial(memory, self._sections(memory).pipeline(owners))
 
-    def _fitted(
-        self, devices: Sequence[int], options: Sequence[tuple[float, list[int]]]
-    ) -> Decoder:
+    def _by_bytes(self, kept: int, devices: Sequence[int], size: Sizer) -> Decoder:
+        """The trial that first shows where a drafter lies is made again, if that moves a layer."""
+
+        def counts() -> list[int]:
+            return self._balanced(devices, size)[kept][1]
+
+        first = counts()
+        try:
+            decoder = self._by_layer(kept, devices, first)
+            if counts() == first:
+                return decoder
+        except OutOfMemoryError:
+            if counts() == first:
+                raise
+        return self._by_layer(kept, devices, counts())
+
+    def _fitted(self, devices: Sequence[int], size: Sizer) -> Decoder:
         """With as few layers on the host as leave room for a useful context."""
         trials: dict[int, Decoder | OutOfMemoryError] = {}
 
@@ -134,7 +151,7 @@ class Fitting:
             """The context that it leaves, up to the one that is wanted, and the chunk."""
             if kept not in trials:
                 try:
-                    trials[kept] = self._by_layer(kept, devices, options[kept][1])
+                    trials[kept] = self._by_bytes(kept, devices, size)
                 except OutOfMemoryError as error:
                     trials[kept] = error
             if not isinstance(decoder := trials[kept], Decoder):
@@ -143,7 +160,8 @@ class Fitting:
                 return self._context, decoder.chunk
             return min(decoder.memory.longest(), self._context), decoder.chunk
 
-        kept = next((n for n in self._offloads(options) if room(n)[0] == self._context), None)
+        offloads = self._offloads(devices, size)
+        kept = next((n for n in offloads if room(n)[0] == self._context), None)
         if kept is None:
             kept = max(trials, key=lambda n: room(n)[0])
         else:  # Fewer may do too, but a layer is not worth much shorter chunks.
@@ -153,7 +171,7 @@ class Fitting:
         if isinstance(decoder := trials[kept], OutOfMemoryError):
             raise decoder
         if kept != next(reversed(trials)):  # The scheduler has the split of the last trial.
-            decoder = self._by_layer(kept, devices, options[kept][1])
+            decoder = self._by_bytes(kept, devices, size)
         if kept and self._host is not None:
             self._warn(kept, devices, self._host)
         return decoder
@@ -169,13 +187,28 @@ class Fitting:
             stacklevel=2,
         )
 
-    def _offloads(self, options: Sequence[tuple[float, list[int]]]) -> Iterator[int]:
+    def _offloads(self, devices: Sequence[int], size: Sizer) -> Iterator[int]:
         """Rising numbers of layers to keep on the host."""
         yield 0
         for most in _FULLNESS if self._host is not None else ():
+            options = self._balanced(devices, size)
             yield next(kept for kept, (fullness, _) in enumerate(options) if fullness <= most)
 
-    def _balanced(self, devices: Sequence[int]) -> list[tuple[float, list[int]]]:
+    def _balanced(self, devices: Sequence[int], size: Sizer) -> list[tuple[float, list[int]]]:
+        tower = self._architecture.tower
+        rooms = [
+            free - self._equipment[at] - (tower.memory[at] if tower else 0)
+            for at, free in self._free(devices).items()
+        ]
+        return balanced(size, self._layers, rooms)
+
+    def _free(self, devices: Sequence[int]) -> dict[int, int]:
+        """Each one's free memory, or its equal part of what several of them share."""
+        infos = [self._infos[at] for at in devices]
+        parts = (x.free_memory // len(sharers(infos, at)) for at, x in enumerate(infos))
+        return {at: max(1, part) for at, part in zip(devices, parts, strict=True)}
+
+    def _sizer(self, devices: Sequence[int]) -> Sizer:
         memory = self._memory({devices[0]: 1.0})
         state = memory.table_bytes(self._context)
 
@@ -185,9 +218,7 @@ class Fitting:
         last, vocab = self._infos[devices[-1]], self._architecture.vocab_size
         most = most_wanted(vocab, self._limits.chunk, last.max_buffer)
         logits = room_for_logits(4 * vocab, most, self._limits.parallel, last.free_memory)
-        tower = self._architecture.tower
-        rooms = [self._infos[at].free_memory - (tower.memory[at] if tower else 0) for at in devices]
-        return balanced(self._sections(memory).sizer(size, logits), self._layers, rooms)
+        return self._sections(memory).sizer(size, logits)
 
     def _sections(self, memory: Memory) -> Sections:
         return Sections.of(first_graph(self._architecture, memory), self._layers)
@@ -200,5 +231,11 @@ class Fitting:
     def _trial(self, memory: Memory, split: Split) -> Decoder:
         self._scheduler.split, self._scheduler.max_plans = split, MAX_PLANS
         decoder = Decoder(self._architecture, self._scheduler, memory)
-        self._equip(decoder)
+        bare = [sum(parts.values()) for parts in decoder.fixed]
+        try:
+            self._equip(decoder)
+        finally:
+            if not any(self._equipment):
+                pairs = zip(decoder.fixed, bare, strict=True)
+                self._equipment = [sum(parts.values()) - before for parts, before in pairs]
         return decoder

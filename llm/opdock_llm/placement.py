@@ -14,10 +14,25 @@ SPLIT_MODES = ("layer", "tensor", "row", "none")
 HOSTS = ("cpu", "reference")
 """They take, in this order, the ops that other devices decline and the layers that do not fit."""
 
+_LEAST_SHARE = 1e-12
+"""A smaller one comes to nothing in any model, and dividing by it can overflow."""
+
 
 def is_host(info: DeviceInfo) -> bool:
     """Whether it is this process's own `cpu` or `reference`, and no simulation."""
     return info.name == info.kind and info.name in HOSTS and info.shares_host_memory
+
+
+def sharers(infos: Sequence[DeviceInfo], at: int) -> list[int]:
+    """The devices whose memory is that of `infos[at]`: the host's, or a GPU that is open twice."""
+
+    def memory(at: int) -> object:
+        base, *simulations = infos[at].name.split("+")
+        if infos[at].shares_host_memory:
+            return None
+        return at if any(name.startswith("capped=") for name in simulations) else base
+
+    return [other for other in range(len(infos)) if memory(other) == memory(at)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,4 +75,5 @@ class Placement:
                 "--tensor-split must be a number for each device, such as 24,12, "
                 f"with none below 0 and not all 0, not {given!r:.40}"
             )
-        return tuple(number / sum(numbers) for number in numbers)
+        shares = (number / sum(numbers) for number in numbers)
+        return tuple(share if share > _LEAST_SHARE else 0.0 for share in shares)

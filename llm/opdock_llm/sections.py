@@ -3,16 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Self
 
 from opdock import Graph, Pipeline, State, Weight
+from opdock_llm.balancing import Sizer
 
 _LAYER = re.compile(r"(?:^|\.)(?:blk|layers)\.(\d{1,9})\.")
 """In the name of a weight, as GGUF and Hugging Face have it."""
-_AMPLE = 0.5
-"""A room that is less full than this is not short of space."""
-
-_Filling: TypeAlias = tuple[list[float], list[int]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Sections:
                 homes.setdefault(storage, {})[device] = None
         return Pipeline(list(dict.fromkeys(owners)), homes.items())
 
-    def sizer(self, size: Callable[[Weight | State], int], head: int) -> Callable[[int, int], int]:
+    def sizer(self, size: Callable[[Weight | State], int], head: int) -> Sizer:
         """The bytes of the layers `[start:stop]`, with the ends that go with them."""
         first, *layers, last = self.storages
         seen: set[Weight | State] = set()
@@ -59,27 +56,3 @@ class Sections:
             return totals[stop] - totals[start] + ends if stop > start else 0
 
         return between
-
-
-def balanced(
-    size: Callable[[int, int], int], layers: int, rooms: Sequence[float]
-) -> list[tuple[float, list[int]]]:
-    """For each first layer, how to count out the rest so that the fullest room is least full.
-
-    Each entry has that fullness, and the layers in each room. Unless space is short, none is empty.
-    """
-    # By first layer, for the last few rooms: how full each is, fullest first, and their layers.
-    best: dict[int, _Filling] = {layers: ([], [])}
-    for room in reversed(rooms):
-        options: dict[int, list[_Filling]] = {start: [] for start in range(layers + 1)}
-        for stop, (fills, counts) in best.items():
-            for start in range(stop + 1):
-                fuller = sorted([size(start, stop) / max(room, 1), *fills], reverse=True)
-                options[start].append((fuller, [stop - start, *counts]))
-        best = {start: min(each, key=_badness) for start, each in options.items()}
-    return [(fills[0], counts) for fills, counts in best.values()]
-
-
-def _badness(filling: _Filling) -> tuple[float, int, list[float]]:
-    fills, counts = filling
-    return max(fills[0], _AMPLE), counts.count(0), fills

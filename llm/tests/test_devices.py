@@ -13,7 +13,7 @@ import pytest
 from opdock import DeviceError, InputError, OutOfMemoryError, Registry, hookimpl, open_device
 from opdock.backend import Backend
 from opdock.simulated import Capped, Faulty, Lazy, Wrapper
-from opdock_llm import Model
+from opdock_llm import Drafting, Model
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.limits import Limits
 from opdock_llm.loading import open_decoder
@@ -206,6 +206,7 @@ def test_layers_that_do_not_fit_move_to_the_cpu_with_a_warning(q4_k):
         ("cpu+lazy,cpu+lazy", {"gpu_layers": 3, "tensor_split": "1/2"}, {2: 3, 0: 1, 1: 2}),
         ("cpu+lazy,cpu+lazy", {"split_mode": "none"}, {0: 6}),
         ("cpu+lazy,cpu+lazy", {"tensor_split": "0,1", "split_mode": "tensor"}, {1: 6}),
+        ("cpu+lazy,cpu+lazy", {"tensor_split": "1e-320,1", "split_mode": "tensor"}, {1: 6}),
         ("cpu,cpu", {}, {0: 3, 1: 3}),
         ("cpu+capped=200,cpu+capped=100", {}, {0: 4, 1: 2}),
         ("cpu+capped=9000,cpu+capped=100", {}, {0: 5, 1: 1}),
@@ -280,6 +281,33 @@ def test_two_cpus_do_not_count_the_hosts_memory_twice(q4_k, monkeypatch, mode):
     monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, 16 * MIB))
     with pytest.raises(OutOfMemoryError, match=r"the host.*weights 2\d\.\d MiB.*16\.0 MiB is free"):
         Model.load(q4_k, "cpu,cpu", split_mode=mode)
+
+
+@MODES
+def test_two_handles_on_one_gpu_do_not_count_its_memory_twice(q4_k, mode):
+    class Gpu(Wrapper):
+        def __init__(self, name, free):
+            super().__init__(open_device("cpu", threads=1))
+            self.changes = {"name": name, "free_memory": free * MIB, "shares_host_memory": False}
+
+        info = property(lambda self: dataclasses.replace(self.inner.info, **self.changes))
+
+    with Gpu("gpu:0", 16) as one, Lazy(Gpu("gpu:0", 16)) as again, Gpu("gpu:1", 32) as other:
+        with pytest.raises(OutOfMemoryError, match=r"gpu:0, which is open 2 times.*16\.0 MiB is"):
+            Model.load(q4_k, [one, again], split_mode=mode, gpu_layers="all")
+        with placed(q4_k, [one, again, other], split_mode=mode) as decoder:
+            assert layers_by_device(decoder) == {0: 1, 1: 1, 2: 4}
+
+
+@pytest.mark.parametrize("gpu_layers", ["auto", "all"])
+def test_layers_make_way_for_a_draft_model(tmp_path, gpu_layers):
+    """It lies on the first device, which has no room for it beside half of the layers."""
+    wide = FAMILIES["llama"] | {"intermediate_size": 1024}
+    path, draft = (folder_of(tmp_path / str(n), wide | {"num_hidden_layers": n}) for n in (12, 4))
+    options = {"context": 128, "parallel": 1, "chunk": 16, "drafting": Drafting(model=draft)}
+    with Model.load(path, ["cpu+capped=7"] * 2, gpu_layers=gpu_layers, **options) as model:
+        assert layers_by_device(model._decoder) == {0: 4, 1: 8}
+        replies(model, [TOKENS])
 
 
 @MODES

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opdock import OutOfMemoryError, format_bytes
 from opdock.backend import DeviceInfo
 from opdock_llm.limits import ALL_FREE, Limits
+from opdock_llm.placement import sharers
 from opdock_llm.state.pools import KeyValuePool, Pool
 
 SEGMENTS = 32
@@ -67,9 +68,12 @@ class Budget:
         hosted = [at for at, info in enumerate(devices) if info.shares_host_memory]
         host_free = max((devices[at].free_memory for at in hosted), default=0)
         self._host = room(hosted, "the host, whose memory they share", host_free)
-        self._rooms = [
-            x for x in (*self.devices, self._host) if x.model or any(x.page_bytes.values())
-        ]
+        rooms = [*self.devices, self._host]
+        for at, info in enumerate(devices):
+            if at not in hosted and len(handles := sharers(devices, at)) > 1 and at == handles[0]:
+                name = f"{info.name}, which is open {len(handles)} times"
+                rooms.append(room(handles, name, info.free_memory))
+        self._rooms = [x for x in rooms if x.model or any(x.page_bytes.values())]
 
         # One budget serves all pools, so it is scaled to the room that their usual mix fills first.
         usual = {pool: self.pages(pool, self.tokens or context) for pool in page_bytes}

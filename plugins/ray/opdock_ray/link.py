@@ -181,9 +181,8 @@ class Link:
 
     def _lose(self, reason: str, error: RayError | None = None) -> NoReturn:
         self.close(reason)
-        if (
-            error
-        ):  # Ray's account is long, and tells of the cluster, so a server's clients get none.
+        # Ray's account is long, and tells of the cluster, so a server's clients get none.
+        if error:
             log.warning("Ray on %s: %s", self.name, " ".join(str(error).split()))
         raise DeviceLostError(f"{self.name} is lost: {reason}") from None
 
