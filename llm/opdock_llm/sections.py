@@ -40,19 +40,16 @@ class Sections:
         return Pipeline(list(dict.fromkeys(owners)), homes.items())
 
     def sizer(self, size: Callable[[Weight | State], int], head: int) -> Sizer:
-        """The bytes of the layers `[start:stop]`, with the ends that go with them."""
-        first, *layers, last = self.storages
-        seen: set[Weight | State] = set()
-        totals = [0]
-        for storages in layers:
-            totals.append(totals[-1] + sum(size(x) for x in storages if x not in seen))
-            seen.update(storages)
-        opening, closing = sum(map(size, first)), sum(map(size, last)) + head
-        tied = sum(size(storage) for storage in first if storage in last)
-
-        def between(start: int, stop: int) -> int:
-            opens, closes = start == 0, stop == len(layers)
-            ends = opens * opening + closes * closing - (opens and closes) * tied
-            return totals[stop] - totals[start] + ends if stop > start else 0
-
-        return between
+        """Counts the ends with their layers, and `head` more bytes with the last."""
+        first, *layers, last = map(set, self.storages)
+        layers[0] |= first
+        layers[-1] |= last
+        sizes = {storage: size(storage) for storages in layers for storage in storages}
+        totals = {}
+        for start in range(len(layers)):
+            total, held = 0, set[Weight | State]()
+            for stop, storages in enumerate(layers[start:], start + 1):
+                total += sum(sizes[storage] for storage in storages - held)
+                held |= storages
+                totals[start, stop] = total + head * (stop == len(layers))
+        return lambda start, stop: totals.get((start, stop), 0)

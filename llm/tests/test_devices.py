@@ -18,6 +18,7 @@ from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.limits import Limits
 from opdock_llm.loading import open_decoder
 from opdock_llm.placement import Placement
+from opdock_llm.sections import Sections
 
 from .architectures.cases import FAMILIES, folder_of, gguf_of
 from .architectures.conversion import fuse_qkv
@@ -218,6 +219,13 @@ def test_layers_go_where_they_are_asked_to(q4_k, devices, placement, layers):
         assert list(layers_by_device(decoder).items()) == list(layers.items())
         weights = [x["weight"] / (3.4 * MIB) for x in decoder.schedule(1).memory]
         assert {at: round(x) for at, x in enumerate(weights) if x} == layers
+
+
+def test_what_two_sections_use_counts_once_for_each_device_that_has_either():
+    sizes = {"tied": 1000, "shared cache": 100, "a": 1, "b": 2, "c": 4}
+    sections = Sections([["tied"], ["a", "shared cache"], ["b"], ["c", "shared cache"], ["tied"]])
+    size = sections.sizer(sizes.get, head=10)
+    assert [size(0, 3), size(0, 1), size(1, 2), size(2, 3), size(3, 3)] == [1117, 1101, 2, 1114, 0]
 
 
 def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeypatch):
