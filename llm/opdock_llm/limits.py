@@ -41,8 +41,8 @@ class Limits:
                 raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}")
         if (self.image_min_tokens or 0) > (self.image_max_tokens or math.inf):
             raise InputError(
-                f"the fewest tokens for an image, {self.image_min_tokens}, "
-                f"are more than the most, {self.image_max_tokens}"
+                f"image_min_tokens (--image-min-tokens) is {self.image_min_tokens}, which is "
+                f"more than image_max_tokens (--image-max-tokens), {self.image_max_tokens}"
             )
 
 
