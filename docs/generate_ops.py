@@ -3,8 +3,9 @@
 import inspect
 import re
 import textwrap
+from typing import get_args
 
-from opdock import ops
+from opdock import Tensor, ops
 
 HEAD = """\
 # Ops
@@ -14,7 +15,27 @@ Generated from the declarations by `python docs/generate_ops.py > docs/ops.md`.
 
 Every backend runs the primitives. A fused op is optional: where a device declines it, the core
 decomposes it into primitives. Each call returns a new tensor, or writes to the view given as `out`.
+
+Each section starts with the call that builds a graph, and ends with the step that a backend sees:
+its tables, each a list of segments, then its inputs and outputs, and its attributes by name. All of
+those are always there, with defaults filled in and number operands turned into tensors.
 """
+
+
+def step(op: ops.Op) -> str:
+    hints = inspect.get_annotations(op.__call__)
+    results = hints.pop("return")
+    hints.pop("out", None)
+    tables = [name for name, hint in hints.items() if hint == ops.Table]
+    tensors = [name for name, hint in hints.items() if Tensor in (hint, *get_args(hint))]
+    attrs = inspect.getfullargspec(op.reference).kwonlyargs
+    parts = {
+        "tables": tables,
+        "inputs": [name for name in tensors if name not in tables],
+        "outputs": {None: [], Tensor: ["out"]}.get(results, ["values", "indices"]),
+        "attributes": attrs,
+    }
+    return "; ".join(f"{part} `{', '.join(names)}`" for part, names in parts.items() if names)
 
 
 def section(op: ops.Op) -> str:
@@ -31,7 +52,8 @@ def section(op: ops.Op) -> str:
     # A docstring lists operands line by line, which Markdown would run together.
     text = re.sub(r"^(?=[a-z, ]+: )", "- ", inspect.getdoc(op) or "", flags=re.MULTILINE)
     call = f"`ops.{op.name}{inspect.Signature(parameters)}`"
-    return f"\n## {op.name}\n\n{call}\n\n{text}\n\n{textwrap.fill(' '.join(facts), 100)}\n"
+    notes = textwrap.fill(" ".join(facts), 100)
+    return f"\n## {op.name}\n\n{call}\n\n{text}\n\n{notes}\n\nA kernel gets: {step(op)}.\n"
 
 
 if __name__ == "__main__":

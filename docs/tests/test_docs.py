@@ -44,9 +44,10 @@ def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(opdoc
     assert {cell["state"] for cell in cells} == {"native"}
 
 
-def test_the_op_reference_is_current():
-    generated = subprocess.check_output([sys.executable, DOCS / "generate_ops.py"], text=True)
-    assert generated == (DOCS / "ops.md").read_text()
+@pytest.mark.parametrize("page", ["interface", "ops"])
+def test_a_generated_page_is_current(page):
+    generated = subprocess.check_output([sys.executable, DOCS / f"generate_{page}.py"], text=True)
+    assert generated == (DOCS / f"{page}.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal, Self, TypeAlias
 
 from opdock.arena import Arena
@@ -53,14 +53,15 @@ Purpose: TypeAlias = Literal["weight", "state", "scratch", "input", "output"]
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """What a device says of itself. Sizes are in bytes, and the suite tests each claim."""
+    """What a device says of itself. Sizes are in bytes, and the suite tests its limits."""
 
     name: str
     """The backend's name, with `:` and its index in `devices()` if there can be several."""
     description: str
     """The hardware, as its maker names it."""
     kind: Literal["gpu", "integrated", "cpu", "reference", "software"]
-    """In the order of preference for the default device. `software` is never picked unasked."""
+    """In the order of preference for the default device. `software` is never picked unasked, and a
+    `gpu` or an `integrated` one gets a short check before its first use."""
     priority: int = 0
     """Among devices of one kind the highest is the default, and then the largest. One card may be
     listed through several APIs: 20 is for its vendor's own, and 10 for a portable one that reaches
@@ -69,7 +70,8 @@ class DeviceInfo:
     free_memory: int
     """What could be allocated now. The core refuses a plan that needs more."""
     shares_host_memory: bool
-    """Whether its buffers take the host's memory, as on a CPU or an integrated GPU."""
+    """Whether its buffers take the host's memory, as on a CPU or an integrated GPU. All such
+    devices draw on one budget, and a cache gains nothing by moving from them to the host."""
     max_buffer: int
     """The largest buffer. The core splits weights, tables and scratch to fit it."""
     alignment: int
@@ -94,7 +96,7 @@ class Options:
 class Supported:
     """The device runs the step, rounding as `precision` allows, given `workspace` bytes."""
 
-    precision: Precision = field(default_factory=Precision)
+    precision: Precision = Precision()  # noqa: RUF009 (it is frozen)
     workspace: int = 0
     """Bytes of scratch memory. The core allocates them, so that a plan's total is the truth."""
 
@@ -188,7 +190,7 @@ class Device(ABC):
         """A program with the effect of these supported steps in order. It will run many times."""
 
     def close(self) -> None:
-        """Free what the device itself holds, if anything. Its programs and buffers are closed."""
+        """Free what the device itself holds, if anything."""
         return
 
     def packing(self, step: Step, weight: View) -> Packing | None:

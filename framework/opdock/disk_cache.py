@@ -21,6 +21,7 @@ class DiskCache:
         self._folder = folder
 
     def load(self, key: str) -> bytes | None:
+        """The entry, if there is a sound one."""
         try:
             with self._path(key).open("rb") as file:
                 digest, data = file.read(_DIGEST_BYTES), file.read(_LARGEST)
@@ -29,6 +30,7 @@ class DiskCache:
         return data if hashlib.sha256(data).digest() == digest else None
 
     def store(self, key: str, data: bytes) -> None:
+        """Replace the entry at once, even beside other processes."""
         if len(data) <= _LARGEST:
             with suppress(OSError):
                 home.write(self._path(key), hashlib.sha256(data).digest() + data)

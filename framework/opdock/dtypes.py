@@ -1,6 +1,6 @@
 """Element types: four plain ones, and GGUF's block-quantized ones."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,7 +25,9 @@ __all__ = [
 ]
 
 Array: TypeAlias = NDArray[Any]
+"""NumPy's array."""
 Bytes: TypeAlias = NDArray[np.uint8]
+"""Memory on the host."""
 
 _RUN = 1 << 16
 """Elements that are converted at a time, so that the temporaries stay in cache."""
@@ -38,9 +40,10 @@ class DType:
     name: str
     block: int
     block_bytes: int
-    numpy: np.dtype[Any] | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    numpy: np.dtype[Any] | None = None
     """NumPy's equivalent, if it has one. Values of other types are float32 arrays on the host."""
-    since: tuple[int, int] = field(default=(1, 0), kw_only=True)
+    since: tuple[int, int] = (1, 0)
     """The interface version that added the type."""
 
     def __repr__(self) -> str:
@@ -50,6 +53,7 @@ class DType:
         return named, (self.name,)  # Types compare by identity, in another process too.
 
     def nbytes(self, elements: int) -> int:
+        """The size of this many elements, which must be whole blocks."""
         return elements // self.block * self.block_bytes
 
     def decode(self, data: Bytes) -> Array:

@@ -42,12 +42,14 @@ class Precision:
         return f"int8/{self.block}" if self.block else self.kind
 
     def activation_error(self, x: Array) -> Array:
+        """How far it may move each element of a product's first operand."""
         if self.kind == "int8":
             # Half a step, and the rounding of the scale and of its inverse.
             return self._block_max(x) * (0.5 / _INT8_MAX + 8 * ULP)
         return self.weight_error(x)
 
     def weight_error(self, x: Array) -> Array:
+        """How far it may move each element of a product's second operand."""
         if self.kind == "f16":
             return np.where(abs(x) < _F16_TINY, abs(x), abs(x) * _F16_ULP)
         return np.zeros_like(x)

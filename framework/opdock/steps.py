@@ -89,11 +89,13 @@ class Step:
     """One call of an op. It always has something to write, though an input may be empty."""
 
     op: Op
+    """One of `opdock.ops`, or another package's. `op.name` is its name."""
     tables: tuple[tuple[View, ...], ...]
     """Each table is a tuple of equal segments, of which the last may have fewer rows."""
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     attrs: Mapping[str, Any]
+    """Its attributes: numbers, and kinds by name."""
     _: KW_ONLY
     workspace: View | None = None
     """At least the bytes that `supports` asked for, undefined at the start of the step."""

@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from opdock.backend import Buffer, Device, Fence, Program, Purpose, Region
 from opdock.dtypes import Bytes
@@ -45,7 +45,7 @@ class Ticket:
 
     queue: Queue
     done: bool = False
-    error: DeviceError | None = field(default=None)
+    error: DeviceError | None = None
 
 
 @dataclass(frozen=True)
