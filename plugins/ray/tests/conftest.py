@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -14,6 +15,8 @@ os.environ.pop("RAY_ADDRESS", None)  # No test may join the user's own cluster.
 def _needs_plugin(lacking):
     if "ray" not in installed().plugins:
         lacking("opdock-ray is not installed")
+    if importlib.util.find_spec("ray") is None:
+        lacking("Ray is not installed")
 
 
 @pytest.fixture(scope="module")
