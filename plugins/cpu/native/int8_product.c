@@ -189,6 +189,8 @@ OD_INLINE void multiply_as(const int8_product *p, const od_format *f, int64_t ro
         multiply_fixed(p, (variant){f, 2, 1, false});
     } else if (rows == 3) {
         multiply_fixed(p, (variant){f, 3, 1, false});
+    } else if (rows < INT8_ROWS && (int)FEW_INT8_ROWS < INT8_ROWS) {
+        multiply_fixed(p, (variant){f, FEW_INT8_ROWS, 1, false});
     } else if (least_rows_to_widen(f) != NEVER && p->wide) {
         multiply_fixed(p, (variant){f, INT8_ROWS, 1, true});
     } else {

@@ -6,15 +6,26 @@
 #include "lookahead.h"
 #include "panels.h"
 
-enum { INT8_ROWS = 4, USUAL_ZERO = 8, NEVER = INT32_MAX };
+// A tile has INT8_ROWS rows, or else up to FEW_INT8_ROWS.
+#ifdef OD_AVX512
+enum { INT8_ROWS = 8, BIAS = 128 };
+#else
+enum { INT8_ROWS = 4, USUAL_ZERO = 8 };
+#endif
+enum { FEW_INT8_ROWS = 4, NEVER = INT32_MAX };
 
-// 32 activations. A "pair" of sums is that of the first two quants of every four, and that of the
-// last two, which is how a 32-bit lane adds up products in its two halves.
+// 32 activations, with the sums of quants by which this instruction set takes out a weight's zero.
 typedef struct {
     int8_t quants[BLOCK];
     float scale;
-    int16_t usual_start[2];    // -USUAL_ZERO times the pair, over the whole block.
-    int16_t half_pairs[2][2];  // The pair over each half of the block.
+#if defined(OD_AVX512)
+    int32_t start, half_starts[2]; // -BIAS times the sum over the block, and over each half.
+#elif defined(OD_AVX2)
+    // A "pair" is the sum of the first two quants of every four, and that of the last two, which
+    // is how a 32-bit lane adds up products in its two halves.
+    int16_t usual_start[2];   // -USUAL_ZERO times the pair, over the whole block.
+    int16_t half_pairs[2][2]; // The pair over each half of the block.
+#endif
     float sum, first_half_sum; // Of the values, so with the scale.
 } int8_block;
 

@@ -6,15 +6,16 @@
 
 enum {
     BAND_BYTES = 256 << 10,
-    BAND_MULTIPLE = 12, // Of both INT8_ROWS and FLOAT_ROWS.
+    FEW_ROWS = 12,
+    BAND_MULTIPLE = 3 * INT8_ROWS, // Of FLOAT_ROWS too.
+    MAX_TILE_ROWS = 8,
     SMALLEST_RUN_BYTES = 16 << 10,
     // The terms that are taken at a time, so that a panel's part stays in the first-level cache.
     STRETCH = 4 * SUPERBLOCK,
     UNPACKED_STRETCH = SUPERBLOCK,
 };
 _Static_assert(MAX_BAND_ROWS % BAND_MULTIPLE == 0, "a band is whole tiles");
-_Static_assert(MAX_STREAMS *STREAMING_ROWS <= INT8_ROWS && (int)INT8_ROWS <= FLOAT_ROWS,
-               "a tile has room for all sums");
+_Static_assert(MAX_STREAMS *STREAMING_ROWS <= FEW_INT8_ROWS, "a tile has room for all sums");
 
 int64_t quantized_bytes(const od_task *task, int type) {
     const od_view *a = &task->in[0];
@@ -23,7 +24,7 @@ int64_t quantized_bytes(const od_task *task, int type) {
 
 // Of about one length. Few rows take a panel whole, since memory is fastest when read in order.
 static int64_t stretch_of(int64_t k, int64_t rows) {
-    if (k <= STRETCH || rows <= BAND_MULTIPLE) return k;
+    if (k <= STRETCH || rows <= FEW_ROWS) return k;
     return round_up(ceil_div(k, ceil_div(k, STRETCH)), SUPERBLOCK);
 }
 
@@ -38,7 +39,7 @@ int64_t band_rows(const od_task *task, int type, int64_t rows) {
 int64_t worthwhile_runs(const od_view *b, int64_t rows) {
     int64_t panels = ceil_div(b->shape[2], PANEL);
     int64_t bytes = panels * panel_bytes(b->type, b->shape[3]);
-    return clamp64(bytes * ceil_div(rows, BAND_MULTIPLE) / SMALLEST_RUN_BYTES, 1, panels);
+    return clamp64(bytes * ceil_div(rows, FEW_ROWS) / SMALLEST_RUN_BYTES, 1, panels);
 }
 
 void add_to_band(band *x, const od_task *task, int type, int64_t a_row, int64_t out_row) {
@@ -95,10 +96,12 @@ OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type
     const bool accumulate = s.terms.start > 0;
     lookahead ahead =
         x->rows <= tile ? just_ahead(s.panel) : spread_over(s.next, ceil_div(x->rows, tile));
-    for (int64_t first = 0; first < x->rows; first += tile, pass_over(&ahead, bytes)) {
-        od_range rows = {first, min64(first + tile, x->rows)};
-        float *c[FLOAT_ROWS], spare[FLOAT_ROWS][PANEL];
-        const char *a[FLOAT_ROWS];
+    for (od_range rows = {0, 0}; rows.stop < x->rows; pass_over(&ahead, bytes)) {
+        const int64_t first = rows.stop, left = x->rows - first;
+        const int most = is_block_type(kind) && left < tile ? FEW_INT8_ROWS : tile;
+        rows = (od_range){first, first + min64(most, left)};
+        float *c[MAX_TILE_ROWS], spare[MAX_TILE_ROWS][PANEL];
+        const char *a[MAX_TILE_ROWS];
         int64_t skipped = is_block_type(kind) ? s.terms.start / BLOCK * (int64_t)sizeof(int8_block)
                                               : s.terms.start * a_step;
         OD_UNROLL
