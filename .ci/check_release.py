@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ROUTES = ("wheel", "sdist", "git")
+ROUTES = ("sdist and wheel", "git URL")
+"""pip installs an sdist by building its wheel and installing that, so one build checks both."""
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -46,8 +47,8 @@ class Environment:
         venv.create(folder, with_pip=True, symlinks=True)
         self.folder, self.python = folder, folder / "bin" / "python"
 
-    def install(self, requirement: str) -> None:
-        run(self.python, "-m", "pip", "install", "--no-compile", requirement)
+    def install(self, *requirements: str) -> None:
+        run(self.python, "-m", "pip", "install", "--no-compile", *requirements)
 
     def uninstall(self, name: str) -> None:
         run(self.python, "-m", "pip", "uninstall", "--yes", name)
@@ -61,21 +62,24 @@ class Environment:
 
 
 def build(project: Path, clone: Path, tools: Environment) -> Distribution:
-    """Builds the sdist, and from that the wheel, so a file that the sdist lacks is missed."""
+    """Builds the sdist, and from that the wheel, so a file that the sdist lacks shows."""
     declared = tomllib.loads((project / "pyproject.toml").read_text("utf-8"))
     name, version = declared["project"]["name"], declared["project"]["version"]
     print(f"building {name} {version}", flush=True)
     wanted = declared["tool"].get("scikit-build", {}).get("wheel", {}).get("packages")
     packages = [project / package for package in wanted or [name.replace("-", "_")]]
     built = Path("dist", name).absolute()
-    run(tools.python, "-m", "build", "--outdir", built, project)
-    (wheel,), (sdist,) = built.glob("*.whl"), built.glob("*.tar.gz")
+    tools.install(*declared["build-system"]["requires"])
+    run(tools.python, "-m", "build", "--sdist", "--no-isolation", "--outdir", built, project)
+    (sdist,) = built.glob("*.tar.gz")
+    run(tools.python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", built, sdist)
+    (wheel,) = built.glob("*.whl")
     check_wheel(wheel, packages, (clone / "LICENSE").read_bytes())
     with tarfile.open(sdist) as archive:
         junk = [path for path in archive.getnames() if "tests" in Path(path).parts]
     require(not junk, f"{sdist.name} holds {junk}")
     url = f"git+{clone.as_uri()}#subdirectory={project.relative_to(clone)}"
-    return Distribution(name, version, {"wheel": str(wheel), "sdist": str(sdist), "git": url})
+    return Distribution(name, version, dict(zip(ROUTES, (str(wheel), url), strict=True)))
 
 
 def check_wheel(wheel: Path, packages: Sequence[Path], licence: bytes) -> None:
@@ -94,7 +98,7 @@ def check_wheel(wheel: Path, packages: Sequence[Path], licence: bytes) -> None:
 
 
 def check_product(user: Environment) -> None:
-    user.opdock("conform", "cpu", "--profile", "quick", "--html", "report.html")
+    user.opdock("conform", "cpu", "--profile", "quick", "--op", "matmul", "--html", "report.html")
     question = "What is the capital of France?"
     answer = user.opdock("run", MODEL, "--quant", "q8_0", "--temp", "0", "-n", "16", "-p", question)
     require("Paris" in answer, f"the model answered {answer!r}")
