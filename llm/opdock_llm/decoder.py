@@ -147,8 +147,9 @@ class Decoder:
         if least > 1:  # An image that no step can divide, beside a token of each other request.
             least += min(self.memory.limits.parallel, MAX_WANTED) - 1
         self.schedule(least).check_fits()
-        short = DECOMPOSED_CHUNK if self._largest_buffer >= _SMALL_BUFFER else _UNTILED_CHUNK
-        chunk = min(self.memory.limits.chunk, short if decomposed(1) else MAX_CHUNK)
+        roomy = self._largest_buffer >= _SMALL_BUFFER
+        short, long = (DECOMPOSED_CHUNK, MAX_CHUNK) if roomy else (_UNTILED_CHUNK, DECOMPOSED_CHUNK)
+        chunk = min(self.memory.limits.chunk, short if decomposed(1) else long)
         while chunk > least:
             with contextlib.suppress(OutOfMemoryError):
                 # What a longer chunk takes, it must also leave for the state.

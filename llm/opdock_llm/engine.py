@@ -164,9 +164,9 @@ class Engine:
             self._turns.post(over.set)
             thread.join()
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """The logits after each token or image. It neither reads the cache nor adds to it."""
-        (ids, images), decoder = self._checked(prompt), self._decoder
+        (ids, images), decoder = self._checked(tokens), self._decoder
         rows = len(ids) - images.tokens + len(images)
         unfilled = logits = np.empty((rows, decoder.architecture.vocab_size), np.float32)
         with self._turns.take():
@@ -215,7 +215,7 @@ class Engine:
     def _checked(self, prompt: Prompt) -> tuple[list[int], Spans]:
         architecture, (tokens, images) = self._decoder.architecture, Spans.split(prompt)
         style = architecture.tower and architecture.tower.encoder.style
-        if any(span.image.style is not style for span in images):
+        if any(span.image._style is not style for span in images):
             raise InputError("an image must come from the `image` method of the model that sees it")
         vocabulary, context = architecture.vocab_size, architecture.context_length
         try:

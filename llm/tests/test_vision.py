@@ -253,6 +253,12 @@ def test_too_many_pixels_are_refused_by_the_headers_alone(qwen):
         qwen._prompter.viewer.read([blank_png(96, 96)] * 29)
 
 
+def test_an_animation_s_header_takes_no_canvas(qwen, monkeypatch):
+    monkeypatch.setattr(PIL.Image.core, "fill", lambda *_: pytest.fail("it took one"))
+    with pytest.raises(InputError, match="60,000 x 60,000 pixels"):
+        qwen.image(blank_png(60_000, 60_000, animated=True))
+
+
 def test_small_images_count_as_large_as_they_are_made(gemma, monkeypatch):
     monkeypatch.setattr(viewer, "MAX_PROMPT_PIXELS", 2 * 36 * 36)
     assert len(gemma._prompter.viewer.read([picture(0, 1, 1)] * 2)) == 2

@@ -153,6 +153,13 @@ def test_no_checkpoint_ends_within_an_image_that_sees_both_ways(load):
     assert_as_if_alone(requests, load("gemma4moe", chunk=512))
 
 
+@pytest.mark.parametrize(("tail", "reused"), [(0, 5), (3, 5 + TOKENS)])
+def test_a_checkpoint_that_would_fall_within_an_image_moves_out_of_it(load, tail, reused):
+    """It goes after the image, or before one that ends the prompt."""
+    model, prompt = load("qwen35", checkpoints=1), [*text(5), photo(0), *text(tail)]
+    assert [finished(model, prompt).cached_tokens for _ in range(2)] == [0, reused]
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_requests_that_outgrow_the_budget_take_turns_with_their_images(load, name):
     model = load(name, "cpu+lazy", context=400, parallel=4)

@@ -38,7 +38,8 @@ _FORMATS: dict[bytes, Callable[[io.BytesIO], PIL.Image.Image]] = {
 }
 _SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 """Its marker, and a length that agrees with its count of channels."""
-_COMPRESSED_NOTES = re.compile(rb"iCCP|[zi]TXt(?!Raw profile type exif)")
+_EXTRAS = re.compile(rb"iCCP|[zi]TXt(?!Raw profile type exif)|acTL|fcTL|fdAT")
+"""A PNG's chunks of compressed notes, and those that animate it."""
 _URL = re.compile(r"data:|\w+://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
@@ -96,7 +97,7 @@ class Picture:
     def _screened(self, data: bytes) -> bytes:
         if data.startswith(_JPEG) and len(_SCAN.findall(data)) > MAX_SCANS:
             raise InputError(f"{self._name} has more than the {MAX_SCANS} scans that a JPEG may")
-        return _without_notes(data) if data.startswith(_PNG) else data
+        return _without_extras(data) if data.startswith(_PNG) else data
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[PIL.Image.Image]:
@@ -109,10 +110,7 @@ class Picture:
             raise InputError(f"{self._name} is broken: {error}") from None
 
     def _header(self, data: bytes) -> PIL.Image.Image:
-        """Not by `Image.open`, whose own limit on pixels is a warning and a global setting.
-
-        Before version 13, Pillow also filled an animated PNG's whole canvas here.
-        """
+        """Not by `Image.open`, whose own limit on pixels is a warning and a global setting."""
         for magic, kind in _FORMATS.items():
             if data.startswith(magic):
                 return kind(io.BytesIO(data))
@@ -138,12 +136,15 @@ def _read(path: Path) -> bytes:
         raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
 
 
-def _without_notes(png: bytes) -> bytes:
-    """Pillow refuses a file whose profile or text inflates past 1 MiB, as editors' XMP may."""
+def _without_extras(png: bytes) -> bytes:
+    """Pillow refuses a file whose profile or text inflates past 1 MiB, as editors' XMP may.
+
+    Before version 13 it also fills an animation's whole canvas while it reads the header.
+    """
     kept, start, at = [], 0, len(_PNG)
     while png[at + 4 : at + 8].isalpha():
         stop = at + 12 + int.from_bytes(png[at : at + 4])  # Its length, kind, data and checksum.
-        if _COMPRESSED_NOTES.match(png, at + 4):
+        if _EXTRAS.match(png, at + 4):
             kept.append(png[start:at])
             start = stop
         at = stop

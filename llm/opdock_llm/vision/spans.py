@@ -39,14 +39,14 @@ class Image:
     """As u8 `[height, width, 3]`."""
     rows: int
     columns: int
-    style: Style = field(repr=False)
-    key: int = field(init=False, repr=False)
+    _style: Style = field(repr=False)
+    _key: int = field(init=False, repr=False)
     """A hash of its pixels."""
 
     def __post_init__(self) -> None:
         digest = hashlib.sha256(repr(self.pixels.shape).encode())
         digest.update(self.pixels.data)
-        object.__setattr__(self, "key", int.from_bytes(digest.digest()))
+        object.__setattr__(self, "_key", int.from_bytes(digest.digest()))
 
     def __len__(self) -> int:
         return self.rows * self.columns
@@ -91,7 +91,7 @@ class Spans(tuple[Span, ...]):
         tokens, used = list[int](), 0
         for image, start, _ in self:
             before = text[used : used + start - len(tokens)]
-            first, used = FIRST_ROW - (image.key << _INDEX_BITS), used + len(before)
+            first, used = FIRST_ROW - (image._key << _INDEX_BITS), used + len(before)
             tokens += *before, *range(first, first - len(image), -1)
         return tokens + text[used:]
 
@@ -108,19 +108,19 @@ class Spans(tuple[Span, ...]):
         self, done: int, tokens: abc.Sequence[int]
     ) -> tuple[abc.Sequence[int], abc.Sequence[int], list[tuple[int, int]]]:
         """The ids and positions of a step's tokens, and any rows and columns that add to those."""
-        spatial = (x.image for x in self if x.image.style.spatial and x.stop <= done)
+        spatial = (x.image for x in self if x.image._style.spatial and x.stop <= done)
         position = done - sum(len(image) - max(image.rows, image.columns) for image in spatial)
         positions = range(position, position + len(tokens))
         if not (span := self.at(done)):
             return tokens, positions, []
         indices = range(done - span.start, done - span.start + len(tokens))
         ids = [FIRST_ROW - index for index in indices]
-        if not span.image.style.spatial:
+        if not span.image._style.spatial:
             return ids, positions, []
         cells = [divmod(index, span.image.columns) for index in indices]
         return ids, [position - indices[0]] * len(tokens), cells
 
     def sight(self, done: int, sliding: bool) -> tuple[bool, bool]:
         """Whether all tokens of the step after `done` others see its last, and its first."""
-        layers = span.image.style.bidirectional if (span := self.at(done)) else None
+        layers = span.image._style.bidirectional if (span := self.at(done)) else None
         return layers == "all" or (layers == "sliding" and sliding), layers == "all"

@@ -211,7 +211,7 @@ class Tower:
 
 def _key(sequence: Sequence, image: Image) -> _Key:
     """Salts share nothing, lest a quick reply show what another has sent."""
-    return sequence.salt, image.key
+    return sequence.salt, image._key
 
 
 def _pages(patches: int) -> int:

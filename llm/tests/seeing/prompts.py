@@ -24,9 +24,12 @@ def turned(image, orientation=6, kind="PNG", **options):
     return saved(image, kind, exif=exif, **options)
 
 
-def blank_png(width, height):
-    """The header of a PNG file, with no pixels after it."""
-    chunks = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0), b"IDAT"
+def blank_png(width, height, animated=False):
+    """The header of a PNG file, with no pixels after it. An animation's frames clear the canvas."""
+    frames = b"acTL" + struct.pack(">II", 2, 0)
+    first = b"fcTL" + struct.pack(">5I2H2B", 0, width, height, 0, 0, 1, 1, 1, 0)
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0)
+    chunks = header, *(frames, first) * animated, b"IDAT"
     framed = (struct.pack(f">I{len(x)}sI", len(x) - 4, x, zlib.crc32(x)) for x in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
