@@ -17,10 +17,9 @@ from opdock_llm.drafting.lookup import Lookup
 from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.sampling import Sampler, Sampling
 
-from .architectures.assistants import assistant_folder, assistant_gguf
+from .architectures.assistants import assistant_folder
 from .architectures.cases import FAMILIES, folder_of
 from .engines import KINDS, VOCAB, assert_as_if_alone, finished, start, text, traffic
-from .seeing.models import CONFIGS, picture, seeing_model
 from .serving.models import random_model
 from .serving.running import in_thread
 
@@ -122,7 +121,7 @@ def test_a_broken_drafter_costs_a_request_one_step(engines):
 
 @pytest.fixture
 def paced(engines, monkeypatch):
-    """A reply's speedup, by a clock that charges for rows, passes and the plans not built at load."""
+    """A reply's speedup, by a clock that charges for rows, passes and plans not built at load."""
 
     def speedup(wrong, row=0.2, each_pass=0.1, length=1000):
         peeker, sizes = Peeker(engines("full"), wrong), collections.Counter()
@@ -215,12 +214,9 @@ def replies(path, drafting=None, **limits):
         for seed, prompt in enumerate(prompts):
             sampling = Sampling(0.2 * seed, seed=seed, repeat_penalty=1 + seed / 9, logit_bias=FEW)
             requests.append(model.engine.submit(prompt, max_tokens=40, sampler=Sampler(sampling)))
+        assert model.engine.state_budget <= limits.get("state_budget", 1e18)
         while model.engine.step():
-            assert (
-                model.engine.state_allocated
-                <= model.engine.state_budget
-                <= limits.get("state_budget", 1e18)
-            )
+            assert model.engine.state_allocated <= model.engine.state_budget
         model.engine.evict()
         assert (model.engine.state_used, model.engine.failed_steps) == (0, 0)
     return requests
@@ -295,17 +291,19 @@ def test_a_budget_in_bytes_holds_the_state_of_both_models(tmp_path):
 
 def test_a_draft_ends_where_its_model_is_unsure(tmp_path):
     path = folder_of(tmp_path, FAMILIES["qwen2"])
+
+    def drafted(**options):
+        drafting = Drafting(model=path, adaptive=False, max_tokens=3, **options)
+        with Model.load(path, "cpu", threads=1, drafting=drafting) as model:
+            sampler = Sampler(Sampling(1, seed=0))
+            list(request := model.engine.submit([1, 2, 3], max_tokens=80, sampler=sampler))
+        return request.drafted
+
     counts = [
-        sum(
-            x.drafted
-            for x in replies(path, Drafting(model=path, adaptive=False, max_tokens=3, **options))
-        )
-        for options in (
-            {},
-            {"min_probability": 0.17},
-            {"min_probability": 0.17, "min_tokens": 3},
-            {"min_probability": 1},
-        )
+        drafted(),
+        drafted(min_probability=0.17),
+        drafted(min_probability=0.17, min_tokens=3),
+        drafted(min_probability=1),
     ]
     assert counts[0] > counts[1] > counts[2] > counts[3] == 0
 
@@ -371,20 +369,3 @@ def test_a_server_answers_as_it_does_with_no_drafter(write_gguf, byte_level_meta
     assert drafted == answers(None)[0]
     assert [choices[0]["finish_reason"] for choices, _ in drafted] == ["length", "stop", "stop"]
     assert metrics["draft_tokens_total"] > metrics["draft_tokens_accepted_total"] > 10
-
-
-@pytest.mark.parametrize("name", ["gemma4moe", "qwen35"])
-def test_a_prompt_with_an_image_is_drafted_for(write_gguf, byte_level_metadata, name):
-    path, mmproj = seeing_model(write_gguf, byte_level_metadata, name)
-    drafter = path if name == "qwen35" else assistant_gguf(write_gguf, CONFIGS[name]["text_config"])
-
-    def reply(drafting):
-        with Model.load(path, "cpu", threads=1, mmproj=mmproj, drafting=drafting) as model:
-            prompt = [1, 2, model.image(picture(0)), 3, 1, 2]
-            sampler = Sampler(Sampling(temperature=0, logit_bias=FEW))
-            request = model.engine.submit(prompt, max_tokens=20, sampler=sampler)
-            return list(request), request.drafted
-
-    tokens, drafted = reply(Drafting(model=drafter, ngram=True, max_tokens=3, adaptive=False))
-    assert tokens == reply(None)[0]
-    assert drafted >= 12

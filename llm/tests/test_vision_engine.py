@@ -18,8 +18,9 @@ from opdock_llm.vision.spans import Spans
 from opdock_llm.vision.tower import CHUNK
 from opdock_llm.vision.viewer import length_of
 
+from .architectures.assistants import assistant_gguf
 from .architectures.running import TOLERANCE, distance
-from .seeing.models import CLOSING, OPENING, VOCABULARY, picture, seeing_model
+from .seeing.models import CLOSING, CONFIGS, OPENING, VOCABULARY, picture, seeing_model
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -195,8 +196,11 @@ def test_a_model_on_several_devices_sees_the_same(load, name, device, options):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_drafting_changes_no_reply_to_an_image(load, files, name):
-    drafting = Drafting(model=files[name][0], ngram=True, max_tokens=3, adaptive=False)
+def test_drafting_changes_no_reply_to_an_image(load, files, write_gguf, name):
+    drafter = files[name][0]
+    if name == "gemma4moe":
+        drafter = assistant_gguf(write_gguf, CONFIGS[name]["text_config"])
+    drafting = Drafting(model=drafter, ngram=True, max_tokens=3, adaptive=False)
     model = load(name, drafting=drafting)
     requests = [start(model, [*text(4), photo(x), *text(3 * x)], 8) for x in range(2)]
     list(itertools.chain(*requests))
