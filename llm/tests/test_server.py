@@ -144,7 +144,9 @@ def test_llama_servers_flags_have_their_meaning_and_sigterm_drains(path, tmp_pat
         --chat-template-kwargs {{"a":"bc"}} --device cpu"""
     with in_process(*flags.split()) as server:
         notes = re.findall("^opdock: note: (-[^:,]+)", server.log, re.MULTILINE)
-        assert len(notes) == len(set(notes)) == 16
+        noted = """--flash-attn --no-mmap --mmap --jinja --kv-unified --kv-offload --cache-reuse
+            --no-webui --webui-mcp-proxy --no-context-shift --split-mode --n-gpu-layers -ctk -c"""
+        assert sorted(x for x in notes if x != "--prio") == sorted(noted.split())
         assert "8,192 tokens over all requests" in server.log
         assert "Requests: 2 at once, each of up to 4,096 tokens" in server.log
         body = {"messages": HELLO, "max_tokens": 20, "ignore_eos": True}

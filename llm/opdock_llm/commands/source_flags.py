@@ -30,7 +30,11 @@ class SourceFlags:
     thread_count: Annotated[
         int,
         _flag(
-            "--threads", "-t", metavar="N", min=-1, help="For the CPU. -1 is its physical cores."
+            "--threads",
+            "-t",
+            metavar="N",
+            min=-1,
+            help="For work on the host. -1 is its physical cores.",
         ),
     ] = -1
 
