@@ -121,8 +121,7 @@ def check(device, only, op, tables, inputs, outputs, attrs):
         size = dtype.nbytes(math.prod(shape))
         buffer = stack.enter_context(closing(device.allocate(size, "state")))
         sizes[buffer] = size
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(buffer, 0, dtype, shape, strides)
+        return View.dense(buffer, 0, dtype, shape)
 
     def upload(operand):
         dtype, data = operand

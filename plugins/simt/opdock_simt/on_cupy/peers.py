@@ -37,9 +37,6 @@ class _Joint(Program):
     def run(self) -> Fence:
         return self.start()
 
-    def close(self) -> None:
-        pass
-
 
 class Link:
     """Copies from one open device to another. Without peer access, the driver stages them."""
