@@ -158,7 +158,8 @@ class Registry:
 
     def _vet(self, info: DeviceInfo) -> None:
         if failure := self._failure(info):
-            message = f"{info.name} {failure}, so its results may be wrong; see `opdock conform`"
+            advice = f"see `opdock conform {info.name}`"
+            message = f"{info.name} {failure}, so its results may be wrong; {advice}"
             warnings.warn(message, ConformanceWarning, stacklevel=4)
 
     def _failure(self, info: DeviceInfo) -> Verdict | None:
@@ -208,10 +209,9 @@ class Registry:
             return Listing(name, problem=_describe(error))
         if not all(isinstance(info, DeviceInfo) for info in devices):
             return Listing(name, problem=f"it lists {devices!r:.80}, and not DeviceInfos")
-        for index, info in enumerate(devices):  # The default device is opened by that name.
-            if info.name not in (names := [f"{name}:{index}", *[name] * (index == 0)]):
-                wanted = " or ".join(map(repr, names))
-                return Listing(name, problem=f"its device {info.name!r} must be named {wanted}")
+        for index, info in enumerate(devices):
+            if flaw := _flaw(info, name, index):
+                return Listing(name, problem=f"its device {info.name!r} must be {flaw}")
         return Listing(name, devices, None if devices else "it found no device")
 
     def _devices(self) -> list[DeviceInfo]:
@@ -236,6 +236,16 @@ class Registry:
         known = ", ".join(info.name for info in self._devices()) or "none"
         broken = "".join(f"; plugin {key!r} is broken: {why}" for key, why in self.problems.items())
         return InputError(f"unknown device {name!r}; the devices are {known}{broken}")
+
+
+def _flaw(info: DeviceInfo, backend: str, index: int) -> str | None:
+    """What a listed device should be and is not."""
+    names, kinds = [f"{backend}:{index}", *[backend] * (index == 0)], (*_PREFERENCE, "software")
+    if info.name not in names:
+        return f"named {' or '.join(map(repr, names))}"
+    if info.kind not in kinds:
+        return f"of a kind among {', '.join(kinds)}, not {info.kind!r}"
+    return None
 
 
 def _split(name: str) -> list[str]:

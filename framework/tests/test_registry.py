@@ -125,6 +125,11 @@ def test_a_backend_that_misnames_its_device_has_a_problem():
         registry.open("card")
 
 
+def test_a_device_of_an_unknown_kind_is_refused_with_the_kinds():
+    with pytest.raises(UnavailableError, match=r"among gpu, integrated, .* not 'accelerator'"):
+        Registry({"p": plugin("npu", "accelerator")}).open("npu")
+
+
 def checker(status, checked):
     def first_check(device):
         checked.append(device)

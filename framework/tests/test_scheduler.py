@@ -20,7 +20,7 @@ from opdock import (
     open_device,
     ops,
 )
-from opdock.backend import Declined, Supported, barriers
+from opdock.backend import Declined, Precision, Supported, barriers
 from opdock.dtypes import f32, i32
 from opdock.simulated import Cramped, Lazy, Minimal, Wrapper
 
@@ -159,6 +159,20 @@ def test_a_weight_of_a_later_type_is_converted_before_a_plugin_sees_it():
     with Scheduler(device) as scheduler, pytest.warns(FallbackWarning, match="interface 1.1"):
         assert scheduler.compile(graph).run()["y"] == 3
     assert [step.types for step in device.programs[0]] == [(f32,)]
+
+
+def test_explain_tells_a_stored_type_from_a_precision():
+    class Half(Wrapper):
+        def supports(self, step):
+            return Supported(precision=Precision("f16" if step.op is ops.matmul else "f32"))
+
+    graph = Graph()
+    weight = graph.tensor(Weight.from_array("w", np.eye(32), dtypes.q8_0))
+    graph.output("y", ops.matmul(ops.copy(weight, f32), weight))
+    with Half(open_device("reference")) as device, Scheduler(device) as scheduler:
+        shown = scheduler.schedule(graph).explain()
+    assert "1 x copy on q8_0\n" in shown
+    assert "1 x matmul on q8_0 (precision f16)\n" in shown
 
 
 def test_a_decomposition_that_never_ends_is_refused():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from opdock import ops
 from opdock.backend import Device, DeviceInfo, Purpose
+from opdock.dtypes import f32, i32
 from opdock.errors import GraphError, OutOfMemoryError
 from opdock.graph import Graph, Node
 from opdock.scheduling.lowering import Lowering, Note, Placed, check_size, needed
@@ -77,13 +78,11 @@ class Schedule:
     def explain(self) -> str:
         lines: list[str] = []
         for device, share in enumerate(self._shares):
-            counts = Counter(
-                (call.node.op.name, str(call.support.precision)) for call in self._calls(device)
-            )
+            counts = Counter(map(_described, _calls_on(self._stages, device)))
             if counts or share.states:
                 free = format_bytes(share.info.free_memory)
                 lines.append(f"{share.info.name}: {_sizes(share.memory)}; {free} free")
-                lines += (f"  {n:5} x {op} ({how})" for (op, how), n in counts.most_common())
+                lines += (f"  {n:5} x {call}" for call, n in counts.most_common())
         moved = {
             "copies between devices": [x.storage for x in self._stages if isinstance(x, Transfer)],
             "all-reduces": [x.reads()[0].storage for x in self._stages if isinstance(x, AllReduce)],
@@ -96,9 +95,6 @@ class Schedule:
         if not any(note.kind == "fallback" for note in self.notes):
             lines.append("no fallback")
         return "\n".join(lines)
-
-    def _calls(self, device: int) -> Iterator[Placed]:
-        return _calls_on(self._stages, device)
 
 
 def check_fits(needs: Mapping[Purpose, int], info: DeviceInfo) -> None:
@@ -167,6 +163,14 @@ def _calls_on(stages: Sequence[Stage], device: int) -> Iterator[Placed]:
     for launch in stages:
         if isinstance(launch, Launch) and launch.device == device:
             yield from launch.calls
+
+
+def _described(call: Placed) -> str:
+    """As `matmul on q8_0 (precision int8/32)`. Plain f32 goes without saying."""
+    types = sorted(map(str, {tensor.dtype for tensor in call.node.tensors()} - {f32, i32}))
+    stored = f" on {' and '.join(types)}" if types else ""
+    precision = call.support.precision
+    return call.node.op.name + stored + f" (precision {precision})" * (precision.kind != "f32")
 
 
 def _sizes(memory: Mapping[Purpose, int]) -> str:
