@@ -1,1 +1,6 @@
-"""The conformance suite, behind `opdock conform`. Its Python modules are private."""
+"""The conformance suite.
+
+Its commands, its pytest plugin and its file formats are public. Every module of it is private.
+"""
+
+__all__: list[str] = []

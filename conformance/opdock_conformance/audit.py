@@ -1,6 +1,8 @@
-"""Wrappers that hold a device to the rules which no output shows."""
+"""Holds a device to the rules which no output shows."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from opdock.backend import (
     Supported,
     View,
 )
+from opdock.dtypes import i32
 from opdock.simulated import Wrapper
 from opdock_conformance.cases import NotRunError, Route, ViolationError, blame
 from opdock_conformance.operands import poison
@@ -150,3 +153,14 @@ def route_of(plan: Plan) -> Route:
     return (
         "decomposed" if "decomposed" in kinds else "converted" if "converted" in kinds else "native"
     )
+
+
+def with_workspace(device: Device, step: Step, stack: ExitStack) -> Step:
+    """A mandatory step, ready to compile. `stack` closes its workspace."""
+    answer = device.supports(step)
+    if isinstance(answer, Declined):
+        raise ViolationError(f"it declines {step.op} of i32, which is mandatory: {answer.reason}")
+    if not (words := -(-answer.workspace // i32.block_bytes)):
+        return step
+    buffer = stack.enter_context(closing(device.allocate(i32.nbytes(words), "scratch")))
+    return replace(step, workspace=View(buffer, 0, i32, (words,), (1,)))

@@ -10,10 +10,11 @@ import numpy as np
 
 from opdock import Graph, Plan, Scheduler, State, Tensor, Weight, ops
 from opdock.backend import Array, Device, Precision
+from opdock.dtypes import i32
 from opdock_conformance.audit import Watched, plan_for, route_of
 from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
 from opdock_conformance.judge import judge, tolerance
-from opdock_conformance.operands import Operand
+from opdock_conformance.operands import Layout, Operand
 
 Operands = Mapping[str, Operand | tuple[Operand, ...]]
 Results = dict[str, Array]
@@ -153,3 +154,10 @@ class Trial:
         shape = x.layout.shape if x.layout.plain else (x.layout.size,)
         weight = Weight.from_bytes(name, x.dtype, shape, x.parent)
         return self._weights.setdefault((id(x.parent), shape), weight)
+
+
+def counting(size: int) -> Call:
+    """A sum of two i32 vectors."""
+    layout, ramp = Layout((size,), (1,), 0, size), i32.encode(np.arange(size))
+    a, b, out = (Operand.holding(i32, layout, x, tag) for tag, x in enumerate((ramp, ramp, None)))
+    return Call(ops.binary, {"a": a, "b": b}, (out,), {"kind": "add"})

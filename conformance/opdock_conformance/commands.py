@@ -2,7 +2,6 @@
 
 import random
 from contextlib import ExitStack
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,24 +9,9 @@ import typer
 from typer import Argument, Option
 
 from opdock import InputError, installed, ops
+from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Layer, Profile
 
 FAILED = 1
-
-
-class Profile(StrEnum):
-    QUICK = "quick"
-    STANDARD = "standard"
-    DEEP = "deep"
-
-
-class Layer(StrEnum):
-    OPS = "ops"
-    GRAPHS = "graphs"
-    PROTOCOL = "protocol"
-    LIMITS = "limits"
-    CLAIMS = "claims"
-    MODELS = "models"
-
 
 Timeout = Annotated[
     int, Option(min=1, max=10**6, help="Seconds after which a case counts as a hang.")
@@ -46,8 +30,8 @@ def conform(
     junit: Annotated[Path | None, Option(help="Write a JUnit report here.")] = None,
     html: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
     waivers: Annotated[Path | None, Option(help="A TOML file of known failures.")] = None,
-    cases: Annotated[Path, Option(help="The folder for failing cases.")] = Path("opdock-cases"),
-    timeout: Timeout = 30,
+    cases: Annotated[Path, Option(help="The folder for failing cases.")] = CASES_FOLDER,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     self_test: Annotated[
         bool, Option("--self-test", help="Check the suite itself, on faulty backends.")
     ] = False,
@@ -107,7 +91,7 @@ def replay(
     isolation: Annotated[
         bool, Option(help="Without it the device opens in this process, for a debugger.")
     ] = True,
-    timeout: Timeout = 30,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run one saved failing case."""
     from opdock_conformance.cases import RAN, ViolationError

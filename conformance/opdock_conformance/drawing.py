@@ -51,7 +51,8 @@ class Drawer:
         self._draw = draw
         self._tags, self._weighted = 0, False
         # A kernel's fastest path asks much of all operands at once, which chance seldom gives.
-        self._dense, self.real = self.chance(6), False
+        self._dense = self.chance(6)
+        self.real = False
         """Whether the call must look like one of a real model's."""
         if not self.thin and self.chance(5):
             self.like_a_model()

@@ -16,10 +16,9 @@ from typing import Self
 
 from opdock import OpdockError, installed
 from opdock.backend import Device, DeviceInfo
+from opdock_conformance.calls import counting
 from opdock_conformance.cases import Case, Outcome, ViolationError
-from opdock_conformance.layers.limits import counting
-
-DEFAULT_TIMEOUT = 30.0
+from opdock_conformance.options import DEFAULT_TIMEOUT
 
 Answer = Outcome | ViolationError
 

@@ -11,7 +11,7 @@ import numpy as np
 from opdock import dtypes
 from opdock.backend import Array, Device, Precision, Step
 from opdock_conformance.cases import NotRunError, ViolationError
-from opdock_conformance.interpreter import Interpreter, bytes_of
+from opdock_conformance.interpreter import Interpreter, bytes_of, load
 from opdock_conformance.judge import judge, tolerance
 
 Outputs = Mapping[str, Array]
@@ -27,7 +27,7 @@ _HALF = Precision("f16")
 class _Exact(Interpreter):
     def execute(self, step: Step) -> None:
         super().execute(step)
-        outputs = (x.load(bytes_of(x.buffer)) for x in step.outputs if x.dtype is dtypes.f32)
+        outputs = (load(x) for x in step.outputs if x.dtype is dtypes.f32)
         if not all((abs(x) < _LARGEST).all() for x in outputs):
             raise NotRunError("empty")
 

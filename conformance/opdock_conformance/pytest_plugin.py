@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Profile
+
 if TYPE_CHECKING:
     from opdock_conformance.cases import Subject
     from opdock_conformance.checker import Checker
@@ -20,9 +22,9 @@ if TYPE_CHECKING:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("opdock", "opdock conformance").addoption
-    add("--opdock-profile", choices=("quick", "standard", "deep"), default="quick")
+    add("--opdock-profile", choices=[*map(str, Profile)], default="quick", help="How many cases.")
     add("--opdock-seed", type=int, default=0, help="Chooses the cases.")
-    add("--opdock-timeout", type=float, default=30, help="Seconds after which a case is a hang.")
+    add("--opdock-timeout", type=float, default=DEFAULT_TIMEOUT, help="Seconds for a case.")
     add("--opdock-waivers", type=Path, help="A TOML file of known failures, which become xfails.")
 
 
@@ -48,7 +50,7 @@ def _opdock_checkers(pytestconfig: pytest.Config) -> Iterator[Callable[[str], Ch
     def open_once(device: str) -> Checker | str:
         try:
             waivers = load_waivers(option.opdock_waivers) if option.opdock_waivers else ()
-            cases = pytestconfig.rootpath / "opdock-cases"
+            cases = pytestconfig.rootpath / CASES_FOLDER
             settings = Settings(
                 option.opdock_profile, option.opdock_seed, option.opdock_timeout, waivers, cases
             )

@@ -10,9 +10,9 @@ from typing import Literal, Self
 from opdock import Verdict
 from opdock.backend import DeviceInfo
 from opdock_conformance.cases import RAN, Case, Outcome, Route, Subject, ViolationError
-from opdock_conformance.isolation import DEFAULT_TIMEOUT
 from opdock_conformance.judge import Picture
 from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.options import DEFAULT_TIMEOUT
 from opdock_conformance.waivers import Waiver
 
 

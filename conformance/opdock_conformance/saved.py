@@ -16,6 +16,7 @@ from opdock import DType, InputError, dtypes, ops
 from opdock_conformance.cases import Case, Part
 from opdock_conformance.layers.claims import stranger
 from opdock_conformance.operands import Operand
+from opdock_conformance.versions import check_version
 
 FORMAT, VERSION = "opdock-case", 1
 MAX_BYTES = 1 << 30
@@ -48,8 +49,7 @@ def load(path: Path) -> Saved:
         document = json.loads(path.read_bytes())
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'it has no "format": "{FORMAT}"')
-        if document["version"] != VERSION:
-            raise ValueError(f"it is of version {document['version']}, and this reads {VERSION}")
+        check_version(document["version"], VERSION)
         case = _Decoder().decode(document["case"])
         if not isinstance(case, Case):
             raise ValueError("it holds no case")
@@ -59,9 +59,9 @@ def load(path: Path) -> Saved:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except KeyError as error:
-        raise InputError(f"{path} is not a saved case: {error} is missing or unknown") from None
+        raise InputError(f"cannot use the case in {path}: {error} is missing or unknown") from None
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError, zlib.error) as error:
-        raise InputError(f"{path} is not a saved case: {error}") from None
+        raise InputError(f"cannot use the case in {path}: {error}") from None
 
 
 class _Encoder:

@@ -9,6 +9,7 @@ from typing import Any
 
 from opdock import InputError
 from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.versions import check_version
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -42,9 +43,8 @@ def load_waivers(path: Path) -> tuple[Waiver, ...]:
         # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         document = tomllib.loads(text)
-        version, entries = document.pop("version", None), document.pop("waiver", [])
-        if version != VERSION:
-            raise ValueError(f"it must start with `version = {VERSION}`")
+        check_version(document.pop("version", None), VERSION)
+        entries = document.pop("waiver", [])
         if document or not isinstance(entries, list):
             raise ValueError("after its version it may hold only [[waiver]] tables")
         return tuple(_waiver(number, entry) for number, entry in enumerate(entries, 1))

@@ -53,11 +53,10 @@ def test_a_case_opens_as_an_editor_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:-9], "not a saved case"),
+        (lambda text: text[:-9], "cannot use the case"),
         (lambda text: "[]", "no .format"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
         (lambda text: text.replace('"Call"', '"Popen"'), "'Popen' is missing or unknown"),
-        (lambda text: text.replace('"offset": 0', '"offset": 999'), "not a saved case"),
+        (lambda text: text.replace('"offset": 0', '"offset": 999'), "cannot use the case"),
     ],
 )
 def test_a_damaged_case_is_refused(tmp_path, damage, cause):
@@ -78,7 +77,7 @@ def test_a_case_that_no_device_could_pass_blames_none(refused, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "version = 1"),
+        ("", "state its version"),
         ("version = 1\n[[waiver]", "line 2"),
         ("version = 1\n[[waivers]]", r"only \[\[waiver"),
         ("version = 1\n[[waiver]]\nsubject = '*'", "a reason"),

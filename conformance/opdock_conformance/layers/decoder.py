@@ -93,10 +93,8 @@ class Decoder:
             pairs = "halves" if sliding else "adjacent"
             return y if part == "v" else ops.rope(y, turns[0], turns[1], pairs=pairs)
 
-        q, owner = (
-            heads("q", _KV_HEADS * self._shapes.group),
-            name if name.isdigit() else _LAYERS - 1,
-        )
+        q = heads("q", _KV_HEADS * self._shapes.group)
+        owner = _LAYERS - 1 if name == "drafter" else name
         keys, values = (self._cache(x.graph, f"{owner} {part} cache") for part in "kv")
         if name != "drafter":
             k, v = heads("k", _KV_HEADS), heads("v", _KV_HEADS)
@@ -113,14 +111,10 @@ class Decoder:
         taps = self._weight(graph, "taps", channels, _TAPS, dtype=f32)
         y = ops.causal_conv1d(history, self._linear(x, "qkv", channels), taps, slots)
         y = ops.unary("silu", y).reshape(tokens, 2 * heads, size)
-        qk, gates = (
-            ops.rms_norm(y[:, :heads], eps=1e-2) * size**-0.5,
-            self._linear(x, "gates", 2 * heads),
-        )
-        decay, beta = (
-            0 - ops.unary("softplus", gates[:, :heads]),
-            ops.unary("sigmoid", gates[:, heads:]),
-        )
+        qk = ops.rms_norm(y[:, :heads], eps=1e-2) * size**-0.5
+        gates = self._linear(x, "gates", 2 * heads)
+        decay = 0 - ops.unary("softplus", gates[:, :heads])
+        beta = ops.unary("sigmoid", gates[:, heads:])
         states = self._state(graph, "states", f32, SEQUENCES, heads * size, size)
         mixed = ops.gated_delta(states, qk[:, :2], qk[:, 2:], y[:, heads:], decay, beta, slots)
         return self._linear(mixed.reshape(tokens, -1), "delta output", _WIDTH)
@@ -147,9 +141,8 @@ class Decoder:
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         weight = self._weight(x.graph, name, _WIDTH, dtype=f32) + 1
-        return (ops.layer_norm if self._shapes.kind == "sliding" else ops.rms_norm)(
-            x, weight, eps=1e-2
-        )
+        norm = ops.layer_norm if self._shapes.kind == "sliding" else ops.rms_norm
+        return norm(x, weight, eps=1e-2)
 
     def _linear(self, x: Tensor, name: str, outputs: int) -> Tensor:
         return ops.matmul(x, self._weight(x.graph, name, outputs, x.shape[-1]))

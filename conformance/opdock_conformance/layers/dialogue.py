@@ -16,15 +16,16 @@ import numpy as np
 from opdock import DeviceTimeoutError, ops
 from opdock.backend import Buffer, Bytes, Device, Fence, Program, Purpose, Step, View
 from opdock.dtypes import i32
+from opdock_conformance.audit import with_workspace
 from opdock_conformance.cases import Case, NotRunError, Outcome, Part, ViolationError, blame
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.judge import demand_same
-from opdock_conformance.layers.limits import with_workspace
 
 _SLOTS = 4
 """The places for operands in each buffer."""
 _WRITABLE = ("state", "scratch", "output")
+_MOVES = (*["run"] * 3, "compile", "rebuild", "write", "read", "wait", "allocate", "close")
 
 
 @dataclass(frozen=True)
@@ -232,20 +233,7 @@ class _Author:
 
     def act(self) -> None:
         d = self._d
-        match d.pick(
-            [
-                "run",
-                "run",
-                "run",
-                "compile",
-                "rebuild",
-                "write",
-                "read",
-                "wait",
-                "allocate",
-                "close",
-            ]
-        ):
+        match d.pick(_MOVES):
             case "run" | "rebuild" | "compile" if not self._programs:
                 self._compile(tuple(d.several(self._sum, 6)))
             case "run":
@@ -265,13 +253,13 @@ class _Author:
             case "close" if self._programs and not d.chance(3):
                 self._close(d.pick(list(self._programs)))
             case "close" if len(self._buffers) > 1:
-                self.free(d.pick(list(self._buffers)[1:]))
+                self._free(d.pick(list(self._buffers)[1:]))
 
     def finish(self) -> Dialogue:
         self.actions += (Read(x.buffer, 0, x.size) for x in self._buffers.values())
         return Dialogue(tuple(self.actions))
 
-    def free(self, buffer: int) -> None:
+    def _free(self, buffer: int) -> None:
         for program in list(self._programs.values()):
             if any(buffer in step.buffers for step in program.steps):
                 self._close(program.program)

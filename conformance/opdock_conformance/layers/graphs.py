@@ -74,9 +74,8 @@ class Network(Case):
             return self._play(other)[0]
 
         expected, watched = oracle.reference(play), Watched(device)
-        got, route = self._play(
-            _Without(watched, self.elsewhere), *[Interpreter()] * bool(self.elsewhere)
-        )
+        others = [Interpreter()] if self.elsewhere else []
+        got, route = self._play(_Without(watched, self.elsewhere), *others)
         worst = oracle.hold_to(expected, got, play, watched.precisions)
         return Outcome(route, tuple(map(str, watched.precisions)), worst)
 
@@ -152,11 +151,8 @@ class _Sketch:
         """Ids that differ along the first axis, if there are enough."""
         columns = np.stack([self._rng.permutation(max(limit, shape[0])) for _ in range(_RUNS)])
         offsets = self._rng.integers(limit, size=(_RUNS, 1, *shape[1:]))
-        return self.leaf(
-            "input",
-            i32,
-            (columns[:, : shape[0]].reshape(_RUNS, -1, *[1] * len(shape[1:])) + offsets) % limit,
-        )
+        firsts = columns[:, : shape[0]].reshape(_RUNS, -1, *[1] * len(shape[1:]))
+        return self.leaf("input", i32, (firsts + offsets) % limit)
 
     def leaf(
         self, role: Literal["input", "weight", "state"], dtype: DType, values: Array
@@ -172,12 +168,8 @@ class _Sketch:
         return self.leaf("weight", f32, self.normal(x.shape[-1]))
 
     def matrix(self, *shape: int) -> Tensor:
-        dtype = self.d.pick(self._types)
-        return self.leaf(
-            "weight",
-            f32 if shape[-1] % dtype.block else dtype,
-            self.normal(*shape) * shape[-1] ** -0.5,
-        )
+        dtype, values = self.d.pick(self._types), self.normal(*shape) * shape[-1] ** -0.5
+        return self.leaf("weight", f32 if shape[-1] % dtype.block else dtype, values)
 
     def like(self, x: Tensor) -> Tensor:
         """An earlier matrix of this shape, if there is one."""
@@ -244,11 +236,8 @@ def _gated(s: _Sketch, x: Tensor) -> Tensor:
         gate, up = (s.call(ops.matmul, a=x, b=s.matrix(width, x.shape[-1])) for _ in "gu")
     if s.d.chance(4):
         return s.call(ops.binary, kind="mul", a=s.call(ops.unary, kind=kind, x=gate), b=up)
-    y = s.call(
-        ops.glu,
-        kind=kind,
-        **dict(zip(("gate", "up"), (gate, up)[:: s.d.pick([1, -1])], strict=True)),
-    )
+    gate, up = (gate, up)[:: s.d.pick([1, -1])]
+    y = s.call(ops.glu, kind=kind, gate=gate, up=up)
     return _linear(s, y, x.shape[-1]) if s.d.chance(2) else y
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from opdock import UnavailableError, installed, ops
 from opdock.backend import Buffer, Bytes, Device, Fence, Program, Region, Step, View
 from opdock.dtypes import f32, i32
+from opdock_conformance.audit import with_workspace
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.interpreter import Interpreter
-from opdock_conformance.layers.limits import with_workspace
 
 _WORD = 4
 _GUARD_WORDS = 64

@@ -23,11 +23,11 @@ from opdock.backend import (
 )
 from opdock.dtypes import i32
 from opdock.simulated import Wrapper
-from opdock_conformance.calls import Call, Trial
+from opdock_conformance.audit import with_workspace
+from opdock_conformance.calls import Call, Trial, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.drawing import Drawer, Thin
 from opdock_conformance.layers.single import for_each_op
-from opdock_conformance.operands import Layout, Operand
 from opdock_conformance.strategies.base import Strategy
 
 _GRID = 1 << 16
@@ -97,13 +97,8 @@ class _Relocated(Wrapper):
         self, inner: Device, op: ops.Op, index: int, vast: Buffer, reach: int, spread: bool
     ) -> None:
         super().__init__(inner)
-        self._op, self._index, self._vast, self._reach, self._spread = (
-            op,
-            index,
-            vast,
-            reach,
-            spread,
-        )
+        self._op, self._index = op, index
+        self._vast, self._reach, self._spread = vast, reach, spread
         self._packed: dict[View, Bytes] = {}
         self.moved = "no operand moved"
 
@@ -173,13 +168,6 @@ def _same_place(a: View, b: View) -> bool:
     return (a.buffer, a.offset) == (b.buffer, b.offset)
 
 
-def counting(size: int) -> Call:
-    """A sum of two i32 vectors."""
-    layout, ramp = Layout((size,), (1,), 0, size), i32.encode(np.arange(size))
-    a, b, out = (Operand.holding(i32, layout, x, tag) for tag, x in enumerate((ramp, ramp, None)))
-    return Call(ops.binary, {"a": a, "b": b}, (out,), {"kind": "add"})
-
-
 @dataclass(frozen=True)
 class Broad(Case):
     """More elements than one axis of 256-wide workgroups covers, or than staging holds."""
@@ -221,17 +209,6 @@ class Largest(Case):
 
     def __str__(self) -> str:
         return "copies between the ends of the largest buffer, or of half the free memory"
-
-
-def with_workspace(device: Device, step: Step, stack: ExitStack) -> Step:
-    """A mandatory step, ready to compile. `stack` closes its workspace."""
-    answer = device.supports(step)
-    if isinstance(answer, Declined):
-        raise ViolationError(f"it declines {step.op} of i32, which is mandatory: {answer.reason}")
-    if not (words := -(-answer.workspace // i32.block_bytes)):
-        return step
-    buffer = stack.enter_context(closing(device.allocate(i32.nbytes(words), "scratch")))
-    return replace(step, workspace=View(buffer, 0, i32, (words,), (1,)))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, get_args
@@ -109,8 +108,7 @@ def _generation(kinds: tuple[Kind, ...], scenario: Scenario, d: Drawer) -> Gener
 
 
 def _subject(name: str, kinds: tuple[Kind, ...], scenario: Scenario) -> Subject:
-    draw: Callable[[Drawer], Case] = partial(_generation, kinds, scenario)
-    return Subject("models", name, draw, 0.04)
+    return Subject("models", name, partial(_generation, kinds, scenario), 0.04)
 
 
 SUBJECTS = [

@@ -15,10 +15,10 @@ import psutil
 from opdock import GraphError, format_bytes, ops
 from opdock.backend import Device, Step, View
 from opdock.dtypes import i32
-from opdock_conformance.calls import Call, Trial
+from opdock_conformance.audit import with_workspace
+from opdock_conformance.calls import Call, Trial, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.layers.dialogue import dialogue
-from opdock_conformance.layers.limits import counting, with_workspace
 from opdock_conformance.layers.single import for_each_op
 from opdock_conformance.operands import Operand
 
@@ -54,10 +54,8 @@ class Rebuilt(Case):
                 layout = replace(x.layout, strides=(0, *x.layout.strides[1:]))
                 operands = {**call.operands, name: replace(x, layout=layout)}
                 yield f"other strides for {name}", replace(call, operands=operands)
-        width, block = (
-            next(iter(inputs.values())).layout.shape[-1],
-            max(x.dtype.block for x in inputs.values()),
-        )
+        width = next(iter(inputs.values())).layout.shape[-1]
+        block = max(x.dtype.block for x in inputs.values())
         if half := width // block // 2 * block:
             halves = {
                 name: x.cut(-1, 0, half)
