@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import psutil
 
 from opdock import OutOfMemoryError
 from opdock.backend import (
@@ -24,12 +23,12 @@ from opdock.backend import (
     Step,
     Supported,
     View,
+    host_memory,
 )
 
 
 class Memory(Buffer):
-    def __init__(self, size: int, purpose: Purpose = "state") -> None:
-        self.purpose = purpose
+    def __init__(self, size: int) -> None:
         try:
             self.bytes = np.zeros(size, np.uint8)
         except (MemoryError, ValueError):
@@ -74,21 +73,18 @@ class Script(Program):
         with np.errstate(all="ignore"):
             return self.start()
 
-    def close(self) -> None:
-        pass
-
 
 class Interpreter(Device):
     def __init__(self) -> None:
-        memory = psutil.virtual_memory()
+        total, free = host_memory()
         self._info = DeviceInfo(
             name="interpreter",
             description="the ops' definitions",
             kind="software",
-            total_memory=memory.total,
-            free_memory=memory.available,
+            total_memory=total,
+            free_memory=free,
             shares_host_memory=True,
-            max_buffer=memory.total,
+            max_buffer=total,
             alignment=64,
         )
 
@@ -97,7 +93,7 @@ class Interpreter(Device):
         return self._info
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return Memory(size, purpose)
+        return Memory(size)
 
     def supports(self, step: Step) -> Supported | Declined:
         return Supported()
@@ -112,6 +108,3 @@ class Interpreter(Device):
 
     def execute(self, step: Step) -> None:
         execute(step)
-
-    def close(self) -> None:
-        pass

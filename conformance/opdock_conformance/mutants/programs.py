@@ -193,7 +193,7 @@ class LateUpload(Interpreter):
             self._upload = None
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return self._Memory(size, purpose)
+        return self._Memory(size)
 
     def execute(self, step: Step) -> None:
         for view in *step.reads, *step.writes:
@@ -209,7 +209,7 @@ class BorrowedRead(Interpreter):
             return self.bytes[offset : offset + size]
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return self._Memory(size, purpose)
+        return self._Memory(size)
 
 
 @mutant("views: a write to a weight transfers all the rest of it", _DIALOGUE)
@@ -220,7 +220,7 @@ class WholeTransfer(Interpreter):
             super().write(offset, data)
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return (self._Memory if purpose == "weight" else Memory)(size, purpose)
+        return (self._Memory if purpose == "weight" else Memory)(size)
 
 
 def _is_odd(step: Step) -> bool:

@@ -48,9 +48,8 @@ def as_junit(document: Document) -> str:
         suite = _child(root, "testsuite", name=name, timestamp=document["date"], **totals)
         properties = _child(suite, "properties")
         facts = {key: document[key] for key in ("format", "version", "profile", "seed")}
-        for key, value in (
-            facts | document["versions"] | {"driver": run["device"]["driver"]}
-        ).items():
+        facts |= document["versions"] | {"driver": run["device"]["driver"]}
+        for key, value in facts.items():
             _child(properties, "property", name=key, value=value)
         for subject in run["subjects"]:
             names = {"classname": f"{name}.{subject['layer']}", "name": subject["name"]}

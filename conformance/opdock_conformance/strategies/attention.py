@@ -30,10 +30,8 @@ def attention(d: Drawer, dtype: DType, phase: str = "") -> Call:
     kv_heads = d.pick([1, 2] if d.thin else [1, 2, 3, 1, 2, 8])
     group, page_size = (d.pick(sizes[: 2 if d.thin else None]) for sizes in (_GROUPS, _PAGE_SIZES))
     page_size = _RUNTIME_PAGE if d.real else page_size
-    sequences, cell = (
-        d.pick([1, 2] if d.thin else [1, 2, 3, 9]),
-        kv_heads * max(width, value_width, 8),
-    )
+    sequences = d.pick([1, 2] if d.thin else [1, 2, 3, 9])
+    cell = kv_heads * max(width, value_width, 8)
     if decode:
         kv_heads, sequences = d.pick([1, 1, 2]), d.pick([1, 1, 1, 2])
         longest = _DECODE_ELEMENTS // (kv_heads * width * sequences)

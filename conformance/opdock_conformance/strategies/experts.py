@@ -5,12 +5,7 @@ import numpy as np
 from opdock import DType, ops
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer, volume
-from opdock_conformance.strategies.base import (
-    WEIGHT_TYPES,
-    activations,
-    row_ids,
-    strategy,
-)
+from opdock_conformance.strategies.base import WEIGHT_TYPES, activations, row_ids, strategy
 
 
 @strategy(ops.matmul_experts, 0.8, WEIGHT_TYPES, batched=("a", "ids"))

@@ -8,9 +8,7 @@ from opdock.dtypes import f32, i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.operands import Operand
-from opdock_conformance.strategies.base import (
-    strategy,
-)
+from opdock_conformance.strategies.base import strategy
 
 _CONTINUE, _NOWHERE = -1, (-2, 2**31 - 1, -(2**31))
 

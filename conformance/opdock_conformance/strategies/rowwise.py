@@ -6,10 +6,7 @@ from opdock import ops
 from opdock.dtypes import f32
 from opdock_conformance.calls import Call
 from opdock_conformance.drawing import Drawer
-from opdock_conformance.strategies.base import (
-    maybe_masked,
-    strategy,
-)
+from opdock_conformance.strategies.base import maybe_masked, strategy
 
 _EPSILONS = (1e-5, 1e-6, 1e-12, 0.5)
 
