@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,6 +28,8 @@ from opdock.dtypes import i32
 from opdock.simulated import Wrapper
 from opdock_conformance.cases import NotRunError, Route, ViolationError, blame
 from opdock_conformance.operands import poison
+
+T = TypeVar("T")
 
 GUARD_BYTES = 4096
 
@@ -69,7 +72,7 @@ class Audited(Wrapper):
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         padded = min(size + GUARD_BYTES, self._info.max_buffer)
         with blame("`allocate`"):
-            buffer = super().allocate(padded, purpose)
+            buffer = _given(super().allocate(padded, purpose), Buffer, "allocate")
         with blame("`write`"):
             buffer.write(0, poison(padded, _FIRST_TAG + len(self.buffers)))
         self.buffers[id(buffer)] = buffer, padded, purpose
@@ -81,13 +84,13 @@ class Audited(Wrapper):
 
     def pack(self, data: Bytes, target: View) -> None:
         buffer, size, _ = self.buffers[id(target.buffer)]
-        before, source = buffer.read(0, size), data.copy()
+        before, source = _read(buffer, size), data.copy()
         with blame("`pack`"):
             super().pack(source, target)
         if not np.array_equal(source, data):
             raise ViolationError("`pack` changed the weight that it was given")
         source[...] = 0xFF
-        changed = buffer.read(0, size) != before
+        changed = _read(buffer, size) != before
         changed[target.offset : target.end] = False
         if changed.any():
             raise ViolationError(
@@ -101,7 +104,10 @@ class Audited(Wrapper):
 
     def compile(self, steps: Sequence[Step]) -> Program:
         with blame("`compile`"):
-            return super().compile(steps)
+            return self.relay(_given(self.inner.compile(steps), Program, "compile"), steps)
+
+    def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
+        return _given(program.run(), Fence, "run")
 
     def close(self) -> None:
         """The inner device outlives its audits."""
@@ -111,14 +117,27 @@ class Watched(Audited):
     """Also waits for each run, and lets it change only its outputs. No buffer may close early."""
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
-        before = [buffer.read(0, size) for buffer, size, _ in self.buffers.values()]
+        before = [_read(buffer, size) for buffer, size, _ in self.buffers.values()]
         with blame("the run"):
-            program.run().wait()
+            super().launch(program, steps).wait()
         for (buffer, size, purpose), old in zip(self.buffers.values(), before, strict=True):
-            changed = (buffer.read(0, size) != old).view(np.uint8)
+            changed = (_read(buffer, size) != old).view(np.uint8)
             if changed.any():
                 _check_changes(changed, buffer, purpose, steps)
         return Finished()
+
+
+def _given(answer: T, kind: type, method: str) -> T:
+    if not isinstance(answer, kind):
+        raise ViolationError(f"`{method}` gave {answer!r:.80}, not a {kind.__name__}")
+    return answer
+
+
+def _read(buffer: Buffer, size: int) -> Bytes:
+    data = buffer.read(0, size)
+    if not isinstance(data, np.ndarray) or (data.dtype, data.shape) != (np.uint8, (size,)):
+        raise ViolationError(f"`read` gave {data!r:.80}, not a flat array of {size} uint8")
+    return data
 
 
 def _check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Sequence[Step]) -> None:

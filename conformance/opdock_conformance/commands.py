@@ -32,6 +32,9 @@ def conform(
     waivers: Annotated[Path | None, Option(help="A TOML file of known failures.")] = None,
     cases: Annotated[Path, Option(help="The folder for failing cases.")] = CASES_FOLDER,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    fail_fast: Annotated[
+        bool, Option("--fail-fast", "-x", help="Stop each device at its first failure.")
+    ] = False,
     self_test: Annotated[
         bool, Option("--self-test", help="Check the suite itself, on faulty backends.")
     ] = False,
@@ -39,7 +42,7 @@ def conform(
     """Check that devices compute what the reference does."""
     seed = random.randrange(10**6) if seed is None else seed
     if self_test:
-        if any((devices, op, layer, json, junit, html, waivers)):
+        if any((devices, op, layer, json, junit, html, waivers, fail_fast)):
             raise InputError("--self-test takes only --profile and --seed")
         from opdock_conformance.selftest import self_test as hunt_all
 
@@ -72,12 +75,11 @@ def conform(
     for path, _ in outputs:
         files.check_writable(path)
     known = load_waivers(waivers) if waivers else ()
-    settings, reports = Settings(profile.value, seed, timeout, known, cases), []
+    settings, reports = Settings(profile.value, seed, timeout, known, cases, fail_fast), []
     for name in names:
         with terminal.progress(name, subjects, profile.value) as progress:
             reports.append(report := checker.run(name, subjects, settings, progress))
-        terminal.show(report)
-        checker.record(name, report)
+        terminal.show(report, checker.record(name, report))
         for path, render in outputs:  # After each device, in case the next is interrupted.
             files.write(path, render(document(reports)))
         if report.interrupted:

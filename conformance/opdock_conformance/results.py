@@ -80,6 +80,7 @@ class Settings:
     waivers: Sequence[Waiver] = ()
     cases: Path | None = None
     """The folder for failing cases. Without one they are neither shrunk nor saved."""
+    fail_fast: bool = False
 
 
 @dataclass(frozen=True)

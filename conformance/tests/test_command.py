@@ -3,9 +3,15 @@
 import json
 import re
 import shlex
+from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
+
+from opdock import installed
+from opdock_conformance.checker import record
+from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.results import Failure, Report, Result, Settings
 
 WRONG_TAIL = """
 UNARY["abs"] = lambda x: np.where(np.arange(x.shape[-1]) < 8, abs(x), 99)
@@ -49,16 +55,44 @@ def test_a_failure_is_shrunk_saved_and_replayed(opdock, demo):
     assert opdock(*replay).returncode == 0
 
 
-def test_only_a_whole_run_undoes_a_failed_verdict(opdock, demo):
+def test_an_ops_later_failures_are_brief_and_fail_fast_stops_at_the_first(opdock, demo):
+    demo(WRONG_TAIL + 'UNARY["neg"] = np.abs')
+    result = opdock(*UNARY)
+    assert "ops/unary neg failed\n" in result.stderr
+    assert [result.stdout.count(x) for x in ("FAIL ops/", "To replay", "shrunk case")] == [2, 2, 1]
+    result = opdock(*UNARY, "-x")
+    assert (result.returncode, "Subjects: 1 failed." in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "method", ["NumpyDevice.allocate", "NumpyDevice.compile", "Calls.run", "Memory.read"]
+)
+def test_a_method_that_gives_nothing_is_named(opdock, demo, method):
+    demo(f"{method} = lambda *_: None")
+    assert f"`{method.partition('.')[2]}` gave None, not a " in opdock(*UNARY, "-x").stdout
+
+
+def test_a_partial_run_leaves_a_failed_verdict(opdock, demo):
     demo(WRONG_TAIL)
     assert verdict(opdock) is None
     opdock(*UNARY)
     demo()
-    assert opdock(*UNARY).returncode == 0
+    partial = opdock(*UNARY)
+    assert partial.returncode == 0
+    assert "stands until all of `opdock conform demo --profile quick` passes" in partial.stdout
     assert verdict(opdock)["status"] == "failed"
-    result = opdock("conform", "demo", "--profile", "quick", "--seed", 3)
-    assert result.returncode == 0, result.stdout
-    assert verdict(opdock)["status"] == "passed"
+
+
+def test_only_a_whole_run_that_is_as_deep_undoes_a_failed_verdict():
+    info = installed().resolve("reference")
+
+    def after(profile, failure=None):
+        results = [Result(x, Counter(native=1), failure=failure) for x in SUBJECTS]
+        record("reference", Report(info, Settings(profile, 0), results, 0))
+        return installed().verdict(info).status
+
+    assert after("standard", Failure("wrong")) == after("quick") == "failed"
+    assert after("standard") == "passed"
 
 
 @pytest.mark.parametrize(

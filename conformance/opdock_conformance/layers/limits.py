@@ -87,7 +87,7 @@ class Far(Case):
         return outcome
 
     def __str__(self) -> str:
-        return f"{self.call}\nwith each operand in turn moved gigabytes away"
+        return f"{self.call}\nfirst as it is, and then with each operand moved gigabytes away"
 
 
 class _Relocated(Wrapper):

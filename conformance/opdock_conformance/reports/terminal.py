@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import get_args
 
 from rich import box
@@ -12,14 +13,16 @@ from rich.progress import Progress as Bar
 from rich.table import Table
 from rich.text import Text
 
+from opdock import Verdict
 from opdock_conformance.cases import Route, Subject
 from opdock_conformance.checker import Progress
+from opdock_conformance.options import Profile
 from opdock_conformance.reports.document import explain
 from opdock_conformance.results import Report, Result
 from opdock_conformance.runner import case_count
 
 _SHOWN_WHOLE = 12
-"""Failures after these take one line each."""
+"""Failures after these take one line each, as do all but the first of an op."""
 _STYLES = {"passed": "green", "waived": "bold yellow", "failed": "bold red", "not run": "bold red"}
 _MARKS = {
     "failed": "FAIL",
@@ -41,28 +44,38 @@ def _row(subject: Subject) -> str:
     return subject.op if subject.layer == "ops" else subject.layer
 
 
+class _Shown(Progress):
+    """A bar on a terminal, and elsewhere a line for each row of the table."""
+
+    def __init__(self, bar: Bar, device: str, subjects: Sequence[Subject], profile: str) -> None:
+        *starts, self._total = accumulate((case_count(x, profile) for x in subjects), initial=0)
+        self._starts = dict(zip(subjects, starts, strict=True))
+        self._bar, self._device, self._task = bar, device, bar.add_task(device, total=self._total)
+        self._last: Subject | None = None
+
+    def ran(self, subject: Subject) -> None:
+        if subject is not self._last:
+            start, console = self._starts[subject], self._bar.console
+            self._bar.update(self._task, description=f"{subject!s:40}", completed=start)
+            if not console.is_terminal and (not self._last or _row(self._last) != _row(subject)):
+                console.print(f"[{start / self._total:4.0%}] {self._device}: {_row(subject)}")
+        self._last = subject
+        self._bar.advance(self._task)
+
+    def ended(self, result: Result) -> None:
+        if result.status == "failed":
+            self._bar.console.print(f"{result.subject} failed", style=_STYLES["failed"])
+
+
 @contextmanager
 def progress(device: str, subjects: Sequence[Subject], profile: str) -> Iterator[Progress]:
-    """A bar on a terminal, and elsewhere a line for each row of the table."""
-    console, starts, total = _console(stderr=True), {}, 0
-    for subject in subjects:
-        starts[subject], total = total, total + case_count(subject, profile)
+    console = _console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, last = bar.add_task(device, total=total), None
-
-        def advance(subject: Subject) -> None:
-            nonlocal last
-            if subject is not last:
-                bar.update(task, description=f"{subject!s:40}", completed=starts[subject])
-                if not console.is_terminal and (not last or _row(last) != _row(subject)):
-                    console.print(f"[{starts[subject] / total:4.0%}] {device}: {_row(subject)}")
-            last = subject
-            bar.advance(task)
-
-        yield advance
+        yield _Shown(bar, device, subjects, profile)
 
 
-def show(report: Report) -> None:
+def show(report: Report, standing: Verdict | None) -> None:
+    """`standing` is an earlier verdict that this run does not replace."""
     console, info, settings = _console(), report.info, report.settings
     console.print(
         f"{info.name}: {info.description}{f' ({info.driver})' * bool(info.driver)}; "
@@ -70,11 +83,13 @@ def show(report: Report) -> None:
         soft_wrap=True,
     )
     failures = sorted((x for x in report.results if x.failure), key=lambda x: bool(x.waiver))
-    for at, result in enumerate(failures):
-        text = explain(result, info.name, settings)
-        if result.waiver or at >= _SHOWN_WHOLE:
+    shown: set[str] = set()
+    for result in failures:
+        text, kind = explain(result, info.name, settings), result.subject.op or str(result.subject)
+        if result.waiver or kind in shown or len(shown) >= _SHOWN_WHOLE:
             replays = [line for line in text.splitlines() if line.startswith("To replay")]
             text = "\n".join([result.waiver or text.partition("\n")[0], *replays])
+        shown.add(kind)
         console.print(f"\n{_MARKS[result.status]} {result.subject}", style=_STYLES[result.status])
         console.print(textwrap.indent(text, "  "), soft_wrap=True)
     console.print("", _table(report.results))
@@ -84,6 +99,10 @@ def show(report: Report) -> None:
             console.print(f"The waiver for {waiver.subject!r} was not needed.", soft_wrap=True)
     if report.counts["not run"]:
         console.print("After three crashes, hangs or lost devices, the like subjects were not run.")
+    if standing and standing.status == "failed" and report.status != "failed":
+        profile = standing.profile if standing.profile in [*Profile] else Profile.QUICK
+        again = f"opdock conform {info.name} --profile {profile}"
+        console.print(f"An earlier failure stands until all of `{again}` passes.", soft_wrap=True)
     console.print()
     console.print(_summary(report), style=_STYLES[report.status], soft_wrap=True)
 
@@ -98,7 +117,7 @@ def _summary(report: Report) -> str:
     return (
         f"{report.info.name} {outcome}"
         f"{' (a partial run)' * (not report.complete)}. Subjects: {subjects}. "
-        f"Cases: {sum(x.cases for x in report.results):,} in {report.seconds:.0f} s."
+        f"Cases passed: {sum(x.cases for x in report.results):,} in {report.seconds:.0f} s."
     )
 
 
@@ -122,7 +141,7 @@ def _table(results: Sequence[Result]) -> Table:
             name,
             *(str(counts[route] or "") for route in routes),
             " ".join(sorted({precision for each in group for precision in each.precisions})),
-            f"{max(each.worst for each in group):.2f}",
+            f"{max(x.worst for x in group):.2f}" if any(x.cases for x in group) else "",
             Text(_MARKS[status], _STYLES.get(status, "")),
         )
     return table
