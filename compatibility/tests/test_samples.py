@@ -1,0 +1,153 @@
+"""Each file that a release wrote opens whole, and one that is newer or damaged says so."""
+
+import base64
+import dataclasses
+import json
+import re
+import shutil
+import zlib
+from xml.etree import ElementTree
+
+import pytest
+from compatibility import FROZEN
+from compatibility.changes import compare
+from compatibility.surfaces.json_keys import keys_of
+from compatibility.surfaces.suite import full_report
+
+from opdock import InputError, Verdict, open_device, verdicts
+from opdock.backend import DeviceInfo
+from opdock_conformance import saved, waivers
+from opdock_conformance.cases import RAN, Outcome, Part
+from opdock_conformance.reports import document, files
+
+SAMPLES = FROZEN / "samples"
+CASES = sorted(SAMPLES.glob("cases-*/*.json"))
+COSTLY = ("Broad", "Churn", "Exhaustion", "Far", "Largest")
+"""They take seconds or gigabytes, and the plugin's run of the suite has each."""
+
+DEVICE = DeviceInfo(
+    name="example",
+    description="a sample",
+    driver="1.2",
+    kind="gpu",
+    total_memory=1,
+    free_memory=1,
+    shares_host_memory=False,
+    max_buffer=1,
+    alignment=4,
+)
+SOURCE = "opdock-example 0.1.0"
+
+
+def holds(new, old):
+    """Whether all of `old` is in `new`, whose objects may have gained keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+def inflated(text):
+    """Another build of zlib may give other bytes for the same array."""
+
+    def plain(x):
+        return {"bytes": zlib.decompress(base64.b64decode(x["zlib"]))} if "zlib" in x else x
+
+    return json.loads(text, object_hook=plain)
+
+
+@pytest.mark.parametrize(
+    ("sample", "newest"),
+    [
+        ("cases-{}", saved.VERSION),
+        ("report-{}.json", document.VERSION),
+        ("verdict-{}", verdicts.FORMAT_VERSION),
+        ("waivers-{}.toml", waivers.VERSION),
+    ],
+)
+def test_every_version_of_a_format_has_a_sample(sample, newest):
+    assert all((SAMPLES / sample.format(version)).exists() for version in range(1, newest + 1))
+
+
+def test_the_cases_have_every_kind_of_part():
+    used = {name for path in CASES for name in re.findall(r'"\$": "(\w+)"', path.read_text())}
+    assert {name for name, part in Part.known.items() if dataclasses.is_dataclass(part)} <= used
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_case_opens_whole_and_replays(path, tmp_path, needs_cpu):
+    loaded = saved.load(path)
+    again = saved.save(loaded, tmp_path)
+    assert holds(inflated(again.read_text()), inflated(path.read_text()))
+    if type(loaded.case).__name__ not in COSTLY:
+        with open_device("cpu+linked") as device:
+            outcome = loaded.case.attempt(device)
+        assert isinstance(outcome, Outcome), outcome
+        assert outcome.route in RAN
+
+
+def test_waivers_open_whole():
+    assert waivers.load_waivers(SAMPLES / "waivers-1.toml") == (
+        waivers.Waiver("ops/unary abs", "Driver 1.2 drops the sign.", "example"),
+        waivers.Waiver("limits/*", "It has 1 GiB."),
+    )
+
+
+@pytest.fixture
+def verdict_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPDOCK_HOME", str(shutil.copytree(SAMPLES / "verdict-1", tmp_path / "v")))
+    return next(tmp_path.glob("v/verdicts/*.json"))
+
+
+def test_a_verdict_is_found_and_opens_whole(verdict_file):
+    expected = Verdict(status="failed", profile="quick", seed=7, date="2026-12-25")
+    assert verdicts.load(DEVICE, SOURCE) == expected
+
+
+def test_a_report_has_only_keys_that_are_still_written():
+    report = json.loads((SAMPLES / "report-1.json").read_text("utf-8"))
+    assert not [str(x) for x in compare(keys_of(report), keys_of(full_report())) if x.breaks]
+
+
+def test_a_report_still_gives_its_other_forms():
+    def tree(element):
+        return [element.tag, element.attrib, (element.text or "").strip(), [*map(tree, element)]]
+
+    report = json.loads((SAMPLES / "report-1.json").read_text("utf-8"))
+    junit = ElementTree.fromstring(files.as_junit(report))
+    assert holds(tree(junit), tree(ElementTree.parse(SAMPLES / "report-1.xml").getroot()))
+    assert junit.find(".//property[@name='version']").get("value") == "1"
+    for page in files.as_html(report), (SAMPLES / "report-1.html").read_text("utf-8"):
+        assert 'content="opdock-report 1"' in page
+        assert "Driver 1.2 drops the sign." in page
+
+
+SPOILED = pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: re.sub(r'(version"?(:| =)) 1', r"\1 99", text), "version 99"),
+        (lambda text: text[:-12], ""),
+        (lambda text: "", ""),
+    ],
+    ids=["newer", "cut short", "empty"],
+)
+
+
+@SPOILED
+@pytest.mark.parametrize(
+    ("sample", "load"),
+    [(CASES[0], saved.load), (SAMPLES / "waivers-1.toml", waivers.load_waivers)],
+    ids=["case", "waivers"],
+)
+def test_a_spoiled_file_is_refused_by_name(sample, load, spoil, cause, tmp_path):
+    (path := tmp_path / sample.name).write_text(spoil(sample.read_text()))
+    with pytest.raises(InputError, match=f"{path.name}.*{cause}"):
+        load(path)
+
+
+@SPOILED
+def test_a_spoiled_verdict_is_passed_over_with_a_warning(verdict_file, spoil, cause):
+    verdict_file.write_text(spoil(verdict_file.read_text()))
+    with pytest.warns(UserWarning, match=f"{verdict_file.name}.*{cause}"):
+        assert verdicts.load(DEVICE, SOURCE) is None
