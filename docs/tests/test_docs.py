@@ -1,18 +1,67 @@
+"""The docs' examples run, and the commands, files, tests and pages that they name exist."""
+
+import itertools
 import json
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
+from functools import cache
 from pathlib import Path
 
 import pytest
+from compatibility import SNAPSHOT
+from markdown_it import MarkdownIt
 
-DOCS = Path(__file__).parents[1]
+from opdock import cli
+from opdock_conformance.waivers import load_waivers
+
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
 TUTORIAL = DOCS / "tutorial.md"
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md"), *ROOT.glob("examples/**/README.md")])
+FOLDERS = {".ci", "benchmarks", "examples", "plugins"} | {
+    tests.parent.name for tests in ROOT.glob("[a-z]*/tests")
+}
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+@cache
+def tokens(page):
+    blocks = MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+    return [token for block in blocks for token in (block, *(block.children or ()))]
+
+
+def fenced(page, language):
+    return [x.content for x in tokens(page) if x.type == "fence" and x.info == language]
+
+
+def spans(page):
+    return [x.content for x in tokens(page) if x.type == "code_inline"]
+
+
+def shell_commands(page):
+    lines = "".join(fenced(page, "sh")).replace("\\\n", " ").splitlines()
+    commands = (shlex.split(x, comments=True) for line in lines for x in re.split(r"&&| \| ", line))
+    return [words for words in commands if words]
+
+
+def opdock_commands(page):
+    """The arguments of each, whatever runs it: gdb, `python -m` or a wrapper script."""
+    return [
+        words[at + 1 :]
+        for words in shell_commands(page)
+        for at, word in enumerate(words)
+        if word in ("opdock", ".venv/bin/opdock") and words[0] not in ("cd", "git", "pip")
+    ]
+
+
+@pytest.fixture(scope="module")
+def application():
+    return cli.application()
 
 
 @pytest.mark.parametrize(
@@ -20,23 +69,126 @@ def examples(page):
     [
         pytest.param(code, id=f"{page.stem}-{at}")
         for page in PAGES
-        for at, code in enumerate(examples(page))
+        for at, code in enumerate(fenced(page, "python"))
         if page != TUTORIAL and "opdock_conform(" not in code
     ],
 )
-def test_examples_run(code, request):
-    if "SmolLM2" in code:
+def test_python_examples_run(code, request, tmp_path):
+    if SMOLLM in code:
         request.getfixturevalue("needs_cpu")
         request.getfixturevalue("smollm")
-    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code], check=True)
+    command = [sys.executable, "-W", "error::UserWarning", "-c", code]
+    subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def is_quick(arguments):
+    """Whether it ends within seconds on any machine."""
+    device = dict(itertools.pairwise(arguments)).get("--device", "demo")
+    if arguments[0] in ("run", "plan"):
+        return SMOLLM in arguments and device == "demo"
+    return arguments[0] in ("devices", "new-backend", "--help", "--version")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    sorted({tuple(x) for page in PAGES for x in opdock_commands(page) if is_quick(x)}),
+    ids=" ".join,
+)
+def test_quick_commands_run(arguments, opdock, demo, request):
+    if SMOLLM in arguments:
+        request.getfixturevalue("smollm")
+        demo()
+    result = opdock(*arguments, *["-n", 2] * (arguments[0] == "run"))
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.strip()
+
+
+@each_page
+def test_every_opdock_command_parses(page, application):
+    for name, *arguments in opdock_commands(page):
+        if name in application.commands:
+            application.commands[name].make_context(name, arguments)
+        else:
+            assert name in flags_of(application)
+
+
+def flags_of(command):
+    return {"--help", *(name for x in command.params for name in (*x.opts, *x.secondary_opts))}
+
+
+@each_page
+def test_commands_in_the_text_have_their_flags(page, application):
+    for span in spans(page):
+        if found := re.match("opdock ([a-z][a-z-]*)(?= |$)", span):
+            flags = re.findall(r"(?<=[ \[])--?[a-z][\w-]*", span)
+            assert set(flags) <= flags_of(application.commands[found[1]]), span
+
+
+@each_page
+def test_other_commands_name_what_exists(page):
+    for program, *arguments in shell_commands(page):
+        if program == "make":
+            makefile = (ROOT / "Makefile").read_text()
+            assert all(f"\n{x}:" in makefile for x in arguments if "=" not in x), arguments
+        elif program == "curl":
+            route = re.search(r"(?:localhost|127\.0\.0\.1):\d+(\S+)", " ".join(arguments))[1]
+            assert f" {route}\n" in (SNAPSHOT / "server.txt").read_text()
+        elif program.endswith("python") and (script := ROOT / arguments[0]).exists():
+            own = " ".join(arguments).partition("opdock ")[0].partition("python ")[0]
+            source = "".join(x.read_text() for x in [*script.glob("*.py")] or [script])
+            for flag in re.findall(r" --([a-z][\w-]*)", own):
+                assert re.search(rf'"--{flag}"|\b{flag.replace("-", "_")}: ', source), flag
+
+
+@each_page
+def test_named_files_exist(page):
+    words = [*spans(page), *(word for words in shell_commands(page) for word in words)]
+    for word in words:
+        found = re.match(r"(?:\./)?(([\w.]+)/[\w./*-]*)(?:$|\[|::)", word)
+        if found and found[2] in FOLDERS:
+            assert any(ROOT.glob(found[1])), word
+
+
+@cache
+def modules_of_tests():
+    paths = (x for folder in FOLDERS for x in ROOT.glob(f"{folder}/**/test_*.py"))
+    return {path: path.read_text("utf-8") for path in paths}
+
+
+@each_page
+def test_named_tests_exist(page):
+    """Where a table's row or a line names a file before them, they are in that file."""
+    for line in page.read_text("utf-8").splitlines():
+        sources = modules_of_tests().values()
+        for name in re.findall(r"`([\w/]*test_[\w.]+)`", line):
+            if name.endswith(".py"):
+                sources = [text for path, text in modules_of_tests().items() if path.match(name)]
+                assert sources, name
+            elif name.startswith("test_"):
+                assert any(f"def {name}(" in text for text in sources), name
+
+
+def test_each_guarantee_names_its_tests():
+    sections = re.split("^## ", (DOCS / "guarantees.md").read_text("utf-8"), flags=re.MULTILINE)
+    assert sum(bool(re.search(r"`test_\w+`", section)) for section in sections[1:]) == 5
+
+
+@each_page
+def test_data_examples_load(page, tmp_path):
+    for text in fenced(page, "json"):
+        json.loads(text)
+    for text in fenced(page, "toml"):
+        if "waiver" in tomllib.loads(text):
+            (tmp_path / "waivers.toml").write_text(text)
+            assert load_waivers(tmp_path / "waivers.toml")
 
 
 def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(opdock, demo, tmp_path):
-    wrong, right = examples(TUTORIAL)
-    conform = "conform", "demo", "--op", "rms_norm", "--profile", "quick", "--seed", 1
+    wrong, right = fenced(TUTORIAL, "python")[:2]
+    conform = next(x for x in opdock_commands(TUTORIAL) if "rms_norm" in x)
     demo(wrong)
     shown = opdock(*conform).stdout
-    quoted = re.search(r"```text\n(FAIL.*?)```", TUTORIAL.read_text("utf-8"), re.DOTALL)[1]
+    quoted = next(text for text in fenced(TUTORIAL, "text") if text.startswith("FAIL"))
     assert all(line in shown for line in quoted.splitlines() if "opdock-cases" not in line), shown
     demo(right)
     assert opdock(*conform, "--json", "report.json").returncode == 0
@@ -50,8 +202,24 @@ def test_a_generated_page_is_current(page):
     assert generated == (DOCS / f"{page}.md").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def links(page):
+    """The file and the anchor of each link or image within the repository."""
+    targets = (x.attrs.get("href") or x.attrs.get("src") for x in tokens(page))
+    local = (x.partition("#") for x in targets if x and ":" not in x)
+    return [((page.parent / (name or page.name)).resolve(), anchor) for name, _, anchor in local]
+
+
+def anchors(page):
+    headings = (b for a, b in itertools.pairwise(tokens(page)) if a.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", x.content.lower()).replace(" ", "-") for x in headings}
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target.name}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(DOCS.glob("*.md")) <= {target for target, _ in links(ROOT / "README.md")}
