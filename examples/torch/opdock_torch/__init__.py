@@ -14,16 +14,16 @@ class TorchBackend(Backend):
         return [new_device().info]
 
     def open(self, index: int, options: Options) -> Device:
-        return new_device()
+        return new_device(options.threads)
 
 
-def new_device() -> Device:
+def new_device(threads: int | None = None) -> Device:
     """Every `opdock` command imports every plugin, so torch is not imported until here."""
     try:
         from opdock_torch.device import TorchDevice
     except ImportError as error:
         raise UnavailableError(str(error)) from error
-    return TorchDevice()
+    return TorchDevice(threads)
 
 
 @hookimpl

@@ -1,9 +1,8 @@
 """The device: which steps it takes, and how it runs them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-import psutil
 import torch
 
 from opdock import DeviceError, dtypes
@@ -18,24 +17,29 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
+    host_memory,
 )
 from opdock_torch.kernels import KERNELS
 from opdock_torch.memory import TYPES, Memory, bind
 
 
 class TorchDevice(Device):
+    def __init__(self, threads: int | None) -> None:
+        if threads is not None:
+            torch.set_num_threads(threads)  # torch has one pool for the whole process.
+
     @property
     def info(self) -> DeviceInfo:
-        memory = psutil.virtual_memory()
+        total, free = host_memory()
         return DeviceInfo(
             name="torch",
             description="PyTorch's CPU tensors",
             driver=f"PyTorch {torch.__version__}",
             kind="software",  # Never picked unasked.
-            total_memory=memory.total,
-            free_memory=memory.available,
+            total_memory=total,
+            free_memory=free,
             shares_host_memory=True,
-            max_buffer=memory.total,
+            max_buffer=total,
             alignment=64,
         )
 
@@ -58,19 +62,14 @@ class TorchDevice(Device):
     def compile(self, steps: Sequence[Step]) -> Program:
         return Calls(steps)
 
-    def close(self) -> None:
-        """Buffers and programs hold everything, and the core closes those."""
-
 
 class Calls(Program):
     """A program runs many times, so it binds each kernel's arguments once."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.calls: list[Callable[[], object]] = []
-        for step in steps:
-            tables = [[bind(segment) for segment in table] for table in step.tables]
-            tensors = [bind(view) for view in (*step.inputs, *step.outputs)]
-            self.calls.append(partial(KERNELS[step.op.name], *tables, *tensors, **step.attrs))
+        self.calls = [
+            partial(KERNELS[step.op.name], *step.arguments(bind), **step.attrs) for step in steps
+        ]
 
     def run(self) -> Fence:
         try:

@@ -160,9 +160,9 @@ def attention(
         seen = sees.any(0)
         # torch multiplies masked values by 0, so one query's NaN would spread to the others.
         k, v = (take(table, cells[seen]).nan_to_num(0, 0, 0) for table in (keys, values))
-        heads_first = (x.transpose(0, 1)[None] for x in (q[queries], k, v))
+        query, key, value = (x.transpose(0, 1)[None] for x in (q[queries], k, v))  # [1, H, T, D]
         result = functional.scaled_dot_product_attention(
-            *heads_first, attn_mask=sees[:, seen], scale=scale, enable_gqa=True
+            query, key, value, attn_mask=sees[:, seen], scale=scale, enable_gqa=True
         )
         out[queries] = result[0].transpose(0, 1)
 

@@ -58,6 +58,8 @@ class Q8:
 def bind(view: View) -> Tensor | Q8:
     """The view's own memory, so that storing to the tensor stores to the buffer."""
     assert isinstance(view.buffer, Memory)
+    if 0 in view.shape:  # Its offset and strides mean nothing.
+        return torch.empty(view.shape, dtype=TYPES.get(view.dtype))
     if view.dtype == dtypes.q8_0:
         shape = (*view.shape[:-1], view.shape[-1] // view.dtype.block, view.dtype.block_bytes)
         return Q8(view.buffer.bytes.as_strided(shape, (*view.byte_strides, 1), view.offset))
