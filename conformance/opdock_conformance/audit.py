@@ -135,7 +135,7 @@ def _given(answer: T, kind: type, method: str) -> T:
 
 def _read(buffer: Buffer, size: int) -> Bytes:
     data = buffer.read(0, size)
-    if not isinstance(data, np.ndarray) or (data.dtype, data.shape) != (np.uint8, (size,)):
+    if not isinstance(data, np.ndarray) or data.dtype != np.uint8 or data.shape != (size,):
         raise ViolationError(f"`read` gave {data!r:.80}, not a flat array of {size} uint8")
     return data
 
