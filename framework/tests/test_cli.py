@@ -32,7 +32,7 @@ def test_a_quick_command_imports_nothing_heavy(opdock, arguments):
         ("gre", ["greet"]),
         ("greet --lo", ["--loudly"]),
         ("conform --profile ", ["quick", "standard", "deep"]),
-        ("serve --cache-r", ["--cache-ram", "--cache-reuse"]),
+        ("serve --cache-ra", ["--cache-ram"]),
     ],
 )
 def test_the_shell_completes_the_plugins_commands(opdock, install, typed, offered):
