@@ -8,9 +8,9 @@ import statistics
 import time
 from contextlib import ExitStack
 
-from opdock_llm.decoder import Decoder
-from opdock_llm.loading import open_decoder
-from opdock_llm.placement import Placement
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.loading.opening import open_decoder
+from opdock_llm.loading.placement import Placement
 
 
 def step_ms(decoder: Decoder, steps: int) -> list[float]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opdock import open_device
 from opdock.backend import Fence, Finished, Program, Step
 from opdock.simulated import Wrapper
-from opdock_llm.loading import open_decoder
+from opdock_llm.loading.opening import open_decoder
 
 
 class Timed(Wrapper):

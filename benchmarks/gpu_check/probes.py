@@ -18,8 +18,8 @@ from opdock_simt.device import SimtDevice
 def logits(device: str, path: str) -> Array:
     """The prompt is one step, and so takes the path of a timed prefill."""
     # The other probe must run even where the model runtime's dependencies are missing.
-    from opdock_llm.batch import Feed
-    from opdock_llm.loading import open_decoder
+    from opdock_llm.loading.opening import open_decoder
+    from opdock_llm.modeling.batch import Feed
 
     with open_decoder(path, device) as (decoder, _):
         decoder.load()

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cases import Case
-from opdock_llm.architecture import architecture_of
-from opdock_llm.checkpoint import Checkpoint
 from opdock_llm.files import GgufFile, open_model
+from opdock_llm.modeling.architecture import architecture_of
+from opdock_llm.modeling.checkpoint import Checkpoint
 
 
 class Limits(NamedTuple):

@@ -13,7 +13,7 @@ opdock_commands = opdock.hookimpl(lambda: [greet])
 HEAVY = {
     *("PIL", "fastapi", "gguf", "huggingface_hub", "hypothesis", "jinja2", "llguidance"),
     *("pydantic", "rich", "safetensors", "tokenizers", "uvicorn"),
-    *("opdock_conformance.checker", "opdock_llm.architectures", "opdock_llm.engine"),
+    *("opdock_conformance.checker", "opdock_llm.architectures", "opdock_llm.engine.engine"),
 }
 
 

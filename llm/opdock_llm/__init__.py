@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opdock_llm.drafting import Drafting
-    from opdock_llm.engine import Engine
+    from opdock_llm.engine.engine import Engine
+    from opdock_llm.engine.request import Request
     from opdock_llm.model import Model
-    from opdock_llm.request import Request
     from opdock_llm.tokenizer import TextStream, Tokenizer
     from opdock_llm.vision.spans import Image
 
@@ -15,10 +15,10 @@ __all__ = ["Drafting", "Engine", "Image", "Model", "Request", "TextStream", "Tok
 
 _MODULES = {
     "Drafting": "drafting",
-    "Engine": "engine",
+    "Engine": "engine.engine",
     "Image": "vision.spans",
     "Model": "model",
-    "Request": "request",
+    "Request": "engine.request",
     "TextStream": "tokenizer",
     "Tokenizer": "tokenizer",
 }

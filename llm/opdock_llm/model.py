@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from opdock import InputError
 from opdock_llm.chat import Message
 from opdock_llm.drafting import Drafting
-from opdock_llm.engine import Engine
-from opdock_llm.limits import Limits
-from opdock_llm.loading import Devices
-from opdock_llm.parts import Parts, open_parts
-from opdock_llm.placement import Placement
+from opdock_llm.engine.engine import Engine
+from opdock_llm.engine.request import Request
+from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.loading.limits import Limits
+from opdock_llm.loading.opening import Devices
+from opdock_llm.loading.parts import Parts, open_parts
+from opdock_llm.loading.placement import Placement
 from opdock_llm.prompter import Prompter
-from opdock_llm.request import Request
-from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.tokenizer import Tokenizer
 from opdock_llm.vision.pictures import Source
 from opdock_llm.vision.projectors import Projector

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from opdock import hookimpl
 
 if TYPE_CHECKING:
-    from opdock_llm.architecture import Architecture
+    from opdock_llm.modeling.architecture import Architecture
 
 
 @hookimpl

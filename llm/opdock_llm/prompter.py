@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from opdock import InputError
-from opdock_llm.architecture import Architecture
 from opdock_llm.chat import ChatTemplate, Message
 from opdock_llm.files import Folder, GgufFile
+from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.tokenizer import Vocabulary, read_vocabulary
 from opdock_llm.vision.pictures import Source
 from opdock_llm.vision.spans import Image

@@ -22,11 +22,11 @@ from opdock import (
     ops,
 )
 from opdock.simulated import Lazy, Wrapper
-from opdock_llm.architecture import Architecture, KeyValues
-from opdock_llm.decoder import Decoder
-from opdock_llm.engine import Engine
-from opdock_llm.limits import Limits
-from opdock_llm.rotary import Rotary
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.engine import Engine
+from opdock_llm.loading.limits import Limits
+from opdock_llm.modeling.architecture import Architecture, KeyValues
+from opdock_llm.modeling.rotary import Rotary
 from opdock_llm.state.memory import Memory
 
 KINDS = ["full", "sliding", "recurrent"]

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from opdock import InputError, Registry, Weight, dtypes, ops
-from opdock_llm import weights
-from opdock_llm.architecture import KeyValues, architecture_of
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.decoder import first_graph
+from opdock_llm.engine.decoder import first_graph
 from opdock_llm.files import open_model
-from opdock_llm.loading import open_decoder
+from opdock_llm.loading.opening import open_decoder
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.architecture import KeyValues, architecture_of
+from opdock_llm.modeling.checkpoint import Checkpoint
 
 from .architectures import cases
 from .architectures.cases import FAMILIES, MODELS, SPELLINGS, changed, folder_of, gguf_of
@@ -162,7 +162,9 @@ def test_the_manuals_plugin_adds_a_family(tmp_path, monkeypatch):
     plugin = types.ModuleType("mistral")
     exec(page.split("```python")[1].split("```")[0], vars(plugin))
     path = folder_of(tmp_path, FAMILIES["llama"], {"model_type": "mistral", "sliding_window": 30})
-    monkeypatch.setattr("opdock_llm.architecture.installed", lambda: Registry({"mistral": plugin}))
+    monkeypatch.setattr(
+        "opdock_llm.modeling.architecture.installed", lambda: Registry({"mistral": plugin})
+    )
     assert loaded(path).caches[0].window == 30
     assert from_record("llama", whole(path)) < TOLERANCE
 

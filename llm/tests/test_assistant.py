@@ -10,8 +10,8 @@ import pytest
 
 from opdock import InputError, TensorParallel
 from opdock_llm import Drafting, Model
-from opdock_llm.batch import Feed
-from opdock_llm.parts import open_parts
+from opdock_llm.loading.parts import open_parts
+from opdock_llm.modeling.batch import Feed
 
 from .architectures.assistants import CLUSTERED, RECORD, assistant_folder, assistant_gguf
 from .architectures.cases import FAMILIES, folder_of, gguf_of, summary

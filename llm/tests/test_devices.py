@@ -15,10 +15,10 @@ from opdock.backend import Backend
 from opdock.simulated import Capped, Faulty, Lazy, Wrapper
 from opdock_llm import Drafting, Model
 from opdock_llm.commands.placement_flags import PlacementFlags
-from opdock_llm.limits import Limits
-from opdock_llm.loading import open_decoder
-from opdock_llm.placement import Placement
-from opdock_llm.sections import Sections
+from opdock_llm.loading.limits import Limits
+from opdock_llm.loading.opening import open_decoder
+from opdock_llm.loading.placement import Placement
+from opdock_llm.loading.sections import Sections
 
 from .architectures.cases import FAMILIES, folder_of, gguf_of
 from .architectures.conversion import fuse_qkv
@@ -249,8 +249,8 @@ def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeyp
         opdock_backends = staticmethod(hookimpl(lambda: [Gpus()]))
 
     registry = Registry({"gpu": Plugin(), "cpu": pytest.importorskip("opdock_cpu.plugin")})
-    monkeypatch.setattr("opdock_llm.loading.installed", lambda: registry)
-    monkeypatch.setattr("opdock_llm.loading.open_device", registry.open)
+    monkeypatch.setattr("opdock_llm.loading.opening.installed", lambda: registry)
+    monkeypatch.setattr("opdock_llm.loading.opening.open_device", registry.open)
 
     def used(devices=None, **placement):
         with placed(tiny_llama(), devices, **placement) as decoder:

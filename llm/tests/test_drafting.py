@@ -11,11 +11,11 @@ import pytest
 from opdock import DeviceError, InputError, Scheduler, open_device
 from opdock.simulated import Faulty, Lazy
 from opdock_llm import Drafting, Model
-from opdock_llm.batch import bucket
 from opdock_llm.drafting.drafter import ModelDrafter
 from opdock_llm.drafting.lookup import Lookup
 from opdock_llm.drafting.speculator import Speculator
-from opdock_llm.sampling import Sampler, Sampling
+from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.modeling.batch import bucket
 
 from .architectures.assistants import assistant_folder
 from .architectures.cases import FAMILIES, folder_of

@@ -21,10 +21,10 @@ from opdock import (
 )
 from opdock.scheduling.queue import Queue
 from opdock.simulated import Cramped, Faulty, Lazy, Wrapper
-from opdock_llm.architecture import KeyValues
-from opdock_llm.forecast import forecast
-from opdock_llm.job import CHECKPOINT_SPACING, TEMPLATE_TAIL
-from opdock_llm.limits import Limits
+from opdock_llm.engine.job import CHECKPOINT_SPACING, TEMPLATE_TAIL
+from opdock_llm.loading.forecast import forecast
+from opdock_llm.loading.limits import Limits
+from opdock_llm.modeling.architecture import KeyValues
 from opdock_llm.state.memory import Memory
 
 from .engines import (

@@ -9,9 +9,9 @@ from opdock import DeviceError, FallbackWarning, InputError, OutOfMemoryError, o
 from opdock.backend import Declined
 from opdock.simulated import Cramped, Faulty, Wrapper
 from opdock_llm import Model
-from opdock_llm.batch import Feed, bucket
 from opdock_llm.files import read_gguf
-from opdock_llm.loading import open_decoder
+from opdock_llm.loading.opening import open_decoder
+from opdock_llm.modeling.batch import Feed, bucket
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 

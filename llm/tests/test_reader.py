@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from opdock_llm.chat.calls import Call, Tool
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.reader import Parts, ReplyReader
+from opdock_llm.chat.scanner import Scanner
 from opdock_llm.chat.schemas import Schema
-from opdock_llm.scanner import Scanner
 
 from .serving.templates import TEMPLATES
 

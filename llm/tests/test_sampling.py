@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opdock import InputError, OpdockError
-from opdock_llm.sampling import Sampler, Sampling, likeliest
+from opdock_llm.engine.sampling import Sampler, Sampling, likeliest
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(PROBABILITIES).astype(np.float32)

@@ -12,7 +12,7 @@ from opdock import DeviceError, open_device
 from opdock.simulated import Wrapper
 from opdock_llm import Model
 from opdock_llm.drafting import Drafting
-from opdock_llm.forecast import memory_plan
+from opdock_llm.loading.forecast import memory_plan
 from opdock_llm.state.pools import Sequence
 from opdock_llm.vision.spans import Spans
 from opdock_llm.vision.tower import CHUNK

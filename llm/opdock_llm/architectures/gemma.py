@@ -4,10 +4,10 @@ import math
 from typing import TypeVar
 
 from opdock import Tensor, ops
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.layers import TANH_GELU, Mixer, Rowwise, Scope
-from opdock_llm.transformer import Layer, Transformer
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.layers import TANH_GELU, Mixer, Rowwise, Scope
+from opdock_llm.modeling.transformer import Layer, Transformer
 
 DEFAULTS = {
     "hidden_size": 2304,

@@ -1,10 +1,10 @@
 """Gemma 3."""
 
 from opdock import Weight
-from opdock_llm import weights
 from opdock_llm.architectures.gemma import DEFAULTS, NAMES, Gemma, Sandwich, normed
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import Attention, GatedFfn, Scope
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import Attention, GatedFfn, Scope
 
 _LAYERS_OF_27B = 62
 

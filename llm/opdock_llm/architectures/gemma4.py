@@ -4,12 +4,12 @@ import math
 from typing import ClassVar
 
 from opdock import Tensor, ops
-from opdock_llm import weights
 from opdock_llm.architectures.gemma import DEFAULTS, NAMES, Gemma, Sandwich, normed
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import Attention, Experts, GatedFfn, Heads, RmsNorm, Rowwise, Scope
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import Attention, Experts, GatedFfn, Heads, RmsNorm, Rowwise, Scope
 
 _DEFAULTS = DEFAULTS | {
     "num_hidden_layers": 30,

@@ -6,12 +6,12 @@ It keeps no state. Each layer attends to the target's last keys and values of it
 import math
 
 from opdock import Tensor, Weight, dtypes, ops
-from opdock_llm.architecture import Architecture, KeyValues
 from opdock_llm.architectures.gemma4 import Gemma4
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import Heads, Scope
+from opdock_llm.modeling.architecture import Architecture, KeyValues
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import Heads, Scope
 
 _OUTER_SETTINGS = (
     "backbone_hidden_size",

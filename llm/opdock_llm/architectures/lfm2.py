@@ -1,11 +1,19 @@
 """LFM2: short gated convolutions in most layers, and attention in the rest."""
 
 from opdock import Tensor
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import Attention, Convolution, GatedFfn, Mixer, Rowwise, Scope, split
-from opdock_llm.transformer import PreNorm, Transformer
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import (
+    Attention,
+    Convolution,
+    GatedFfn,
+    Mixer,
+    Rowwise,
+    Scope,
+    split,
+)
+from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 
 class ShortConvolution(Mixer):

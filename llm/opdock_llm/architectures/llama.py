@@ -1,8 +1,8 @@
 """Llama, and the models that share its shape, such as SmolLM and TinyLlama."""
 
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import SILU, Attention, GatedFfn, Scope
-from opdock_llm.transformer import PreNorm, Transformer
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import SILU, Attention, GatedFfn, Scope
+from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 
 class Llama(Transformer[PreNorm]):

@@ -1,11 +1,11 @@
 """Phi-1 and Phi-2: attention and an ungated MLP side by side, behind one LayerNorm."""
 
 from opdock import Tensor, ops
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import TANH_GELU, Attention, Rowwise, Scope
-from opdock_llm.transformer import Layer, Transformer
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import TANH_GELU, Attention, Rowwise, Scope
+from opdock_llm.modeling.transformer import Layer, Transformer
 
 
 class Parallel(Layer):

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import SILU, Attention, GatedFfn, Rowwise, Scope
-from opdock_llm.transformer import PreNorm, Transformer
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import SILU, Attention, GatedFfn, Rowwise, Scope
+from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 DEFAULTS = {
     "hidden_size": 4096,

@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from opdock_llm.architectures.qwen2 import DEFAULTS, Qwen2
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import Attention, Experts, Rowwise, Scope
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import Attention, Experts, Rowwise, Scope
 
 
 class Qwen3(Qwen2):

@@ -5,10 +5,10 @@ from typing import ClassVar
 import numpy as np
 
 from opdock import Tensor, Weight, ops
-from opdock_llm import weights
-from opdock_llm.batch import Batch
-from opdock_llm.hugging_face import Dialect
-from opdock_llm.layers import (
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.hugging_face import Dialect
+from opdock_llm.modeling.layers import (
     SILU,
     Attention,
     Convolution,
@@ -20,7 +20,7 @@ from opdock_llm.layers import (
     Scope,
     split,
 )
-from opdock_llm.transformer import PreNorm, Transformer
+from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 _L2_EPS = 1e-6
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from opdock_llm.chat.calls import Call, Tool
 from opdock_llm.chat.dialects import Dialect
-from opdock_llm.scanner import Scanner
+from opdock_llm.chat.scanner import Scanner
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock import InputError
+from opdock_llm.chat.grammar import MAX_GRAMMAR
 from opdock_llm.chat.schemas import Schema
-from opdock_llm.grammar import MAX_GRAMMAR
 
 ANYTHING = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"

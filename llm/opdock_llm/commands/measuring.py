@@ -12,13 +12,13 @@ from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.moot import MootFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.source_flags import SourceFlags
-from opdock_llm.limits import ALL_FREE, Limits
+from opdock_llm.loading.limits import ALL_FREE, Limits
 
 
 @with_groups
 def plan(flags: ModelFlags, _moot: MootFlags) -> None:
     """Show where a model's ops would run and what memory they would take. It allocates nothing."""
-    from opdock_llm.forecast import forecast
+    from opdock_llm.loading.forecast import forecast
 
     with flags.open() as parts:
         print(forecast(parts.decoder))
@@ -41,8 +41,8 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure a model's prefill and decode in tokens per second, or each op's speed."""
-    from opdock_llm.bench import measure
-    from opdock_llm.loading import open_decoder
+    from opdock_llm.loading.opening import open_decoder
+    from opdock_llm.measuring.bench import measure
 
     if not prompt and not gen:
         raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
@@ -50,7 +50,7 @@ def bench(
     model = source.path if source.names_a_model else None
     kv_type, quant, threads = source.kv_type, source.quant, source.threads
     if by_op:
-        from opdock_llm import op_bench
+        from opdock_llm.measuring import op_bench
 
         with open_device(where.devices, threads=threads) as opened:
             rows = op_bench.measure(opened, model, kv_type=kv_type, quant=quant, **work)
@@ -98,7 +98,7 @@ def diff(
     ] = None,
 ) -> None:
     """Name the first op of a model that departs from the reference."""
-    from opdock_llm.diff import agrees
+    from opdock_llm.measuring.diff import agrees
 
     model, named = source.path, PlacementFlags(device=device).devices
     name = installed().resolve().name if named is None else named

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from opdock_llm.commands.groups import OFF, ON, among, panel
-from opdock_llm.limits import ALL_FREE, Limits
+from opdock_llm.loading.limits import ALL_FREE, Limits
 
 _flag = panel("Memory and batches")
 _MOST_MEBIBYTES = 1 << 40

@@ -13,10 +13,10 @@ from opdock_llm.commands.memory_flags import MemoryFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.source_flags import SourceFlags
 from opdock_llm.drafting import Drafting
-from opdock_llm.limits import Limits
+from opdock_llm.loading.limits import Limits
 
 if TYPE_CHECKING:
-    from opdock_llm.parts import Parts
+    from opdock_llm.loading.parts import Parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
             yield parts
 
     def _open(self, drafting: Drafting | None) -> contextlib.AbstractContextManager["Parts"]:
-        from opdock_llm.parts import open_parts
+        from opdock_llm.loading.parts import open_parts
 
         limits = replace(
             self.limits,
@@ -74,7 +74,7 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
         return ""
 
     def _one_kv_type(self) -> str:
-        from opdock_llm.loading import KV_TYPES, type_among
+        from opdock_llm.loading.opening import KV_TYPES, type_among
 
         usual = type_among("--kv-type", self.kv_type, KV_TYPES)
         asked = {"-ctk": self.key_type, "-ctv": self.value_type}

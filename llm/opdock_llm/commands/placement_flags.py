@@ -8,7 +8,7 @@ from typing import Annotated
 from opdock import InputError
 from opdock.backend import DeviceInfo
 from opdock_llm.commands.groups import AUTO, note, panel
-from opdock_llm.placement import Placement, is_host
+from opdock_llm.loading.placement import Placement, is_host
 
 _MOST_DIGITS = 18
 _BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from opdock import InputError
 from opdock_llm.commands.groups import AUTO, OFF, ON, among, panel
-from opdock_llm.sampling import Sampling
+from opdock_llm.engine.sampling import Sampling
 
 if TYPE_CHECKING:
     from opdock_llm.prompter import Prompter

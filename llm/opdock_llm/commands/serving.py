@@ -45,7 +45,7 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
     from opdock_llm import server
-    from opdock_llm.forecast import memory_plan
+    from opdock_llm.loading.forecast import memory_plan
     from opdock_llm.model import Model
 
     settings = server.Settings(

@@ -7,10 +7,10 @@ import numpy as np
 from opdock import Graph, Plan
 from opdock.backend import Array
 from opdock_llm.architectures.gemma4_assistant import Gemma4Assistant
-from opdock_llm.batch import Batch, Feed, Shape, pack
-from opdock_llm.decoder import Decoder
 from opdock_llm.drafting.drafter import ModelDrafter
-from opdock_llm.job import Job
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.job import Job
+from opdock_llm.modeling.batch import Batch, Feed, Shape, pack
 
 
 class Assistant(ModelDrafter):

@@ -4,10 +4,10 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from opdock.backend import Array
-from opdock_llm.batch import Feed
-from opdock_llm.decoder import Decoder
 from opdock_llm.drafting.drafter import ModelDrafter
-from opdock_llm.job import Job
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.job import Job
+from opdock_llm.modeling.batch import Feed
 from opdock_llm.state.memory import Memory
 from opdock_llm.state.pools import Sequence
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdock.backend import Array
-from opdock_llm.job import Job
-from opdock_llm.sampling import likeliest
+from opdock_llm.engine.job import Job
+from opdock_llm.engine.sampling import likeliest
 from opdock_llm.state.memory import Memory
 
 _PRIOR_WEIGHT = 3

@@ -7,19 +7,19 @@ from collections import abc
 from dataclasses import replace
 
 from opdock import DType, InputError, OutOfMemoryError
-from opdock_llm.architecture import Architecture, architecture_of
 from opdock_llm.architectures.gemma4_assistant import Gemma4Assistant
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.decoder import Decoder
 from opdock_llm.drafting.assistant import Assistant
 from opdock_llm.drafting.draft_model import DraftModel
 from opdock_llm.drafting.drafter import Drafter
 from opdock_llm.drafting.lookup import Lookup
 from opdock_llm.drafting.settings import Drafting
 from opdock_llm.drafting.speculator import Speculator
+from opdock_llm.engine.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.limits import ALL_FREE, Limits
-from opdock_llm.loading import decoder_beside
+from opdock_llm.loading.limits import ALL_FREE, Limits
+from opdock_llm.loading.opening import decoder_beside
+from opdock_llm.modeling.architecture import Architecture, architecture_of
+from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.tokenizer import read_vocabulary
 
 _PADDING = 128

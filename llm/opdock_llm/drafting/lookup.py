@@ -6,7 +6,7 @@ from collections import abc, defaultdict
 
 from opdock.backend import Array
 from opdock_llm.drafting.drafter import Drafter, Tally
-from opdock_llm.job import Job
+from opdock_llm.engine.job import Job
 
 _SHORTEST, _LONGEST = 2, 32
 """The tokens of a match. A longer one is no more to be trusted."""

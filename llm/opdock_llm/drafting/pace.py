@@ -10,9 +10,9 @@ import statistics
 from collections import Counter, abc, defaultdict, deque
 from typing import NamedTuple
 
-from opdock_llm.batch import bucket
 from opdock_llm.drafting.drafter import Drafter
-from opdock_llm.job import Job
+from opdock_llm.engine.job import Job
+from opdock_llm.modeling.batch import bucket
 
 _ROW, _PASS = 0.2, 0.15
 """Until they are measured: a further row in a step, and a pass of a drafter that is a model."""

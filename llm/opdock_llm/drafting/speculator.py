@@ -4,12 +4,12 @@ import time
 from collections import abc
 
 from opdock.backend import Array
-from opdock_llm.batch import Feed, bucket
-from opdock_llm.decoder import Decoder, room_for_logits
 from opdock_llm.drafting.drafter import Drafter
 from opdock_llm.drafting.pace import Pace
 from opdock_llm.drafting.settings import Drafting
-from opdock_llm.job import Job
+from opdock_llm.engine.decoder import Decoder, room_for_logits
+from opdock_llm.engine.job import Job
+from opdock_llm.modeling.batch import Feed, bucket
 
 _ROWS = 32
 """In a step, unless one draft is longer. More seldom pay, and each plan holds their logits."""

@@ -10,11 +10,11 @@ from starlette.types import Receive, Scope, Send
 from opdock_llm.chat.calls import Call
 from opdock_llm.chat.reader import Parts, ReplyReader
 from opdock_llm.server import wire
+from opdock_llm.server.chat_prompt import ChatPrompt
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
 from opdock_llm.server.generation import Order, Piece
 from opdock_llm.server.images import DECODERS
-from opdock_llm.server.prompting import Prompting
 from opdock_llm.server.service import Service
 
 
@@ -36,7 +36,7 @@ class Chat(Exchange):
             await super().__call__(scope, receive, send)
 
     def prepare(self) -> list[Order]:
-        request, prompt = self._asked, Prompting(self.service, self._asked, self._held)
+        request, prompt = self._asked, ChatPrompt(self.service, self._asked, self._held)
         dialect, demands, thought = prompt.dialect, prompt.demands, prompt.thought
         tools = {tool.name: tool for tool in demands.tools}
         self._readers += (

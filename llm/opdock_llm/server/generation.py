@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from opdock.backend import Array
-from opdock_llm.engine import Engine
-from opdock_llm.grammar import GrammarConstraint
-from opdock_llm.request import Request
-from opdock_llm.sampling import Sampler, likeliest
-from opdock_llm.scanner import Scanner
+from opdock_llm.chat.grammar import GrammarConstraint
+from opdock_llm.chat.scanner import Scanner
+from opdock_llm.engine.engine import Engine
+from opdock_llm.engine.request import Request
+from opdock_llm.engine.sampling import Sampler, likeliest
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.tokenizer import TextStream
 from opdock_llm.vision.spans import Image

@@ -12,7 +12,7 @@ from types import FrameType
 import uvicorn
 
 from opdock import InputError
-from opdock_llm.grammar import STACK_BYTES
+from opdock_llm.chat.grammar import STACK_BYTES
 from opdock_llm.model import Model
 from opdock_llm.server.app import create_app
 from opdock_llm.server.errors import log

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from opdock_llm.engine import Engine
+from opdock_llm.engine.engine import Engine
 from opdock_llm.server.generation import Generation
 from opdock_llm.vision.viewer import length_of
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from opdock_llm.chat.dialects import MARKS
-from opdock_llm.grammar import Grammars
+from opdock_llm.chat.grammar import Grammars
+from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.model import Model
-from opdock_llm.sampling import Sampler, Sampling
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.generation import Order

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from opdock import OutOfMemoryError, format_bytes
 from opdock.backend import DeviceInfo
-from opdock_llm.limits import ALL_FREE, Limits
-from opdock_llm.placement import sharers
+from opdock_llm.loading.limits import ALL_FREE, Limits
+from opdock_llm.loading.placement import sharers
 from opdock_llm.state.pools import KeyValuePool, Pool
 
 SEGMENTS = 32

@@ -14,8 +14,8 @@ from types import MappingProxyType
 
 from opdock import DType, Graph, InputError, OutOfMemoryError, Run, Scheduler, State, format_bytes
 from opdock.dtypes import f32
-from opdock_llm.architecture import Architecture
-from opdock_llm.limits import ALL_FREE, Limits
+from opdock_llm.loading.limits import ALL_FREE, Limits
+from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.state.budget import SEGMENTS, Budget
 from opdock_llm.state.moves import Mover
 from opdock_llm.state.pools import KeyValuePool, Pool, RecurrentPool, Sequence

@@ -12,11 +12,11 @@ import numpy as np
 
 from opdock import Tensor, Weight
 from opdock.backend import Array
-from opdock_llm.architecture import Architecture
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.layers import Heads, Scope
-from opdock_llm.limits import Limits
-from opdock_llm.rotary import Rotary
+from opdock_llm.loading.limits import Limits
+from opdock_llm.modeling.architecture import Architecture
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.layers import Heads, Scope
+from opdock_llm.modeling.rotary import Rotary
 from opdock_llm.vision.spans import Image, Style
 
 _BICUBIC = 3

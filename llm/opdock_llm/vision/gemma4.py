@@ -7,11 +7,11 @@ import numpy as np
 
 from opdock import Tensor, Weight, dtypes, ops
 from opdock.backend import Array
-from opdock_llm import weights
 from opdock_llm.architectures.gemma4 import Gemma4
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.layers import TANH_GELU, Heads, LayerNorm, RmsNorm, Scope
-from opdock_llm.limits import Limits
+from opdock_llm.loading.limits import Limits
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.layers import TANH_GELU, Heads, LayerNorm, RmsNorm, Scope
 from opdock_llm.vision.encoder import (
     Block,
     Encoder,

@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from opdock import DType, InputError, Scheduler, Weight
-from opdock_llm.architecture import Architecture
-from opdock_llm.checkpoint import Checkpoint
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.limits import Limits
-from opdock_llm.transformer import Transformer
+from opdock_llm.loading.limits import Limits
+from opdock_llm.modeling.architecture import Architecture
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.transformer import Transformer
+from opdock_llm.modeling.weights import reshaped
 from opdock_llm.vision.encoder import Encoder
 from opdock_llm.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
 from opdock_llm.vision.qwen35 import Qwen35Vision
 from opdock_llm.vision.tower import Tower
-from opdock_llm.weights import reshaped
 
 ENCODERS: tuple[type[Encoder], ...] = (Gemma4Vision, Gemma4UnifiedVision, Qwen35Vision)
 

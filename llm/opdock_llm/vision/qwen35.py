@@ -9,9 +9,9 @@ from opdock import Tensor, Weight, ops
 from opdock.backend import Array
 from opdock.dtypes import Bytes, f32
 from opdock_llm.architectures.qwen35 import Qwen35
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.layers import TANH_GELU, Heads, Linear, Scope
-from opdock_llm.limits import Limits
+from opdock_llm.loading.limits import Limits
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.layers import TANH_GELU, Heads, Linear, Scope
 from opdock_llm.vision.encoder import (
     Block,
     Encoder,

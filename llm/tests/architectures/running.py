@@ -3,7 +3,7 @@
 import numpy as np
 
 from opdock_llm import Model
-from opdock_llm.loading import open_decoder
+from opdock_llm.loading.opening import open_decoder
 
 TOLERANCE = 1e-4
 TOKENS = np.random.RandomState(0).randint(3, 90, 24).tolist()

@@ -27,8 +27,8 @@ from opdock import (
 )
 from opdock.backend import Step, View
 from opdock_llm import Model
-from opdock_llm.loading import open_decoder
-from opdock_llm.placement import Placement
+from opdock_llm.loading.opening import open_decoder
+from opdock_llm.loading.placement import Placement
 
 pytestmark = pytest.mark.usefixtures("needs_cpu", "cluster")
 

@@ -8,7 +8,7 @@ from llm.tests.architectures.cases import FAMILIES, folder_of
 from llm.tests.architectures.running import TOKENS, distance, token_by_token, whole
 
 from opdock_llm import Model
-from opdock_llm.loading import open_decoder
+from opdock_llm.loading.opening import open_decoder
 
 pytestmark = pytest.mark.usefixtures("needs_vulkan", "needs_cpu")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from opdock import Graph, Pipeline, State, Weight
-from opdock_llm.balancing import Sizer
+from opdock_llm.loading.balancing import Sizer
 
 _LAYER = re.compile(r"(?:^|\.)(?:blk|layers)\.(\d{1,9})\.")
 """In the name of a weight, as GGUF and Hugging Face have it."""

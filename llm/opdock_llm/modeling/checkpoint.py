@@ -11,8 +11,8 @@ import numpy as np
 from opdock import DType, InputError, Weight, dtypes
 from opdock.backend import Array
 from opdock_llm.files import Folder, GgufFile
-from opdock_llm.hugging_face import Dialect, text_settings, text_weights
-from opdock_llm.weights import reshaped
+from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
+from opdock_llm.modeling.weights import reshaped
 
 QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opdock import dtypes
 from opdock.backend import Array
-from opdock_llm.checkpoint import Checkpoint
+from opdock_llm.modeling.checkpoint import Checkpoint
 
 _UNSCALED = ("none", "default", "mrope")
 """For text, every section of a multimodal RoPE has the same position."""

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opdock import InputError
-from opdock_llm.checkpoint import QUANT_TYPES
-from opdock_llm.decoder import Decoder
 from opdock_llm.drafting import Drafting
 from opdock_llm.drafting.loading import DrafterLoader
 from opdock_llm.drafting.speculator import Speculator
+from opdock_llm.engine.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile
-from opdock_llm.loading import Devices, open_decoder, type_among
+from opdock_llm.loading.opening import Devices, open_decoder, type_among
+from opdock_llm.modeling.checkpoint import QUANT_TYPES
 
 
 class Parts(NamedTuple):

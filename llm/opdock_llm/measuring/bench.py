@@ -6,8 +6,8 @@ import time
 import warnings
 
 from opdock import OutOfMemoryError, format_bytes
-from opdock_llm.batch import Feed
-from opdock_llm.decoder import Decoder
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.modeling.batch import Feed
 
 _WARM_UP_TOKENS = 8
 

@@ -6,9 +6,9 @@ from opdock import InputError, open_device
 from opdock.backend import Array, Device
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.stepwise import Compared
-from opdock_llm.decoder import Decoder
+from opdock_llm.engine.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile
-from opdock_llm.loading import open_decoder
+from opdock_llm.loading.opening import open_decoder
 from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
 _TEXT = (

@@ -12,7 +12,7 @@ import numpy as np
 from opdock import Graph, Tensor, ops
 from opdock.backend import Array
 from opdock.dtypes import f32, i32
-from opdock_llm.rotary import Rotary
+from opdock_llm.modeling.rotary import Rotary
 from opdock_llm.state.memory import Memory, table_names
 from opdock_llm.state.pools import KeyValuePool, RecurrentPool, Sequence
 

@@ -12,11 +12,11 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from opdock import Tensor, Weight, ops
-from opdock_llm import weights
-from opdock_llm.architecture import KeyValues
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.rotary import Rotary
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.architecture import KeyValues
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.rotary import Rotary
 
 Rowwise: TypeAlias = Callable[[Tensor], Tensor]
 """A part in which no token affects another. It may be given no rows at all."""

@@ -16,12 +16,12 @@ from opdock import (
     TensorParallel,
     Weight,
 )
-from opdock_llm.architecture import Architecture
-from opdock_llm.balancing import Sizer, balanced
-from opdock_llm.decoder import MAX_PLANS, Decoder, first_graph, most_wanted, room_for_logits
-from opdock_llm.limits import Limits
-from opdock_llm.placement import HOSTS, Placement, is_host, sharers
-from opdock_llm.sections import Sections
+from opdock_llm.engine.decoder import MAX_PLANS, Decoder, first_graph, most_wanted, room_for_logits
+from opdock_llm.loading.balancing import Sizer, balanced
+from opdock_llm.loading.limits import Limits
+from opdock_llm.loading.placement import HOSTS, Placement, is_host, sharers
+from opdock_llm.loading.sections import Sections
+from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.state.memory import Memory
 
 LEAST_CONTEXT = 4096

@@ -6,7 +6,7 @@ from collections import abc
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from opdock_llm.engine import Engine
+    from opdock_llm.engine.engine import Engine
 
 Finish = Literal["stop", "length", "cancelled", "failed"]
 

@@ -3,7 +3,7 @@
 import math
 
 from opdock import TensorParallel, format_bytes
-from opdock_llm.decoder import Decoder
+from opdock_llm.engine.decoder import Decoder
 
 
 def forecast(decoder: Decoder) -> str:

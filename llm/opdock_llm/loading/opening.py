@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 from opdock import DType, InputError, Scheduler, UnavailableError, dtypes, installed, open_device
 from opdock.backend import Device, DeviceInfo
-from opdock_llm.architecture import Architecture, architecture_of
-from opdock_llm.checkpoint import QUANT_TYPES, Checkpoint
-from opdock_llm.decoder import MAX_PLANS, Decoder
+from opdock_llm.engine.decoder import MAX_PLANS, Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.fitting import Fitting
-from opdock_llm.limits import Limits
-from opdock_llm.placement import HOSTS, Placement, is_host
+from opdock_llm.loading.fitting import Fitting
+from opdock_llm.loading.limits import Limits
+from opdock_llm.loading.placement import HOSTS, Placement, is_host
+from opdock_llm.modeling.architecture import Architecture, architecture_of
+from opdock_llm.modeling.checkpoint import QUANT_TYPES, Checkpoint
 from opdock_llm.state.memory import Memory
 from opdock_llm.vision.projectors import Projector, open_tower
 

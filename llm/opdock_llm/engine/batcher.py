@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from opdock import DeviceLostError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
-from opdock_llm.batch import Feed
-from opdock_llm.decoder import Decoder
 from opdock_llm.drafting.speculator import Speculator
-from opdock_llm.job import Ending, Job
-from opdock_llm.request import Request
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.job import Ending, Job
+from opdock_llm.engine.request import Request
+from opdock_llm.modeling.batch import Feed
 from opdock_llm.state.pools import Sequence
 
 _HEADROOM = 64

@@ -8,7 +8,7 @@ from typing import Any
 
 from opdock import InputError, Weight
 from opdock_llm.files import Folder
-from opdock_llm.weights import stacked
+from opdock_llm.modeling.weights import stacked
 
 _NAMES = {
     "embed_tokens": "token_embd",

@@ -9,12 +9,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
 from opdock import InputError, Tensor, installed
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.hugging_face import Dialect
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.hugging_face import Dialect
 
 if TYPE_CHECKING:
-    from opdock_llm.batch import Batch
-    from opdock_llm.rotary import Rotary
+    from opdock_llm.modeling.batch import Batch
+    from opdock_llm.modeling.rotary import Rotary
     from opdock_llm.vision.tower import Tower
 
 

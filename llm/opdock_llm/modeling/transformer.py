@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from opdock import Tensor, ops
-from opdock_llm.architecture import Architecture
-from opdock_llm.batch import Batch
-from opdock_llm.checkpoint import Checkpoint
-from opdock_llm.layers import Linear, Mixer, Rowwise, Scope
-from opdock_llm.rotary import Rotary
+from opdock_llm.modeling.architecture import Architecture
+from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.layers import Linear, Mixer, Rowwise, Scope
+from opdock_llm.modeling.rotary import Rotary
 
 
 class Layer(ABC):

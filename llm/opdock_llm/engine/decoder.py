@@ -8,9 +8,9 @@ import numpy as np
 
 from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes, ops
 from opdock.backend import Array, DeviceInfo, Purpose
-from opdock_llm.architecture import Architecture
-from opdock_llm.batch import Batch, Feed, Shape, bucket, pack
-from opdock_llm.limits import MAX_CHUNK
+from opdock_llm.loading.limits import MAX_CHUNK
+from opdock_llm.modeling.architecture import Architecture
+from opdock_llm.modeling.batch import Batch, Feed, Shape, bucket, pack
 from opdock_llm.state.budget import Room
 from opdock_llm.state.memory import Memory
 from opdock_llm.state.pools import Sequence

@@ -19,7 +19,7 @@ _TAIL = 32
 """Enough of a prompt's last tokens to spell a mark."""
 
 
-class Prompting:
+class ChatPrompt:
     def __init__(self, service: Service, request: wire.ChatRequest, held: ExitStack) -> None:
         """Its images count against the server's memory until `held` closes."""
         self._service = service

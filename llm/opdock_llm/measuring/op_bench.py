@@ -11,11 +11,11 @@ from opdock import InputError, OutOfMemoryError, Scheduler, State, Tensor, ops
 from opdock.backend import Device, Step, View
 from opdock_conformance.audit import route_of
 from opdock_conformance.stepwise import Timed, signature
-from opdock_llm.batch import Feed
-from opdock_llm.checkpoint import QUANT_TYPES
-from opdock_llm.limits import ALL_FREE, Limits
-from opdock_llm.loading import KV_TYPES, open_decoder, type_among
-from opdock_llm.op_shapes import Load, Samples
+from opdock_llm.loading.limits import ALL_FREE, Limits
+from opdock_llm.loading.opening import KV_TYPES, open_decoder, type_among
+from opdock_llm.measuring.op_shapes import Load, Samples
+from opdock_llm.modeling.batch import Feed
+from opdock_llm.modeling.checkpoint import QUANT_TYPES
 
 _WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opdock import OpdockError
 from opdock.backend import Array
-from opdock_llm.request import Finish, Request
+from opdock_llm.engine.request import Finish, Request
 from opdock_llm.state.memory import Memory
 from opdock_llm.state.pools import Sequence
 from opdock_llm.vision.spans import Spans

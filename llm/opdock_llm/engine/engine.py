@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from opdock import DeviceError, InputError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
-from opdock_llm.batch import Feed
-from opdock_llm.batcher import Batcher
-from opdock_llm.decoder import Decoder
 from opdock_llm.drafting.speculator import Speculator
-from opdock_llm.job import INTS, Ending, Job
-from opdock_llm.request import Request
-from opdock_llm.sampling import Sampler, Sampling
-from opdock_llm.turns import Turns
+from opdock_llm.engine.batcher import Batcher
+from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.job import INTS, Ending, Job
+from opdock_llm.engine.request import Request
+from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.turns import Turns
+from opdock_llm.modeling.batch import Feed
 from opdock_llm.vision.spans import Prompt, Spans
 
 _WATCH_SECONDS = 2.0

@@ -1,0 +1,1 @@
+"""Running requests: from a queue of prompts to steps of a model, and their tokens."""

@@ -1,0 +1,1 @@
+"""From a user's wishes to a model that fits its devices."""

@@ -1,0 +1,1 @@
+"""The work of `opdock bench` and `opdock diff`."""
