@@ -1,6 +1,6 @@
 """Tokens per second with and without drafting, on a task that repeats its input and on another.
 
-Each reply is the first of a newly loaded model, so it pays for every plan that its drafts need.
+Each reply is the first of a newly loaded model, so it pays for any plan not built at load.
 """
 
 import argparse

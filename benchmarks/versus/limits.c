@@ -8,10 +8,10 @@
 #include <time.h>
 
 #ifndef __AVX2__
-#error "the limits are measured with AVX2"
+#error "the limits are measured with AVX2 or AVX-512"
 #endif
 
-enum { BYTES = 256 << 20, STREAMS = 4, LOOPS = 1 << 25, SUMS = 12, TRIES = 7, MAX_THREADS = 256 };
+enum { BYTES = 256 << 20, STREAMS = 4, LOOPS = 1 << 24, SUMS = 12, TRIES = 7, MAX_THREADS = 256 };
 
 #define EACH_SUM _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++)
 #define KEEP(vector) __asm__ volatile("" : "+x"(vector))
@@ -26,21 +26,33 @@ static void *read_memory(void *memory) {
     return NULL;
 }
 
+#ifdef __AVX512VNNI__
+typedef __m512 floats;
+typedef __m512i integers;
+#define MULTIPLY_ADD(sum, x) _mm512_fmadd_ps(x, x, sum)
+#define DOT_ADD(sum, x) _mm512_dpbusd_epi32(sum, x, x)
+#else
+typedef __m256 floats;
+typedef __m256i integers;
+#define MULTIPLY_ADD(sum, x) _mm256_fmadd_ps(x, x, sum)
+// Sums of 16 bits are enough for weights of four. Those of eight take twice the instructions.
+#define DOT_ADD(sum, x) _mm256_add_epi16(sum, _mm256_maddubs_epi16(x, x))
+#endif
+
 static void *multiply_f32(void *unused) {
-    __m256 sums[SUMS] = {0}, x = _mm256_set1_ps(1e-3f);
+    floats sums[SUMS] = {0}, x = sums[0] + 1e-3f;
     for (long loop = 0; loop < LOOPS; loop++) EACH_SUM {
-            sums[i] = _mm256_fmadd_ps(x, x, sums[i]);
+            sums[i] = MULTIPLY_ADD(sums[i], x);
             KEEP(sums[i]);
         }
     return unused;
 }
 
-// Sums of 16 bits are enough for weights of four. Those of eight take twice the instructions.
 static void *multiply_int8(void *unused) {
-    __m256i sums[SUMS] = {0}, x = _mm256_set1_epi8(3);
+    integers sums[SUMS] = {0}, x = sums[0] + 3;
     for (long loop = 0; loop < LOOPS; loop++) EACH_SUM {
             KEEP(x);
-            sums[i] = _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(x, x));
+            sums[i] = DOT_ADD(sums[i], x);
             KEEP(sums[i]);
         }
     return unused;
@@ -73,6 +85,6 @@ int main(int count, char **arguments) {
     madvise(memory, size, MADV_HUGEPAGE);
     memset(memory, 1, size);
     print_best(read_memory, BYTES, memory, threads);
-    print_best(multiply_f32, 16.0 * SUMS * LOOPS, memory, threads);
-    print_best(multiply_int8, 64.0 * SUMS * LOOPS, memory, threads);
+    print_best(multiply_f32, 2.0 * sizeof(floats) / sizeof(float) * SUMS * LOOPS, memory, threads);
+    print_best(multiply_int8, 2.0 * sizeof(integers) * SUMS * LOOPS, memory, threads);
 }

@@ -38,10 +38,11 @@ typedef struct {
     sizes s;
     od_range tokens;
     int64_t head;
-    float *keys, *values; // The tile.
+    float *keys, *values; // Room for the tile.
     float *q;             // [queries][padded_width], scaled
     float *merged;        // [queries][partial]
     float *fresh;         // [FLOAT_ROWS][partial]
+    panel_run key_panels, value_panels;
     lookahead next_keys, next_values;
     int64_t bytes;
 } job;
@@ -164,11 +165,12 @@ static cache_tile find_tile(const job *j, int table, int64_t tile) {
     return t;
 }
 
-// For a product that reads a whole tile of `padded_width` floats, if the tile's rows are adjacent.
-static lookahead ahead_to(cache_tile t, int64_t padded_width) {
-    if (!t.segment || !padded_width) return (lookahead){0, 0};
-    int64_t pace = min64(CACHE_LINE, ceil_div(t.segment->stride[1] * CACHE_LINE, 4 * padded_width));
-    return (lookahead){(uintptr_t)row_in(t.segment, t.cell, t.head).data, (uintptr_t)pace};
+// For loops that between them read `bytes` for each slot of a tile, if the tile's rows are
+// adjacent.
+static lookahead ahead_to(cache_tile t, int64_t bytes) {
+    if (!t.segment || !bytes) return (lookahead){0};
+    int64_t pace = min64(CACHE_LINE, ceil_div(t.segment->stride[1] * CACHE_LINE, bytes));
+    return (lookahead){(uintptr_t)row_in(t.segment, t.cell, t.head).data, (uintptr_t)pace, 0};
 }
 
 // Turns one query's scores in `slots` into powers, and gives its partial result their tail.
@@ -202,28 +204,44 @@ OD_INLINE void merge(float *into, const float *partial, const sizes *s) {
     *top = other > *top ? other : *top;
 }
 
-// Dense rows, or panels, that lie `stride` floats apart.
+// Dense rows that lie `stride` floats apart.
 typedef struct {
     float *first;
     int64_t stride, count;
 } series;
 
-// c[r][16 p : 16 p + 16] = a[r][0:k] . panel p. Inlined, it would lose registers to its caller.
-OD_OUTLINE void multiply_rows(series c, series a, series panels, int64_t k, lookahead *ahead) {
+// c[r][16 p : 16 p + 16] = a[r][0:k] . panel p.
+// Few rows take two panels at once, or each sum would wait for its last term.
+OD_INLINE void multiply_rows(series c, series a, panel_run b, int64_t k, lookahead *ahead) {
+    const int64_t bytes = k * PANEL * plain_size(b.type);
     float *c_rows[FLOAT_ROWS];
     const char *a_rows[FLOAT_ROWS];
     OD_UNROLL
     for (int r = 0; r < FLOAT_ROWS; r++) {
-        c_rows[r] = c.first + min64(r, a.count - 1) * c.stride;
+        bool second = r >= a.count;
+        c_rows[r] = c.first + min64(r - second * a.count, a.count - 1) * c.stride + second * PANEL;
         a_rows[r] = (const char *)(a.first + min64(r, a.count - 1) * a.stride);
     }
-    for (int64_t i = 0; i < panels.count; i++, pass_over(ahead, k * PANEL * 4)) {
-        const char *b = (const char *)(panels.first + i * panels.stride);
-        float_product p = {c_rows, false, a_rows, b, 4, PANEL * 4, k, 0, *ahead};
-        multiply_floats(p, OD_f32, a.count);
+    ahead->apart = advance_for(ahead, bytes);
+    for (int64_t i = 0, streams; i < b.count; i += streams) {
+        streams = 2 * a.count <= FLOAT_ROWS && i + 1 < b.count ? 2 : 1;
+        float_product p = {c_rows, false,  a_rows, b.first + i * b.apart,
+                           4,      b.step, k,      (streams - 1) * b.apart,
+                           *ahead};
+        multiply_floats(p, b.type, a.count);
+        pass_over(ahead, streams * bytes);
         OD_UNROLL
-        for (int r = 0; r < FLOAT_ROWS; r++) c_rows[r] += PANEL;
+        for (int r = 0; r < FLOAT_ROWS; r++) c_rows[r] += streams * PANEL;
     }
+}
+
+// Inlined, these would lose registers to their caller.
+OD_OUTLINE void multiply_by_f32(series c, series a, panel_run b, int64_t k, lookahead *ahead) {
+    multiply_rows(c, a, (panel_run){b.first, 4 * PANEL, b.apart, b.count, OD_f32}, k, ahead);
+}
+
+OD_OUTLINE void multiply_by_f16(series c, series a, panel_run b, int64_t k, lookahead *ahead) {
+    multiply_rows(c, a, (panel_run){b.first, b.step, 2 * PANEL, b.count, OD_f16}, k, ahead);
 }
 
 // The partial results of `slots` of the loaded tile, for up to FLOAT_ROWS queries from `query` on.
@@ -232,17 +250,19 @@ OD_INLINE void attend_rows(job *j, float *partials, int64_t query, int64_t rows,
     _Alignas(CACHE_LINE) float scores[FLOAT_ROWS][TILE];
     int64_t first = slots.start / PANEL * PANEL;
     series q = {j->q + query * s->padded_width, s->padded_width, rows};
-    series keys = {j->keys + first * s->padded_width, PANEL * s->padded_width,
-                   ceil_div(slots.stop - first, PANEL)};
-    multiply_rows((series){scores[0] + first, TILE, rows}, q, keys, s->width, &j->next_keys);
+    panel_run keys = j->key_panels, values = j->value_panels;
+    keys.first += first / PANEL * keys.apart;
+    keys.count = ceil_div(slots.stop - first, PANEL);
+    multiply_by_f32((series){scores[0] + first, TILE, rows}, q, keys, s->width, &j->next_keys);
     for (int64_t r = 0; r < rows; r++) {
         soften(scores[r], slots, j->task->softcap,
                partials + r * s->partial + s->padded_value_width);
     }
     series powers = {scores[0] + slots.start, TILE, rows};
-    series values = {j->values + slots.start * PANEL, TILE * PANEL, s->padded_value_width / PANEL};
-    multiply_rows((series){partials, s->partial, rows}, powers, values, slots.stop - slots.start,
-                  &j->next_values);
+    values.first += slots.start * values.step;
+    (values.type == OD_f16 ? multiply_by_f16
+                           : multiply_by_f32)((series){partials, s->partial, rows}, powers, values,
+                                              slots.stop - slots.start, &j->next_values);
 }
 
 // `queries` all see just `slots` of the loaded tile.
@@ -263,14 +283,21 @@ static void attend(job *j, int64_t tile, od_range queries, od_range slots) {
     }
 }
 
+static int64_t query_count(const job *j) { return (j->tokens.stop - j->tokens.start) * j->s.group; }
+
 // Neighbours that see alike go together.
-static void attend_tile(job *j, int64_t tile) {
+static void attend_tile(job *j, int64_t tile, int64_t next_tile) {
     od_range positions = positions_of(j, tile), tokens = j->tokens;
     cache_tile keys = find_tile(j, 0, tile), values = find_tile(j, 1, tile);
     keys.slots = values.slots = seen_by_any(j, positions);
     if (!keys.segment || keys.slots.start >= keys.slots.stop) return;
-    load_keys(j->keys, j->s.padded_width, keys);
-    load_values(j->values, j->s.padded_value_width, values);
+    // Both the loading of the keys and their product fetch the next ones.
+    j->next_keys = ahead_to(find_tile(j, 0, next_tile), 2 * 4 * j->s.padded_width);
+    j->key_panels = load_keys(j->keys, j->s.padded_width, keys, &j->next_keys);
+    j->value_panels =
+        load_values(j->values, j->s.padded_value_width, values, query_count(j) <= FLOAT_ROWS);
+    j->next_values = ahead_to(find_tile(j, 1, next_tile),
+                              plain_size(j->value_panels.type) * j->s.padded_value_width);
     for (int64_t token = tokens.start, next; token < tokens.stop; token = next) {
         od_range slots = seen_by(j->task, token, positions);
         for (next = token + 1; next < tokens.stop; next++) {
@@ -282,8 +309,6 @@ static void attend_tile(job *j, int64_t tile) {
         if (slots.start < slots.stop) attend(j, tile, queries, slots);
     }
 }
-
-static int64_t query_count(const job *j) { return (j->tokens.stop - j->tokens.start) * j->s.group; }
 
 static od_row query_row(const od_view *v, const job *j, int64_t query) {
     int64_t group = j->s.group;
@@ -300,10 +325,7 @@ static void walk(job *j, od_range tiles) {
         }
     }
     for (int64_t tile = tiles.start; tile < tiles.stop; tile++) {
-        int64_t next = min64(tile + 1, tiles.stop - 1);
-        j->next_keys = ahead_to(find_tile(j, 0, next), s->padded_width);
-        j->next_values = ahead_to(find_tile(j, 1, next), s->padded_value_width);
-        attend_tile(j, tile);
+        attend_tile(j, tile, min64(tile + 1, tiles.stop - 1));
     }
 }
 

@@ -9,7 +9,9 @@ OD_INLINE vf load_as(od_row row, int type, bool dense, int64_t at) {
     return at < row.length ? cache_load_as(row, type, at) : vf_zero();
 }
 
-OD_INLINE void load_keys_as(float *keys, int64_t padded_width, cache_tile t, int type, bool dense) {
+OD_INLINE void load_keys_as(float *keys, int64_t padded_width, cache_tile t, lookahead *ahead,
+                            int type, bool dense) {
+    lookahead next = *ahead;
     for (int64_t at = t.slots.start / PANEL * PANEL; at < round_up(t.slots.stop, PANEL);
          at += LANES) {
         float *panel = keys + at / PANEL * PANEL * padded_width + at % PANEL;
@@ -21,6 +23,7 @@ OD_INLINE void load_keys_as(float *keys, int64_t padded_width, cache_tile t, int
         }
         for (int64_t d = 0; d < padded_width; d += LANES) {
             vf square[LANES];
+            look_ahead(&next, sizeof square, 1);
             OD_UNROLL
             for (int i = 0; i < LANES; i++) square[i] = load_as(rows[i], type, dense, d);
             vf_transpose(square);
@@ -28,6 +31,7 @@ OD_INLINE void load_keys_as(float *keys, int64_t padded_width, cache_tile t, int
             for (int i = 0; i < LANES; i++) vf_store(panel + (d + i) * PANEL, square[i]);
         }
     }
+    *ahead = next;
 }
 
 OD_INLINE void load_values_as(float *values, int64_t padded_width, cache_tile t, int type,
@@ -41,19 +45,28 @@ OD_INLINE void load_values_as(float *values, int64_t padded_width, cache_tile t,
     }
 }
 
+static bool is_dense_f16(const od_view *v, int64_t padded_width) {
+    return v->type == OD_f16 && v->stride[3] == 2 && v->shape[3] == padded_width;
+}
+
 // The usual types get copies of the loops of their own.
-#define OD_LOADER(name)                                                                            \
-    void name(float *to, int64_t padded_width, cache_tile t) {                                     \
-        const od_view *v = t.segment;                                                              \
-        if (v->type == OD_f16 && v->stride[3] == 2 && v->shape[3] == padded_width) {               \
-            name##_as(to, padded_width, t, OD_f16, true);                                          \
-        } else if (v->type == OD_q8_0) {                                                           \
-            name##_as(to, padded_width, t, OD_q8_0, false);                                        \
-        } else if (v->type == OD_q4_0) {                                                           \
-            name##_as(to, padded_width, t, OD_q4_0, false);                                        \
-        } else {                                                                                   \
-            name##_as(to, padded_width, t, v->type, false);                                        \
-        }                                                                                          \
+#define OD_BY_TYPE(loop, ...)                                                                      \
+    (is_dense_f16(t.segment, padded_width) ? loop(__VA_ARGS__, OD_f16, true)                       \
+     : t.segment->type == OD_q8_0          ? loop(__VA_ARGS__, OD_q8_0, false)                     \
+     : t.segment->type == OD_q4_0          ? loop(__VA_ARGS__, OD_q4_0, false)                     \
+                                           : loop(__VA_ARGS__, t.segment->type, false))
+
+panel_run load_keys(float *keys, int64_t padded_width, cache_tile t, lookahead *ahead) {
+    OD_BY_TYPE(load_keys_as, keys, padded_width, t, ahead);
+    return (panel_run){(char *)keys, 4 * PANEL, 4 * PANEL * padded_width, TILE / PANEL, OD_f32};
+}
+
+panel_run load_values(float *values, int64_t padded_width, cache_tile t, bool for_one_pass) {
+    const int64_t count = padded_width / PANEL;
+    if (for_one_pass && is_dense_f16(t.segment, padded_width)) {
+        od_row first = row_in(t.segment, t.cell, t.head);
+        return (panel_run){first.data, t.segment->stride[1], 2 * PANEL, count, OD_f16};
     }
-OD_LOADER(load_keys)
-OD_LOADER(load_values)
+    OD_BY_TYPE(load_values_as, values, padded_width, t);
+    return (panel_run){(char *)values, 4 * PANEL, 4 * PANEL * TILE, count, OD_f32};
+}

@@ -1,7 +1,7 @@
-// A tile of one head's cells in a paged cache, converted to f32 for attention's products.
+// A tile of one head's cells in a paged cache, as panels for attention's products.
 #pragma once
 
-#include "task.h"
+#include "lookahead.h"
 
 enum { TILE = 64 };
 
@@ -12,8 +12,16 @@ typedef struct {
     od_range slots;
 } cache_tile;
 
-// Transposes keys into [TILE / PANEL][padded_width][PANEL]. Copies fill the panels that it starts.
-void load_keys(float *keys, int64_t padded_width, cache_tile tile);
+// `count` panels of f32 or f16. In bytes, they lie `apart`, and a panel's terms a `step` apart.
+typedef struct {
+    const char *first;
+    int64_t step, apart, count;
+    int type;
+} panel_run;
 
-// As [padded_width / PANEL][TILE][PANEL], with zeros in the spare columns.
-void load_values(float *values, int64_t padded_width, cache_tile tile);
+// Transposes keys into [TILE / PANEL][padded_width][PANEL]. Copies fill the panels that it starts.
+panel_run load_keys(float *keys, int64_t padded_width, cache_tile tile, lookahead *ahead);
+
+// As [padded_width / PANEL][TILE][PANEL], with zeros in the spare columns. Values that will be read
+// only once stay in the cache, if they are panels as they are.
+panel_run load_values(float *values, int64_t padded_width, cache_tile tile, bool for_one_pass);

@@ -4,7 +4,11 @@
 #include "lookahead.h"
 #include "panel_vector.h"
 
+#if defined(OD_AVX2) || defined(OD_NEON)
 enum { FLOAT_ROWS = 6, FLOAT_UNROLL = 4 };
+#else
+enum { FLOAT_ROWS = 6, FLOAT_UNROLL = 1 }; // Unrolled, plain C takes a minute to compile.
+#endif
 
 // c[r][0:16] (+)= sum over i < k of a[r][i] * b[i][0:16]. Steps are bytes from one i to the next.
 // A second stream has its b `apart` bytes on, and its rows of c after the first's.
@@ -29,12 +33,12 @@ OD_INLINE void add_term(vp sums[], const float_product *p, int64_t i, int type, 
 }
 
 OD_INLINE void multiply_fixed(float_product p, int type, int rows, int streams) {
-    vp sums[FLOAT_ROWS];
+    vp sums[FLOAT_ROWS] = {0};
     OD_UNROLL
     for (int r = 0; r < rows * streams; r++) sums[r] = p.accumulate ? vp_load(p.c[r]) : vp_zero();
     const int64_t unrolled = p.k - p.k % FLOAT_UNROLL;
     for (int64_t i = 0; i < unrolled; i += FLOAT_UNROLL) {
-        look_ahead(&p.ahead, FLOAT_UNROLL * PANEL * plain_size(type), streams, p.apart);
+        look_ahead(&p.ahead, FLOAT_UNROLL * PANEL * plain_size(type), streams);
         OD_UNROLL
         for (int j = 0; j < FLOAT_UNROLL; j++) add_term(sums, &p, i + j, type, rows, streams);
     }
@@ -49,7 +53,7 @@ OD_INLINE void multiply_floats(float_product p, int type, int64_t rows) {
     switch (rows) {
     case 1: p.apart ? multiply_fixed(p, type, 1, 2) : multiply_fixed(p, type, 1, 1); break;
     case 2: p.apart ? multiply_fixed(p, type, 2, 2) : multiply_fixed(p, type, 2, 1); break;
-    case 3: multiply_fixed(p, type, 3, 1); break;
+    case 3: p.apart ? multiply_fixed(p, type, 3, 2) : multiply_fixed(p, type, 3, 1); break;
     case 4: multiply_fixed(p, type, 4, 1); break;
     case 5: multiply_fixed(p, type, 5, 1); break;
     default: multiply_fixed(p, type, FLOAT_ROWS, 1);

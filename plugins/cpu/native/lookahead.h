@@ -7,32 +7,35 @@
 // which waits for memory, takes two panels at once.
 enum { MAX_STREAMS = 2, STREAMING_ROWS = 2, STREAMING_LEAD = 768 };
 
-// It moves on by `pace` bytes for each cache line that its loop reads. Any address will do.
+// It moves on by `pace` bytes for each cache line that a stream of its loop reads. A second
+// stream's place is `apart` bytes on. Any address will do.
 typedef struct {
-    uintptr_t at, pace;
+    uintptr_t at, pace, apart;
 } lookahead;
 
 // For a loop that reads `from` once, and whatever follows it next.
-OD_INLINE lookahead just_ahead(const char *from) {
-    return (lookahead){(uintptr_t)from + STREAMING_LEAD, CACHE_LINE};
+OD_INLINE lookahead just_ahead(const char *from, int64_t apart) {
+    return (lookahead){(uintptr_t)from + STREAMING_LEAD, CACHE_LINE, (uintptr_t)apart};
 }
 
 // For loops that between them read `passes` times as many bytes as there are to fetch at `next`.
 OD_INLINE lookahead spread_over(uintptr_t next, int64_t passes) {
-    return (lookahead){next, (uintptr_t)ceil_div(CACHE_LINE, passes)};
+    return (lookahead){next, (uintptr_t)ceil_div(CACHE_LINE, passes), 0};
 }
 
-OD_INLINE void pass_over(lookahead *l, int64_t bytes) {
-    l->at += (uintptr_t)bytes * l->pace / CACHE_LINE;
+OD_INLINE uintptr_t advance_for(const lookahead *l, int64_t bytes) {
+    return (uintptr_t)bytes * l->pace / CACHE_LINE;
 }
 
-// The loop is about to read `bytes` of each of `streams` that lie `apart`.
-OD_INLINE void look_ahead(lookahead *l, int bytes, int streams, int64_t apart) {
+OD_INLINE void pass_over(lookahead *l, int64_t bytes) { l->at += advance_for(l, bytes); }
+
+// The loop is about to read `bytes` of each of `streams`.
+OD_INLINE void look_ahead(lookahead *l, int bytes, int streams) {
     OD_UNROLL
     for (int stream = 0; stream < streams; stream++) {
         OD_UNROLL
         for (int line = 0; line * CACHE_LINE < bytes; line++) {
-            prefetch(l->at + (uintptr_t)(stream * apart) + line * l->pace);
+            prefetch(l->at + stream * l->apart + line * l->pace);
         }
     }
     pass_over(l, bytes);

@@ -94,8 +94,8 @@ OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type
     const int tile = is_block_type(kind) ? INT8_ROWS : FLOAT_ROWS;
     const od_row out = row_of(&task->out[0], 0);
     const bool accumulate = s.terms.start > 0;
-    lookahead ahead =
-        x->rows <= tile ? just_ahead(s.panel) : spread_over(s.next, ceil_div(x->rows, tile));
+    lookahead ahead = x->rows <= tile ? just_ahead(s.panel, s.apart)
+                                      : spread_over(s.next, ceil_div(x->rows, tile));
     for (od_range rows = {0, 0}; rows.stop < x->rows; pass_over(&ahead, bytes)) {
         const int64_t first = rows.stop, left = x->rows - first;
         const int most = is_block_type(kind) && left < tile ? FEW_INT8_ROWS : tile;

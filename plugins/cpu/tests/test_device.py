@@ -29,7 +29,7 @@ from opdock_cpu import host, native
 
 def test_it_conforms(isa, opdock, tmp_path, block_types):
     """An emulated or sanitized build is slow, and differs from the others only in its kernels."""
-    layers = [] if os.environ[native.ISA_VARIABLE] == isa else ["--layer", "ops"]
+    layers = [] if os.environ[native.ISA_VARIABLE] == isa else ["--layer=ops", "--layer=claims"]
     result = opdock(
         "conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json", *layers
     )
