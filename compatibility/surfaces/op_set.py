@@ -1,10 +1,11 @@
 """Each op and type, as a graph calls it and as a plugin is given it."""
 
 import inspect
+from typing import get_args
 
 from compatibility.outline import Outline, leaves
 from compatibility.surfaces import source
-from opdock import dtypes, ops
+from opdock import Tensor, dtypes, ops
 
 
 def describe() -> Outline:
@@ -25,6 +26,7 @@ def _op(op: ops.Op) -> Outline:
     lines = [
         "primitive" if op.primitive else "fused",
         f"def {op.name}{source.signature(type(op).__call__)}",
+        f"a kernel is given {', '.join(_operands(op))}",
         f"in place of inputs {list(op.in_place)}",
         f"reads tables: {op.reads_tables}, writes them: {op.writes_tables}",
         *(f"attribute {dated(x.name)}" for x in parameters if x.kind is x.KEYWORD_ONLY),
@@ -37,6 +39,15 @@ def _op(op: ops.Op) -> Outline:
         and isinstance(value := getattr(op, name), tuple | dict)
     }
     return leaves(lines) | choices
+
+
+def _operands(op: ops.Op) -> list[str]:
+    """A new one is a break even if a call may omit it, since every kernel would be given it."""
+    return [
+        name
+        for name, x in inspect.signature(op.__call__, eval_str=True).parameters.items()
+        if name != "out" and Tensor in (x.annotation, *get_args(x.annotation))
+    ]
 
 
 def _since(version: tuple[int, int]) -> str:

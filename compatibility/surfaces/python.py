@@ -80,15 +80,23 @@ class _Walk:
                 elif not name.startswith("_"):
                     members.setdefault(name, name)
         lines = [f"extends {x.__name__}" for x in bases if x not in (object, BaseException)]
-        init = next((vars(x)["__init__"] for x in owners[::-1] if "__init__" in vars(x)), None)
-        if init and cls in self._exported and cls.__name__ not in _MADE_BY_OPDOCK:
-            lines.append(f"def __init__{self._signature(init, fields)}")
+        if cls in self._exported and cls.__name__ not in _MADE_BY_OPDOCK:
+            lines.append(f"def __init__{self._constructor(cls, fields)}")
         new = (x for x in sorted(members) if not any(_has(base, x) for base in bases))
         return leaves([*lines, *(members[name] for name in new)])
 
+    def _constructor(self, cls: type, fields: dict[str, str]) -> str:
+        """Even an inherited one, since a class that gained its own could break every caller."""
+        owner = next(x for x in cls.__mro__ if "__init__" in vars(x))
+        if _is_ours(owner):
+            return self._signature(vars(owner)["__init__"], fields)
+        return "() -> None" if owner is object else "(*args: object) -> None"
+
     def _field(self, cls: type, owner: type, name: str, annotation: str) -> str:
         self._follow(owner.__module__, annotation)
-        line = f"{name}: {annotation}" if annotation else name
+        if not annotation:
+            raise TypeError(f"{cls.__name__}.{name} is public, so it needs an annotation")
+        line = f"{name}: {annotation}"
         if not annotation.startswith("ClassVar"):
             return line
         if not hasattr(cls, name):

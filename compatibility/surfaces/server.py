@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.routing import APIRoute
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.routing import Route
 
 from compatibility import MODEL
 from compatibility.outline import Outline, leaves
@@ -52,7 +52,7 @@ def _routes(app: FastAPI) -> Outline:
         schema = body["content"]["application/json"]["schema"] if body else {}
         return _shape(schema, document["components"]["schemas"]).get("object", {})
 
-    routes = (x for x in app.routes if isinstance(x, APIRoute))
+    routes = (x for x in app.routes if isinstance(x, Route))
     pairs = sorted((x.path_format, method) for x in routes for method in x.methods or ())
     return {f"{method} {path}": fields(method, path) for path, method in pairs}
 

@@ -10,7 +10,7 @@ class Arena:
     """
 
     def __init__(self, size: int, *, alignment: int = 1) -> None:
-        self.used = 0
+        self.used: int = 0
         """The bytes that are taken, with their padding."""
         self._alignment = alignment
         self._free = [(0, size)]

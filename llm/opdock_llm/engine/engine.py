@@ -35,9 +35,9 @@ class Engine:
         self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
         drafters = speculator.drafters if speculator else ()
         self._memories = [decoder.memory, *filter(None, (each.memory for each in drafters))]
-        self.parallel = decoder.parallel
+        self.parallel: int = decoder.parallel
         """The most requests that run at once."""
-        self.context_length = self._memory.longest()
+        self.context_length: int = self._memory.longest()
         """The longest sequence that the model and the budget allow."""
         self._batcher, self._turns = Batcher(decoder, speculator), Turns()
 

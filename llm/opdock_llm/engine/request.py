@@ -17,10 +17,12 @@ class Request:
     def __init__(self, engine: Engine) -> None:
         self.tokens: list[int] = []
         """Those generated so far, without the one that stopped it."""
-        self.cached_tokens = 0
+        self.cached_tokens: int = 0
         """How many of the prompt's tokens came from the cache."""
-        self.drafted = self.accepted = 0
-        """How many tokens were drafted for it, and how many of those it kept."""
+        self.drafted: int = 0
+        """How many tokens were drafted for it."""
+        self.accepted: int = 0
+        """How many of those it kept."""
         self.started: float | None = None
         """When it left the queue, by `time.monotonic`."""
         self.finish_reason: Finish | None = None
