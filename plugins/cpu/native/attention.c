@@ -224,7 +224,7 @@ OD_INLINE void multiply_rows(series c, series a, panel_run b, int64_t k, lookahe
     }
     ahead->apart = advance_for(ahead, bytes);
     for (int64_t i = 0, streams; i < b.count; i += streams) {
-        streams = 2 * a.count <= FLOAT_ROWS && i + 1 < b.count ? 2 : 1;
+        streams = 2 * a.count <= FLOAT_ROWS && i + 1 < b.count && b.apart ? 2 : 1;
         float_product p = {c_rows, false,  a_rows, b.first + i * b.apart,
                            4,      b.step, k,      (streams - 1) * b.apart,
                            *ahead};

@@ -15,6 +15,7 @@ enum {
     UNPACKED_STRETCH = SUPERBLOCK,
 };
 _Static_assert(MAX_BAND_ROWS % BAND_MULTIPLE == 0, "a band is whole tiles");
+_Static_assert((int)INT8_ROWS <= MAX_TILE_ROWS && (int)FLOAT_ROWS <= MAX_TILE_ROWS, "rows fit");
 _Static_assert(MAX_STREAMS *STREAMING_ROWS <= FEW_INT8_ROWS, "a tile has room for all sums");
 
 int64_t quantized_bytes(const od_task *task, int type) {

@@ -192,3 +192,17 @@ def test_attention_whose_tiles_are_shared_out_in_rounds(isa, page_size, softcap)
     operands = k.astype(np.float16), v.astype(np.float16), q, pages, np.array(spans)
     exact = ops.attention.reference(*operands, page_size=page_size, scale=0.3, softcap=softcap)
     np.testing.assert_allclose(alone, exact, atol=1e-4)
+
+
+def test_keys_of_no_width_give_the_mean_of_the_values(isa):
+    values = RNG.normal(size=(64, 1, 16)).astype(np.float32)
+    graph = Graph()
+    keys = graph.tensor(State("k", dtypes.f32, (64, 1, 0)))
+    state = State("v", dtypes.f32, values.shape)
+    indices = graph.constant([[0]], i32), graph.constant([(0, 0, 64)], i32)
+    q = graph.input("q", dtypes.f32, (1, 1, 0))
+    graph.output("y", ops.attention(keys, graph.tensor(state), q, *indices, page_size=64, scale=1))
+    with Scheduler("cpu") as scheduler:
+        scheduler.write(state, values)
+        y = scheduler.compile(graph).run({"q": np.zeros((1, 1, 0))})["y"]
+    np.testing.assert_allclose(y[0], values.mean(axis=0), atol=1e-5)
