@@ -1,5 +1,6 @@
 """Fused ops that carry a state from token to token, and keep it in slots that data names."""
 
+import inspect
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,7 +30,8 @@ class _Recurrence(Op):
     writes_tables = True
 
     def __init_subclass__(cls) -> None:
-        cls.__doc__ = (cls.__doc__ or "").rstrip() + _SLOTS
+        # Python 3.13 strips a docstring's indent, and older ones keep it.
+        cls.__doc__ = "\n".join(map(inspect.cleandoc, ((cls.__doc__ or "").rstrip(), _SLOTS)))
 
     def _states(self, states: Table, slots: Tensor, tokens: int, *slot: int) -> tuple[Tensor, ...]:
         segments = self.table("states", states, f32, ranks=(3,))
