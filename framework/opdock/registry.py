@@ -15,7 +15,13 @@ import pluggy
 
 from opdock import hooks, simulated, verdicts
 from opdock.backend import INTERFACE, Backend, Device, DeviceInfo, Options
-from opdock.errors import ConformanceWarning, InputError, OpdockError, UnavailableError
+from opdock.errors import (
+    ConformanceWarning,
+    FallbackWarning,
+    InputError,
+    OpdockError,
+    UnavailableError,
+)
 from opdock.verdicts import Verdict
 
 _GPUS = ("gpu", "integrated")
@@ -226,6 +232,9 @@ class Registry:
     def _default(self) -> str:
         for info in self._candidates():
             if not (failure := self._failure(info)):
+                if info.kind == "reference":
+                    why = "which is slow, as no other device can be; `opdock devices` says why"
+                    warnings.warn(f"{info.name} is used, {why}", FallbackWarning, stacklevel=4)
                 return info.name
             warnings.warn(
                 f"passing over {info.name}, which {failure}", ConformanceWarning, stacklevel=4

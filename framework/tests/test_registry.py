@@ -8,6 +8,7 @@ import pytest
 
 from opdock import (
     ConformanceWarning,
+    FallbackWarning,
     InputError,
     Registry,
     UnavailableError,
@@ -60,6 +61,8 @@ def test_the_default_is_the_best_real_device():
     assert Registry(plugins | {"c": plugin("c", "integrated", "gpu")}).open().opened[:2] == ("c", 1)
     with pytest.raises(UnavailableError):
         Registry({"a": plugin("a", "software")}).open()
+    with pytest.warns(FallbackWarning, match="a:1 is used, which is slow"):
+        Registry({"a": plugins["a"]}).open()
 
 
 def test_a_card_is_used_through_its_best_api_whatever_size_each_reports():

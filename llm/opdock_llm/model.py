@@ -33,6 +33,8 @@ class Model:
     """Make one with `Model.load`. Threads may share it, and their requests are batched."""
 
     def __init__(self, parts: Parts, cleanup: ExitStack | None = None) -> None:
+        if not isinstance(parts, Parts):
+            raise InputError("a model is made by Model.load(path)")
         decoder = self._decoder = parts.decoder
         self._engine, self._cleanup = Engine(decoder, parts.speculator), cleanup or ExitStack()
         self._prompter = Prompter(parts.file, decoder.architecture, self._engine.context_length)

@@ -29,7 +29,7 @@ class Attention(Op):
     window raises `start`, and a bidirectional run shares one `stop`. A sequence, position or page
     out of range is masked, and a query that sees no cell gives zeros. A cell that is masked for a
     query may hold anything, even if another query of the step sees it. So a zero weight does not
-    mask it: zero times NaN is NaN.
+    mask it, since zero times NaN is NaN.
 
     With a `softcap` c other than 0, each scaled score x becomes `c * tanh(x / c)`.
     """

@@ -76,7 +76,8 @@ def bench(
             [f"{name:8}{rate:9.1f} tokens/s" for name, rate in rates.items()],
         )
     if as_json:
-        print(json.dumps({**figures, "device": ",".join(info.name for info in infos), **work}))
+        names, drivers = ",".join(x.name for x in infos), ",".join(x.driver for x in infos)
+        print(json.dumps({**figures, "device": names, "driver": drivers, **work}))
     else:
         print(*(f"{x.name}: {x.description} ({x.driver})" for x in infos), *lines, sep="\n")
 
