@@ -37,11 +37,11 @@ class Result(NamedTuple):
 CASES = (
     *(Case(f"smol-{kind}", runs=3) for kind in ("Q8_0", "Q4_0", "F16")),
     *(Case(f"1b-{kind}", runs=1) for kind in ("Q4_0", "Q4_K_M", "Q8_0")),
-    Case("smol-Q8_0", runs=1, prompt=256, depth=4096),
+    Case("smol-Q8_0", runs=3, prompt=256, depth=4096),
     Case("1b-Q4_K_M", runs=1, prompt=0, parallel=8),
     *(Case("smol-Q8_0", runs=3, prompt=length, gen=0) for length in (37, 300)),
     Case("1b-Q4_K_M", runs=3, prompt=37, gen=0),
     Case("1b-Q4_K_M", runs=1, prompt=300, gen=0),
-    Case("experts-Q4_0", runs=1),
+    Case("experts-Q4_0", runs=3),
     Case("deltanet-Q8_0", runs=1),
 )

@@ -227,7 +227,7 @@ OD_INLINE void multiply_rows(series c, series a, panel_run b, int64_t k, lookahe
         streams = 2 * a.count <= FLOAT_ROWS && i + 1 < b.count && b.apart ? 2 : 1;
         float_product p = {c_rows, false,  a_rows, b.first + i * b.apart,
                            4,      b.step, k,      (streams - 1) * b.apart,
-                           *ahead};
+                           *ahead, true};
         multiply_floats(p, b.type, a.count);
         pass_over(ahead, streams * bytes);
         OD_UNROLL
@@ -241,7 +241,11 @@ OD_OUTLINE void multiply_by_f32(series c, series a, panel_run b, int64_t k, look
 }
 
 OD_OUTLINE void multiply_by_f16(series c, series a, panel_run b, int64_t k, lookahead *ahead) {
-    multiply_rows(c, a, (panel_run){b.first, b.step, 2 * PANEL, b.count, OD_f16}, k, ahead);
+    multiply_rows(c, a, (panel_run){b.first, b.step, b.apart, b.count, OD_f16}, k, ahead);
+}
+
+OD_INLINE void multiply_by(series c, series a, panel_run b, int64_t k, lookahead *ahead) {
+    (b.type == OD_f16 ? multiply_by_f16 : multiply_by_f32)(c, a, b, k, ahead);
 }
 
 // The partial results of `slots` of the loaded tile, for up to FLOAT_ROWS queries from `query` on.
@@ -253,7 +257,7 @@ OD_INLINE void attend_rows(job *j, float *partials, int64_t query, int64_t rows,
     panel_run keys = j->key_panels, values = j->value_panels;
     keys.first += first / PANEL * keys.apart;
     keys.count = ceil_div(slots.stop - first, PANEL);
-    multiply_by_f32((series){scores[0] + first, TILE, rows}, q, keys, s->width, &j->next_keys);
+    multiply_by((series){scores[0] + first, TILE, rows}, q, keys, s->width, &j->next_keys);
     for (int64_t r = 0; r < rows; r++) {
         soften(scores[r], slots, j->task->softcap,
                partials + r * s->partial + s->padded_value_width);
@@ -290,12 +294,12 @@ static void attend_tile(job *j, int64_t tile, int64_t next_tile) {
     od_range positions = positions_of(j, tile), tokens = j->tokens;
     cache_tile keys = find_tile(j, 0, tile), values = find_tile(j, 1, tile);
     keys.slots = values.slots = seen_by_any(j, positions);
+    keys.for_one_pass = values.for_one_pass = query_count(j) <= FLOAT_ROWS;
     if (!keys.segment || keys.slots.start >= keys.slots.stop) return;
     // Both the loading of the keys and their product fetch the next ones.
     j->next_keys = ahead_to(find_tile(j, 0, next_tile), 2 * 4 * j->s.padded_width);
     j->key_panels = load_keys(j->keys, j->s.padded_width, keys, &j->next_keys);
-    j->value_panels =
-        load_values(j->values, j->s.padded_value_width, values, query_count(j) <= FLOAT_ROWS);
+    j->value_panels = load_values(j->values, j->s.padded_value_width, values);
     j->next_values = ahead_to(find_tile(j, 1, next_tile),
                               plain_size(j->value_panels.type) * j->s.padded_value_width);
     for (int64_t token = tokens.start, next; token < tokens.stop; token = next) {

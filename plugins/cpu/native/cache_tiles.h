@@ -10,6 +10,7 @@ typedef struct {
     const od_view *segment;
     int64_t cell, head;
     od_range slots;
+    bool for_one_pass; // Then f16 is not worth converting ahead of the product.
 } cache_tile;
 
 // `count` panels of f32 or f16. In bytes, they lie `apart`, and a panel's terms a `step` apart.
@@ -22,6 +23,6 @@ typedef struct {
 // Transposes keys into [TILE / PANEL][padded_width][PANEL]. Copies fill the panels that it starts.
 panel_run load_keys(float *keys, int64_t padded_width, cache_tile tile, lookahead *ahead);
 
-// As [padded_width / PANEL][TILE][PANEL], with zeros in the spare columns. Values that will be read
-// only once stay in the cache, if they are panels as they are.
-panel_run load_values(float *values, int64_t padded_width, cache_tile tile, bool for_one_pass);
+// As [padded_width / PANEL][TILE][PANEL], with zeros in the spare columns. For one pass, values
+// stay in the cache if they are panels as they are.
+panel_run load_values(float *values, int64_t padded_width, cache_tile tile);

@@ -18,6 +18,7 @@ typedef struct {
     const char *const *a, *b;
     int64_t a_step, b_step, k, apart;
     lookahead ahead;
+    bool is_streaming; // Whatever the number of rows.
 } float_product;
 
 OD_INLINE void add_term(vp sums[], const float_product *p, int64_t i, int type, int rows,
@@ -36,9 +37,10 @@ OD_INLINE void multiply_fixed(float_product p, int type, int rows, int streams) 
     vp sums[FLOAT_ROWS] = {0};
     OD_UNROLL
     for (int r = 0; r < rows * streams; r++) sums[r] = p.accumulate ? vp_load(p.c[r]) : vp_zero();
+    const cache_level level = p.is_streaming ? SECOND_LEVEL : level_for(rows);
     const int64_t unrolled = p.k - p.k % FLOAT_UNROLL;
     for (int64_t i = 0; i < unrolled; i += FLOAT_UNROLL) {
-        look_ahead(&p.ahead, FLOAT_UNROLL * PANEL * plain_size(type), streams);
+        look_ahead(&p.ahead, FLOAT_UNROLL * PANEL * plain_size(type), streams, level);
         OD_UNROLL
         for (int j = 0; j < FLOAT_UNROLL; j++) add_term(sums, &p, i + j, type, rows, streams);
     }

@@ -48,7 +48,7 @@ typedef struct {
 
 OD_INLINE void fetch_for(cursor *at, variant v, int bytes) {
     // So many rows pass over widened weights that the lookahead moves by less than a line.
-    look_ahead(&at->ahead, v.is_wide ? CACHE_LINE : bytes, v.streams);
+    look_ahead(&at->ahead, v.is_wide ? CACHE_LINE : bytes, v.streams, level_for(v.rows));
     if (v.is_wide) pass_over(&at->ahead, bytes - CACHE_LINE);
 }
 

@@ -29,13 +29,18 @@ OD_INLINE uintptr_t advance_for(const lookahead *l, int64_t bytes) {
 
 OD_INLINE void pass_over(lookahead *l, int64_t bytes) { l->at += advance_for(l, bytes); }
 
+// The second-level cache can wait for more lines at once, which is what streaming needs.
+OD_INLINE cache_level level_for(int rows) {
+    return rows <= STREAMING_ROWS ? SECOND_LEVEL : FIRST_LEVEL;
+}
+
 // The loop is about to read `bytes` of each of `streams`.
-OD_INLINE void look_ahead(lookahead *l, int bytes, int streams) {
+OD_INLINE void look_ahead(lookahead *l, int bytes, int streams, cache_level level) {
     OD_UNROLL
     for (int stream = 0; stream < streams; stream++) {
         OD_UNROLL
         for (int line = 0; line * CACHE_LINE < bytes; line++) {
-            prefetch(l->at + stream * l->apart + line * l->pace);
+            prefetch(l->at + stream * l->apart + line * l->pace, level);
         }
     }
     pass_over(l, bytes);

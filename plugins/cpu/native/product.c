@@ -113,7 +113,7 @@ OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type
             multiply_int8(&p, type, rows.stop - first);
         } else {
             int64_t b_step = PANEL * plain_size(kind);
-            float_product p = {c, accumulate, a, s.panel, a_step, b_step, k, s.apart, ahead};
+            float_product p = {c, accumulate, a, s.panel, a_step, b_step, k, s.apart, ahead, false};
             multiply_floats(p, kind, rows.stop - first);
         }
         if (!direct) close_sums(c, out, x, rows, &s);

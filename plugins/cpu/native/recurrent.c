@@ -47,7 +47,7 @@ OD_INLINE void begin_token(const od_task *task, const od_view *slots, int64_t to
         load_columns(s->values + i * s->width, row, s->width);
         // The next strip's part of the row. The processor does not foresee so short a visit.
         for (int at = 0; at < 4 * s->width; at += CACHE_LINE)
-            prefetch((uintptr_t)row.data + 4 * s->width + at);
+            prefetch((uintptr_t)row.data + 4 * s->width + at, FIRST_LEVEL);
     }
 }
 

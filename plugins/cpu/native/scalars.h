@@ -113,13 +113,15 @@ OD_INLINE void store_plain(char *p, int type, float x) {
     }
 }
 
-OD_INLINE void prefetch(uintptr_t address) {
+typedef enum { FIRST_LEVEL, SECOND_LEVEL } cache_level;
+
+OD_INLINE void prefetch(uintptr_t address, cache_level level) {
     const char *later = (const char *)address;
 #if defined(OD_AVX2)
-    _mm_prefetch(later, _MM_HINT_T0);
+    level == FIRST_LEVEL ? _mm_prefetch(later, _MM_HINT_T0) : _mm_prefetch(later, _MM_HINT_T1);
 #elif defined(__GNUC__)
-    __builtin_prefetch(later);
+    level == FIRST_LEVEL ? __builtin_prefetch(later, 0, 3) : __builtin_prefetch(later, 0, 2);
 #else
-    (void)later;
+    (void)later, (void)level;
 #endif
 }
