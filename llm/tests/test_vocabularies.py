@@ -381,7 +381,10 @@ def test_an_end_of_turn_token_that_is_not_marked_special(tmp_path):
 
 
 def test_a_regex_that_gives_up_is_an_input_error(tmp_path):
-    _, tokenizer = both_forms(tmp_path, "qwen35", FAMILIES["qwen35"]())
+    saved = json.loads(tokenizer_json("qwen35", FAMILIES["qwen35"]()))
+    saved["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": r"\s+(?!\S)|\s+|\S"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    tokenizer = Tokenizer.load(tmp_path)
     with pytest.raises(InputError, match="cannot encode this text"):
         tokenizer.encode(" " * 1_100_000 + "a")
 

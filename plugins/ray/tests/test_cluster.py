@@ -5,6 +5,7 @@ import signal
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 
 import numpy as np
 import psutil
@@ -87,10 +88,11 @@ def test_a_wrong_name_is_refused_with_the_right_ones(name, message):
 
 
 def test_another_version_on_the_worker_is_named(tmp_path, monkeypatch):
+    message = rf"opdock-ray is 9\.9 .* here, but {version('opdock-ray')} .* on ray:1"
     (info := tmp_path / "opdock_ray-9.9.dist-info").mkdir()
     (info / "METADATA").write_text("Name: opdock-ray\nVersion: 9.9\n")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(UnavailableError, match=r"opdock-ray is 9\.9 .* here, but 0\.1.* on ray:1"):
+    with pytest.raises(UnavailableError, match=message):
         open_device("ray:1/cpu")
 
 
