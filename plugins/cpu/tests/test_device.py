@@ -28,8 +28,9 @@ from opdock_cpu import host, native
 
 
 def test_it_conforms(isa, opdock, tmp_path, block_types):
-    """An emulated or sanitized build is slow, and differs from the others only in its kernels."""
-    layers = [] if os.environ[native.ISA_VARIABLE] == isa else ["--layer=ops", "--layer=claims"]
+    """The slower builds differ from the default one only in their kernels."""
+    is_default = os.environ[native.ISA_VARIABLE] == native.instruction_sets()[0]
+    layers = [] if is_default else ["--layer=ops", "--layer=claims"]
     result = opdock(
         "conform", "cpu", "--profile", "quick", "--seed", 1, "--json", "report.json", *layers
     )
