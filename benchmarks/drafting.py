@@ -1,4 +1,4 @@
-"""Tokens per second with and without drafting, on a task that repeats its input and on another.
+"""Tokens per second with and without drafting, on tasks that repeat much, little and nothing.
 
 Each reply is the first of a newly loaded model, so it pays for any plan not built at load.
 """
@@ -22,7 +22,8 @@ PASSAGE = (
 )
 TASKS = {
     "repeats its input": f"Repeat the following text exactly, word for word.\n\n{PASSAGE}",
-    "does not": "Explain how vaccines train the immune system, and why some need boosters.",
+    "repeats some of its own phrases": "Describe the history of the Roman Empire.",
+    "repeats nothing": "Write a short story about a lighthouse keeper.",
 }
 
 
