@@ -11,8 +11,9 @@ KERNELS = $(shell find plugins -type f \( -name '*.[ch]' -o -name '*.cpp' -o -na
 conform: .venv/opdock $(PLUGINS)
 	$(BIN)/opdock conform
 
+# A third worker keeps two cores busy while a test waits for a server or a timeout.
 test: .venv/extra-test $(PLUGINS)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/extra-test .venv/extra-lint $(PLUGINS)
 	$(BIN)/ruff check .

@@ -68,7 +68,8 @@ def build(lacking, tmp_path_factory):
             simde = Path(os.environ.get("OPDOCK_TEST_SIMDE", "/usr/include"))
             if not (simde / "simde/arm/neon/cvtn.h").is_file():
                 lacking(f"{isa} needs SIMDe 0.8 or later; name its folder in OPDOCK_TEST_SIMDE")
-            command += "-DOD_EMULATED", "-Wno-psabi", "-isystem", simde
+            # SIMDe's sums of bytes wrap as the instructions do, which a sanitizer must allow.
+            command += "-DOD_EMULATED", "-fwrapv", "-Wno-psabi", "-isystem", simde
         if SANITIZER:
             command += f"-fsanitize={SANITIZER}", "-fno-sanitize-recover=all"
         name = f"emulated_{isa}" if "-DOD_EMULATED" in command else isa

@@ -47,7 +47,9 @@ def test_it_conforms(isa, opdock, tmp_path, block_types):
 
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal+lazy"])
 def test_the_reference_and_the_decompositions_conform(device, opdock, needs_cpu):
-    result = opdock("conform", device, "--profile", "quick", "--seed", 2)
+    """The other layers try kernels and memory, as they do on `cpu` and on the NumPy template."""
+    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "models")]
+    result = opdock("conform", device, "--profile", "quick", "--seed", 2, *layers)
     assert result.returncode == 0, result.stdout
 
 
