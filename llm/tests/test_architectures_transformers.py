@@ -85,6 +85,7 @@ def test_a_matrix_for_each_expert(tmp_path, oracle, check, family):
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _SIGLIP = _TOWER | {"num_attention_heads": 2, "image_size": 32, "patch_size": 16}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_TOWER["out_hidden_size"] = FAMILIES["qwen35"]["hidden_size"]
 
 
 def _with_sections(family, model_type, *sections):
