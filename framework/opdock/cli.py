@@ -1,5 +1,6 @@
 """The `opdock` command: a shell for the plugins' subcommands, and `devices`."""
 
+import gc
 import inspect
 import io
 import itertools
@@ -140,7 +141,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.
     try:
-        application()(prog_name="opdock")
+        command = application()
+        gc.freeze()  # Or collecting what was imported, at exit, is a fifth of a quick command.
+        command(prog_name="opdock")
     except (OpdockError, MemoryError, OSError) as error:
         print(f"opdock: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(BAD_INPUT)
