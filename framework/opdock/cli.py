@@ -102,6 +102,13 @@ class _Group(_PlainFlags, TyperGroup):
 
 
 class _Command(_PlainFlags, TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Typer would show `--raw <bool>`, as if a switch took a value."""
+        for option in self.get_params(ctx):
+            if getattr(option, "is_flag", False):
+                option.metavar = ""
+        super().format_help(ctx, formatter)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse an unknown `-tb` by name. Click would read it as `-t b`."""
         options = {name: x for x in self.get_params(ctx) for name in (*x.opts, *x.secondary_opts)}

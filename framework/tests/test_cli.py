@@ -1,5 +1,7 @@
 """The shell of the `opdock` command: what it loads, completes and refuses from plugins."""
 
+import re
+
 import pytest
 
 GREETER = '''
@@ -40,6 +42,12 @@ def test_the_shell_completes_the_plugins_commands(opdock, install, typed, offere
     at = str(typed.count(" ") + 1)
     done = opdock(_OPDOCK_COMPLETE="complete_bash", COMP_WORDS=f"opdock {typed}", COMP_CWORD=at)
     assert (done.stdout.split(), done.stderr) == (offered, "")
+
+
+def test_help_shows_no_value_for_a_switch(opdock):
+    shown = opdock("devices", "--help").stdout
+    assert re.search(r"--json +Print JSON", shown)
+    assert re.search(r"--help +Show", shown)
 
 
 def test_a_plugin_cannot_replace_a_command(opdock, install):
