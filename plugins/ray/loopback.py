@@ -24,6 +24,8 @@ QUIET = {
 }
 """For every process that imports Ray."""
 
+_TOKEN = secrets.token_hex()  # Ray reads it once in a process, which may join several clusters.
+
 _HOST = """
 import sys
 from ray.cluster_utils import Cluster
@@ -52,7 +54,7 @@ def cluster(**added: str) -> Iterator[dict[str, str]]:
         # Even with usage reports and the dashboard off, the head asks three clouds' metadata
         # servers where it is, unless this file tells it.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        shared = QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_TMPDIR": home}
+        shared = QUIET | {"RAY_AUTH_TOKEN": _TOKEN, "RAY_TMPDIR": home}
         inherited = {name: x for name, x in os.environ.items() if not name.startswith("RAY_")}
         with subprocess.Popen(
             [sys.executable, "-c", _HOST],
