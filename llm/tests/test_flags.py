@@ -33,7 +33,7 @@ def test_a_flag_has_the_same_spellings_in_every_command():
 
 def test_the_manual_has_every_flag():
     options = options_of(serve)
-    pages = (Path(__file__).parents[2] / "docs" / page for page in ("server.md", "drafting.md"))
+    pages = (Path(__file__).parents[2] / "docs" / page for page in ("flags.md", "drafting.md"))
     table = "".join(x.read_text("utf-8").split("\n## Flags")[1].split("\n## ")[0] for x in pages)
     rows = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
     names = {name for x in options for name in (*x.opts, *x.secondary_opts)}
