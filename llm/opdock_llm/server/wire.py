@@ -236,6 +236,8 @@ class ChatRequest(Generating):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @property
     def images(self) -> int:
