@@ -34,6 +34,8 @@ class ChatTemplate:
     """Some models have a second template, for chats with tools."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For every chat that does not set them itself."""
+    prefill_assistant: bool = True
+    """Whether the reply continues a last message that is the assistant's, unless a chat says."""
 
     @classmethod
     def from_file(cls, file: GgufFile | Folder, vocabulary: Vocabulary) -> Self | None:
