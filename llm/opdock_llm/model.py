@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections import abc
@@ -16,12 +17,13 @@ from opdock_llm.chat import Message
 from opdock_llm.drafting import Drafting
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
-from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.sampling import Sampler
 from opdock_llm.loading.limits import Limits
 from opdock_llm.loading.opening import Devices
 from opdock_llm.loading.parts import Parts, open_parts
 from opdock_llm.loading.placement import Placement
 from opdock_llm.prompter import Prompter
+from opdock_llm.sampling_defaults import SamplingDefaults
 from opdock_llm.tokenizer import Tokenizer
 from opdock_llm.vision.pictures import Source
 from opdock_llm.vision.projectors import Projector
@@ -36,6 +38,7 @@ class Model:
         if not isinstance(parts, Parts):
             raise InputError("a model is made by Model.load(path)")
         decoder = self._decoder = parts.decoder
+        self._file = parts.file
         self._engine, self._cleanup = Engine(decoder, parts.speculator), cleanup or ExitStack()
         self._prompter = Prompter(parts.file, decoder.architecture, self._engine.context_length)
 
@@ -128,9 +131,11 @@ class Model:
         """From a path, a file's bytes or Pillow's image, what can stand among a prompt's tokens."""
         return self._prompter.viewer.read([source])[0]
 
-    def encode_chat(self, messages: abc.Sequence[Message]) -> list[int | Image]:
+    def encode_chat(
+        self, messages: abc.Sequence[Message], *, prefill_assistant: bool = True
+    ) -> list[int | Image]:
         """The prompt for the reply to a chat, as `logits` and `engine.submit` take it."""
-        return self._prompter.chat(messages)
+        return self._prompter.chat(messages, prefill_assistant=prefill_assistant).tokens
 
     def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """The logits after each token or image, as `[len(tokens), vocab_size]`."""
@@ -143,23 +148,29 @@ class Model:
         images: abc.Sequence[Source | Image] = (),
         max_tokens: int | None = None,
         raw: bool = False,
-        temperature: float = Sampling.temperature,
-        top_k: int = Sampling.top_k,
-        top_p: float = Sampling.top_p,
-        min_p: float = Sampling.min_p,
+        prefill_assistant: bool = True,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
-        presence_penalty: float = Sampling.presence_penalty,
-        frequency_penalty: float = Sampling.frequency_penalty,
-        repeat_penalty: float = Sampling.repeat_penalty,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repeat_penalty: float | None = None,
+        repeat_last_n: int | None = None,
         logit_bias: abc.Mapping[int, float] | None = None,
     ) -> abc.Generator[str, None, None]:
         """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
 
         `prompt` is a chat's messages, or the text of one from the user. Text is continued as it
-        stands if `raw` is set or the model has no chat template. `images` come before the last
-        message's text. Closing the generator ends the reply.
+        stands if `raw` is set or the model has no chat template. So is a last message that is the
+        assistant's, unless `prefill_assistant` is false. `images` come before the text of the last
+        message that is not continued. Closing the generator ends the reply.
+
+        A sampling setting that is None has the value that the model's files recommend, or else
+        opdock's default.
         """
-        sampling = Sampling(
+        sampling = self._sampling_defaults.under(
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -168,6 +179,7 @@ class Model:
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
             repeat_penalty=repeat_penalty,
+            repeat_last_n=repeat_last_n,
             logit_bias=logit_bias or {},
         )
         if not all(id in range(self.vocab_size) for id in sampling.logit_bias):
@@ -179,7 +191,7 @@ class Model:
             raise InputError("`raw` skips the chat template, so the prompt must be text")
         else:
             chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            tokens = prompter.chat(chat, images)
+            tokens, continued = prompter.chat(chat, images, prefill_assistant=prefill_assistant)
         request = self._engine.submit(
             tokens,
             max_tokens=max_tokens,
@@ -198,6 +210,11 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _sampling_defaults(self) -> SamplingDefaults:
+        """They are read on first use, so a damaged file of them still gives logits."""
+        return SamplingDefaults(self._file)
 
     def _pieces(self, request: Request, continuation: bool) -> abc.Generator[str, None, None]:
         text = self.tokenizer.stream(continuation=continuation)

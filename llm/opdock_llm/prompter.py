@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate, Message
@@ -11,6 +13,12 @@ from opdock_llm.tokenizer import Vocabulary, read_vocabulary
 from opdock_llm.vision.pictures import Source
 from opdock_llm.vision.spans import Image
 from opdock_llm.vision.viewer import Viewer
+
+
+class EncodedChat(NamedTuple):
+    tokens: list[int | Image]
+    prefilled: bool
+    """Whether the prompt ends in text of the assistant's, which the reply continues."""
 
 
 class Prompter:
@@ -35,12 +43,21 @@ class Prompter:
         return frozenset(id for id in self.vocabulary.suppressed if 0 <= id < self._vocab_size)
 
     def chat(
-        self, messages: Sequence[Message], images: Sequence[Source | Image] = ()
-    ) -> list[int | Image]:
+        self,
+        messages: Sequence[Message],
+        images: Sequence[Source | Image] = (),
+        *,
+        prefill_assistant: bool = True,
+    ) -> EncodedChat:
         if not isinstance(messages, list | tuple):
             raise InputError(f"a chat is a list of messages, not {messages!r:.40}")
         if not messages:
             raise InputError("the chat has no messages")
         if not self.template:
             raise InputError(f"{self._file.path} has no chat template, so the prompt must be text")
-        return [*self.viewer.chat(self.template, messages, images)]
+        template = self.template
+        if not prefill_assistant:
+            template = replace(template, prefill_assistant=False)
+        tokens = [*self.viewer.chat(template, messages, images)]
+        prefilled = template.continues(messages) and bool(template.prefill_of(messages[-1]))
+        return EncodedChat(tokens, prefilled)

@@ -11,6 +11,8 @@ from opdock_llm.commands import COMMANDS, serve
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import TemplateFlags
 
+from .serving.running import in_process
+
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 
@@ -119,6 +121,16 @@ def test_the_drafters_are_those_that_the_flags_name(tiny_llama, flags, drafters)
         found = parts.speculator.drafters if parts.speculator else []
         assert [type(each).__name__ for each in found] == drafters
         assert ("draft model" in parts.decoder.fixed[0]) == ("DraftModel" in drafters)
+
+
+def test_no_prefill_reaches_the_template_of_a_model_that_has_none(tiny_llama):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    with in_process(tiny_llama(), "-dev", "cpu", "--no-warmup", "--no-prefill-assistant") as server:
+        new_turn, continued = (
+            server.chat(chat, max_tokens=1, **fields)["usage"]["prompt_tokens"]
+            for fields in ({}, {"continue_final_message": True})
+        )
+    assert new_turn - continued == len("<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_run_takes_the_servers_flags(opdock, tiny_llama, tmp_path):

@@ -167,6 +167,27 @@ def test_an_encoded_chat_is_the_prompt_that_generate_has(tiny_llama):
                 model.encode_chat(bad)
 
 
+def test_a_last_message_of_the_assistants_is_continued_with_its_space(tiny_llama):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁a", "▁"]
+    keys = {"model": "llama", "pre": "default", "tokens": pieces, "scores": [0.0] * 261}
+    keys |= {"token_type": [2, 3, 3, *[6] * 256, 1, 1], "bos_token_id": 1, "eos_token_id": 2}
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}"
+    )
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    path = tiny_llama(metadata=metadata | {"tokenizer.chat_template": template})
+    chat = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Once upon"}]
+    with Model.load(path, "cpu") as model:
+        for choice, ending, reply in (
+            ({}, "Once upon", " a"),
+            ({"prefill_assistant": False}, "Once upon;assistant:", "a"),
+        ):
+            assert model.tokenizer.decode(model.encode_chat(chat, **choice)).endswith(ending)
+            pieces = model.generate(chat, max_tokens=1, logit_bias={259: 99}, **choice)
+            assert "".join(pieces) == reply
+
+
 def test_a_suppressed_token_is_never_generated(tiny_llama):
     path = tiny_llama(metadata={"tokenizer.ggml.suppress_tokens": [97]})
     with Model.load(path, "cpu") as model:

@@ -27,6 +27,7 @@ class DraftingFlags:
             "--model-draft",
             "-md",
             metavar="MODEL",
+            envvar=["LLAMA_ARG_SPEC_DRAFT_MODEL", "LLAMA_ARG_MODEL_DRAFT"],
             help="A smaller model with the same vocabulary, or the assistant of a Gemma 4.",
         ),
     ] = None
@@ -35,6 +36,7 @@ class DraftingFlags:
         _flag(
             "--spec-type",
             metavar="TYPES",
+            envvar="LLAMA_ARG_SPEC_TYPE",
             help="none, or a comma list: ngram-simple, draft-simple, draft-mtp.",
         ),
     ] = None
@@ -46,6 +48,7 @@ class DraftingFlags:
         _flag(
             "--spec-draft-n-max",
             "--draft-max",
+            envvar=["LLAMA_ARG_SPEC_DRAFT_N_MAX", "LLAMA_ARG_DRAFT_MAX"],
             metavar="N",
             min=0,
             help="The most tokens in a draft.",
@@ -54,7 +57,12 @@ class DraftingFlags:
     draft_least: Annotated[
         int,
         _flag(
-            "--spec-draft-n-min", "--draft-min", metavar="N", min=0, help="Check no shorter draft."
+            "--spec-draft-n-min",
+            "--draft-min",
+            envvar=["LLAMA_ARG_SPEC_DRAFT_N_MIN", "LLAMA_ARG_DRAFT_MIN"],
+            metavar="N",
+            min=0,
+            help="Check no shorter draft.",
         ),
     ] = Drafting.min_tokens
     draft_confidence: Annotated[
@@ -62,6 +70,7 @@ class DraftingFlags:
         _flag(
             "--spec-draft-p-min",
             "--draft-p-min",
+            envvar=["LLAMA_ARG_SPEC_DRAFT_P_MIN", "LLAMA_ARG_DRAFT_P_MIN"],
             metavar="P",
             help="A model's draft ends before a token that it finds less likely.",
         ),

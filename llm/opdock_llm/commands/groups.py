@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
 from typer import BadParameter, Option
 
-ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
-AUTO = ("auto", "-1")
+from opdock import InputError, OpdockError
+from opdock_llm.commands.variables import variables_of
 
 
 def panel(title: str) -> Callable[..., Any]:
@@ -25,6 +26,12 @@ def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
         return value
 
     return check
+
+
+def comma_list(flag: str, text: str) -> list[str]:
+    if not all(items := [item.strip() for item in text.split(",")]):
+        raise InputError(f"{flag} has an empty entry")
+    return items
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -45,7 +52,13 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     def flattened(**given: Any) -> None:
         for name, fields in groups.items():
             given[name] = parameters[name].annotation(**{key: given.pop(key) for key in fields})
-        command(**given)
+        try:
+            command(**given)
+        except OpdockError:
+            # An error names a flag, which the user may never have typed.
+            if read := sorted(variables_of(flattened) & os.environ.keys()):
+                note(f"flags were also read from {', '.join(read)}")
+            raise
 
     flattened.__annotations__ = {each.name: each.annotation for each in flat}
     flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]

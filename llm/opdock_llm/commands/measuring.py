@@ -10,8 +10,9 @@ from opdock import InputError, installed, open_device
 from opdock_llm.commands.groups import with_groups
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.moot import MootFlags
-from opdock_llm.commands.placement_flags import PlacementFlags
+from opdock_llm.commands.placement_flags import PlacementFlags, device_flag
 from opdock_llm.commands.source_flags import SourceFlags
+from opdock_llm.commands.text_input import argument_text
 from opdock_llm.loading.limits import ALL_FREE, Limits
 
 
@@ -85,17 +86,16 @@ def bench(
 @with_groups
 def diff(
     source: SourceFlags,
-    device: Annotated[
+    device: Annotated[str | None, device_flag("The one to check.")] = None,
+    prompt: Annotated[
         str | None,
         Option(
-            "--device",
-            "-dev",
-            metavar="D",
-            help="The one to check. By default, the best GPU or else the CPU.",
+            "--prompt",
+            "-p",
+            metavar="TEXT",
+            callback=argument_text,
+            help="By default, three sentences.",
         ),
-    ] = None,
-    prompt: Annotated[
-        str | None, Option("--prompt", "-p", metavar="TEXT", help="By default, three sentences.")
     ] = None,
 ) -> None:
     """Name the first op of a model that departs from the reference."""

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from opdock_llm.commands.groups import OFF, ON, among, panel
+from opdock_llm.commands.groups import among, panel
+from opdock_llm.commands.variables import OFF, ON, yields_to
 from opdock_llm.loading.limits import ALL_FREE, Limits
 
 _flag = panel("Memory and batches")
 _MOST_MEBIBYTES = 1 << 40
 
 
-def _mebibytes(*names: str, help: str) -> Any:
-    return _flag(*names, metavar="MIB", min=-1, help=f"{help} -1 is all that is safely free.")
+def _mebibytes(*names: str, help: str, **options: Any) -> Any:
+    return _flag(
+        *names, metavar="MIB", min=-1, help=f"{help} -1 is all that is safely free.", **options
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,16 +24,31 @@ class MemoryFlags:
         _flag(
             "--ctx-size",
             "-c",
+            envvar="LLAMA_ARG_CTX_SIZE",
             metavar="N",
             min=0,
             help="Tokens over all requests. 0 goes by the free memory.",
         ),
     ] = 0
     parallel: Annotated[
-        int, _flag("--parallel", "-np", metavar="N", min=-1, help="Requests that run at once.")
+        int,
+        _flag(
+            "--parallel",
+            "-np",
+            envvar="LLAMA_ARG_N_PARALLEL",
+            metavar="N",
+            min=-1,
+            help="Requests that run at once.",
+        ),
     ] = Limits.parallel
     cache_ram: Annotated[
-        int | None, _mebibytes("--cache-ram", "-cram", help="Host memory for idle prefixes.")
+        int | None,
+        _mebibytes(
+            "--cache-ram",
+            "-cram",
+            envvar="LLAMA_ARG_CACHE_RAM",
+            help="Host memory for idle prefixes.",
+        ),
     ] = None
     state_budget: Annotated[
         int | None, _mebibytes("--state-budget", help="Memory for all state, whatever -c is.")
@@ -40,27 +58,56 @@ class MemoryFlags:
         _flag(
             "--fit",
             "-fit",
+            envvar="LLAMA_ARG_FIT",
             metavar="on|off",
             callback=among(ON + OFF),
             help="If memory is short, shorten the context and leave layers on the CPU.",
         ),
     ] = "on"
     key_type: Annotated[
-        str | None, _flag("--cache-type-k", "-ctk", metavar="TYPE", help="--kv-type, for keys.")
+        str | None,
+        _flag(
+            "--cache-type-k",
+            "-ctk",
+            envvar="LLAMA_ARG_CACHE_TYPE_K",
+            callback=yields_to("kv_type"),
+            metavar="TYPE",
+            help="--kv-type, for keys.",
+        ),
     ] = None
     value_type: Annotated[
-        str | None, _flag("--cache-type-v", "-ctv", metavar="TYPE", help="--kv-type, for values.")
+        str | None,
+        _flag(
+            "--cache-type-v",
+            "-ctv",
+            envvar="LLAMA_ARG_CACHE_TYPE_V",
+            callback=yields_to("kv_type"),
+            metavar="TYPE",
+            help="--kv-type, for values.",
+        ),
     ] = None
     chunk: Annotated[
-        int, _flag("--ubatch-size", "-ub", metavar="N", min=1, help="The most tokens in a step.")
+        int,
+        _flag(
+            "--ubatch-size",
+            "-ub",
+            envvar="LLAMA_ARG_UBATCH",
+            metavar="N",
+            min=1,
+            help="The most tokens in a step.",
+        ),
     ] = Limits.chunk
-    batch: Annotated[int, _flag("--batch-size", "-b", metavar="N", min=1, help="Caps -ub.")] = 2048
+    batch: Annotated[
+        int,
+        _flag("--batch-size", "-b", envvar="LLAMA_ARG_BATCH", metavar="N", min=1, help="Caps -ub."),
+    ] = 2048
     checkpoints: Annotated[
         int | None,
         _flag(
             "--ctx-checkpoints",
             "--swa-checkpoints",
             "-ctxcp",
+            envvar=["LLAMA_ARG_CTX_CHECKPOINTS", "LLAMA_ARG_SWA_CHECKPOINTS"],
             metavar="N",
             min=0,
             help="The most checkpoints within a prompt.",

@@ -63,7 +63,7 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
     def _advice(self, drafting: Drafting | None) -> str:
         """The first of the usual remedies with which the model does fit."""
         remedies: dict[str, dict[str, Any]] = {
-            "--no-mmproj": {"no_mmproj": True, "mmproj": None},
+            "--no-mmproj": {"use_mmproj": False, "mmproj": None},
             "--quant q8_0": {"quant": "q8_0"},
             "--quant q4_0": {"quant": "q4_0"},
             "--device cpu": {"device": "cpu", "tensor_split": None},

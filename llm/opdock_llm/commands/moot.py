@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from opdock_llm.commands.groups import AUTO, OFF, ON, among, note
+from opdock_llm.commands.groups import among, note
+from opdock_llm.commands.variables import AUTO, OFF, ON
 
 
 def moot(*names: str, why: str, choices: Collection[str] = ()) -> Any:

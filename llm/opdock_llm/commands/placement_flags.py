@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from opdock import InputError
 from opdock.backend import DeviceInfo
-from opdock_llm.commands.groups import AUTO, note, panel
+from opdock_llm.commands.groups import note, panel
+from opdock_llm.commands.variables import AUTO
 from opdock_llm.loading.placement import Placement, is_host
 
 _MOST_DIGITS = 18
@@ -18,22 +19,23 @@ _SPELLING = re.compile(rf"\b({'|'.join(_BACKENDS)})(\d+)\b")
 _flag = panel("Placement")
 
 
+def device_flag(help: str) -> Any:
+    help = f"{help} By default, the best GPU or else the CPU."
+    return _flag("--device", "-dev", envvar="LLAMA_ARG_DEVICE", metavar="D", help=help)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlacementFlags:
     device: Annotated[
         str | None,
-        _flag(
-            "--device",
-            "-dev",
-            metavar="D",
-            help="One device, or a comma list of them. By default, the best GPU or else the CPU.",
-        ),
+        device_flag("One device, or a comma list of them."),
     ] = None
     split_mode: Annotated[
         str | None,
         _flag(
             "--split-mode",
             "-sm",
+            envvar="LLAMA_ARG_SPLIT_MODE",
             metavar="MODE",
             help="layer (the default), tensor (or row), or none to use only the first device.",
         ),
@@ -43,6 +45,7 @@ class PlacementFlags:
         _flag(
             "--tensor-split",
             "-ts",
+            envvar="LLAMA_ARG_TENSOR_SPLIT",
             metavar="SHARES",
             help="Each device's share, as 24,12. By default, by free memory.",
         ),
@@ -53,6 +56,7 @@ class PlacementFlags:
             "--n-gpu-layers",
             "--gpu-layers",
             "-ngl",
+            envvar="LLAMA_ARG_N_GPU_LAYERS",
             metavar="N",
             help="The layers to take off the CPU: a number, all, or auto for those that fit.",
         ),

@@ -7,68 +7,132 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from opdock import InputError
-from opdock_llm.commands.groups import AUTO, OFF, ON, among, panel
+from opdock_llm.commands.groups import among, panel
+from opdock_llm.commands.text_input import argument_text, read_file
+from opdock_llm.commands.variables import AUTO, OFF, ON, switch
 from opdock_llm.engine.sampling import Sampling
 
 if TYPE_CHECKING:
     from opdock_llm.prompter import Prompter
 
-_sampling, _chat = panel("Sampling"), panel("Chat")
+_sampling, _chat = panel("Sampling (by default, as the model recommends)"), panel("Chat")
 
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    temperature: Annotated[
-        float,
-        _sampling("--temp", "--temperature", metavar="T", help="0 takes the likeliest token."),
-    ] = Sampling.temperature
-    top_k: Annotated[int, _sampling(metavar="N", help="Keep this many tokens. 0 keeps all.")] = (
-        Sampling.top_k
-    )
-    top_p: Annotated[
-        float, _sampling(metavar="P", help="Keep this share of the probability. 1 keeps all.")
-    ] = Sampling.top_p
-    min_p: Annotated[
-        float, _sampling(metavar="P", help="Keep tokens this likely, relative to the likeliest.")
-    ] = Sampling.min_p
-    presence_penalty: Annotated[
-        float, _sampling(metavar="X", help="Comes off the logit of each token in the reply.")
-    ] = Sampling.presence_penalty
-    frequency_penalty: Annotated[
-        float, _sampling(metavar="X", help="Comes off once for each time that it is there.")
-    ] = Sampling.frequency_penalty
-    repeat_penalty: Annotated[
-        float, _sampling(metavar="X", help="Scales down the logits of the last 64 tokens.")
-    ] = Sampling.repeat_penalty
+    """A flag that is None leaves the choice to the model's files."""
 
-    def sampling(self, seed: int | None = None) -> Sampling:
-        return Sampling(**asdict(self), seed=seed)
+    temperature: Annotated[
+        float | None,
+        _sampling(
+            "--temp",
+            "--temperature",
+            envvar="LLAMA_ARG_TEMPERATURE",
+            metavar="T",
+            help="0 takes the likeliest token.",
+        ),
+    ] = None
+    top_k: Annotated[
+        int | None,
+        _sampling(
+            envvar="LLAMA_ARG_TOP_K", metavar="N", help="Keep this many tokens. 0 keeps all."
+        ),
+    ] = None
+    top_p: Annotated[
+        float | None,
+        _sampling(
+            envvar="LLAMA_ARG_TOP_P",
+            metavar="P",
+            help="Keep this share of the probability. 1 keeps all.",
+        ),
+    ] = None
+    min_p: Annotated[
+        float | None,
+        _sampling(
+            envvar="LLAMA_ARG_MIN_P",
+            metavar="P",
+            help="Keep tokens this likely, relative to the likeliest.",
+        ),
+    ] = None
+    presence_penalty: Annotated[
+        float | None,
+        _sampling(
+            envvar="LLAMA_ARG_PRESENCE_PENALTY",
+            metavar="X",
+            help="Comes off the logit of each token in the reply.",
+        ),
+    ] = None
+    frequency_penalty: Annotated[
+        float | None,
+        _sampling(
+            envvar="LLAMA_ARG_FREQUENCY_PENALTY",
+            metavar="X",
+            help="Comes off once for each time that it is there.",
+        ),
+    ] = None
+    repeat_penalty: Annotated[
+        float | None,
+        _sampling(
+            envvar="LLAMA_ARG_REPEAT_PENALTY",
+            metavar="X",
+            help="Scales down the logits of recent tokens.",
+        ),
+    ] = None
+    repeat_last_n: Annotated[
+        int | None, _sampling(metavar="N", help="How many tokens are recent. -1 is all of them.")
+    ] = None
+
+    def read(self, seed: int | None = None) -> dict[str, Any]:
+        """The fields of `Sampling` that are given. They are checked before any model opens."""
+        fields = asdict(self) | {"seed": seed}
+        given = {name: value for name, value in fields.items() if value is not None}
+        Sampling(**given)
+        return given
 
 
 @dataclass(frozen=True)
 class TemplateFlags:
     chat_template_file: Annotated[
-        Path | None, _chat(metavar="FILE", help="A Jinja template, in place of the model's.")
+        Path | None,
+        _chat(
+            envvar="LLAMA_ARG_CHAT_TEMPLATE_FILE",
+            metavar="FILE",
+            help="A Jinja template, in place of the model's.",
+        ),
     ] = None
     chat_template_kwargs: Annotated[
-        str, _chat(metavar="JSON", help="An object of variables for the template.")
+        str,
+        _chat(
+            envvar=["LLAMA_ARG_CHAT_TEMPLATE_KWARGS", "LLAMA_CHAT_TEMPLATE_KWARGS"],
+            metavar="JSON",
+            callback=argument_text,
+            help="An object of variables for the template.",
+        ),
     ] = "{}"
     reasoning: Annotated[
         str,
         _chat(
             "--reasoning",
             "-rea",
+            envvar="LLAMA_ARG_REASONING",
             metavar="on|off|auto",
             callback=among(ON + OFF + AUTO),
             help="on or off sets the template's enable_thinking.",
         ),
     ] = "auto"
+    prefill_assistant: Annotated[
+        bool,
+        switch(
+            "--prefill-assistant/--no-prefill-assistant",
+            envvar="LLAMA_ARG_PREFILL_ASSISTANT",
+            help="Continue a last message that is the assistant's, or open a new turn.",
+            rich_help_panel="Chat",
+        ),
+    ] = True
 
     def read(self) -> "TemplateChoice":
         """Whatever is wrong with them should not wait for a model to load."""
-        from opdock_llm.chat import sandbox
         from opdock_llm.chat.template import RESERVED
-        from opdock_llm.files.disk import DiskFile
 
         try:
             variables = json.loads(self.chat_template_kwargs)
@@ -79,26 +143,31 @@ class TemplateFlags:
             raise InputError(f"--chat-template-kwargs must be a JSON object, without {names}")
         if self.reasoning not in AUTO:
             variables.setdefault("enable_thinking", self.reasoning in ON)
-        if self.chat_template_file is None:
-            return TemplateChoice(None, variables)
-        file = DiskFile.at(self.chat_template_file)
-        source = file.read_text()
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(settings := json.loads(source), dict):  # Such as tokenizer_config.json.
-                source = entry if isinstance(entry := settings.get("chat_template"), str) else ""
-        try:
-            sandbox.compiled(source)
-        except InputError as error:
-            raise file.error(str(error)) from None
-        if "messages" not in source:
-            raise file.error("this is no chat template, as it never reads `messages`")
-        return TemplateChoice(source, variables)
+        source = self.chat_template_file and _template_in(self.chat_template_file)
+        return TemplateChoice(source, variables, self.prefill_assistant)
+
+
+def _template_in(path: Path) -> str:
+    from opdock_llm.chat import sandbox
+
+    source = read_file(path)
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(settings := json.loads(source), dict):  # Such as tokenizer_config.json.
+            source = entry if isinstance(entry := settings.get("chat_template"), str) else ""
+    try:
+        sandbox.compiled(source)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if "messages" not in source:
+        raise InputError(f"{path}: this is no chat template, as it never reads `messages`")
+    return source
 
 
 @dataclass(frozen=True)
 class TemplateChoice:
     source: str | None
     variables: dict[str, Any]
+    prefill_assistant: bool
 
     def apply(self, prompter: "Prompter") -> None:
         from opdock_llm.chat import ChatTemplate
@@ -106,4 +175,6 @@ class TemplateChoice:
         template = (
             ChatTemplate(self.source, prompter.vocabulary) if self.source else prompter.template
         )
-        prompter.template = template and replace(template, variables=self.variables)
+        prompter.template = template and replace(
+            template, variables=self.variables, prefill_assistant=self.prefill_assistant
+        )

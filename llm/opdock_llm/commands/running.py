@@ -2,8 +2,9 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,8 +14,13 @@ from opdock_llm.commands.groups import note, with_groups
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.moot import MootFlags
 from opdock_llm.commands.reply_flags import SamplingFlags, TemplateFlags
+from opdock_llm.commands.text_input import argument_text, input_lines, piped_text
+from opdock_llm.commands.unsupported import MODEL_RULES, check_variables
 
 Generate = Callable[..., Iterable[str]]
+
+_CHARACTERS_PER_TOKEN = 32
+"""Input with more, for each token of the context, is refused without being read to its end."""
 
 
 @with_groups
@@ -25,11 +31,24 @@ def run(
     _moot: MootFlags,
     prompt: Annotated[
         str | None,
-        Option("--prompt", "-p", metavar="TEXT", help="Answer this and exit. Without it, chat."),
+        Option(
+            "--prompt",
+            "-p",
+            metavar="TEXT",
+            callback=argument_text,
+            help="Answer this, after any text that is piped in, and exit. Without it, chat.",
+        ),
     ] = None,
     max_tokens: Annotated[
         int | None,
-        Option("--max-tokens", "-n", metavar="N", min=0, help="The most tokens in a reply."),
+        Option(
+            "--max-tokens",
+            "-n",
+            envvar="LLAMA_ARG_N_PREDICT",
+            metavar="N",
+            min=-1,
+            help="The most tokens in a reply. -1 is no limit.",
+        ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     images: Annotated[
@@ -41,30 +60,44 @@ def run(
     """Generate text to standard output. It takes llama-server's usual flags."""
     from opdock_llm.model import Model
 
-    settings, choice = asdict(sampling.sampling(seed)), template.read()
+    check_variables(run, MODEL_RULES)
+    given, choice = sampling.read(seed), template.read()
     with (flags if images else flags.for_text()).open() as parts:
         model = Model(parts)
         if not raw:
             choice.apply(model._prompter)
         shown = model._prompter.viewer.read(images or [])
+        settings = asdict(model._sampling_defaults.under(**given))
+        limit = _CHARACTERS_PER_TOKEN * model.engine.context_length
+        files = [template.chat_template_file, *map(Path, images or [])]
+        if prompt is not None and Path("/dev/stdin") not in files:
+            prompt = _joined(piped_text(limit), prompt)
         parts.load()
         generate: Generate = functools.partial(
-            model.generate, max_tokens=max_tokens, raw=raw, **settings
+            model.generate, max_tokens=None if max_tokens == -1 else max_tokens, raw=raw, **settings
         )
         if prompt is not None:
             _show(generate(prompt, images=shown))
         else:
-            _chat(generate, shown, remember=not raw and model.has_chat_template)
+            _chat(generate, input_lines(limit), shown, remember=not raw and model.has_chat_template)
         if parts.speculator:
             note(
                 f"{model.engine.drafted:,} tokens were drafted, and {model.engine.accepted:,} kept"
             )
 
 
-def _chat(generate: Generate, images: Sequence[object], *, remember: bool) -> None:
+def _joined(piped: str, prompt: str) -> str:
+    if not piped.strip():
+        return prompt
+    return piped.rstrip("\n") + "\n\n" + prompt if prompt else piped
+
+
+def _chat(
+    generate: Generate, lines: Iterable[str], images: Sequence[object], *, remember: bool
+) -> None:
     """Answer each line. With no template to hold a history, each is continued on its own."""
     history: list[dict[str, object]] = []
-    for line in _lines():
+    for line in lines:
         parts = [{"type": "image", "image": image} for image in images if not history]
         content = [*parts, {"type": "text", "text": line}] if parts else line
         turn: list[dict[str, object]] = [*history, {"role": "user", "content": content}]
@@ -76,20 +109,6 @@ def _chat(generate: Generate, images: Sequence[object], *, remember: bool) -> No
             print(f"opdock: {error}", file=sys.stderr)
         else:
             history = [*turn, {"role": "assistant", "content": reply}]
-
-
-def _lines() -> Iterator[str]:
-    if sys.stdin is None:
-        raise InputError("standard input is closed; give the prompt with -p")
-    if interactive := sys.stdin.isatty():
-        print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
-    while True:
-        print("> " * interactive, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline()):
-            return
-        text = line.decode(sys.stdin.encoding, "replace").lstrip("\N{BYTE ORDER MARK}")
-        if text.strip():
-            yield text.rstrip("\r\n")
 
 
 def _show(pieces: Iterable[str]) -> str:

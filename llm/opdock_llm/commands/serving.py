@@ -3,16 +3,19 @@
 import ctypes
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from opdock import InputError
-from opdock_llm.commands.groups import note, with_groups
+from opdock_llm.commands.groups import comma_list, note, with_groups
+from opdock_llm.commands.key_flags import KeyFlags
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.moot import MootFlags
 from opdock_llm.commands.reply_flags import SamplingFlags, TemplateFlags
+from opdock_llm.commands.unsupported import MODEL_RULES, SERVER_RULES, check_variables
+from opdock_llm.commands.variables import switch
 
 _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
 _MCL_CURRENT = 1
@@ -23,40 +26,54 @@ def serve(
     flags: ModelFlags,
     sampling: SamplingFlags,
     template: TemplateFlags,
+    keys: KeyFlags,
     _moot: MootFlags,
-    host: Annotated[str, Option(metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[
+        str, Option(envvar="LLAMA_ARG_HOST", metavar="HOST", help="The address to listen on.")
+    ] = "127.0.0.1",
     port: Annotated[
-        int, Option(metavar="N", min=0, max=65535, help="0 takes any free one.")
+        int,
+        Option(
+            envvar="LLAMA_ARG_PORT", metavar="N", min=0, max=65535, help="0 takes any free one."
+        ),
     ] = 8080,
-    api_key: Annotated[
-        list[str] | None,
-        Option(metavar="KEYS", help="Requests must have one of these. Also from LLAMA_API_KEY."),
-    ] = None,
     alias: Annotated[
         str | None,
-        Option("--alias", "-a", metavar="NAMES", help="The model's names, as a comma list."),
+        Option(
+            "--alias",
+            "-a",
+            envvar="LLAMA_ARG_ALIAS",
+            metavar="NAMES",
+            help="The model's names, as a comma list.",
+        ),
     ] = None,
-    cache_prompt: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
+    cache_prompt: Annotated[
+        bool,
+        switch(
+            "--cache-prompt/--no-cache-prompt",
+            envvar="LLAMA_ARG_CACHE_PROMPT",
+            help="Reuse the state of earlier prompts.",
+        ),
+    ] = True,
     warmup: Annotated[bool, Option(help="Build the plans for decoding before listening.")] = True,
     prio: Annotated[
         int, Option(metavar="N", min=-1, max=3, help="The priority: -1 is low, 3 the highest.")
     ] = 0,
-    mlock: Annotated[bool, Option("--mlock", help="Keep the weights from being swapped.")] = False,
+    mlock: Annotated[
+        bool,
+        switch("--mlock", envvar="LLAMA_ARG_MLOCK", help="Keep the weights from being swapped."),
+    ] = False,
 ) -> None:
     """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
     from opdock_llm import server
+    from opdock_llm.chat.template import CHATML
     from opdock_llm.loading.forecast import memory_plan
     from opdock_llm.model import Model
 
-    settings = server.Settings(
-        names=_listed("--alias", alias) if alias else [_name_of(flags.path)],
-        sampling=sampling.sampling(),
-        api_keys=_keys(api_key),
-        cache_prompt=cache_prompt,
-    )
-    choice = template.read()
-    if unread := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
-        note(f"{', '.join(unread)}: no effect, as only flags are read")
+    if unread := check_variables(serve, SERVER_RULES + MODEL_RULES):
+        note(f"{', '.join(unread)}: no effect here")
+    names = comma_list("--alias", alias) if alias else [_name_of(flags.path)]
+    api_keys, given, choice = keys.read(), sampling.read(), template.read()
     if prio:
         _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
     with server.bind(host, port) as listener, flags.open() as parts:
@@ -64,6 +81,13 @@ def serve(
         choice.apply(model._prompter)
         if not model.has_chat_template:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
+            replace(choice, source=CHATML).apply(model._prompter)
+        settings = server.Settings(
+            names=names,
+            sampling=model._sampling_defaults.under(**given),
+            api_keys=api_keys,
+            cache_prompt=cache_prompt,
+        )
         print(memory_plan(parts.decoder), file=sys.stderr)
         parts.load()
         if mlock:
@@ -71,18 +95,6 @@ def serve(
         if warmup:
             parts.warm_up()
         server.serve(model, settings, listener)
-
-
-def _keys(given: list[str] | None) -> list[str]:
-    if not given and "LLAMA_API_KEY" in os.environ:
-        return _listed("LLAMA_API_KEY", os.environ["LLAMA_API_KEY"])
-    return [key for each in given or () for key in _listed("--api-key", each)]
-
-
-def _listed(flag: str, text: str) -> list[str]:
-    if not all(items := [item.strip() for item in text.split(",")]):
-        raise InputError(f"{flag} has an empty entry")
-    return items
 
 
 def _name_of(model: str) -> str:

@@ -7,6 +7,7 @@ from typer import Argument
 
 from opdock import InputError
 from opdock_llm.commands.groups import panel
+from opdock_llm.commands.variables import yields_to
 
 _flag = panel("Model")
 
@@ -18,7 +19,15 @@ class SourceFlags:
         Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder or a hub name."),
     ] = None
     model_flag: Annotated[
-        str | None, _flag("--model", "-m", metavar="MODEL", help="The same as the argument.")
+        str | None,
+        _flag(
+            "--model",
+            "-m",
+            envvar="LLAMA_ARG_MODEL",
+            callback=yields_to("model"),
+            metavar="MODEL",
+            help="The same as the argument.",
+        ),
     ] = None
     quant: Annotated[
         str | None,
@@ -32,6 +41,7 @@ class SourceFlags:
         _flag(
             "--threads",
             "-t",
+            envvar="LLAMA_ARG_THREADS",
             metavar="N",
             min=-1,
             help="For work on the host. -1 is its physical cores.",
