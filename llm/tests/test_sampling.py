@@ -68,6 +68,20 @@ def test_penalties_and_biases(settings, tokens):
     assert draw([3, 2.5, 0.9], 5, temperature=0, **settings) == tokens
 
 
+@pytest.mark.parametrize("window", [-1, 0, 1, 3, 64, 1000])
+def test_the_repeat_penalty_covers_just_the_last_n_tokens(window):
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(300, size=100).tolist()
+    sampler = Sampler(Sampling(temperature=0, repeat_penalty=9, repeat_last_n=window), tokens)
+    favourites = rng.random(300)
+    for _ in range(100):
+        logits = (1 + favourites + rng.random(300) / 100).astype(np.float32)
+        expected = logits.copy()
+        expected[tokens if window < 0 else tokens[::-1][:window]] /= 9
+        tokens.append(sampler(logits))
+        assert tokens[-1] == expected.argmax()
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_adjustments_reach_tokens_far_down_a_long_vocabulary(temperature):
     """They must act as on the whole row, although only a shortlist is adjusted."""

@@ -1,7 +1,7 @@
 """Choosing the next token from a row of logits."""
 
 import math
-from collections import Counter, abc, deque
+from collections import Counter, OrderedDict, abc
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Protocol, TypeAlias
@@ -10,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opdock import InputError, OpdockError
-
-REPEAT_WINDOW = 64
 
 _FEWEST_COLUMNS = 1024
 _COLDEST = 1e-100
@@ -38,7 +36,9 @@ class Sampling:
     frequency_penalty: float = 0.0
     """Comes off once for each time that it has it."""
     repeat_penalty: float = 1.0
-    """Scales down the logits of the last 64 tokens, the prompt's among them."""
+    """Scales down the logits of the last `repeat_last_n` tokens, the prompt's among them."""
+    repeat_last_n: int = 64
+    """-1 is the whole context, and 0 turns `repeat_penalty` off."""
     logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
     """Added to the logits of these tokens. -inf bans one."""
 
@@ -50,6 +50,7 @@ class Sampling:
         _check("presence_penalty", self.presence_penalty, Real, least=-2, most=2)
         _check("frequency_penalty", self.frequency_penalty, Real, least=-2, most=2)
         _check("repeat_penalty", self.repeat_penalty, Real, least=0.01, most=100)
+        _check("repeat_last_n", self.repeat_last_n, Integral, least=-1)
         if self.seed is not None:
             _check("seed", self.seed, Integral)
 
@@ -72,6 +73,27 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+class _RecentTokens:
+    """The distinct tokens among a sequence's last `window`, or among all of them if that is -1."""
+
+    def __init__(self, window: int, prompt: abc.Sequence[int]) -> None:
+        self._window, self._length = math.inf if window < 0 else window, 0
+        self._last_seen: OrderedDict[int, int] = OrderedDict()
+        """Each token's latest position, oldest first."""
+        for token in prompt if window < 0 else prompt[max(len(prompt) - window, 0) :]:
+            self.add(token)
+
+    def __iter__(self) -> abc.Iterator[int]:
+        return iter(self._last_seen)
+
+    def add(self, token: int) -> None:
+        self._last_seen[token] = self._length
+        self._last_seen.move_to_end(token)
+        self._length += 1
+        if self._length - next(iter(self._last_seen.values())) > self._window:
+            self._last_seen.popitem(last=False)
+
+
 class Sampler:
     """Samples for one sequence. It owns its generator, so other sequences cannot disturb it."""
 
@@ -87,7 +109,8 @@ class Sampler:
         bias = {**sampling.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased, self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), float)
         self._counts: Counter[int] = Counter()
-        self._recent = deque(prompt[-REPEAT_WINDOW:], maxlen=REPEAT_WINDOW)
+        window = 0 if sampling.repeat_penalty == 1 else sampling.repeat_last_n
+        self._recent = _RecentTokens(window, prompt)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
         """The next token, given `[vocab]` logits. Wherever tokens tie, the lower id wins."""
@@ -105,14 +128,13 @@ class Sampler:
             self._constraint.advance(token)
         if self.sampling.presence_penalty or self.sampling.frequency_penalty:
             self._counts[token] += 1
-        self._recent.append(token)
+        self._recent.add(token)
         return token
 
     def _shortlist(self, logits: NDArray[np.float32]) -> tuple[Ids, NDArray[np.float64]]:
         """Ids in order, with all among them that can pass top-k, and their adjusted logits."""
         sampling = self.sampling
-        recent = list(self._recent) if sampling.repeat_penalty != 1 else []
-        counted = list(self._counts)
+        recent, counted = list(self._recent), list(self._counts)
         count = 1 if sampling.temperature == 0 else sampling.top_k or len(logits)
         listed = _contenders(logits, count + len(self._biased) + len(recent) + len(counted))
         listed[self._biased] = True
