@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opdock_llm.chat.rules import Rules
 from opdock_llm.server import wire
+from opdock_llm.server.constraints import grammar_of
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
 from opdock_llm.server.generation import Order, Piece
@@ -20,17 +20,14 @@ class Completion(Exchange):
         self._asked, self._texts = request, list[str]()
         if len(self._prompts) * request.n > wire.MAX_CHOICES:
             raise ApiError(400, f"a request may have at most {wire.MAX_CHOICES} choices", param="n")
-        if request.best_of not in (None, request.n):
-            raise ApiError(400, "best_of is not supported, unless it equals n", param="best_of")
         if request.echo and request.logprobs is not None:
-            raise ApiError(400, "the logprobs of an echoed prompt are not supported", param="echo")
+            raise ApiError(400, "echo is not supported with logprobs", param="echo")
         super().__init__(service, request, len(self._prompts))
 
     def prepare(self) -> list[Order]:
         request, service, grammar = self._asked, self.service, None
-        if request.content_schema is not None:
-            rules = Rules()
-            grammar = rules.grammar(rules.json(request.content_schema, strict=request.strict))
+        if request.constraint is not None:
+            grammar = grammar_of(request.constraint, strict=request.strict)
         prompts = list(map(self._tokens, self._prompts))
         orders = service.orders(
             request, prompts, grammar=grammar, top_logprobs=request.logprobs, chat=False
@@ -54,7 +51,8 @@ class Completion(Exchange):
         if isinstance(prompt, list):
             return prompt
         self.service.check_size(len(prompt), "prompt")
-        return self.service.tokenizer.encode(prompt, parse_special=True)
+        add_special = self._asked.add_special_tokens
+        return self.service.tokenizer.encode(prompt, add_special=add_special, parse_special=True)
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
         logprobs = None if self._asked.logprobs is None else self._logprobs(piece)

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from opdock import InputError, OpdockError
 from opdock_llm.server.encoding import json_response
+from opdock_llm.server.wire import FieldError
 from opdock_llm.vision.viewer import TooLongError
 
 log = logging.getLogger("opdock.server")
@@ -80,6 +81,9 @@ def _invalid(error: RequestValidationError) -> ApiError:
         cause = f"{problem['ctx']['error'].removesuffix(' at')} at character {problem['loc'][-1]}"
         return ApiError(400, f"the body is not JSON: {cause}")
     param = _path(error.body, problem["loc"][1:], missing=problem["type"] == "missing")
+    if isinstance(refusal := problem.get("ctx", {}).get("error"), FieldError):
+        param = f"{param}.{refusal.field}".removeprefix(".")
+        return ApiError(400, f"{param} {refusal.reason}", param=param)
     message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
     if not param and problem["type"] == "missing":
         return ApiError(400, "the body must be a JSON object")

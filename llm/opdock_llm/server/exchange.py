@@ -18,6 +18,7 @@ from opdock_llm.chat import sandbox
 from opdock_llm.server import wire
 from opdock_llm.server.encoding import encoded
 from opdock_llm.server.errors import explained
+from opdock_llm.server.gate import KEY_INDEX
 from opdock_llm.server.generation import MAX_BACKLOG, Generation, Order, Piece
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.service import Service
@@ -98,9 +99,11 @@ class Exchange(Response, ABC):
     ) -> None:
         orders, mailbox = await asyncio.shield(preparing), Mailbox[Piece]()
         backlog = MAX_BACKLOG * len(orders) if self._request.stream else sys.maxsize
+        # The client chooses only what follows its key's index, so it cannot reach another's cache.
+        salt = f"{scope[KEY_INDEX]}:{self._request.cache_salt or ''}"
         for index, order in enumerate(orders):
             self._generations.append(
-                Generation(self.service.engine, order, index, mailbox, backlog)
+                Generation(self.service.engine, order, index, mailbox, backlog, salt)
             )
             self._open.add(index)
             self._generations[index].start()
@@ -120,10 +123,8 @@ class Exchange(Response, ABC):
     def _body(self, replies: list[list[Piece]]) -> bytes:
         """A choice at a time: with logprobs each is large, and encoding holds the GIL."""
         choices = b",".join(encoded(self.whole(_joined(pieces))) for pieces in replies)
-        return b'%s,"choices":[%s]}' % (
-            encoded({**self._head, "usage": self._usage()})[:-1],
-            choices,
-        )
+        head = {**self._head, "usage": self._usage(), **self._timings(0)}
+        return b'%s,"choices":[%s]}' % (encoded(head)[:-1], choices)
 
     async def _stream(self, mailbox: Mailbox[Piece], send: Send) -> None:
         async def write(*, more: bool = True) -> None:
@@ -144,7 +145,8 @@ class Exchange(Response, ABC):
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
                 for piece in map(self._noted, await mailbox.take_paced(due - time.monotonic())):
                     if piece.end != "paused":
-                        events += ({**head, "choices": [x]} for x in self.chunks(piece))
+                        timed = head | self._timings(piece.index)
+                        events += ({**timed, "choices": [x]} for x in self.chunks(piece))
             if with_usage:
                 events.append({**head, "choices": [], "usage": self._usage()})
         except Exception as error:
@@ -165,6 +167,11 @@ class Exchange(Response, ABC):
         self._open.remove(index)
         self._generations[index].cancel()
         self.service.metrics.record(self._generations[index], finish)
+
+    def _timings(self, index: int) -> dict[str, Any]:
+        """The field that llama-server adds for `timings_per_token`, if it was asked for."""
+        asked = self._request.timings_per_token
+        return {"timings": self._generations[index].timings()} if asked else {}
 
     def _usage(self) -> dict[str, Any]:
         firsts = self._generations[:: self._request.n]  # A prompt counts once.

@@ -17,6 +17,8 @@ MAX_WITH_IMAGES = 64 << 20
 MAX_BRACKETS = 1 << 18
 """Nothing else runs while a body is parsed, and arrays and objects are what takes the time."""
 BODY_SECONDS = 60
+KEY_INDEX = "opdock.key_index"
+"""In a request's scope: which of the API keys it came with, or None if the server has none."""
 
 _URLS_SOUGHT = 1024
 _LOCAL_ORIGIN = re.compile(
@@ -50,7 +52,7 @@ class Gate:
             headers = MutableHeaders(scope=scope)
             headers["content-type"] = "application/json"  # `curl -d` says that it is a form.
             if scope["path"] != "/health":
-                self._authorize(headers)
+                scope[KEY_INDEX] = self._authorize(headers)
                 if not await self._read(body, int(headers.get("content-length", 0)), receive):
                     return
             await self._app(scope, replay, watch)
@@ -61,16 +63,19 @@ class Gate:
         finally:
             self._buffered -= len(body)
 
-    def _authorize(self, headers: Headers) -> None:
+    def _authorize(self, headers: Headers) -> int | None:
+        """The index of the request's API key."""
         if not self._keys:
             if "origin" in headers and not _LOCAL_ORIGIN.fullmatch(headers["origin"]):
                 raise ApiError(403, "other sites' pages may call only a server with an --api-key")
-            return
+            return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        if not any(secrets.compare_digest(given.encode("latin-1"), each) for each in self._keys):
-            cause = "the API key is wrong" if given else "send the API key as a bearer token"
-            raise ApiError(401, cause, code="invalid_api_key")
+        for index, known in enumerate(self._keys):
+            if given and secrets.compare_digest(given.encode("latin-1"), known):
+                return index
+        cause = "the API key is wrong" if given else "send the API key as a bearer token"
+        raise ApiError(401, cause, code="invalid_api_key")
 
     async def _read(self, body: bytearray, declared: int, receive: Receive) -> bool:
         """Fill `body`, and say whether the client stayed to the end of it."""

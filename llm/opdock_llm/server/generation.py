@@ -10,13 +10,14 @@ import numpy as np
 
 from opdock.backend import Array
 from opdock_llm.chat.grammar import GrammarConstraint
-from opdock_llm.chat.scanner import Scanner
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampling import Sampler, likeliest
 from opdock_llm.server.mailbox import Mailbox
+from opdock_llm.server.stops import StopStrings
 from opdock_llm.tokenizer import TextStream
 from opdock_llm.vision.spans import Image
+from opdock_llm.vision.viewer import length_of
 
 MAX_BACKLOG = 256
 """The tokens by which a choice may get ahead of a stream, before it gives up its place."""
@@ -30,14 +31,19 @@ class Order:
 
     prompt: abc.Sequence[int | Image]
     max_tokens: int
+    min_tokens: int
+    """Until it has this many, neither an end token nor a stop string ends it."""
     sampler: Sampler
     constraint: GrammarConstraint | None
     text: TextStream
+    hidden_name: abc.Callable[[int], str]
+    """The name of a control token that `text` leaves out. Any other token has none."""
     end_ids: abc.Set[int]
     stops: abc.Sequence[str]
+    include_stop: bool
+    """Whether the text keeps the stop string or end token that ends it."""
     top_logprobs: int | None
     cache: bool
-    cache_salt: str | None
 
 
 class Scored(NamedTuple):
@@ -60,14 +66,21 @@ class Generation:
     """The event loop starts and cancels it. All else happens in the engine's turns."""
 
     def __init__(
-        self, engine: Engine, order: Order, index: int, mailbox: Mailbox[Piece], backlog: int
+        self,
+        engine: Engine,
+        order: Order,
+        index: int,
+        mailbox: Mailbox[Piece],
+        backlog: int,
+        cache_salt: str,
     ) -> None:
         self.order, self._engine, self._index = order, engine, index
-        self._mailbox, self._backlog = mailbox, backlog
+        self._mailbox, self._backlog, self._cache_salt = mailbox, backlog, cache_salt
         self.sampled = self.cached_tokens = 0
         self.prompt_seconds = self.reply_seconds = 0.0
         self._tokens: list[int] = []
-        self._stops, self._length, self._released = Scanner(order.stops), 0, 0
+        self._last_sampled: int | None = None
+        self._stops, self._length, self._released = StopStrings(order.stops), 0, 0
         self._scored: deque[Scored] = deque()
         self._request: Request | None = None
         self._first_token_at = math.nan
@@ -83,7 +96,7 @@ class Generation:
             stop_ids=order.end_ids,
             listener=self._heard,
             cache=order.cache,
-            cache_salt=order.cache_salt,
+            cache_salt=self._cache_salt,
         )
 
     def cancel(self) -> None:
@@ -91,8 +104,27 @@ class Generation:
         if self._request:
             self._request.cancel()
 
+    def timings(self) -> dict[str, float]:
+        """Its counts and speeds so far, under llama-server's names."""
+        timings: dict[str, float] = {"cache_n": self.cached_tokens}
+        for phase, tokens, seconds in (
+            ("prompt", length_of(self.order.prompt) - self.cached_tokens, self.prompt_seconds),
+            ("predicted", self.sampled, self.reply_seconds),
+        ):
+            timings |= {
+                f"{phase}_n": tokens,
+                f"{phase}_ms": 1000 * seconds,
+                f"{phase}_per_token_ms": 1000 * seconds / tokens if tokens else 0,
+                f"{phase}_per_second": tokens / seconds if seconds else 0,
+            }
+        return timings
+
     def _sample(self, logits: Array) -> int:
-        token = self.order.sampler(logits)
+        allowed = logits
+        if self.sampled < self.order.min_tokens:
+            allowed = logits.copy()
+            allowed[list(self.order.end_ids)] = -np.inf
+        token = self._last_sampled = self.order.sampler(allowed)
         self.sampled += 1
         if self.order.top_logprobs is not None and token not in self.order.end_ids:
             self._scored.append(self._score(logits, token, self.order.top_logprobs))
@@ -124,28 +156,36 @@ class Generation:
         if request.finish_reason == "cancelled":
             return Piece(self._index, end="paused")
         self._clock(request)
-        text = ""
-        if request.tokens and request.finish_reason != "stop":
-            self._tokens.append(request.tokens[-1])
-            text = self.order.text.push(request.tokens[-1])
-        end = (
-            "stop"
-            if self.order.constraint and self.order.constraint.complete
-            else request.finish_reason
-        )
-        text += self.order.text.flush() if end else ""
+        order, token = self.order, self._last_sampled
+        if token is None:  # With `max_tokens` of 0 nothing is sampled.
+            return Piece(self._index, end="length")
+        self._tokens.append(token)
+        end = "stop" if order.constraint and order.constraint.complete else request.finish_reason
+        text = order.text.push(token) if order.include_stop or token not in order.end_ids else ""
+        text += order.text.flush() if end else ""
         self._length += len(text)
 
-        text, beyond = self._stops.push(text)
-        whole = end and beyond is None
+        text, stop = self._up_to_stop(text, order.hidden_name(token))
+        whole = end and stop is None
         text += self._stops.flush() if whole else ""
+        text += stop if stop and order.include_stop else ""
         self._released += len(text)
         piece = Piece(self._index, text)
         while self._scored and (whole or self._scored[0].offset < self._released):
             piece.scored.append(self._scored.popleft())
-        if end or beyond is not None:
+        if end or stop:
             piece.end = "length" if whole and end == "length" else "stop"
         return piece
+
+    def _up_to_stop(self, text: str, hidden_name: str) -> tuple[str, str | None]:
+        """The text that the latest token releases, and the stop string if it completes one."""
+        if self.sampled <= self.order.min_tokens:
+            return text, None
+        text, stop = self._stops.push(text)
+        if hidden_name and not stop:
+            more, stop = self._stops.push(hidden_name, shown=False)
+            text += more
+        return text, stop
 
     def _clock(self, request: Request) -> None:
         now = time.monotonic()

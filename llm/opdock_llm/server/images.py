@@ -1,19 +1,27 @@
 """The images of a chat. They come only as data URLs: the server fetches and opens nothing."""
 
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
+import PIL.Image
+
 from opdock import InputError
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
+from opdock_llm.vision.encoder import Encoder
 from opdock_llm.vision.pictures import Picture
+from opdock_llm.vision.spans import Image
 
 DECODERS = ThreadPoolExecutor(2, "opdock images")
 """Chats with images are prepared here, which bounds their memory and leaves the others' threads."""
 MAX_RESIZED = 2 << 30
 """The bytes of all requests' resized images. A file of a hundred bytes can make megabytes."""
+LOW_DETAIL_SIDE = 512
+"""The most pixels along a side of an image whose `detail` is `low`, as at OpenAI."""
 
 
 class ImageMemory:
@@ -36,9 +44,31 @@ class ImageMemory:
                 self._held -= size
 
 
+class _LowDetailPicture(Picture):
+    """Takes fewer tokens, by shrinking what the model would see to `LOW_DETAIL_SIDE`."""
+
+    def tokens(self, encoder: Encoder) -> int:
+        return math.prod(_shrunk(*encoder.grid(self.height, self.width), encoder.side))
+
+    def resized_for(self, encoder: Encoder) -> Image:
+        full = super().resized_for(encoder)
+        rows, columns = _shrunk(full.rows, full.columns, encoder.side)
+        size = columns * encoder.side, rows * encoder.side
+        pixels = np.asarray(PIL.Image.fromarray(full.pixels).resize(size))
+        return Image(pixels, rows, columns, encoder.style)
+
+
+def _shrunk(rows: int, columns: int, token_side: int) -> tuple[int, int]:
+    longer = max(rows, columns)
+    most = min(longer, LOW_DETAIL_SIDE // token_side)
+    return max(1, rows * most // longer), max(1, columns * most // longer)
+
+
 def picture_of(part: wire.Part, param: str) -> Picture:
-    url = part.image_url.url if isinstance(part.image_url, wire.ImageUrl) else part.image_url
+    given = part.image_url
+    url, detail = (given.url, given.detail) if isinstance(given, wire.ImageUrl) else (given, "auto")
+    kind = _LowDetailPicture if detail == "low" else Picture
     try:
-        return Picture.from_url(url, f"the image in {param}")
+        return kind.from_url(url, f"the image in {param}")
     except InputError as error:
         raise ApiError(400, str(error), param=param) from None

@@ -7,8 +7,9 @@ from collections import abc
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from opdock import InputError
 from opdock_llm.chat.dialects import MARKS
-from opdock_llm.chat.grammar import Grammars
+from opdock_llm.chat.grammar import GrammarConstraint, Grammars
 from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.model import Model
 from opdock_llm.server import wire
@@ -28,7 +29,7 @@ MAX_HELD_LOGPROBS = 1 << 20
 """An unstreamed response holds its logprobs in memory, so it ends when it has this many."""
 
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
-_PENALTIES = {"presence_penalty", "frequency_penalty", "repeat_penalty"}
+_PENALTIES = {"presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,15 +94,14 @@ class Service:
         chat: bool,
     ) -> list[Order]:
         """The `n` choices of each prompt."""
-        param = "messages" if chat else "prompt"
+        param = "messages" if isinstance(request, wire.ChatRequest) else "prompt"
         for prompt in prompts:
             if (length := length_of(prompt)) >= self.engine.context_length:
                 raise self._too_long(f"{length:,} tokens", param)
             if not prompt:
                 raise ApiError(400, "the prompt is empty", param=param)
             self.check_known(max(text_ids(prompt), default=0), param)
-        limits = request.max_completion_tokens, request.max_tokens, request.n_predict
-        limit = next((each for each in limits if each is not None), -1)
+        limit = request.limit
         if top_logprobs is not None and not request.stream:
             most = MAX_HELD_LOGPROBS // (len(prompts) * request.n * (1 + top_logprobs))
             limit = most if limit < 0 else min(limit, most)
@@ -110,8 +110,16 @@ class Service:
         banned = self.prompter.suppressed | (
             end_ids if request.ignore_eos and not grammar else set()
         )
+        end_ids |= set(request.stop_token_ids)
         seed, spaced = sampling.seed, self.vocabulary.space_prefix
-        constraint = self._grammars().constraint(grammar) if grammar else None
+        include_stop = request.include_stop_str_in_output
+        self.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
+        constraint = self._constraint(grammar, request) if grammar else None
+        bytes_of = self.shown if request.skip_special_tokens else self.spelled
+
+        def hidden_name(token: int) -> str:
+            hidden = not bytes_of(token) or (token in end_ids and not include_stop)
+            return self.spelled(token).decode(errors="replace") if hidden else ""
 
         def order(prompt: abc.Sequence[int | Image], choice: int) -> Order:
             room = self.engine.context_length - length_of(prompt)
@@ -120,20 +128,25 @@ class Service:
             return Order(
                 prompt=prompt,
                 max_tokens=room if limit < 0 else min(limit, room),
+                min_tokens=request.min_tokens,
                 sampler=Sampler(seeded, text_ids(prompt), banned, own),
                 constraint=own,
-                text=TextStream(self.shown, strip_space=chat and spaced),
+                text=TextStream(bytes_of, strip_space=chat and spaced),
+                hidden_name=hidden_name,
                 end_ids=end_ids,
                 stops=[request.stop] if isinstance(request.stop, str) else request.stop,
+                include_stop=include_stop,
                 top_logprobs=top_logprobs,
                 cache=self.settings.cache_prompt and request.cache_prompt is not False,
-                cache_salt=request.cache_salt,
             )
 
         return [order(prompt, choice) for prompt in prompts for choice in range(request.n)]
 
     def _sampling(self, request: wire.Generating) -> Sampling:
         given = request.model_dump(include=_SAMPLING | _PENALTIES, exclude_none=True)
+        if request.repetition_penalty is not None and request.repeat_penalty in (None, 1):
+            # vLLM's penalty is llama-server's, but over the whole context.
+            given = {"repeat_last_n": -1} | given | {"repeat_penalty": request.repetition_penalty}
         if request.top_k == -1:
             given["top_k"] = 0
         if request.seed is not None and request.seed != -1:
@@ -142,6 +155,14 @@ class Service:
         bias = {int(id): -math.inf if x is False or x == -100 else x for id, x in pairs}
         self.check_known(max(bias, default=0), "logit_bias")
         return replace(self.settings.sampling, **given, logit_bias=bias)
+
+    def _constraint(self, grammar: str, request: wire.Generating) -> GrammarConstraint:
+        try:
+            return self._grammars().constraint(grammar)
+        except InputError as error:
+            fields = request.grammar_fields
+            param = fields[0] if len(fields) == 1 else None
+            raise ApiError(400, f"{' or '.join(fields)}: {error}", param=param) from None
 
     def _grammars(self) -> Grammars:
         with self._indexing:
@@ -152,7 +173,8 @@ class Service:
 
     def check_known(self, token: int, param: str) -> None:
         if token >= (size := self.model.vocab_size):
-            raise ApiError(400, f"token {token} is outside the vocabulary of {size}", param=param)
+            cause = f"{param}: token {token} is outside the vocabulary of {size}"
+            raise ApiError(400, cause, param=param)
 
     def _too_long(self, size: str, param: str) -> ApiError:
         context = self.engine.context_length

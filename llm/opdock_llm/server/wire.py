@@ -1,10 +1,16 @@
-"""The bodies of requests. A null field is an absent one, and a field not named here is ignored."""
+"""The bodies of requests.
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+A null field is an absent one. A field that is named neither here nor in `unsupported` is ignored.
+"""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
@@ -13,12 +19,33 @@ from pydantic import (
     model_validator,
 )
 
+from opdock_llm.chat.grammar import MAX_PATTERN
+from opdock_llm.server import unsupported
+
 MAX_CHOICES = 32
 MAX_LOGPROBS = 20
 MAX_BIASES = 1 << 18
+MAX_STOP_TOKENS = 1024
+MAX_GUIDED_CHOICES = 4096
 MAX_DEPTH = 48
 MAX_PARTS = 1 << 15
 """Messages, with the parts of their content and their tool calls."""
+
+
+class FieldError(ValueError):
+    """Blames one field, from a validator of the whole object that it is in."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field} {reason}")
+        self.field, self.reason = field, reason
+
+
+def _parsed(schema: Any) -> Any:
+    """vLLM also takes a schema as the text of its JSON."""
+    try:
+        return json.loads(schema) if isinstance(schema, str) else schema
+    except RecursionError:
+        raise ValueError(f"this is nested more than {MAX_DEPTH} deep") from None
 
 
 def _shallow(value: dict[str, Any]) -> dict[str, Any]:
@@ -42,16 +69,25 @@ Bias = Annotated[  # Otherwise 0 would match False.
 BiasPair = Annotated[tuple[Token, Bias], Field(strict=False)]
 Limit = Annotated[int, Field(ge=-1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepeatPenalty = Annotated[float, Field(ge=0.01, le=100)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=1024)]
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
-
-_UNSUPPORTED = ("grammar", "functions", "function_call", "suffix", "audio", "mirostat", "lora")
-"""To ignore one of these would be to answer another request than the one that was made."""
+GuidedJson = Annotated[JsonObject, BeforeValidator(_parsed)]
+GuidedRegex = Annotated[str, Field(max_length=MAX_PATTERN)]
+GuidedChoices = Annotated[
+    Some[Annotated[str, Field(min_length=1, max_length=MAX_PATTERN)]],
+    Field(max_length=MAX_GUIDED_CHOICES),
+]
+Constraint: TypeAlias = dict[str, Any] | str | list[str]
+"""What the content of a reply must match: a JSON schema, a regex, or one of some choices."""
 
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    refused: ClassVar[unsupported.Table] = {}
+    """Fields that must have a neutral value, unless the class declares them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,10 +95,19 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("this must be a JSON object")
         given = {name: value for name, value in fields.items() if value is not None}
+        for name, is_neutral in cls.refused.items():
+            if (
+                name in given
+                and name not in cls.model_fields
+                and not is_neutral(given[name], given)
+            ):
+                raise FieldError(name, "is not supported here, except at a value with no effect")
         return given | {k: int(x) for k, x in given.items() if type(x) is float and x.is_integer()}
 
 
 class StreamOptions(Body):
+    refused = unsupported.STREAM_OPTIONS
+
     include_usage: bool = False
 
 
@@ -82,9 +127,24 @@ class ResponseFormat(Body):
             raise ValueError("the type json_schema needs the field json_schema")
         return self
 
+    @property
+    def given_schema(self) -> JsonObject | None:
+        return self.json_schema.definition if self.json_schema else self.definition
+
+
+class StructuredOutputs(Body):
+    refused = unsupported.STRUCTURED_OUTPUTS
+
+    definition: GuidedJson | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: GuidedRegex = ""
+    choice: GuidedChoices = []
+
 
 class Generating(Body):
     """What chats and completions have in common."""
+
+    refused = unsupported.GENERATION
 
     model: str | None = None
     stream: bool = False
@@ -93,7 +153,11 @@ class Generating(Body):
     max_completion_tokens: Limit | None = None
     max_tokens: Limit | None = None
     n_predict: Limit | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
     stop: Stop | Annotated[Some[Stop], Field(max_length=64)] = []
+    stop_token_ids: Annotated[Some[Token], Field(max_length=MAX_STOP_TOKENS)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
@@ -102,19 +166,32 @@ class Generating(Body):
     min_p: Share | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_penalty: RepeatPenalty | None = None
+    repetition_penalty: RepeatPenalty | None = None
+    repeat_last_n: Limit | None = None
     logit_bias: Annotated[dict[TokenText, Bias], Field(fail_fast=True)] | Some[BiasPair] = {}
     response_format: ResponseFormat | None = None
     json_schema: JsonObject | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: GuidedJson | None = None
+    guided_regex: GuidedRegex = ""
+    guided_choice: GuidedChoices = []
+    n_probs: TopCount = 0
+    timings_per_token: bool = False
     cache_prompt: bool | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _supported(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and (asked := [x for x in _UNSUPPORTED if fields.get(x)]):
-            raise ValueError(f"{asked[0]} is not supported")
-        return fields
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({self.repeat_penalty, self.repetition_penalty} - {None, 1}) > 1:
+            raise FieldError("repetition_penalty", "conflicts with repeat_penalty")
+        if 0 <= self.limit < self.min_tokens:
+            raise FieldError("min_tokens", f"is more than the limit of {self.limit} tokens")
+        constraints = list(self._constraints().items())
+        for name, constraint in constraints[1:]:
+            if constraint != constraints[0][1]:
+                raise FieldError(name, f"conflicts with {constraints[0][0]}")
+        return self
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -124,30 +201,70 @@ class Generating(Body):
         return biases
 
     @property
+    def limit(self) -> int:
+        """The most tokens that a choice may have, or -1. `max_tokens` is OpenAI's older name."""
+        newer = self.max_completion_tokens
+        limits = self.max_tokens if newer in (None, -1) else newer, self.n_predict
+        return min((each for each in limits if each is not None and each >= 0), default=-1)
+
+    @property
     def strict(self) -> bool:
         """Whether to refuse a schema that cannot be wholly enforced."""
         form = self.response_format
         return form.json_schema.strict if form and form.json_schema else True
 
     @property
+    def constraint(self) -> Constraint | None:
+        return next(iter(self._constraints().values()), None)
+
+    @property
     def content_schema(self) -> JsonObject | None:
         """What the answer must be, if it must be JSON."""
-        form = self.response_format
-        if form is None or form.type == "text":
-            return self.json_schema
-        given = form.json_schema.definition if form.json_schema else form.definition
-        return given or {"type": "object"}
+        return self.constraint if isinstance(self.constraint, dict) else None
+
+    @property
+    def grammar_fields(self) -> list[str]:
+        """The fields from which the reply's grammar is made."""
+        return list(self._constraints())
+
+    def _constraints(self) -> dict[str, Constraint]:
+        """Each constraint on the content, by the field that gives it."""
+        form, outputs = self.response_format, self.structured_outputs
+        form = form if form and form.type != "text" else None
+        fields: dict[str, Constraint | None] = {
+            "response_format": (form.given_schema or None) if form else None,
+            "json_schema": self.json_schema,
+            "guided_json": self.guided_json,
+            "guided_regex": self.guided_regex or None,
+            "guided_choice": self.guided_choice or None,
+            "structured_outputs.json": outputs.definition,
+            "structured_outputs.regex": outputs.regex or None,
+            "structured_outputs.choice": outputs.choice or None,
+        }
+        given = {name: each for name, each in fields.items() if each is not None}
+        # JSON mode asks for any object, which a schema from another field narrows.
+        if (form or outputs.json_object) and not any(x and type(x) is dict for x in given.values()):
+            name = "response_format" if form else "structured_outputs.json_object"
+            return {name: {"type": "object"}} | {key: x for key, x in given.items() if x}
+        return given
 
 
 class CompletionRequest(Generating):
     prompt: str | Some[Token] | Annotated[Some[str | Some[Token]], Field(max_length=MAX_CHOICES)]
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    logprobs: TopCount | None = None
     echo: bool = False
-    best_of: int | None = None
+    add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _with_n_probs(self) -> Self:
+        if self.n_probs:
+            self.logprobs = max(self.logprobs or 0, self.n_probs)
+        return self
 
 
 class ImageUrl(Body):
     url: str
+    detail: str = "auto"
 
 
 class Part(Body):
@@ -174,10 +291,14 @@ class ToolCall(Body):
 
 
 class Message(Body):
+    refused = unsupported.MESSAGE
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Some[Part] = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
     tool_calls: Some[ToolCall] = []
     tool_call_id: str | None = None
 
@@ -233,7 +354,7 @@ class ChatRequest(Generating):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: TopCount = 0
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool | None = None
@@ -242,6 +363,22 @@ class ChatRequest(Generating):
     @property
     def images(self) -> int:
         return sum(part.type == "image_url" for each in self.messages for part in each.parts)
+
+    @property
+    def grammar_fields(self) -> list[str]:
+        return super().grammar_fields + (["tools"] if self.tools else [])
+
+    @model_validator(mode="after")
+    def _with_n_probs(self) -> Self:
+        if self.n_probs:
+            self.logprobs, self.top_logprobs = True, max(self.top_logprobs, self.n_probs)
+        return self
+
+    @model_validator(mode="after")
+    def _constrained_to_json(self) -> Self:
+        if isinstance(self.constraint, str | list):
+            raise FieldError(self.grammar_fields[0], "is supported only on /v1/completions")
+        return self
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -255,6 +392,8 @@ class ChatRequest(Generating):
 
 
 class TokenizeRequest(Body):
+    refused = unsupported.TOKENIZE
+
     content: str
     add_special: bool = False
     parse_special: bool = True

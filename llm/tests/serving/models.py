@@ -10,6 +10,8 @@ from ..architectures.folders import random_tensors
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|python_tag|>"]
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '<|"|>']
 MARKS += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"]
+FILE_SEPARATOR = "<|file_sep|>"
+"""A control token that no reply shows, and that does not end one."""
 FIRST_ADDED = 259
 END = FIRST_ADDED + CONTROLS.index("<|im_end|>")
 """It ends a turn, and is not the file's EOS."""
@@ -31,7 +33,8 @@ def random_model(write_gguf, byte_level_metadata, family, template=None, **keys)
 class Reciter:
     """Each token of a script predicts the next, and the last one `END`. A bias picks the script.
 
-    A piece is text or bytes. One that is among `MARKS` is a control token, as in some files.
+    A piece is text or bytes. `FILE_SEPARATOR` is a control token, and so are `MARKS`, as in some
+    files.
     """
 
     WIDTH = 128
@@ -45,8 +48,9 @@ class Reciter:
             for piece in script:
                 follows[len(tokens)] = len(tokens) + 1
                 data = piece if isinstance(piece, bytes) else piece.encode()
-                tokens.append(piece if piece in MARKS else "".join(map(alphabet.get, data)))
-                kinds.append(3 if piece in MARKS else 1)
+                control = piece in (*MARKS, FILE_SEPARATOR)
+                tokens.append(piece if control else "".join(map(alphabet.get, data)))
+                kinds.append(3 if control else 1)
             follows[len(tokens) - 1] = END
         width = self.WIDTH
         embedding, head = np.zeros((2, len(tokens), width), np.float32)
@@ -61,6 +65,9 @@ class Reciter:
         settings = {"block_count": 1, "context_length": 2048, "embedding_length": width}
         metadata |= {f"llama.{k}": x for k, x in (settings | {"attention.head_count": 4}).items()}
         self.path = write_gguf(metadata, {f"{name}.weight": x for name, x in tensors.items()})
+
+    def token(self, name, position):
+        return self._firsts[name] + position
 
     def cue(self, name):
         return {"logit_bias": {str(self._firsts[name]): 50}}

@@ -78,10 +78,10 @@ def answer_of(connection):
 
 
 @contextlib.contextmanager
-def in_thread(path, device="cpu", **limits):
+def in_thread(path, device="cpu", api_keys=(), **limits):
     with Model.load(path, device, threads=1, **limits) as model, bind("127.0.0.1", 0) as listener:
         listener.listen()
-        server = Server(service := Service(model, Settings(names=["tiny"])))
+        server = Server(service := Service(model, Settings(names=["tiny"], api_keys=api_keys)))
         peer = Peer(listener.getsockname()[1])
         peer.model, thread = model, threading.Thread(target=server.run, args=[[listener]])
         peer.service = service
