@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes
 from opdock.errors import InputError
+from opdock.scheduling.lock import locked
 from opdock.scheduling.pieces import to_step
 from opdock.scheduling.queue import Allocation, Joint, Queue, Span, Ticket
 from opdock.scheduling.residence import Place
@@ -31,7 +32,7 @@ class Plan:
         backlog: Backlog,
     ) -> None:
         self.schedule: Schedule = schedule
-        self._backlog = backlog
+        self._backlog, self._lock = backlog, backlog.lock
         self._last: weakref.ref[Run] | None = None
 
         def span(storage: Storage, device: int) -> Span:
@@ -76,6 +77,7 @@ class Plan:
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         return self.submit(inputs).result()
 
+    @locked
     def submit(self, inputs: Mapping[str, ArrayLike] | None = None) -> Run:
         """Start a run. The caller may change `inputs` at once, and submit any plan again."""
         inputs, declared = {} if inputs is None else inputs, self.schedule._inputs
@@ -84,20 +86,19 @@ class Plan:
         if inputs.keys() != declared.keys():
             raise InputError(f"the plan takes the inputs {list(declared)}, not {list(inputs)}")
         backlog = self._backlog
-        with backlog.lock:
-            for name, storage in declared.items():
-                values = storage._fitting(inputs[name])
-                for slot in self._slots[storage]:
-                    slot[...] = values
-            if self._outputs and self._last and (last := self._last()):
-                last._finish()  # This run is about to reuse the buffers of its outputs.
-            if backlog.runs:
-                backlog.make_way(self._first.devices)
-            tickets: list[Ticket] = []
-            self._first.start(tickets)
-            run = Run(backlog, tickets, self._outputs, self._later)
-            self._last = weakref.ref(run)
-            return run
+        for name, storage in declared.items():
+            values = storage._fitting(inputs[name])
+            for slot in self._slots[storage]:
+                slot[...] = values
+        if self._outputs and self._last and (last := self._last()):
+            last._finish()  # This run is about to reuse the buffers of its outputs.
+        if backlog.runs:
+            backlog.make_way(self._first.devices)
+        tickets: list[Ticket] = []
+        self._first.start(tickets)
+        run = Run(backlog, tickets, self._outputs, self._later)
+        self._last = weakref.ref(run)
+        return run
 
 
 def _launcher(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> Action:

@@ -3,6 +3,8 @@
 A pending run keeps its program and buffers alive, so nothing that it uses can be freed. A write or
 read first waits for the last pending run that it would race with. A run of a joint program is
 pending in the queue of each of its devices.
+
+An interrupt may come at any line, so nothing is forgotten until the work that it asks for is done.
 """
 
 from __future__ import annotations
@@ -13,8 +15,9 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from opdock.backend import Buffer, Device, Fence, Program, Purpose, Region
+from opdock.backend import Buffer, Device, Fence, Finished, Program, Purpose, Region
 from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OpdockError
 from opdock.steps import Step
@@ -80,19 +83,28 @@ class Joint:
             queue._adopt(self._executable, self._executable.program)
 
     def launch(self) -> list[Ticket]:
-        for queue in self._queues:
-            queue._make_room()
-        fence = self._executable.program.run()
-        return [queue._track(fence, self._executable) for queue in self._queues]
+        return _launch(self._executable, self._queues)
+
+
+class _Pending(NamedTuple):
+    ticket: Ticket
+    fence: Fence
+    executable: Executable
+    unfenced: list[Executable]
+    """Those whose launches were cut short before this one, and so are over when it is."""
 
 
 class Queue:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._pending: deque[tuple[Ticket, Fence, Executable]] = deque()
-        # A finalizer can run in the middle of any call, so it only leaves a note for `collect`.
-        self._open: dict[int, Program | Buffer] = {}
-        self._orphans: list[int] = []
+        self._pending: deque[_Pending] = deque()
+        self._unfenced: list[Executable] = []
+        """Those that may be running, though no fence has come back for them."""
+        self._synchronous = False
+        """Whether the last run was over as soon as it was launched."""
+        # An owner can die in the middle of any call, so that only leaves a note for `collect`.
+        self._open: dict[weakref.ref[object], Program | Buffer] = {}
+        self._orphans: list[weakref.ref[object]] = []
         self._closed = False
 
     def allocate(self, size: int, purpose: Purpose) -> Allocation:
@@ -111,8 +123,7 @@ class Queue:
         return executable
 
     def launch(self, executable: Executable) -> Ticket:
-        self._make_room()
-        return self._track(executable.program.run(), executable)
+        return _launch(executable, [self])[0]
 
     def write(self, allocation: Allocation, offset: int, data: Bytes) -> None:
         self._settle(allocation, writing=True)
@@ -127,59 +138,81 @@ class Queue:
         """Wait for `ticket` and all before it. Their errors are stored, not raised."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not ticket.done:
-            oldest, fence, _ = self._pending[0]
-            try:
-                fence.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
-            except DeviceTimeoutError:
-                raise
-            except DeviceError as error:
-                oldest.error = without_frames(error)
-            oldest.done = True
-            self._pending.popleft()
+            self._retire(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
     def drain(self) -> None:
-        if self._pending:
-            self.wait(self._pending[-1][0])
+        while self._pending:
+            self._retire()
 
     def collect(self) -> None:
         """Close what nothing refers to any more, programs before the buffers that they bind."""
-        orphans = [self._orphans.pop() for _ in range(len(self._orphans))]
-        resources = [self._open.pop(key) for key in orphans if key in self._open]
-        for resource in sorted(resources, key=lambda resource: isinstance(resource, Buffer)):
-            resource.close()
+        orphans = self._orphans.copy()
+        for key in sorted(orphans, key=lambda key: isinstance(self._open.get(key), Buffer)):
+            if key in self._open:
+                self._open.pop(key).close()
+        del self._orphans[: len(orphans)]
 
     def close(self) -> None:
-        self.drain()
         self._closed = True
+        self.drain()
         self._orphans += self._open
         self.collect()
+
+    def _retire(self, timeout: float | None = None) -> None:
+        """Wait for the oldest pending run, and let go of what it uses."""
+        ticket, fence = self._pending[0][:2]
+        try:
+            if not ticket.done:
+                fence.wait(timeout)
+        except DeviceTimeoutError:
+            raise
+        except DeviceError as error:
+            ticket.error = without_frames(error)
+        ticket.done = True
+        self._pending.popleft()
 
     def _make_room(self) -> None:
         self._check_open()
         if self._orphans:
             self.collect()
         if len(self._pending) >= MAX_PENDING:
-            self.wait(self._pending[0][0])
+            self._retire()
 
     def _track(self, fence: Fence, executable: Executable) -> Ticket:
         ticket = Ticket(self)
-        self._pending.append((ticket, fence, executable))
+        self._pending.append(_Pending(ticket, fence, executable, self._unfenced))
+        self._unfenced, self._synchronous = [], isinstance(fence, Finished)
         return ticket
 
     def _settle(self, allocation: Allocation, *, writing: bool) -> None:
         self._check_open()
-        for ticket, _, executable in reversed(self._pending):
+        for ticket, _, executable, _ in reversed(self._pending):
             if allocation in (executable.uses if writing else executable.writes):
                 self.wait(ticket)
                 return
 
     def _adopt(self, owner: object, resource: Program | Buffer) -> None:
-        self._open[id(resource)] = resource
-        weakref.finalize(owner, self._orphans.append, id(resource)).atexit = False
+        self._open[weakref.ref(owner, self._orphans.append)] = resource
 
     def _check_open(self) -> None:
         if self._closed:
             raise OpdockError("the scheduler is closed")
+
+
+def _launch(executable: Executable, queues: Sequence[Queue]) -> list[Ticket]:
+    """An interrupt can lose the fence of a run that has started, but must not free its memory."""
+    for queue in queues:
+        queue._make_room()
+    asynchronous = [queue for queue in queues if not queue._synchronous]
+    for queue in asynchronous:
+        queue._unfenced.append(executable)
+    try:
+        fence = executable.program.run()
+    except DeviceError:
+        for queue in asynchronous:
+            queue._unfenced.pop()
+        raise
+    return [queue._track(fence, executable) for queue in queues]
 
 
 class _ClosedOnce(Program):

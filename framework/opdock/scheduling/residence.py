@@ -58,7 +58,7 @@ class Residence:
         return places | {piece: self._weights[piece.weight][piece.form] for piece in resident}
 
     def state(self, state: State) -> Allocation:
-        if held := self._released.pop(state, None):  # A plan still binds it.
+        if held := self._released.get(state):  # A plan still binds it.
             self._states[state] = held
         if state not in self._states:
             self.queue.collect()
@@ -70,7 +70,8 @@ class Residence:
 
     def release(self, state: State) -> None:
         if state in self._states:
-            self._released[state] = self._states.pop(state)
+            self._released[state] = self._states[state]
+            del self._states[state]
 
     def _absent(self, share: Share) -> list[Piece]:
         return [p for p in share.pieces if p.form not in self._weights.get(p.weight, ())]

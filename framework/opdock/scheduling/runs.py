@@ -8,16 +8,15 @@ each device still sees them in order.
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from opdock.dtypes import Array, Bytes
-from opdock.errors import DeviceError, DeviceTimeoutError
+from opdock.errors import DeviceError
+from opdock.scheduling.lock import DeviceLock
 from opdock.scheduling.queue import Allocation, Queue, Span, Ticket, without_frames
 from opdock.tensor import Tensor
 
@@ -44,9 +43,9 @@ class Leg(NamedTuple):
 class Backlog:
     """The runs of one scheduler that have legs to go, oldest first, and the lock on its devices."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.runs: deque[Run] = deque()
+    def __init__(self, lock: DeviceLock) -> None:
+        self.lock = lock
+        self.runs: list[Run] = []
 
     def make_way(self, devices: frozenset[int], before: Run | None = None) -> None:
         """Advance the runs, or those older than `before`, until they are done with `devices`."""
@@ -59,20 +58,20 @@ class Backlog:
     def advance(self, run: Run) -> None:
         """Start its next leg. Whoever asks, an error is the run's own."""
         self.make_way(run._legs[0].devices, run)
+        # The run counts as failed until the leg has started, which an interrupt may prevent.
+        (leg, *later), cut_short = run._legs, DeviceError("the run was cut short")
+        run._legs, run._error = [], cut_short
         try:
-            run._legs.pop(0).start(run._tickets)
-        except BaseException as error:
-            run._legs.clear()
-            if not isinstance(error, DeviceError):
-                run._error = DeviceError(f"the run was cut short by {error!r}")
-                raise
+            leg.start(run._tickets)
+        except DeviceError as error:
             run._error = without_frames(error)
-        finally:
-            if not run._legs:
-                self.runs.remove(run)
+        else:
+            run._legs, run._error = later, None
+        self._prune()
 
     def advance_all(self) -> None:
         """Start a leg of each, so that a pipeline stays busy while it empties."""
+        self._prune()
         for run in list(self.runs):
             if run._legs:
                 self.advance(run)
@@ -80,6 +79,9 @@ class Backlog:
     def flush(self) -> None:
         while self.runs:
             self.advance_all()
+
+    def _prune(self) -> None:
+        self.runs = [run for run in self.runs if run._legs]
 
 
 class Run:
@@ -103,13 +105,8 @@ class Run:
 
     def result(self, timeout: float | None = None) -> dict[str, Array]:
         """Wait for the outputs, or raise the error, which leaves written state undefined."""
-        deadline, lock = None if timeout is None else time.monotonic() + timeout, self._backlog.lock
-        if not lock.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
-            raise DeviceTimeoutError(f"another thread held the devices for {timeout} s")
-        try:
-            values = self._finish(deadline)
-        finally:
-            lock.release()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        values = self._backlog.lock.run(lambda: self._finish(deadline), timeout)
         raise_errors(self._tickets)
         if self._error:
             raise self._error

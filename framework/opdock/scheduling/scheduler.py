@@ -16,6 +16,7 @@ from opdock.dtypes import Array
 from opdock.errors import FallbackWarning, InputError, OutOfMemoryError
 from opdock.graph import Graph
 from opdock.registry import open_device
+from opdock.scheduling.lock import DeviceLock, locked
 from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
 from opdock.scheduling.queue import Queue
@@ -49,100 +50,108 @@ class Scheduler:
                 stack.callback(residence.queue.close)
             for residence in self._residences:  # Before any closes a program that others share.
                 stack.callback(residence.queue.drain)
-            self._backlog = Backlog()
+            self._lock = DeviceLock(device.info for device in self.devices)
+            self._backlog = Backlog(self._lock)
             stack.callback(self._backlog.flush)
             self._cleanup = stack.pop_all()
         self.split: Split = split or Split()
         self.max_plans: int = max_plans
-        self._lock = self._backlog.lock
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._warned: set[Note] = set()
 
+    @locked
     def schedule(self, graph: Graph) -> Schedule:
         """Decide placement and memory, and allocate nothing."""
-        with self._lock:
-            return make_schedule(graph, self.devices, self.split)
+        return make_schedule(graph, self.devices, self.split)
 
+    @locked
     def compile(self, graph: Graph | Schedule) -> Plan:
         """A new plan with all of its memory in place, or an `OutOfMemoryError` with the numbers.
 
         If memory is short, the cached plans are dropped first.
         """
-        with self._lock:
-            schedule = graph if isinstance(graph, Schedule) else self.schedule(graph)
-            if schedule._devices != self.devices:
-                raise InputError("this schedule was made for other devices")
-            self._backlog.flush()
-            shares = list(zip(self._residences, schedule._shares, strict=True))
-            try:
-                _check(shares)
-            except OutOfMemoryError:
-                self._plans.clear()  # They can be made again, and hold buffers of their own.
-                _check(shares)
-            self._warn(schedule)
-            places = [residence.house(share) for residence, share in shares]
-            queues = [residence.queue for residence in self._residences]
-            return Plan(schedule, queues, places, self._backlog)
+        schedule = graph if isinstance(graph, Schedule) else self.schedule(graph)
+        if schedule._devices != self.devices:
+            raise InputError("this schedule was made for other devices")
+        self._backlog.flush()
+        shares = list(zip(self._residences, schedule._shares, strict=True))
+        try:
+            _check(shares)
+        except OutOfMemoryError:
+            self._plans.clear()  # They can be made again, and hold buffers of their own.
+            _check(shares)
+        self._warn(schedule)
+        places = [residence.house(share) for residence, share in shares]
+        queues = [residence.queue for residence in self._residences]
+        return Plan(schedule, queues, places, self._backlog)
 
+    @locked
     def plan(self, key: Hashable, build: Callable[[], Graph | Schedule]) -> Plan:
         """The cached plan for `key`, which must stand for all that `build` depends on."""
-        with self._lock:
-            if key not in self._plans:
-                self._plans[key] = self.compile(build())
-            self._plans.move_to_end(key)
-            plan = self._plans[key]
-            if len(self._plans) > self.max_plans:
-                self._plans.popitem(last=False)
-            return plan
+        if key not in self._plans:
+            self._plans[key] = self.compile(build())
+        self._plans.move_to_end(key)
+        plan = self._plans[key]
+        if len(self._plans) > self.max_plans:
+            self._plans.popitem(last=False)
+        return plan
 
+    @locked
     def write(self, state: State, values: ArrayLike) -> None:
         """Replace all of `state`, once the runs that use it are over."""
         array = state._fitting(values)
-        with self._lock:
-            self._backlog.flush()
-            for shard, index in self.split._shards(state):
-                home = self._home(shard)
-                home.queue.write(home.state(shard), 0, shard.dtype.encode(array[index]).reshape(-1))
+        self._backlog.flush()
+        for shard, index in self.split._shards(state):
+            home = self._home(shard)
+            home.queue.write(home.state(shard), 0, shard.dtype.encode(array[index]).reshape(-1))
 
+    @locked
     def read(self, state: State) -> Array:
         """A copy of `state`, once the runs that write it are over."""
         values = np.empty(state.shape, state.dtype.numpy or np.float32)
-        with self._lock:
-            self._backlog.flush()
-            for shard, index in self.split._shards(state):
-                home = self._home(shard)
-                if shard.nbytes:
-                    data = home.queue.read(home.state(shard), 0, shard.nbytes)
-                    values[index] = shard.dtype.decode(data).reshape(shard.shape)
+        self._backlog.flush()
+        for shard, index in self.split._shards(state):
+            home = self._home(shard)
+            if shard.nbytes:
+                data = home.queue.read(home.state(shard), 0, shard.nbytes)
+                values[index] = shard.dtype.decode(data).reshape(shard.shape)
         return values
 
+    @locked
     def release(self, state: State) -> None:
         """Free `state`, and drop the cached plans that bind it. A plan held elsewhere keeps it."""
-        with self._lock:
-            self._backlog.flush()
-            homes = {shard: self._home(shard) for shard, _ in self.split._shards(state)}
-            self._plans = OrderedDict(
-                (key, plan)
-                for key, plan in self._plans.items()
-                if not any(x in plan.schedule._shares[x.device].states for x in homes)
-            )
-            for shard, home in homes.items():
-                home.release(shard)
-                home.queue.drain()
-            for home in homes.values():
-                home.queue.collect()
+        self._backlog.flush()
+        homes = {shard: self._home(shard) for shard, _ in self.split._shards(state)}
+        self._plans = OrderedDict(
+            (key, plan)
+            for key, plan in self._plans.items()
+            if not any(x in plan.schedule._shares[x.device].states for x in homes)
+        )
+        for shard, home in homes.items():
+            home.release(shard)
+            home.queue.drain()
+        for home in homes.values():
+            home.queue.collect()
 
     def close(self) -> None:
         """Wait for every run, and free everything. Its plans can no longer run."""
-        with self._lock:
-            self._plans.clear()
-            self._cleanup.close()
+        if self._lock.out_of_reach:
+            # The devices are the parent's, so no call in a forked child may close them.
+            for device in self.devices:
+                vars(device)["close"] = lambda: None
+        else:
+            self._close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @locked
+    def _close(self) -> None:
+        self._plans.clear()
+        self._cleanup.close()
 
     def _home(self, state: State) -> Residence:
         if not 0 <= state.device < len(self.devices):
@@ -153,7 +162,8 @@ class Scheduler:
         costly = (note for note in schedule.notes if note.kind in ("fallback", "converted"))
         if new := [note for note in dict.fromkeys(costly) if note not in self._warned]:
             self._warned.update(new)
-            warnings.warn("\n".join(map(str, new)), FallbackWarning, stacklevel=3)
+            # Five frames up, past the lock's two, is the caller of `compile`.
+            warnings.warn("\n".join(map(str, new)), FallbackWarning, stacklevel=5)
 
 
 def _check(shares: Iterable[tuple[Residence, Share]]) -> None:

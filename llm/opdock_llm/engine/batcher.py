@@ -1,11 +1,12 @@
 """Continuous batching: every step serves all running requests, within the state budget."""
 
+import os
 import time
 import traceback
 from collections import abc, deque
 from contextlib import contextmanager
 
-from opdock import DeviceLostError, OutOfMemoryError, format_bytes
+from opdock import DeviceLostError, OpdockError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
 from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.engine.decoder import Decoder
@@ -19,7 +20,12 @@ _HEADROOM = 64
 
 
 class Batcher:
-    """Decides what each step runs. Only the thread that has the engine's turn may call it."""
+    """Decides what each step runs. Only the thread that holds the step lock may call it.
+
+    An error, an interrupt or a fork can stop a change at any line, so none relies on a handler.
+    Each sets a flag first and clears it last. Whoever finds the flag set trusts only `jobs`: they
+    all go back to the queue, and the cache is dropped.
+    """
 
     def __init__(self, decoder: Decoder, speculator: Speculator | None) -> None:
         self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
@@ -30,40 +36,62 @@ class Batcher:
         self.running: list[Job] = []
         """Oldest first."""
         self.jobs: dict[Request, Job] = {}
+        """All that have not finished and been told so, oldest first."""
+        self._torn = False
+        """Whether a change is under way, or was cut short."""
+        self._cache_is_void = False
+        self._process = os.getpid()
 
     def enqueue(self, job: Job) -> None:
-        self.waiting.append(job)
-        self.jobs[job.request] = job
+        with self._changing():
+            if job.request not in self.jobs:
+                self.jobs[job.request] = job
+                self.waiting.append(job)
+
+    def end(self, request: Request, ending: Ending) -> None:
+        """Finish a request, unless it has finished already."""
+        with self._changing():
+            if job := self.jobs.get(request):
+                self._finish(job, ending)
 
     def step(self) -> None:
-        batch: list[Job] = []
+        if self._process != os.getpid():
+            self._disown()
+        batch = list(self.jobs.values())[:1]  # If the cache cannot be reset, it gets the error.
+
+        def admit_and_run() -> None:
+            while self.waiting and len(self.running) < self._decoder.parallel:
+                batch[:] = [self.waiting[0]]  # Admitting it may move pages, and so fail.
+                if not self._admit(batch[0]):
+                    break
+            batch[:] = [job for job in self.running if job.suspect][:1] or self.running
+            if self._tower:
+                self._tower.serve(job.sequence for job in batch)
+            if feeds := self._feeds(batch):
+                self._run(feeds, alone=batch[0].suspect)
+
         try:
-            with self.recovering():
-                while self.waiting and len(self.running) < self._decoder.parallel:
-                    batch = [self.waiting[0]]  # Admitting it may move pages, and so fail.
-                    if not self._admit(batch[0]):
-                        break
-                batch = [job for job in self.running if job.suspect][:1] or self.running[:]
-                if self._tower:
-                    self._tower.serve(job.sequence for job in batch)
-                if feeds := self._feeds(batch):
-                    self._run(feeds, alone=batch[0].suspect)
+            self.use_devices(admit_and_run)
         except Exception as error:
             self.failed_steps += 1
-            for job in (job for job in batch if not job.request.finish_reason):
+            for job in batch:
                 if job.suspect:
-                    self.finish(job, Ending("failed", error))
+                    self.end(job.request, Ending("failed", error))
                 job.suspect, job.drafts = True, False
 
-    def finish(self, job: Job, ending: Ending) -> None:
-        job.request.error, job.request.finish_reason = ending.error, ending.finish
-        del self.jobs[job.request]
-        if job in self.running:
-            self.running.remove(job)
-            self._park(job)
-        else:
-            self.waiting.remove(job)
-        job.request.error = job.tell() or ending.error
+    def use_devices(self, work: abc.Callable[[], object]) -> None:
+        """If `work` does not return, the running requests start again from their tokens."""
+        try:
+            with self._changing():
+                self._reset_cache()
+                work()
+        except BaseException as error:
+            # The next change would recover too, but this frees the memory at once.
+            self.lost |= isinstance(error, DeviceLostError)
+            _let_go(error)
+            with self._changing():
+                self._reset_cache()
+            raise
 
     def reserve(self, sequence: Sequence, most: int, owner: Job | None = None) -> int:
         """Room for some tokens, at the cost of the newest requests.
@@ -87,21 +115,53 @@ class Batcher:
                 return 0
 
     @contextmanager
-    def recovering(self) -> abc.Iterator[None]:
-        """After an error, the running requests start again from their tokens."""
-        try:
-            yield
-        except BaseException as error:
-            self.lost |= isinstance(error, DeviceLostError)
-            self.waiting.extendleft(reversed(self.running))
-            self.running = []
-            _let_go(error)
+    def _changing(self) -> abc.Iterator[None]:
+        if self._torn:
+            self._requeue()
+        self._torn = True
+        yield
+        self._torn = False
+
+    def _requeue(self) -> None:
+        """Put every job back in the queue, and finish what the last change owed to any of them."""
+        self._cache_is_void = True
+        self.running, self.waiting = [], deque(self.jobs.values())
+        for job in list(self.waiting):
+            job.rewind()
+            if job.request.finish_reason:
+                self._dismiss(job)
+            elif ending := job.check():
+                self._finish(job, ending)
+
+    def _reset_cache(self) -> None:
+        if self._cache_is_void:
             self._memory.reset()
             if self._tower:
                 self._tower.forget()
             if self._speculator:
                 self._speculator.reset()
-            raise
+            self._cache_is_void = False
+
+    def _disown(self) -> None:
+        """In a forked child, fail the requests that the parent is still serving."""
+        for job in list(self.jobs.values()):
+            if job.process != os.getpid():
+                error = OpdockError("this request belongs to the process that forked this one")
+                self.end(job.request, Ending("failed", error))
+        self._process = os.getpid()
+
+    def _finish(self, job: Job, ending: Ending) -> None:
+        job.end(ending)
+        self._dismiss(job)
+
+    def _dismiss(self, job: Job) -> None:
+        if job in self.running:
+            self.running.remove(job)
+            self._park(job)
+        else:
+            self.waiting.remove(job)
+        job.request.error = job.tell() or job.request.error
+        del self.jobs[job.request]
 
     def _admit(self, job: Job) -> bool:
         """Start the first in the queue, if there is room for it."""
@@ -163,7 +223,7 @@ class Batcher:
             hidden = outputs["hidden"][row + kept] if "hidden" in outputs else None
             self._speculator.observe(job, len(draft), kept, hidden)
         if ending:
-            self.finish(job, ending)
+            self._finish(job, ending)
 
     def _park(self, job: Job) -> None:
         """Leave its state in the cache, for as long as that has room."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections import abc
 from contextlib import contextmanager, suppress
 
@@ -17,12 +17,10 @@ from opdock_llm.engine.decoder import Decoder
 from opdock_llm.engine.job import INTS, Ending, Job
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampling import Sampler, Sampling
-from opdock_llm.engine.turns import Turns
+from opdock_llm.engine.step_lock import StepLock
+from opdock_llm.engine.step_thread import StepThread
 from opdock_llm.modeling.batch import Feed
 from opdock_llm.vision.spans import Prompt, Spans
-
-_WATCH_SECONDS = 2.0
-"""How often the thread of an idle engine looks for a lost device."""
 
 
 class Engine:
@@ -39,7 +37,8 @@ class Engine:
         """The most requests that run at once."""
         self.context_length: int = self._memory.longest()
         """The longest sequence that the model and the budget allow."""
-        self._batcher, self._turns = Batcher(decoder, speculator), Turns()
+        self._batcher, self._lock = Batcher(decoder, speculator), StepLock()
+        self._threads: list[StepThread] = []
 
     @property
     def _lost(self) -> bool:
@@ -125,92 +124,104 @@ class Engine:
             request, tokens, longest, sampler, frozenset(ends), listener, cache, cache_salt, images
         )
         if max_tokens == 0:
-            request.finish_reason = "length"
+            job.end(Ending("length"))
             job.tell()
-        else:
-            self._turns.post(lambda: self._batcher.enqueue(job))
+            return request
+        try:
+            self._lock.post(lambda: self._batcher.enqueue(job))
+            for thread in self._threads.copy():
+                thread.wake()
+        except BaseException:
+            request.cancel()  # The caller will never have it to cancel.
+            raise
         return request
 
     def step(self) -> bool:
         """Run one batch, and say whether any request is still unfinished."""
-        with self._turns.take():
-            self._batcher.step()
-        return bool(self._batcher.jobs) or self._turns.has_errands
+        self._lock.run(self._batcher.step)
+        return self._has_work()
 
     @contextmanager
     def threaded(self) -> abc.Iterator[None]:
         """Within this block a thread runs the steps, so requests advance with nobody waiting."""
-        over = threading.Event()
-
-        def wanted() -> bool:
-            return over.is_set() or bool(self._batcher.jobs)
-
-        def work() -> None:
-            while not over.is_set():
-                while not self._turns.wait_for(wanted, _WATCH_SECONDS):
-                    self._watch()
-                try:
-                    self._run_until(lambda: over.is_set() or not self._batcher.jobs)
-                except BaseException as error:  # Nobody else would hear of it.
-                    with self._turns.take():
-                        for job in list(self._batcher.jobs.values()):
-                            self._batcher.finish(job, Ending("failed", error))
-
-        thread = threading.Thread(target=work, name="opdock engine", daemon=True)
-        thread.start()
+        thread = StepThread(self._serve, self._watch)
         try:
+            self._threads.append(thread)
+            thread.wake()
             yield
         finally:
-            self._turns.post(over.set)
+            thread.stop()
+            with suppress(ValueError):
+                self._threads.remove(thread)
+            self._lock.run(lambda: None)  # Within a step this raises, where joining would hang.
             thread.join()
 
     def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """The logits after each token or image. It neither reads the cache nor adds to it."""
-        (ids, images), decoder = self._checked(tokens), self._decoder
+        ids, images = self._checked(tokens)
         rows = len(ids) - images.tokens + len(images)
-        unfilled = logits = np.empty((rows, decoder.architecture.vocab_size), np.float32)
-        with self._turns.take():
-            with suppress(DeviceError), self._batcher.recovering():  # Such an error is another's.
-                self._memory.settle()
-            with self._batcher.recovering():
-                sequence = decoder.begin()
-                sequence.images = images
-                while (done := len(sequence.tokens)) < len(ids):
-                    most, span = min(decoder.max_wanted, len(ids) - done), images.at(done)
-                    if span and decoder.architecture.tower:
-                        most = decoder.chunk
-                        decoder.architecture.tower.serve([sequence])
-                    if count := self._batcher.reserve(sequence, most):
-                        wanted = int(done + count == span.stop) if span else count
-                        feed = Feed(sequence, ids[done : done + count], wanted)
-                        unfilled[:wanted], unfilled = decoder.step([feed]), unfilled[wanted:]
-                self._memory.release(sequence)
+        logits = np.empty((rows, self._decoder.architecture.vocab_size), np.float32)
+
+        def compute() -> None:
+            with suppress(DeviceError):  # Such an error is another's.
+                self._batcher.use_devices(self._memory.settle)
+            self._batcher.use_devices(lambda: self._fill(logits, ids, images))
+
+        self._lock.run(compute)
         return logits
 
     def evict(self) -> None:
         """Drop every idle prefix, and free its memory."""
-        with self._turns.take(), self._batcher.recovering():
+
+        def evict_all() -> None:
             for memory in self._memories:
                 memory.evict_all()
+
+        self._lock.run(lambda: self._batcher.use_devices(evict_all))
+
+    def _fill(self, logits: NDArray[np.float32], ids: list[int], images: Spans) -> None:
+        decoder = self._decoder
+        sequence = decoder.begin()
+        sequence.images = images
+        while (done := len(sequence.tokens)) < len(ids):
+            most, span = min(decoder.max_wanted, len(ids) - done), images.at(done)
+            if span and decoder.architecture.tower:
+                most = decoder.chunk
+                decoder.architecture.tower.serve([sequence])
+            if count := self._batcher.reserve(sequence, most):
+                wanted = int(done + count == span.stop) if span else count
+                feed = Feed(sequence, ids[done : done + count], wanted)
+                logits[:wanted], logits = decoder.step([feed]), logits[wanted:]
+        self._memory.release(sequence)
+
+    def _has_work(self) -> bool:
+        # In this order, because a callback leaves the queue only after it has added its job.
+        return self._lock.has_callbacks or bool(self._batcher.jobs)
+
+    def _serve(self, stopped: abc.Callable[[], bool]) -> None:
+        """Run steps for as long as there are requests, on behalf of callers that only listen."""
+
+        def fail_all(error: BaseException) -> None:
+            for request in list(self._batcher.jobs):
+                self._batcher.end(request, Ending("failed", error))
+
+        try:
+            self._run_until(lambda: stopped() or not self._has_work())
+        except BaseException as error:  # Nobody else would hear of it.
+            self._lock.run(functools.partial(fail_all, error))
 
     def _watch(self) -> None:
         """A device on another machine can die while idle, and says so when it is next asked."""
         if not self._lost:
-            with self._turns.take(), suppress(Exception), self._batcher.recovering():
-                _ = self._decoder.devices
+            with suppress(Exception):
+                self._lock.run(lambda: self._batcher.use_devices(lambda: self._decoder.devices))
 
     def _run_until(self, ready: abc.Callable[[], bool]) -> None:
         while not ready():
-            with self._turns.take(unless=ready) as mine:
-                if mine:
-                    self._batcher.step()
+            self._lock.run(self._batcher.step, unless=ready)
 
     def _cancel(self, request: Request) -> None:
-        def cancel() -> None:
-            if job := self._batcher.jobs.get(request):
-                self._batcher.finish(job, Ending("cancelled"))
-
-        self._turns.post(cancel)
+        self._lock.post(lambda: self._batcher.end(request, Ending("cancelled")))
 
     def _checked(self, prompt: Prompt) -> tuple[list[int], Spans]:
         architecture, (tokens, images) = self._decoder.architecture, Spans.split(prompt)

@@ -1,8 +1,9 @@
 """One generation, as the engine sees it."""
 
+import os
 from collections import abc
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -26,8 +27,29 @@ class Ending(NamedTuple):
     error: BaseException | None = None
 
 
+@runtime_checkable
+class Rewindable(Protocol):
+    """A sampler that can take back a draw which an interrupt cut short."""
+
+    def rng_state(self) -> Any: ...
+
+    def rewind(self, rng_state: Any, reply: abc.Sequence[int]) -> None:
+        """Be as it was when it had chosen `reply`, and its generator was in that state."""
+
+
+@dataclass
+class _Draw:
+    """The choice of one token, which is kept so that a step that is run again makes no other."""
+
+    position: int
+    rng_state: Any = None
+    token: int | None = None
+
+
 @dataclass(eq=False)
 class Job:
+    """Its request holds all that must outlive an interrupt. `rewind` derives the rest from that."""
+
     request: Request
     tokens: list[int]
     """The prompt, and then the reply so far."""
@@ -45,6 +67,22 @@ class Job:
     """It was in a step that failed, so it has steps to itself until it has its next token."""
     drafts: bool = True
     """Not after such a step, which a draft may have broken."""
+    process: int = field(default_factory=os.getpid)
+    """The one that submitted it. A forked child calls neither its sampler nor its listener."""
+
+    def __post_init__(self) -> None:
+        self._prompt_length, self._draw = len(self.tokens), _Draw(-1)
+        self._rewindable = self.sampler if isinstance(self.sampler, Rewindable) else None
+        self._news: list[Request] = []
+        """Holds the request while that has changed since its listener was last called."""
+
+    def rewind(self) -> None:
+        """Agree with the request again, after a step that may have stopped at any line."""
+        self.tokens[self._prompt_length :] = self.request.tokens
+
+    def end(self, ending: Ending) -> None:
+        request, (reason, error) = self.request, ending
+        request.error, request.finish_reason, self._news = error, reason, [request]
 
     def plan_checkpoints(self, memory: Memory, seen: int) -> None:
         """For the tokens that its sequence lacks, of which the cache has `seen` the first."""
@@ -77,7 +115,7 @@ class Job:
         """Add its next token. Unless that ends it, its listener has heard."""
         self.suspect = False
         try:
-            token = self.sampler(logits)
+            token = self._choose(logits)
             if not isinstance(token, INTS) or not 0 <= token < len(logits):
                 raise OpdockError(f"the sampler gave {token!r:.40}, which is not a token")
             if token in self.stop:
@@ -86,17 +124,36 @@ class Job:
             raise
         except BaseException as error:  # A library's panic is no `Exception`.
             return Ending("failed", error)
-        self.tokens.append(int(token))
-        self.request.tokens.append(int(token))
+        reply, length = self.request.tokens, len(self.request.tokens)
+        # One statement with no call in it, which an interrupt cannot divide.
+        reply[length:], self._news = [int(token)], [self.request]
+        self.tokens.append(reply[-1])
+        return self.check()
+
+    def check(self) -> Ending | None:
+        """Say whether its last token ends it. If not, its listener has heard of that token."""
         if len(self.tokens) == self.longest:
             return Ending("length")
         return Ending("failed", failure) if (failure := self.tell()) else None
 
-    def tell(self) -> Exception | None:
-        """Call its listener, whose error is the request's alone."""
+    def tell(self) -> BaseException | None:
+        """Call its listener, once for each change. The listener's error is the request's alone."""
         try:
-            if self.listener:
-                self.listener(self.request)
-        except Exception as error:
+            if self._news and self.listener and self.process == os.getpid():
+                self.listener(self._news.pop())
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             return error
         return None
+
+    def _choose(self, logits: Array) -> int:
+        """The sampler's token for this position, however often the step is run."""
+        draw, position, rewindable = self._draw, len(self.tokens), self._rewindable
+        if draw.position != position:
+            draw = self._draw = _Draw(position, rewindable and rewindable.rng_state())
+        elif rewindable and draw.token is None:
+            rewindable.rewind(draw.rng_state, self.request.tokens)
+        if draw.token is None:
+            draw.token = self.sampler(logits)
+        return draw.token

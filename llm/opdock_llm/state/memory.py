@@ -214,7 +214,7 @@ class Memory:
             self._shrink(pool, pool.segments_for(pool.used))
 
     def reset(self) -> None:
-        """After a failed run no page can be trusted. Every sequence so far is void."""
+        """After a failed run or an interrupt no page can be trusted, so every sequence is void."""
         self.pending = []
         self.prefixes.forget()
         for pool in self.pools:
@@ -296,8 +296,10 @@ class Memory:
 
     def _shrink(self, pool: Pool, segments: int) -> None:
         self.pending += self._mover.copy(pool, pool.compact(segments))
-        for state in pool.shrink(segments):
+        # The plans go first. One that an interrupt left cached would bind a forgotten segment.
+        for state in pool.states_beyond(segments):
             self._scheduler.release(state)
+        pool.shrink(segments)
 
 
 def _first_segments(pool: Pool) -> list[State]:

@@ -141,10 +141,13 @@ class Pool(ABC):
         self._free = sorted(index for index in self._free if index < stop)
         return copies
 
-    def shrink(self, segments: int) -> list[State]:
+    def states_beyond(self, segments: int) -> list[State]:
+        return [state for (_, at), state in self._states.items() if at >= segments]
+
+    def shrink(self, segments: int) -> None:
         """Give up the segments after these, which must be empty."""
         self.segments = segments
-        return [self._states.pop(key) for key in list(self._states) if key[1] >= segments]
+        self._states = {key: state for key, state in self._states.items() if key[1] < segments}
 
     def forget(self) -> None:
         """Take back every page, whoever holds it."""

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from opdock import DeviceError, InputError, dtypes, ops
@@ -110,31 +110,35 @@ class _Pool:
 
     def __init__(self, library: native.Library, threads: int) -> None:
         self._library, self._threads = library, threads
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
+        """One for each process, because a child lacks the thread that held its parent's."""
         self._handle, self._process = 0, 0
         self._stop: weakref.finalize[[native.Library, int, int], _Pool] | None = None
         self._closed = False
 
     def run(self, tasks: native.Tasks) -> None:
-        with self._lock:
-            if self._closed:
-                raise DeviceError("the cpu device is closed")
-            if self._process != os.getpid():
-                self._handle = self._library.open_pool(self._threads)
-                if not self._handle:
-                    raise DeviceError(f"cannot start {self._threads} threads")
-                self._process = os.getpid()
-                self._stop = weakref.finalize(
-                    self, _join, self._library, self._handle, self._process
-                )
-                self._stop.atexit = False  # Another thread may still be running a program then.
-            self._library.run(self._handle, tasks, len(tasks))
+        self._locked(lambda: self._run(tasks))
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._stop:
-                self._stop()
+        self._closed = True
+        self._locked(lambda: self._stop and self._stop())
+
+    def _locked(self, work: Callable[[], object]) -> None:
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        # On one line, so that not even a tracer can raise between the work and the release.
+        with lock: work()  # fmt: skip  # noqa: E701
+
+    def _run(self, tasks: native.Tasks) -> None:
+        if self._closed:
+            raise DeviceError("the cpu device is closed")
+        if self._process != os.getpid():
+            self._handle = self._library.open_pool(self._threads)
+            if not self._handle:
+                raise DeviceError(f"cannot start {self._threads} threads")
+            self._stop = weakref.finalize(self, _join, self._library, self._handle, os.getpid())
+            self._stop.atexit = False  # Another thread may still be running a program then.
+            self._process = os.getpid()
+        self._library.run(self._handle, tasks, len(tasks))
 
 
 def _join(library: native.Library, handle: int, process: int) -> None:

@@ -20,8 +20,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _PROCESSORS = Path("/sys/devices/system/cpu")
 
-_mapped: dict[int, int] = {}
-"""The size of each live buffer, by address."""
+_mapped: dict[weakref.ref[mmap.mmap], int] = {}
+"""The size of each live buffer."""
 
 
 class HostBuffer(Buffer):
@@ -37,8 +37,8 @@ class HostBuffer(Buffer):
                 pages.madvise(mmap.MADV_HUGEPAGE)
         self._memory: Bytes | None = np.frombuffer(pages, np.uint8)
         self.address: int = self._memory.ctypes.data
-        _mapped[self.address] = size
-        weakref.finalize(self._memory, _mapped.pop, self.address)
+        # A callback written in Python would swallow any interrupt that came while it ran.
+        _mapped[weakref.ref(pages, _mapped.pop)] = size
 
     @property
     def memory(self) -> Bytes:
