@@ -80,7 +80,7 @@ def test_a_client_that_leaves_is_cancelled_in_any_phase_and_alone(server, stream
     eventually(lambda: server.engine.running)
     staying = server.send("/v1/completions", ENDLESS | {"max_tokens": 30})
     queued = server.send("/v1/completions", ENDLESS | {"stream": stream})
-    eventually(lambda: len(server.engine._turns._errands) == 2)
+    eventually(lambda: len(server.engine._lock._callbacks) == 2)
     leave(queued, 1)
     leave(prefilling, 2)
     server.device.open.set()
