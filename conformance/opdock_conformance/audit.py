@@ -123,7 +123,7 @@ class Watched(Audited):
         for (buffer, size, purpose), old in zip(self.buffers.values(), before, strict=True):
             changed = (_read(buffer, size) != old).view(np.uint8)
             if changed.any():
-                _check_changes(changed, buffer, purpose, steps)
+                check_changes(changed, buffer, purpose, steps)
         return Finished()
 
 
@@ -140,7 +140,8 @@ def _read(buffer: Buffer, size: int) -> Bytes:
     return data
 
 
-def _check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Sequence[Step]) -> None:
+def check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Sequence[Step]) -> None:
+    """Raise if a byte that is marked in `changed` is not one that `steps` may write."""
     targets = [view for step in steps for view in step.writes if view.buffer is buffer]
     for view in targets:
         view.raw(changed)[...] = 0

@@ -59,8 +59,9 @@ class Part:
 
     known: ClassVar[dict[str, type[Part]]] = {}
 
-    def __init_subclass__(cls) -> None:
-        Part.known[cls.__name__] = cls
+    def __init_subclass__(cls, saved: bool = True) -> None:
+        if saved:
+            Part.known[cls.__name__] = cls
 
 
 class Case(Part, ABC):

@@ -1,12 +1,9 @@
 """The plugin's entry point."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from opdock import OpdockError, Verdict, hookimpl
-
-_FIRST_TIMEOUT = 180
-"""Nobody can raise it, and a driver may have kernels to compile."""
+from opdock import Verdict, hookimpl
+from opdock.backend import Step
 
 
 @hookimpl
@@ -17,18 +14,14 @@ def opdock_commands() -> list[Callable[..., None]]:
 
 
 @hookimpl
-def opdock_first_check(device: str) -> Verdict | None:
-    from opdock_conformance.checker import run
-    from opdock_conformance.layers import SUBJECTS
-    from opdock_conformance.results import Settings
+def opdock_first_check(device: str) -> Verdict:
+    from opdock_conformance.automatic import check_first_use
 
-    print(f"opdock: checking {device} before its first use", file=sys.stderr)
-    subjects = [x for x in SUBJECTS if x.layer in ("ops", "graphs") or x.name == "dialogue"]
-    try:
-        report = run(device, subjects, Settings("first use", 0, _FIRST_TIMEOUT))
-    except OpdockError:
-        return None  # It does not open, which the caller is about to hear for itself.
-    if report.interrupted:
-        raise KeyboardInterrupt
-    # Its memory may be full only for now.
-    return None if any(result.starved for result in report.results) else report.verdict
+    return check_first_use(device)
+
+
+@hookimpl
+def opdock_check_workload(device: str, name: str, samples: Sequence[Sequence[Step]]) -> Verdict:
+    from opdock_conformance.automatic import check_workload
+
+    return check_workload(device, name, samples)

@@ -29,6 +29,7 @@ from opdock.storage import State, Storage, Weight
 from opdock.tensor import Tensor
 from opdock.units import format_bytes
 from opdock.verdicts import Verdict
+from opdock.workload import Placeholder, Workload
 
 __all__ = [
     "ConformanceWarning",
@@ -46,6 +47,7 @@ __all__ = [
     "OpdockError",
     "OutOfMemoryError",
     "Pipeline",
+    "Placeholder",
     "Plan",
     "Registry",
     "Run",
@@ -59,6 +61,7 @@ __all__ = [
     "UnavailableError",
     "Verdict",
     "Weight",
+    "Workload",
     "backend",
     "dtypes",
     "format_bytes",

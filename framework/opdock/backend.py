@@ -44,7 +44,7 @@ __all__ = [
     "host_memory",
 ]
 
-INTERFACE = (1, 0)
+INTERFACE = (1, 1)
 """The newest version that this core speaks. A plugin for 1.x works on every later 1.y."""
 
 Purpose: TypeAlias = Literal["weight", "state", "scratch", "input", "output"]
@@ -81,7 +81,10 @@ class DeviceInfo:
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever other rows are in the step."""
     driver: str = ""
-    """The software under it, with versions. A verdict holds for one description and driver."""
+    """The software under it, with versions."""
+    features: str = ""
+    """Since 1.1. The optional paths and settings that choose its kernels, if `driver` leaves them
+    open. A verdict holds for one description, driver and set of features."""
 
 
 @dataclass(frozen=True, kw_only=True)

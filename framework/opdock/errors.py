@@ -34,8 +34,13 @@ class DeviceTimeoutError(DeviceError, TimeoutError):
 
 
 class ConformanceWarning(UserWarning):
-    """A device that failed the conformance suite was named, or was passed over as the default."""
+    """A device that did not pass its checks was named, or was passed over as the default."""
 
 
 class FallbackWarning(UserWarning):
     """An op left its preferred device, or a weight was converted to a wider type."""
+
+
+def describe(error: BaseException) -> str:
+    """Its message, after its type unless it is one of opdock's own."""
+    return str(error) if isinstance(error, OpdockError) else f"{type(error).__name__}: {error}"

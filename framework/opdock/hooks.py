@@ -1,10 +1,10 @@
 """The hooks that a plugin may implement. A plugin is a module in the entry-point group `opdock`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import pluggy
 
-from opdock.backend import Backend
+from opdock.backend import Backend, Step
 from opdock.verdicts import Verdict
 
 GROUP = "opdock"
@@ -27,5 +27,13 @@ def opdock_commands() -> Iterable[Callable[..., None]]:
 
 @hookspec(firstresult=True)
 def opdock_first_check(device: str) -> Verdict | None:
-    """Check for a few seconds a GPU that has no verdict yet, before its first use."""
+    """Check a GPU that has no verdict yet, before its first use. Raise if that cannot be done."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def opdock_check_workload(
+    device: str, name: str, samples: Sequence[Sequence[Step]]
+) -> Verdict | None:
+    """Check a GPU on the `Workload.samples` that it is about to run. Raise if it cannot."""
     raise NotImplementedError

@@ -5,27 +5,28 @@ from __future__ import annotations
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from importlib.metadata import entry_points
+from dataclasses import dataclass, replace
+from importlib.metadata import Distribution, entry_points
 from typing import Any
 
 import pluggy
 
-from opdock import hooks, simulated, verdicts
+from opdock import hooks, simulated
 from opdock.backend import INTERFACE, Backend, Device, DeviceInfo, Options
 from opdock.errors import (
     ConformanceWarning,
     FallbackWarning,
     InputError,
-    OpdockError,
     UnavailableError,
+    describe,
 )
 from opdock.verdicts import Verdict
+from opdock.vetting import GPUS, Dossier, Origin
+from opdock.workload import Workload
 
-_GPUS = ("gpu", "integrated")
-_PREFERENCE = (*_GPUS, "cpu", "reference")
+_PREFERENCE = (*GPUS, "cpu", "reference")
 _SIMULATIONS: dict[str, Callable[[Device], Device]] = {
     "lazy": simulated.Lazy,
     "linked": simulated.Linked,
@@ -53,6 +54,8 @@ class Registry:
         """What went wrong, for each plugin that failed to load or to answer a hook."""
         self._manager = pluggy.PluginManager(hooks.GROUP)
         self._manager.add_hookspecs(hooks)
+        self._handpicked = plugins is not None
+        distributions: dict[str, Distribution | None] = {}
         for name, plugin in (plugins or {}).items():
             self.plugins[name] = ""
             with self._isolated(name):
@@ -62,14 +65,16 @@ class Registry:
         for point in sorted(points, key=lambda point: point.name):
             name = point.name if point.name not in self.plugins else point.value
             self.plugins[name] = f"{point.dist.name} {point.dist.version}" if point.dist else ""
+            distributions[name] = point.dist
             with self._isolated(name):
                 self._register(name, point.load())
         self._backends: dict[str, Backend] = {}
-        self._distributions: dict[str, str] = {}
+        self._origins: dict[str, Origin] = {}
         for name, backend in self._answers("opdock_backends"):
             with self._isolated(name):
                 self._admit(backend)
-                self._distributions[backend.name] = self.plugins[name]
+                origin = Origin(type(backend).__module__, distributions.get(name))
+                self._origins[backend.name] = origin
 
     def collect(self, hook: str, check: Callable[[Any], object] = lambda item: None) -> list[Any]:
         """All that the plugins return from `hook`, which takes no arguments.
@@ -94,7 +99,7 @@ class Registry:
         a device, for a moment, only if its backend does not list it.
         """
         if name is None:
-            return self._candidates()[0]
+            return _by_preference(self.listings())[0]
         base = _split(name)[0]
         if (connected := self._connect(base, Options())) is None:
             return self._find(base)[2]
@@ -106,12 +111,12 @@ class Registry:
     ) -> Device:
         """Open `backend` or `backend:index`, within any simulations, such as `+lazy`.
 
-        With no name, open the best real GPU, or else the CPU, that has not failed conformance.
-        A GPU with no verdict is checked first, and a failed device warns, unless `vet` is off.
+        With no name, open the first of `defaults`. A named device to which there is an `objection`
+        warns, unless `vet` is off.
         """
         if threads is not None and (type(threads) is not int or threads < 1):
             raise InputError(f"threads must be a whole number, at least 1, not {threads!r}")
-        base, *wrappers = _split(self._default() if name is None else name)
+        base, *wrappers = _split(next(self.defaults()).name if name is None else name)
         options, vet = Options(threads=threads), vet and name is not None
         if (device := self._connect(base, options)) is None:
             backend, index, info = self._find(base)
@@ -128,19 +133,90 @@ class Registry:
             device = _simulation(wrapper, name)(device)
         return device
 
+    def defaults(self) -> Iterator[DeviceInfo]:
+        """The devices to use unasked, best first. It raises when there are no more.
+
+        It warns of each that it passes over and, before the CPU, of each plugin that has no GPU.
+        """
+        listings, told = self.listings(), False
+        for info in _by_preference(listings):
+            if objection := self.objection(info):
+                message = f"passing over {info.name}, which {objection}"
+                warnings.warn(message, ConformanceWarning, stacklevel=3)
+                continue
+            if info.kind not in GPUS and not told and (absent := self._absent_gpus(listings)):
+                warnings.warn("\n  ".join([f"using {info.name}, as", *absent]), stacklevel=3)
+                told = True
+            if info.kind == "reference":
+                why = "which is slow, as no other device can be; `opdock devices` says why"
+                warnings.warn(f"{info.name} is used, {why}", FallbackWarning, stacklevel=3)
+            yield info
+        raise UnavailableError("no device has passed its checks; name one to use it anyway")
+
+    def objection(self, info: DeviceInfo) -> str | None:
+        """Why a device should not be used, in words that follow its name, or None if it may be.
+
+        A GPU with no verdict is checked first. A check that cannot run is no pass.
+        """
+        check = self._checker("opdock_first_check", info)
+        return self._dossier(info).objection(check and functools.partial(check, device=info.name))
+
+    def objection_to(self, device: Device, workload: Workload) -> str | None:
+        """The same for a GPU's part of `workload`, which is checked once, on made-up values."""
+        info = self._unwrapped(device.info) if device.info.kind in GPUS else None
+        if not info or not (check := self._checker("opdock_check_workload", info)):
+            return None
+        if not (digest := workload.digest(device)):
+            return None
+        return self._dossier(info).objection_to(
+            workload.name,
+            digest,
+            lambda: check(device=info.name, name=workload.name, samples=workload.samples(device)),
+        )
+
     def distribution(self, info: DeviceInfo) -> str:
         """The distribution and version of the plugin that offers this device."""
-        return self._distributions.get(re.split("[:+]", info.name)[0], "")
+        return self._origin(info).release
 
     def verdict(self, info: DeviceInfo) -> Verdict | None:
-        """What the suite last found for this device, driver and plugin version."""
-        return verdicts.load(info, self.distribution(info))
+        """What the suite last found for this device, driver, features and plugin's code."""
+        return self._dossier(info).verdict()
 
     def record(self, info: DeviceInfo, verdict: Verdict) -> None:
-        try:
-            verdicts.store(info, self.distribution(info), verdict)
-        except OSError as error:
-            warnings.warn(f"cannot record the verdict on {info.name}: {error}", stacklevel=2)
+        self._dossier(info).record(verdict)
+
+    def _origin(self, info: DeviceInfo) -> Origin:
+        return self._origins.get(_backend_of(info), Origin("", None))
+
+    def _dossier(self, info: DeviceInfo) -> Dossier:
+        return Dossier(info, self._origin(info))
+
+    def _checker(self, hook: str, info: DeviceInfo) -> Callable[..., Verdict | None] | None:
+        """Whoever picks the plugins by hand, and none that checks, wants no check."""
+        caller: pluggy.HookCaller = getattr(self._manager.hook, hook)
+        wanted = info.kind in GPUS and (not self._handpicked or caller.get_hookimpls())
+        return caller if wanted else None
+
+    def _unwrapped(self, info: DeviceInfo) -> DeviceInfo | None:
+        """The real device under any simulations, or None if no plugin could open it again."""
+        name, backend = info.name.partition("+")[0], _backend_of(info)
+        if backend not in self._backends:
+            return None
+        listed = (x for x in self._listing(backend).devices if x.name == name)
+        return next(listed, replace(info, name=name))
+
+    def _absent_gpus(self, listings: Sequence[Listing]) -> list[str]:
+        """What kept each plugin that might have had a GPU from offering one."""
+        absent = [f"the plugin {name} is broken: {why}" for name, why in self.problems.items()]
+        for listing in listings:
+            if type(self._backends[listing.backend]).connect is not Backend.connect:
+                continue  # Its devices are only ever reached by name.
+            if listing.problem:
+                absent.append(f"{listing.backend} has no device: {listing.problem}")
+            elif all(info.kind == "software" for info in listing.devices):
+                driver = listing.devices[0].description
+                absent.append(f"{listing.backend} has only a software driver: {driver}")
+        return absent
 
     def _connect(self, name: str, options: Options) -> Device | None:
         prefix, _, address = name.partition(":")
@@ -163,18 +239,9 @@ class Registry:
         return self._backends[backend], index, listing.devices[index]
 
     def _vet(self, info: DeviceInfo) -> None:
-        if failure := self._failure(info):
-            advice = f"see `opdock conform {info.name}`"
-            message = f"{info.name} {failure}, so its results may be wrong; {advice}"
+        if objection := self.objection(info):
+            message = f"results may be wrong: {info.name} {objection}"
             warnings.warn(message, ConformanceWarning, stacklevel=4)
-
-    def _failure(self, info: DeviceInfo) -> Verdict | None:
-        verdict = self.verdict(info)
-        if verdict is None and info.kind in _GPUS:
-            verdict = self._manager.hook.opdock_first_check(device=info.name)
-            if verdict:
-                self.record(info, verdict)
-        return verdict if verdict and verdict.status == "failed" else None
 
     def _register(self, name: str, plugin: object) -> None:
         try:
@@ -206,13 +273,13 @@ class Registry:
         try:
             yield
         except (Exception, SystemExit) as error:
-            self.problems[plugin] = _describe(error)
+            self.problems[plugin] = describe(error)
 
     def _listing(self, name: str) -> Listing:
         try:
             devices = tuple(self._backends[name].devices())
         except (Exception, SystemExit) as error:
-            return Listing(name, problem=_describe(error))
+            return Listing(name, problem=describe(error))
         if not all(isinstance(info, DeviceInfo) for info in devices):
             return Listing(name, problem=f"it lists {devices!r:.80}, and not DeviceInfos")
         for index, info in enumerate(devices):
@@ -220,31 +287,21 @@ class Registry:
                 return Listing(name, problem=f"its device {info.name!r} must be {flaw}")
         return Listing(name, devices, None if devices else "it found no device")
 
-    def _devices(self) -> list[DeviceInfo]:
-        return [info for listing in self.listings() for info in listing.devices]
-
-    def _candidates(self) -> list[DeviceInfo]:
-        real = [info for info in self._devices() if info.kind in _PREFERENCE]
-        if not real:
-            raise UnavailableError("there is no device to use; `opdock devices` says why")
-        return sorted(real, key=lambda x: (_PREFERENCE.index(x.kind), -x.priority, -x.total_memory))
-
-    def _default(self) -> str:
-        for info in self._candidates():
-            if not (failure := self._failure(info)):
-                if info.kind == "reference":
-                    why = "which is slow, as no other device can be; `opdock devices` says why"
-                    warnings.warn(f"{info.name} is used, {why}", FallbackWarning, stacklevel=4)
-                return info.name
-            warnings.warn(
-                f"passing over {info.name}, which {failure}", ConformanceWarning, stacklevel=4
-            )
-        raise UnavailableError("every device has failed conformance; name one to use it anyway")
-
     def _unknown(self, name: str) -> InputError:
-        known = ", ".join(info.name for info in self._devices()) or "none"
+        known = ", ".join(info.name for x in self.listings() for info in x.devices) or "none"
         broken = "".join(f"; plugin {key!r} is broken: {why}" for key, why in self.problems.items())
         return InputError(f"unknown device {name!r}; the devices are {known}{broken}")
+
+
+def _by_preference(listings: Sequence[Listing]) -> list[DeviceInfo]:
+    real = [info for x in listings for info in x.devices if info.kind in _PREFERENCE]
+    if not real:
+        raise UnavailableError("there is no device to use; `opdock devices` says why")
+    return sorted(real, key=lambda x: (_PREFERENCE.index(x.kind), -x.priority, -x.total_memory))
+
+
+def _backend_of(info: DeviceInfo) -> str:
+    return re.split("[:+]", info.name)[0]
 
 
 def _flaw(info: DeviceInfo, backend: str, index: int) -> str | None:
@@ -281,11 +338,7 @@ def _opening(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise UnavailableError(f"cannot open device {name!r}: {_describe(error)}") from error
-
-
-def _describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, OpdockError) else f"{type(error).__name__}: {error}"
+        raise UnavailableError(f"cannot open device {name!r}: {describe(error)}") from error
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What the conformance suite last found on this machine, by device, driver and plugin version."""
+"""What the conformance suite last found on this machine, by all that decides what a device runs."""
 
 import hashlib
 import json
@@ -26,14 +26,19 @@ class Verdict:
     profile: str
     seed: int
     date: str
+    reason: str = ""
+    """The first failure, in a line, if it was an automatic check that found it."""
 
     def __str__(self) -> str:
         return f"{_WORDS[self.status]} ({self.profile}, seed {self.seed}, {self.date})"
 
 
-def load(info: DeviceInfo, plugin: str) -> Verdict | None:
-    """One that cannot be read counts as none, with a warning, since it may have been a failure."""
-    path = _path(info, plugin)
+def load(info: DeviceInfo, plugin: str, **scope: str) -> Verdict | None:
+    """The verdict on a device, its driver and its plugin, and on whatever else `scope` names.
+
+    One that cannot be read counts as none, with a warning, since it may have been a failure.
+    """
+    path = path_of(info, plugin, **scope)
     try:
         return _parse(json.loads(path.read_text("utf-8")))
     except (FileNotFoundError, NotADirectoryError):
@@ -46,10 +51,15 @@ def load(info: DeviceInfo, plugin: str) -> Verdict | None:
     return None
 
 
-def store(info: DeviceInfo, plugin: str, verdict: Verdict) -> None:
-    header = {"format": FORMAT, "version": FORMAT_VERSION, **_identity(info, plugin)}
+def store(info: DeviceInfo, plugin: str, verdict: Verdict, **scope: str) -> None:
+    header = {"format": FORMAT, "version": FORMAT_VERSION, **_identity(info, plugin), **scope}
     document = json.dumps(header | {"verdict": asdict(verdict)}, indent=2)
-    home.write(_path(info, plugin), document.encode())
+    home.write(path_of(info, plugin, **scope), document.encode())
+
+
+def path_of(info: DeviceInfo, plugin: str, **scope: str) -> Path:
+    digest = hashlib.sha256(json.dumps(_identity(info, plugin) | scope).encode()).hexdigest()
+    return home.state_folder() / "verdicts" / f"{digest[:24]}.json"
 
 
 def _parse(stored: Any) -> Verdict:
@@ -60,7 +70,8 @@ def _parse(stored: Any) -> Verdict:
         raise ValueError(
             f"it is of version {version!r:.40}, and this opdock reads {FORMAT_VERSION}"
         )
-    verdict = Verdict(**{field.name: stored["verdict"][field.name] for field in fields(Verdict)})
+    known = [field.name for field in fields(Verdict) if field.name in stored["verdict"]]
+    verdict = Verdict(**{name: stored["verdict"][name] for name in known})
     if verdict.status not in _WORDS:
         raise ValueError(f"its status is {verdict.status!r:.40}")
     return verdict
@@ -73,8 +84,3 @@ def _identity(info: DeviceInfo, plugin: str) -> dict[str, str]:
         "driver": info.driver,
         "plugin": plugin,
     }
-
-
-def _path(info: DeviceInfo, plugin: str) -> Path:
-    digest = hashlib.sha256(json.dumps(_identity(info, plugin)).encode()).hexdigest()
-    return home.state_folder() / "verdicts" / f"{digest[:24]}.json"

@@ -15,6 +15,7 @@ from opdock import (
     Verdict,
     hookimpl,
     open_device,
+    verdicts,
 )
 from opdock.backend import Backend
 from opdock.simulated import Cramped, Lazy
@@ -155,6 +156,47 @@ def test_a_failed_device_is_never_picked_and_warns_when_named():
         assert Registry(plugins).open().opened[0] == "b"
     with pytest.warns(ConformanceWarning, match="a:0 FAILED"):
         assert Registry(plugins).open("a").opened[0] == "a"
+
+
+@pytest.mark.parametrize("answer", [lambda device: None, lambda device: 1 / 0])
+def test_a_check_that_gives_no_verdict_is_no_pass(answer):
+    check = SimpleNamespace(opdock_first_check=hookimpl(answer))
+    registry = Registry({"a": plugin("a", "gpu"), "b": plugin("b", "cpu"), "c": check})
+    with pytest.warns(ConformanceWarning, match="passing over a:0, which could not be checked"):
+        assert registry.open().opened[0] == "b"
+    assert registry.verdict(registry.resolve("a")) is None
+
+
+@pytest.mark.parametrize(("status", "used", "checks"), [("passed", "a", 1), ("failed", "b", 0)])
+@pytest.mark.filterwarnings("ignore::opdock.ConformanceWarning")
+def test_a_verdict_of_1_0_opens_but_only_a_failure_speaks_for_unknown_code(status, used, checks):
+    checked, old = [], Verdict(status=status, profile="deep", seed=1, date="2000-01-01")
+    plugins = {"a": plugin("a", "gpu"), "b": plugin("b", "cpu"), "c": checker("passed", checked)}
+    registry = Registry(plugins)
+    verdicts.store(info := registry.resolve("a"), "", old)
+    assert registry.verdict(info) == old
+    assert (registry.open().opened[0], len(checked)) == (used, checks)
+
+
+def test_a_verdict_holds_for_one_version_of_the_kernels(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for package, source in {"opdock_card": "import opdock_shaders", "opdock_shaders": ""}.items():
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text(source)
+    (backend,) = plugin("a", "gpu").opdock_backends()
+    type(backend).__module__ = "opdock_card.plugin"
+
+    def registry():
+        return Registry({"a": SimpleNamespace(opdock_backends=hookimpl(lambda: [backend]))})
+
+    info = registry().resolve("a")
+    verdict = Verdict(status="passed", profile="quick", seed=1, date="2000-01-01")
+    for kernel in "opdock_card/matmul.cu", "opdock_shaders/matmul.spv":
+        registry().record(info, verdict)
+        assert registry().verdict(info) == verdict
+        assert registry().verdict(dataclasses.replace(info, features="matrix units")) is None
+        (tmp_path / kernel).write_text("changed")
+        assert registry().verdict(info) is None
 
 
 def test_a_verdict_holds_for_one_driver_and_may_be_damaged():

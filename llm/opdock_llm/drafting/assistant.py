@@ -4,7 +4,7 @@ from collections import abc
 
 import numpy as np
 
-from opdock import Graph, Plan
+from opdock import Graph, Plan, Workload
 from opdock.backend import Array
 from opdock_llm.architectures.gemma4_assistant import Gemma4Assistant
 from opdock_llm.drafting.drafter import ModelDrafter
@@ -24,6 +24,7 @@ class Assistant(ModelDrafter):
             pool.reach = pool.window and pool.window + 1
         target.show_hidden()
         target.set_aside("assistant", self._graph(self._widest()))
+        target.companions.append(self._workload)
 
     def load(self) -> None:
         self._plan(self._widest())
@@ -63,6 +64,16 @@ class Assistant(ModelDrafter):
     def reset(self) -> None:
         super().reset()
         self._hidden.clear()
+
+    def _workload(self) -> Workload:
+        target, schedule = self._target, self._target.scheduler.schedule
+        shapes = [x for x in target.shapes() if x.tokens == x.sequences]
+        return Workload(
+            "the assistant",
+            [schedule(self._graph(self._widest()))],
+            lambda: (schedule(self._graph(shape)) for shape in shapes),
+            repr(shapes),
+        )
 
     def _widest(self) -> Shape:
         return Shape.decoding(self._target.memory, self._target.parallel, self._target.parallel)

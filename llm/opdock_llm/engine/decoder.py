@@ -6,14 +6,15 @@ from collections import abc
 
 import numpy as np
 
-from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes, ops
+from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, Workload, format_bytes, ops
 from opdock.backend import Array, DeviceInfo, Purpose
+from opdock.dtypes import i32
 from opdock_llm.loading.limits import MAX_CHUNK
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch, Feed, Shape, bucket, pack
 from opdock_llm.state.budget import Room
 from opdock_llm.state.memory import Memory
-from opdock_llm.state.pools import Sequence
+from opdock_llm.state.pools import Pool, Sequence
 
 MAX_PLANS = 32
 DECOMPOSED_CHUNK = 64
@@ -25,6 +26,8 @@ _BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
 """Decomposed, these gain nothing from a long chunk, and their plans grow with it."""
 _SMALL_BUFFER, _UNTILED_CHUNK = 1 << 20, 8
 """In smaller buffers no tile holds two tokens, so each token adds dozens of calls to each layer."""
+_LONG_CONTEXT = 4096
+"""Enough positions for attention to take the kernels that it has for long contexts."""
 
 
 class Decoder:
@@ -45,6 +48,8 @@ class Decoder:
         self.fixed = self._fixed(self.chunk)
         """For each device, the most bytes that it takes there, apart from the state."""
         memory.fit_beside(self.fixed)
+        self.companions: list[abc.Callable[[], Workload]] = []
+        """The workloads of its drafters."""
 
     @property
     def devices(self) -> list[DeviceInfo]:
@@ -78,6 +83,35 @@ class Decoder:
         if shape not in self._schedules:
             self._schedules[shape] = self.scheduler.schedule(self._graph(shape))
         return self._schedules[shape]
+
+    def workload(self, name: str) -> Workload:
+        """Its steps for each kind of batch, and those that move its pages."""
+        memory, shapes = self.memory, self.shapes()
+
+        def others() -> abc.Iterator[Schedule]:
+            for shape in shapes:
+                with contextlib.suppress(OutOfMemoryError):  # Then no plan of that shape can run.
+                    yield self.scheduler.schedule(self._graph(shape))
+            yield from (self.scheduler.schedule(_page_copy(pool)) for pool in memory.pools)
+
+        return Workload(name, [self.schedule(self.chunk), self.schedule(1)], others, repr(shapes))
+
+    def shapes(self) -> list[Shape]:
+        """One for each padded number of tokens, of rows of logits and of sequences.
+
+        A few more have a long context in two segments, as all of these can pick a kernel.
+        """
+        memory, counts = self.memory, sorted({bucket(n + 1) for n in range(self.chunk)})
+        prompts = [self._largest_step(tokens) for tokens in counts]
+        decodes = [Shape.decoding(memory, n, n) for n in counts if n <= bucket(self.parallel)]
+        mixed = prompts[-1]._replace(sequences=bucket(self.parallel))
+        length = min(_LONG_CONTEXT, self.architecture.context_length)
+        long = _first_step(memory, length, 1)._replace(segments=(2,) * len(memory.pools))
+        longs = [
+            shape._replace(pages=long.pages, segments=long.segments)
+            for shape in (decodes[0], decodes[-1], prompts[-1], mixed)
+        ]
+        return list(dict.fromkeys([*prompts, *decodes, mixed, *longs]))
 
     def show_hidden(self) -> None:
         """Make every step give what its head read, for a drafter. It must come before `load`."""
@@ -223,6 +257,15 @@ def _graph(architecture: Architecture, memory: Memory, shape: Shape, *, hidden: 
         if hidden and batch.hidden:
             batch.graph.output("hidden", batch.hidden)
     return batch.graph
+
+
+def _page_copy(pool: Pool) -> Graph:
+    graph = Graph()
+    ids = graph.input("ids", i32, (2, 1))
+    for name in pool.rows:
+        table = pool.table(graph, name, 1)
+        ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
+    return graph
 
 
 def _set_aside(fixed: abc.Sequence[dict[str, int]], name: str, sizes: abc.Sequence[int]) -> None:

@@ -11,7 +11,8 @@ from opdock_llm.drafting.loading import DrafterLoader
 from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.engine.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile
-from opdock_llm.loading.opening import Devices, open_decoder, type_among
+from opdock_llm.loading.devices import Devices
+from opdock_llm.loading.opening import open_decoder, type_among
 from opdock_llm.modeling.checkpoint import QUANT_TYPES
 
 

@@ -15,7 +15,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opdock import DType, Graph, OutOfMemoryError, Plan, Schedule, Scheduler, State, Tensor, ops
+from opdock import (
+    DType,
+    Graph,
+    OutOfMemoryError,
+    Plan,
+    Schedule,
+    Scheduler,
+    State,
+    Tensor,
+    Workload,
+    ops,
+)
 from opdock.backend import Array
 from opdock.dtypes import f16, f32, i32
 from opdock_llm.state.pools import Sequence
@@ -81,6 +92,10 @@ class Tower:
         for state in itertools.chain(self._embeddings, self._stream, *self._caches):
             sizes[state.device] += state.nbytes
         return sizes
+
+    def workload(self) -> Workload:
+        """Its steps, which are the same for every image."""
+        return Workload("the vision tower", [self._schedule(x, self._chunk) for x in self._stages])
 
     def load(self) -> None:
         """Load the weights, and take the memory of the largest image."""

@@ -1,6 +1,7 @@
 """The OpenCL devices that can run the kernels, and what all handles on one of them share."""
 
 import functools
+import os
 import re
 import threading
 from typing import Literal
@@ -9,6 +10,7 @@ import pyopencl as cl
 
 from opdock import OutOfMemoryError, UnavailableError, format_bytes
 from opdock.backend import DeviceInfo, host_memory
+from opdock_opencl import fast_paths
 from opdock_opencl.compiler import Compiler
 from opdock_simt.runtime import ALIGNMENT, ARGUMENT_BYTES, SHARED_BYTES
 from opdock_simt.source import THREADS
@@ -30,6 +32,11 @@ class Adapter:
     def compiler(self) -> Compiler:
         return Compiler(self.device)
 
+    @functools.cached_property
+    def _features(self) -> str:
+        paths = [path.value for path in fast_paths.offered(self.device)]
+        return ", ".join([*paths, *os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()])
+
     def info(self) -> DeviceInfo:
         device, kind = self.device, _kind(self.device)
         free = device.global_mem_size - self._taken
@@ -37,6 +44,7 @@ class Adapter:
             name=self.name,
             description=device.name.strip(),
             driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
+            features=self._features,
             kind=kind,
             total_memory=device.global_mem_size,
             free_memory=free if kind == "gpu" else min(free, host_memory()[1]),

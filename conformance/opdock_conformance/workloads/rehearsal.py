@@ -1,0 +1,209 @@
+"""Runs a workload's samples on a device, in the layouts, packings and groups of the real plans."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from opdock import OutOfMemoryError, Placeholder
+from opdock.backend import Buffer, Bytes, Device, Precision, Step, Supported, View
+from opdock.dtypes import f32, i32
+from opdock_conformance.audit import Audited, check_changes
+from opdock_conformance.cases import Case, NotRunError, Outcome, ViolationError, blame
+from opdock_conformance.operands import poison
+from opdock_conformance.stepwise import signature
+from opdock_conformance.workloads.judging import judge_sample
+from opdock_conformance.workloads.operands import LOSSLESS, MATMULS, constraints, fill
+
+Sample: TypeAlias = Sequence[Step]
+
+_LARGEST = 3e4
+"""An operand that an earlier step made larger than this is ill-scaled, and says nothing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rehearsal(Case, saved=False):
+    """Samples that read the same weights, which are therefore made and loaded only once."""
+
+    samples: Sequence[Sample]
+
+    def check(self, device: Device) -> Outcome:
+        try:
+            with closing(_Stage(device)) as stage:
+                return Outcome(worst=max(map(stage.play, self.samples)))
+        except ViolationError as violation:
+            if isinstance(violation.__cause__, OutOfMemoryError):
+                raise NotRunError("too large") from None
+            raise
+
+
+def rehearsals(samples: Iterable[Sample]) -> list[Rehearsal]:
+    alike: defaultdict[Hashable, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        weights = tuple(x for step in sample for x in step.reads if _purpose(x) == "weight")
+        alike[tuple(step.op.name for step in sample), weights].append(sample)
+    return [Rehearsal(each) for each in alike.values()]
+
+
+class _Stage:
+    """The device's buffers for some placeholders, each with a copy of its bytes on the host."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._rng = Audited(device), np.random.default_rng(0)
+        self._buffers: dict[Buffer, Buffer] = {}
+        self._host: dict[Buffer, Bytes] = {}
+        self._packed: dict[View, Bytes] = {}
+        """The plain bytes of each packed weight."""
+        self._weights = ExitStack()
+
+    def play(self, sample: Sample) -> float:
+        """The worst error of several runs as a share of its bound, or a `ViolationError`."""
+        try:
+            with ExitStack() as stack:
+                steps, precisions = self._prepared(sample)
+                self._allocate(steps, stack)
+                program = stack.enter_context(closing(self._device.compile(self._bound(steps))))
+                worst = 0.0
+                for flavour in _flavours(steps):
+                    self._write_operands(steps, flavour)
+                    with blame("the run"):
+                        program.run().wait()
+                    worst = max([worst, *self._judge(steps, precisions, flavour)])
+                return worst
+        except ViolationError as violation:
+            names = " fused with ".join(map(signature, sample))
+            weights = "".join(f", with {step.label}" for step in sample[:1] if step.label)
+            violation.args = (f"{names}{weights}: {violation}",)
+            raise
+
+    def close(self) -> None:
+        self._weights.close()
+
+    def _prepared(self, sample: Sample) -> tuple[list[Step], list[Precision]]:
+        """The steps with their workspaces and groups, and the precision declared for each."""
+        steps, precisions = [], []
+        for at, step in enumerate(sample):
+            if not isinstance(answer := self._device.supports(step), Supported):
+                raise NotRunError("declined")
+            words = -(-answer.workspace // i32.block_bytes)
+            workspace = View.dense(Placeholder("scratch", -1 - at), 0, i32, (words,))
+            steps.append(replace(step, workspace=workspace if words else None))
+            precisions.append(answer.precision)
+        for group in self._device.fuse(steps):
+            for at in group:
+                steps[at] = replace(steps[at], group=group.start)
+        return steps, precisions
+
+    def _allocate(self, steps: Sample, stack: ExitStack) -> None:
+        """Weights stay for the later samples, and `stack` frees the rest."""
+        sizes: dict[Placeholder, int] = {}
+        for view in (view for step in steps for view in (*step.reads, *step.writes)):
+            assert isinstance(view.buffer, Placeholder)
+            sizes[view.buffer] = max(sizes.get(view.buffer, 1), view.end)
+        fresh = [x for x in sizes if x.purpose != "weight" or x not in self._buffers]
+        for placeholder in fresh:
+            owner = self._weights if placeholder.purpose == "weight" else stack
+            buffer = self._device.allocate(sizes[placeholder], placeholder.purpose)
+            self._buffers[placeholder] = owner.enter_context(closing(buffer))
+            _, size_with_guard, _ = self._device.buffers[id(buffer)]
+            self._host[placeholder] = poison(size_with_guard, placeholder.number)
+        self._write(steps, [x for x in fresh if x.purpose == "weight"], "normal")
+
+    def _bound(self, steps: Sample) -> list[Step]:
+        def bind(view: View) -> View:
+            return replace(view, buffer=self._buffers[view.buffer])
+
+        return [replace(x.map(bind), workspace=x.workspace and bind(x.workspace)) for x in steps]
+
+    def _write_operands(self, steps: Sample, flavour: str) -> None:
+        views = (view for step in steps for view in (*step.reads, *step.writes))
+        placeholders = list(dict.fromkeys(x.buffer for x in views if _purpose(x) != "weight"))
+        for tag, placeholder in enumerate(placeholders):
+            self._host[placeholder] = poison(len(self._host[placeholder]), tag)
+        self._write(steps, placeholders, flavour)
+
+    def _write(self, steps: Sample, placeholders: Sequence[Buffer], flavour: str) -> None:
+        """Fill the operands that lie in these buffers, and send the buffers to the device."""
+        packed: dict[Buffer, View] = {}
+        for at, step in enumerate(steps):
+            for position, views in enumerate(step.operands):
+                if views[0].buffer in placeholders and not _overlap(views, _writes(steps[:at])):
+                    packed |= {view.buffer: view for view in views if view.packing}
+                    memory = {view: self._raw(view, self._host) for view in views}
+                    fill(self._rng, step, position, _flavour_of(views[0], flavour), memory)
+        for placeholder in placeholders:
+            buffer = self._buffers[placeholder]
+            if view := packed.get(placeholder):
+                plain = self._packed[view].reshape(*view.shape[:-1], -1)
+                self._device.pack(plain, replace(view, buffer=buffer))
+            else:
+                with blame("`write`"):
+                    buffer.write(0, self._host[placeholder])
+
+    def _judge(self, steps: Sample, precisions: list[Precision], flavour: str) -> Iterator[float]:
+        before, after, bound = self._host, dict(self._host), self._bound(steps)
+        for placeholder in {view.buffer for view in _writes(steps)}:
+            assert isinstance(placeholder, Placeholder)
+            buffer = self._buffers[placeholder]
+            with blame("`read`"):
+                after[placeholder] = buffer.read(0, len(before[placeholder]))
+            changed = (after[placeholder] != before[placeholder]).view(np.uint8)
+            check_changes(changed, buffer, placeholder.purpose, bound)
+
+        for at, (step, precision) in enumerate(zip(steps, precisions, strict=True)):
+            earlier = _writes(steps[:at])
+            made = {n for n, views in enumerate(step.operands) if _overlap(views, earlier)}
+            operands = [
+                [self._raw(view, after if n in made else before) for view in views]
+                for n, views in enumerate(step.operands)
+            ]
+            # Every step is also a sample on its own, so one that a group obscures is left out here.
+            overwritten = _overlap((*step.reads, *step.writes), _writes(steps[at + 1 :]))
+            wild = any(_ill_scaled(step.operands[n][0], after) for n in made)
+            if overwritten or wild or made & constraints(step).keys():
+                continue
+            if flavour in LOSSLESS and precision.kind == "int8" and not made:
+                precision = Precision()
+            results = [[view.raw(after[view.buffer]) for view in x] for x in step.results]
+            yield judge_sample(self._rng, step, operands, results, precision)
+
+    def _raw(self, view: View, memory: dict[Buffer, Bytes]) -> Bytes:
+        if not view.packing:
+            return view.raw(memory[view.buffer])
+        if view not in self._packed:
+            blocks = view.shape[-1] // view.dtype.block, view.dtype.block_bytes
+            self._packed[view] = np.empty((*view.shape[:-1], *blocks), np.uint8)
+        return self._packed[view]
+
+
+def _flavours(steps: Sample) -> Sequence[str]:
+    """The kinds of activations to try. The reference of a recurrence is too slow for several."""
+    if len(steps) > 1:
+        return "normal", *LOSSLESS[1:] * (steps[0].op in MATMULS)
+    if steps[0].op in MATMULS:
+        return "normal", "outliers", *LOSSLESS
+    return ("normal",) if steps[0].op.writes_tables else ("normal", "hundreds")
+
+
+def _flavour_of(view: View, flavour: str) -> str:
+    return flavour if view.dtype is f32 and _purpose(view) != "state" else "normal"
+
+
+def _ill_scaled(view: View, memory: dict[Buffer, Bytes]) -> bool:
+    return view.dtype is not i32 and not (abs(view.load(memory[view.buffer])) < _LARGEST).all()
+
+
+def _purpose(view: View) -> str:
+    assert isinstance(view.buffer, Placeholder)
+    return view.buffer.purpose
+
+
+def _writes(steps: Sample) -> list[View]:
+    return [view for step in steps for view in step.writes]
+
+
+def _overlap(views: Iterable[View], others: Sequence[View]) -> bool:
+    return any(view.meets(other) for view in views for other in others)

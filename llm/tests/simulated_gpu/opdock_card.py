@@ -1,0 +1,93 @@
+"""A plugin whose GPUs are `cpu` in disguise. The last has the fault that CARD_FAULT names."""
+
+import os
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from opdock import OutOfMemoryError, dtypes, hookimpl, open_device, ops
+from opdock.backend import Backend, Finished
+from opdock.simulated import Wrapper
+
+CARDS = int(os.environ.get("CARDS", "1"))
+
+
+def one_percent_high(out):
+    return out * 1.01
+
+
+def last_column_lost(out):
+    out[:, -1] = 0
+    return out
+
+
+FAULTS = {
+    "scale": (lambda rows: True, one_percent_high),
+    "decode": (lambda rows: rows == 1, last_column_lost),
+    "small batch": (lambda rows: 8 < rows <= 16, last_column_lost),
+    "crash": (lambda rows: True, lambda out: os.abort()),
+    "hang": (lambda rows: True, lambda out: time.sleep(600)),
+}
+
+
+class Card(Wrapper):
+    def __init__(self, index):
+        super().__init__(open_device("cpu", threads=1))
+        self.index, self.fault = index, os.environ.get("CARD_FAULT") * (index == CARDS - 1)
+
+    @property
+    def info(self):
+        return replace(self.inner.info, name=f"card:{self.index}", kind="gpu")
+
+    def allocate(self, size, purpose):
+        if self.fault == "full":
+            raise OutOfMemoryError("another process has taken it all")
+        return super().allocate(size, purpose)
+
+    def fuse(self, steps):
+        return ()
+
+    def compile(self, steps):
+        programs = [self.inner.compile([step]) for step in steps]
+        return self.relay(Steps(programs), steps)
+
+    def launch(self, program, steps):
+        hits, spoil = FAULTS.get(self.fault, (lambda rows: False, None))
+        for each, step in zip(program.programs, steps, strict=True):
+            each.run().wait()
+            if step.op is ops.matmul and step.types[1] is dtypes.named("q4_k"):
+                (out,) = step.outputs
+                if hits(out.shape[0]):
+                    memory = out.buffer.read(0, out.end)
+                    out.store(memory, spoil(np.array(out.load(memory))))
+                    out.buffer.write(0, memory)
+        return Finished()
+
+
+class Steps:
+    def __init__(self, programs):
+        self.programs = programs
+
+    def close(self):
+        for program in self.programs:
+            program.close()
+
+
+class CardBackend(Backend):
+    name, interface = "card", (1, 0)
+
+    def devices(self):
+        cards = [Card(index) for index in range(CARDS)]
+        infos = [card.info for card in cards]
+        for card in cards:
+            card.close()
+        return infos
+
+    def open(self, index, options):
+        return Card(index)
+
+
+@hookimpl
+def opdock_backends():
+    return [CardBackend()]

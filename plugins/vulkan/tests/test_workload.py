@@ -1,0 +1,67 @@
+"""The check before a model's first use must reach every pipeline that the model's plans build."""
+
+import numpy as np
+import pytest
+from benchmarks.gpu_check import generated
+
+from opdock import dtypes
+from opdock.backend import Finished, Program
+from opdock.simulated import Wrapper
+from opdock_conformance.workloads.rehearsal import rehearsals
+from opdock_llm import Model
+
+
+class Idle(Program):
+    def run(self):
+        return Finished()
+
+
+class Planned(Wrapper):
+    """Notes the pipelines that each program would build, and runs nothing."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.kernels = set()
+
+    def compile(self, steps):
+        from opdock_vulkan import planning
+
+        for step in steps:
+            self.kernels |= {x.kernel for x in planning.dispatches(step, self.inner._abilities)}
+        return Idle()
+
+
+@pytest.fixture
+def path(tmp_path):
+    generated.write(tmp_path / "model.gguf", generated.SMALL, dtypes.q4_0)
+    return tmp_path / "model.gguf"
+
+
+def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, monkeypatch):
+    device, rng = Planned(open_vulkan()), np.random.default_rng(0)
+    with Model.load(path, device, chunk=128) as model:
+        samples = model._decoder.workload("it").samples(device)
+        lengths = 1, 2, 3, 7, 20, 50, 300, 1500, 5, 90
+        requests = [
+            model.engine.submit(
+                rng.integers(512, size=n).tolist(), max_tokens=3 + at, sampler=lambda logits: 0
+            )
+            for at, n in enumerate(lengths)
+        ]
+        assert all([*request] for request in requests)
+    used, device.kernels = device.kernels, set()
+    monkeypatch.setattr(
+        "opdock_conformance.workloads.rehearsal._flavours", lambda steps: ["normal"]
+    )
+    monkeypatch.setattr("opdock_conformance.workloads.rehearsal.judge_sample", lambda *_: 0)
+    for rehearsal in rehearsals(samples):
+        rehearsal.check(device)
+    assert len(used) > 12
+    assert used <= device.kernels
+
+
+def test_the_kernels_pass_on_the_samples(open_vulkan, path):
+    device = open_vulkan()
+    with Model.load(path, device, chunk=16, parallel=2) as model:
+        samples = model._decoder.workload("it").samples(device)
+    assert all(x.check(device).route == "native" for x in rehearsals(samples))
