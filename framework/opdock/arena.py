@@ -1,6 +1,6 @@
 """First-fit allocation within one block of memory."""
 
-import bisect
+from opdock.free_list import FreeList
 
 
 class Arena:
@@ -13,28 +13,20 @@ class Arena:
         self.used: int = 0
         """The bytes that are taken, with their padding."""
         self._alignment = alignment
-        self._free = [(0, size)]
-        self._stops: dict[int, int] = {}
+        self._free = FreeList()
+        self._free.add(range(size))
+        self._taken: dict[int, range] = {}
 
     def take(self, size: int) -> int | None:
         """The start of the first free range of `size` bytes, if there is one."""
-        size = max(size, 1)
-        for index, (start, stop) in enumerate(self._free):
-            if start + size <= stop:
-                end = self._stops[start] = min(stop, start + size + -size % self._alignment)
-                self._free[index : index + 1] = [(end, stop)] if end < stop else []
-                self.used += end - start
-                return start
-        return None
+        if (taken := self._free.take(max(size, 1), self._alignment)) is None:
+            return None
+        self._taken[taken.start] = taken
+        self.used += taken.stop - taken.start
+        return taken.start
 
     def give_back(self, start: int) -> None:
         """Free the range that `take` gave at `start`."""
-        stop = self._stops.pop(start)
-        self.used -= stop - start
-        index = bisect.bisect(self._free, (start, stop))
-        if index < len(self._free) and self._free[index][0] == stop:
-            stop = self._free.pop(index)[1]
-        if index and self._free[index - 1][1] == start:
-            index -= 1
-            start = self._free.pop(index)[0]
-        self._free.insert(index, (start, stop))
+        freed = self._taken.pop(start)
+        self.used -= freed.stop - freed.start
+        self._free.add(freed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -168,22 +169,35 @@ class Step:
 def barriers(steps: Sequence[Step]) -> list[bool]:
     """For each step, whether it must wait for all before it. The rest may run in any order."""
     needed: list[bool] = []
-    read: dict[int, list[range]] = {}
-    written: dict[int, list[range]] = {}
-
-    def hits(views: Sequence[View], spans: dict[int, list[range]]) -> bool:
-        return any(
-            view.offset < other.stop and other.start < view.end
-            for view in views
-            for other in spans.get(id(view.buffer), ())
-        )
-
+    read, written = _Footprint(), _Footprint()
     for step in steps:
         reads, writes = step.reads, step.writes
-        needed.append(hits(reads + writes, written) or hits(writes, read))
+        needed.append(any(map(written.meets, reads + writes)) or any(map(read.meets, writes)))
         if needed[-1]:
-            read, written = {}, {}
-        for views, spans in (reads, read), (writes, written):
+            read, written = _Footprint(), _Footprint()
+        for views, footprint in (reads, read), (writes, written):
             for view in views:
-                spans.setdefault(id(view.buffer), []).append(range(view.offset, view.end))
+                footprint.add(view)
     return needed
+
+
+class _Footprint:
+    """The bytes that some views span.
+
+    Each buffer has a sorted list of edges, in which starts and stops alternate. So an offset is
+    covered if an odd number of edges lie at or before it.
+    """
+
+    def __init__(self) -> None:
+        self._edges: dict[int, list[int]] = {}
+
+    def add(self, view: View) -> None:
+        if (start := view.offset) < (stop := view.end):
+            edges = self._edges.setdefault(id(view.buffer), [])
+            low, high = bisect_left(edges, start), bisect_right(edges, stop)
+            edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+
+    def meets(self, view: View) -> bool:
+        edges = self._edges.get(id(view.buffer), ())
+        low = bisect_right(edges, view.offset)
+        return low % 2 == 1 or (low < len(edges) and edges[low] < view.end)

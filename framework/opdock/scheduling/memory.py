@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opdock.arena import Arena
 from opdock.backend import DeviceInfo
+from opdock.free_list import FreeList
 from opdock.scheduling.lowering import Placed, check_size
 from opdock.scheduling.staging import Launch, Stage, exchanged
 from opdock.storage import Storage
@@ -33,25 +33,24 @@ def side_by_side(storages: Iterable[Storage], info: DeviceInfo) -> Layout:
 
 def lay_out(lives: Mapping[Storage, Life], info: DeviceInfo) -> Layout:
     """First fit, in order of birth, in as few buffers as the device's largest allows."""
-    arenas: list[Arena] = []
+    # The buffers lie in one address space, with gaps that keep a range from spanning two of them.
+    stride = (info.max_buffer // info.alignment + 1) * info.alignment
+    free = FreeList()
     sizes: list[int] = []
     places: dict[Storage, tuple[int, int]] = {}
-    living: list[tuple[int, int, int]] = []  # A heap of (last, arena, offset).
+    living: list[tuple[int, int, int]] = []  # A heap of (last moment, start, stop).
     for storage in sorted(lives, key=lambda storage: (lives[storage].first, -storage.nbytes)):
         check_size(storage, info)
         while living and living[0][0] < lives[storage].first:
-            _, index, start = heapq.heappop(living)
-            arenas[index].give_back(start)
-        index, size = 0, max(storage.nbytes, 1)
-        while True:
-            if index == len(arenas):
-                arenas.append(Arena(info.max_buffer, alignment=info.alignment))
-                sizes.append(0)
-            if (offset := arenas[index].take(size)) is not None:
-                break
-            index += 1
-        places[storage], sizes[index] = (index, offset), max(sizes[index], offset + size)
-        heapq.heappush(living, (lives[storage].last, index, offset))
+            free.add(range(*heapq.heappop(living)[1:]))
+        size = max(storage.nbytes, 1)
+        while (taken := free.take(size, info.alignment)) is None:
+            start = len(sizes) * stride
+            free.add(range(start, start + info.max_buffer))
+            sizes.append(0)
+        index, offset = places[storage] = divmod(taken.start, stride)
+        sizes[index] = max(sizes[index], offset + size)
+        heapq.heappush(living, (lives[storage].last, taken.start, taken.stop))
     return Layout(tuple(sizes), places)
 
 

@@ -43,7 +43,7 @@ class _Region:
     ties: list[tuple[_Axis, _Axis, Array]] = field(default_factory=list)
     """Position `i` of the first goes with the positions `[i, :]` of the second."""
     sums: list[_Axis] = field(default_factory=list)
-    """The lanes of the products that close it."""
+    """The lanes of the matmuls that close it, in graph order. It is filled after all merges."""
     limits: list[tuple[_Axis, Array]] = field(default_factory=list)
     """Lanes that read state which is cut already, and `[lanes, devices]` of who has it."""
     readers: list[tuple[_Axis, _Axis, Array]] = field(default_factory=list)
@@ -51,17 +51,19 @@ class _Region:
     ops: set[str] = field(default_factory=set)
     whole: bool = False
 
-    def absorb(self, other: _Region) -> None:
-        if other is not self:
-            for axis in other.axes:
-                axis.region = self
-            self.axes += other.axes
-            self.ties += other.ties
-            self.sums += other.sums
-            self.limits += other.limits
-            self.readers += other.readers
-            self.ops |= other.ops
-            self.whole |= other.whole
+    def merge(self, other: _Region) -> None:
+        """The larger takes in the smaller, so that no axis moves more than log n times."""
+        if other is self:
+            return
+        small, large = sorted((other, self), key=lambda region: len(region.axes))
+        for axis in small.axes:
+            axis.region = large
+        large.axes += small.axes
+        large.ties += small.ties
+        large.limits += small.limits
+        large.readers += small.readers
+        large.ops |= small.ops
+        large.whole |= small.whole
 
     def units(self) -> dict[_Axis, Array]:
         """A number for each position, which is the same within a unit and rises along the sums."""
@@ -102,10 +104,13 @@ class Survey:
     def __init__(self, cuts: MutableMapping[Storage, Cut | None], dealer: Dealer) -> None:
         self._cuts, self._dealer = cuts, dealer
         self._open: dict[Storage, tuple[int, _Axis]] = {}
+        self._sums: list[_Axis] = []
 
     def decide(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             self._visit(node)
+        for lanes in self._sums:
+            lanes.region.sums.append(lanes)
         regions = dict.fromkeys(axis.region for _, axis in self._open.values())
         for region in sorted(regions, key=lambda region: not region.sums):
             if not region.whole and (region.sums or region.readers):
@@ -157,7 +162,7 @@ class Survey:
             few = view.shape[reach.axis] < len(self._dealer.shares)
             self._link(own, view, reach, copies=node.op is ops.attention and few)
         if lanes.axis is None:
-            own.region.sums.append(own)
+            self._sums.append(own)
             self._tie(own, own, (every // lanes.grain * lanes.grain)[:, None])
         else:
             self._open.update((out.storage, (lanes.axis, own)) for out in node.outputs)
@@ -182,7 +187,7 @@ class Survey:
             self._tie(own, _Axis(view.shape[reach.axis]), touched)
 
     def _tie(self, lanes: _Axis, axis: _Axis, positions: Array) -> None:
-        axis.region.absorb(lanes.region)
+        axis.region.merge(lanes.region)
         axis.region.ties.append((lanes, axis, positions))
 
     def _settle(self, region: _Region) -> None:
