@@ -101,6 +101,11 @@ ALTERNATIVES = {
         {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": 1.3 / 1.13862944},
         dict,
     ),
+    "ollama's local base": (
+        "gemma3",
+        {"rope.freq_base_swa": None, "rope.local.freq_base": 100.0},
+        dict,
+    ),
     "inert keys": ("llama", {"expert_count": 0, "attention.causal": True}, dict),
     "a vision tower": ("gemma3", {}, having({"v.blk.0.attn_q.weight": (4, 4)})),
 }
@@ -270,6 +275,7 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
         ("llama", {"mlp_bias": True}, {}, "mlp_bias is set"),
         ("llama", {"tie_word_embeddings": False}, {}, "no tensor output.weight"),
         ("llama", {"is_causal": False}, {}, "is_causal"),
+        ("llama", {"quantization_config": {"quant_method": "bitnet"}}, {}, "bitnet"),
         ("llama", {}, {"model.layers.0.mlp.lora_a.weight": (2, 2)}, "mlp.lora_a.weight is not"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, {}, "dual_chunk_attention"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, {}, "'chunked_attention' is not"),
@@ -302,6 +308,29 @@ def test_any_setting_of_the_wrong_kind_loads_or_is_an_input_error(tmp_path, fami
                 architecture_of(Checkpoint(dataclasses.replace(file, config=config | {key: value})))
 
 
+@pytest.mark.parametrize(
+    ("name", "ours", "ollamas", "value"),
+    [
+        ("llama, yarn", "rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", 2.0),
+        ("llama, yarn", "rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", 0.01),
+        ("qwen3moe", "expert_weights_norm", "norm_top_k_prob", False),
+    ],
+)
+def test_a_setting_under_ollamas_key_takes_effect(write_gguf, name, ours, ollamas, value):
+    plain, expected, logits = (
+        whole(gguf_of(write_gguf, MODELS[name], {ours: None} | changes))
+        for changes in ({}, {ours: value}, {ollamas: value})
+    )
+    assert distance(plain, expected) > TOLERANCE
+    np.testing.assert_array_equal(logits, expected)
+
+
+def test_rope_by_kind_of_layer_under_the_older_key(tmp_path):
+    config = MODELS["gemma3"]
+    moved = {"rope_parameters": None, "rope_scaling": config["rope_parameters"]}
+    assert from_record("gemma3", whole(folder_of(tmp_path, config, moved))) < TOLERANCE
+
+
 def test_a_multiplier_under_the_gains_key_multiplies(write_gguf):
     path = gguf_of(write_gguf, MODELS["llama, yarn"], {"rope.scaling.yarn_attn_factor": 0.87825})
     assert loaded(path).rotaries[0].gain == pytest.approx(1, abs=1e-4)
@@ -312,6 +341,11 @@ def test_a_multiplier_under_the_gains_key_multiplies(write_gguf):
     [
         ("gemma3", {"rope.freq_base": None}, {}, "rope.freq_base is missing"),
         ("llama", {}, {"output_norm.bias": (4,)}, "output_norm.bias is not supported"),
+        ("llama", {}, {"rope_factors_long.weight": (8,)}, "rope_factors_long.weight is not"),
+        ("llama", {}, {"position_embd.weight": (9, 64)}, "position_embd.weight is not"),
+        ("llama", {}, {"token_embd_norm.weight": (64,)}, "token_embd_norm.weight is not"),
+        ("llama", {"attention.temperature_scale": 0.1}, {}, "temperature_scale"),
+        ("llama, yarn", {"rope.scaling.extrapolation_factor": 0.5}, {}, "extrapolation_factor"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(write_gguf, family, changes, tensors, message):

@@ -49,10 +49,31 @@ def test_reads_the_float_tensors_by_rows(request, form):
         np.testing.assert_array_equal(weight.dtype.decode(weight.read(1, 3)), TENSORS[name][1:3])
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_as_editors_save_it(sharded, encoding, mark, newline):
+    texts = {"config.json": '{\n"name": "é"\n}\n', "chat_template.jinja": "{{ 'é' }}\n中\n"}
+    for name, text in (texts | {INDEX: (sharded / INDEX).read_text()}).items():
+        (sharded / name).write_text(mark + text, encoding, newline=newline)
+    folder = read_folder(sharded)
+    assert (folder.config, folder.weights.keys()) == ({"name": "é"}, TENSORS.keys())
+    assert folder.read_text("chat_template.jinja") == texts["chat_template.jinja"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_json_as_editors_save_it(single, encoding):
-    (single / "config.json").write_bytes('{\r\n"name": "é"\r\n}\r\n'.encode(encoding))
-    assert read_folder(single).config == {"name": "é"}
+def test_a_web_page_is_no_template(single, encoding):
+    (single / "chat_template.jinja").write_text("\n<!DOCTYPE html>", encoding)
+    with pytest.raises(InputError, match="this is a web page"):
+        read_folder(single).read_text("chat_template.jinja")
+
+
+def test_no_weight_is_left_out_for_its_type(single):
+    save_file({"lm_head.bias": X[0].astype(np.float64)}, single / "model.safetensors")
+    assert read_folder(single).weights["lm_head.bias"].read().tobytes() == X[0].tobytes()
+    save_file({"lm_head.weight": X.astype(np.int8)}, single / "model.safetensors")
+    with pytest.raises(InputError, match=r"'lm_head\.weight' has the type I8"):
+        read_folder(single)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +82,7 @@ def test_json_as_editors_save_it(single, encoding):
         ("config.json", b'{"a": 1,}', r"config\.json: this is not valid JSON.*line 1"),
         ("config.json", b"", "not valid JSON"),
         ("config.json", b"[1]", "must be a JSON object"),
-        ("config.json", b'{"a": "\xe9"}', "not Unicode"),
+        ("config.json", b'{"a": "\xe9"}', "not Unicode text; save it as UTF-8, UTF-16 or"),
         ("config.json", b'{"quantization_config": {"bits": 4}}', "weights are quantized"),
         ("config.json", None, r"config\.json is missing"),
         ("model.safetensors", b"", "is empty"),
@@ -91,6 +112,7 @@ def test_truncated_weights(single):
         ({"f32": "model-9.safetensors"}, r"model-9\.safetensors: this shard is missing"),
         ({"f32": "model-f16.safetensors"}, "lacks 'f32'"),
         ({"f32": "../model.safetensors"}, "files of this folder"),
+        ({"f32": ".."}, "files of this folder"),
         (None, "weight_map"),
     ],
 )

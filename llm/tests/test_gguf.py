@@ -65,6 +65,15 @@ def test_an_alignment_that_is_no_power_of_two_and_tensors_out_of_order(tmp_path)
     assert [values(weights[name]).tolist() for name in "ab"] == [[0, 1, 2, 3, 4, 5], [12, 13]]
 
 
+def test_a_string_that_is_not_utf8_is_never_misread(tmp_path):
+    path, latin = tmp_path / "model.gguf", struct.pack("<Q", 4) + "café".encode("latin-1")
+    path.write_bytes(raw([key("general.name", 8, latin)]))
+    assert read_gguf(path).metadata == {"general.name": b"caf\xe9"}
+    path.write_bytes(raw([latin + struct.pack("<II", 4, 1)]))
+    with pytest.raises(InputError, match=r"the name b'caf\\xe9' is not UTF-8"):
+        read_gguf(path)
+
+
 def test_empty_values_and_tensors(tmp_path):
     keys = [key("list", 9, struct.pack("<IQ", 8, 0)), key("text", 8, string(""))]
     (tmp_path / "empty.gguf").write_bytes(raw(keys, [entry("none", (4, 0)), entry("scalar", ())]))
@@ -249,8 +258,8 @@ def test_what_llama_cpp_splits_and_merges(write_gguf, tmp_path):
 def reads_whole(weight):
     try:
         return weight.read().size == weight.nbytes
-    except InputError as error:  # Only reading an I64 tensor can show that it does not fit.
-        return "do not fit in 32 bits" in str(error)
+    except InputError as error:  # Only reading a tensor can show what is wrong with its values.
+        return "do not fit in 32 bits" in str(error) or "a NaN or an infinity" in str(error)
 
 
 @pytest.mark.parametrize("order", gguf.GGUFEndian)

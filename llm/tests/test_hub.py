@@ -11,16 +11,19 @@ import pytest
 from huggingface_hub import constants
 
 from opdock import InputError
+from opdock_llm import Drafting, Model
 from opdock_llm.files import locate
+from opdock_llm.modeling.architecture import open_checkpoint
 
 COMMIT = "c" * 40
-SETTINGS = ["config.json", "tokenizer.json"]
+SETTINGS = ["config.json", "generation_config.json", "tokenizer.json"]
 CLUTTER = ["README.md", "onnx/model.onnx", "original/model.safetensors", "pytorch_model.bin"]
-SHARDS = ["model-1.safetensors", "model-2.safetensors", "model.safetensors.index.json"]
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-1.safetensors", "part-2.safetensors", INDEX]
 SPLIT = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
 REPOSITORIES = {
     "acme/single": [*SETTINGS, *CLUTTER, "model.safetensors", "q4.gguf"],
-    "acme/sharded": [*SETTINGS, *CLUTTER, *SHARDS, "consolidated.safetensors"],
+    "acme/sharded": [*SETTINGS, *CLUTTER, *SHARDS, "model-1.fp32.safetensors"],
     "acme/one": ["config.json", "q4.gguf", "mmproj-f16.gguf", "mtp-q4.gguf", "imatrix.gguf"],
     "acme/many": ["q4.gguf", "q8.gguf", *SPLIT],
     "acme/pickled": [*SETTINGS, *CLUTTER],
@@ -28,11 +31,16 @@ REPOSITORIES = {
 }
 
 
+def index_of(*shards):
+    return json.dumps({"weight_map": {f"t{n}": shard for n, shard in enumerate(shards)}}).encode()
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         repo, _, file = self.path.removeprefix("/api/models").lstrip("/").partition("/resolve/")
-        status, body, headers = 200, file.partition("/")[2].encode(), {}
+        file = file.partition("/")[2]
+        status, body, headers = 200, self.server.contents.get(file, file.encode()), {}
         if repo not in REPOSITORIES:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif not file:
@@ -40,6 +48,8 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
         elif repo == "acme/gated":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif (wanted := self.headers["Range"]) and self.server.serves_ranges:
+            status, body = 206, body[: int(wanted.partition("-")[2]) + 1]
         headers |= {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
         self.send_response(status)
         for header in (headers | {"Content-Length": len(body)}).items():
@@ -55,7 +65,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
+        server.requests, server.serves_ranges = [], True
+        server.contents = {INDEX: index_of(*SHARDS[:2])}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -113,6 +124,85 @@ def test_fetches_only_what_is_needed_and_then_works_offline(
 def test_refusals(model, message):
     with pytest.raises(InputError, match=message):
         locate(model)
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"),
+    [
+        ("model-3.safetensors", r"there is no model-3\.safetensors, which its index names"),
+        ("original/model.safetensors", "files of this folder"),
+        ("../model-1.safetensors", "files of this folder"),
+        ("/model-1.safetensors", "files of this folder"),
+    ],
+)
+def test_a_bad_index_is_refused_before_any_shard_downloads(hub, tmp_path, shard, message):
+    hub.contents[INDEX] = index_of(SHARDS[0], shard)
+    with pytest.raises(InputError, match=message):
+        locate("acme/sharded")
+    assert downloaded(tmp_path) == ["config.json", INDEX]
+
+
+def test_offline_with_a_shard_missing(tmp_path, monkeypatch):
+    (locate("acme/sharded") / SHARDS[1]).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"download from the hub failed.*offline"):
+        locate("acme/sharded")
+
+
+ROLES = {
+    "model": lambda name, local: Model.load(name, "reference"),
+    "drafter": lambda name, local: Model.load(local, "reference", drafting=Drafting(model=name)),
+    "tower": lambda name, local: Model.load(local, "reference", mmproj=name),
+}
+
+
+@pytest.mark.parametrize("model", ["acme/single", "acme/sharded"])
+@pytest.mark.parametrize(
+    ("role", "config", "message"),
+    [
+        ("model", {"model_type": "mamba"}, "unknown architecture 'mamba'"),
+        ("model", {"model_type": "llava", "text_config": {"model_type": "x"}}, "unknown arch"),
+        ("drafter", {"model_type": "mamba"}, "unknown architecture 'mamba'"),
+        ("drafter", {"model_type": "x_assistant"}, "unknown drafter 'x_assistant'"),
+        ("tower", {"model_type": "llava", "vision_config": {"depth": 1}}, "unknown projector"),
+        ("tower", {"model_type": "gemma4", "vision_config": {"depth": 1}}, "it does not match"),
+    ],
+)
+def test_an_unsupported_folder_is_refused_by_its_config_alone(
+    hub, tmp_path, tiny_llama, model, role, config, message
+):
+    hub.contents["config.json"] = json.dumps(config).encode()
+    with pytest.raises(InputError, match=f"^{model}: {message}"):
+        ROLES[role](model, tiny_llama())
+    assert downloaded(tmp_path) == ["config.json"]
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+@pytest.mark.parametrize(
+    ("role", "architecture", "message"),
+    [
+        ("model", "mamba", "unknown architecture 'mamba'"),
+        ("drafter", "mamba", "unknown architecture 'mamba'"),
+        ("tower", "clip", "unknown projector 'mlp'"),
+    ],
+)
+def test_an_unsupported_gguf_is_refused_by_its_first_bytes(
+    hub, tmp_path, write_gguf, tiny_llama, serves_ranges, role, architecture, message
+):
+    keys = {"clip.projector_type": "mlp", "tokenizer.ggml.tokens": ["long" * 100] * 1000}
+    hub.contents[SPLIT[0]] = write_gguf(keys, architecture=architecture).read_bytes()
+    hub.serves_ranges = serves_ranges
+    with pytest.raises(InputError, match=message):
+        ROLES[role](f"acme/many/{SPLIT[1]}", tiny_llama())
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+
+
+def test_a_supported_gguf_downloads_and_is_then_not_read_from_the_hub(hub, tiny_llama):
+    hub.contents["q4.gguf"] = tiny_llama().read_bytes()
+    assert open_checkpoint("acme/one").layers == 2
+    hub.requests.clear()
+    assert open_checkpoint("acme/one").layers == 2
+    assert hub.requests == ["/api/models/acme/one", "/acme/one/resolve/main/q4.gguf"]
 
 
 def test_offline_without_the_weights(monkeypatch):

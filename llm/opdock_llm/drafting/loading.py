@@ -18,7 +18,7 @@ from opdock_llm.engine.decoder import Decoder
 from opdock_llm.files import Folder, GgufFile, open_model
 from opdock_llm.loading.limits import ALL_FREE, Limits
 from opdock_llm.loading.opening import decoder_beside
-from opdock_llm.modeling.architecture import Architecture, architecture_of
+from opdock_llm.modeling.architecture import Architecture, architecture_of, family_of
 from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.tokenizer import read_vocabulary
 
@@ -57,7 +57,7 @@ class DrafterLoader:
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint:
         assert self._settings.model is not None
-        return Checkpoint(open_model(self._settings.model), self._quant)
+        return Checkpoint(open_model(self._settings.model, check=_check_drafter), self._quant)
 
     def _model(self, target: Decoder) -> Drafter:
         own = self._architecture or _drafter_of(self._checkpoint, target.architecture)
@@ -68,11 +68,19 @@ class DrafterLoader:
         return DraftModel(decoder, target.architecture.vocab_size, confidence)
 
 
+def _check_drafter(file: GgufFile | Folder) -> None:
+    """Refuse a drafter of a kind that opdock does not run. Its weights need not be there."""
+    c = Checkpoint(file)
+    if not c.is_assistant:
+        family_of(c)
+    elif c.kind not in Gemma4Assistant.names:
+        c.fail(f"unknown drafter {c.kind!r}; opdock runs {', '.join(Gemma4Assistant.names)}")
+
+
 def _drafter_of(c: Checkpoint, target: Architecture) -> Architecture:
     if not c.is_assistant:
         return architecture_of(c)
-    if c.kind not in Gemma4Assistant.names:
-        c.fail(f"unknown drafter {c.kind!r}; opdock runs {', '.join(Gemma4Assistant.names)}")
+    _check_drafter(c.file)
     c = replace(c, dialect=Gemma4Assistant.dialect)
     assistant = Gemma4Assistant(c, target)
     c.refuse_unused()

@@ -1,11 +1,13 @@
 """Reading from disk, for every format. Whatever goes wrong is an `InputError` naming the file."""
 
+import json
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BufferedReader, BytesIO, TextIOWrapper
 from math import prod
 from pathlib import Path
 from typing import Self
@@ -14,10 +16,19 @@ import numpy as np
 
 from opdock import DType, InputError, Weight
 from opdock.dtypes import Bytes
+from opdock_llm.files.finite import is_finite
 
 MAX_RANK = 4
 MAX_TEXT = 256 << 20
 TRUNCATED = "the file is cut short or damaged; was its download interrupted?"
+
+_CHANGED = "the file has changed since it was opened"
+_WEB_PAGE = re.compile(rb"[^!-~]*<(!doctype|html|\?xml)", re.IGNORECASE)
+_HEAD_BYTES = 256
+_CHUNK_BYTES = 1 << 19
+"""How much of a weight is read at a time, so that it is checked while it is in the CPU's cache."""
+_MAY_BE_INFINITE = (".input_min", ".input_max", ".output_min", ".output_max", ".A_log")
+"""The bounds of a clamp, and a logarithm. The layers that use them check what they come to."""
 
 
 @dataclass(frozen=True)
@@ -61,48 +72,68 @@ class DiskFile:
             yield stream
             status = os.fstat(stream.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-            raise self.error("the file has changed since it was opened")
+            raise self.error(_CHANGED)
 
     def reject_impostor(self) -> None:
         """Raise if this is one of the things that a failed download leaves in a file's place."""
         with self.open() as stream:
-            head = stream.read(256).lower()
+            head = stream.read(_HEAD_BYTES)
         if not head:
             raise self.error("the file is empty; did its download fail?")
-        if head.startswith(b"version https://git-lfs"):
-            raise self.error("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
-        if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<!doctype", b"<html", b"<?xml")):
-            raise self.error("this is a web page; download the file that the page links to")
+        self._reject_by_head(head)
 
     def read_text(self) -> str:
+        """The file's text, with every kind of line end as a newline."""
         if self.size > MAX_TEXT:
             raise self.error(f"a text file may have at most {MAX_TEXT >> 20} MiB")
-        if self.size:
-            self.reject_impostor()
         with self.open() as stream:
             data = stream.read()
         try:
-            # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
-            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise self.error(f"this is not Unicode text: {error}") from None
+            text = TextIOWrapper(BytesIO(data), json.detect_encoding(data)).read()
+        except UnicodeError as error:
+            raise self.error(
+                f"this is not Unicode text; save it as UTF-8, UTF-16 or UTF-32 ({error})"
+            ) from None
+        self._reject_by_head(text[:_HEAD_BYTES].encode())
+        return text
 
     def weight(self, name: str, stored: StoredType, shape: tuple[int, ...], offset: int) -> Weight:
-        """The tensor stored at `offset`, read whenever its rows are asked for."""
-        row = prod(shape[1:])
+        """The tensor stored at `offset`, read and checked whenever its rows are asked for."""
+        dtype, row = stored.dtype, prod(shape[1:])
+        step = _CHUNK_BYTES - _CHUNK_BYTES % dtype.block_bytes
+
+        def fill(chunk: Bytes, stream: BufferedReader) -> None:
+            size = chunk.size // dtype.block_bytes * stored.block_bytes
+            raw = np.empty(size, np.uint8) if stored.convert else chunk
+            if stream.readinto(raw.data) < size:
+                raise self.error(_CHANGED)
+            if stored.convert:
+                try:
+                    chunk[:] = stored.convert(raw)
+                except ValueError as error:
+                    raise self.error(f"tensor {name!r} {error}") from None
+            if not (is_finite(dtype, chunk) or name.endswith(_MAY_BE_INFINITE)):
+                raise self.error(
+                    f"tensor {name!r} has a NaN or an infinity; the file is damaged, "
+                    "or was converted badly"
+                )
 
         # Not mmap: mapped pages count as resident, and a file that shrinks raises SIGBUS.
         def source(start: int, stop: int) -> Bytes:
-            data = np.empty(stored.nbytes((stop - start) * row), np.uint8)
+            data = np.empty(dtype.nbytes((stop - start) * row), np.uint8)
             with self.open() as stream:
                 stream.seek(offset + stored.nbytes(start * row))
-                count = stream.readinto(data.data)
-            try:
-                return stored.convert(data[:count]) if stored.convert else data[:count]
-            except ValueError as error:
-                raise self.error(f"tensor {name!r} {error}") from None
+                for at in range(0, data.size, step):
+                    fill(data[at : at + step], stream)
+            return data
 
-        return Weight(name, stored.dtype, shape, source)
+        return Weight(name, dtype, shape, source)
+
+    def _reject_by_head(self, head: bytes) -> None:
+        if head.startswith(b"version https://git-lfs"):
+            raise self.error("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        if _WEB_PAGE.match(head):
+            raise self.error("this is a web page; download the file that the page links to")
 
 
 @contextmanager

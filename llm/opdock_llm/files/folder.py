@@ -20,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 
 _FLOATS = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
 _TYPES = {name: StoredType(dtype, dtype.block_bytes) for name, dtype in _FLOATS.items()}
+_TYPES["F64"] = plain(np.dtype("<f8"))
 _TYPES["I64"] = plain(np.dtype("<i8"))  # A drafter keeps a table of token ids in it.
 
 
@@ -51,22 +52,31 @@ def read_folder(path: str | os.PathLike[str], *, weights: bool = True) -> Folder
         raise InputError(f"{path}: config.json is missing or empty{_hint(path)}")
 
     tensors = _read_tensors(path)
-    usable = {name: weight for name, weight in tensors.items() if weight is not None}
-    if config.get("quantization_config") and len(usable) < len(tensors):
+    unreadable = {name: kind for name, kind in tensors.items() if isinstance(kind, str)}
+    if config.get("quantization_config") and unreadable:
         raise InputError(f"{path}: its weights are quantized; use the original model or a GGUF")
-    return Folder(path, config, usable)
+    for name, kind in unreadable.items():
+        # A mask can be left out, but the model would run without a head or a bias, and be wrong.
+        if kind.startswith("F") or name.endswith(".weight"):
+            raise InputError(f"{path}: tensor {name!r} has the type {kind}, which opdock lacks")
+    return Folder(path, config, {name: x for name, x in tensors.items() if isinstance(x, Weight)})
 
 
-def _read_tensors(folder: Path) -> dict[str, Weight | None]:
+def read_index(path: Path) -> dict[str, str]:
+    """The shard that holds each tensor, which is a file beside the index."""
+    homes = _read_json(path).get("weight_map")
+    if not isinstance(homes, dict) or not all(map(_is_file_name, homes.values())):
+        raise InputError(f"{path}: weight_map must map tensors to files of this folder")
+    return homes
+
+
+def _read_tensors(folder: Path) -> dict[str, Weight | str]:
     if (folder / SINGLE).exists():
         return _read_safetensors(folder / SINGLE)
     if not (folder / INDEX).exists():
         raise InputError(f"{folder}: there is no {SINGLE} or {INDEX}{_hint(folder)}")
 
-    homes = _read_json(folder / INDEX).get("weight_map")
-    if not isinstance(homes, dict) or not all(map(_is_file_name, homes.values())):
-        raise InputError(f"{folder / INDEX}: weight_map must map tensors to files of this folder")
-    shards = {}
+    homes, shards = read_index(folder / INDEX), {}
     for shard in sorted(set(homes.values())):
         if not os.path.lexists(folder / shard):
             raise InputError(f"{folder / shard}: this shard is missing; is the download complete?")
@@ -77,8 +87,8 @@ def _read_tensors(folder: Path) -> dict[str, Weight | None]:
     return {name: shards[shard][name] for name, shard in homes.items()}
 
 
-def _read_safetensors(path: Path) -> dict[str, Weight | None]:
-    """Every tensor in a file, with None for those that cannot be weights."""
+def _read_safetensors(path: Path) -> dict[str, Weight | str]:
+    """Every tensor in a file. One that cannot be a weight gives the name of its type."""
     file = DiskFile.at(path)
     file.reject_impostor()
     # The library checks the header against the file, but keeps the offsets to itself.
@@ -91,9 +101,9 @@ def _read_safetensors(path: Path) -> dict[str, Weight | None]:
         data = stream.tell()
     header.pop("__metadata__", None)
 
-    def weight(name: str, entry: Mapping[str, Any]) -> Weight | None:
+    def weight(name: str, entry: Mapping[str, Any]) -> Weight | str:
         if not (stored := _TYPES.get(entry["dtype"])):
-            return None
+            return str(entry["dtype"])
         shape = tuple(entry["shape"] or [1])
         if len(shape) > MAX_RANK:
             shape = (*shape[: MAX_RANK - 1], math.prod(shape[MAX_RANK - 1 :]))
@@ -103,7 +113,7 @@ def _read_safetensors(path: Path) -> dict[str, Weight | None]:
 
 
 def _is_file_name(name: object) -> bool:
-    return isinstance(name, str) and Path(name).name == name
+    return isinstance(name, str) and name not in ("", "..") and Path(name).name == name
 
 
 def _hint(folder: Path) -> str:

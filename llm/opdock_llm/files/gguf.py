@@ -18,7 +18,7 @@ _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 class GgufFile:
     path: Path
     metadata: Mapping[str, Any] = field(repr=False)
-    """Plain Python values. Arrays are lists."""
+    """Plain Python values. Arrays are lists, and a string that is not UTF-8 is bytes."""
     weights: Mapping[str, Weight] = field(repr=False)
     """Shapes are in NumPy's order, the reverse of the file's."""
 

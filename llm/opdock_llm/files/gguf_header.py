@@ -1,10 +1,13 @@
 """The binary layout of a GGUF header. Nothing is allocated until the file is known to hold it."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BytesIO
 from math import prod
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -51,7 +54,7 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
         reader = _Reader(file, stream)
         reader.read_version()
         tensor_count, key_count = reader.scalar("Q"), reader.scalar("Q")
-        metadata = reader.metadata(key_count)
+        metadata = dict(reader.metadata(key_count))
         table = reader.tensors(tensor_count if weights else 0)
         header_end = stream.tell()
 
@@ -74,6 +77,19 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
     return Header(metadata, stored, data + used + -used % alignment)
 
 
+def leading_metadata(head: bytes) -> dict[str, Any]:
+    """The keys that lie whole within a file's first bytes. There are none if it is not a GGUF."""
+    metadata: dict[str, Any] = {}
+    stream = BytesIO(head)
+    if stream.read(len(MAGIC)) == MAGIC:
+        with contextlib.suppress(InputError):
+            reader = _Reader(DiskFile(Path(), len(head), modified=0), stream)
+            reader.read_version()
+            _, key_count = reader.scalar("Q"), reader.scalar("Q")
+            metadata.update(reader.metadata(key_count))
+    return metadata
+
+
 @dataclass(frozen=True)
 class _Tensor:
     name: str
@@ -89,7 +105,7 @@ class _Tensor:
 class _Reader:
     """A cursor that knows how many bytes the header may still take."""
 
-    def __init__(self, file: DiskFile, stream: BufferedReader) -> None:
+    def __init__(self, file: DiskFile, stream: BinaryIO) -> None:
         self._file, self._stream = file, stream
         self._left = min(file.size - stream.tell(), MAX_HEADER_BYTES)
         self._order = "<"
@@ -104,15 +120,14 @@ class _Reader:
             advice = "convert the model again" if version == 1 else "it is too new, or damaged"
             raise self._file.error(f"opdock reads GGUF versions 2 and 3, not {version}; {advice}")
 
-    def metadata(self, count: int) -> dict[str, Any]:
+    def metadata(self, count: int) -> Iterator[tuple[str, Any]]:
         self._require(count * 13)  # At least a key's length, a type and one byte each.
-        metadata: dict[str, Any] = {}
+        seen = set()
         for _ in range(count):
-            (key,) = self._strings(1)
-            if key in metadata:
+            if (key := self._name()) in seen:
                 raise self._file.error(f"duplicate key {key!r:.80}; the file is damaged")
-            (metadata[key],) = self._values(self.scalar("I"), 1)
-        return metadata
+            seen.add(key)
+            yield key, self._values(self.scalar("I"), 1)[0]
 
     def tensors(self, count: int) -> list[_Tensor]:
         self._require(count * 24)  # At least a name's length, a rank, a type and an offset each.
@@ -124,7 +139,7 @@ class _Reader:
         return value
 
     def _tensor(self) -> _Tensor:
-        (name,) = self._strings(1)
+        name = self._name()
         what = f"tensor {name!r:.80}"
         rank = self.scalar("I")
         if rank > MAX_RANK:
@@ -156,18 +171,29 @@ class _Reader:
         self._require(count * 12)
         return [self._values(self.scalar("I"), self.scalar("Q"), depth + 1) for _ in range(count)]
 
-    def _strings(self, count: int) -> list[str]:
+    def _name(self) -> str:
+        (name,) = self._strings(1)
+        if isinstance(name, bytes):
+            raise self._file.error(f"the name {name!r:.80} is not UTF-8; the file is damaged")
+        return name
+
+    def _strings(self, count: int) -> list[str | bytes]:
+        """A string that breaks the format by not being UTF-8 stays bytes and is never misread."""
         # A vocabulary passes through here 400,000 times, hence locals and no calls to `_take`.
         self._require(count * 8)
         read, to_int, left = self._stream.read, int.from_bytes, self._left
         order: Literal["little", "big"] = "little" if self._order == "<" else "big"
-        strings = []
+        strings: list[str | bytes] = []
         for _ in range(count):
             length = to_int(read(8), order)
             left -= 8 + length
             if left < 0:
                 raise self._overrun()
-            strings.append(read(length).decode("utf-8", "replace"))
+            data = read(length)
+            try:
+                strings.append(data.decode())
+            except UnicodeDecodeError:
+                strings.append(data)
         self._left = left
         return strings
 

@@ -2,20 +2,29 @@
 
 import os
 import re
-from collections.abc import Collection
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 from opdock import InputError
-from opdock_llm.files.folder import INDEX, SINGLE
-from opdock_llm.files.gguf import shard_names
+from opdock_llm.files.folder import INDEX, SINGLE, Folder, read_folder, read_index
+from opdock_llm.files.gguf import GgufFile, shard_names
+from opdock_llm.files.gguf_header import leading_metadata
+from opdock_llm.files.repository import Repository
+
+Check: TypeAlias = Callable[[GgufFile | Folder], object]
+"""Raises `InputError` to refuse a model before its weights download.
+
+It sees no weights: only a folder's config.json, or the keys at the start of a GGUF file.
+"""
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(/(?P<file>.+\.gguf))?")
 # A model's vision part, its drafting heads, and the statistics that it was quantized with.
 _NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
-_LISTING_TIMEOUT = 15  # Seconds. After that the cache is the better bet.
+_HEAD_BYTES = 1 << 18  # Of a GGUF file. Its architecture comes before its vocabulary.
+_CONFIG = "config.json"
 _SETTINGS = (
-    "config.json",
+    _CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -28,7 +37,9 @@ _SETTINGS = (
 )
 
 
-def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def locate(
+    model: str | os.PathLike[str], *, weights: bool = True, check: Check | None = None
+) -> Path:
     """The local file or folder for a path, an `owner/name` or an `owner/name/file.gguf`."""
     name = os.path.expanduser(model)  # noqa: PTH111 - `Path` would drop a leading "./".
     if os.path.lexists(name):
@@ -39,81 +50,53 @@ def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
             f"{name or repr(name)}: no such file or folder "
             "(a model on the hub is named owner/name, or owner/name/file.gguf)"
         )
-
-    snapshot, files = _fetch(hub["repo"], hub["file"], weights)
-    return snapshot / files[0] if files[0].endswith(".gguf") else snapshot
+    return _fetch(Repository(hub["repo"]), hub["file"], weights, check)
 
 
-def _fetch(repo: str, gguf: str | None, weights: bool) -> tuple[Path, list[str]]:
-    """The cache's folder for the repository, and the names of the model's files in it."""
-    import huggingface_hub  # Slow to import, and local models never need it.
-
-    # The client lets the errors of its HTTP library through, and which that is depends on its
-    # version. Hence the broad handlers.
-    try:
-        info = huggingface_hub.HfApi().model_info(repo, timeout=_LISTING_TIMEOUT)
-    except Exception as error:
-        try:
-            # Asking for no files accepts a partial snapshot, which ours always are.
-            cache = huggingface_hub.snapshot_download(
-                repo, local_files_only=True, allow_patterns=[]
-            )
-            cached = [path.relative_to(cache).as_posix() for path in Path(cache).rglob("*")]
-            return Path(cache), _choose(repo, cached, gguf, weights)
-        except (OSError, ValueError):
-            raise _explain(repo, error) from error
-
-    files = _choose(repo, [file.rfilename for file in info.siblings or ()], gguf, weights)
-    try:
-        # The first download resolves the branch. The rest come from the same commit.
-        snapshot = Path(huggingface_hub.hf_hub_download(repo, files[0]))
-        snapshot = snapshot.parents[files[0].count("/")]
-        for name in files[1:]:
-            huggingface_hub.hf_hub_download(repo, name, revision=snapshot.name)
-    except Exception as error:
-        raise _explain(repo, error) from error
-    return snapshot, files
+def _fetch(source: Repository, gguf: str | None, weights: bool, check: Check | None) -> Path:
+    """Many repositories hold the same weights in several forms, and only one is fetched."""
+    markers = {SINGLE, INDEX} if weights else {SINGLE, INDEX, "tokenizer.json"}
+    if gguf is None and markers & source.files:
+        return _fetch_folder(source, weights, check)
+    return _fetch_gguf(source, gguf, weights, check)
 
 
-def _choose(repo: str, files: Collection[str], gguf: str | None, weights: bool) -> list[str]:
-    """The files to fetch. Many repositories hold the same weights in several forms."""
-    if gguf is None and (needed := _choose_folder(files, weights)):
-        return needed
+def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Path:
+    settings, shards = [name for name in _SETTINGS if name in source.files], []
+    if not settings or (weights and _CONFIG not in settings):
+        raise source.error(f"there is no {_CONFIG}")
+    folder = source.fetch(settings[0]).parent
+    if check:
+        check(Folder(Path(source.name), read_folder(folder, weights=False).config, {}))
+    if weights and SINGLE in source.files:
+        shards = [SINGLE]
+    elif weights:
+        shards = sorted({*read_index(source.fetch(INDEX)).values()})
+        if missing := [name for name in shards if name not in source.files]:
+            raise source.error(f"there is no {missing[0]}, which its index names")
+    for name in *settings[1:], *shards:
+        source.fetch(name)
+    return folder
+
+
+def _fetch_gguf(source: Repository, gguf: str | None, weights: bool, check: Check | None) -> Path:
     # One name for each model: its first shard.
-    ggufs = [name for name in files if name.endswith(".gguf") and not _NO_MODEL.search(name)]
+    ggufs = [name for name in source.files if name.endswith(".gguf") and not _NO_MODEL.search(name)]
     models = sorted({shard_names(name)[0] for name in ggufs})
-    choices = "".join(f"\n  {repo}/{model}" for model in models)
+    choices = "".join(f"\n  {source.name}/{model}" for model in models)
     if gguf is None:
         if not models:
             lack = "safetensors weights" if weights else "tokenizer.json"
-            raise InputError(f"{repo}: the repository has no {lack} and no GGUF file")
+            raise source.error(f"the repository has no {lack} and no GGUF file")
         if len(models) > 1:
-            raise InputError(f"{repo}: the repository has several models; name one:{choices}")
+            raise source.error(f"the repository has several models; name one:{choices}")
         gguf = models[0]
-    needed = shard_names(gguf)[: None if weights else 1]
-    if missing := [name for name in needed if name not in files]:
-        raise InputError(f"{repo}: there is no {missing[0]}{choices and '; it has:'}{choices}")
-    return needed
-
-
-def _choose_folder(files: Collection[str], weights: bool) -> list[str]:
-    settings = [name for name in _SETTINGS if name in files]
-    if not weights:
-        return settings if {"tokenizer.json", SINGLE, INDEX} & set(files) else []
-    if SINGLE in files:
-        return [*settings, SINGLE]
-    shards = [name for name in files if fnmatchcase(name, "model*.safetensors") and "/" not in name]
-    return [*settings, INDEX, *sorted(shards)] if INDEX in files else []
-
-
-def _explain(repo: str, error: Exception) -> InputError:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
-    if isinstance(error, GatedRepoError):
-        cause = "the repository is gated; accept its terms on the hub, then run `hf auth login`"
-    elif isinstance(error, RepositoryNotFoundError):
-        cause = "no such folder, and no such model on the hub (if it is private: `hf auth login`)"
-    else:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        cause = f"no such folder or cached model, and its download from the hub failed: {reason}"
-    return InputError(f"{repo}: {cause}")
+    shards = shard_names(gguf)[: None if weights else 1]
+    if missing := [name for name in shards if name not in source.files]:
+        raise source.error(f"there is no {missing[0]}{choices and '; it has:'}{choices}")
+    if check:
+        metadata = leading_metadata(source.peek(shards[0], _HEAD_BYTES))
+        if "general.architecture" in metadata:
+            check(GgufFile(Path(source.name, shards[0]), metadata, {}))
+    first, *_ = map(source.fetch, shards)
+    return first

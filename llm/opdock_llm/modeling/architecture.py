@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
-from opdock import InputError, Tensor, installed
+from opdock import DType, InputError, Tensor, installed
+from opdock_llm.files import open_model
 from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.modeling.hugging_face import Dialect
 
@@ -67,7 +69,8 @@ def _check_family(family: type[Architecture]) -> None:
         raise InputError(f"the names of {family.__name__} must be a tuple, not {family.names!r}")
 
 
-def architecture_of(checkpoint: Checkpoint) -> Architecture:
+def family_of(checkpoint: Checkpoint) -> type[Architecture]:
+    """The family that runs a model, which its settings tell without its weights."""
     if checkpoint.is_assistant:
         checkpoint.fail("this is a drafter, which runs only beside its model; give it with -md")
     if checkpoint.architecture == "clip":
@@ -83,7 +86,16 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
         checkpoint.fail(
             f"unknown architecture {checkpoint.architecture!r}; opdock runs {names}{broken}"
         )
-    family = known[checkpoint.architecture]
+    return known[checkpoint.architecture]
+
+
+def open_checkpoint(model: str | os.PathLike[str], quant: DType | None = None) -> Checkpoint:
+    """Open a model. If it is on the hub and no family runs it, its weights are not downloaded."""
+    return Checkpoint(open_model(model, check=lambda file: family_of(Checkpoint(file))), quant)
+
+
+def architecture_of(checkpoint: Checkpoint) -> Architecture:
+    family = family_of(checkpoint)
     checkpoint = replace(checkpoint, dialect=family.dialect)
     architecture = family(checkpoint)
     checkpoint.refuse_unused()

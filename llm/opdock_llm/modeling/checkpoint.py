@@ -12,7 +12,7 @@ from opdock import DType, InputError, Weight, dtypes
 from opdock.backend import Array
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
-from opdock_llm.modeling.weights import reshaped
+from opdock_llm.modeling.weights import converted, reshaped
 
 QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
@@ -30,9 +30,11 @@ _INERT: Mapping[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
     "attention.scale": (0,),
     "attention.shared_kv_layers": (0,),
     "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
     "attn_logit_softcapping": (0,),
     "embedding_scale": (0, 1),
     "expert_count": (0,),
@@ -45,8 +47,27 @@ _INERT: Mapping[str, tuple[Any, ...]] = {
     "rope.global.freq_base": (),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
 }
 """GGUF keys that change a model's output, with the values at which they do not."""
+
+_OLLAMA_KEYS = {
+    "rope.dimension_sections": "rope.mrope_section",
+    "rope.freq_base_swa": "rope.local.freq_base",
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+    "rope.scaling.yarn_ext_factor": "rope.scaling.extrapolation_factor",
+}
+"""What ollama's converter writes in the place of llama.cpp's keys."""
+
+_OUTER_TENSORS = (
+    *("output.", "output_norm.", "token_embd.", "token_embd_norm.", "per_layer_"),
+    *("position_embd.", "embed_positions.", "token_types.", "rope_factors_"),
+    *("class_embd", "patch_embd.", "pre_ln.", "post_ln."),
+)
+"""How the tensors outside the layers start, of those that would change a model's output."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +126,7 @@ class Checkpoint:
         if self.is_gguf:
             if gguf:
                 self._used.add(gguf)
-            return gguf and self._settings.get(f"{self.architecture}.{gguf}")
+            return gguf and self._settings.get(self._key(gguf, hugging_face))
         for key in hugging_face:
             value: Any = self._settings
             for part in key.split("."):
@@ -188,7 +209,7 @@ class Checkpoint:
         if self.quant is None or weight.shape[-1] % self.quant.block:
             return weight
         sensitive = self.quant is dtypes.q4_0 and name in _EIGHT_BITS_AT_LEAST
-        return weight.astype(dtypes.q8_0 if sensitive else self.quant)
+        return converted(weight, dtypes.q8_0 if sensitive else self.quant)
 
     def permutation(self, name: str, size: int) -> Array:
         """The tensor `name`, which must have each number below `size` once."""
@@ -208,6 +229,8 @@ class Checkpoint:
             if key not in self._used:
                 self.require(key, among=_INERT[key])
         self.require(None, "is_causal", among=(True,))
+        if self.setting(None, "quantization_config.quant_method") == "bitnet":
+            self.fail("quant_method in config.json is bitnet, which opdock lacks; use a GGUF")
         for layer, overrides in self._overrides.items():
             for key, value in overrides.items():
                 if f"{layer}.{key}" not in self._used and value != self._settings.get(key):
@@ -217,7 +240,7 @@ class Checkpoint:
                 tensor = self._weights[name].name
                 self.fail(f"the tensor {tensor} is not supported in {self.architecture}")
         for name in self._weights.keys() - self._used:
-            if name.startswith(("output.", "output_norm.", "token_embd.")):
+            if name.startswith(_OUTER_TENSORS):
                 self.fail(f"the tensor {self._weights[name].name} is not supported")
 
     @functools.cached_property
@@ -258,7 +281,8 @@ class Checkpoint:
 
     def _key(self, gguf: str | None, hugging_face: tuple[str, ...]) -> str:
         if self.is_gguf:
-            return f"{self.architecture}.{gguf}"
+            keys = [f"{self.architecture}.{x}" for x in (gguf, _OLLAMA_KEYS.get(gguf or "", gguf))]
+            return next((key for key in keys if key in self._settings), keys[0])
         given = (key for key in hugging_face if self.setting(None, key) is not None)
         return f"{next(given, hugging_face[0])} in config.json"
 

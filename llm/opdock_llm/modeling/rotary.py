@@ -96,9 +96,10 @@ class _Settings:
 
     def keys(self, *names: str, top: bool = False) -> list[str]:
         """Those of config.json. With `top`, the setting may also stand outside any object."""
-        places = ["rope_scaling", "rope_parameters.full_attention", "rope_parameters"]
+        objects = "rope_scaling", "rope_parameters"
+        places = [place for each in objects for place in (f"{each}.full_attention", each)]
         if self.local:
-            places = ["rope_parameters.sliding_attention"]
+            places = [f"{each}.sliding_attention" for each in objects]
         return [f"{place}.{name}" for place in places for name in names] + [*names] * top
 
     def scaling(self, gguf: str, *names: str) -> tuple[str | None, *tuple[str, ...]]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from opdock import Weight, dtypes
+from opdock import DType, InputError, Weight, dtypes
 from opdock.backend import Array
+from opdock_llm.files.finite import is_finite
 
 
 def rows(weight: Weight, start: int, stop: int) -> Weight:
@@ -38,9 +40,23 @@ def reshaped(weight: Weight, *shape: int) -> Weight:
 def mapped(weight: Weight, function: Callable[[Array], Array]) -> Weight:
     """`function` of each element, in f32."""
     wide, f32 = weight.astype(dtypes.f32), dtypes.f32
-    return Weight(
-        weight.name,
-        f32,
-        weight.shape,
-        lambda a, b: f32.encode(function(f32.decode(wide.read(a, b)))),
-    )
+    result = replace(wide, source=lambda a, b: f32.encode(function(f32.decode(wide.read(a, b)))))
+    return _checked(result, "comes to a NaN or an infinity; the file is damaged")
+
+
+def converted(weight: Weight, dtype: DType) -> Weight:
+    """The same values in a type that may be too narrow for them, which is then an error."""
+    if dtype is weight.dtype:
+        return weight
+    return _checked(weight.astype(dtype), f"has values too large for {dtype}; use another --quant")
+
+
+def _checked(weight: Weight, fault: str) -> Weight:
+    def source(start: int, stop: int) -> dtypes.Bytes:
+        with np.errstate(all="ignore"):
+            data = weight.read(start, stop).reshape(-1)
+        if not is_finite(weight.dtype, data):
+            raise InputError(f"tensor {weight.name!r} {fault}")
+        return data
+
+    return replace(weight, source=source)

@@ -57,11 +57,16 @@ class Clipped:
 
     @staticmethod
     def _bounds(scope: Scope, stem: str) -> dict[str, float]:
-        """By the kind of op that applies each."""
-        names = {"max": f"{stem}_min", "min": f"{stem}_max"}
-        given = {kind: scope.weight(name, 1) for kind, name in names.items() if name in scope}
-        bounds = {kind: dtypes.f32.decode(x.read()).item() for kind, x in given.items()}
-        return {kind: bound for kind, bound in bounds.items() if math.isfinite(bound)}
+        """The finite ones, by the kind of op that applies each."""
+        bounds = {}
+        for kind, name, unbounded in ("max", "_min", -math.inf), ("min", "_max", math.inf):
+            if stem + name in scope:
+                weight = scope.weight(stem + name, 1)
+                if math.isfinite(bound := dtypes.f32.decode(weight.read()).item()):
+                    bounds[kind] = bound
+                elif bound != unbounded:
+                    scope.checkpoint.fail(f"tensor {weight.name!r} is {bound}, which is no bound")
+        return bounds
 
     @staticmethod
     def _clip(x: Tensor, bounds: dict[str, float]) -> Tensor:

@@ -22,6 +22,7 @@ from opdock_llm.vision.tower import Tower
 
 ENCODERS: tuple[type[Encoder], ...] = (Gemma4Vision, Gemma4UnifiedVision, Qwen35Vision)
 
+_NO_ENCODER = "this is no projector, as it has no vision encoder"
 
 Projector: TypeAlias = str | os.PathLike[str] | bool
 """A path or a hub name. True is the one in the model's own folder, if opdock can run that."""
@@ -58,25 +59,41 @@ def _encoder(
     projector: str | os.PathLike[str] | None, text: Transformer[Any], limits: Limits
 ) -> Encoder | None:
     model = text.scope.checkpoint
-    file = model.file if projector is None else open_model(projector)
-    kind = _kind(file)
-    family = next((x for x in ENCODERS if kind in (x.projector, *x.model_types)), None)
-    checkpoint = Checkpoint(_vision_part(file, family)) if family else None
-    if family is None or checkpoint is None or len(checkpoint) == 0:
+    if projector is not None:
+        file = open_model(projector, check=lambda settings: _matching_family(settings, text))
+    elif _family(model.file):
+        file = model.file
+    else:
+        return None
+    family = _matching_family(file, text)
+    checkpoint = Checkpoint(_vision_part(file, family))
+    if len(checkpoint) == 0:
         if projector is None:
             return None
-        if family or not isinstance(kind, str):
-            raise InputError(f"{file.path}: this is no projector, as it has no vision encoder")
+        raise InputError(f"{file.path}: {_NO_ENCODER}")
+    encoder = family(checkpoint, model, limits)
+    checkpoint.refuse_unused()
+    return encoder
+
+
+def _matching_family(file: GgufFile | Folder, text: Transformer[Any]) -> type[Encoder]:
+    """The family of a projector, which must be one for `text`. Its weights need not be there."""
+    family, kind, model = _family(file), _kind(file), text.scope.checkpoint
+    if not isinstance(kind, str):
+        raise InputError(f"{file.path}: {_NO_ENCODER}")
+    if family is None:
         known = ", ".join(
             x.projector if isinstance(file, GgufFile) else x.model_types[0] for x in ENCODERS
         )
         raise InputError(f"{file.path}: unknown projector {kind!r:.40}; opdock runs {known}")
     if not isinstance(text, family.family):
         names = f"{family.family.names[0]}, and not {model.architecture}"
-        checkpoint.fail(f"it does not match {model.file.path}: it is for {names}")
-    encoder = family(checkpoint, model, limits)
-    checkpoint.refuse_unused()
-    return encoder
+        raise InputError(f"{file.path}: it does not match {model.file.path}: it is for {names}")
+    return family
+
+
+def _family(file: GgufFile | Folder) -> type[Encoder] | None:
+    return next((x for x in ENCODERS if _kind(file) in (x.projector, *x.model_types)), None)
 
 
 def _kind(file: GgufFile | Folder) -> object:

@@ -1,0 +1,92 @@
+"""A repository on the Hugging Face hub, or what the cache holds of it if the hub does not answer.
+
+The hub's client is slow to import, and local models never need it. It lets the errors of its HTTP
+library through, and which library that is depends on its version. Hence the broad handlers.
+"""
+
+import contextlib
+from pathlib import Path
+
+from opdock import InputError
+
+_TIMEOUT = 15  # Seconds. After that the cache is the better bet.
+
+
+class Repository:
+    def __init__(self, name: str) -> None:
+        import huggingface_hub
+
+        self.name = name
+        self._snapshot: Path | None = None
+        """The cache's folder for the commit that all files come from, once that is known."""
+        self._outage: Exception | None = None
+        """Why the hub gave no list of files, so that the cache stands in for it."""
+        try:
+            info = huggingface_hub.HfApi().model_info(name, timeout=_TIMEOUT)
+            self.files, self._commit = {x.rfilename for x in info.siblings or ()}, info.sha
+        except Exception as error:
+            self._outage = error
+            try:
+                # Asking for no files accepts a partial snapshot, which ours always are.
+                cache = Path(
+                    huggingface_hub.snapshot_download(
+                        name, local_files_only=True, allow_patterns=[]
+                    )
+                )
+                self.files = {path.relative_to(cache).as_posix() for path in cache.rglob("*")}
+            except (OSError, ValueError):
+                raise self._explain(error) from error
+            self._snapshot = cache
+
+    def error(self, cause: str) -> InputError:
+        """An error about its list of files. The cache's list is partial, so that blames the hub."""
+        return self._explain(self._outage) if self._outage else InputError(f"{self.name}: {cause}")
+
+    def fetch(self, file: str) -> Path:
+        """The local path of one of `files`, which is downloaded unless the cache has it."""
+        from huggingface_hub import hf_hub_download
+
+        if self._outage and self._snapshot:
+            return self._snapshot / file
+        # The first download resolves the branch. The rest come from the same commit.
+        revision = self._snapshot.name if self._snapshot else None
+        try:
+            path = Path(hf_hub_download(self.name, file, revision=revision))
+        except Exception as error:
+            raise self._explain(error) from error
+        self._snapshot = path.parents[file.count("/")]
+        return path
+
+    def peek(self, file: str, size: int) -> bytes:
+        """The start of a file that is yet to be downloaded. Any failure is left to `fetch`."""
+        from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
+        from huggingface_hub.utils import build_hf_headers
+
+        if self._outage or try_to_load_from_cache(self.name, file, revision=self._commit):
+            return b""
+        url = hf_hub_url(self.name, file, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        with (
+            contextlib.suppress(Exception),
+            get_session().stream(
+                "GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True
+            ) as response,
+        ):
+            return next(response.raise_for_status().iter_bytes(size))  # A mirror may send it all.
+        return b""
+
+    def _explain(self, error: Exception) -> InputError:
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+        if isinstance(error, GatedRepoError):
+            cause = "the repository is gated; accept its terms on the hub, then run `hf auth login`"
+        elif isinstance(error, RepositoryNotFoundError):
+            cause = (
+                "no such folder, and no such model on the hub (if it is private: `hf auth login`)"
+            )
+        else:
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = (
+                f"no such folder or cached model, and its download from the hub failed: {reason}"
+            )
+        return InputError(f"{self.name}: {cause}")
