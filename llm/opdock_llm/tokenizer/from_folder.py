@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tokenizers import AddedToken
+
 from opdock import InputError
 from opdock_llm.files import Folder
 from opdock_llm.tokenizer.from_json import from_json, marker_of
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def from_folder(folder: Folder) -> Vocabulary:
@@ -14,7 +18,7 @@ def from_folder(folder: Folder) -> Vocabulary:
     if text is None:
         raise InputError(f"{folder.path}: there is no tokenizer.json, so the model cannot use text")
     try:
-        vocabulary = from_json(text)
+        vocabulary = from_json(text, _added_tokens(folder))
         bos, eos = _marker(folder, vocabulary, "bos"), _marker(folder, vocabulary, "eos")
     except InputError:
         raise
@@ -31,6 +35,23 @@ def from_folder(folder: Folder) -> Vocabulary:
         end_ids=vocabulary.end_ids | ends,
         suppressed=frozenset(suppressed),
     )
+
+
+def _added_tokens(folder: Folder) -> dict[int, AddedToken]:
+    """By id. Some tokens are listed only here, and transformers adds them to tokenizer.json's."""
+    listed = folder.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    try:
+        return {
+            int(id): AddedToken(
+                entry["content"], **{flag: bool(entry.get(flag)) for flag in _FLAGS}
+            )
+            for id, entry in listed.items()
+            if 0 <= int(id) < 2**31
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{folder.path}: added_tokens_decoder in tokenizer_config.json must map ids to tokens"
+        ) from None
 
 
 def _marker(folder: Folder, vocabulary: Vocabulary, name: str) -> Marker | None:

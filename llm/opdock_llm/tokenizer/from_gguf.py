@@ -12,8 +12,8 @@ from opdock_llm.tokenizer.controls import Control, Controls
 from opdock_llm.tokenizer.encoder import Encoder
 from opdock_llm.tokenizer.from_json import from_json, marker_of
 from opdock_llm.tokenizer.gguf_keys import Keys
-from opdock_llm.tokenizer.roles import END_OF_TURN, ends_reply
-from opdock_llm.tokenizer.schemes import SCHEMES
+from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, ends_reply
+from opdock_llm.tokenizer.schemes import scheme_of
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -41,34 +41,35 @@ def _embedded(keys: Keys, text: Any) -> Vocabulary:
         added = keys.get(f"add_{name}_token", False) if f"add_{name}_token" in keys else None
         return marker_of(vocabulary, name, keys.get(f"{name}_token_id", -1), added)
 
-    ends = {keys.get(f"{name}_token_id", -1) for name in ("eos", "eot", "eom")}
-    ends = {id for id in ends if 0 <= id < len(vocabulary.pieces)} | vocabulary.end_ids
+    ends = _end_ids(keys, len(vocabulary.pieces)) | vocabulary.end_ids
     return replace(vocabulary, bos=marker("bos"), eos=marker("eos"), end_ids=frozenset(ends))
 
 
 def _vocabulary(keys: Keys) -> Vocabulary:
-    model, tokens = keys.get("model", ""), keys.array("tokens", str)
+    tokens = keys.strings("tokens")
     if not tokens:
         raise ValueError("the file has no vocabulary")
-    if model not in SCHEMES:
-        raise ValueError(f"unknown tokenizer model {model!r}; opdock has {', '.join(SCHEMES)}")
     kinds = _kinds(keys, tokens)
     ordinary = {
         token: id
         for id, token in enumerate(tokens)
         if token and kinds[id] in (NORMAL, USER_DEFINED, BYTE)
     }
-    scheme = SCHEMES[model](keys, tokens, ordinary)
+    scheme = scheme_of(keys, tokens, ordinary)
     added = [token for token, id in ordinary.items() if kinds[id] == USER_DEFINED]
     scheme.spec.add_tokens([AddedToken(token, normalized=False) for token in added])
     # User-defined tokens come first, so no run may cut through one.
     runs = {} if any("\n" in token for token in added) else scheme.newline_runs
     encoder = Encoder(scheme.spec.compile(), runs)
 
-    def piece(token: str, kind: int) -> bytes:
+    def piece(token: str | bytes, kind: int) -> bytes:
+        if kind not in (NORMAL, USER_DEFINED, BYTE):
+            return b""
+        if isinstance(token, bytes):  # It is not UTF-8, so no text gives it, but a model may.
+            return token.replace(spelling.SPACE.encode(), b" ")
         if kind == USER_DEFINED and scheme.piece is spelling.byte_level_piece:
             return token.encode()  # Added tokens are not in GPT-2's alphabet.
-        return scheme.piece(token) if kind in (NORMAL, USER_DEFINED, BYTE) else b""
+        return scheme.piece(token)
 
     def marker(name: str, default: int = -1, added: bool = False) -> Marker | None:
         id = keys.get(f"{name}_token_id", default)
@@ -77,11 +78,11 @@ def _vocabulary(keys: Keys) -> Vocabulary:
 
     controls = [Control(tokens[id], id) for id, k in enumerate(kinds) if k in (CONTROL, UNKNOWN)]
     eos = marker("eos", scheme.default_eos, keys.get("add_eos_token", False))
-    ends = {end.id for end in (eos, marker("eot"), marker("eom")) if end}
+    ends = _end_ids(keys, len(tokens)) | ({eos.id} if eos else set())
     return Vocabulary(
         encoder=encoder,
         later_encoder=encoder,
-        pieces=list(map(piece, tokens, kinds)),
+        pieces=list(map(piece, keys.get("tokens", []), kinds)),
         space_prefix=scheme.space_prefix,
         controls=Controls(controls),
         bos=marker("bos", scheme.default_bos, scheme.add_bos),
@@ -91,8 +92,23 @@ def _vocabulary(keys: Keys) -> Vocabulary:
 
 
 def _kinds(keys: Keys, tokens: list[str]) -> list[int]:
+    """The type of each token. Those that `roles` knows have theirs, whatever the file says."""
     markers = {keys.get(f"{name}_token_id", -1) for name in ("bos", "eos")}
     kinds = keys.array("token_type", int, len(tokens)) or [
         CONTROL if id in markers else NORMAL for id in range(len(tokens))
     ]
-    return [CONTROL if t in END_OF_TURN else kind for t, kind in zip(tokens, kinds, strict=True)]
+    if unknown := set(kinds) - {NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE}:
+        raise ValueError(f"token_type has {min(unknown)}, which is no type of token")
+
+    def recast(token: str, kind: int) -> int:
+        if token in END_OF_TURN:
+            return CONTROL
+        return USER_DEFINED if kind == CONTROL and token in MARKUP else kind
+
+    return list(map(recast, tokens, kinds))
+
+
+def _end_ids(keys: Keys, count: int) -> set[int]:
+    """Those that the file names. The list is ollama's, from generation_config.json."""
+    named = [keys.get(f"{name}_token_id", -1) for name in ("eos", "eot", "eom")]
+    return {id for id in named + keys.array("eos_token_ids", int) if 0 <= id < count}

@@ -1,6 +1,6 @@
 """A vocabulary from the text of a tokenizer.json. Whatever is wrong with it is a `ValueError`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import tokenizers
 from tokenizers import AddedToken, decoders, piece_normalizers
@@ -14,11 +14,25 @@ from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 _MOST_SPARE_IDS = 1 << 20
 
 
-def from_json(text: str) -> Vocabulary:
-    """It has no BOS or EOS yet: the settings beside the file name those."""
+def from_json(text: str, added: Mapping[int, AddedToken] | None = None) -> Vocabulary:
+    """It has no BOS or EOS yet: the settings beside the file name those.
+
+    They may also list `added` tokens, by id. Those that the file lacks are added to it.
+    """
     spec = tokenizers.Tokenizer.from_str(text)
     spec.padding = spec.truncation = None  # Left over from training, in many files.
     library = spec.compile()
+    lacking = {
+        id: token
+        for id, token in sorted((added or {}).items())
+        if library.id_to_token(id) is None and library.token_to_id(token.content) is None
+    }
+    if lacking:
+        spec.add_tokens(list(lacking.values()))
+        library = spec.compile()
+    for id, token in lacking.items():
+        if library.token_to_id(token.content) != id:
+            raise ValueError(f"it lacks {token.content!r}, and ids below that token's {id}")
     if recast := list(_recast(library.added_tokens.values())):
         spec.add_tokens(recast)
         library = spec.compile()

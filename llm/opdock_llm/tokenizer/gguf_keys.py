@@ -11,6 +11,10 @@ T = TypeVar("T")
 class Keys:
     metadata: Mapping[str, Any]
 
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
     def __contains__(self, key: str) -> bool:
         return f"tokenizer.ggml.{key}" in self.metadata
 
@@ -20,8 +24,15 @@ class Keys:
             raise ValueError(f"{key} is {value!r:.40}, which is no {type(default).__name__}")
         return value
 
+    def strings(self, key: str) -> list[str]:
+        """An array of strings, with an empty one in the place of any that is not UTF-8."""
+        values: list[Any] = self.get(key, [])
+        if values and not isinstance(values[0], str | bytes):
+            raise ValueError(f"{key} is not an array of str")
+        return ["" if isinstance(value, bytes) else value for value in values]
+
     def array(self, key: str, item: type[T], length: int | None = None) -> list[T]:
-        """A GGUF array, whose items all have one type. An absent one is empty."""
+        """An array of numbers, which all have one type. An absent one is empty."""
         values: list[T] = self.get(key, [])
         if values and not isinstance(values[0], (int, float) if item is float else item):
             raise ValueError(f"{key} is not an array of {item.__name__}")

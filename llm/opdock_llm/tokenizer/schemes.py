@@ -1,5 +1,12 @@
-"""The kinds of tokenizer that GGUF's `tokenizer.ggml.model` names, built on the library's BPE."""
+"""The kinds of tokenizer that GGUF's `tokenizer.ggml.model` names, built on the library's BPE.
 
+Converters mislabel vocabularies, and a wrong scheme still gives ids that decode to the text. So a
+label is believed only as far as the tokens, scores and merges bear it out.
+"""
+
+import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -13,6 +20,9 @@ from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from opdock_llm.tokenizer.scored_merges import scored_merges
 
 Merges = list[tuple[str, str]]
+
+_NO_SCORE = -1000.0
+"""What llama.cpp's converter gives every token, when all that it has is a tokenizer.json."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,9 @@ def _byte_level(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
 
 
 def _sentencepiece(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
-    scores = keys.array("scores", float, len(tokens)) or [0.0] * len(tokens)
-    merges = scored_merges(list(vocab), [scores[id] for id in vocab.values()])
-    space_prefix = keys.get("add_space_prefix", True)
+    merges = _ranked_merges(keys, tokens, vocab)
+    # No Gemma has the prefix, but ollama's converter leaves the key out.
+    space_prefix = keys.get("add_space_prefix", not keys.architecture.startswith("gemma"))
     return Scheme(
         _over_characters(keys, tokens, vocab, merges, space_prefix),
         spelling.sentencepiece_piece,
@@ -67,14 +77,38 @@ def _gemma4(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
     )
 
 
-SCHEMES = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
-"""Each takes the keys, all tokens, and the ids of those that plain text can give."""
+_SCHEMES = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+
+
+def scheme_of(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
+    """`tokens` are all of the file's, and `vocab` has the ids of those that plain text can give."""
+    label = model = keys.get("model", "")
+    if label not in _SCHEMES:
+        raise ValueError(f"unknown tokenizer model {label!r}; opdock has {', '.join(_SCHEMES)}")
+    # ollama's converter labels Gemma 4's vocabulary `llama`.
+    if keys.get("pre", "") == "gemma4" or (
+        label == "llama" and keys.architecture.startswith("gemma4") and "merges" in keys
+    ):
+        model = "gemma4"
+
+    # Most tokens start with a space, and each of the two spellings has its own sign for that.
+    initials = Counter(token[0] for token in vocab)
+    excess = initials[spelling.SPACE] - initials[spelling.BYTE_LEVEL_SPACE]
+    if model == "gpt2" and excess > 0:
+        raise ValueError(
+            "its model is 'gpt2', but its tokens are SentencePiece's; convert it again"
+        )
+    if model != "gpt2" and excess < 0 and vocab.keys().isdisjoint(spelling.BYTE_TOKENS):
+        raise ValueError(f"its model is {model!r}, but its tokens are byte-level; convert it again")
+    return _SCHEMES[model](keys, tokens, vocab)
 
 
 def _over_characters(
     keys: Keys, tokens: list[str], vocab: dict[str, int], merges: Merges, space_prefix: bool
 ) -> tokenizers.Tokenizer:
-    if vocab.keys() >= spelling.BYTE_TOKENS.keys():
+    # An ASCII character that is a token needs no byte token, and some vocabularies leave it out.
+    missing = [byte for name, byte in spelling.BYTE_TOKENS.items() if name not in vocab]
+    if all(byte.isascii() and byte.decode() in vocab for byte in missing):
         model = BPE(vocab, merges, byte_fallback=True)
     elif 0 <= (unknown := keys.get("unknown_token_id", 0)) < len(tokens):
         model = BPE(vocab | {tokens[unknown]: unknown}, merges, unk_token=tokens[unknown])
@@ -86,9 +120,34 @@ def _over_characters(
     return spec
 
 
+def _ranked_merges(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Merges:
+    """SentencePiece's merges, by its scores unless those are a converter's placeholders.
+
+    Real scores fall as the ids rise. From a tokenizer.json, which has none, ollama writes each
+    token's id and llama.cpp a constant.
+    """
+    scores = keys.array("scores", float, len(tokens)) or [0.0] * len(tokens)
+    if not all(map(math.isfinite, scores)):
+        raise ValueError("scores has a NaN or an infinity")
+    joined = vocab.keys() & {merge.replace(" ", "", 1) for merge in keys.strings("merges")}
+    ids = sorted(vocab[token] for token in joined)
+    if ids and all(scores[a] <= scores[b] for a, b in itertools.pairwise(ids)):
+        return _listed_merges(keys, vocab)
+    ranks = [scores[id] for id in vocab.values()]
+    if len(vocab) > 1 and ranks == list(vocab.values()):
+        raise ValueError("its scores are only its ids, and it has no merges to go by")
+    if set(ranks) == {_NO_SCORE}:
+        # SentencePiece numbers its tokens best first, though it joins runs of spaces last.
+        ranks = [-id if token.strip(spelling.SPACE) else -math.inf for token, id in vocab.items()]
+    return scored_merges(list(vocab), ranks)
+
+
 def _listed_merges(keys: Keys, vocab: dict[str, int]) -> Merges:
     if "merges" not in keys:
         raise ValueError("the file has no merges")
     # Of a merge that is listed twice, the first counts. The library would take the last.
-    pairs = (merge.partition(" ") for merge in dict.fromkeys(keys.array("merges", str)))
-    return [(a, b) for a, _, b in pairs if a in vocab and b in vocab and a + b in vocab]
+    pairs = [merge.partition(" ") for merge in dict.fromkeys(keys.strings("merges"))]
+    usable = [(a, b) for a, _, b in pairs if a in vocab and b in vocab and a + b in vocab]
+    if 2 * len(usable) < len(pairs):  # A few may spell control tokens, which text never gives.
+        raise ValueError(f"only {len(usable)} of its {len(pairs)} merges fit its tokens")
+    return usable

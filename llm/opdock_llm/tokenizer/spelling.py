@@ -3,6 +3,9 @@
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 """SentencePiece's stand-in for a space."""
 
+BYTE_LEVEL_SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
+"""A space in GPT-2's alphabet."""
+
 BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 """SentencePiece's tokens for the bytes of characters that it has no token for."""
 
