@@ -18,8 +18,8 @@ from opdock_llm.drafting import Drafting
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampling import Sampler
+from opdock_llm.loading.devices import Devices
 from opdock_llm.loading.limits import Limits
-from opdock_llm.loading.opening import Devices
 from opdock_llm.loading.parts import Parts, open_parts
 from opdock_llm.loading.placement import Placement
 from opdock_llm.prompter import Prompter

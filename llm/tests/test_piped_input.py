@@ -118,6 +118,16 @@ def test_a_prompt_that_the_locale_could_not_decode(prompts):
         prompts(None, "-p", "café".encode("cp1252").decode("utf-8", "surrogateescape"))
 
 
+def test_a_narrow_locale_loses_nothing_of_a_piped_reply(prompts, monkeypatch):
+    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
+    monkeypatch.setattr(Model, "generate", lambda *_, **__: ["東京"])
+    monkeypatch.setattr(
+        sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252", "replace")
+    )
+    prompts(None, "-p", "Where?")
+    assert written.getvalue().decode().strip() == "東京"
+
+
 def test_each_line_is_answered_before_the_next_is_read(prompts):
     def conversation():
         for count, line in enumerate([b"a\n", b"b\r", b"\nc\r\n"], 1):

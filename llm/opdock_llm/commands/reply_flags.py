@@ -84,7 +84,7 @@ class SamplingFlags:
 
     def read(self, seed: int | None = None) -> dict[str, Any]:
         """The fields of `Sampling` that are given. They are checked before any model opens."""
-        fields = asdict(self) | {"seed": seed}
+        fields: dict[str, Any] = {**asdict(self), "seed": seed}
         given = {name: value for name, value in fields.items() if value is not None}
         Sampling(**given)
         return given
@@ -143,7 +143,7 @@ class TemplateFlags:
             raise InputError(f"--chat-template-kwargs must be a JSON object, without {names}")
         if self.reasoning not in AUTO:
             variables.setdefault("enable_thinking", self.reasoning in ON)
-        source = self.chat_template_file and _template_in(self.chat_template_file)
+        source = _template_in(self.chat_template_file) if self.chat_template_file else None
         return TemplateChoice(source, variables, self.prefill_assistant)
 
 

@@ -1,6 +1,8 @@
 """`opdock run`."""
 
 import functools
+import io
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -62,6 +64,7 @@ def run(
 
     check_variables(run, MODEL_RULES)
     given, choice = sampling.read(seed), template.read()
+    _write_utf8_unless_on_a_terminal()
     with (flags if images else flags.for_text()).open() as parts:
         model = Model(parts)
         if not raw:
@@ -84,6 +87,13 @@ def run(
             note(
                 f"{model.engine.drafted:,} tokens were drafted, and {model.engine.accepted:,} kept"
             )
+
+
+def _write_utf8_unless_on_a_terminal() -> None:
+    """A narrow locale, such as that of a pipe on Windows, would turn much of a reply into "?"."""
+    chosen = "PYTHONIOENCODING" in os.environ
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty() and not chosen:
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
 
 def _joined(piped: str, prompt: str) -> str:

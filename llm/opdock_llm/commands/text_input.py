@@ -99,7 +99,7 @@ def _piped() -> Iterator[str]:
 
 def _decoded(stream: BufferedIOBase, name: str) -> Iterator[str]:
     """A stream's text, in pieces as it arrives."""
-    not_text = InputError(f"{name}: this is not text in UTF-8, UTF-16 or UTF-32; convert it")
+    not_text = f"{name}: this is not text in UTF-8, UTF-16 or UTF-32"
     # The encoding shows in four bytes, but the writer of a shorter line may be awaiting an answer.
     data = b""
     while len(data) < 4 and not data.endswith((b"\n", b"\r")) and (more := stream.read1()):
@@ -108,12 +108,12 @@ def _decoded(stream: BufferedIOBase, name: str) -> Iterator[str]:
     try:
         while data:
             if "\0" in (text := decoder.decode(data)):
-                raise not_text
+                raise InputError(f"{not_text}, as it has a NUL character")
             yield text
             data = stream.read1()
         yield decoder.decode(b"", final=True)
     except UnicodeError:
-        raise not_text from None
+        raise InputError(f"{not_text}; convert it, as with iconv") from None
 
 
 def _whole(pieces: Iterable[str], limit: int, problem: str) -> str:
