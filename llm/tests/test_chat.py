@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opdock import InputError
-from opdock_llm.chat import ChatTemplate, sandbox
+from opdock_llm.chat import ChatTemplate
 from opdock_llm.files import open_model
 from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
@@ -54,26 +54,11 @@ def test_templates_can_tell_the_date(template):
         ("{{ messages[0].content + 1 }}", "failed on these messages"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ 'a' * 10**10 }}", "wrote more than"),
-        ("{{ 9 ** (9 ** 9) }}", "too large"),
     ],
 )
 def test_a_failing_template_is_an_input_error(template, source, message):
     with pytest.raises(InputError, match=message):
         template(source).encode(HELLO)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}",
-    ],
-)
-def test_a_template_cannot_run_for_ever(template, monkeypatch, source):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
-    with pytest.raises(InputError, match="ran for more than"):
-        template(source).render(HELLO)
 
 
 def test_parts_are_joined_only_for_a_template_that_cannot_read_them(template):

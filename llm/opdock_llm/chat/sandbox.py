@@ -1,119 +1,222 @@
-"""Running a template: in transformers' dialect of Jinja, within limits of time and size."""
+"""Running an untrusted template within limits of time, memory and output.
 
-import itertools
+Jinja's own sandbox keeps a template from Python's internals, but cannot bound what it spends. So
+templates are compiled and run by `renderer`, in worker processes that can be limited and killed.
+"""
+
+import atexit
+import contextlib
 import json
+import os
+import queue
+import signal
+import subprocess
+import sys
 import threading
-import time
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from contextvars import ContextVar
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar
 
-from jinja2 import Template, TemplateSyntaxError, nodes, pass_context
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import psutil
 
-from opdock import InputError
+from opdock import InputError, OpdockError
+
+T = TypeVar("T")
 
 MAX_SECONDS = 10
 """Of the processor's time, so a busy machine fails no template."""
-MAX_LENGTH = 64 << 20
+MAX_WORKERS = 4
+
+# What any chat may take, and how much more for each byte of its variables as JSON.
+_BASE_MEMORY, _MEMORY_PER_BYTE = 256 << 20, 32
+_BASE_LENGTH, _LENGTH_PER_BYTE = 1 << 20, 8
+_POLL_SECONDS = 0.02
+_TIMED_OUT = 1 if sys.platform == "win32" else -signal.SIGPROF
+"""The exit status of a worker whose time ran out."""
 
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 """Whoever sets this event no longer wants what is being rendered in that context."""
 
-_TICKS_PER_LOOK, _ticks = 64, itertools.count()
-_MAX_BITS = 1 << 16
-_deadline: ContextVar[float] = ContextVar("deadline")
+
+class StoppedError(InputError):
+    """A template was not allowed to finish."""
+
+
+class _Limits(TypedDict):
+    seconds: float
+    memory: int
+    """In bytes."""
+    length: int
+    """Of the output, in characters. It bounds the tokenizer's work too."""
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    template, pieces, length = compiled(source), [], 0
-    _deadline.set(time.thread_time() + MAX_SECONDS)
+    return _run(source, variables)
+
+
+def compiled(source: str) -> None:
+    """Raises an `InputError` unless the template compiles."""
+    _run(source, None)
+
+
+def _run(source: str, variables: Mapping[str, Any] | None) -> str:
     try:
-        for piece in template.generate(variables):
-            pieces.append(piece)
-            _check_length(length := length + len(piece))
-    except InputError:
-        raise
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise InputError(f"the chat template failed on these messages: {error}") from error
-    return "".join(pieces)
-
-
-@lru_cache(maxsize=16)
-def compiled(source: str) -> Template:
-    sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        data = json.dumps(variables, default=_as_json)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a chat must hold only what JSON can: {error}") from None
+    limits = _Limits(
+        seconds=MAX_SECONDS,
+        memory=_BASE_MEMORY + _MEMORY_PER_BYTE * len(data),
+        length=_BASE_LENGTH + _LENGTH_PER_BYTE * len(data),
     )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    sandbox.filters["_tick"] = pass_context(lambda *_: _tick())
-    del sandbox.globals["lipsum"]  # One call of it can run for ever.
+    request = f"[{json.dumps(limits)}, {json.dumps(source)}, {data}]\n".encode()
+    answer = _pool.ask(request, limits)
+    if "error" in answer:
+        raise InputError(f"the chat template {answer['error']}")
+    return answer["text"]
+
+
+def _as_json(value: Any) -> Any:
+    """A caller's messages may hold objects, such as the tool calls of OpenAI's client."""
+    return dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", str(value))
+
+
+class _Worker:
+    """A renderer's process, which starts on first use and again after it was stopped."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, request: bytes, limits: _Limits) -> dict[str, str]:
+        try:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = _start_renderer()
+            answer = _exchange(self._process, request, limits)
+            if "exceeded" in answer:
+                raise _exceeded(answer["exceeded"], limits)
+            return answer
+        except BaseException:
+            self.stop()  # Otherwise the next chat could get this one's prompt.
+            raise
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self.disown()
+
+    def disown(self) -> None:
+        """Closes the pipes without flushing them, and leaves the process alone."""
+        process, self._process = self._process, None
+        if process:
+            process.poll()  # After a fork, this tells `Popen` that it has no child to wait for.
+            pipes: Any = process.stdin, process.stdout
+            for pipe in pipes:
+                pipe.raw.close()
+
+
+def _start_renderer() -> subprocess.Popen[bytes]:
+    # On Windows a virtual environment's Python is only a launcher, whose memory says nothing.
+    python = vars(sys)["_base_executable"] if sys.platform == "win32" else sys.executable
     try:
-        tree = sandbox.parse(source)
-        for loop in list(tree.find_all(nodes.For)):
-            tick = nodes.ExprStmt(nodes.Filter(nodes.Const(0), "_tick", [], [], None, None))
-            loop.body.insert(0, tick.set_lineno(loop.lineno).set_environment(sandbox))
-        return sandbox.from_string(tree)
-    except TemplateSyntaxError as error:
-        cause = f"the chat template has a syntax error in line {error.lineno}: {error.message}"
-        raise InputError(cause) from None
-    except (RecursionError, SyntaxError):
-        raise InputError("the chat template is nested too deeply") from None
+        return subprocess.Popen(
+            [python, "-S", "-P", Path(__file__).with_name("renderer.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # Ctrl-C is for the parent to handle.
+        )
+    except OSError as error:
+        raise OpdockError(f"the process that runs chat templates cannot start: {error}") from None
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits) -> dict[str, str]:
+    """A thread does the talking, because Windows cannot wait on a pipe with a timeout."""
+    lines = queue.Queue[bytes]()
 
-    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _tick()
-        return super().call(context, callee, *args, **kwargs)
+    def talk() -> None:
+        assert process.stdin
+        assert process.stdout
+        line = b""
+        try:
+            with contextlib.suppress(OSError, ValueError):  # The worker was stopped.
+                process.stdin.write(request)
+                process.stdin.flush()
+                line = process.stdout.readline()
+        finally:
+            lines.put(line)
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int):
-            if left.bit_length() * (right if operator == "**" else 1) > _MAX_BITS:
-                raise OverflowError("a number is too large")
-        elif isinstance(left, Sized) and isinstance(right, int):
-            _check_length(len(left) * right)
-        elif isinstance(left, int) and isinstance(right, Sized):
-            _check_length(left * len(right))
-        return super().call_binop(context, operator, left, right)
+    talker = threading.Thread(target=talk, name="chat template", daemon=True)
+    talker.start()
+    try:
+        while (line := _poll(lines)) is None:
+            with contextlib.suppress(psutil.Error):  # On macOS and Windows this is the only limit.
+                if psutil.Process(process.pid).memory_info().rss > limits["memory"]:
+                    raise _exceeded("memory", limits)
+    except BaseException:
+        process.kill()
+        talker.join()  # It must be done with the pipes before they are closed.
+        raise
+    if line.endswith(b"\n"):
+        answer: dict[str, str] = json.loads(line)
+        return answer
+    if (status := process.wait()) == _TIMED_OUT:
+        raise _exceeded("seconds", limits)
+    raise StoppedError(f"the process that ran the chat template ended with status {status}")
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only passes it on."""
+def _exceeded(limit: str, limits: _Limits) -> StoppedError:
+    causes = {
+        "seconds": f"ran for more than {limits['seconds']} s",
+        "memory": f"needs more than {limits['memory'] >> 20:,} MiB of memory",
+        "length": f"wrote more than {limits['length']:,} characters",
+    }
+    return StoppedError(f"the chat template {causes[limit]}")
 
-    tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance variable.
 
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _tick() -> None:
-    """For each call, and each pass of a loop."""
-    if next(_ticks) % _TICKS_PER_LOOK:
-        return
-    if time.thread_time() > _deadline.get():
-        raise InputError(f"the chat template ran for more than {MAX_SECONDS} s")
+def _poll(items: queue.Queue[T]) -> T | None:
+    """The next item, if one comes soon and the prompt is still wanted."""
     if (event := abandoned.get()) and event.is_set():
-        raise InputError("nobody is waiting for this prompt")
+        raise StoppedError("nobody is waiting for this prompt")
+    try:
+        return items.get(timeout=_POLL_SECONDS)
+    except queue.Empty:
+        return None
 
 
-def _check_length(length: int) -> None:
-    if length > MAX_LENGTH:
-        raise InputError(f"the chat template wrote more than {MAX_LENGTH:,} characters")
+class _Pool:
+    """The worker that was used last is used next, so more start only when chats overlap."""
+
+    def __init__(self) -> None:
+        self._workers = [_Worker() for _ in range(MAX_WORKERS)]
+        self.reset()
+
+    def ask(self, request: bytes, limits: _Limits) -> dict[str, str]:
+        worker = None
+        try:
+            while worker is None:
+                worker = _poll(self._idle)
+            return worker.ask(request, limits)
+        finally:
+            if worker:
+                self._idle.put(worker)
+
+    def reset(self) -> None:
+        """After a fork the processes are the parent's, and the threads that used them are gone."""
+        self._idle = queue.LifoQueue[_Worker]()
+        for worker in self._workers:
+            worker.disown()
+            self._idle.put(worker)
+
+    def stop(self) -> None:
+        for worker in self._workers:
+            worker.stop()
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would sort the keys and escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {reason}")
+_pool = _Pool()
+atexit.register(_pool.stop)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_pool.reset)

@@ -1,0 +1,130 @@
+"""The program that runs chat templates for `sandbox`, in transformers' dialect of Jinja.
+
+It answers each line of JSON on its standard input with one on its standard output, until the input
+ends. It imports nothing of opdock's, so that it starts quickly.
+"""
+
+import faulthandler
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_LONGEST_ERROR = 1000
+
+
+class _TemplateError(Exception):
+    """Its message follows the words "the chat template"."""
+
+
+def main() -> None:
+    for line in sys.stdin.buffer:
+        limits, source, variables = json.loads(line)
+        with _time_limit(limits["seconds"]):
+            try:
+                with _memory_limit(limits["memory"]):
+                    answer = _answer(source, variables, limits["length"])
+            except MemoryError:
+                answer = {"exceeded": "memory"}
+        sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
+        sys.stdout.buffer.flush()
+
+
+def _answer(source: str, variables: dict[str, Any] | None, max_length: int) -> dict[str, str]:
+    """With no `variables`, the template is only compiled."""
+    try:
+        template, pieces, length = _compile(source), [], 0
+        for piece in () if variables is None else template.generate(variables):
+            pieces.append(piece)
+            if (length := length + len(piece)) > max_length:
+                return {"exceeded": "length"}
+        return {"text": "".join(pieces)}
+    except MemoryError:
+        raise
+    except Exception as error:  # A template is a program, and can fail in any way.
+        cause = error if isinstance(error, _TemplateError) else f"failed on these messages: {error}"
+        return {"error": str(cause)[:_LONGEST_ERROR]}
+
+
+@lru_cache(maxsize=4)
+def _compile(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    try:
+        return environment.from_string(source)
+    except TemplateSyntaxError as error:
+        cause = f"has a syntax error in line {error.lineno}: {error.message}"
+        raise _TemplateError(cause) from None
+    except (RecursionError, SyntaxError):
+        raise _TemplateError("is nested too deeply") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only passes it on."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance variable.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter would sort the keys and escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise _TemplateError(f"refuses these messages: {reason}")
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Ends this process when the time is up, even in a call to C, and even if its parent died."""
+    if sys.platform == "win32":  # Windows has no timer of CPU time, so the clock has to do.
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        # The parent may have ignored or blocked the signal, and a child inherits both.
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        yield
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@contextmanager
+def _memory_limit(size: int) -> Iterator[None]:
+    """Makes allocations beyond `size` more bytes fail. Only Linux enforces such a limit."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    mapped = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    limit = mapped + size if soft == resource.RLIM_INFINITY else min(mapped + size, soft)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
+if __name__ == "__main__":
+    main()
