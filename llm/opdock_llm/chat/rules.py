@@ -1,10 +1,12 @@
 """Writing a grammar in llguidance's form of Lark. Each method gives an expression to build on."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from opdock import InputError
+from opdock_llm.chat.closed_objects import close_objects, has_open_record
 from opdock_llm.chat.grammar import MAX_GRAMMAR
 from opdock_llm.chat.schemas import Schema
 
@@ -18,6 +20,8 @@ _JSON = {
     "key_separator": ": ?",
     "coerce_one_of": True,
 }
+_NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_NEEDS_UNICODE_ESCAPE = re.compile(r"\\u00(?:[01][0-9a-f]|7f)")
 
 
 def literal(text: str) -> str:
@@ -58,7 +62,9 @@ class Rules:
 
     def json(self, schema: dict[str, Any], *, strict: bool) -> str:
         """Unless `strict`, keywords that cannot be enforced are ignored and not refused."""
-        options = _JSON | {"lenient": not strict}
+        schema, options = close_objects(schema), _JSON | {"lenient": not strict}
+        if has_open_record(schema) and not _NEEDS_UNICODE_ESCAPE.search(json.dumps(schema)):
+            options |= _NO_UNICODE_ESCAPES  # llguidance takes "\u0061" for another key than "a".
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def text(self, schema: Schema, opening: str, closing: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _MAX_HOPS = 16
@@ -25,7 +26,8 @@ class Schema:
         for _ in range(_MAX_HOPS):
             if not isinstance(keywords, dict):
                 return Schema({} if keywords is not False else {"enum": []}, self.root)
-            if keywords.keys() - _ANNOTATIONS != {"$ref"} or not (found := self._target(keywords)):
+            merely_refers = keywords.keys() - _ANNOTATIONS == {"$ref"}
+            if not merely_refers or not (found := resolve(self.root, str(keywords["$ref"]))):
                 break
             keywords = found
         return Schema(keywords, self.root)
@@ -89,12 +91,17 @@ class Schema:
         listed = self.keywords.get(keyword)
         return listed if isinstance(listed, list) else []
 
-    def _target(self, reference: dict[str, Any]) -> Any:
-        start, *path = str(reference["$ref"]).split("/")
-        found: Any = self.root if start == "#" else None
-        for key in path:
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
+
+def resolve(root: dict[str, Any], reference: str) -> Any:
+    """What a JSON pointer such as `#/$defs/a` points to, or None."""
+    start, *path = unquote(reference).split("/")
+    found: Any = root if start == "#" else None
+    for step in path:
+        if isinstance(found, list):
+            found = {str(at): item for at, item in enumerate(found)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
 
 
 def _rebased(value: Any) -> Any:

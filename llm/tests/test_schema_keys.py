@@ -1,0 +1,90 @@
+"""Which keys a schema's grammar lets an object have."""
+
+import json
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from opdock import InputError
+from opdock_llm.chat.rules import Rules
+
+BYTES = LLTokenizer("byte")
+
+
+def allows(schema, value):
+    rules, text = Rules(), value if isinstance(value, str) else json.dumps(value)
+    matcher = LLMatcher(BYTES, rules.grammar(rules.json(schema, strict=True)), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    tokens = BYTES.tokenize_str(text)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def record(*names, **properties):
+    return {"type": "object", "properties": {name: {} for name in names} | properties}
+
+
+def having(names):
+    return dict.fromkeys(names, 1)
+
+
+A, B, AB, ABZ = map(having, ["a", "b", "ab", "abz"])
+TO_A, DEFS = {"$ref": "#/$defs/a"}, {"$defs": {"a": record("a")}}
+CASES = {
+    "flat": (record("a", "b"), [{}, A, AB], [ABZ, '{"a":1,"a":1}', r'{"a":1,"\u0061":1}']),
+    "nested": (record(x=record("a")), [{"x": A}], [{"x": AB}]),
+    "items": ({"prefixItems": [record("a")], "items": record("b")}, [[A, B]], [[AB], [A, AB]]),
+    "map": ({"additionalProperties": record("a")}, [{"x": A, "y": A}], [{"x": AB}]),
+    "reference": (TO_A | DEFS, [A], [AB]),
+    "elsewhere": ({"$ref": "#/parts/all/a", "parts": {"all": {"a": record("a")}}}, [A], [AB]),
+    "anchor": ({"$ref": "#a", "$defs": {"x": record("a") | {"$anchor": "a"}}}, [A], [AB]),
+    "recursive": (record("a", x={"$ref": "#"}), [{"x": {"x": A}}], [{"x": {"x": B}}]),
+    "anyOf": ({"anyOf": [record("a"), record("b")]}, [A, B], [AB]),
+    "oneOf beside properties": (
+        record("a") | {"oneOf": [record("b"), record("c")]},
+        [AB, having("ac")],
+        [having("abc"), ABZ],
+    ),
+    "allOf": ({"allOf": [record("a"), record("b")], "required": ["a", "b"]}, [AB], [ABZ]),
+    "allOf within": (
+        {"allOf": [record(x={"items": record("a")}), record(x={"items": record("b")})]},
+        [{"x": [AB]}],
+        [{"x": [ABZ]}],
+    ),
+    "extended and alone": (
+        record(x={"allOf": [TO_A, record("b")]}, y=TO_A, z=TO_A | record("b")) | DEFS,
+        [{"x": AB, "y": A, "z": AB}],
+        [{"x": ABZ}, {"y": AB}, {"z": ABZ}],
+    ),
+    "required only": (record("a") | {"required": ["b"]}, [AB], [ABZ]),
+    "patterns": (record("a") | {"patternProperties": {"^b": {}}}, [AB], [ABZ]),
+    "a peer's patterns": ({"allOf": [record("a"), {"patternProperties": {"^b": {}}}]}, [AB], [ABZ]),
+    "bare": ({"type": "object"}, [ABZ], []),
+    "const": (record(x=record("a")) | {"const": {"x": AB}}, [{"x": AB}], []),
+    "data": ({"const": record("a")}, [record("a")], []),
+    "named as keywords": (record(const=record("a"), properties={}), [{"const": A}], [{"const": B}]),
+    "minProperties": (record("a") | {"required": ["a"], "minProperties": 2}, [AB], [A]),
+    "open": (
+        record("a") | {"additionalProperties": True},
+        [ABZ],
+        ['{"a":1,"a":1}', r'{"a":1,"\u0061":1}'],
+    ),
+    "an open peer": ({"allOf": [record("a"), {"additionalProperties": {}}]}, [ABZ], []),
+    "an escape that is needed": (
+        record(a={"const": "\x1b"}) | {"additionalProperties": True},
+        [{"a": "\x1b"}],
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_object_has_the_declared_keys_once_and_others_only_by_leave(case):
+    schema, good, bad = CASES[case]
+    assert [value for value in good if not allows(schema, value)] == []
+    assert [value for value in bad if allows(schema, value)] == []
+
+
+def test_a_schema_cannot_take_unbounded_work_to_close(monkeypatch):
+    monkeypatch.setattr("opdock_llm.chat.closed_objects._MAX_STEPS", 1000)
+    with pytest.raises(InputError, match="combines too many"):
+        allows({"allOf": [record(str(n)) for n in range(100)]}, {})
