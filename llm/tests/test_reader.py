@@ -16,8 +16,10 @@ TYPES = {"text": "string", "number": "integer", "list": "array", "maybe": ["stri
 TOOLS = {"f": Tool("f", Schema.of({"properties": {k: {"type": x} for k, x in TYPES.items()}}))}
 
 
-def read(template, pieces, tools=TOOLS):
+def read(template, pieces, tools=TOOLS, prefill=""):
     reader, whole = ReplyReader(Dialect.of(TEMPLATES[template]), tools, thinking=False), Parts()
+    if prefill:
+        reader.resume(prefill)
     for parts in [*map(reader.push, pieces), reader.push("", last=True)]:
         whole.thought += parts.thought
         whole.content += parts.content
@@ -73,6 +75,41 @@ def test_calls_as_models_write_them(template, text, arguments):
 )
 def test_whatever_is_no_call_is_content_unchanged(template, text):
     assert read(template, [text]) == read(template, text) == Parts(content=text)
+
+
+CALLS = {
+    "qwen3": '<tool_call>\n{"name": "NAME", "arguments": {}}\n</tool_call>',
+    "qwen35": "<tool_call>\n<function=NAME>\n</function>\n</tool_call>",
+    "gemma4": "<|tool_call>call:NAME{}<tool_call|>",
+    "llama3": '{"name": "NAME", "parameters": {}}',
+}
+
+
+@pytest.mark.parametrize("template", CALLS)
+def test_a_call_of_a_tool_that_was_not_offered_is_content(template):
+    shell, offered = (CALLS[template].replace("NAME", name) for name in ("shell", "f"))
+    for text in shell, f"Well. {shell}\nDone.", shell.rpartition("<")[0]:
+        assert read(template, [text]) == read(template, text) == Parts(content=text)
+    if template != "llama3":
+        for text in shell + offered, offered + shell:
+            assert read(template, text) == Parts(content=shell, calls=[Call("f", {})])
+
+
+@pytest.mark.parametrize(
+    ("prefill", "reply", "expected"),
+    [
+        ("Once ", "upon", Parts(content="upon")),
+        ("Once", " upon", Parts(content=" upon")),
+        ("a <tool", "box>", Parts(content="box>")),
+        ("<", "b>", Parts(content="b>")),
+        ("<think>\nHm, ", "so.</think> Yes", Parts("so.", "Yes")),
+        ("<think>Hm.\n</th", "ink>Yes", Parts(content="Yes")),
+        ('<tool_call>{"name": ', '"f"}</tool_call>Done', Parts("", "Done", [Call("f", {})])),
+        ('<tool_call>{"name": ', '"g"}</tool_call>', Parts(content='"g"}</tool_call>')),
+    ],
+)
+def test_a_reply_goes_on_from_its_prefill_and_does_not_repeat_it(prefill, reply, expected):
+    assert read("qwen3", reply, prefill=prefill) == expected
 
 
 @settings(max_examples=200)

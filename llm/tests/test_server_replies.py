@@ -165,6 +165,18 @@ def test_thoughts_and_calls_are_told_from_the_content(reciter, template):
     assert "tool_calls" not in reciter.chat(**fields, tool_choice="none")["choices"][0]["message"]
 
 
+@pytest.mark.parametrize("template", ["qwen3", "qwen35", "gemma4", "llama3"])
+def test_a_call_of_another_tool_stays_in_the_content(reciter, template):
+    fields = tool_with(name="look") | {"chat_template_kwargs": {"enable_thinking": True}}
+    fields |= speaking(reciter, template).cue(template)
+    text = reciter.chat(**fields, tool_choice="none")["choices"][0]["message"]["content"]
+    (choice,) = reciter.chat(**fields)["choices"]
+    deltas = [event["choices"][0]["delta"] for event in reciter.chat(**fields, stream=True)]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+    assert "".join(delta.get("content", "") for delta in deltas) == text
+    assert not any("tool_calls" in each for each in (choice["message"], *deltas))
+
+
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -192,6 +204,19 @@ def test_a_forced_call_fits_its_schema_whatever_the_model(server, template):
         (call,) = choice["message"]["tool_calls"]
         assert (call["function"]["name"], choice["message"]["content"]) == ("g", None)
         jsonschema_rs.validate(SCHEMA, json.loads(call["function"]["arguments"]))
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen35", "gemma4"])
+def test_a_model_that_never_wants_to_stop_writes_only_the_declared_keys(server, template):
+    inner = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]}
+    parts = [{"properties": {key: inner}, "required": [key]} for key in "ab"]
+    schema = {"type": "object", "allOf": parts}
+    fields = {"logit_bias": {str(ord(",")): 100}, "max_tokens": 120, "parallel_tool_calls": False}
+    answer = speaking(server, template).chat(**fields, json_schema=schema)["choices"][0]["message"]
+    fields |= tool_with(parameters=schema | {"properties": {}}, strict=True)
+    (call,) = server.chat(**fields, tool_choice="required")["choices"][0]["message"]["tool_calls"]
+    for text in answer["content"], call["function"]["arguments"]:
+        assert text.replace(" ", "") == '{"a":{"n":1},"b":{"n":1}}'
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen35", "gemma4"])

@@ -42,14 +42,21 @@ class Grammars:
         except ValueError as error:
             raise InputError(f"the schema is not Unicode text: {error}") from None
         _check(matcher)
-        return GrammarConstraint(matcher, self._textual, self._ends)
+        return GrammarConstraint(matcher, self._library, self._textual, self._ends)
 
 
 class GrammarConstraint:
     """For one reply. Any end token may come once the grammar is satisfied, and none before."""
 
-    def __init__(self, matcher: LLMatcher, textual: NDArray[np.bool_], ends: abc.Set[int]) -> None:
-        self._matcher, self._textual, self._ends = matcher, textual, ends
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        library: LLTokenizer,
+        textual: NDArray[np.bool_],
+        ends: abc.Set[int],
+    ) -> None:
+        self._matcher, self._library = matcher, library
+        self._textual, self._ends = textual, ends
 
     @property
     def complete(self) -> bool:
@@ -57,7 +64,9 @@ class GrammarConstraint:
         return self._matcher.is_stopped()
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._textual, self._ends)
+        return GrammarConstraint(
+            self._matcher.deep_copy(), self._library, self._textual, self._ends
+        )
 
     def allows(self, token: int) -> bool:
         if token in self._ends:
@@ -70,6 +79,11 @@ class GrammarConstraint:
         allowed: NDArray[np.bool_] = (bias[: len(self._textual)] > 0) & self._textual
         allowed[list(self._ends)] = self._matcher.is_accepting()
         return allowed
+
+    def resume(self, text: str) -> bool:
+        """Takes `text` as already written, and says whether the grammar allows that start."""
+        tokens = self._library.tokenize_bytes(text.encode(errors="replace"))
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def advance(self, token: int) -> None:
         if token not in self._ends:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from opdock_llm.chat.dialects import MARKS
 from opdock_llm.tokenizer.roles import MARKUP, TAGS
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
@@ -41,7 +42,7 @@ class Mask:
             return [self.hide(item, marks=marks) for item in value]
         if not isinstance(value, str):
             return value
-        return self._hide_controls(self._cut_marks(value) if marks else value)
+        return self._hide_controls(self._cut_marks(value) if marks else value, marks)
 
     def _cut_marks(self, text: str) -> str:
         """Also one that the text only begins, as a template may join it to the next."""
@@ -52,8 +53,15 @@ class Mask:
         begun = bracket and any(mark.startswith("<" + after.rstrip()) for mark in self._markup)
         return before + cut + after if begun else text
 
-    def _hide_controls(self, value: str) -> str:
+    def _is_mark(self, text: str) -> bool:
+        """Whether `text` starts with a mark that this vocabulary has as a control token."""
+        first, *_ = self._controls.split(text)
+        return isinstance(first, int) and self._controls.texts[first] in MARKS
+
+    def _hide_controls(self, value: str, marks: bool) -> str:
         starts = list(self._controls.starts(value))
+        if not marks:
+            starts = [at for at in starts if not self._is_mark(value[at : at + _LONGEST_NAME])]
         # Some templates make a tag of a key. Plain words stay, as templates compare them.
         if value and not value[0].isalnum() and 0 not in starts:
             tagged = self._controls.split(f"<{value[:_LONGEST_NAME]}>")

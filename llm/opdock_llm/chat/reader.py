@@ -16,7 +16,7 @@ class Parts:
 
 
 class ReplyReader:
-    """White space beside a mark is dropped. Text that fails to be a call is content, unchanged.
+    """White space beside a mark is dropped. What is no call of an offered tool is content.
 
     Each state is a method, which takes text and gives back any that is for the next state.
     """
@@ -30,8 +30,15 @@ class ReplyReader:
         self._held = ""
         """Text that the next piece may yet show to be part of a mark or a call, or beside one."""
         self._after_mark = False
+        self._prefilled = 0
+        """How much of the held text is the prefill's, which the client already has."""
         if thinking:
-            self._enter(self._thought, dialect.thought.closing)
+            self._pass_mark(self._thought, dialect.thought.closing)
+
+    def resume(self, prefill: str) -> None:
+        """Goes on from text that the prompt has already put in the reply."""
+        self.push(prefill)
+        self._prefilled = len(self._held + self._scanner.held)
 
     def push(self, text: str, *, last: bool = False) -> Parts:
         """The parts that this piece completes."""
@@ -40,35 +47,41 @@ class ReplyReader:
         parts, self._parts = self._parts, Parts()
         if last:
             rest = self._held + self._scanner.flush()
+            calls = self._calls_in(rest) if self._state in (self._call, self._bare_calls) else []
             if self._state == self._thought:
-                parts.thought += rest.rstrip()
-            elif self._state in (self._call, self._bare_calls) and (calls := self._calls_in(rest)):
+                parts.thought += self._new(rest.rstrip())
+            elif self._are_offered(calls):
                 parts.calls += calls  # Models often end their turn without the closing mark.
             else:
-                parts.content += rest
+                parts.content += self._new(rest)
         return parts
 
-    def _enter(self, state: Callable[[str], str], mark: str, *, after_mark: bool = True) -> None:
+    def _enter(self, state: Callable[[str], str], mark: str, *, after_mark: bool = False) -> None:
         self._state, self._scanner = state, Scanner([mark])
         self._held, self._after_mark = "", after_mark
+
+    def _pass_mark(self, state: Callable[[str], str], mark: str) -> None:
+        """Enters a state, and drops the held text, which was a mark or a call."""
+        self._enter(state, mark, after_mark=True)
+        self._prefilled = 0
 
     def _opening(self, text: str) -> str:
         self._held += text
         start, thought = self._held.lstrip(), self._dialect.thought
         if start.startswith(thought.opening):
-            self._enter(self._thought, thought.closing)
+            self._pass_mark(self._thought, thought.closing)
             return start.removeprefix(thought.opening)
         if thought.opening.startswith(start):
             return ""
         text = self._held
-        self._enter(self._answer, "", after_mark=False)
+        self._enter(self._answer, "")
         return text
 
     def _thought(self, text: str) -> str:
         before, after = self._scanner.push(text)
-        self._parts.thought += self._trimmed(before)
+        self._parts.thought += self._new(self._trimmed(before))
         if after is not None:
-            self._enter(self._answer, "")
+            self._pass_mark(self._answer, "")
         return after or ""
 
     def _answer(self, text: str) -> str:
@@ -76,15 +89,15 @@ class ReplyReader:
         if self._tools and not self._marks and text.lstrip().startswith("{"):
             self._enter(self._bare_calls, "")
         elif text:
-            self._enter(self._content, self._marks.opening if self._marks else "", after_mark=False)
+            self._enter(self._content, self._marks.opening if self._marks else "")
         return text
 
     def _content(self, text: str) -> str:
         if not self._marks:
-            self._parts.content += text
+            self._parts.content += self._new(text)
             return ""
         before, after = self._scanner.push(text)
-        self._parts.content += self._trimmed(before)
+        self._parts.content += self._new(self._trimmed(before))
         if after is not None:
             opening = self._held + self._marks.opening
             self._enter(self._call, self._marks.closing)
@@ -95,13 +108,17 @@ class ReplyReader:
         assert self._marks
         before, after = self._scanner.push(text)
         self._held += before
-        if after is not None:
-            if calls := self._calls_in(self._held):
-                self._parts.calls += calls
-                self._enter(self._content, self._marks.opening)
-            else:
-                self._held += self._marks.closing  # It may stand within a string.
-        return after or ""
+        if after is None:
+            return ""
+        if self._are_offered(calls := self._calls_in(self._held)):
+            self._parts.calls += calls
+            self._pass_mark(self._content, self._marks.opening)
+        elif calls:
+            self._parts.content += self._new(self._held + self._marks.closing)
+            self._enter(self._content, self._marks.opening)
+        else:
+            self._held += self._marks.closing  # It may stand within a string.
+        return after
 
     def _bare_calls(self, text: str) -> str:
         self._held += text
@@ -113,6 +130,14 @@ class ReplyReader:
             return self._dialect.calls.read(text, self._tools)
         except (ValueError, RecursionError):
             return []
+
+    def _are_offered(self, calls: list[Call]) -> bool:
+        return bool(calls) and all(call.name in self._tools for call in calls)
+
+    def _new(self, text: str) -> str:
+        """Released text, without what the prefill had of it."""
+        new, self._prefilled = text[self._prefilled :], max(self._prefilled - len(text), 0)
+        return new
 
     def _trimmed(self, text: str) -> str:
         """Without the white space that follows a mark, or that may precede one."""

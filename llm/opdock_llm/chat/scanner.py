@@ -10,11 +10,11 @@ class Scanner:
         self._marks = [mark for mark in marks if mark]
         self._openers = {mark[0] for mark in self._marks}
         self._longest = max(map(len, self._marks), default=0)
-        self._held = ""
+        self.held = ""
 
     def push(self, piece: str) -> tuple[str, str | None]:
         """The text that is now sure to precede any mark, and what follows the mark if one came."""
-        text, self._held = self._held + piece, ""
+        text, self.held = self.held + piece, ""
         if self._openers.isdisjoint(text):
             return text, None
         # The mark that is complete first wins, so the cuts between pieces do not matter.
@@ -24,10 +24,10 @@ class Scanner:
             return text[:start], text[end:]
         for at in range(max(len(text) - self._longest + 1, 0), len(text)):
             if text[at] in self._openers and any(m.startswith(text[at:]) for m in self._marks):
-                text, self._held = text[:at], text[at:]
+                text, self.held = text[:at], text[at:]
                 break
         return text, None
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held

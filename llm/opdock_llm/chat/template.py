@@ -1,13 +1,15 @@
 """Chat templates: from a list of messages to a prompt's token ids."""
 
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self, TypeAlias
 
 from opdock import InputError
-from opdock_llm.chat import sandbox
+from opdock_llm.chat import prefill, sandbox
+from opdock_llm.chat.dialects import reopen_turns
 from opdock_llm.chat.mask import Mask
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.tokenizer import Vocabulary
@@ -20,7 +22,7 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
+RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
 """The variables that a chat itself sets."""
 
 
@@ -48,8 +50,27 @@ class ChatTemplate:
     def source_for(self, tools: object) -> str:
         return self.tool_source if tools and self.tool_source else self.source
 
+    def continues(self, messages: Sequence[Message], **choices: bool | None) -> bool:
+        """Whether the reply continues the last message, given a request's `choices` about that."""
+        return prefill.is_continued(messages, by_default=self.prefill_assistant, **choices)
+
+    def prefill_of(self, message: Message, tools: object = None) -> str:
+        """The text with which this message starts the reply, its thought included."""
+        source = self.source_for(tools)
+        content = _with_usable_content(message, source).get("content") or ""
+        thought, content = message.get("reasoning_content") or "", text_of(content, separator="")
+        if not (isinstance(thought, str) and isinstance(content, str)):
+            raise InputError("the assistant's last message can be continued only if it is text")
+        return prefill.written(thought, content, source)
+
     def render(
-        self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **kwargs: Any
+        self,
+        messages: Sequence[Message],
+        /,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **kwargs: Any,
     ) -> str:
         """The prompt as text. `kwargs` are more variables for the template, such as `tools`."""
         if not isinstance(messages, list | tuple) or not all(
@@ -57,6 +78,8 @@ class ChatTemplate:
             for message in messages
         ):
             raise InputError("messages must be a list of objects, each with a role")
+        if continue_final_message:
+            return self._render_prefilled(messages, kwargs)
         source = self.source_for(kwargs.get("tools"))
         if not re.search("[\"']developer[\"']", source):
             messages = _without_developer(messages)
@@ -68,14 +91,24 @@ class ChatTemplate:
             "messages": [_with_usable_content(message, source) for message in messages],
             "add_generation_prompt": add_generation_prompt,
         }
-        return sandbox.render(source, {"tools": None, "documents": None} | variables)
+        prompt = sandbox.render(source, {"tools": None, "documents": None} | variables)
+        return reopen_turns(prompt, source, add_generation_prompt=add_generation_prompt)
 
-    def encode(
-        self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **kwargs: Any
-    ) -> list[int]:
+    def _render_prefilled(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prefill does not go through the template, which may trim it or drop its thought."""
+        history, tools = messages[:-1], variables.get("tools")
+        text, place = self.prefill_of(messages[-1], tools), str(secrets.randbits(128))
+        if history and not text:
+            return self.render(history, **variables)
+        stand_in = {"role": "assistant", "content": place, "reasoning_content": ""}
+        whole = self.render([*history, stand_in], add_generation_prompt=False, **variables)
+        before, found, _ = whole.partition(place)
+        prompt = self.render(history, **variables) if history else before
+        return prefill.joined(prompt, before if found else "", text, self.source_for(tools))
+
+    def encode(self, messages: Sequence[Message], /, **kwargs: Any) -> list[int]:
         """The prompt as ids. Only the template can write control tokens; messages hold text."""
-        parts = self.parts(messages, add_generation_prompt=add_generation_prompt, **kwargs)
-        return self.vocabulary.encode(parts, add_bos=True, add_eos=False)
+        return self.vocabulary.encode(self.parts(messages, **kwargs), add_bos=True, add_eos=False)
 
     def parts(self, messages: Sequence[Message], /, **kwargs: Any) -> list[str | int]:
         """The ids of the prompt's control tokens, and the runs of text between them."""
@@ -91,16 +124,18 @@ def probe(source: str, messages: Sequence[Message], **variables: Any) -> str:
     given = {"bos_token": "", "eos_token": "", "tools": None, "add_generation_prompt": False}
     try:
         return sandbox.render(source, given | variables | {"messages": messages})
+    except sandbox.StoppedError:
+        raise  # That says nothing of what the template can do, and callers remember the answer.
     except InputError:
         return ""
 
 
-def text_of(content: Any) -> Any:
-    """A list of text parts as one text, a part to a line. Other content stays as it is."""
+def text_of(content: Any, separator: str = "\n") -> Any:
+    """A list of text parts as one text. Other content stays as it is."""
     if isinstance(content, list | tuple) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
-        return "\n".join(part["text"] for part in content)
+        return separator.join(part["text"] for part in content)
     return content
 
 

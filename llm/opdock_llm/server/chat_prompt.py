@@ -27,15 +27,24 @@ class ChatPrompt:
         self._source = template.source_for(request.tools)
         self.dialect, self.demands = Dialect.of(self._source), _demands(request)
 
-        messages = [_message(each, at) for at, each in enumerate(request.messages)]
+        given = [_message(each, at) for at, each in enumerate(request.messages)]
         tools = [each.given for each in request.tools]
         variables = _variables(request)
-        service.check_size(_characters([messages, tools, variables]), "messages")
+        service.check_size(_characters([given, tools, variables]), "messages")
         if self.dialect.native or (not tools and "tool_calls" in self._source):
-            messages = history.for_template(messages, self._source)
+            messages = history.for_template(given, self._source)
             variables["tools"] = tools or None
         else:
-            messages = history.as_plain_chat(messages, tools)
+            messages = history.as_plain_chat(given, tools)
+        continued = template.continues(
+            given,
+            continue_final_message=request.continue_final_message,
+            add_generation_prompt=request.add_generation_prompt,
+        )
+        variables["continue_final_message"] = continued
+        variables["add_generation_prompt"] = request.add_generation_prompt is not False
+        self.prefill = template.prefill_of(given[-1], variables.get("tools")) if continued else ""
+        """The text with which the prompt starts the reply."""
         viewer, pictures = (
             service.prompter.viewer,
             [part["image"] for part in image_parts(messages)],
@@ -49,9 +58,14 @@ class ChatPrompt:
 
     @property
     def thought(self) -> Literal["open", "possible", "none"]:
-        """What the prompt leaves to the reply. A template may open a thought, or rule one out."""
-        tail = b"".join(map(self._service.spelled, text_ids(self.tokens[-_TAIL:]))).rstrip()
+        """What the prompt leaves to the reply. A template may open a thought, or rule one out.
+
+        With a prefill, this is as things stand before it, so its own thought is yet to come.
+        """
         opening, closing = self.dialect.thought
+        if self.prefill:
+            return "possible" if self.prefill.lstrip().startswith(opening) else "none"
+        tail = b"".join(map(self._service.spelled, text_ids(self.tokens[-_TAIL:]))).rstrip()
         if tail.endswith(opening.encode()):
             return "open"
         ids = self._service.tokenizer.encode(closing, add_special=False, parse_special=True)
@@ -109,11 +123,14 @@ def _demands(request: wire.ChatRequest) -> Demands:
 
 
 def _tool(function: wire.Function) -> Tool:
-    keywords = Schema.of(function.parameters).keywords
+    parameters = Schema.of(function.parameters)
+    keywords = parameters.keywords
     if keywords.get("type", "object") != "object":
         raise ApiError(400, f"the parameters of {function.name} must be an object", param="tools")
-    # In JSON Schema any other property is allowed by default, but no tool would read it.
-    closed = {"additionalProperties": False} if "properties" in keywords or not keywords else {}
+    # Elsewhere an object that lists no properties may have any, but such a tool takes none.
+    lists_none = keywords.get("properties") == {} and not parameters.required
+    takes_none = not keywords or (lists_none and not {"allOf", "anyOf", "oneOf"} & keywords.keys())
+    closed = {"additionalProperties": False} if takes_none else {}
     schema = Schema({"type": "object", **closed, **keywords}, function.parameters)
     return Tool(function.name, schema, function.strict)
 

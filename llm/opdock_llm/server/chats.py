@@ -42,13 +42,25 @@ class Chat(Exchange):
         self._readers += (
             ReplyReader(dialect, tools, thinking=thought == "open") for _ in range(request.n)
         )
-        return self.service.orders(
+        orders = self.service.orders(
             request,
             [prompt.tokens],
             grammar=demands.grammar(dialect, thought),
             top_logprobs=request.top_logprobs if request.logprobs else None,
-            chat=True,
+            chat=not prompt.prefill,  # After a prefill, a leading space is part of the text.
         )
+        if prompt.prefill:
+            self._resume(orders, prompt.prefill)
+        return orders
+
+    def _resume(self, orders: list[Order], prefill: str) -> None:
+        """Each choice is read, and held to its grammar, as if it had written the prefill."""
+        for reader, order in zip(self._readers, orders, strict=True):
+            reader.resume(prefill)
+            if order.constraint and not order.constraint.resume(prefill):
+                cause = "the assistant's last message does not start a reply of the form required"
+                fields = " or ".join(self._asked.grammar_fields)
+                raise ApiError(400, f"{cause} by {fields}", param="messages")
 
     def opening(self, index: int) -> list[dict[str, Any]]:
         return [_choice(index, delta={"role": "assistant", "content": ""})]

@@ -83,8 +83,16 @@ class Viewer:
         more: Sequence[Source | Image] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> Sequence[int | Image]:
-        """Parts may be `{"type": "image", "image": source}` or OpenAI's. `more` go in the last."""
-        variables, messages = variables or {}, _with_first(self.read(more), messages)
+        """Parts may be `{"type": "image", "image": source}` or OpenAI's.
+
+        `more` go in the last message that is not a prefill. Unless `variables` set
+        `continue_final_message`, the template decides whether there is one.
+        """
+        variables = dict(variables or {})
+        if "continue_final_message" not in variables:
+            variables["continue_final_message"] = template.continues(messages)
+        end = len(messages) - variables["continue_final_message"] or 1
+        messages = [*_with_first(self.read(more), messages[:end]), *messages[end:]]
         sources = [*map(_source_of, image_parts(messages))]
         if not (images := self.read(sources)):
             return template.encode(messages, **variables)
