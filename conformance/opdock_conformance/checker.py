@@ -3,14 +3,16 @@
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from opdock import Verdict, installed
-from opdock_conformance.cases import Subject, ViolationError
-from opdock_conformance.isolation import Isolated
+from opdock.backend import DeviceInfo
+from opdock_conformance import interrupts
+from opdock_conformance.cases import Case, Subject, ViolationError
+from opdock_conformance.isolation import Answer, Isolated
 from opdock_conformance.layers.claims import DESCRIPTION
 from opdock_conformance.results import Failure, Report, Result, Settings
 from opdock_conformance.runner import CASES, Examiner
@@ -31,24 +33,71 @@ class Progress:
 _UNHEARD = Progress()
 
 
-class Checker:
-    """Checks subjects on one device, saves what fails and applies the waivers."""
+class _Watched(Isolated):
+    """Tells of each failing case at once. An examiner keeps them until it has done shrinking."""
 
-    def __init__(self, device: str, settings: Settings) -> None:
-        self._device, self.settings = Isolated(device, settings.timeout), settings
-        self.info = self._device.info
+    on_failure: Callable[[Failure], None]
+
+    def begin(self, case: Case) -> Callable[[], Answer]:
+        finish = super().begin(case)
+
+        def finish_and_tell() -> Answer:
+            if isinstance(answer := finish(), ViolationError):
+                self.on_failure(Failure.of(case, answer))
+            return answer
+
+        return finish_and_tell
+
+
+class Checker:
+    """Checks subjects on one device, saves what fails and applies the waivers.
+
+    `on_failure` hears of a subject's first failing case, before that is shrunk.
+    """
+
+    def __init__(
+        self,
+        device: str,
+        settings: Settings,
+        on_failure: Callable[[Report], object] = lambda _: None,
+    ) -> None:
+        with interrupts.allowed():
+            self._device = _Watched(device, settings.timeout)
+        self.info, self.settings, self._on_failure = self._device.info, settings, on_failure
         self._examiner = Examiner(
             self._device, settings.profile, settings.seed, shrink=settings.cases is not None
         )
+        self.stopped_by: BaseException | None = None
+        """What cut the last check short after it had found a failure, which it gave instead."""
 
     def check(self, subject: Subject, progress: Progress = _UNHEARD) -> Result:
-        result = self._examiner.examine(subject, lambda: progress.ran(subject))
+        waiver = waiver_for(self.settings.waivers, self.info.name, str(subject))
+        so_far = Result(subject, waiver=waiver.reason if waiver else None)
+
+        def failed(failure: Failure) -> None:
+            earlier, so_far.failure = so_far.failure, failure
+            if not earlier:
+                self._on_failure(Report(self.info, self.settings, [so_far], 0))
+
+        def passed() -> None:
+            interrupts.poll()
+            progress.ran(subject)
+
+        self._device.on_failure, self.stopped_by = failed, None
+        try:
+            with interrupts.allowed():
+                result = self._examiner.examine(subject, passed)
+        except (KeyboardInterrupt, Exception) as error:
+            self._device.__exit__(error)  # It may be in the middle of a case.
+            if not so_far.failure:
+                raise
+            result, self.stopped_by = so_far, error
         if not result.clean:
-            waiver = waiver_for(self.settings.waivers, self.info.name, str(subject))
-            result.waiver = waiver.reason if waiver else None
+            result.waiver = so_far.waiver
         if (failure := result.failure) and failure.case and self.settings.cases:
             saved = Saved(self.info.name, str(subject), failure.message, failure.case)
-            result.failure = replace(failure, path=_save_somewhere(saved, self.settings.cases))
+            path, problem = _save_somewhere(saved, self.settings.cases)
+            result.failure = replace(failure, path=path, save_error=problem)
         progress.ended(result)
         return result
 
@@ -59,12 +108,16 @@ class Checker:
         self._device.__exit__(*failure)
 
 
-def _save_somewhere(saved: Saved, folder: Path) -> Path:
+def _save_somewhere(saved: Saved, folder: Path) -> tuple[Path | None, str | None]:
+    """Where the case now is, if anywhere, and why that is not in `folder`."""
     try:
-        return save(saved, folder)
+        return save(saved, folder), None
     except OSError as error:
-        warnings.warn(f"cannot save a case in {folder}: {error.strerror}", stacklevel=1)
-        return save(saved, Path(tempfile.mkdtemp(prefix="opdock-")))
+        problem = error.strerror
+    try:
+        return save(saved, Path(tempfile.mkdtemp(prefix="opdock-"))), problem
+    except OSError:
+        return None, problem
 
 
 def run(
@@ -72,10 +125,12 @@ def run(
     subjects: Sequence[Subject],
     settings: Settings,
     progress: Progress = _UNHEARD,
+    on_failure: Callable[[Report], object] = lambda _: None,
 ) -> Report:
+    """Once a subject has failed it gives a report, whatever then cuts the run short."""
     began = time.monotonic()
     try:
-        checker = Checker(device, settings)
+        checker = Checker(device, settings, on_failure)
     except ViolationError as violation:
         failed = Result(DESCRIPTION, failure=Failure(f"while it was being opened, {violation}"))
         return Report(installed().resolve(device), settings, [failed], time.monotonic() - began)
@@ -84,23 +139,30 @@ def run(
         with checker:
             for subject in subjects:
                 results.append(checker.check(subject, progress))
+                if checker.stopped_by:
+                    raise checker.stopped_by
                 if settings.fail_fast and results[-1].status == "failed":
                     break
     except KeyboardInterrupt:  # What has been found is still reported.
         if not results:
             raise
         interrupted = True
+    except Exception as error:
+        if not any(result.status == "failed" for result in results):
+            raise
+        warnings.warn(f"the check of {device} stopped early: {error!r}", stacklevel=1)
     return Report(checker.info, settings, results, time.monotonic() - began, interrupted)
 
 
-def record(device: str, report: Report) -> Verdict | None:
+def record(device: str, report: Report, listed: DeviceInfo | None = None) -> Verdict | None:
     """Any failure counts. Only a whole run, at least as deep as the last verdict's, undoes one.
 
-    If this run leaves an earlier verdict in place, it gives that.
+    If this run leaves an earlier verdict in place, it gives that. `listed` is the device as it was
+    listed before the run, since one that has been lost may be listed no more.
     """
     if "+" in device:
         return None  # A simulation is not the device.
-    info = installed().resolve(device)  # As listed, which is how a verdict is looked up.
+    info = listed or installed().resolve(device)  # As listed, which is how a verdict is looked up.
     old = installed().verdict(info)
     as_deep = not old or CASES[report.settings.profile] >= CASES.get(old.profile, 0)
     news = report.status == "failed" and (not old or old.status != "failed")

@@ -1,17 +1,25 @@
 """The commands `conform`, `replay` and `new-backend`. Each imports the suite once it is called."""
 
+import itertools
 import random
-from contextlib import ExitStack
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from opdock import InputError, installed, ops
+from opdock import InputError, OpdockError, installed, ops
+from opdock_conformance import destinations, interrupts, streams
 from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Layer, Profile
 
-FAILED = 1
+FAILED, BAD_INPUT = 1, 2
+SIGNALLED = 128
+"""Plus the signal's number, as in a shell."""
 
 Timeout = Annotated[
     int, Option(min=1, max=10**6, help="Seconds after which a case counts as a hang.")
@@ -46,19 +54,19 @@ def conform(
             raise InputError("--self-test takes only --profile and --seed")
         from opdock_conformance.selftest import self_test as hunt_all
 
-        raise typer.Exit(0 if hunt_all(profile.value, seed) else FAILED)
+        with _losing_nothing(), interrupts.allowed():
+            raise typer.Exit(0 if hunt_all(profile.value, seed) else FAILED)
 
     chosen = {ops.named(name).name for name in op or ()}
     listed = [name.strip() for each in devices or () for name in each.split(",")]
     names = list(dict.fromkeys(listed)) or [installed().resolve().name]
-    for name in names:
-        installed().resolve(name)
+    infos = {name: installed().resolve(name) for name in names}
 
     from opdock_conformance import checker
     from opdock_conformance.layers import SUBJECTS
     from opdock_conformance.reports import files, terminal
     from opdock_conformance.reports.document import document
-    from opdock_conformance.results import Settings
+    from opdock_conformance.results import Report, Settings
     from opdock_conformance.waivers import load_waivers
 
     subjects = [
@@ -69,22 +77,68 @@ def conform(
             "those layers do not check those ops one by one; leave out --op or --layer"
         )
     forms = (json, files.as_json), (junit, files.as_junit), (html, files.as_html)
-    outputs = [(path, render) for path, render in forms if path]
-    if len({path.resolve() for path, _ in outputs}) < len(outputs):
-        raise InputError("each report needs a file of its own")
-    for path, _ in outputs:
-        files.check_writable(path)
+    _check_destinations([path for path, _ in forms if path], cases, waivers)
+    outputs = {path: render for path, render in forms if path}
     known = load_waivers(waivers) if waivers else ()
-    settings, reports = Settings(profile.value, seed, timeout, known, cases, fail_fast), []
-    for name in names:
+    settings = Settings(profile.value, seed, timeout, known, cases, fail_fast)
+    reports: list[Report] = []
+
+    def check(name: str) -> None:
+        # A failure is also recorded as soon as it is seen, in case this process is killed.
+        record = partial(checker.record, name, listed=infos[name])
         with terminal.progress(name, subjects, profile.value) as progress:
-            reports.append(report := checker.run(name, subjects, settings, progress))
-        terminal.show(report, checker.record(name, report))
-        for path, render in outputs:  # After each device, in case the next is interrupted.
-            files.write(path, render(document(reports)))
+            reports.append(report := checker.run(name, subjects, settings, progress, record))
+        terminal.show(report, record(report))
         if report.interrupted:
             raise KeyboardInterrupt
-    raise typer.Exit(FAILED * any(report.status == "failed" for report in reports))
+
+    def failed() -> bool:
+        return any(report.status == "failed" for report in reports)
+
+    with _losing_nothing(failed):
+        try:
+            for name in names:
+                if reports:  # The next device may take the whole machine down.
+                    regular = {x: outputs[x] for x in outputs if not destinations.is_stream(x)}
+                    files.write_all(regular, document(reports))
+                check(name)
+        finally:
+            written = not reports or files.write_all(outputs, document(reports))
+        if failed() or not written:
+            raise typer.Exit(FAILED if failed() else BAD_INPUT)
+
+
+def _check_destinations(reports: Sequence[Path], cases: Path, waivers: Path | None) -> None:
+    """Before a run, so that a mistyped path does not waste it, or replace another file."""
+    places = [destinations.resolved(path) for path in reports]
+    if any(a.is_relative_to(b) for a, b in itertools.permutations(places, 2)):
+        raise InputError("each report needs a file of its own")
+    for path, place in zip(reports, places, strict=True):
+        destinations.check_file(path)
+        if destinations.resolved(cases).is_relative_to(place):
+            raise InputError(f"cannot write {path}: the folder for failing cases is there")
+        if waivers and destinations.resolved(waivers) == place:
+            raise InputError(f"cannot write {path}: it is the file of waivers")
+    if cases != CASES_FOLDER:  # Run from a read-only folder, it saves cases in a temporary one.
+        destinations.check_folder(cases)
+
+
+@contextmanager
+def _losing_nothing(failed: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Here no signal or closed stream loses a result, and a failure decides the exit status."""
+    streams.guard()
+    deferral = interrupts.Deferral()
+    try:
+        with interrupts.deferred() as deferral:
+            yield
+    except KeyboardInterrupt:
+        number = deferral.received or signal.SIGINT
+        raise typer.Exit(FAILED if failed() else SIGNALLED + number) from None
+    except (OpdockError, OSError) as error:
+        if not failed():
+            raise
+        print(f"opdock: {error}", file=sys.stderr)
+        raise typer.Exit(FAILED) from None
 
 
 def replay(
@@ -103,30 +157,39 @@ def replay(
 
     saved = load(case)
     name = saved.device if device is None else device
-    print(f"{saved.subject} on {name}: {saved.case}", flush=True)
-    if isolation:
-        try:
-            with Isolated(name, timeout) as isolated:
-                answer = isolated.attempt(saved.case)
-        except ViolationError as violation:
-            answer = violation
-    else:
-        with ExitStack() as stack:
+    with ExitStack() as stack:  # The answer is printed before the device closes, which may crash.
+        if isolation:
+            stack.enter_context(_losing_nothing())
+        else:  # Python's signal handlers could not run during a kernel that hangs in this process.
+            streams.guard()
+        print(f"{saved.subject} on {name}: {saved.case}")
+        if isolation:
+            try:
+                with interrupts.allowed():
+                    answer = stack.enter_context(Isolated(name, timeout)).attempt(saved.case)
+            except ViolationError as violation:
+                answer = violation
+        else:
             opened = open_unvetted(name)
             answer = saved.case.attempt(
                 opened if saved.case.closes else stack.enter_context(opened)
             )
-    if not isinstance(answer, ViolationError):
-        if answer.route not in RAN:
-            raise InputError(f"{name} did not run the case: it is {answer.route}")
-        print(f"passed ({answer.route}; the worst error is {answer.worst:.2f} of its bound)")
-        return
-    with Isolated(Interpreter, timeout) as definitions:
-        if isinstance(fault := definitions.attempt(saved.case), ViolationError):
-            cause = str(fault).partition("\n")[0]
-            raise InputError(f"{case} is damaged, since the definitions fail it too: {cause}")
-    print(f"FAILED: {answer}")
-    raise typer.Exit(FAILED)
+        if not isinstance(answer, ViolationError):
+            if answer.route not in RAN:
+                raise InputError(f"{name} did not run the case: it is {answer.route}")
+            print(f"passed ({answer.route}; the worst error is {answer.worst:.2f} of its bound)")
+            return
+        # If this second opinion cannot be had, the failure stands.
+        with (
+            suppress(KeyboardInterrupt, OSError, ViolationError),
+            interrupts.allowed(),
+            Isolated(Interpreter, timeout) as definitions,
+        ):
+            if isinstance(fault := definitions.attempt(saved.case), ViolationError):
+                cause = str(fault).partition("\n")[0]
+                raise InputError(f"{case} is damaged, since the definitions fail it too: {cause}")
+        print(f"FAILED: {answer}")
+        raise typer.Exit(FAILED)
 
 
 def new_backend(
@@ -135,6 +198,7 @@ def new_backend(
     """Write an installable plugin to ./NAME, with the primitives in NumPy."""
     from opdock_conformance.scaffold import write_plugin
 
-    for path in write_plugin(name, Path(name)):
-        print(f"wrote {path}")
-    print(f"Next: pip install -e ./{name} && opdock conform {name} --profile quick")
+    with _losing_nothing():
+        for path in write_plugin(name, Path(name)):
+            print(f"wrote {path}")
+        print(f"Next: pip install -e ./{name} && opdock conform {name} --profile quick")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from opdock_conformance import interrupts
 from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Profile
 
 if TYPE_CHECKING:
@@ -63,19 +64,21 @@ def _opdock_checkers(pytestconfig: pytest.Config) -> Iterator[Callable[[str], Ch
             pytest.fail(opened, pytrace=False)
         return opened
 
-    with ExitStack() as stack:
+    # Otherwise SIGTERM would end pytest before it has printed the failures so far.
+    with interrupts.like_ctrl_c(), ExitStack() as stack:
         yield checker
 
 
 @pytest.fixture
 def opdock_conform(
-    _opdock_checkers: Callable[[str], Checker], _opdock_subject: Subject
+    _opdock_checkers: Callable[[str], Checker],
+    _opdock_subject: Subject,
+    request: pytest.FixtureRequest,
 ) -> Callable[[str], None]:
     """Call it with a device's name, to check one subject of the conformance suite."""
     from opdock_conformance.reports.document import explain
 
-    def conform(device: str) -> None:
-        checker = _opdock_checkers(device)
+    def check(checker: Checker) -> None:
         result = checker.check(_opdock_subject)
         if result.waiver:
             pytest.xfail(f"waived: {result.waiver}")
@@ -83,5 +86,14 @@ def opdock_conform(
             pytest.skip("it is optional, and the device ran none of it")
         if not result.clean:
             pytest.fail(explain(result, checker.info.name, checker.settings), pytrace=False)
+
+    def conform(device: str) -> None:
+        checker = _opdock_checkers(device)
+        with interrupts.deferred() as deferral:
+            try:
+                check(checker)
+            finally:  # An interrupted check that has found a failure fails, and is the last test.
+                if deferral.received or isinstance(checker.stopped_by, KeyboardInterrupt):
+                    request.session.shouldstop = "a signal was received"
 
     return conform

@@ -25,6 +25,8 @@ class Failure:
     hung: bool = False
     path: Path | None = None
     """Where the case is saved."""
+    save_error: str | None = None
+    """Why it is not in the folder for cases. It may be in a temporary one."""
 
     @classmethod
     def of(cls, case: Case, violation: ViolationError) -> Self:

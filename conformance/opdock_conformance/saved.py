@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opdock import DType, InputError, dtypes, ops
+from opdock_conformance import destinations
 from opdock_conformance.cases import Case, Part
 from opdock_conformance.layers.claims import stranger
 from opdock_conformance.operands import Operand
@@ -37,8 +38,7 @@ def save(saved: Saved, folder: Path) -> Path:
     head = {"format": FORMAT, "version": VERSION, **vars(saved), "case": json.loads(case)}
     stem = re.sub(r"\W+", "-", f"{saved.device} {saved.subject}")
     path = folder / f"{stem}-{hashlib.sha256(case.encode()).hexdigest()[:8]}.json"
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(head, indent=1) + "\n", "utf-8")
+    destinations.write(path, f"{json.dumps(head, indent=1)}\n".encode())
     return path
 
 
@@ -46,7 +46,8 @@ def load(path: Path) -> Saved:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError("it is over 1 GiB")
-        document = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        document = json.loads(data.decode(json.detect_encoding(data)))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'it has no "format": "{FORMAT}"')
         check_version(document["version"], VERSION)
@@ -58,6 +59,8 @@ def load(path: Path) -> Saved:
         return Saved(device, subject, message, case)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {path}: it is not UTF-8, UTF-16 or UTF-32 text") from None
     except KeyError as error:
         raise InputError(f"cannot use the case in {path}: {error} is missing or unknown") from None
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError, zlib.error) as error:

@@ -1,6 +1,7 @@
 """Writes a new plugin from the files in `template/`."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 from opdock import InputError, installed
@@ -30,10 +31,23 @@ def write_plugin(name: str, folder: Path) -> list[Path]:
 
         return re.sub(f"(opdock_)?{_PLACEHOLDER}", fill, text)
 
-    written = []
-    for source in sorted(_TEMPLATE.iterdir()):
-        if source.is_file():
-            folder.mkdir(exist_ok=True)
-            written.append(folder / renamed(source.name))
-            written[-1].write_text(renamed(source.read_text("utf-8")), "utf-8")
-    return written
+    sources = filter(Path.is_file, sorted(_TEMPLATE.iterdir()))
+    texts = {folder / renamed(x.name): renamed(x.read_text("utf-8")) for x in sources}
+    try:
+        _create_all(folder, texts)
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from None
+    return list(texts)
+
+
+def _create_all(folder: Path, texts: dict[Path, str]) -> None:
+    """Create all the files or none, so that the command can be run again. It replaces no file."""
+    with ExitStack() as undo:
+        if not folder.exists():
+            folder.mkdir()
+            undo.callback(folder.rmdir)
+        for path, text in texts.items():
+            with path.open("x", encoding="utf-8") as file:
+                undo.callback(path.unlink)
+                file.write(text)
+        undo.pop_all()

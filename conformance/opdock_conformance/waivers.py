@@ -1,5 +1,6 @@
 """The file of known failures, each with its reason."""
 
+import json
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,9 +41,7 @@ def load_waivers(path: Path) -> tuple[Waiver, ...]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is over 1 MiB")
-        # Editors on Windows add a byte order mark, and PowerShell writes UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        document = tomllib.loads(text)
+        document = tomllib.loads(data.decode(json.detect_encoding(data)))
         check_version(document.pop("version", None), VERSION)
         entries = document.pop("waiver", [])
         if document or not isinstance(entries, list):
@@ -50,6 +49,8 @@ def load_waivers(path: Path) -> tuple[Waiver, ...]:
         return tuple(_waiver(number, entry) for number, entry in enumerate(entries, 1))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {path}: it is not UTF-8, UTF-16 or UTF-32 text") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"cannot use the waivers in {path}: {error}") from None
 

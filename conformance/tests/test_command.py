@@ -73,10 +73,9 @@ def test_a_method_that_gives_nothing_is_named(opdock, demo, method):
 
 
 def test_a_partial_run_leaves_a_failed_verdict(opdock, demo):
-    demo(WRONG_TAIL)
+    demo(f"import os\nif 'FAULT' in os.environ: {WRONG_TAIL.strip()}")
     assert verdict(opdock) is None
-    opdock(*UNARY)
-    demo()
+    opdock(*UNARY, FAULT="1")
     partial = opdock(*UNARY)
     assert partial.returncode == 0
     assert "stands until all of `opdock conform demo --profile quick` passes" in partial.stdout

@@ -89,3 +89,17 @@ def test_bad_waivers_are_refused(tmp_path, text, cause):
     (tmp_path / "w.toml").write_text(text)
     with pytest.raises(InputError, match=cause):
         load_waivers(tmp_path / "w.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_waivers_open_in_any_encoding_of_unicode(tmp_path, encoding):
+    text = 'version = 1\r\nwaiver = [{subject = "*", reason = "défaut"}]'
+    (tmp_path / "w.toml").write_bytes(text.encode(encoding))
+    assert load_waivers(tmp_path / "w.toml")[0].reason == "défaut"
+
+
+@pytest.mark.parametrize("read", [load, load_waivers])
+def test_another_encoding_is_refused_with_those_that_would_do(tmp_path, read):
+    (tmp_path / "file").write_bytes("# défaut".encode("cp1252"))
+    with pytest.raises(InputError, match="not UTF-8, UTF-16 or UTF-32"):
+        read(tmp_path / "file")

@@ -44,6 +44,8 @@ def explain(result: Result, device: str, settings: Settings) -> str:
     if not (failure := result.failure):
         return "it was not run, as the device had crashed, hung or been lost too often"
     lines = [failure.message, *([f"The shrunk case: {failure.case}"] if failure.case else [])]
+    if failure.save_error:
+        lines.append(f"The case could not be saved in {settings.cases}: {failure.save_error}")
     if failure.path:
         lines.append(f"To replay it: {shlex.join(['opdock', 'replay', str(failure.path)])}")
     subject = result.subject

@@ -1,14 +1,16 @@
 """Reports as files: JSON, JUnit and one self-contained page."""
 
 import json
-import os
 import re
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
 import jinja2
 
-from opdock import InputError, dtypes, ops
+from opdock import dtypes, ops
+from opdock_conformance import destinations
 from opdock_conformance.judge import NOT_FINITE, WRONG
 from opdock_conformance.reports.document import Document
 
@@ -16,18 +18,17 @@ _NOT_TEXT = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 """What XML cannot hold, though a driver's message may."""
 
 
-def check_writable(path: Path) -> None:
-    """Before a run, so that a mistyped path does not waste it."""
-    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-    if nearest.is_dir() == (nearest is path) or not os.access(nearest, os.W_OK):
-        kind = "a folder" if nearest.is_dir() else "a file"
-        why = f"{nearest} is {kind}" if os.access(nearest, os.W_OK) else "permission denied"
-        raise InputError(f"cannot write {path}: {why}")
-
-
-def write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(_NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text), "utf-8")
+def write_all(outputs: Mapping[Path, Callable[[Document], str]], document: Document) -> bool:
+    """Write each report that can be written, name the others, and say whether there were none."""
+    written = True
+    for path, render in outputs.items():
+        try:
+            text = _NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", render(document))
+            destinations.write(path, text.encode())
+        except OSError as error:
+            print(f"opdock: cannot write {path}: {error.strerror}", file=sys.stderr)
+            written = False
+    return written
 
 
 def as_json(document: Document) -> str:

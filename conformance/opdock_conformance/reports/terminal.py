@@ -87,7 +87,7 @@ def show(report: Report, standing: Verdict | None) -> None:
     for result in failures:
         text, kind = explain(result, info.name, settings), result.subject.op or str(result.subject)
         if result.waiver or kind in shown or len(shown) >= _SHOWN_WHOLE:
-            replays = [line for line in text.splitlines() if line.startswith("To replay")]
+            replays = [x for x in text.splitlines() if x.startswith(("The case", "To replay"))]
             text = "\n".join([result.waiver or text.partition("\n")[0], *replays])
         shown.add(kind)
         console.print(f"\n{_MARKS[result.status]} {result.subject}", style=_STYLES[result.status])
