@@ -19,6 +19,13 @@ def _own_verdicts(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OPDOCK_HOME", str(tmp_path_factory.mktemp("home")))
 
 
+@pytest.fixture(autouse=True)
+def _no_llama_variables(monkeypatch):
+    """The commands read llama-server's variables, which a developer's shell may have set."""
+    for name in [name for name in os.environ if name.startswith("LLAMA_")]:
+        monkeypatch.delenv(name)
+
+
 @pytest.fixture(scope="session")
 def lacking():
     """Ends a test for want of a driver, a compiler or a model. CI must not pass by skipping."""

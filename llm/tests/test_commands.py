@@ -11,7 +11,8 @@ QUESTION = "What is the capital of France?"
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
 def test_a_real_model_answers(opdock, smollm, quant):
-    result = opdock("run", smollm, "--quant", quant, "-p", QUESTION, "-n", 12, "--temp", 0)
+    flags = "--quant", quant, "--device", "cpu", "-n", 12, "--temp", 0
+    result = opdock("run", smollm, "-p", QUESTION, *flags)
     assert (result.returncode, result.stderr) == (0, "")
     assert "Paris" in result.stdout
 

@@ -147,8 +147,7 @@ def said(**fields):
         (CHAT, {"prompt": "a"}, "prompt"),
         (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
         (CHAT, {"reasoning_format": "none"}, "reasoning_format"),
-        (CHAT, {"guided_choice": ["a"]}, "guided_choice"),
-        (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs.regex"),
+        (CHAT, {"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex"),
         (CHAT, said(function_call={"name": "f"}), "messages[0].function_call"),
         (CHAT, said(refusal="No."), "messages[0].refusal"),
         (CHAT, {"guided_json": {"type": "colour"}}, "guided_json"),
@@ -230,10 +229,12 @@ def test_the_tighter_of_max_tokens_and_n_predict_holds(server):
         ({"structured_outputs": {"regex": "(ab)?"}}, "(ab)?"),
     ],
 )
-def test_a_completion_can_be_held_to_choices_or_a_regex(server, fields, pattern):
-    choices = server.complete(**fields, n=8, temperature=5, min_p=0, seed=0)["choices"]
-    assert all(re.fullmatch(pattern, choice["text"]) for choice in choices)
-    assert len({choice["text"] for choice in choices}) > 1
+def test_a_reply_can_be_held_to_choices_or_a_regex(server, fields, pattern):
+    fields = fields | {"n": 8, "temperature": 5, "min_p": 0, "seed": 0}
+    completed = {choice["text"] for choice in server.complete(**fields)["choices"]}
+    chatted = {choice["message"]["content"] for choice in server.chat(**fields)["choices"]}
+    assert all(re.fullmatch(pattern, text) for text in completed | chatted)
+    assert min(len(completed), len(chatted)) > 1
 
 
 def test_each_field_that_takes_a_schema_binds_the_reply(server):

@@ -225,6 +225,8 @@ def test_a_schema_binds_only_after_the_thought(reciter, template):
     fields |= speaking(reciter, template).cue("musing" if template == "qwen35" else template)
     message = reciter.chat(**fields)["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "[1]")
+    message = reciter.chat(**fields | {"json_schema": None}, guided_choice=["no"])["choices"][0]
+    assert (message["message"]["reasoning_content"], message["message"]["content"]) == ("Hm.", "no")
 
 
 def test_a_strict_tool_leaves_text_free_and_binds_its_calls(reciter):

@@ -14,6 +14,8 @@ class Demands:
     schema: dict[str, Any] | None = None
     """Of the content, which must then be JSON."""
     strict: bool = True
+    pattern: str | Sequence[str] | None = None
+    """Instead of a schema: a regex that the content must match, or the texts that it may be."""
     tools: Sequence[Tool] = ()
     """Those that it may call."""
     must_call: bool = False
@@ -21,7 +23,7 @@ class Demands:
 
     def grammar(self, dialect: Dialect, thought: Literal["open", "possible", "none"]) -> str | None:
         """None if the model is free. A `thought` comes first, and may be any text."""
-        free_text = self.schema is None and not self.must_call
+        free_text = self.schema is None and self.pattern is None and not self.must_call
         if free_text and not any(tool.strict for tool in self.tools):
             return None
         rules, answers = Rules(), []
@@ -31,6 +33,8 @@ class Demands:
             answers.append(ANYTHING if dialect.calls.marks else r"/(?s:\s*[^\s{].*)/")
         elif self.schema is not None and not self.must_call:
             answers.append(rules.json(self.schema, strict=self.strict))
+        elif self.pattern is not None and not self.must_call:
+            answers.append(rules.matching(self.pattern))
 
         thinking = f"{rules.through(dialect.thought.closing)} {'' if free_text else GAP}"
         if thought == "open":

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from opdock import InputError
 from opdock_llm.chat.closed_objects import close_objects, has_open_record
 from opdock_llm.chat.grammar import MAX_GRAMMAR
@@ -66,6 +68,12 @@ class Rules:
         if has_open_record(schema) and not _NEEDS_UNICODE_ESCAPE.search(json.dumps(schema)):
             options |= _NO_UNICODE_ESCAPES  # llguidance takes "\u0061" for another key than "a".
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def matching(self, pattern: str | Sequence[str]) -> str:
+        """Text that matches a regex, or that is one of some choices."""
+        if isinstance(pattern, str):
+            return self.terminal(f"/{regex_to_lark(pattern, 'd')}/")
+        return self.terminal(either([*map(literal, pattern)]))
 
     def text(self, schema: Schema, opening: str, closing: str) -> str:
         """A string that is written as it is, between two marks. The schema `is_text`."""

@@ -55,7 +55,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     return _run(source, variables)
 
 
-def compiled(source: str) -> None:
+def check(source: str) -> None:
     """Raises an `InputError` unless the template compiles."""
     _run(source, None)
 

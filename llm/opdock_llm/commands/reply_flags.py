@@ -155,7 +155,7 @@ def _template_in(path: Path) -> str:
         if isinstance(settings := json.loads(source), dict):  # Such as tokenizer_config.json.
             source = entry if isinstance(entry := settings.get("chat_template"), str) else ""
     try:
-        sandbox.compiled(source)
+        sandbox.check(source)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if "messages" not in source:

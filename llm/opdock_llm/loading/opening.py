@@ -44,10 +44,17 @@ def open_decoder(
     kv = type_among("kv_type", kv_type, KV_TYPES)
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     choice, limits = DeviceChoice(device, placement or Placement(), threads), limits or Limits()
-    architecture: Architecture | None = None
+
+    @functools.cache
+    def opened() -> tuple[Architecture, GgufFile | Folder]:
+        checkpoint = open_checkpoint(model, weights)
+        return architecture_of(checkpoint), checkpoint.file
+
+    # A mistyped device should not wait for a download, nor a mistyped model for a GPU's check.
+    if device is None:
+        opened()
     while True:
         with contextlib.ExitStack() as stack:
-            # Devices come first, as a mistyped one should not wait for a download.
             devices, placement = choice.open(stack)
             named, present = len(devices), {x.name for each in devices if is_host(x := each.info)}
             for name in HOSTS:
@@ -55,13 +62,11 @@ def open_decoder(
                     with contextlib.suppress(UnavailableError):
                         devices.append(stack.enter_context(open_device(name, threads=threads)))
             scheduler = stack.enter_context(Scheduler(*devices))
-            if architecture is None:
-                checkpoint = open_checkpoint(model, weights)
-                architecture = architecture_of(checkpoint)
+            architecture, file = opened()
             architecture.tower = open_tower(mmproj, architecture, scheduler, kv, limits)
             decoder = Fitting(architecture, scheduler, named, kv, limits, equip).decoder(placement)
             if choice.accepts(devices[:named], functools.partial(_workloads, decoder)):
-                yield decoder, checkpoint.file
+                yield decoder, file
                 return
 
 

@@ -115,6 +115,7 @@ def _demands(request: wire.ChatRequest) -> Demands:
         raise ApiError(400, "the tool that tool_choice needs is not in tools", param="tool_choice")
     return Demands(
         schema=request.content_schema,
+        pattern=request.content_pattern,
         strict=request.strict,
         tools=[] if choice == "none" else tools,
         must_call=must_call,

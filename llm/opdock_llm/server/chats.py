@@ -47,7 +47,7 @@ class Chat(Exchange):
             [prompt.tokens],
             grammar=demands.grammar(dialect, thought),
             top_logprobs=request.top_logprobs if request.logprobs else None,
-            chat=not prompt.prefill,  # After a prefill, a leading space is part of the text.
+            strip_space=not prompt.prefill,  # After a prefill, a space is part of the text.
         )
         if prompt.prefill:
             self._resume(orders, prompt.prefill)

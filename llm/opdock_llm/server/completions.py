@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from opdock_llm.chat.rules import Rules
 from opdock_llm.server import wire
-from opdock_llm.server.constraints import grammar_of
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
 from opdock_llm.server.generation import Order, Piece
@@ -26,11 +26,14 @@ class Completion(Exchange):
 
     def prepare(self) -> list[Order]:
         request, service, grammar = self._asked, self.service, None
-        if request.constraint is not None:
-            grammar = grammar_of(request.constraint, strict=request.strict)
+        rules = Rules()
+        if request.content_schema is not None:
+            grammar = rules.grammar(rules.json(request.content_schema, strict=request.strict))
+        elif request.content_pattern is not None:
+            grammar = rules.grammar(rules.matching(request.content_pattern))
         prompts = list(map(self._tokens, self._prompts))
         orders = service.orders(
-            request, prompts, grammar=grammar, top_logprobs=request.logprobs, chat=False
+            request, prompts, grammar=grammar, top_logprobs=request.logprobs, strip_space=False
         )
         for prompt in self._prompts:
             text = prompt if isinstance(prompt, str) else service.tokenizer.decode(prompt)

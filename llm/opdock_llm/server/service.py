@@ -91,7 +91,7 @@ class Service:
         *,
         grammar: str | None,
         top_logprobs: int | None,
-        chat: bool,
+        strip_space: bool,
     ) -> list[Order]:
         """The `n` choices of each prompt."""
         param = "messages" if isinstance(request, wire.ChatRequest) else "prompt"
@@ -131,7 +131,7 @@ class Service:
                 min_tokens=request.min_tokens,
                 sampler=Sampler(seeded, text_ids(prompt), banned, own),
                 constraint=own,
-                text=TextStream(bytes_of, strip_space=chat and spaced),
+                text=TextStream(bytes_of, strip_space=strip_space and spaced),
                 hidden_name=hidden_name,
                 end_ids=end_ids,
                 stops=[request.stop] if isinstance(request.stop, str) else request.stop,

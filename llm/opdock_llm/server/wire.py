@@ -214,13 +214,14 @@ class Generating(Body):
         return form.json_schema.strict if form and form.json_schema else True
 
     @property
-    def constraint(self) -> Constraint | None:
-        return next(iter(self._constraints().values()), None)
-
-    @property
     def content_schema(self) -> JsonObject | None:
         """What the answer must be, if it must be JSON."""
-        return self.constraint if isinstance(self.constraint, dict) else None
+        return next((x for x in self._constraints().values() if isinstance(x, dict)), None)
+
+    @property
+    def content_pattern(self) -> str | list[str] | None:
+        """The regex that the answer must match, or the choices that it has."""
+        return next((x for x in self._constraints().values() if not isinstance(x, dict)), None)
 
     @property
     def grammar_fields(self) -> list[str]:
@@ -372,12 +373,6 @@ class ChatRequest(Generating):
     def _with_n_probs(self) -> Self:
         if self.n_probs:
             self.logprobs, self.top_logprobs = True, max(self.top_logprobs, self.n_probs)
-        return self
-
-    @model_validator(mode="after")
-    def _constrained_to_json(self) -> Self:
-        if isinstance(self.constraint, str | list):
-            raise FieldError(self.grammar_fields[0], "is supported only on /v1/completions")
         return self
 
     @field_validator("messages", mode="before")
