@@ -98,7 +98,7 @@ def test_in_a_tower_whose_clamps_may_be_open(write_gguf, byte_level_metadata, na
 @pytest.mark.parametrize("order", gguf.GGUFEndian)
 @pytest.mark.parametrize(("stored", "value"), [("f2", -np.inf), ("f4", np.nan), ("f8", 1e39)])
 def test_far_into_a_large_tensor(write_gguf, stored, value, order):
-    tensor = np.random.default_rng(0).standard_normal((1000, 333)).astype(stored)
+    tensor = np.random.default_rng(0).standard_normal((1000, 1111)).astype(stored)
     tensor[-1, -1] = value
     weight = read_gguf(write_gguf(tensors={"t": tensor}, endianess=order)).weights["t"]
     values = weight.dtype.decode(weight.read(1, 999))

@@ -25,7 +25,7 @@ TRUNCATED = "the file is cut short or damaged; was its download interrupted?"
 _CHANGED = "the file has changed since it was opened"
 _WEB_PAGE = re.compile(rb"[^!-~]*<(!doctype|html|\?xml)", re.IGNORECASE)
 _HEAD_BYTES = 256
-_CHUNK_BYTES = 1 << 19
+_CHUNK_BYTES = 1 << 21
 """How much of a weight is read at a time, so that it is checked while it is in the CPU's cache."""
 _MAY_BE_INFINITE = (".input_min", ".input_max", ".output_min", ".output_max", ".A_log")
 """The bounds of a clamp, and a logarithm. The layers that use them check what they come to."""

@@ -1,7 +1,5 @@
 """Finding NaN and infinity in a weight's bytes, without decoding them."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from opdock import DType, dtypes
@@ -10,14 +8,18 @@ from opdock.dtypes import Array, Bytes
 _INFINITY = {dtypes.f32: 0x7F800000, dtypes.f16: 0x7C00, dtypes.bf16: 0x7F80}
 """The bits of each type's infinity. Without their sign, those of a NaN are a larger integer."""
 
-_SCALES_AT = {
-    (0,): "q4_0 q5_0 q8_0 iq1_s iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs",
-    (0, 1): "q4_1 q5_1 q4_k q5_k",
-    (-2, -1): "q2_k",
-    (-1,): "q3_k q6_k tq1_0 tq2_0",
+_SCALE_BYTES = {
+    (0, 2): "q4_0 q5_0 q8_0 iq1_s iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs",
+    (0, 4): "q4_1 q5_1 q4_k q5_k",
+    (-4, None): "q2_k",
+    (-2, None): "q3_k q6_k tq1_0 tq2_0",
 }
-"""Which 16-bit words of a block are f16 scales. The rest of it is small integers."""
-_SCALES = {dtypes.named(name): at for at, names in _SCALES_AT.items() for name in names.split()}
+"""Where a block has its one or two f16 scales. The rest of it is small integers."""
+_SCALES = {
+    dtypes.named(name): slice(*span)
+    for span, names in _SCALE_BYTES.items()
+    for name in names.split()
+}
 
 _MXFP4_MAX_EXPONENT = 252
 """255 is NaN, and from 253 on a block's largest value overflows an f32."""
@@ -31,16 +33,16 @@ def is_finite(dtype: DType, data: Bytes) -> bool:
         return bool(data[:: dtype.block_bytes].max(initial=0) <= _MXFP4_MAX_EXPONENT)
     if dtype is dtypes.i32 or dtype.name == "nvfp4":  # ggml reads every NVFP4 scale as a number.
         return True
-    return all(_below(scales, _INFINITY[dtypes.f16]) for scales in _scales(dtype, data))
+    return _below(_scales(dtype, data.reshape(-1, dtype.block_bytes)), _INFINITY[dtypes.f16])
 
 
-def _scales(dtype: DType, data: Bytes) -> Iterator[Array]:
-    """The bits of the blocks' f16 scales, in contiguous arrays, which NumPy searches fastest."""
-    words = data.view(np.uint16).reshape(-1, dtype.block_bytes // 2)
-    if dtype.name == "iq1_m":  # Its scale is spread over the top four bits of its last four words.
-        yield words[:, -1] & 0xF000 | words[:, -2] >> 4 & 0x0F00
-    else:
-        yield from (words[:, at].copy() for at in _SCALES[dtype])
+def _scales(dtype: DType, blocks: Bytes) -> Array:
+    """The bits of the blocks' f16 scales, in a contiguous array, which NumPy searches fastest."""
+    if dtype.name == "iq1_m":  # The sign and exponent are in the top bits of its last two words.
+        words = blocks.view(np.uint16)
+        return words[:, -1] & 0xF000 | words[:, -2] >> 4 & 0x0F00
+    scales = blocks[:, _SCALES[dtype]]
+    return scales.view(f"u{scales.shape[1]}").flatten().view(np.uint16)
 
 
 def _below(bits: Array, limit: int) -> bool:

@@ -60,7 +60,7 @@ class Repository:
     def peek(self, file: str, size: int) -> bytes:
         """The start of a file that is yet to be downloaded. Any failure is left to `fetch`."""
         from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         if self._outage or try_to_load_from_cache(self.name, file, revision=self._commit):
             return b""
