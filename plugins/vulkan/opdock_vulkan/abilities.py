@@ -11,7 +11,9 @@ class Abilities:
     max_buffer: int
     subgroup_size: int
     submission_work: int
-    """The multiply-adds in one submission, sized for the slowest devices of its kind."""
+    """The most multiply-adds in one submission, so that no watchdog resets the device."""
+    compute_units: int = 1
+    """AMD's compute units or NVIDIA's multiprocessors, or a low guess on other devices."""
     integer_dot: bool = False
     matrix_shape: tuple[int, int, int] | None = None
     """The M, N and K of its cooperative matrices with f16 operands and f32 sums."""

@@ -24,6 +24,15 @@ _MATRICES = "VK_KHR_cooperative_matrix"
 _FULL_SUBGROUPS = "VK_EXT_subgroup_size_control"
 _PORTABILITY = "VK_KHR_portability_subset"
 
+# The extensions that count compute units, each with its structure and the field there.
+_UNIT_COUNTS = {
+    "VK_AMD_shader_core_properties2": (
+        vk.VkPhysicalDeviceShaderCoreProperties2AMD,
+        "activeComputeUnitCount",
+    ),
+    "VK_NV_shader_sm_builtins": (vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV, "shaderSMCount"),
+}
+
 _MATRIX_FEATURES = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
 # Other drivers offer cooperative matrices on hardware that lacks them, or is slower with them.
 _MATRIX_DRIVERS = (
@@ -100,6 +109,15 @@ class Features:
         software = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         fast = software or self._dot.integerDotProduct4x8BitPackedSignedAccelerated
         return bool(_DOT in self._working and fast)
+
+    def compute_units(self) -> int | None:
+        """Only AMD's and NVIDIA's devices say how many they have."""
+        for name in self.extensions & _UNIT_COUNTS.keys():
+            structure, field = _UNIT_COUNTS[name]
+            head, counts = vk.VkPhysicalDeviceProperties2(), structure()
+            vk.vkGetPhysicalDeviceProperties2(self._handle, chain(head, counts))
+            return int(getattr(counts, field)) or None
+        return None
 
     def matrix_shape(self) -> tuple[int, int, int] | None:
         """The largest M, N and K that product_f16 can use."""

@@ -27,7 +27,13 @@ _KINDS: dict[int, Literal["gpu", "integrated"]] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU: "gpu",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
 }
-_SUBMISSION_WORK = {"gpu": 1 << 37, "integrated": 1 << 35, "software": 1 << 35}
+
+# A driver resets a GPU whose submission runs too long: on Windows, and with amdgpu on recent Linux,
+# after 2 s. After such resets, llama.cpp settled on 0.5 GFLOP for each compute unit of a weak AMD
+# GPU, 2 for a newer one, and 200 in all. These kernels are less tuned, so they get half of the last
+# two. The figures here count multiply-adds, which are two FLOP each.
+_WEAK_UNIT_WORK, _STRONG_UNIT_WORK, _MOST_WORK = 250_000_000, 500_000_000, 50_000_000_000
+_GUESSED_UNITS = {"gpu": 16, "integrated": 8, "software": 8}
 
 
 class Hardware:
@@ -45,10 +51,16 @@ class Hardware:
         """A binding starts at a multiple of this."""
         self.alignment: int = max(_CACHE_LINE, self.granule)
         largest = min(self.max_allocation, limits.maxStorageBufferRange)
+        counted = features.compute_units()
+        units = counted or _GUESSED_UNITS[self.kind]
+        # The GPUs that are too old to accelerate integer dot products have the slowest units.
+        strong = counted and self.kind == "gpu" and features.integer_dot()
+        unit_work = _STRONG_UNIT_WORK if strong else _WEAK_UNIT_WORK
         self.abilities = Abilities(
             max_buffer=largest - largest % self.alignment,
             subgroup_size=features.properties11.subgroupSize,
-            submission_work=_SUBMISSION_WORK[self.kind],
+            submission_work=min(units * unit_work, _MOST_WORK),
+            compute_units=units,
             integer_dot="integer-dot" not in without and features.integer_dot(),
             matrix_shape=None if "float16" in without else features.matrix_shape(),
         )

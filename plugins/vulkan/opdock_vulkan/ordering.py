@@ -4,6 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from opdock_vulkan.planning.dispatch import pieces
+
+MOST_DISPATCHES = 1024
+"""In one submission. Each takes some microseconds, however little work it has."""
+
 Span = tuple[Hashable, int, int]
 """Some memory, and a start and a stop within it."""
 
@@ -32,47 +37,85 @@ def waves(items: Sequence[Item]) -> list[list[Item]]:
     So there are as many waves as the longest chain of hazards has items.
     """
     edges: defaultdict[Hashable, set[int]] = defaultdict(set)
+    written = {memory for item in items for memory, _, _ in item.writes}
     for item in items:
         for memory, start, stop in (*item.reads, *item.writes):
-            edges[memory].update((start, stop))
+            if memory in written:
+                edges[memory].update((start, stop))
     # Between two edges lies a cell. Each has the first wave that may read it, and may write it.
     cells = {memory: {x: at for at, x in enumerate(sorted(xs))} for memory, xs in edges.items()}
-    readable = {memory: [0] * len(xs) for memory, xs in edges.items()}
-    writable = {memory: [0] * len(xs) for memory, xs in edges.items()}
+    readable = {memory: _RangeMax(len(xs)) for memory, xs in edges.items()}
+    writable = {memory: _RangeMax(len(xs)) for memory, xs in edges.items()}
 
-    def located(spans: Sequence[Span]) -> list[tuple[Hashable, slice]]:
-        return [(x, slice(cells[x][start], cells[x][stop])) for x, start, stop in spans]
+    def located(spans: Sequence[Span]) -> list[tuple[Hashable, range]]:
+        return [(x, range(cells[x][a], cells[x][b])) for x, a, b in spans if x in written]
 
     result: list[list[Item]] = []
     for item in items:
         reads, writes = located(item.reads), located(item.writes)
-        waits = [max(readable[x][at]) for x, at in reads]
-        wave = max([0, *waits, *(max(writable[x][at]) for x, at in writes)])
-        for x, at in reads:
-            writable[x][at] = [max(first, wave + 1) for first in writable[x][at]]
+        waits = [readable[x].highest(at) for x, at in reads]
+        wave = max([0, *waits, *(writable[x].highest(at) for x, at in writes)])
+        for x, at in reads + writes:
+            writable[x].raise_to(at, wave + 1)
         for x, at in writes:
-            readable[x][at] = writable[x][at] = [wave + 1] * (at.stop - at.start)
+            readable[x].raise_to(at, wave + 1)
         if wave == len(result):
             result.append([])
         result[wave].append(item)
     return result
 
 
+class _RangeMax:
+    """Numbers that start at 0 and only rise, in a segment tree: any range takes logarithmic time.
+
+    Node `n` has the children `2n` and `2n + 1`, and the cells are the leaves.
+    """
+
+    def __init__(self, cells: int) -> None:
+        self._leaves = 1 << (cells - 1).bit_length()
+        self._floor = [0] * (2 * self._leaves)  # Every cell under the node has at least this.
+        self._peak = [0] * (2 * self._leaves)  # Some cell under the node has at least this.
+
+    def highest(self, cells: range) -> int:
+        inside, above = self._nodes(cells)
+        return max([*(self._peak[n] for n in inside), *(self._floor[n] for n in above)])
+
+    def raise_to(self, cells: range, value: int) -> None:
+        inside, above = self._nodes(cells)
+        for numbers, nodes in (self._floor, inside), (self._peak, inside + above):
+            for node in nodes:
+                if numbers[node] < value:
+                    numbers[node] = value
+
+    def _nodes(self, cells: range) -> tuple[list[int], list[int]]:
+        """The fewest nodes that make up `cells`, and those above its first and its last cell."""
+        low, high = self._leaves + cells.start, self._leaves + cells.stop
+        above = [leaf >> up for leaf in {low, high - 1} for up in range(1, leaf.bit_length())]
+        inside = []
+        while low < high:
+            inside += [low] * (low % 2) + [high - 1] * (high % 2)
+            low, high = (low + 1) // 2, high // 2
+        return inside, above
+
+
 def submissions(
-    dispatches: Sequence[tuple[int, int]], most_work: int, most_groups: int
+    dispatches: Sequence[tuple[int, int]], most_work: int, most_groups: int, compute_units: int = 1
 ) -> Iterator[list[Part]]:
-    """Cuts dispatches, each a count of workgroups and the work of one, into lots of `most_work`."""
+    """Packs dispatches, each a count of workgroups and the work of one, into lots of `most_work`.
+
+    A dispatch is cut only if it is too large for a submission of its own. So the work of one that
+    fits need only be right on average, as that of a recurrence is.
+    """
     parts: list[Part] = []
     left = most_work
     for index, (groups, work) in enumerate(dispatches):
-        done = 0
-        while done < groups:
-            count = min(groups - done, most_groups, max(left // work, not parts))
-            if count > 0:
-                parts.append(Part(index, range(done, done + count)))
-                done, left = done + count, left - count * work
-            if done < groups:
+        for some in pieces(groups, min(most_groups, max(1, most_work // work))):
+            # Too few workgroups to fill the device take as long as if they did.
+            cost = max(len(some), compute_units) * work
+            if parts and (cost > left or len(parts) == MOST_DISPATCHES):
                 yield parts
                 parts, left = [], most_work
+            parts.append(Part(index, some))
+            left -= cost
     if parts:
         yield parts

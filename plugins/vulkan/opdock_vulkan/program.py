@@ -103,8 +103,9 @@ class VulkanProgram(Program):
         hardware = self._context.hardware
         numbered = [(at, each.dispatch) for at, wave in enumerate(ordered) for each in wave]
         across, down, _ = hardware.limits.maxComputeWorkGroupCount
+        work, units = hardware.abilities.submission_work, hardware.abilities.compute_units
         sizes = [(dispatch.groups, dispatch.work) for _, dispatch in numbered]
-        for parts in submissions(sizes, hardware.abilities.submission_work, across * down):
+        for parts in submissions(sizes, work, across * down, units):
             with self._context.recording() as commands:
                 last_wave = numbered[parts[0].dispatch][0]
                 for index, groups in parts:

@@ -1,5 +1,6 @@
 from typing import NamedTuple
 
+from framework.tests.test_compile_scaling import lines_run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,6 +36,14 @@ def test_each_item_runs_right_after_the_last_that_it_races_with(accesses):
     for item in items:
         rivals = (wave[other.number] for other in items[: item.number] if race(other, item))
         assert wave[item.number] == 1 + max(rivals, default=-1)
+
+
+def test_ordering_does_not_visit_each_part_of_a_range_for_each_reader():
+    def work(count):
+        writers = [Item(at, [], [("a", at, at + 1)]) for at in range(count)]
+        return lines_run(waves, writers + [Item(0, [("a", 0, count)], [])] * count)
+
+    assert work(800) < 12 * work(100)
 
 
 @given(

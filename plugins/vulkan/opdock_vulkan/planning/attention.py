@@ -29,8 +29,8 @@ _BUSY_GROUPS = 512
 """Enough to fill a large GPU."""
 _MOST_VISITS = 64
 _PARTIALS_BYTES = 32 << 20
-_SLOWNESS = 8
-"""What one of its multiply-adds costs, in those of a tiled product."""
+_SLOWNESS = 4
+"""What one of its multiply-adds costs, in those of a tiled matmul, which shares more loads."""
 
 
 class _Tile(NamedTuple):
@@ -60,14 +60,19 @@ def attention(plan: Plan) -> None:
     head_tiles = ceil_div(group_heads, tile.heads)
 
     # A split is short enough to keep the GPU busy, and for the threads of a tile that visits each
-    # of its sequences in turn.
+    # of its sequences in turn. A workgroup must also fit one compute unit's part of a submission.
     tiles = ceil_div(tokens, tile.tokens) * kv_heads * head_tiles
     busy_visits = ceil_div(positions * tiles, _CELLS * _BUSY_GROUPS)
     shares = _CELLS // (value_strips * tile.quads)
     loads = key_strips + ceil_div(_CELLS, shares)
     visit_turns = loads * (1 if loads_wide else STRIP) + _CELLS // plan.abilities.subgroup_size
-    short_visits = MOST_TURNS // (visit_turns * max(1, min(tile.tokens, sequences)))
-    split = _CELLS * max(1, min(busy_visits, short_visits, _MOST_VISITS))
+    tile_sequences = max(1, min(tile.tokens, sequences))
+    short_visits = MOST_TURNS // (visit_turns * tile_sequences)
+    visit_work = _SLOWNESS * tile.quads * _QUAD * _CELLS * (key_width + value_width)
+    unit_work = plan.abilities.submission_work // plan.abilities.compute_units
+    fitting_visits = unit_work // (visit_work * tile_sequences)
+    visits = max(1, min(busy_visits, short_visits, fitting_visits, _MOST_VISITS))
+    split = _CELLS * visits
     if (splits := max(1, ceil_div(positions, split))) > MOST_TURNS // 2:
         raise UnsupportedError(f"its kernel takes up to {split * MOST_TURNS // 2:,} positions here")
 
@@ -89,7 +94,7 @@ def attention(plan: Plan) -> None:
         plan.add(
             kernel,
             token_tiles * kv_heads * head_tiles * splits,
-            _SLOWNESS * tile.quads * _QUAD * split * (key_width + value_width),
+            tile_sequences * visits * visit_work,
             keys=Table(keys),
             values=Table(values),
             q=cut(q, 0, some),

@@ -44,15 +44,21 @@ def gated_delta(plan: Plan) -> None:
     names = "q", "k", "v", "decay", "beta", "slots", "result"
     operands = dict(zip(names, (*step.inputs, *step.outputs), strict=True))
 
+    # The workgroups of a run's first token do the whole run, and those of its other tokens nothing.
+    # So a pass cannot be shared out among submissions, and must fit in one.
+    token_groups, work = heads * ceil_div(value_width, _COLUMNS), threads * own_rows * ELEMENT_WORK
+    fitting = plan.abilities.submission_work // (token_groups * work)
+    pass_tokens = max(1, min(PASS_TOKENS, fitting))
+
     # One pass reads the state that the last left while it leaves its own, so there are two.
     carried: list[View] = []
-    if tokens > PASS_TOKENS:
+    if tokens > pass_tokens:
         carried = [plan.scratch(f32, heads, width, value_width) for _ in range(2)]
-    for some in pieces(tokens, PASS_TOKENS):
+    for some in pieces(tokens, pass_tokens):
         plan.add(
             kernel,
-            len(some) * heads * ceil_div(value_width, _COLUMNS),
-            threads * own_rows * ELEMENT_WORK,  # A token's. Its run's first does it.
+            len(some) * token_groups,
+            work,
             states=Table(states, written=True),
             **{name: cut(view, 0, some) for name, view in operands.items()},
             **dict(zip(("before", "after"), carried, strict=False)),
