@@ -15,7 +15,14 @@ from opdock import InputError, UnavailableError
 _KNOCK_SECONDS = 5
 _HEAD = "node:__internal_head__"
 
+FORKED = (
+    "Ray was joined before this process was forked, and works only in the parent; "
+    "use multiprocessing's spawn method"
+)
+
 _joining = threading.Lock()
+_member: int | None = None
+"""The process that joined the cluster."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Node:
 
 def nodes() -> list[Node]:
     """The live nodes: the head, and then the others by address."""
+    if is_inherited():
+        raise UnavailableError(FORKED)
     with _joining:
         _join()
     import ray
@@ -67,10 +76,17 @@ def find(which: str) -> Node:
     return found[0]
 
 
+def is_inherited() -> bool:
+    """Whether this is a forked child, which has its parent's sockets but none of Ray's threads."""
+    return _member not in (None, os.getpid())
+
+
 def _join() -> None:
+    global _member
     import ray
 
     if ray.is_initialized():
+        _member = os.getpid()
         return
     address = os.environ.get("RAY_ADDRESS")
     if not address:
@@ -81,8 +97,10 @@ def _join() -> None:
         _knock(address)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
+        _member = os.getpid()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
+        _member = None
         cause = f": {error.__cause__}" if error.__cause__ else ""
         raise UnavailableError(
             f"cannot join the Ray cluster at {address}: {error}{cause}"

@@ -10,6 +10,7 @@ import os
 import pickle
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from opdock import DeviceLostError, DeviceTimeoutError, InputError, UnavailableError
-from opdock_ray import actor
+from opdock_ray import actor, cluster
 from opdock_ray.cluster import Node
 from opdock_ray.wire import INLINE_BYTES, PART_BYTES, Failure, Message
 
@@ -55,6 +56,8 @@ class Link:
         self._answers: OrderedDict[bytes, Any] = OrderedDict()
         self._silent = self._busy = self._looked = 0.0
         self._lost: str | None = None
+        self._torn = False
+        """Whether the replies that are awaited may not match the calls that were sent."""
         # It reserves nothing, since Ray would hide and renumber the GPUs that the user names.
         self._actor = _Actor.options(
             num_cpus=0,
@@ -113,7 +116,7 @@ class Link:
             self._lost = reason
             self._exchanges.clear()
             self._chores.clear()
-            if ray.is_initialized():
+            if ray.is_initialized() and not cluster.is_inherited():
                 with contextlib.suppress(RayError):
                     ray.kill(self._actor)
 
@@ -136,10 +139,19 @@ class Link:
         self._check()
         if not self._awaited:
             self._silent, self._busy, self._looked = 0.0, 0.0, time.monotonic()
-        message, self._chores = Message(self._chores, call), []
-        self._exchange(*message.pieces())
-        self._awaited.append(reply := Reply())
+        pieces, reply = Message(self._chores, call).pieces(), Reply()
+        with self._matching():
+            self._chores = []
+            self._exchange(*pieces)
+            self._awaited.append(reply)
         return reply
+
+    @contextlib.contextmanager
+    def _matching(self) -> Iterator[None]:
+        """Replies match calls only by order, so if this block is cut short the worker is lost."""
+        self._torn = True
+        yield
+        self._torn = False
 
     def _exchange(self, *pieces: bytes) -> None:
         try:
@@ -151,7 +163,8 @@ class Link:
         """Take the worker's next answer, if it comes within `seconds`."""
         self._check()
         if not self._exchanges:
-            self._exchange()
+            with self._matching():
+                self._exchange()
         try:
             outcomes = ray.get(self._exchanges[0], timeout=seconds)
         except GetTimeoutError:
@@ -164,16 +177,21 @@ class Link:
         self._silent = self._silent + waited if outcomes is None else 0.0
         self._busy = 0.0 if outcomes else self._busy + waited
         if outcomes is not None:
-            self._exchanges.popleft()
-            for outcome in outcomes:
-                reply = self._awaited.popleft()
-                reply.outcome, reply.ready = outcome, True
+            with self._matching():
+                self._exchanges.popleft()
+                for outcome in outcomes:
+                    reply = self._awaited.popleft()
+                    reply.outcome, reply.ready = outcome, True
         if self._silent > self._max_silence:
             self._lose(f"its worker was silent for {self._max_silence:g} s (OPDOCK_RAY_SILENCE)")
         if self._busy > self._max_busy:
             self._lose(f"one call took more than {self._max_busy:g} s (OPDOCK_RAY_TIMEOUT)")
 
     def _check(self) -> None:
+        if cluster.is_inherited():
+            self.close(cluster.FORKED)
+        if self._torn:
+            self.close("a call to it was interrupted on its way")
         if not ray.is_initialized():  # Any use of Ray would now start a cluster of its own.
             self.close("this process has left the cluster")
         if self._lost:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from llm.tests.architectures.cases import FAMILIES, folder_of
 from llm.tests.architectures.running import TOKENS, TOLERANCE, distance, token_by_token, whole
+from llm.tests.interrupts import in_child
 
 from opdock import (
     DeviceError,
@@ -286,6 +287,38 @@ def test_a_worker_that_dies_fails_each_request_and_the_model_still_closes(pair, 
         for _ in range(2):
             with pytest.raises(DeviceLostError, match=r"ray:1/moody is lost: its worker is gone$"):
                 list(model.engine.submit(TOKENS, max_tokens=8, sampler=sampler))
+
+
+def test_an_interrupt_never_gives_one_call_the_reply_to_another(monkeypatch):
+    from ray.actor import ActorMethod
+
+    def sent_and_interrupted(*arguments, remote=ActorMethod.remote):
+        remote(*arguments)
+        raise KeyboardInterrupt
+
+    with open_device("ray:1/cpu") as device:
+        (first, _), (second, program) = (doubling(device, purpose="state") for _ in range(2))
+        program.run().wait()
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(ActorMethod, "remote", sent_and_interrupted)
+            values(first)
+        with pytest.raises(DeviceLostError, match="interrupted"):
+            values(second)
+
+
+def test_a_forked_child_is_refused_at_once_and_leaves_the_parent_its_worker(pair):
+    def use_and_close():
+        with pytest.raises(DeviceLostError, match="spawn"):
+            program.run()
+        with pytest.raises(UnavailableError, match="spawn"):
+            open_device("ray:1/cpu")
+        buffer.close()
+        pair[1].close()
+
+    buffer, program = doubling(pair[1])
+    assert in_child(use_and_close)
+    program.run().wait()
+    assert values(buffer) == [2] * 4
 
 
 @pytest.mark.parametrize("text", ["0", "nan", "soon"])
