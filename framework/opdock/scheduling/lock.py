@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from opdock import forking
 from opdock.backend import DeviceInfo
 from opdock.errors import DeviceLostError, DeviceTimeoutError
 
@@ -15,26 +17,31 @@ _T = TypeVar("_T")
 _SURVIVE_FORK = ("cpu", "reference")
 """The kinds of device that have no driver, whose handles and threads a child would lack."""
 
+_first_users: dict[str, int] = {}
+"""For each backend with a driver, the process that first used it. Its threads are only there."""
+
+forking.protect_children()
+
 
 class DeviceLock:
     """A reentrant lock that runs a function, since a caller's `with` block could be interrupted."""
 
     def __init__(self, devices: Iterable[DeviceInfo]) -> None:
-        self._process = os.getpid()
-        self._driven = [info.name for info in devices if info.kind not in _SURVIVE_FORK]
+        driven = (re.split("[:+]", x.name)[0] for x in devices if x.kind not in _SURVIVE_FORK)
+        self._drivers = {name: _first_users.setdefault(name, os.getpid()) for name in driven}
         self._locks: dict[int, threading.RLock] = {}
         """One for each process, because a child lacks the thread that held its parent's."""
 
     @property
-    def out_of_reach(self) -> bool:
-        """Whether this is a forked child, and one of the devices works only in its parent."""
-        return bool(self._driven) and self._process != os.getpid()
+    def inherited_driver(self) -> str | None:
+        """In a forked child, the backend of any of the devices that work only in the parent."""
+        return next((name for name, user in self._drivers.items() if user != os.getpid()), None)
 
     def run(self, work: Callable[[], _T], timeout: float | None = None) -> _T:
-        if self.out_of_reach:
+        if self._drivers and (backend := self.inherited_driver):
             raise DeviceLostError(
-                f"{self._driven[0]} was opened before this process was forked, and works only in "
-                "the parent; use multiprocessing's spawn method, and open it in the child"
+                f"{backend} was in use before this process was forked, and works only in the "
+                "parent; use multiprocessing's spawn method"
             )
         lock = self._locks.setdefault(os.getpid(), threading.RLock())
         if timeout is None or _is_held(lock):

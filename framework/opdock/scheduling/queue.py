@@ -186,8 +186,10 @@ class Queue:
 
     def _settle(self, allocation: Allocation, *, writing: bool) -> None:
         self._check_open()
-        for ticket, _, executable, _ in reversed(self._pending):
-            if allocation in (executable.uses if writing else executable.writes):
+        for ticket, _, executable, unfenced in reversed(self._pending):
+            if any(
+                allocation in (x.uses if writing else x.writes) for x in (executable, *unfenced)
+            ):
                 self.wait(ticket)
                 return
 

@@ -135,7 +135,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Wait for every run, and free everything. Its plans can no longer run."""
-        if self._lock.out_of_reach:
+        if self._lock.inherited_driver:
             # The devices are the parent's, so no call in a forked child may close them.
             for device in self.devices:
                 vars(device)["close"] = lambda: None
