@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import Distribution
 
@@ -49,6 +50,9 @@ class Dossier:
         try:
             verdicts.store(self._info, self._plugin, verdict, **self._scope, **scope)
         except OSError as error:
+            if verdict.status == "failed":  # A full disk must not leave an older pass standing.
+                with suppress(OSError):
+                    verdicts.path_of(self._info, self._plugin, **self._scope, **scope).unlink()
             warnings.warn(f"cannot record the verdict on {self._info.name}: {error}", stacklevel=2)
 
     def objection(self, first_check: Check | None) -> str | None:
