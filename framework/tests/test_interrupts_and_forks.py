@@ -17,7 +17,7 @@ from llm.tests.interrupts import (
     points,
 )
 
-from opdock import DeviceLostError, DeviceTimeoutError, Graph, Scheduler, open_device
+from opdock import DeviceLostError, DeviceTimeoutError, Graph, Scheduler, State, open_device, ops
 from opdock.backend import Fence
 from opdock.dtypes import f32
 from opdock.simulated import Lazy, Wrapper
@@ -60,7 +60,7 @@ def test_an_interrupt_at_any_line_of_a_run_leaves_the_scheduler_to_other_threads
             assert in_thread(lambda: plan.run({"x": [5]})).result(PATIENCE)["y"] == 6, point
 
 
-def test_a_run_whose_fence_an_interrupt_lost_keeps_its_memory_until_it_is_over():
+def test_a_run_whose_fence_an_interrupt_lost_comes_before_the_next_write():
     class Interrupted(Lazy):
         def launch(self, program, steps):
             fences.append(super().launch(program, steps))
@@ -68,12 +68,16 @@ def test_a_run_whose_fence_an_interrupt_lost_keeps_its_memory_until_it_is_over()
                 raise KeyboardInterrupt
             return fences[-1]
 
-    fences = []
-    with Scheduler(Interrupted(open_device("cpu"))) as scheduler:
-        with contextlib.suppress(KeyboardInterrupt):
-            scheduler.compile(increment()).submit({"x": [1]})
-        assert scheduler.compile(increment()).run({"x": [2]})["y"] == 3
-        fences[0].wait()  # It would raise, had its program been closed before it ran.
+    fences, state, graph = [], State("total", f32, (1,)), Graph()
+    total = graph.tensor(state)
+    ops.binary("add", total, graph.input("x", f32, (1,)), out=total)
+    with Scheduler(Interrupted(open_device("reference"))) as scheduler:
+        plan = scheduler.compile(graph)
+        with pytest.raises(KeyboardInterrupt):
+            plan.submit({"x": [1]})
+        scheduler.write(state, [50])
+        plan.submit({"x": [2]})
+        assert scheduler.read(state) == 52
 
 
 @forks

@@ -205,7 +205,9 @@ def test_an_interrupt_changes_no_reply_of_a_model_that_drafts(tiny_llama, device
 
         expected = reply()
         assert model.engine.drafted
-        for point in points(lines_of(reply), always=["runs.py"], sample=20):
+        for point in points(
+            lines_of(reply), always=["runs.py", "queue.py", "simulated.py"], sample=20
+        ):
             with naming(point):
                 interrupt(reply, point)
                 assert in_thread(reply).result(PATIENCE) == expected

@@ -14,8 +14,8 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from opdock.backend import Buffer, Device, Fence, Finished, Program, Purpose, Region
 from opdock.dtypes import Bytes
@@ -83,25 +83,52 @@ class Joint:
             queue._adopt(self._executable, self._executable.program)
 
     def launch(self) -> list[Ticket]:
-        return _launch(self._executable, self._queues)
+        return _Launch(self._executable, self._queues).start()
 
 
-class _Pending(NamedTuple):
-    ticket: Ticket
-    fence: Fence
+@dataclass(eq=False)
+class _Launch:
+    """The start of a run, which an interrupt can part from its fence.
+
+    The device may then be running it, and only a later fence can tell when that is over. So the
+    next use of the queue first runs it again. What it writes is undefined in any case.
+    """
+
     executable: Executable
-    unfenced: list[Executable]
-    """Those whose launches were cut short before this one, and so are over when it is."""
+    queues: Sequence[Queue]
+    settled: bool = False
+    """Whether the queues have its fence, or it has failed."""
+
+    def start(self) -> list[Ticket]:
+        for queue in self.queues:
+            queue._make_room()
+        for queue in self.queues:
+            if queue._fence_types != {Finished}:  # Or no run outlasts its launch.
+                queue._launching = self
+        return self.run()
+
+    def run(self) -> list[Ticket]:
+        try:
+            fence = self.executable.program.run()
+        except Exception:
+            self._settle()
+            raise
+        tickets = [queue._track(fence, self.executable) for queue in self.queues]
+        self._settle()
+        return tickets
+
+    def _settle(self) -> None:
+        self.settled = True
+        for queue in self.queues:
+            queue._launching = None
 
 
 class Queue:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._pending: deque[_Pending] = deque()
-        self._unfenced: list[Executable] = []
-        """Those that may be running, though no fence has come back for them."""
-        self._synchronous = False
-        """Whether the last run was over as soon as it was launched."""
+        self._pending: deque[tuple[Ticket, Fence, Executable]] = deque()
+        self._launching: _Launch | None = None
+        self._fence_types: set[type[Fence]] = set()
         # An owner can die in the middle of any call, so that only leaves a note for `collect`.
         self._open: dict[weakref.ref[object], Program | Buffer] = {}
         self._orphans: list[weakref.ref[object]] = []
@@ -123,7 +150,7 @@ class Queue:
         return executable
 
     def launch(self, executable: Executable) -> Ticket:
-        return _launch(executable, [self])[0]
+        return _Launch(executable, [self]).start()[0]
 
     def write(self, allocation: Allocation, offset: int, data: Bytes) -> None:
         self._settle(allocation, writing=True)
@@ -141,6 +168,7 @@ class Queue:
             self._retire(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
     def drain(self) -> None:
+        self._recover_fence()
         while self._pending:
             self._retire()
 
@@ -160,7 +188,7 @@ class Queue:
 
     def _retire(self, timeout: float | None = None) -> None:
         """Wait for the oldest pending run, and let go of what it uses."""
-        ticket, fence = self._pending[0][:2]
+        ticket, fence, _ = self._pending[0]
         try:
             if not ticket.done:
                 fence.wait(timeout)
@@ -171,8 +199,15 @@ class Queue:
         ticket.done = True
         self._pending.popleft()
 
+    def _recover_fence(self) -> None:
+        if self._launching and not self._launching.settled:
+            with suppress(DeviceError):  # Nobody is waiting for that run.
+                self._launching.run()
+        self._launching = None
+
     def _make_room(self) -> None:
         self._check_open()
+        self._recover_fence()
         if self._orphans:
             self.collect()
         if len(self._pending) >= MAX_PENDING:
@@ -180,16 +215,15 @@ class Queue:
 
     def _track(self, fence: Fence, executable: Executable) -> Ticket:
         ticket = Ticket(self)
-        self._pending.append(_Pending(ticket, fence, executable, self._unfenced))
-        self._unfenced, self._synchronous = [], isinstance(fence, Finished)
+        self._pending.append((ticket, fence, executable))
+        self._fence_types.add(type(fence))
         return ticket
 
     def _settle(self, allocation: Allocation, *, writing: bool) -> None:
         self._check_open()
-        for ticket, _, executable, unfenced in reversed(self._pending):
-            if any(
-                allocation in (x.uses if writing else x.writes) for x in (executable, *unfenced)
-            ):
+        self._recover_fence()
+        for ticket, _, executable in reversed(self._pending):
+            if allocation in (executable.uses if writing else executable.writes):
                 self.wait(ticket)
                 return
 
@@ -199,22 +233,6 @@ class Queue:
     def _check_open(self) -> None:
         if self._closed:
             raise OpdockError("the scheduler is closed")
-
-
-def _launch(executable: Executable, queues: Sequence[Queue]) -> list[Ticket]:
-    """An interrupt can lose the fence of a run that has started, but must not free its memory."""
-    for queue in queues:
-        queue._make_room()
-    asynchronous = [queue for queue in queues if not queue._synchronous]
-    for queue in asynchronous:
-        queue._unfenced.append(executable)
-    try:
-        fence = executable.program.run()
-    except DeviceError:
-        for queue in asynchronous:
-            queue._unfenced.pop()
-        raise
-    return [queue._track(fence, executable) for queue in queues]
 
 
 class _ClosedOnce(Program):
