@@ -8,18 +8,18 @@ import statistics
 import time
 from contextlib import ExitStack
 
-from opdock_llm.engine.decoder import Decoder
-from opdock_llm.loading.opening import open_decoder
-from opdock_llm.loading.placement import Placement
+from opdock_llm.engine.model_runner import ModelRunner
+from opdock_llm.model import open_runner
+from opdock_llm.planning.placement import Placement
 
 
-def step_ms(decoder: Decoder, steps: int) -> list[float]:
-    sequence, times = decoder.begin(), []
+def step_ms(runner: ModelRunner, steps: int) -> list[float]:
+    sequence, times = runner.cache.begin(), []
     for token in range(steps):
         began = time.perf_counter()
-        decoder.extend(sequence, [token])
+        runner.extend(sequence, [token])
         times.append(1e3 * (time.perf_counter() - began))
-    decoder.memory.reset()
+    runner.cache.reset()
     return times
 
 
@@ -38,14 +38,13 @@ def main() -> None:
         sides = [args.device] * len(nodes), [f"ray:{node}/{args.device}" for node in nodes]
         options = {"threads": args.threads, "placement": Placement(split_mode=mode)}
         with ExitStack() as stack:
-            decoders = [
-                stack.enter_context(open_decoder(args.model, names, **options))[0]
-                for names in sides
+            runners = [
+                stack.enter_context(open_runner(args.model, names, **options))[0] for names in sides
             ]
             times: tuple[list[float], ...] = [], []
             for _ in range(args.rounds):  # In turns, so that a drift of the machine hits both.
-                for decoder, taken in zip(decoders, times, strict=True):
-                    taken += step_ms(decoder, args.steps)
+                for runner, taken in zip(runners, times, strict=True):
+                    taken += step_ms(runner, args.steps)
         near, far = map(statistics.median, times)
         added = (far - near) / len(nodes)
         print(f"| {len(nodes)} | {mode} | {near:.1f} ms | {far:.1f} ms | {added:.1f} ms |")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opdock import open_device
 from opdock.backend import Fence, Finished, Program, Step
 from opdock.simulated import Wrapper
-from opdock_llm.loading.opening import open_decoder
+from opdock_llm.model import open_runner
 
 
 class Timed(Wrapper):
@@ -27,11 +27,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=250)
     args = parser.parse_args()
     whole, python = [], []
-    with Timed(open_device("cpu")) as device, open_decoder(args.model, device) as (decoder, _):
-        sequence = decoder.begin()
+    with Timed(open_device("cpu")) as device, open_runner(args.model, device) as (runner, _):
+        sequence = runner.cache.begin()
         for token in range(args.steps):
             began = time.perf_counter()
-            decoder.extend(sequence, [token])
+            runner.extend(sequence, [token])
             whole.append(time.perf_counter() - began)
             python.append(whole[-1] - device.seconds)
     step_ms, python_ms = (1e3 * statistics.median(seconds) for seconds in (whole, python))

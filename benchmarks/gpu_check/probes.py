@@ -18,14 +18,14 @@ from opdock_simt.device import SimtDevice
 def logits(device: str, path: str) -> Array:
     """The prompt is one step, and so takes the path of a timed prefill."""
     # The other probe must run even where the model runtime's dependencies are missing.
-    from opdock_llm.loading.opening import open_decoder
-    from opdock_llm.modeling.batch import Feed
+    from opdock_llm.engine.inputs import Feed
+    from opdock_llm.model import open_runner
 
-    with open_decoder(path, device) as (decoder, _):
-        decoder.load()
-        sequence = decoder.begin()
+    with open_runner(path, device) as (runner, _):
+        runner.load()
+        sequence = runner.cache.begin()
         feeds = Feed(sequence, PROMPT, WANTED), *(Feed(sequence, [x]) for x in CONTINUATION)
-        return np.concatenate([decoder.step([feed]).copy() for feed in feeds])
+        return np.concatenate([runner.step([feed]).copy() for feed in feeds])
 
 
 if __name__ == "__main__":

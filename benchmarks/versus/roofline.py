@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cases import Case
 from opdock_llm.files import GgufFile, open_model
 from opdock_llm.modeling.architecture import architecture_of
-from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.model_file import ModelFile
 
 
 class Limits(NamedTuple):
@@ -60,7 +60,7 @@ def work(model: Path, case: Case) -> dict[str, Work]:
     """Of each phase that the case has. Only weights and the KV cache count."""
     file = open_model(model)
     assert isinstance(file, GgufFile)
-    checkpoint = Checkpoint(file, None)
+    checkpoint = ModelFile(file, None)
     caches = architecture_of(checkpoint).caches.values()
     heads = checkpoint.count("attention.head_count")
     used = checkpoint.count("expert_used_count", default=1)

@@ -7,7 +7,12 @@ import os
 import threading
 
 import pytest
-from llm.tests.interrupts import (
+
+from opdock import DeviceLostError, DeviceTimeoutError, Graph, Scheduler, State, open_device, ops
+from opdock.backend import Fence
+from opdock.dtypes import f32
+from opdock.simulated import Lazy, Wrapper
+from opdock_testing.interrupts import (
     PATIENCE,
     in_child,
     in_thread,
@@ -16,11 +21,6 @@ from llm.tests.interrupts import (
     paused_at,
     points,
 )
-
-from opdock import DeviceLostError, DeviceTimeoutError, Graph, Scheduler, State, open_device, ops
-from opdock.backend import Fence
-from opdock.dtypes import f32
-from opdock.simulated import Lazy, Wrapper
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")

@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opdock_llm.drafting import Drafting
     from opdock_llm.engine.engine import Engine
     from opdock_llm.engine.request import Request
     from opdock_llm.model import Model
+    from opdock_llm.modeling.images import Image
+    from opdock_llm.planning.drafting import Drafting
     from opdock_llm.tokenizer import TextStream, Tokenizer
-    from opdock_llm.vision.spans import Image
 
 __all__ = ["Drafting", "Engine", "Image", "Model", "Request", "TextStream", "Tokenizer"]
 
 _MODULES = {
-    "Drafting": "drafting",
+    "Drafting": "planning.drafting",
     "Engine": "engine.engine",
-    "Image": "vision.spans",
+    "Image": "modeling.images",
     "Model": "model",
     "Request": "engine.request",
     "TextStream": "tokenizer",

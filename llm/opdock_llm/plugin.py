@@ -20,6 +20,6 @@ def opdock_commands() -> list[Callable[..., None]]:
 
 @hookimpl
 def opdock_architectures() -> list[type[Architecture]]:
-    from opdock_llm.architectures import FAMILIES
+    from opdock_llm.architectures import families
 
-    return list(FAMILIES)
+    return families()

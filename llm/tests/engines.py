@@ -22,12 +22,13 @@ from opdock import (
     ops,
 )
 from opdock.simulated import Lazy, Wrapper
-from opdock_llm.engine.decoder import Decoder
+from opdock_llm.cache.manager import CacheManager
 from opdock_llm.engine.engine import Engine
-from opdock_llm.loading.limits import Limits
-from opdock_llm.modeling.architecture import Architecture, KeyValues
+from opdock_llm.engine.model_runner import ModelRunner
+from opdock_llm.modeling.architecture import Architecture
+from opdock_llm.modeling.cache_layout import KeyValues
 from opdock_llm.modeling.rotary import Rotary
-from opdock_llm.state.memory import Memory
+from opdock_llm.planning.limits import Limits
 
 KINDS = ["full", "sliding", "recurrent"]
 VOCAB, WIDTH = 300, 32
@@ -62,7 +63,7 @@ class Toy(Architecture):
             v = batch.convolve("conv", x, taps)[:, None]
             k, beta = ops.rms_norm(v, eps=1e-3) * WIDTH**-0.5, ops.unary("sigmoid", x[:, :1])
             x = x + batch.gated_delta("delta", k, k, v, beta * -0.1, beta, heads="grouped")[:, 0]
-        return ops.matmul(batch.wanted(x), embedding)
+        return ops.matmul(batch.logit_rows(x), embedding)
 
 
 class Metered(Wrapper):
@@ -117,13 +118,13 @@ def engine_maker():
             host = [] if device.info.shares_host_memory else ["reference"]
             scheduler = stack.enter_context(Scheduler(device, *host, max_plans=plans))
             model = Toy(model) if isinstance(model, str) else model
-            memory = Memory(
+            memory = CacheManager(
                 model, scheduler, dtypes.named(kv), Limits(state_budget=budget, **more), page_size
             )
-            decoder = Decoder(model, scheduler, memory)
-            decoder.chunk = chunk or decoder.chunk
-            engine = Engine(decoder, speculator and speculator(decoder))
-            engine.device, engine.decoder = device, decoder
+            runner = ModelRunner(model, scheduler, memory)
+            runner.chunk = chunk or runner.plan.chunk
+            engine = Engine(runner, speculator and speculator(runner))
+            engine.device, engine.runner = device, runner
             return engine
 
         yield make

@@ -11,18 +11,17 @@ import numpy as np
 import pytest
 
 from opdock import InputError, Registry, Weight, dtypes, ops
-from opdock_llm.engine.decoder import first_graph
+from opdock_llm.engine.model_runner import first_graph
 from opdock_llm.files import open_model
-from opdock_llm.loading.opening import open_decoder
+from opdock_llm.model import open_runner
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.architecture import KeyValues, architecture_of
-from opdock_llm.modeling.checkpoint import Checkpoint
-
-from .architectures import cases
-from .architectures.cases import FAMILIES, MODELS, SPELLINGS, changed, folder_of, gguf_of
-from .architectures.conversion import fuse_qkv, split_experts
-from .architectures.folders import one_by_one, random_tensors, write_folder
-from .architectures.running import TOKENS, TOLERANCE, distance, token_by_token, whole
+from opdock_llm.modeling.model_file import ModelFile
+from opdock_testing import cases
+from opdock_testing.cases import FAMILIES, MODELS, SPELLINGS, changed, folder_of, gguf_of
+from opdock_testing.conversion import fuse_qkv, split_experts
+from opdock_testing.folders import one_by_one, random_tensors, write_folder
+from opdock_testing.running import TOKENS, TOLERANCE, distance, token_by_token, whole
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -32,7 +31,7 @@ def from_record(name, logits):
 
 
 def loaded(path):
-    return architecture_of(Checkpoint(open_model(path)))
+    return architecture_of(ModelFile(open_model(path)))
 
 
 def having(changes):
@@ -64,9 +63,9 @@ def test_a_device_without_kernels_runs_every_part(tmp_path, family, device):
 @pytest.mark.parametrize("family", ["gemma4", "phi2", "qwen35moe"])
 def test_a_chunk_may_want_no_logits(tmp_path, family):
     path = folder_of(tmp_path, FAMILIES[family])
-    with open_decoder(path, "cpu", kv_type="f32", threads=1) as (decoder, _):
-        decoder.chunk = 16
-        np.testing.assert_array_equal(decoder.extend(decoder.begin(), TOKENS), whole(path)[-1])
+    with open_runner(path, "cpu", kv_type="f32", threads=1) as (runner, _):
+        runner.chunk = 16
+        np.testing.assert_array_equal(runner.extend(runner.cache.begin(), TOKENS), whole(path)[-1])
 
 
 @pytest.mark.parametrize(("name", "changes"), SPELLINGS, ids=[name for name, _ in SPELLINGS])
@@ -196,8 +195,8 @@ def test_loading_reads_no_weight(tmp_path, monkeypatch, family):
 @pytest.mark.parametrize("family", ["gemma4", "gemma4moe", "lfm2", "qwen35moe"])
 def test_quantizing_spares_the_small_and_sensitive(write_gguf, family):
     path = gguf_of(write_gguf, FAMILIES[family])
-    with open_decoder(path, "reference", quant="q4_0") as (decoder, _):
-        nodes = first_graph(decoder.architecture, decoder.memory).nodes
+    with open_runner(path, "reference", quant="q4_0") as (runner, _):
+        nodes = first_graph(runner.architecture, runner.cache).nodes
     stored = open_model(path).weights
     read = {t.storage for node in nodes for t in node.reads() if t.storage.name in stored}
     assert {weight.name for weight in read} == set(stored) - {"rope_freqs.weight"}
@@ -305,7 +304,7 @@ def test_any_setting_of_the_wrong_kind_loads_or_is_an_input_error(tmp_path, fami
     for key in [*config, "rope_scaling", "sliding_window_pattern", "global_head_dim"]:
         for value in None, -1, 0, 0.5, 2**40, "x", [], [[]] * 3, {"type": {}}:
             with contextlib.suppress(InputError):
-                architecture_of(Checkpoint(dataclasses.replace(file, config=config | {key: value})))
+                architecture_of(ModelFile(dataclasses.replace(file, config=config | {key: value})))
 
 
 @pytest.mark.parametrize(
@@ -360,4 +359,4 @@ def test_a_multimodal_gguf_has_its_text_models_layers(write_gguf, family, name):
     file = open_model(gguf_of(write_gguf, MODELS[family]))
     keys = {key.replace(f"{family}.", f"{name}."): x for key, x in file.metadata.items()}
     renamed = dataclasses.replace(file, metadata=keys | {"general.architecture": name})
-    assert architecture_of(Checkpoint(renamed)).caches == architecture_of(Checkpoint(file)).caches
+    assert architecture_of(ModelFile(renamed)).caches == architecture_of(ModelFile(file)).caches

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .architectures.running import TOLERANCE, distance, token_by_token, whole
+from opdock_testing.running import TOLERANCE, distance, token_by_token, whole
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 

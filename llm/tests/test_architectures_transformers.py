@@ -11,11 +11,11 @@ import os
 import numpy as np
 import pytest
 
-from .architectures import cases
-from .architectures.cases import FAMILIES, MODELS, SCALINGS, SPELLINGS, folder_of, gguf_of
-from .architectures.conversion import split_experts
-from .architectures.folders import one_by_one
-from .architectures.running import TOKENS, TOLERANCE, distance, whole
+from opdock_testing import cases
+from opdock_testing.cases import FAMILIES, MODELS, SCALINGS, SPELLINGS, folder_of, gguf_of
+from opdock_testing.conversion import split_experts
+from opdock_testing.folders import one_by_one
+from opdock_testing.running import TOKENS, TOLERANCE, distance, whole
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 

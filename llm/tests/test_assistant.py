@@ -10,12 +10,12 @@ import pytest
 
 from opdock import InputError, TensorParallel
 from opdock_llm import Drafting, Model
-from opdock_llm.loading.parts import open_parts
-from opdock_llm.modeling.batch import Feed
+from opdock_llm.engine.inputs import Feed
+from opdock_llm.planning.parts import open_parts
+from opdock_testing.cases import FAMILIES, folder_of, gguf_of, summary
+from opdock_testing.running import TOLERANCE, distance
 
 from .architectures.assistants import CLUSTERED, RECORD, assistant_folder, assistant_gguf
-from .architectures.cases import FAMILIES, folder_of, gguf_of, summary
-from .architectures.running import TOLERANCE, distance
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -38,13 +38,13 @@ def assistant_logits(target, assistant, text, device="cpu"):
     """A row for each of `DRAFT`, in which a token of no chosen cluster is as in transformers."""
     drafting = Drafting(model=assistant)
     with open_parts(target, device, kv_type="f32", threads=1, drafting=drafting) as parts:
-        decoder, (drafter,), rows = parts.decoder, parts.speculator.drafters, []
-        hidden = decoder.run([Feed(sequence := decoder.begin(), text)])["hidden"]
-        assert decoder.memory.reserve(sequence, 1)
+        runner, (drafter,), rows = parts.runner, parts.speculator.drafters, []
+        hidden = runner.run([Feed(sequence := runner.cache.begin(), text)])["hidden"]
+        assert runner.cache.reserve(sequence, 1)
         for token in DRAFT:
             outputs = drafter.predict([Feed(sequence, [token])], hidden)
             hidden, (scores,) = outputs["hidden"], outputs["logits"]
-            rows.append(np.full(decoder.architecture.vocab_size, scores.min() - 1))
+            rows.append(np.full(runner.architecture.vocab_size, scores.min() - 1))
             rows[-1][outputs["ids"][0] if "ids" in outputs else ...] = scores
     return np.array(rows)
 
@@ -162,8 +162,8 @@ def test_neither_model_replays_a_plan_that_the_other_has_made_stale(tmp_path):
         requests, steps = [], []
         options = {"split_mode": "tensor", "threads": 1, "parallel": 3, "drafting": drafting}
         with Model.load(target, "cpu+lazy,cpu+lazy", **options) as model:
-            engine, plans = model.engine, Plans(model._decoder.scheduler)
-            assert isinstance(model._decoder.scheduler.split, TensorParallel)
+            engine, plans = model.engine, Plans(model.engine._runner.scheduler)
+            assert isinstance(model.engine._runner.scheduler.split, TensorParallel)
             for wave in waves:
                 requests += (greedy(engine, TEXT[:length], reply) for length, reply in wave)
                 while engine.running or engine.waiting:

@@ -15,14 +15,14 @@ from opdock.backend import Backend
 from opdock.simulated import Capped, Faulty, Lazy, Wrapper
 from opdock_llm import Drafting, Model
 from opdock_llm.commands.placement_flags import PlacementFlags
-from opdock_llm.loading.limits import Limits
-from opdock_llm.loading.opening import open_decoder
-from opdock_llm.loading.placement import Placement
-from opdock_llm.loading.sections import Sections
+from opdock_llm.model import open_runner
+from opdock_llm.planning.limits import Limits
+from opdock_llm.planning.placement import Placement
+from opdock_llm.planning.sections import Sections
+from opdock_testing.cases import FAMILIES, folder_of, gguf_of
+from opdock_testing.conversion import fuse_qkv
+from opdock_testing.running import TOKENS, TOLERANCE, distance, whole
 
-from .architectures.cases import FAMILIES, folder_of, gguf_of
-from .architectures.conversion import fuse_qkv
-from .architectures.running import TOKENS, TOLERANCE, distance, whole
 from .test_architectures_shared import MODELS as SAMPLES
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
@@ -53,14 +53,12 @@ class Metered(Lazy):
 
 @contextlib.contextmanager
 def placed(path, devices, **placement):
-    with open_decoder(path, devices, threads=1, placement=Placement(**placement)) as (decoder, _):
-        yield decoder
+    with open_runner(path, devices, threads=1, placement=Placement(**placement)) as (runner, _):
+        yield runner
 
 
-def layers_by_device(decoder):
-    return {
-        at: round(x * decoder.architecture.layer_count) for at, x in decoder.memory.shares.items()
-    }
+def layers_by_device(runner):
+    return {at: round(x * runner.architecture.layer_count) for at, x in runner.cache.shares.items()}
 
 
 def replies(model, prompts, count=6):
@@ -183,7 +181,7 @@ def test_a_model_too_large_for_either_device_runs_on_the_pair(q4_k, mode, caps):
     with pytest.raises(OutOfMemoryError, match=rf"weight 2\d\.\d MiB.* {caps[0]}\.0 MiB is free"):
         Model.load(q4_k, names[0], gpu_layers="all")
     with Model.load(q4_k, names, split_mode=mode, threads=1) as model:
-        assert set(model._decoder.memory.shares) == {0, 1}
+        assert set(model.engine._runner.cache.shares) == {0, 1}
         assert model.engine.context_length == 128
         replies(model, [[at] * 100 for at in range(2)], count=2)
     with pytest.raises(OutOfMemoryError, match=rf"capped={caps[1]}: needs .* {caps[1]}\.0 MiB is"):
@@ -215,9 +213,9 @@ def test_layers_that_do_not_fit_move_to_the_cpu_with_a_warning(q4_k):
     ],
 )
 def test_layers_go_where_they_are_asked_to(q4_k, devices, placement, layers):
-    with placed(q4_k, devices, **placement) as decoder:
-        assert list(layers_by_device(decoder).items()) == list(layers.items())
-        weights = [x["weight"] / (3.4 * MIB) for x in decoder.schedule(1).memory]
+    with placed(q4_k, devices, **placement) as runner:
+        assert list(layers_by_device(runner).items()) == list(layers.items())
+        weights = [x["weight"] / (3.4 * MIB) for x in runner.plan.schedule(1).memory]
         assert {at: round(x) for at, x in enumerate(weights) if x} == layers
 
 
@@ -249,12 +247,12 @@ def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeyp
         opdock_backends = staticmethod(hookimpl(lambda: [Gpus()]))
 
     registry = Registry({"gpu": Plugin(), "cpu": pytest.importorskip("opdock_cpu.plugin")})
-    monkeypatch.setattr("opdock_llm.loading.opening.installed", lambda: registry)
-    monkeypatch.setattr("opdock_llm.loading.opening.open_device", registry.open)
+    monkeypatch.setattr("opdock_llm.model.loading.installed", lambda: registry)
+    monkeypatch.setattr("opdock_llm.model.loading.open_device", registry.open)
 
     def used(devices=None, **placement):
-        with placed(tiny_llama(), devices, **placement) as decoder:
-            return [info.name for info in decoder.devices]
+        with placed(tiny_llama(), devices, **placement) as runner:
+            return [info.name for info in runner.devices]
 
     assert used() == ["gpu:1"]
     assert used(tensor_split="1,1") == used(split_mode="tensor") == ["gpu:0", "gpu:1"]
@@ -303,8 +301,8 @@ def test_two_handles_on_one_gpu_do_not_count_its_memory_twice(q4_k, mode):
     with Gpu("gpu:0", 16) as one, Lazy(Gpu("gpu:0", 16)) as again, Gpu("gpu:1", 32) as other:
         with pytest.raises(OutOfMemoryError, match=r"gpu:0, which is open 2 times.*16\.0 MiB is"):
             Model.load(q4_k, [one, again], split_mode=mode, gpu_layers="all")
-        with placed(q4_k, [one, again, other], split_mode=mode) as decoder:
-            assert layers_by_device(decoder) == {0: 1, 1: 1, 2: 4}
+        with placed(q4_k, [one, again, other], split_mode=mode) as runner:
+            assert layers_by_device(runner) == {0: 1, 1: 1, 2: 4}
 
 
 @pytest.mark.parametrize("gpu_layers", ["auto", "all"])
@@ -314,7 +312,7 @@ def test_layers_make_way_for_a_draft_model(tmp_path, gpu_layers):
     path, draft = (folder_of(tmp_path / str(n), wide | {"num_hidden_layers": n}) for n in (12, 4))
     options = {"context": 128, "parallel": 1, "chunk": 16, "drafting": Drafting(model=draft)}
     with Model.load(path, ["cpu+capped=7"] * 2, gpu_layers=gpu_layers, **options) as model:
-        assert layers_by_device(model._decoder) == {0: 4, 1: 8}
+        assert layers_by_device(model.engine._runner) == {0: 4, 1: 8}
         replies(model, [TOKENS])
 
 
@@ -334,10 +332,10 @@ def test_a_decode_step_is_one_program_on_each_device(tmp_path, family):
     with contextlib.ExitStack() as stack:
         devices = [stack.enter_context(Metered()) for _ in range(3)]
         path = folder_of(tmp_path, FAMILIES[family])
-        decoder = stack.enter_context(placed(path, devices, tensor_split="1,1,1"))
-        sequence = decoder.begin()
+        runner = stack.enter_context(placed(path, devices, tensor_split="1,1,1"))
+        sequence = runner.cache.begin()
         for token in TOKENS[:5]:
-            decoder.extend(sequence, [token])
+            runner.extend(sequence, [token])
         assert [device.runs for device in devices] == [5, 5, 5]
 
 
@@ -355,9 +353,9 @@ def test_prefill_chunks_overlap_on_the_devices(tmp_path):
         first, *others = (
             stack.enter_context(x(open_device("cpu"))) for x in (Watching, Lazy, Lazy)
         )
-        decoder = stack.enter_context(placed(path, [first, *others], tensor_split="1,1,1"))
-        decoder.chunk = 4
-        decoder.extend(decoder.begin(), TOKENS)
+        runner = stack.enter_context(placed(path, [first, *others], tensor_split="1,1,1"))
+        runner.chunk = 4
+        runner.extend(runner.cache.begin(), TOKENS)
     assert overlaps[:5] == [0, 1, 2, 2, 2]
 
 
@@ -441,8 +439,8 @@ def test_a_model_that_loads_has_room_for_many_rows_of_logits(tmp_path, devices, 
 
 def test_logits_on_a_small_device_cost_it_neither_long_chunks_nor_requests(tmp_path):
     path = folder_of(tmp_path, FAMILIES["llama"] | {"vocab_size": 1 << 15, "hidden_size": 32})
-    with placed(path, "cpu+capped=32") as decoder:
-        assert (decoder.chunk, decoder.parallel) == (512, 8)
+    with placed(path, "cpu+capped=32") as runner:
+        assert (runner.plan.chunk, runner.plan.parallel) == (512, 8)
 
 
 def test_cached_plans_on_full_devices_fail_no_step(tmp_path):
@@ -458,16 +456,16 @@ def test_no_more_layers_move_to_the_cpu_than_must(tmp_path):
     device, limits = "cpu+capped=3", Limits(context=256, chunk=1)
     with (
         pytest.warns(UserWarning, match="fit"),
-        open_decoder(path, device, limits=limits) as (decoder, _),
+        open_runner(path, device, limits=limits) as (runner, _),
     ):
-        fitted = layers_by_device(decoder)[0]
+        fitted = layers_by_device(runner)[0]
     with pytest.raises(OutOfMemoryError):
         Model.load(path, device, gpu_layers=fitted + 1, context=256, chunk=1)
 
 
 def test_tiny_buffers_get_short_chunks_and_so_small_plans(tmp_path):
-    with placed(folder_of(tmp_path, FAMILIES["gemma4"]), "cpu+minimal+cramped") as decoder:
-        assert decoder.chunk == 8
+    with placed(folder_of(tmp_path, FAMILIES["gemma4"]), "cpu+minimal+cramped") as runner:
+        assert runner.plan.chunk == 8
 
 
 @MODES

@@ -11,14 +11,14 @@ import pytest
 from opdock import DeviceError, InputError, Scheduler, open_device
 from opdock.simulated import Faulty, Lazy
 from opdock_llm import Drafting, Model
-from opdock_llm.drafting.drafter import ModelDrafter
-from opdock_llm.drafting.lookup import Lookup
-from opdock_llm.drafting.speculator import Speculator
+from opdock_llm.engine.drafting.drafter import ModelDrafter
+from opdock_llm.engine.drafting.lookup import Lookup
+from opdock_llm.engine.drafting.speculator import Speculator
 from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.modeling.batch import bucket
+from opdock_testing.cases import FAMILIES, folder_of
 
 from .architectures.assistants import assistant_folder
-from .architectures.cases import FAMILIES, folder_of
 from .engines import KINDS, VOCAB, assert_as_if_alone, finished, start, text, traffic
 from .serving.models import random_model
 from .serving.running import in_thread
@@ -50,9 +50,7 @@ class Peeker(ModelDrafter):
 
 
 def drafted_by(drafter, **settings):
-    return lambda decoder: Speculator(
-        decoder, [drafter], Drafting(**{"adaptive": False} | settings)
-    )
+    return lambda runner: Speculator(runner, [drafter], Drafting(**{"adaptive": False} | settings))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -126,7 +124,7 @@ def paced(engines, monkeypatch):
     def speedup(wrong, row=0.2, each_pass=0.1, length=1000):
         peeker, sizes = Peeker(engines("full"), wrong), collections.Counter()
         engine = engines("full", speculator=drafted_by(peeker, adaptive=True))
-        run = engine.decoder.run
+        run = engine.runner.run
 
         def counted(feeds):
             sizes[len(feeds[0].tokens)] += 1
@@ -136,9 +134,9 @@ def paced(engines, monkeypatch):
             steps = sum(count * (1 + row * (size - 1)) for size, count in sizes.items())
             return steps + each_pass * peeker.passes + 32 * len({*map(bucket, sizes)} - {1, 4})
 
-        engine.decoder.run = counted
+        engine.runner.run = counted
         monkeypatch.setattr(
-            "opdock_llm.drafting.speculator.time", types.SimpleNamespace(perf_counter=clock)
+            "opdock_llm.engine.drafting.speculator.time", types.SimpleNamespace(perf_counter=clock)
         )
         return len(finished(engine, [1], length).tokens) / clock()
 
@@ -163,7 +161,7 @@ def test_a_first_reply_that_repeats_itself_waits_for_no_plan(tmp_path, monkeypat
     """It passes 256 tokens, where a narrow page table would make every plan anew."""
     path = folder_of(tmp_path, FAMILIES["llama"] | {"max_position_embeddings": 8192})
     even = types.SimpleNamespace(perf_counter=itertools.count().__next__)
-    monkeypatch.setattr("opdock_llm.drafting.speculator.time", even)
+    monkeypatch.setattr("opdock_llm.engine.drafting.speculator.time", even)
     with Model.load(path, "cpu", threads=1, drafting=Drafting(ngram=True)) as model:
         request = model.engine.submit([1] * 230, max_tokens=50, sampler=lambda logits: 1)
         model.engine.step()

@@ -21,11 +21,11 @@ from opdock import (
 )
 from opdock.scheduling.queue import Queue
 from opdock.simulated import Cramped, Faulty, Lazy, Wrapper
+from opdock_llm.cache.manager import CacheManager
 from opdock_llm.engine.job import CHECKPOINT_SPACING, TEMPLATE_TAIL
-from opdock_llm.loading.forecast import forecast
-from opdock_llm.loading.limits import Limits
-from opdock_llm.modeling.architecture import KeyValues
-from opdock_llm.state.memory import Memory
+from opdock_llm.modeling.cache_layout import KeyValues
+from opdock_llm.planning.limits import Limits
+from opdock_llm.planning.report import forecast
 
 from .engines import (
     KINDS,
@@ -64,7 +64,7 @@ def test_quantized_pages_survive_their_copies_and_the_host(engines, kv):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_requests_that_fit_only_singly_are_pre_empted_and_all_finish(engines, kind):
-    budget = Memory(
+    budget = CacheManager(
         Toy(kind), Scheduler("reference"), dtypes.f16, Limits(state_budget=1 << 16), 4
     ).footprint(420)
     engine, cold = engines(kind, Lazy, budget, page_size=4), engines(kind, page_size=4)
@@ -126,7 +126,7 @@ def test_salts_share_nothing_and_an_uncached_request_leaves_nothing(engines):
     assert reused == [0, 0, 0, 69, 69]
     assert finished(engine, text(70), cache=False).cached_tokens == 0
     engine.evict()
-    assert not engine.decoder.memory.prefixes._roots
+    assert not engine.runner.cache.prefixes._roots
 
 
 @pytest.mark.parametrize(("most", "reused"), [(0, 0), (1, 99 - TEMPLATE_TAIL), (2, 99)])
@@ -206,13 +206,13 @@ class Hoarder(Toy):
         x = batch.rotate(self.rotaries[0], ops.gather_rows(embedding, batch.tokens)[:, None])
         batch.store(0, *[x.broadcast_to(x.shape[0], 112, WIDTH)] * 2)
         batch.store(1, x, x)
-        return ops.matmul(batch.wanted(batch.attend(1, x, scale=0.1)[:, 0]), embedding)
+        return ops.matmul(batch.logit_rows(batch.attend(1, x, scale=0.1)[:, 0]), embedding)
 
 
 def test_long_prompts_overflow_the_budget_and_not_the_memory(engines):
     budget, window, length = 256 << 20, 1024, 16 << 10
     engine, process = engines(Hoarder(window, 2 * length), budget=budget), psutil.Process()
-    _, sliding = engine.decoder.memory.paged
+    _, sliding = engine.runner.cache.paged
     finished(engine, text(600), 1)
     gc.collect()
     warm = process.memory_info().rss
@@ -220,7 +220,7 @@ def test_long_prompts_overflow_the_budget_and_not_the_memory(engines):
         assert len(list(start(engine, text(length, seed), 2))) == 2
         assert process.memory_info().rss - warm <= 1.1 * budget
     assert 0.9 * budget < engine.device.peak <= budget
-    entries = engine.decoder.memory.prefixes._ages
+    entries = engine.runner.cache.prefixes._ages
     held = [len(x.pages[sliding]) for x in entries if hasattr(x, "offset")]
     assert window < max(held) * sliding.cells <= window + sliding.cells
 
@@ -243,14 +243,14 @@ def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_budget_that_the_plan_advises_is_enough_and_little_more(engines, kind):
-    advice = forecast(engines(kind, budget=1 << 20, context=8 * 4000).decoder)
+    advice = forecast(engines(kind, budget=1 << 20, context=8 * 4000).runner)
     budget = int(re.search(r"--state-budget (\d+)", advice)[1]) << 20
     engine = engines(kind, budget=budget)
     requests = [start(engine, text(3990, seed), 10) for seed in range(8)]
     while engine.step():
         assert not engine.waiting
     assert [len(request.tokens) for request in requests] == [10] * 8
-    assert budget - (1 << 20) < 1.1 * engine.decoder.memory.footprint(4000, 8)
+    assert budget - (1 << 20) < 1.1 * engine.runner.cache.footprint(4000, 8)
     assert engine.device.peak <= budget
 
 

@@ -10,9 +10,9 @@ from opdock import InputError, dtypes
 from opdock_llm import Drafting, Model
 from opdock_llm.files import read_gguf
 from opdock_llm.files.finite import is_finite
+from opdock_testing.cases import FAMILIES, folder_of, gguf_of
+from opdock_testing.folders import one_by_one
 
-from .architectures.cases import FAMILIES, folder_of, gguf_of
-from .architectures.folders import one_by_one
 from .seeing import models
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")

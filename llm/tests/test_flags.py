@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 def opened(path, **flags):
     with ModelFlags(model=str(path), **{"device": "cpu"} | flags).open() as parts:
-        return parts.decoder
+        return parts.runner
 
 
 def options_of(command):
@@ -76,8 +76,8 @@ def test_a_refusal_names_a_flag_that_fits(tiny_llama, monkeypatch, free, flags, 
     with pytest.raises(OutOfMemoryError, match=f"iB is free.*; {flag} .* would fit$") as caught:
         opened(path, **flags)
     value = str(caught.value).split()[-3]
-    decoder = opened(path, **flags | {field: int(value) if value.isdigit() else value})
-    assert sum(decoder.fixed[0].values()) + decoder.memory.budget <= free
+    runner = opened(path, **flags | {field: int(value) if value.isdigit() else value})
+    assert sum(runner.fixed[0].values()) + runner.cache.budget <= free
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_the_drafters_are_those_that_the_flags_name(tiny_llama, flags, drafters)
     with ModelFlags(model=path, device="cpu", **flags).open() as parts:
         found = parts.speculator.drafters if parts.speculator else []
         assert [type(each).__name__ for each in found] == drafters
-        assert ("draft model" in parts.decoder.fixed[0]) == ("DraftModel" in drafters)
+        assert ("draft model" in parts.runner.fixed[0]) == ("DraftModel" in drafters)
 
 
 def test_no_prefill_reaches_the_template_of_a_model_that_has_none(tiny_llama):

@@ -12,8 +12,7 @@ import pytest
 from opdock import DeviceLostError, OpdockError, open_device
 from opdock.simulated import Wrapper
 from opdock_llm import Model
-
-from .interrupts import PATIENCE, in_child, in_thread, lines_of, paused_at, points
+from opdock_testing.interrupts import PATIENCE, in_child, in_thread, lines_of, paused_at, points
 
 pytestmark = [
     pytest.mark.usefixtures("needs_cpu"),

@@ -82,7 +82,7 @@ def load(path, device=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with Model.load(path, device, **SMALL, **options) as model:
-            names, logits = [x.name for x in model._decoder.devices], model.logits(TOKENS)
+            names, logits = [x.name for x in model.engine._runner.devices], model.logits(TOKENS)
     return (
         names,
         logits,

@@ -10,7 +10,7 @@ from opdock.backend import Declined
 from opdock.simulated import Cramped, Faulty, Wrapper
 from opdock_llm import Model
 from opdock_llm.files import read_gguf
-from opdock_llm.loading.opening import open_decoder
+from opdock_llm.model import open_runner
 from opdock_llm.modeling.batch import Feed, bucket
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
@@ -125,13 +125,13 @@ def test_a_type_without_a_kernel_is_converted(tiny_llama):
 def test_logits_have_the_same_bits_in_any_batch(tiny_llama, quant):
     path, rng = tiny_llama(), np.random.default_rng(2)
     alone = logits_of(path, quant=quant, kv_type="f16", threads=1)
-    with open_decoder(path, "cpu+lazy", quant=quant, threads=3) as (decoder, _):
-        sequences = [decoder.begin() for _ in range(3)]
+    with open_runner(path, "cpu+lazy", quant=quant, threads=3) as (runner, _):
+        sequences = [runner.cache.begin() for _ in range(3)]
         while active := [s for s in sequences if len(s.tokens) < len(TOKENS)]:
             cuts = [slice(len(s.tokens), len(s.tokens) + rng.choice([1, 1, 2, 9])) for s in active]
             feeds = [Feed(s, TOKENS[c], len(TOKENS[c])) for s, c in zip(active, cuts, strict=True)]
             np.testing.assert_array_equal(
-                decoder.step(feeds), np.concatenate([alone[c] for c in cuts])
+                runner.step(feeds), np.concatenate([alone[c] for c in cuts])
             )
 
 

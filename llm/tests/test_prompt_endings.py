@@ -85,7 +85,7 @@ def test_a_request_or_the_server_can_have_a_new_turn_instead(server, monkeypatch
     assert text(said(), continue_final_message=False).endswith(CLOSED)
     assert text(said(), add_generation_prompt=True).endswith(CLOSED)
     assert text(said(), said("a"), continue_final_message=True).endswith(CLOSED + "a")
-    prompter = server.model._prompter
+    prompter = server.model.prompter
     prompter.template = ChatTemplate(CHATML, prompter.vocabulary, prefill_assistant=False)
     assert text(said()).endswith(CLOSED)
     assert text(said(), continue_final_message=True).endswith("Once upon")

@@ -9,7 +9,7 @@ from opdock import InputError
 from opdock_llm import Model
 from opdock_llm.engine.sampling import Sampling
 from opdock_llm.files import read_folder, read_gguf
-from opdock_llm.sampling_defaults import SamplingDefaults
+from opdock_llm.model.sampling_defaults import SamplingDefaults
 
 from .serving.running import in_process
 

@@ -173,7 +173,7 @@ def test_only_pages_on_this_machine_may_call_a_server_without_a_key(server):
 def test_a_client_that_leaves_stops_its_template(server, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 10 * PATIENCE)
     endless = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
-    server.model._prompter.template = ChatTemplate(endless, server.model._prompter.vocabulary)
+    server.model.prompter.template = ChatTemplate(endless, server.model.prompter.vocabulary)
     connection = server.send("/v1/chat/completions", {"messages": HELLO})
     eventually(lambda: server.service._in_hand)
     connection.close()

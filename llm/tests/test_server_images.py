@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from opdock_llm.model.pictures import Picture
 from opdock_llm.server import gate, images
-from opdock_llm.vision.pictures import Picture
 
 from .seeing.models import picture, saved, seeing_model, sizes
 from .seeing.prompts import blank_png, turned

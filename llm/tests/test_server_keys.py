@@ -66,14 +66,14 @@ def test_a_draft_model_keeps_each_keys_state_apart(write_gguf, byte_level_metada
     drafting = Drafting(model=path, adaptive=False, max_tokens=2)
     with in_thread(path, api_keys=KEYS, drafting=drafting) as server:
         (drafter,) = server.model.engine._batcher._speculator.drafters
-        restore, reused = drafter.memory.prefixes.restore, []
+        restore, reused = drafter.cache.prefixes.restore, []
 
         def watched(*arguments):
             sequence, seen = restore(*arguments)
             reused.append(len(sequence.tokens) > 0)
             return sequence, seen
 
-        monkeypatch.setattr(drafter.memory.prefixes, "restore", watched)
+        monkeypatch.setattr(drafter.cache.prefixes, "restore", watched)
         one, two = clients_of(server)
         for client in one, one, two:
             client.complete(SECRET, max_tokens=6, ignore_eos=True)
@@ -86,7 +86,7 @@ def test_each_key_has_an_image_encoded_for_itself(write_gguf, byte_level_metadat
         (one, two), runs = clients_of(server), []
         for client in one, one, two:
             client.chat(asking(saved(picture(0))), max_tokens=1, cache_prompt=False)
-            runs.append(server.service.prompter.viewer.tower.runs)
+            runs.append(server.service.engine._tower.runs)
         assert runs == [1, 1, 2]
 
 

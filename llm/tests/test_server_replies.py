@@ -56,8 +56,8 @@ def server(write_gguf, byte_level_metadata):
 
 
 def speaking(peer, template):
-    peer.model._prompter.template = ChatTemplate(
-        TEMPLATES.get(template, template), peer.model._prompter.vocabulary
+    peer.model.prompter.template = ChatTemplate(
+        TEMPLATES.get(template, template), peer.model.prompter.vocabulary
     )
     return peer
 

@@ -7,16 +7,16 @@ import numpy as np
 import PIL.Image
 import PIL.PngImagePlugin
 import pytest
+from opdock_llm.vision import viewer
 
 from opdock import InputError
 from opdock_llm import Model
 from opdock_llm.chat import ChatTemplate
-from opdock_llm.vision import viewer
-from opdock_llm.vision.pictures import MAX_PIXELS, MAX_SCANS
-from opdock_llm.vision.spans import Image
+from opdock_llm.model.pictures import MAX_PIXELS, MAX_SCANS
+from opdock_llm.modeling.images import Image
+from opdock_testing.cases import summary
+from opdock_testing.running import TOKENS, TOLERANCE, distance
 
-from .architectures.cases import summary
-from .architectures.running import TOKENS, TOLERANCE, distance
 from .seeing import models
 from .seeing.models import (
     CLOSING,
@@ -248,9 +248,9 @@ def test_too_many_pixels_are_refused_by_the_headers_alone(qwen):
         with pytest.raises(InputError, match=f"{width:,} x {height:,} pixels.* {MAX_PIXELS:,}"):
             qwen.image(blank_png(width, height))
     with pytest.raises(InputError, match="256,000,000 pixels in all"):
-        qwen._prompter.viewer.read([blank_png(8000, 8000)] * 5)
+        qwen.prompter.viewer.read([blank_png(8000, 8000)] * 5)
     with pytest.raises(InputError, match="exceed the context of 4,096"):
-        qwen._prompter.viewer.read([blank_png(96, 96)] * 29)
+        qwen.prompter.viewer.read([blank_png(96, 96)] * 29)
 
 
 def test_an_animation_s_header_takes_no_canvas(qwen, monkeypatch):
@@ -261,9 +261,9 @@ def test_an_animation_s_header_takes_no_canvas(qwen, monkeypatch):
 
 def test_small_images_count_as_large_as_they_are_made(gemma, monkeypatch):
     monkeypatch.setattr(viewer, "MAX_PROMPT_PIXELS", 2 * 36 * 36)
-    assert len(gemma._prompter.viewer.read([picture(0, 1, 1)] * 2)) == 2
+    assert len(gemma.prompter.viewer.read([picture(0, 1, 1)] * 2)) == 2
     with pytest.raises(InputError, match="pixels in all"):
-        gemma._prompter.viewer.read([picture(0, 1, 1)] * 3)
+        gemma.prompter.viewer.read([picture(0, 1, 1)] * 3)
 
 
 def test_a_jpeg_may_not_repeat_its_scans_without_end(qwen):
@@ -304,7 +304,7 @@ def test_other_things_are_no_images(qwen, gemma, tmp_path):
 
 def test_any_shape_takes_from_one_token_to_the_most(qwen, gemma):
     lengths = 1, 2, 7, 8, 50, 100, 101, 999, 8000, 65_535
-    for encoder in (model._prompter.viewer.tower.encoder for model in (qwen, gemma)):
+    for encoder in (model.prompter.viewer.encoder for model in (qwen, gemma)):
         for height, width in np.stack(np.meshgrid(lengths, lengths), -1).reshape(-1, 2).tolist():
             rows, columns = encoder.grid(height, width)
             assert 1 <= rows * columns <= encoder.max_tokens
@@ -324,24 +324,24 @@ def spelled(model, prompt):
 @pytest.mark.parametrize("family", ["qwen", "gemma"])
 def test_a_template_places_images_between_their_markers(request, family):
     model = request.getfixturevalue(family)
-    typed = model._prompter.viewer.tower.encoder.markers.placeholder
+    typed = model.prompter.viewer.encoder.markers.placeholder
     wide, tall = picture(0, 32, 24), picture(1, 24, 32)
     content = [{"type": "text", "text": typed}, {"type": "image", "image": tall}]
     chat, plain = (
         [{"role": "user", "content": content}],
-        ChatTemplate(PLAIN, model._prompter.vocabulary),
+        ChatTemplate(PLAIN, model.prompter.vocabulary),
     )
-    prompt = model._prompter.viewer.chat(model._prompter.template, chat, [wide])
+    prompt = model.prompter.viewer.chat(model.prompter.template, chat, [wide])
     assert spelled(model, prompt) == f"user\n(3x4){typed}(4x3)\nassistant\n"
-    prompt = model._prompter.viewer.chat(plain, chat, [wide])
+    prompt = model.prompter.viewer.chat(plain, chat, [wide])
     assert spelled(model, prompt) == f"user\n(3x4)\n{typed}\n(4x3)\nassistant"
     assert (
-        spelled(model, model._prompter.viewer.text(model._prompter.vocabulary, "a", [wide], True))
+        spelled(model, model.prompter.viewer.text(model.prompter.vocabulary, "a", [wide], True))
         == "(3x4)a"
     )
     with pytest.raises(InputError, match="drops"):
-        model._prompter.viewer.chat(
-            ChatTemplate("{{ messages[0].role }}", model._prompter.vocabulary), chat
+        model.prompter.viewer.chat(
+            ChatTemplate("{{ messages[0].role }}", model.prompter.vocabulary), chat
         )
 
 
@@ -350,8 +350,8 @@ def test_a_chat_may_spell_an_image_as_openai_or_qwen_do(qwen, tmp_path):
     url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
 
     def prompt(part):
-        return qwen._prompter.viewer.chat(
-            qwen._prompter.template, [{"role": "user", "content": [part]}]
+        return qwen.prompter.viewer.chat(
+            qwen.prompter.template, [{"role": "user", "content": [part]}]
         )
 
     for part in {"type": "image_url", "image_url": {"url": url}}, {"image": url}, {"image": path}:

@@ -11,15 +11,15 @@ import pytest
 from opdock import DeviceError, open_device
 from opdock.simulated import Wrapper
 from opdock_llm import Model
-from opdock_llm.drafting import Drafting
-from opdock_llm.loading.forecast import memory_plan
-from opdock_llm.state.pools import Sequence
-from opdock_llm.vision.spans import Spans
-from opdock_llm.vision.tower import CHUNK
-from opdock_llm.vision.viewer import length_of
+from opdock_llm.architectures.vision.tower import CHUNK
+from opdock_llm.cache.pools import Sequence
+from opdock_llm.model.viewer import length_of
+from opdock_llm.modeling.images import Spans
+from opdock_llm.planning.drafting import Drafting
+from opdock_llm.planning.report import memory_plan
+from opdock_testing.running import TOLERANCE, distance
 
 from .architectures.assistants import assistant_gguf
-from .architectures.running import TOLERANCE, distance
 from .seeing.models import CLOSING, CONFIGS, OPENING, VOCABULARY, picture, seeing_model
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
@@ -141,9 +141,9 @@ def test_the_tower_does_not_run_for_an_image_that_the_cache_covers(load, name):
     assert [request.cached_tokens for request in later] == [first.length + 2, 3 + TOKENS]
     together = [start(model, [*text(4, seed), photo(2), 1]) for seed in range(3)]
     list(itertools.chain(*together))
-    assert model._prompter.viewer.tower.runs == 3
+    assert model.engine._tower.runs == 3
     assert finished(model, together[0].prompt, cache_salt="other").cached_tokens == 0
-    assert model._prompter.viewer.tower.runs == 4
+    assert model.engine._tower.runs == 4
     assert_as_if_alone(later + together, load(name))
 
 
@@ -247,9 +247,9 @@ def test_the_tower_takes_its_planned_memory_at_load_and_no_more(load, name):
         with Watched(open_device("cpu", threads=1)) as device:
             model = load(name, device, chunk=128, **options)
             taken.append(loaded := device.taken.copy())
-            if tower := model._prompter.viewer.tower:
+            if tower := model.prompter.viewer.tower:
                 planned = tower.memory[0]
-                assert "vision tower" in memory_plan(model._decoder)
+                assert "vision tower" in memory_plan(model.engine._runner)
                 for size in (120, 84), (1, 1), (900, 3):
                     sequence = Sequence(images=Spans.split([model.image(picture(0, *size))])[1])
                     while not tower.allows(sequence, TOKENS)[1]:

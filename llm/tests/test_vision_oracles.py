@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from opdock_llm import Model
+from opdock_testing.cases import summary
+from opdock_testing.running import TOLERANCE, distance
 
-from .architectures.cases import summary
-from .architectures.running import TOLERANCE, distance
 from .seeing import models
 from .seeing.models import CONFIGS, folder_of, picture, saved, seeing_model, sizes
 from .seeing.prompts import RECORD, around, logits_of, mixed, recorded, turned
@@ -124,7 +124,7 @@ def test_llama_cpp_makes_the_same_embeddings(tmp_path, write_gguf, byte_level_me
 
     with Model.load(text, "cpu", mmproj=mmproj, kv_type="f32", image_max_tokens=tokens) as model:
         model.logits([model.image(image)])
-        tower = model._prompter.viewer.tower
+        tower = model.prompter.viewer.tower
         ours = tower._scheduler.read(tower._embeddings[0])[:tokens]
     # Some builds apply Gemma's last norm after its projection, which scales each row.
     rows = ours, ours / np.sqrt(np.mean(ours**2, axis=1, keepdims=True))

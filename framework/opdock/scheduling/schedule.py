@@ -60,6 +60,11 @@ class Schedule:
     notes: tuple[Note, ...]
     """Each decomposition, conversion, split and fallback, once for every call that it concerns."""
 
+    @staticmethod
+    def of(graph: Graph, devices: Sequence[Device], split: Split | None = None) -> Schedule:
+        """Schedule a graph for a scheduler that is yet to be made, of these devices and split."""
+        return make_schedule(graph, devices, split or Split())
+
     @property
     def memory(self) -> tuple[dict[Purpose, int], ...]:
         """For each device, the bytes by purpose, with what other plans may share."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -31,12 +31,17 @@ class Scheduler:
     """Runs graphs on `devices`, given in order of preference. Any thread may call it.
 
     It opens and closes the devices given by name, or the default one if there are none. A device
-    serves one scheduler at a time. `max_plans` bounds the cache behind `plan`, and `split` says how
-    the devices share each graph.
+    serves one scheduler at a time. `split` says how the devices share each graph. The cache behind
+    `plan` keeps `max_plans`, or up to three times as many while their inputs and outputs together
+    take no more than `plan_bytes` on each device.
     """
 
     def __init__(
-        self, *devices: Device | str, max_plans: int = 32, split: Split | None = None
+        self,
+        *devices: Device | str,
+        max_plans: int = 32,
+        split: Split | None = None,
+        plan_bytes: Sequence[int] = (),
     ) -> None:
         with ExitStack() as stack:
             self.devices: tuple[Device, ...] = tuple(
@@ -56,6 +61,7 @@ class Scheduler:
             self._cleanup = stack.pop_all()
         self.split: Split = split or Split()
         self.max_plans: int = max_plans
+        self._plan_bytes = plan_bytes
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._warned: set[Note] = set()
 
@@ -88,11 +94,11 @@ class Scheduler:
     @locked
     def plan(self, key: Hashable, build: Callable[[], Graph | Schedule]) -> Plan:
         """The cached plan for `key`, which must stand for all that `build` depends on."""
-        if key not in self._plans:
-            self._plans[key] = self.compile(build())
-        self._plans.move_to_end(key)
-        plan = self._plans[key]
-        if len(self._plans) > self.max_plans:
+        if (plan := self._plans.get(key)) is not None:
+            self._plans.move_to_end(key)
+            return plan
+        plan = self._plans[key] = self.compile(build())
+        while len(self._plans) > self.max_plans and not self._has_room_for_more_plans():
             self._plans.popitem(last=False)
         return plan
 
@@ -152,6 +158,13 @@ class Scheduler:
     def _close(self) -> None:
         self._plans.clear()
         self._cleanup.close()
+
+    def _has_room_for_more_plans(self) -> bool:
+        if not self._plan_bytes or len(self._plans) > 3 * self.max_plans:
+            return False
+        by_device = zip(*(plan.schedule._shares for plan in self._plans.values()), strict=True)
+        taken = (sum(sum(x.inputs.sizes) + sum(x.outputs.sizes) for x in xs) for xs in by_device)
+        return all(size <= most for size, most in zip(taken, self._plan_bytes, strict=True))
 
     def _home(self, state: State) -> Residence:
         if not 0 <= state.device < len(self.devices):

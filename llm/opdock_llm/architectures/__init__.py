@@ -1,16 +1,16 @@
-"""One file for each family of models."""
+"""One file for each family of models. A new file here needs no entry anywhere else."""
 
-from opdock_llm.architectures.gemma3 import Gemma3
-from opdock_llm.architectures.gemma4 import Gemma4, Gemma4Unified
-from opdock_llm.architectures.lfm2 import Lfm2
-from opdock_llm.architectures.llama import Llama
-from opdock_llm.architectures.phi2 import Phi2
-from opdock_llm.architectures.qwen2 import Qwen2, Qwen2Vl
-from opdock_llm.architectures.qwen3 import Qwen3, Qwen3Moe, Qwen3Vl
-from opdock_llm.architectures.qwen35 import Qwen35, Qwen35Moe
-from opdock_llm.modeling.architecture import Architecture
+import importlib
+import pkgutil
 
-FAMILIES: tuple[type[Architecture], ...] = (
-    *(Gemma3, Gemma4, Gemma4Unified, Lfm2, Llama, Phi2),
-    *(Qwen2, Qwen2Vl, Qwen3, Qwen3Moe, Qwen3Vl, Qwen35, Qwen35Moe),
-)
+from opdock_llm.modeling.architecture import Architecture, DraftHead
+
+
+def families() -> list[type[Architecture]]:
+    """Each text model in this folder that states the `names` which it goes by."""
+    modules = (
+        importlib.import_module(x.name) for x in pkgutil.iter_modules(__path__, f"{__name__}.")
+    )
+    classes = {x: None for module in modules for x in vars(module).values() if isinstance(x, type)}
+    models = (x for x in classes if issubclass(x, Architecture) and not issubclass(x, DraftHead))
+    return [model for model in models if "names" in vars(model)]

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from opdock import Tensor, ops
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.modeling.layers import TANH_GELU, Mixer, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import Layer, Transformer
 
 DEFAULTS = {
@@ -45,7 +45,7 @@ S = TypeVar("S", bound=Sandwich)
 
 
 class Gemma(Transformer[S]):
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: ModelFile) -> None:
         c = checkpoint
         if c.is_gguf:
             c.number("rope.freq_base")  # The usual default would be a hundredth of Gemma's.
@@ -58,7 +58,7 @@ class Gemma(Transformer[S]):
         """By layer. None marks a global one."""
         super().__init__(c)
 
-    def sliding(self, c: Checkpoint) -> list[bool]:
+    def sliding(self, c: ModelFile) -> list[bool]:
         """By layer. Files list them, or give the period of the global ones."""
         if kinds := c.kinds(None, "layer_types", among=("full_attention", "sliding_attention")):
             return [kind == "sliding_attention" for kind in kinds]

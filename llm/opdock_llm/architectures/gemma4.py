@@ -7,9 +7,9 @@ from opdock import Tensor, ops
 from opdock_llm.architectures.gemma import DEFAULTS, NAMES, Gemma, Sandwich, normed
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Attention, Experts, GatedFfn, Heads, RmsNorm, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 
 _DEFAULTS = DEFAULTS | {
     "num_hidden_layers": 30,
@@ -99,7 +99,7 @@ class Gemma4(Gemma[Gemma4Layer]):
         _DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256}, _NAMES
     )
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: ModelFile) -> None:
         c = checkpoint
         size = c.optional_count("embedding_length_per_layer_input", "hidden_size_per_layer_input")
         shared = c.optional_count("attention.shared_kv_layers", "num_kv_shared_layers")
@@ -107,7 +107,7 @@ class Gemma4(Gemma[Gemma4Layer]):
         super().__init__(c)
         self.inputs = LayerInputs(self.scope, size) if size else None
 
-    def sliding(self, c: Checkpoint) -> list[bool]:
+    def sliding(self, c: ModelFile) -> list[bool]:
         *layers, last = super().sliding(c)
         return [*layers, last and c.is_gguf]  # transformers makes the last layer global.
 
@@ -131,7 +131,7 @@ class Gemma4(Gemma[Gemma4Layer]):
         return Gemma4Layer(scope, attention, self.input_size)
 
     def body(self, batch: Batch, x: Tensor) -> Tensor:
-        inputs = self.inputs(batch, x, images=self.tower is not None) if self.inputs else None
+        inputs = self.inputs(batch, x, images=batch.takes_images) if self.inputs else None
         for at, layer in enumerate(self.layers):
             x = layer(batch, x, inputs and inputs[:, at])
         return x

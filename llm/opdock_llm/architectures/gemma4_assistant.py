@@ -4,14 +4,16 @@ It keeps no state. Each layer attends to the target's last keys and values of it
 """
 
 import math
+from dataclasses import replace
 
 from opdock import Tensor, Weight, dtypes, ops
 from opdock_llm.architectures.gemma4 import Gemma4
-from opdock_llm.modeling.architecture import Architecture, KeyValues
+from opdock_llm.modeling.architecture import Architecture, DraftHead
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.cache_layout import KeyValues
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Heads, Scope
+from opdock_llm.modeling.model_file import ModelFile
 
 _OUTER_SETTINGS = (
     "backbone_hidden_size",
@@ -49,7 +51,7 @@ class Clusters:
         return {"ids": ids.reshape(rows, -1), "logits": logits.reshape(rows, -1)}
 
 
-class Gemma4Assistant(Gemma4):
+class Gemma4Assistant(Gemma4, DraftHead):
     names = ("gemma4-assistant", "gemma4_assistant", "gemma4_unified_assistant")
     dialect = Dialect(
         {**Gemma4.dialect.defaults, "hidden_size_per_layer_input": 0},
@@ -58,7 +60,7 @@ class Gemma4Assistant(Gemma4):
         outer_settings=_OUTER_SETTINGS,
     )
 
-    def __init__(self, checkpoint: Checkpoint, target: Architecture) -> None:
+    def __init__(self, checkpoint: ModelFile, target: Architecture) -> None:
         c = checkpoint
         if not isinstance(target, Gemma4):
             c.fail(f"this is an assistant of Gemma 4, and the model is a {target.names[0]}")
@@ -94,10 +96,23 @@ class Gemma4Assistant(Gemma4):
         return self.into(both)
 
     def predict(self, batch: Batch) -> dict[str, Tensor]:
-        """The `logits`, their `ids` unless every token has one, and the next pass's `hidden`."""
         x = self.norm(self.body(batch, self.embed(batch)))
         scores = self.clusters(x) if self.clusters else {"logits": self.head(x)}
         return scores | {"hidden": self.out_of(x)}
+
+
+def check_kind(file: ModelFile) -> None:
+    """Refuse a drafting head of another kind. Its weights need not be there."""
+    if file.kind not in Gemma4Assistant.names:
+        file.fail(f"unknown drafter {file.kind!r}; opdock runs {', '.join(Gemma4Assistant.names)}")
+
+
+def assistant_of(file: ModelFile, target: Architecture) -> Gemma4Assistant:
+    check_kind(file)
+    file = replace(file, dialect=Gemma4Assistant.dialect)
+    assistant = Gemma4Assistant(file, target)
+    file.refuse_unused()
+    return assistant
 
 
 def _described(cache: KeyValues) -> str:

@@ -2,7 +2,6 @@
 
 from opdock import Tensor
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import (
     Attention,
@@ -13,6 +12,7 @@ from opdock_llm.modeling.layers import (
     Scope,
     split,
 )
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 
@@ -67,7 +67,7 @@ class Lfm2(Transformer[PreNorm]):
         )
         return PreNorm(scope, mixer, GatedFfn(scope, "silu"))
 
-    def epsilon(self, c: Checkpoint) -> float:
+    def epsilon(self, c: ModelFile) -> float:
         return c.number("attention.layer_norm_rms_epsilon", "norm_eps", default=1e-5)
 
     def last_norm(self, scope: Scope) -> Rowwise:

@@ -2,9 +2,9 @@
 
 from opdock import Tensor, ops
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import TANH_GELU, Attention, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import Layer, Transformer
 
 
@@ -43,7 +43,7 @@ class Phi2(Transformer[Parallel]):
         scope.checkpoint.require(None, "hidden_act", among=TANH_GELU)
         return Parallel(scope)
 
-    def epsilon(self, c: Checkpoint) -> float:
+    def epsilon(self, c: ModelFile) -> float:
         return c.number("attention.layer_norm_epsilon", "layer_norm_eps", default=1e-5)
 
     def last_norm(self, scope: Scope) -> Rowwise:

@@ -6,7 +6,7 @@ from typing import Annotated
 from opdock import InputError
 from opdock_llm.commands.groups import note, panel
 from opdock_llm.commands.moot import moot
-from opdock_llm.drafting import Drafting
+from opdock_llm.planning.drafting import Drafting
 
 _MODELS = ("draft-simple", "draft-mtp")
 _LOOKUPS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")

@@ -13,16 +13,16 @@ from opdock_llm.commands.moot import MootFlags
 from opdock_llm.commands.placement_flags import PlacementFlags, device_flag
 from opdock_llm.commands.source_flags import SourceFlags
 from opdock_llm.commands.text_input import argument_text
-from opdock_llm.loading.limits import ALL_FREE, Limits
+from opdock_llm.planning.limits import ALL_FREE, Limits
 
 
 @with_groups
 def plan(flags: ModelFlags, _moot: MootFlags) -> None:
     """Show where a model's ops would run and what memory they would take. It allocates nothing."""
-    from opdock_llm.loading.forecast import forecast
+    from opdock_llm.planning.report import describe_memory, describe_steps
 
-    with flags.open() as parts:
-        print(forecast(parts.decoder))
+    with flags.plan() as planned:
+        print(describe_steps(planned.plan), describe_memory(planned.plan), sep="\n\n")
 
 
 @with_groups
@@ -42,8 +42,8 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure a model's prefill and decode in tokens per second, or each op's speed."""
-    from opdock_llm.loading.opening import open_decoder
     from opdock_llm.measuring.bench import measure
+    from opdock_llm.model import open_runner
 
     if not prompt and not gen:
         raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
@@ -62,7 +62,7 @@ def bench(
         raise InputError("name a MODEL, or give --ops to time the ops alone")
     else:
         limits = Limits(state_budget=ALL_FREE)
-        with open_decoder(
+        with open_runner(
             model,
             where.devices,
             kv_type=kv_type,
@@ -70,8 +70,8 @@ def bench(
             threads=threads,
             limits=limits,
             placement=where.placement,
-        ) as (decoder, _):
-            rates, infos = measure(decoder, **work), decoder.devices
+        ) as (runner, planned):
+            rates, infos = measure(runner, **work), planned.plan.holders
         figures, lines = (
             {**rates},
             [f"{name:8}{rate:9.1f} tokens/s" for name, rate in rates.items()],

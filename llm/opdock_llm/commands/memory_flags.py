@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from opdock_llm.commands.groups import among, panel
 from opdock_llm.commands.variables import OFF, ON, yields_to
-from opdock_llm.loading.limits import ALL_FREE, Limits
+from opdock_llm.planning.limits import ALL_FREE, Limits
 
 _flag = panel("Memory and batches")
 _MOST_MEBIBYTES = 1 << 40

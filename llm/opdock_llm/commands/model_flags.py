@@ -1,7 +1,6 @@
 """All the flags that `run`, `serve` and `plan` load a model with."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,43 +11,41 @@ from opdock_llm.commands.image_flags import ImageFlags
 from opdock_llm.commands.memory_flags import MemoryFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.source_flags import SourceFlags
-from opdock_llm.drafting import Drafting
-from opdock_llm.loading.limits import Limits
+from opdock_llm.planning.drafting import Drafting
+from opdock_llm.planning.limits import Limits
 
 if TYPE_CHECKING:
-    from opdock_llm.loading.parts import Parts
+    from opdock_llm.model import PlannedModel
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceFlags):
-    @contextlib.contextmanager
-    def open(self) -> Iterator["Parts"]:
-        """The model's parts, whose weights are not loaded yet."""
+    def plan(self) -> "PlannedModel":
+        """The model on its devices, before its weights are loaded."""
         flags, drafting = replace(self, kv_type=self._one_kv_type()), self.drafting()
-        with contextlib.ExitStack() as stack:
-            try:
-                parts = stack.enter_context(flags._open(drafting))
-            except OutOfMemoryError as error:
-                advice = "" if str(error).endswith("would fit") else flags._advice(drafting)
-                raise OutOfMemoryError(f"{error}{advice}") from None
-            decoder = parts.decoder
-            self.note_placement(decoder.devices)
-            if decoder.parallel < self.parallel != Limits.parallel:
-                note(f"-np: a step has room for the logits of only {decoder.parallel} requests")
-            if self.context > (most := decoder.memory.sizing.tokens or 0):
-                each = f"{decoder.architecture.context_length:,}"
-                note(f"-c: cut to {most:,}, which is -np times the model's context of {each}")
-            yield parts
+        try:
+            planned = flags._plan(drafting, vet=True)
+        except OutOfMemoryError as error:
+            advice = "" if str(error).endswith("would fit") else flags._advice(drafting)
+            raise OutOfMemoryError(f"{error}{advice}") from None
+        model = planned.plan.model
+        self.note_placement(planned.plan.holders)
+        if model.parallel < self.parallel != Limits.parallel:
+            note(f"-np: a step has room for the logits of only {model.parallel} requests")
+        if self.context > (most := model.budget.tokens or 0):
+            each = f"{planned.parts.architecture.context_length:,}"
+            note(f"-c: cut to {most:,}, which is -np times the model's context of {each}")
+        return planned
 
-    def _open(self, drafting: Drafting | None) -> contextlib.AbstractContextManager["Parts"]:
-        from opdock_llm.loading.parts import open_parts
+    def _plan(self, drafting: Drafting | None, *, vet: bool = False) -> "PlannedModel":
+        from opdock_llm.model import PlannedModel
 
         limits = replace(
             self.limits,
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
         )
-        return open_parts(
+        return PlannedModel(
             self.path,
             self.devices,
             kv_type=self.kv_type,
@@ -58,6 +55,7 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
             limits=limits,
             placement=self.placement,
             mmproj=self.projector,
+            vet=vet,
         )
 
     def _advice(self, drafting: Drafting | None) -> str:
@@ -69,12 +67,12 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
             "--device cpu": {"device": "cpu", "tensor_split": None},
         }
         for flag, change in remedies.items():
-            with contextlib.suppress(OpdockError), replace(self, **change)._open(drafting):
+            with contextlib.suppress(OpdockError), replace(self, **change)._plan(drafting):
                 return f"; {flag} would fit"
         return ""
 
     def _one_kv_type(self) -> str:
-        from opdock_llm.loading.opening import KV_TYPES, type_among
+        from opdock_llm.planning.parts import KV_TYPES, type_among
 
         usual = type_among("--kv-type", self.kv_type, KV_TYPES)
         asked = {"-ctk": self.key_type, "-ctv": self.value_type}

@@ -9,7 +9,7 @@ from opdock import InputError
 from opdock.backend import DeviceInfo
 from opdock_llm.commands.groups import note, panel
 from opdock_llm.commands.variables import AUTO
-from opdock_llm.loading.placement import Placement, is_host
+from opdock_llm.planning.placement import Placement, is_host
 
 _MOST_DIGITS = 18
 _BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan"}

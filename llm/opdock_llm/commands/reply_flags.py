@@ -13,7 +13,7 @@ from opdock_llm.commands.variables import AUTO, OFF, ON, switch
 from opdock_llm.engine.sampling import Sampling
 
 if TYPE_CHECKING:
-    from opdock_llm.prompter import Prompter
+    from opdock_llm.model.prompter import Prompter
 
 _sampling, _chat = panel("Sampling (by default, as the model recommends)"), panel("Chat")
 

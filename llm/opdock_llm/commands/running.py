@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -65,17 +66,16 @@ def run(
     check_variables(run, MODEL_RULES)
     given, choice = sampling.read(seed), template.read()
     _write_utf8_unless_on_a_terminal()
-    with (flags if images else flags.for_text()).open() as parts:
-        model = Model(parts)
+    with (flags if images else flags.for_text()).plan() as planned, ExitStack() as stack:
         if not raw:
-            choice.apply(model._prompter)
-        shown = model._prompter.viewer.read(images or [])
-        settings = asdict(model._sampling_defaults.under(**given))
-        limit = _CHARACTERS_PER_TOKEN * model.engine.context_length
+            choice.apply(planned.prompter)
+        shown = planned.prompter.viewer.read(images or [])
+        settings = asdict(planned.sampling_defaults.under(**given))
+        limit = _CHARACTERS_PER_TOKEN * planned.plan.model.budget.longest
         files = [template.chat_template_file, *map(Path, images or [])]
         if prompt is not None and Path("/dev/stdin") not in files:
             prompt = _joined(piped_text(limit), prompt)
-        parts.load()
+        model = stack.enter_context(Model(planned))
         generate: Generate = functools.partial(
             model.generate, max_tokens=None if max_tokens == -1 else max_tokens, raw=raw, **settings
         )
@@ -83,7 +83,7 @@ def run(
             _show(generate(prompt, images=shown))
         else:
             _chat(generate, input_lines(limit), shown, remember=not raw and model.has_chat_template)
-        if parts.speculator:
+        if planned.plan.draft_rows:
             note(
                 f"{model.engine.drafted:,} tokens were drafted, and {model.engine.accepted:,} kept"
             )

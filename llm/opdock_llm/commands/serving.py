@@ -67,8 +67,8 @@ def serve(
     """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
     from opdock_llm import server
     from opdock_llm.chat.template import CHATML
-    from opdock_llm.loading.forecast import memory_plan
     from opdock_llm.model import Model
+    from opdock_llm.planning.report import describe_memory
 
     if unread := check_variables(serve, SERVER_RULES + MODEL_RULES):
         note(f"{', '.join(unread)}: no effect here")
@@ -76,25 +76,24 @@ def serve(
     api_keys, given, choice = keys.read(), sampling.read(), template.read()
     if prio:
         _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
-    with server.bind(host, port) as listener, flags.open() as parts:
-        model = Model(parts)
-        choice.apply(model._prompter)
-        if not model.has_chat_template:
+    with server.bind(host, port) as listener, flags.plan() as planned:
+        choice.apply(planned.prompter)
+        if planned.prompter.template is None:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
-            replace(choice, source=CHATML).apply(model._prompter)
+            replace(choice, source=CHATML).apply(planned.prompter)
         settings = server.Settings(
             names=names,
-            sampling=model._sampling_defaults.under(**given),
+            sampling=planned.sampling_defaults.under(**given),
             api_keys=api_keys,
             cache_prompt=cache_prompt,
         )
-        print(memory_plan(parts.decoder), file=sys.stderr)
-        parts.load()
-        if mlock:
-            _lock_memory()
-        if warmup:
-            parts.warm_up()
-        server.serve(model, settings, listener)
+        print(describe_memory(planned.plan), file=sys.stderr)
+        with Model(planned) as model:
+            if mlock:
+                _lock_memory()
+            if warmup:
+                model.engine.warm_up()
+            server.serve(model, settings, listener)
 
 
 def _name_of(model: str) -> str:

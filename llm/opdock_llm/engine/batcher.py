@@ -8,12 +8,13 @@ from contextlib import contextmanager
 
 from opdock import DeviceLostError, OpdockError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
-from opdock_llm.drafting.speculator import Speculator
-from opdock_llm.engine.decoder import Decoder
+from opdock_llm.cache.pools import Sequence
+from opdock_llm.engine.drafting.speculator import Speculator
+from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import Ending, Job
+from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.engine.request import Request
-from opdock_llm.modeling.batch import Feed
-from opdock_llm.state.pools import Sequence
+from opdock_llm.engine.tower_runner import TowerRunner
 
 _HEADROOM = 64
 """Tokens that each running request must have room to add, before another joins them."""
@@ -27,9 +28,11 @@ class Batcher:
     all go back to the queue, and the cache is dropped.
     """
 
-    def __init__(self, decoder: Decoder, speculator: Speculator | None) -> None:
-        self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
-        self._tower = decoder.architecture.tower
+    def __init__(
+        self, runner: ModelRunner, speculator: Speculator | None, tower: TowerRunner | None
+    ) -> None:
+        self._runner, self._cache, self._speculator = runner, runner.cache, speculator
+        self._tower = tower
         self.failed_steps = 0
         self.lost = False
         self.waiting: deque[Job] = deque()
@@ -60,7 +63,7 @@ class Batcher:
         batch = list(self.jobs.values())[:1]  # If the cache cannot be reset, it gets the error.
 
         def admit_and_run() -> None:
-            while self.waiting and len(self.running) < self._decoder.parallel:
+            while self.waiting and len(self.running) < self._runner.plan.parallel:
                 batch[:] = [self.waiting[0]]  # Admitting it may move pages, and so fail.
                 if not self._admit(batch[0]):
                     break
@@ -103,10 +106,12 @@ class Batcher:
             return 0
         while True:
             for count in (most >> halvings for halvings in range((most // least).bit_length())):
-                if self._memory.reserve(sequence, count):
+                if self._cache.reserve(sequence, count):
                     return count
             if self.running in ([], [owner]):
-                budget = format_bytes(self._memory.budget)
+                if self._cache.reserve(sequence, least, alone=True):
+                    return least
+                budget = format_bytes(self._cache.budget.total)
                 raise OutOfMemoryError(f"the state budget of {budget} is full")
             newest = self.running.pop()
             self._park(newest)
@@ -135,7 +140,7 @@ class Batcher:
 
     def _reset_cache(self) -> None:
         if self._cache_is_void:
-            self._memory.reset()
+            self._cache.reset()
             if self._tower:
                 self._tower.forget()
             if self._speculator:
@@ -166,16 +171,16 @@ class Batcher:
     def _admit(self, job: Job) -> bool:
         """Start the first in the queue, if there is room for it."""
         known = job.tokens[:-1] if job.cached else []
-        job.sequence, seen = self._memory.prefixes.restore(known, job.salt)
+        job.sequence, seen = self._cache.prefixes.restore(known, job.salt)
         job.sequence.images = job.images
         together = (*self.running, job)
         goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
-        if self.running and not self._memory.allows(goals):
-            self._memory.release(job.sequence)
+        if self.running and not self._cache.allows(goals):
+            self._cache.release(job.sequence)
             return False
-        if not self._memory.fetch(job.sequence):
-            self._memory.release(job.sequence)
-        job.plan_checkpoints(self._memory, seen)
+        if not self._cache.fetch(job.sequence, alone=not self.running):
+            self._cache.release(job.sequence)
+        job.plan_checkpoints(self._cache, seen)
         if job.request.started is None:
             job.request.started, job.request.cached_tokens = (
                 time.monotonic(),
@@ -186,7 +191,7 @@ class Batcher:
 
     def _feeds(self, batch: list[Job]) -> dict[Job, Feed]:
         """A token for each request, and the rest of the chunk for the oldest prompts."""
-        feeds, spare = {}, self._decoder.chunk - len(batch)
+        feeds, spare = {}, self._runner.plan.chunk - len(batch)
         for job in batch:
             if job not in self.running:
                 break  # It has just been pre-empted, like all that are newer.
@@ -199,24 +204,24 @@ class Batcher:
 
     def _run(self, feeds: dict[Job, Feed], *, alone: bool) -> None:
         speculator = self._speculator
-        outputs = speculator.run(feeds) if speculator else self._decoder.run(list(feeds.values()))
+        outputs = speculator.run(feeds) if speculator else self._runner.run(list(feeds.values()))
         if alone:
-            self._memory.settle()  # Its error must not surface in another's step.
+            self._cache.settle()  # Its error must not surface in another's step.
         row = 0
         for job, feed in feeds.items():
             if job.checkpoints[-1:] == [len(job.sequence.tokens)]:
-                self._memory.prefixes.store(job.sequence)
+                self._cache.prefixes.store(job.sequence)
                 job.checkpoints.pop()
-            if feed.wanted:
+            if feed.logit_rows:
                 self._advance(job, feed, outputs, row)
-                row += feed.wanted
+                row += feed.logit_rows
 
     def _advance(self, job: Job, feed: Feed, outputs: abc.Mapping[str, Array], row: int) -> None:
         """Give it its next tokens, from the outputs that start at `row`."""
         draft = feed.tokens[len(feed.tokens) - job.sequence.drafted :]
-        kept, ending = job.verify(outputs["logits"][row : row + feed.wanted], draft)
+        kept, ending = job.verify(outputs["logits"][row : row + feed.logit_rows], draft)
         if draft:
-            self._memory.commit(job.sequence, feed.tokens[: 1 + kept])
+            self._cache.commit(job.sequence, feed.tokens[: 1 + kept])
             job.request.drafted += len(draft)
             job.request.accepted += kept
         if self._speculator:
@@ -228,8 +233,8 @@ class Batcher:
     def _park(self, job: Job) -> None:
         """Leave its state in the cache, for as long as that has room."""
         if job.cached:
-            self._memory.prefixes.store(job.sequence)
-        self._memory.release(job.sequence)
+            self._cache.prefixes.store(job.sequence)
+        self._cache.release(job.sequence)
         if self._speculator:
             self._speculator.leave(job)
 

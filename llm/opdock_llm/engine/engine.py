@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 
 from opdock import DeviceError, InputError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
-from opdock_llm.drafting.speculator import Speculator
 from opdock_llm.engine.batcher import Batcher
-from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.drafting.speculator import Speculator
+from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import INTS, Ending, Job
+from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.engine.step_lock import StepLock
 from opdock_llm.engine.step_thread import StepThread
-from opdock_llm.modeling.batch import Feed
-from opdock_llm.vision.spans import Prompt, Spans
+from opdock_llm.engine.tower_runner import TowerRunner
+from opdock_llm.modeling.images import Prompt, Spans
 
 
 class Engine:
@@ -29,19 +30,25 @@ class Engine:
     Whoever waits for a token runs the steps, and so does the thread that `threaded` starts.
     """
 
-    def __init__(self, decoder: Decoder, speculator: Speculator | None = None) -> None:
-        self._decoder, self._memory, self._speculator = decoder, decoder.memory, speculator
+    def __init__(
+        self,
+        runner: ModelRunner,
+        speculator: Speculator | None = None,
+        tower: TowerRunner | None = None,
+    ) -> None:
+        self._runner, self._cache = runner, runner.cache
+        self._speculator, self._tower = speculator, tower
         drafters = speculator.drafters if speculator else ()
-        self._memories = [decoder.memory, *filter(None, (each.memory for each in drafters))]
-        self.parallel: int = decoder.parallel
+        self._caches = [runner.cache, *filter(None, (each.cache for each in drafters))]
+        self.parallel: int = runner.plan.parallel
         """The most requests that run at once."""
-        self.context_length: int = self._memory.longest()
+        self.context_length: int = runner.plan.budget.longest
         """The longest sequence that the model and the budget allow."""
-        self._batcher, self._lock = Batcher(decoder, speculator), StepLock()
+        self._batcher, self._lock = Batcher(runner, speculator, tower), StepLock()
         self._threads: list[StepThread] = []
 
     @property
-    def _lost(self) -> bool:
+    def lost(self) -> bool:
         """Whether a device is gone for good, so that the model must be loaded again."""
         return self._batcher.lost
 
@@ -61,26 +68,26 @@ class Engine:
 
     @property
     def state_budget(self) -> int:
-        return sum(memory.budget for memory in self._memories)
+        return sum(cache.budget.total for cache in self._caches)
 
     @property
     def state_allocated(self) -> int:
         """The bytes of state that are allocated. They never pass `state_budget`."""
-        return sum(memory.charged for memory in self._memories)
+        return sum(cache.allocated_bytes for cache in self._caches)
 
     @property
     def state_used(self) -> int:
         """Those of them that requests and idle prefixes use."""
-        return sum(memory.held for memory in self._memories)
+        return sum(cache.used_bytes for cache in self._caches)
 
     @property
     def cache_ram(self) -> int:
-        return self._memory.host_budget
+        return self._cache.budget.host
 
     @property
     def cache_ram_used(self) -> int:
         """The bytes of idle prefixes in host memory. They never pass `cache_ram`."""
-        return self._memory.spilled
+        return self._cache.spilled_bytes
 
     @property
     def running(self) -> int:
@@ -160,11 +167,11 @@ class Engine:
         """The logits after each token or image. It neither reads the cache nor adds to it."""
         ids, images = self._checked(tokens)
         rows = len(ids) - images.tokens + len(images)
-        logits = np.empty((rows, self._decoder.architecture.vocab_size), np.float32)
+        logits = np.empty((rows, self._runner.architecture.vocab_size), np.float32)
 
         def compute() -> None:
             with suppress(DeviceError):  # Such an error is another's.
-                self._batcher.use_devices(self._memory.settle)
+                self._batcher.use_devices(self._cache.settle)
             self._batcher.use_devices(lambda: self._fill(logits, ids, images))
 
         self._lock.run(compute)
@@ -174,25 +181,35 @@ class Engine:
         """Drop every idle prefix, and free its memory."""
 
         def evict_all() -> None:
-            for memory in self._memories:
-                memory.evict_all()
+            for cache in self._caches:
+                cache.evict_all()
 
         self._lock.run(lambda: self._batcher.use_devices(evict_all))
 
+    def warm_up(self) -> None:
+        """Build the plans that a server's first requests would wait for."""
+        self._lock.run(self._runner.warm_up)
+        if self._speculator:
+            self._lock.run(self._speculator.warm_up)
+
+    def close(self) -> None:
+        """Wait for the devices, and free the weights and the state."""
+        self._runner.scheduler.close()
+
     def _fill(self, logits: NDArray[np.float32], ids: list[int], images: Spans) -> None:
-        decoder = self._decoder
-        sequence = decoder.begin()
+        runner = self._runner
+        sequence = self._cache.begin()
         sequence.images = images
         while (done := len(sequence.tokens)) < len(ids):
-            most, span = min(decoder.max_wanted, len(ids) - done), images.at(done)
-            if span and decoder.architecture.tower:
-                most = decoder.chunk
-                decoder.architecture.tower.serve([sequence])
+            most, span = min(runner.plan.max_logit_rows, len(ids) - done), images.at(done)
+            if span and self._tower:
+                most = runner.plan.chunk
+                self._tower.serve([sequence])
             if count := self._batcher.reserve(sequence, most):
                 wanted = int(done + count == span.stop) if span else count
                 feed = Feed(sequence, ids[done : done + count], wanted)
-                logits[:wanted], logits = decoder.step([feed]), logits[wanted:]
-        self._memory.release(sequence)
+                logits[:wanted], logits = runner.step([feed]), logits[wanted:]
+        self._cache.release(sequence)
 
     def _has_work(self) -> bool:
         # In this order, because a callback leaves the queue only after it has added its job.
@@ -212,9 +229,10 @@ class Engine:
 
     def _watch(self) -> None:
         """A device on another machine can die while idle, and says so when it is next asked."""
-        if not self._lost:
+        if not self.lost:
+            devices = self._runner.scheduler.devices
             with suppress(Exception):
-                self._lock.run(lambda: self._batcher.use_devices(lambda: self._decoder.devices))
+                self._lock.run(lambda: self._batcher.use_devices(lambda: [x.info for x in devices]))
 
     def _run_until(self, ready: abc.Callable[[], bool]) -> None:
         while not ready():
@@ -224,8 +242,8 @@ class Engine:
         self._lock.post(lambda: self._batcher.end(request, Ending("cancelled")))
 
     def _checked(self, prompt: Prompt) -> tuple[list[int], Spans]:
-        architecture, (tokens, images) = self._decoder.architecture, Spans.split(prompt)
-        style = architecture.tower and architecture.tower.encoder.style
+        architecture, (tokens, images) = self._runner.architecture, Spans.split(prompt)
+        style = self._tower and self._tower.style
         if any(span.image._style is not style for span in images):
             raise InputError("an image must come from the `image` method of the model that sees it")
         vocabulary, context = architecture.vocab_size, architecture.context_length
@@ -237,12 +255,12 @@ class Engine:
             raise InputError(f"tokens must be a flat list of ints, not {tokens!r:.40}")
         if (length := len(ids) + images.tokens) > context:
             raise InputError(f"{length} tokens exceed the model's context of {context}")
-        if length > (asked := self._memory.limits.context or context):
+        if length > (asked := self._cache.budget.limits.context or context):
             raise InputError(f"{length} tokens exceed the context of {asked} that was asked for")
         if length > self.context_length:
             raise OutOfMemoryError(
-                f"{length} tokens need {format_bytes(self._memory.footprint(length))} "
-                f"of state, but the state budget is {format_bytes(self._memory.budget)}"
+                f"{length} tokens need {format_bytes(self._cache.budget.footprint(length))} "
+                f"of state, but the state budget is {format_bytes(self._cache.budget.total)}"
             )
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {vocabulary}")

@@ -9,10 +9,10 @@ import numpy as np
 
 from opdock import OpdockError
 from opdock.backend import Array
+from opdock_llm.cache.manager import CacheManager
+from opdock_llm.cache.pools import Sequence
 from opdock_llm.engine.request import Finish, Request
-from opdock_llm.state.memory import Memory
-from opdock_llm.state.pools import Sequence
-from opdock_llm.vision.spans import Spans
+from opdock_llm.modeling.images import Spans
 
 CHECKPOINT_SPACING = 2048
 TEMPLATE_TAIL = 8
@@ -84,10 +84,10 @@ class Job:
         request, (reason, error) = self.request, ending
         request.error, request.finish_reason, self._news = error, reason, [request]
 
-    def plan_checkpoints(self, memory: Memory, seen: int) -> None:
+    def plan_checkpoints(self, cache: CacheManager, seen: int) -> None:
         """For the tokens that its sequence lacks, of which the cache has `seen` the first."""
         done, end = len(self.sequence.tokens), len(self.tokens)
-        if not self.cached or not memory.checkpointed:
+        if not self.cached or not cache.checkpointed:
             self.checkpoints = [end] if self.cached else []
             return
         # The most useful first. A repeat needs logits, so it can resume only before the last token.
@@ -98,7 +98,7 @@ class Job:
         points += reversed(range(0, end, CHECKPOINT_SPACING))
         points = [self.images.outside(point, end) for point in points]
         ahead = [point for point in dict.fromkeys(points) if done < point < end]
-        self.checkpoints = sorted(ahead[: memory.limits.checkpoints], reverse=True)
+        self.checkpoints = sorted(ahead[: cache.budget.limits.checkpoints], reverse=True)
 
     def verify(self, rows: Array, draft: abc.Sequence[int]) -> tuple[int, Ending | None]:
         """Sample from each row for as long as that gives the `draft`, and say how much of it.

@@ -6,9 +6,9 @@ from opdock import InputError, open_device
 from opdock.backend import Array, Device
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.stepwise import Compared
-from opdock_llm.engine.decoder import Decoder
+from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.files import Folder, GgufFile
-from opdock_llm.loading.opening import open_decoder
+from opdock_llm.model import open_runner
 from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
 _TEXT = (
@@ -26,11 +26,10 @@ def agrees(
     """Prefill a text and decode its last token, and print the first thing that is wrong."""
 
     def logits(on: Device) -> Array:
-        with open_decoder(model, on, kv_type=kv_type, quant=quant) as (decoder, file):
-            (*start, last), sequence = _tokens(decoder, file, prompt), decoder.begin()
-            return np.stack(
-                [decoder.extend(sequence, x) for x in (start, [last]) if x], dtype=float
-            )
+        with open_runner(model, on, kv_type=kv_type, quant=quant, vet=False) as (runner, planned):
+            *start, last = _tokens(runner, planned.parts.file, prompt)
+            sequence = runner.cache.begin()
+            return np.stack([runner.extend(sequence, x) for x in (start, [last]) if x], dtype=float)
 
     name, compared = device.info.name, Compared(device)
     try:
@@ -64,8 +63,8 @@ def _distance(got: Array, expected: Array) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
-def _tokens(decoder: Decoder, file: GgufFile | Folder, prompt: str | None) -> list[int]:
-    size, context = decoder.architecture.vocab_size, decoder.architecture.context_length
+def _tokens(runner: ModelRunner, file: GgufFile | Folder, prompt: str | None) -> list[int]:
+    size, context = runner.architecture.vocab_size, runner.architecture.context_length
     try:
         tokens = Tokenizer(read_vocabulary(file)).encode(_TEXT if prompt is None else prompt)
     except InputError:

@@ -11,11 +11,12 @@ from opdock import InputError, OutOfMemoryError, Scheduler, State, Tensor, ops
 from opdock.backend import Device, Step, View
 from opdock_conformance.audit import route_of
 from opdock_conformance.stepwise import Timed, signature
-from opdock_llm.loading.limits import ALL_FREE, Limits
-from opdock_llm.loading.opening import KV_TYPES, open_decoder, type_among
+from opdock_llm.engine.inputs import Feed
 from opdock_llm.measuring.op_shapes import Load, Samples
-from opdock_llm.modeling.batch import Feed
-from opdock_llm.modeling.checkpoint import QUANT_TYPES
+from opdock_llm.model import open_runner
+from opdock_llm.modeling.model_file import QUANT_TYPES
+from opdock_llm.planning.limits import ALL_FREE, Limits
+from opdock_llm.planning.parts import KV_TYPES, type_among
 
 _WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
 
@@ -61,28 +62,27 @@ def _within(
     device: Device, model: str, loads: dict[str, Load], runs: int, kv_type: str, quant: str | None
 ) -> abc.Iterator[Row]:
     timed = Timed(device)
-    opened = open_decoder(
-        model, timed, kv_type=kv_type, quant=quant, limits=Limits(state_budget=ALL_FREE)
-    )
-    with opened as (decoder, _):
-        memory = decoder.memory
+    limits = Limits(state_budget=ALL_FREE)
+    opened = open_runner(model, timed, kv_type=kv_type, quant=quant, limits=limits, vet=False)
+    with opened as (runner, _):
+        cache = runner.cache
         for phase, load in loads.items():
-            load = load._replace(tokens=min(load.tokens, decoder.chunk))
-            if load.depth + load.tokens > decoder.architecture.context_length:
+            load = load._replace(tokens=min(load.tokens, runner.plan.chunk))
+            if load.depth + load.tokens > runner.architecture.context_length:
                 raise InputError("--depth and --prompt together exceed the model's context")
-            bases, logs = [decoder.begin() for _ in range(load.sequences)], []
+            bases, logs = [runner.cache.begin() for _ in range(load.sequences)], []
             for base in bases if load.depth else ():
-                decoder.extend(base, [0] * load.depth)
-            tokens = [at % decoder.architecture.vocab_size for at in range(load.tokens)]
+                runner.extend(base, [0] * load.depth)
+            tokens = [at % runner.architecture.vocab_size for at in range(load.tokens)]
             for _ in range(1 + runs):
-                forks = [memory.fork(base) for base in bases]
+                forks = [cache.fork(base) for base in bases]
                 for fork in forks:
-                    memory.reserve(fork, load.tokens)  # Any copy of a page is not of the step.
+                    cache.reserve(fork, load.tokens, alone=True)  # Page copies are not timed.
                 timed.log.clear()
-                decoder.step([Feed(fork, tokens) for fork in forks])
+                runner.step([Feed(fork, tokens) for fork in forks])
                 logs.append(list(timed.log))
                 for fork in forks:
-                    memory.release(fork)
+                    cache.release(fork)
             alike: dict[str, list[tuple[Step, float]]] = {}
             for entries in zip(*logs[1:], strict=True):
                 step, seconds = entries[0][0], statistics.median(x for _, x in entries)

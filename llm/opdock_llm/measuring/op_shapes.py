@@ -8,7 +8,7 @@ import numpy as np
 from opdock import DType, Graph, State, Weight, ops
 from opdock.backend import Array
 from opdock.dtypes import f32, i32
-from opdock_llm.state.memory import PAGE_SIZE
+from opdock_llm.modeling.cache_layout import PAGE_SIZE
 
 _WIDTH, _HIDDEN, _HEADS, _KV_HEADS, _HEAD = 2048, 8192, 32, 8, 64
 _EXPERTS, _CHOSEN, _EXPERT_HIDDEN = 32, 4, 512

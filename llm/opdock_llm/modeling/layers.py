@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 from opdock import Tensor, Weight, ops
 from opdock_llm.modeling import weights
-from opdock_llm.modeling.architecture import KeyValues
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.cache_layout import KeyValues
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.rotary import Rotary
 
 Rowwise: TypeAlias = Callable[[Tensor], Tensor]
@@ -86,7 +86,7 @@ class Heads(NamedTuple):
 class Scope:
     """Finds the weights and settings of layer `index`, or of what lies outside the layers."""
 
-    checkpoint: Checkpoint
+    checkpoint: ModelFile
     width: int
     eps: float
     rotary: Callable[[int, str, bool], Rotary]

@@ -9,7 +9,7 @@ import numpy as np
 
 from opdock import dtypes
 from opdock.backend import Array
-from opdock_llm.modeling.checkpoint import Checkpoint
+from opdock_llm.modeling.model_file import ModelFile
 
 _UNSCALED = ("none", "default", "mrope")
 """For text, every section of a multimodal RoPE has the same position."""
@@ -38,7 +38,7 @@ class Rotary:
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: Checkpoint, head_size: int, pairs: str, local: bool = False
+        cls, checkpoint: ModelFile, head_size: int, pairs: str, local: bool = False
     ) -> Self:
         """`local` asks for the RoPE that a family keeps apart for its sliding layers."""
         c, rope = checkpoint, _Settings(checkpoint, local)
@@ -91,7 +91,7 @@ class Rotary:
 class _Settings:
     """Where GGUF and the versions of transformers keep the settings of one RoPE."""
 
-    checkpoint: Checkpoint
+    checkpoint: ModelFile
     local: bool
 
     def keys(self, *names: str, top: bool = False) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 from opdock import Tensor, ops
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.checkpoint import Checkpoint
 from opdock_llm.modeling.layers import Linear, Mixer, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.rotary import Rotary
 
 
@@ -23,7 +23,7 @@ class Layer(ABC):
 
     def needed(self, batch: Batch, x: Tensor) -> Tensor:
         """The rows that matter after the mixer: in the last layer, those that need logits."""
-        return batch.wanted(x) if self._is_last else x
+        return batch.logit_rows(x) if self._is_last else x
 
 
 class PreNorm(Layer):
@@ -47,7 +47,7 @@ L = TypeVar("L", bound=Layer)
 class Transformer(Architecture, Generic[L]):
     """A family defines `layer`, and overrides whatever else it does differently."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: ModelFile) -> None:
         c = checkpoint
         width = c.count("embedding_length", "hidden_size")
         rotary = functools.cache(functools.partial(Rotary.from_checkpoint, c))
@@ -73,7 +73,7 @@ class Transformer(Architecture, Generic[L]):
     @abstractmethod
     def layer(self, scope: Scope) -> L: ...
 
-    def epsilon(self, c: Checkpoint) -> float:
+    def epsilon(self, c: ModelFile) -> float:
         return c.number("attention.layer_norm_rms_epsilon", "rms_norm_eps", default=1e-6)
 
     def last_norm(self, scope: Scope) -> Rowwise:
@@ -88,8 +88,6 @@ class Transformer(Architecture, Generic[L]):
         return x
 
     def __call__(self, batch: Batch) -> Tensor:
-        x = self.embed(batch)  # An image's tokens embed as zeros.
-        if self.tower:
-            x = x + self.tower.embeddings(batch.tokens)
+        x = batch.with_images(self.embed(batch))
         batch.hidden = self.norm(self.body(batch, x))
         return self.head(batch.hidden)

@@ -32,7 +32,7 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"description": "An error, in OpenAI's shape"}},
     )
-    sees = service.prompter.viewer.tower is not None
+    sees = service.prompter.viewer.encoder is not None
     app.add_middleware(Gate, api_keys=service.settings.api_keys, images=sees)
     # The gate decides which pages may call. This only lets them read what it answers.
     app.add_middleware(
@@ -68,7 +68,7 @@ def create_app(service: Service) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/v1/health", include_in_schema=False)
     async def health() -> Response:
-        if service.engine._lost:
+        if service.engine.lost:
             raise ApiError(503, "a device is lost, so the server must be started again")
         return json_response({"status": "ok"})
 

@@ -9,11 +9,11 @@ from opdock_llm.chat.demands import Demands
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.schemas import Schema
 from opdock_llm.chat.template import CHATML, RESERVED
+from opdock_llm.model.viewer import image_parts, text_ids
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.images import picture_of
 from opdock_llm.server.service import Service
-from opdock_llm.vision.viewer import image_parts, text_ids
 
 _TAIL = 32
 """Enough of a prompt's last tokens to spell a mark."""

@@ -13,7 +13,7 @@ from opdock_llm.server import wire
 from opdock_llm.server.chat_prompt import ChatPrompt
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
-from opdock_llm.server.generation import Order, Piece
+from opdock_llm.server.generation import GenerationParams, Piece
 from opdock_llm.server.images import DECODERS
 from opdock_llm.server.service import Service
 
@@ -35,7 +35,7 @@ class Chat(Exchange):
         with self._held:
             await super().__call__(scope, receive, send)
 
-    def prepare(self) -> list[Order]:
+    def prepare(self) -> list[GenerationParams]:
         request, prompt = self._asked, ChatPrompt(self.service, self._asked, self._held)
         dialect, demands, thought = prompt.dialect, prompt.demands, prompt.thought
         tools = {tool.name: tool for tool in demands.tools}
@@ -53,7 +53,7 @@ class Chat(Exchange):
             self._resume(orders, prompt.prefill)
         return orders
 
-    def _resume(self, orders: list[Order], prefill: str) -> None:
+    def _resume(self, orders: list[GenerationParams], prefill: str) -> None:
         """Each choice is read, and held to its grammar, as if it had written the prefill."""
         for reader, order in zip(self._readers, orders, strict=True):
             reader.resume(prefill)

@@ -6,7 +6,7 @@ from opdock_llm.chat.rules import Rules
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
-from opdock_llm.server.generation import Order, Piece
+from opdock_llm.server.generation import GenerationParams, Piece
 from opdock_llm.server.service import Service
 
 
@@ -24,7 +24,7 @@ class Completion(Exchange):
             raise ApiError(400, "echo is not supported with logprobs", param="echo")
         super().__init__(service, request, len(self._prompts))
 
-    def prepare(self) -> list[Order]:
+    def prepare(self) -> list[GenerationParams]:
         request, service, grammar = self._asked, self.service, None
         rules = Rules()
         if request.content_schema is not None:

@@ -9,9 +9,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from opdock import InputError, OpdockError
+from opdock_llm.model.viewer import TooLongError
 from opdock_llm.server.encoding import json_response
 from opdock_llm.server.wire import FieldError
-from opdock_llm.vision.viewer import TooLongError
 
 log = logging.getLogger("opdock.server")
 

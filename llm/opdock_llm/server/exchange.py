@@ -15,14 +15,14 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from opdock_llm.chat import sandbox
+from opdock_llm.model.viewer import length_of
 from opdock_llm.server import wire
 from opdock_llm.server.encoding import encoded
 from opdock_llm.server.errors import explained
 from opdock_llm.server.gate import KEY_INDEX
-from opdock_llm.server.generation import MAX_BACKLOG, Generation, Order, Piece
+from opdock_llm.server.generation import MAX_BACKLOG, Generation, GenerationParams, Piece
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.service import Service
-from opdock_llm.vision.viewer import length_of
 
 KEEP_ALIVE_SECONDS = 15
 
@@ -56,7 +56,7 @@ class Exchange(Response, ABC):
         }
 
     @abstractmethod
-    def prepare(self) -> list[Order]:
+    def prepare(self) -> list[GenerationParams]:
         """It may take long, so it runs in a thread."""
 
     @abstractmethod
@@ -90,12 +90,16 @@ class Exchange(Response, ABC):
         if not unfinished:
             work.result()
 
-    def _prepare(self) -> list[Order]:
+    def _prepare(self) -> list[GenerationParams]:
         sandbox.abandoned.set(self._over)
         return [] if self._over.is_set() else self.prepare()
 
     async def _respond(
-        self, preparing: Awaitable[list[Order]], scope: Scope, receive: Receive, send: Send
+        self,
+        preparing: Awaitable[list[GenerationParams]],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         orders, mailbox = await asyncio.shield(preparing), Mailbox[Piece]()
         backlog = MAX_BACKLOG * len(orders) if self._request.stream else sys.maxsize

@@ -13,11 +13,11 @@ from opdock_llm.chat.grammar import GrammarConstraint
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampling import Sampler, likeliest
+from opdock_llm.model.viewer import length_of
+from opdock_llm.modeling.images import Image
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.stops import StopStrings
 from opdock_llm.tokenizer import TextStream
-from opdock_llm.vision.spans import Image
-from opdock_llm.vision.viewer import length_of
 
 MAX_BACKLOG = 256
 """The tokens by which a choice may get ahead of a stream, before it gives up its place."""
@@ -26,7 +26,7 @@ _IMPOSSIBLE = -9999.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class GenerationParams:
     """All that one choice needs."""
 
     prompt: abc.Sequence[int | Image]
@@ -68,7 +68,7 @@ class Generation:
     def __init__(
         self,
         engine: Engine,
-        order: Order,
+        order: GenerationParams,
         index: int,
         mailbox: Mailbox[Piece],
         backlog: int,

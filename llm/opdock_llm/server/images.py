@@ -10,11 +10,11 @@ import numpy as np
 import PIL.Image
 
 from opdock import InputError
+from opdock_llm.architectures.vision.encoder import Encoder
+from opdock_llm.model.pictures import Picture
+from opdock_llm.modeling.images import Image
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
-from opdock_llm.vision.encoder import Encoder
-from opdock_llm.vision.pictures import Picture
-from opdock_llm.vision.spans import Image
 
 DECODERS = ThreadPoolExecutor(2, "opdock images")
 """Chats with images are prepared here, which bounds their memory and leaves the others' threads."""

@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from opdock_llm.engine.engine import Engine
+from opdock_llm.model.viewer import length_of
 from opdock_llm.server.generation import Generation
-from opdock_llm.vision.viewer import length_of
 
 
 class Metrics(Collector):

@@ -12,14 +12,14 @@ from opdock_llm.chat.dialects import MARKS
 from opdock_llm.chat.grammar import GrammarConstraint, Grammars
 from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.model import Model
+from opdock_llm.model.viewer import length_of, text_ids
+from opdock_llm.modeling.images import Image
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
-from opdock_llm.server.generation import Order
+from opdock_llm.server.generation import GenerationParams
 from opdock_llm.server.images import ImageMemory
 from opdock_llm.server.metrics import Metrics
 from opdock_llm.tokenizer import TextStream
-from opdock_llm.vision.spans import Image
-from opdock_llm.vision.viewer import length_of, text_ids
 
 MAX_QUEUE = 128
 """The choices that may wait, beyond those that run."""
@@ -45,7 +45,7 @@ class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.engine = model, settings, model.engine
         self.tokenizer, self.created = model.tokenizer, int(time.time())
-        self.prompter = model._prompter
+        self.prompter = model.prompter
         self.vocabulary = self.prompter.vocabulary
         self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
         self._controls = self.vocabulary.controls.texts
@@ -92,7 +92,7 @@ class Service:
         grammar: str | None,
         top_logprobs: int | None,
         strip_space: bool,
-    ) -> list[Order]:
+    ) -> list[GenerationParams]:
         """The `n` choices of each prompt."""
         param = "messages" if isinstance(request, wire.ChatRequest) else "prompt"
         for prompt in prompts:
@@ -121,11 +121,11 @@ class Service:
             hidden = not bytes_of(token) or (token in end_ids and not include_stop)
             return self.spelled(token).decode(errors="replace") if hidden else ""
 
-        def order(prompt: abc.Sequence[int | Image], choice: int) -> Order:
+        def order(prompt: abc.Sequence[int | Image], choice: int) -> GenerationParams:
             room = self.engine.context_length - length_of(prompt)
             own = constraint and constraint.copy()
             seeded = replace(sampling, seed=None if seed is None else seed + choice)
-            return Order(
+            return GenerationParams(
                 prompt=prompt,
                 max_tokens=room if limit < 0 else min(limit, room),
                 min_tokens=request.min_tokens,

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .cases import FULL, SLIDING, changed
-from .conversion import convert
-from .folders import head_size, layer_setting, random_tensors, write_folder
+from opdock_testing.cases import FULL, SLIDING, changed
+from opdock_testing.conversion import convert
+from opdock_testing.folders import head_size, layer_setting, random_tensors, write_folder
 
 RECORD = Path(__file__).with_name("assistants.json")
 """The `summary` of each assistant's logits, by transformers in float64."""

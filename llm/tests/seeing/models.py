@@ -9,9 +9,10 @@ import numpy as np
 import PIL.Image
 import safetensors.numpy
 
-from ..architectures.cases import FAMILIES, changed
-from ..architectures.conversion import convert
-from ..architectures.folders import random_tensors, write_folder
+from opdock_testing.cases import FAMILIES, changed
+from opdock_testing.conversion import convert
+from opdock_testing.folders import random_tensors, write_folder
+
 from ..serving.models import CONTROLS, FIRST_ADDED
 
 GEMMA_MARKERS = ["<|image>", "<|image|>", "<image|>"]

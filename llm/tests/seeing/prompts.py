@@ -9,8 +9,8 @@ import numpy as np
 import PIL.Image
 
 from opdock_llm import Model
+from opdock_testing.running import TOKENS
 
-from ..architectures.running import TOKENS
 from .models import CLOSING, OPENING, picture, saved
 
 RECORD = Path(__file__).with_name("logits.json")

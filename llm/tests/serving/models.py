@@ -3,9 +3,9 @@
 import gguf
 import numpy as np
 
-from ..architectures.cases import FAMILIES
-from ..architectures.conversion import convert
-from ..architectures.folders import random_tensors
+from opdock_testing.cases import FAMILIES
+from opdock_testing.conversion import convert
+from opdock_testing.folders import random_tensors
 
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|python_tag|>"]
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '<|"|>']

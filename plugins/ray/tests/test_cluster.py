@@ -10,9 +10,6 @@ from importlib.metadata import version
 import numpy as np
 import psutil
 import pytest
-from llm.tests.architectures.cases import FAMILIES, folder_of
-from llm.tests.architectures.running import TOKENS, TOLERANCE, distance, token_by_token, whole
-from llm.tests.interrupts import in_child
 
 from opdock import (
     DeviceError,
@@ -29,8 +26,11 @@ from opdock import (
 )
 from opdock.backend import Step, View
 from opdock_llm import Model
-from opdock_llm.loading.opening import open_decoder
-from opdock_llm.loading.placement import Placement
+from opdock_llm.model import open_runner
+from opdock_llm.planning.placement import Placement
+from opdock_testing.cases import FAMILIES, folder_of
+from opdock_testing.interrupts import in_child
+from opdock_testing.running import TOKENS, TOLERANCE, distance, token_by_token, whole
 
 pytestmark = pytest.mark.usefixtures("needs_cpu", "cluster")
 
@@ -108,11 +108,11 @@ def test_a_part_of_the_suite_passes(opdock, tmp_path, only):
 @pytest.mark.parametrize("family", ["llama", "gemma4moe", "qwen35moe"])
 def test_a_decode_step_is_one_round_trip_for_each_device(pair, trips, tmp_path, family):
     path = folder_of(tmp_path, FAMILIES[family])
-    with open_decoder(path, pair, kv_type="f32", threads=1) as (decoder, _):
-        sequence, rows, counts = decoder.begin(), [], []
+    with open_runner(path, pair, kv_type="f32", threads=1) as (runner, _):
+        sequence, rows, counts = runner.cache.begin(), [], []
         for token in TOKENS[:12]:
             trips.clear()
-            rows.append(decoder.extend(sequence, [token]))
+            rows.append(runner.extend(sequence, [token]))
             counts.append(sorted(Counter(actor for actor, *_ in trips).values()))
     assert counts[1:] == [[1, 1]] * 11
     assert np.array_equal(rows, token_by_token(path, tokens=TOKENS[:12]))
@@ -120,14 +120,14 @@ def test_a_decode_step_is_one_round_trip_for_each_device(pair, trips, tmp_path, 
 
 def test_tensor_mode_takes_two_round_trips_a_layer(pair, trips, tmp_path):
     path, placement = folder_of(tmp_path, FAMILIES["llama"]), Placement(split_mode="tensor")
-    with open_decoder(path, pair, kv_type="f32", placement=placement) as (decoder, _):
-        sequence = decoder.begin()
+    with open_runner(path, pair, kv_type="f32", placement=placement) as (runner, _):
+        sequence = runner.cache.begin()
         for token in TOKENS[:3]:
             trips.clear()
-            logits = decoder.extend(sequence, [token])
+            logits = runner.extend(sequence, [token])
         counts = Counter(actor for actor, *_ in trips).values()
         assert len(counts) == 2
-        assert max(counts) <= 2 * decoder.architecture.layer_count + 3  # Embedding, head, logits.
+        assert max(counts) <= 2 * runner.architecture.layer_count + 3  # Embedding, head, logits.
     assert distance(logits, whole(path)[2]) < TOLERANCE
 
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from llm.tests.architectures.cases import FAMILIES, folder_of
-from llm.tests.architectures.running import TOKENS, distance, token_by_token, whole
 
 from opdock_llm import Model
-from opdock_llm.loading.opening import open_decoder
+from opdock_llm.model import open_runner
+from opdock_testing.cases import FAMILIES, folder_of
+from opdock_testing.running import TOKENS, distance, token_by_token, whole
 
 pytestmark = pytest.mark.usefixtures("needs_vulkan", "needs_cpu")
 
@@ -60,13 +60,13 @@ def test_a_model_shared_with_the_cpu_gives_its_logits(tmp_path, model, mode):
 @pytest.mark.parametrize("without", ["", "mapping"])
 def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without):
     path = folder_of(tmp_path, FAMILIES["qwen35moe"])
-    with open_decoder(path, open_vulkan(without)) as (decoder, _):
-        assert not decoder.schedule(1).notes
-        sequence = decoder.begin()
-        decoder.extend(sequence, TOKENS[:1])
+    with open_runner(path, open_vulkan(without)) as (runner, _):
+        assert not runner.plan.schedule(1).notes
+        sequence = runner.cache.begin()
+        runner.extend(sequence, TOKENS[:1])
         driver.calls.clear()
         for token in TOKENS[1:6]:
-            decoder.extend(sequence, [token])
+            runner.extend(sequence, [token])
         assert driver.calls.count("vkQueueSubmit") == 5
         assert "vkCmdDispatch" not in driver.calls
 
@@ -91,7 +91,7 @@ def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan
             prompts = [[rng.integers(rows), rows + 5] for _ in range(count)]
             got, expected = (serve(x, prompts, 1 + count // 8)[0] for x in (model, reference))
             assert distance(got, expected) < TOLERANCE
-        assert model._decoder.memory.held > 2 * limit  # The keys alone are past it.
+        assert model.engine._runner.cache.used_bytes > 2 * limit  # The keys alone are past it.
 
 
 def test_g5_as_it_was_reported(tmp_path):

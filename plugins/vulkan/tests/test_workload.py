@@ -40,7 +40,7 @@ def path(tmp_path):
 def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, monkeypatch):
     device, rng = Planned(open_vulkan()), np.random.default_rng(0)
     with Model.load(path, device, chunk=128) as model:
-        samples = model._decoder.workload("it").samples(device)
+        samples = model.engine._runner.workload("it").samples(device)
         lengths = 1, 2, 3, 7, 20, 50, 300, 1500, 5, 90
         requests = [
             model.engine.submit(
@@ -63,5 +63,5 @@ def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, mo
 def test_the_kernels_pass_on_the_samples(open_vulkan, path):
     device = open_vulkan()
     with Model.load(path, device, chunk=16, parallel=2) as model:
-        samples = model._decoder.workload("it").samples(device)
+        samples = model.engine._runner.workload("it").samples(device)
     assert all(x.check(device).route == "native" for x in rehearsals(samples))

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from llm.tests.architectures import cases
-from llm.tests.architectures.running import TOKENS, TOLERANCE, distance, token_by_token, whole
 
 from opdock_llm import Model
+from opdock_testing import cases
+from opdock_testing.running import TOKENS, TOLERANCE, distance, token_by_token, whole
 
 SAMPLES = sorted(Path(__file__).parents[6].glob("shared/models/*/expected.npz"))
 

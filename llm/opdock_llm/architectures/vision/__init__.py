@@ -1,0 +1,1 @@
+"""Vision towers, which turn an image into embeddings that stand among a prompt's tokens."""

@@ -1,0 +1,131 @@
+"""Finding the vision encoder for a text model, in an mmproj file or a Hugging Face folder."""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from opdock import InputError, Weight
+from opdock_llm.architectures.vision.encoder import Encoder, ImageTokens
+from opdock_llm.architectures.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
+from opdock_llm.architectures.vision.qwen35 import Qwen35Vision
+from opdock_llm.files import Folder, GgufFile, open_model
+from opdock_llm.modeling.architecture import Architecture
+from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.transformer import Transformer
+from opdock_llm.modeling.weights import reshaped
+
+ENCODERS: tuple[type[Encoder], ...] = (Gemma4Vision, Gemma4UnifiedVision, Qwen35Vision)
+
+_NO_ENCODER = "this is no projector, as it has no vision encoder"
+
+Projector: TypeAlias = str | os.PathLike[str] | bool
+"""A path or a hub name. True is the one in the model's own folder, if opdock can run that."""
+
+
+def open_encoder(projector: Projector, text: Architecture, sizes: ImageTokens) -> Encoder | None:
+    if not isinstance(projector, str | os.PathLike | bool):
+        raise InputError(f"mmproj is a path, a hub name, True or False, not {projector!r:.40}")
+    if not isinstance(text, Transformer) and not isinstance(projector, bool):
+        raise InputError(f"{projector}: no projector matches a model of {text.names[0]}")
+    if not isinstance(text, Transformer) or projector is False:
+        return None
+    try:
+        encoder = _encoder(None if projector is True else projector, text, sizes)
+    except InputError as error:
+        if projector is not True:
+            raise
+        warnings.warn(f"{error}; so the model loads without its vision tower", stacklevel=2)
+        return None
+    if not encoder:
+        return None
+    if encoder.output_width != text.scope.width:
+        model = text.scope.checkpoint.file.path
+        name = "its vision tower (see --no-mmproj)" if projector is True else projector
+        widths = f"{encoder.output_width} wide, and the model's are {text.scope.width}"
+        raise InputError(f"{model}: {name} does not match it: its embeddings are {widths}")
+    return encoder
+
+
+def _encoder(
+    projector: str | os.PathLike[str] | None, text: Transformer[Any], sizes: ImageTokens
+) -> Encoder | None:
+    model = text.scope.checkpoint
+    if projector is not None:
+        file = open_model(projector, check=lambda settings: _matching_family(settings, text))
+    elif _family(model.file):
+        file = model.file
+    else:
+        return None
+    family = _matching_family(file, text)
+    checkpoint = ModelFile(_vision_part(file, family))
+    if len(checkpoint) == 0:
+        if projector is None:
+            return None
+        raise InputError(f"{file.path}: {_NO_ENCODER}")
+    encoder = family(checkpoint, model, sizes)
+    checkpoint.refuse_unused()
+    return encoder
+
+
+def _matching_family(file: GgufFile | Folder, text: Transformer[Any]) -> type[Encoder]:
+    """The family of a projector, which must be one for `text`. Its weights need not be there."""
+    family, kind, model = _family(file), _kind(file), text.scope.checkpoint
+    if not isinstance(kind, str):
+        raise InputError(f"{file.path}: {_NO_ENCODER}")
+    if family is None:
+        known = ", ".join(
+            x.projector if isinstance(file, GgufFile) else x.model_types[0] for x in ENCODERS
+        )
+        raise InputError(f"{file.path}: unknown projector {kind!r:.40}; opdock runs {known}")
+    if not isinstance(text, family.family):
+        names = f"{family.family.names[0]}, and not {model.architecture}"
+        raise InputError(f"{file.path}: it does not match {model.file.path}: it is for {names}")
+    return family
+
+
+def _family(file: GgufFile | Folder) -> type[Encoder] | None:
+    return next((x for x in ENCODERS if _kind(file) in (x.projector, *x.model_types)), None)
+
+
+def _kind(file: GgufFile | Folder) -> object:
+    if isinstance(file, Folder):
+        return file.config.get("model_type") if file.config.get("vision_config") else None
+    only = file.metadata.get("clip.projector_type")  # Of a file with no audio encoder.
+    return file.metadata.get("clip.vision.projector_type", only)
+
+
+def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | Folder:
+    """The encoder as if it were a model of its own, without any audio encoder beside it."""
+    if isinstance(file, GgufFile):
+        named = {
+            x.removeprefix("v."): w for x, w in file.weights.items() if x.startswith(("v.", "mm."))
+        }
+        metadata = {**file.metadata, "general.architecture": "clip.vision"}
+        return replace(file, metadata=metadata, weights=_flattened(named))
+    named = {}
+    for pattern, name in family.names.items():
+        whole = re.compile(rf"(?:model\.)?{pattern}(?P<suffix>\.\w+)?")
+        found = ((whole.fullmatch(key), weight) for key, weight in file.weights.items())
+        named |= {match.expand(rf"{name}\g<suffix>"): weight for match, weight in found if match}
+    if not isinstance(given := file.config["vision_config"], Mapping):
+        raise InputError(f"{file.path}: vision_config in config.json must be an object")
+    config = {**family.defaults, **given, "model_type": family.projector}
+    config["num_hidden_layers"] = config.get("depth", config.get("num_hidden_layers"))
+    if named:
+        config["processor"] = file.read_json("processor_config.json").get("image_processor")
+        config["processor"] = config["processor"] or file.read_json("preprocessor_config.json")
+    weights = {f"model.{name}": weight for name, weight in _flattened(named).items()}
+    return replace(file, config=config, weights=weights)
+
+
+def _flattened(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """A convolution whose stride is its size is a matrix."""
+    return weights | {
+        name: reshaped(x, x.shape[0], math.prod(x.shape[1:]))
+        for name, x in weights.items()
+        if name.startswith("patch_embd.weight")
+    }

@@ -1,0 +1,175 @@
+"""Qwen3.5's vision: a transformer over an image of any size, and an MLP that merges its patches."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from opdock import Tensor, Weight, ops
+from opdock.backend import Array
+from opdock.dtypes import Bytes, f32
+from opdock_llm.architectures.qwen35 import Qwen35
+from opdock_llm.architectures.vision.encoder import (
+    Block,
+    Encoder,
+    ImageTokens,
+    Markers,
+    axial_frequencies,
+    layer_scopes,
+    normalization,
+    scope_of,
+)
+from opdock_llm.modeling.images import Style
+from opdock_llm.modeling.layers import TANH_GELU, Heads, Linear, Scope
+from opdock_llm.modeling.model_file import ModelFile
+
+MIN_TOKENS, MAX_TOKENS = 64, 4096
+"""The published processor allows 16,384, which would set aside over 1 GB."""
+
+_VISUAL = r"(?:visual|vision_tower)\."
+_LAYER_NAMES = {
+    "norm1": "ln1",
+    "attn.qkv": "attn_qkv",
+    "attn.proj": "attn_out",
+    "norm2": "ln2",
+    "mlp.linear_fc1": "ffn_up",
+    "mlp.linear_fc2": "ffn_down",
+}
+_ERFC_STRETCH = 0.3275911
+_ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+"""Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+
+
+class Qwen35Block(Block):
+    def __init__(self, scope: Scope, heads: int) -> None:
+        self.heads, width = heads, scope.width
+        self.norm, self.ffn_norm = scope.layer_norm("ln1"), scope.layer_norm("ln2")
+        self.q, self.k, self.v = scope.linear("attn_qkv", 3 * width).split(width, width, width)
+        self.output, self.up = scope.linear("attn_out", width), scope.linear("ffn_up", None)
+        self.down = scope.linear("ffn_down", width, self.up.outputs)
+
+    def keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.norm(x)
+        return self._turned(self.k(x), angles), self.v(x).reshape(x.shape[0], self.heads, -1)
+
+    def queries(self, x: Tensor, angles: Tensor) -> Tensor:
+        return self._turned(self.q(self.norm(x)), angles)
+
+    def __call__(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = x + self.output(mixed)
+        return x + self.down(ops.unary("gelu", self.up(self.ffn_norm(x))))
+
+    def _turned(self, x: Tensor, angles: Tensor) -> Tensor:
+        x = x.reshape(x.shape[0], self.heads, -1)
+        return ops.rope(x, angles[:, 0], angles[:, 1], pairs="halves")
+
+
+class Qwen35Vision(Encoder):
+    projector, model_types, family = "qwen3vl_merger", ("qwen3_5", "qwen3_5_moe"), Qwen35
+    markers = Markers("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+    defaults: ClassVar[dict[str, Any]] = {
+        "hidden_size": 1152,
+        "depth": 27,
+        "num_heads": 16,
+        "patch_size": 16,
+    }
+    names: ClassVar[dict[str, str]] = {
+        _VISUAL + r"patch_embed\.proj": "patch_embd",
+        _VISUAL + "pos_embed": "position_embd",
+        _VISUAL + r"merger\.norm": "post_ln",
+        _VISUAL + r"merger\.linear_fc1": "mm.0",
+        _VISUAL + r"merger\.linear_fc2": "mm.2",
+        **{
+            rf"{_VISUAL}blocks\.(\d+)\.{old}": rf"blk.\1.{new}" for old, new in _LAYER_NAMES.items()
+        },
+    }
+
+    def __init__(self, checkpoint: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
+        c = checkpoint
+        c.require(None, "hidden_act", among=TANH_GELU)
+        if any(name.startswith("deepstack.") for name in c.file.weights):
+            c.fail("it has deepstack layers, so it is Qwen3-VL's projector and not Qwen3.5's")
+        self.style, self.width = Style(spatial=True), c.count("embedding_length", "hidden_size")
+        self.patch = c.count("patch_size", "patch_size")
+        self.merge = c.count("spatial_merge_size", "spatial_merge_size", default=2)
+        self.mean, self.deviation = normalization(c, 0.5, 0.5)
+        self._limit_sizes(c, sizes)
+
+        scope, heads = scope_of(c, self.width), c.count("attention.head_count", "num_heads")
+        if self.width % heads:
+            c.fail(f"its vision width of {self.width} does not divide among {heads} heads")
+        self.heads = Heads(heads, heads, size := self.width // heads)
+        self.scale, self.frequencies = size**-0.5, axial_frequencies(c, size, base=10000)
+        self.patch_embedding = Linear(self._still(c), scope.bias("patch_embd", self.width))
+        self.places = c.weight("position_embd.weight", None, self.width)
+        self.blocks = [Qwen35Block(layer, heads) for layer in layer_scopes(scope)]
+        merged = self.width * self.merge**2
+        self.norm, self.up = scope.layer_norm("post_ln"), scope.linear("mm.0", merged, merged)
+        self.down = scope.linear("mm.2", None, merged)
+        self.output_width = self.down.outputs
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        side, lengths = self.side, (height, width)
+        rows, columns = (round(length / side) for length in lengths)
+        if rows * columns * side**2 > self._max_pixels:
+            shrink = math.sqrt(height * width / self._max_pixels)
+            rows, columns = (max(1, math.floor(length / shrink / side)) for length in lengths)
+        elif rows * columns * side**2 < self._min_pixels:
+            growth = math.sqrt(self._min_pixels / (height * width))
+            rows, columns = (math.ceil(length * growth / side) for length in lengths)
+        short = min(rows, columns, math.isqrt(self.max_tokens))  # Rounding up may pass the limit.
+        long = min(max(rows, columns), self.max_tokens // short)
+        return (long, short) if rows > columns else (short, long)
+
+    def blend(self, cells: Array, grid: tuple[int, int]) -> tuple[Array, Array]:
+        """The table is a square, which is stretched over the image and read bilinearly."""
+        last = math.isqrt(self.places.shape[0]) - 1
+        at = cells * last / np.maximum(np.array(grid) - 1, 1)
+        near = np.minimum(at.astype(int)[..., None] + [0, 1], last)  # [patches, axis, 2]
+        shares = np.stack([1 - at % 1, at % 1], axis=-1)
+        rows = near[:, 0, :, None] * (last + 1) + near[:, 1, None]
+        return rows.reshape(-1, 4), (shares[:, 0, :, None] * shares[:, 1, None]).reshape(-1, 4)
+
+    def embed(self, patches: Tensor, places: Tensor) -> Tensor:
+        return self.patch_embedding(patches) + places
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.down(_exact_gelu(self.up(self.norm(x).reshape(-1, self.up.outputs))))
+
+    def _limit_sizes(self, c: ModelFile, sizes: ImageTokens) -> None:
+        token = self.side**2
+        most = "image_max_pixels", "processor.max_pixels", "processor.size.longest_edge"
+        least = "image_min_pixels", "processor.min_pixels", "processor.size.shortest_edge"
+        usual = min(c.count(*most, default=MAX_TOKENS * token), MAX_TOKENS * token)
+        asked = token * (sizes.fewest or 0)
+        self._max_pixels = token * sizes.most if sizes.most else max(usual, asked, token)
+        fewest = asked or c.count(*least, default=MIN_TOKENS * token)
+        self._min_pixels = min(fewest, self._max_pixels)
+        self.max_tokens = self._max_pixels // token
+
+    def _still(self, c: ModelFile) -> Weight:
+        """A patch spans some frames of a video. A still image is in each, so their weights add."""
+        area, name = self.patch**2, "patch_embd.weight"
+        if c.is_gguf:
+            parts = [c.weight(x, self.width, 3 * area, exact=True) for x in (name, f"{name}.1")]
+        else:
+            frames = c.count(None, "temporal_patch_size", default=2)
+            parts = [c.weight(name, self.width, 3 * frames * area, exact=True)]
+
+        def source(start: int, stop: int) -> Bytes:
+            rows = (
+                f32.decode(x.read(start, stop)).reshape(stop - start, 3, -1, area) for x in parts
+            )
+            return f32.encode(np.concatenate([*rows], axis=2).sum(axis=2))
+
+        return Weight(parts[0].name, f32, (self.width, 3 * area), source)
+
+
+def _exact_gelu(x: Tensor) -> Tensor:
+    """`ops.unary` has the tanh form, which is up to 5e-4 away."""
+    size = ops.unary("abs", x)
+    t = 1 / (size * (_ERFC_STRETCH / math.sqrt(2)) + 1)
+    series = t * _ERFC_TERMS[0]
+    for term in _ERFC_TERMS[1:]:
+        series = (series + term) * t
+    return ops.unary("relu", x) - size * series * ops.unary("exp", x * x * -0.5) * 0.5

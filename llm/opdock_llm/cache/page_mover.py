@@ -1,0 +1,80 @@
+"""Moving the cells of pages: within a pool, out to host memory, and back."""
+
+from collections import abc
+
+import numpy as np
+
+from opdock import Graph, Plan, Run, Scheduler, Tensor, ops
+from opdock.backend import Array
+from opdock.dtypes import f32, i32
+from opdock_llm.cache.pools import Cells, Copy, Page, Pool
+
+
+class PageMover:
+    """Cells travel as f32, from which every type of cache gets its own bits back."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._max_buffer = min(device.info.max_buffer for device in scheduler.devices)
+
+    def copy(self, pool: Pool, copies: abc.Sequence[Copy]) -> abc.Iterator[Run]:
+        def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:
+            ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
+
+        for source, target, count in copies:
+            for _, ids in self._stretches(pool, count, source, target):
+                yield self._plan("copy", pool, body).submit({"ids": ids})
+
+    def read(self, pool: Pool, page: Page) -> Cells:
+        def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:
+            graph.output(name, ops.gather_rows(table, ids[0]))
+
+        cells: Cells = {name: [] for name in pool.layout.rows}
+        for count, ids in self._stretches(pool, page.filled, page.index, page.index):
+            for name, values in self._plan("read", pool, body).run({"ids": ids}).items():
+                with np.errstate(all="ignore"):  # A cell may be claimed and never written.
+                    cells[name].append(pool.layout.dtype.encode(values[:count]).copy())
+        return cells
+
+    def write(self, pool: Pool, page: Page, cells: Cells) -> abc.Iterator[Run]:
+        def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:
+            ops.scatter_rows(
+                table, ids[1], graph.input(name, f32, (stride, *pool.layout.rows[name]))
+            )
+
+        stride, stretches = self._stride(pool), self._stretches(pool, page.filled, 0, page.index)
+        for at, (count, ids) in enumerate(stretches):
+            inputs = {
+                name: np.zeros((stride, *row), np.float32) for name, row in pool.layout.rows.items()
+            }
+            for name, values in inputs.items():
+                with np.errstate(all="ignore"):
+                    values[:count] = pool.layout.dtype.decode(cells[name][at])
+            yield self._plan("write", pool, body).submit({"ids": ids, **inputs})
+
+    def _stride(self, pool: Pool) -> int:
+        """The cells that one run moves."""
+        widest = max(1, *(f32.nbytes(a * b) for a, b in pool.layout.rows.values()))
+        return max(1, min(pool.layout.page_size, self._max_buffer // widest))
+
+    def _stretches(
+        self, pool: Pool, count: int, source: int, target: int
+    ) -> abc.Iterator[tuple[int, Array]]:
+        """For each run, how many cells it moves, and their `[2, stride]` sources and targets."""
+        stride = self._stride(pool)
+        for start in range(0, count, stride):
+            within = np.arange(start, start + stride)
+            ids = np.array([[source], [target]]) * pool.layout.page_size + within
+            yield min(stride, count - start), np.where(within < count, ids, -1)
+
+    def _plan(
+        self, kind: str, pool: Pool, body: abc.Callable[[Graph, str, list[Tensor], Tensor], None]
+    ) -> Plan:
+        def build() -> Graph:
+            graph = Graph()
+            ids = graph.input("ids", i32, (2, self._stride(pool)))
+            for name in pool.layout.rows:
+                body(graph, name, pool.layout.table(graph, name, pool.segments), ids)
+            return graph
+
+        return self._scheduler.plan((kind, pool, pool.segments), build)

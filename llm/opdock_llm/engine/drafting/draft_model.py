@@ -1,0 +1,107 @@
+"""A smaller model as a drafter. It has its own state, and reads the text only when it drafts."""
+
+from collections import abc
+from dataclasses import dataclass, field
+
+from opdock.backend import Array
+from opdock_llm.cache.manager import CacheManager
+from opdock_llm.cache.pools import Sequence
+from opdock_llm.engine.drafting.drafter import ModelDrafter
+from opdock_llm.engine.inputs import Feed
+from opdock_llm.engine.job import Job
+from opdock_llm.engine.model_runner import ModelRunner
+
+
+@dataclass
+class _Track:
+    """What the draft model has of one job."""
+
+    tokens: list[int] = field(default_factory=list)
+    """The job's, less its images and any that are outside this model's vocabulary."""
+    read: int = 0
+    """How many of the job's that covers."""
+    forks: list[Sequence] = field(default_factory=list)
+    """Its state, and then that after each token of a draft, until the target has chosen one."""
+
+
+class DraftModel(ModelDrafter):
+    cache: CacheManager
+
+    def __init__(self, runner: ModelRunner, target_vocab_size: int, confidence: float) -> None:
+        super().__init__(confidence)
+        self._runner, self.cache = runner, runner.cache
+        self._vocab_size = min(runner.architecture.vocab_size, target_vocab_size)
+        self._longest = runner.plan.budget.longest
+        self._tracks: dict[Job, _Track] = {}
+
+    def load(self) -> None:
+        self._runner.load()
+
+    def chances(self, job: Job, most: int) -> list[float]:
+        return super().chances(job, min(most, self._longest + 1 - len(job.tokens)))
+
+    def draft(self, lengths: abc.Mapping[Job, int]) -> dict[Job, list[int]]:
+        drafts: dict[Job, list[int]] = {job: [] for job in lengths}
+        feeds = self._catching_up(list(lengths)[: self._runner.plan.parallel])
+        while feeds:
+            rows = self._runner.step(list(feeds.values()))
+            ready, feeds = [job for job, feed in feeds.items() if feed.logit_rows], {}
+            for job, row in zip(ready, rows, strict=True):
+                if (token := self.pick(row[: self._vocab_size])) is None:
+                    continue
+                drafts[job].append(token)
+                if len(drafts[job]) < lengths[job] and (fork := self._fork(job)):
+                    feeds[job] = Feed(fork, [token])
+        return drafts
+
+    def observe(self, job: Job, drafted: int, kept: int, hidden: Array | None) -> None:
+        super().observe(job, drafted, kept, hidden)
+        if track := self._tracks.get(job):
+            chosen = track.forks.pop(min(kept, len(track.forks) - 1))
+            for fork in track.forks:
+                self.cache.release(fork)
+            track.forks = [chosen]
+
+    def leave(self, job: Job) -> None:
+        super().leave(job)
+        if track := self._tracks.pop(job, None):
+            (sequence,) = track.forks
+            if job.cached:
+                self.cache.prefixes.store(sequence)
+            self.cache.release(sequence)
+
+    def reset(self) -> None:
+        super().reset()
+        self._tracks.clear()
+        self.cache.reset()
+
+    def _catching_up(self, jobs: list[Job]) -> dict[Job, Feed]:
+        """What it has not seen, up to one chunk, so that a long prompt holds up no reply."""
+        feeds, spare = {}, self._runner.plan.chunk - len(jobs)
+        for job in jobs:
+            track = self._track(job)
+            done = len((sequence := track.forks[0]).tokens)
+            new = track.tokens[done : done + 1 + spare]
+            if new and self.cache.reserve(sequence, len(new), alone=len(self._tracks) == 1):
+                feeds[job] = Feed(sequence, new, done + len(new) == len(track.tokens))
+                spare -= len(new) - 1
+        return feeds
+
+    def _track(self, job: Job) -> _Track:
+        track = self._tracks.setdefault(job, _Track())
+        track.tokens += (x for x in job.tokens[track.read :] if 0 <= x < self._vocab_size)
+        track.read = len(job.tokens)
+        if not track.forks:
+            known = track.tokens[:-1] if job.cached else []
+            track.forks = [self.cache.prefixes.restore(known, job.salt)[0]]
+        return track
+
+    def _fork(self, job: Job) -> Sequence | None:
+        """A copy of its last state with room for a token, if the budget has that."""
+        forks = self._tracks[job].forks
+        fork = self.cache.fork(forks[-1])
+        if not self.cache.reserve(fork, 1):
+            self.cache.release(fork)
+            return None
+        forks.append(fork)
+        return fork

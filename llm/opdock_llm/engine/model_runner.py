@@ -1,0 +1,84 @@
+"""`ModelRunner`: runs batches through a model, with one cached plan for each shape."""
+
+import gc
+from collections import abc
+
+import numpy as np
+
+from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes
+from opdock.backend import Array
+from opdock_llm.cache.manager import CacheManager
+from opdock_llm.cache.pools import Sequence
+from opdock_llm.engine.inputs import Feed, pack, shape_for
+from opdock_llm.modeling.batch import BatchShape, bucket
+from opdock_llm.planning.memory_plan import TextPlan
+
+
+class ModelRunner:
+    """One thread uses it at a time. After an error from a step, call `cache.reset`."""
+
+    def __init__(self, plan: TextPlan, scheduler: Scheduler) -> None:
+        self.plan, self.scheduler = plan, scheduler
+        self.architecture = plan.graphs.architecture
+        self.cache = CacheManager(plan.budget, scheduler)
+
+    def load(self) -> None:
+        """Load the weights, and take the scratch memory of the largest step."""
+        for tokens, rows in (self.plan.chunk, self.plan.max_logit_rows), (1, 1):
+            self._step_plan(self.plan.graphs.prefill_shape(tokens, rows))
+
+    def warm_up(self) -> None:
+        """Build the plans that decode each number of requests, ahead of the first."""
+        self.cache.grow()  # Or the first requests would outgrow these plans at once.
+        for count in sorted({bucket(count + 1) for count in range(self.plan.parallel)}):
+            self.prepare(count, count)
+
+    def prepare(self, rows: int, sequences: int) -> None:
+        """Build the plan of such a step of decoding, ahead of the first."""
+        self._step_plan(self.plan.graphs.shape(rows, rows, sequences, None, self.cache.segments))
+
+    def compiled(self, key: abc.Hashable, build: abc.Callable[[], Graph | Schedule]) -> Plan:
+        """The cached plan of any graph, split as the model is. Keys are this runner's own."""
+        collecting = gc.isenabled()
+        gc.disable()  # Looking for cycles among a new plan's objects would double its cost.
+        try:
+            return self.scheduler.plan((self.cache, key), build)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def step(self, feeds: abc.Sequence[Feed]) -> Array:
+        """Extend each sequence, and give the rows of logits that were asked for, in order."""
+        return self.run(feeds)["logits"]
+
+    def run(self, feeds: abc.Sequence[Feed]) -> dict[str, Array]:
+        """A step's `logits`, and for a drafting head the `hidden` rows that gave them."""
+        cache = self.cache
+        for sequence, tokens, _ in feeds:
+            if not sequence.reserved and not cache.reserve(sequence, len(tokens), alone=True):
+                total, used = format_bytes(cache.budget.total), format_bytes(cache.used_bytes)
+                raise OutOfMemoryError(
+                    f"{len(sequence.tokens) + len(tokens)} tokens do not fit the state budget of "
+                    f"{total}, of which {used} is held"
+                )
+        shape = shape_for(feeds, self.plan, cache)
+        run = self._step_plan(shape).submit(pack(feeds, shape, cache, self.architecture.rotaries))
+        for feed in feeds:
+            if not feed.sequence.drafted:
+                cache.commit(feed.sequence, feed.tokens)
+        if not (count := sum(feed.logit_rows for feed in feeds)):
+            cache.pending.append(run)
+            return {"logits": np.empty((0, self.architecture.vocab_size), np.float32)}
+        cache.settle()
+        return {name: rows[:count] for name, rows in run.result().items()}
+
+    def extend(self, sequence: Sequence, tokens: abc.Sequence[int]) -> Array:
+        """Feed at least one token, chunk by chunk, and give the logits after the last."""
+        for start in range(0, len(tokens), self.plan.chunk):
+            stop = start + self.plan.chunk
+            logits = self.step([Feed(sequence, tokens[start:stop], stop >= len(tokens))])
+        row: Array = logits[0]
+        return row
+
+    def _step_plan(self, shape: BatchShape) -> Plan:
+        return self.compiled(shape, lambda: self.plan.graphs.graph_or_schedule(shape))

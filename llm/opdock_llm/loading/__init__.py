@@ -1,1 +1,0 @@
-"""From a user's wishes to a model that fits its devices."""

@@ -1,0 +1,218 @@
+"""`Model`: a language model on its devices."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import abc
+from contextlib import ExitStack
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opdock import InputError
+from opdock_llm.architectures.vision.projectors import Projector
+from opdock_llm.chat import Message
+from opdock_llm.engine.building import build
+from opdock_llm.engine.engine import Engine
+from opdock_llm.engine.request import Request
+from opdock_llm.engine.sampling import Sampler
+from opdock_llm.model.devices import Devices
+from opdock_llm.model.loading import PlannedModel
+from opdock_llm.model.pictures import Source
+from opdock_llm.model.viewer import text_ids
+from opdock_llm.modeling.images import Image, Prompt
+from opdock_llm.planning.drafting import Drafting
+from opdock_llm.planning.limits import Limits
+from opdock_llm.planning.placement import Placement
+from opdock_llm.tokenizer import Tokenizer
+
+
+class Model:
+    """Make one with `Model.load`. Threads may share it, and their requests are batched."""
+
+    def __init__(self, planned: PlannedModel) -> None:
+        """Load the weights of a planned model. Closing the result closes that too."""
+        if not isinstance(planned, PlannedModel):
+            raise InputError("a model is made by Model.load(path)")
+        self.planned, self.prompter = planned, planned.prompter
+        self._engine = build(planned.parts, planned.plan)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: Devices = None,
+        *,
+        kv_type: str = "f16",
+        quant: str | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+        state_budget: int | None = None,
+        fit: bool = True,
+        cache_ram: int | None = 0,
+        parallel: int = Limits.parallel,
+        chunk: int = Limits.chunk,
+        checkpoints: int | None = None,
+        split_mode: str | None = None,
+        tensor_split: str | abc.Sequence[float] | None = None,
+        gpu_layers: int | Literal["auto", "all"] = "auto",
+        drafting: Drafting | None = None,
+        mmproj: Projector = True,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
+    ) -> Self:
+        """Load a GGUF file, a Hugging Face folder or a hub name.
+
+        `device` is a name, a `Device` or several that share the model; by default the best GPU,
+        or else the CPU. `quant` converts the matrices to that type as they load. The manual has
+        the rest: `context` to `checkpoints` in engine.md, `split_mode` to `gpu_layers` in
+        devices.md, `drafting` in drafting.md, and the last three in images.md.
+        """
+        placement = Placement(
+            split_mode=split_mode, tensor_split=tensor_split, gpu_layers=gpu_layers
+        )
+        limits = Limits(
+            context=context,
+            state_budget=state_budget,
+            fit=fit,
+            cache_ram=cache_ram,
+            parallel=parallel,
+            chunk=chunk,
+            checkpoints=checkpoints,
+            image_min_tokens=image_min_tokens,
+            image_max_tokens=image_max_tokens,
+        )
+        planned = PlannedModel(
+            path,
+            device,
+            kv_type=kv_type,
+            quant=quant,
+            threads=threads,
+            placement=placement,
+            drafting=drafting,
+            mmproj=mmproj,
+            limits=limits,
+        )
+        with ExitStack() as stack:
+            model = cls(stack.enter_context(planned))
+            stack.pop_all()
+            return model
+
+    @property
+    def engine(self) -> Engine:
+        """For requests in tokens, many at once."""
+        return self._engine
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.prompter.vocabulary)
+
+    @property
+    def vocab_size(self) -> int:
+        """The length of a row of logits, which may be more than the tokenizer's."""
+        return self.planned.parts.architecture.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        """The one that its file states. `engine.context_length` is the one that fits."""
+        return self.planned.parts.architecture.context_length
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.prompter.template is not None
+
+    def image(self, source: Source) -> Image:
+        """From a path, a file's bytes or Pillow's image, what can stand among a prompt's tokens."""
+        return self.prompter.viewer.read([source])[0]
+
+    def encode_chat(
+        self, messages: abc.Sequence[Message], *, prefill_assistant: bool = True
+    ) -> list[int | Image]:
+        """The prompt for the reply to a chat, as `logits` and `engine.submit` take it."""
+        return self.prompter.chat(messages, prefill_assistant=prefill_assistant).tokens
+
+    def logits(self, tokens: Prompt) -> NDArray[np.float32]:
+        """The logits after each token or image, as `[len(tokens), vocab_size]`."""
+        return self._engine.logits(tokens)
+
+    def generate(
+        self,
+        prompt: str | abc.Sequence[Message],
+        *,
+        images: abc.Sequence[Source | Image] = (),
+        max_tokens: int | None = None,
+        raw: bool = False,
+        prefill_assistant: bool = True,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repeat_penalty: float | None = None,
+        repeat_last_n: int | None = None,
+        logit_bias: abc.Mapping[int, float] | None = None,
+    ) -> abc.Generator[str, None, None]:
+        """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
+
+        `prompt` is a chat's messages, or the text of one from the user. Text is continued as it
+        stands if `raw` is set or the model has no chat template. So is a last message that is the
+        assistant's, unless `prefill_assistant` is false. `images` come before the text of the last
+        message that is not continued. Closing the generator ends the reply.
+
+        A sampling setting that is None has the value that the model's files recommend, or else
+        opdock's default.
+        """
+        sampling = self.planned.sampling_defaults.under(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            repeat_penalty=repeat_penalty,
+            repeat_last_n=repeat_last_n,
+            logit_bias=logit_bias or {},
+        )
+        if not all(id in range(self.vocab_size) for id in sampling.logit_bias):
+            raise InputError(f"logit_bias has a token outside the vocabulary of {self.vocab_size}")
+        prompter, continued = self.prompter, raw or not self.has_chat_template
+        if isinstance(prompt, str) and continued:
+            tokens = prompter.viewer.text(prompter.vocabulary, prompt, images, parse_special=raw)
+        elif raw:
+            raise InputError("`raw` skips the chat template, so the prompt must be text")
+        else:
+            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            tokens, continued = prompter.chat(chat, images, prefill_assistant=prefill_assistant)
+        request = self._engine.submit(
+            tokens,
+            max_tokens=max_tokens,
+            sampler=Sampler(sampling, text_ids(tokens), prompter.suppressed),
+            stop_ids=prompter.vocabulary.end_ids,
+        )
+        pieces = self._pieces(request, continuation=continued)
+        weakref.finalize(pieces, request.cancel).atexit = False  # It may never be started.
+        return pieces
+
+    def close(self) -> None:
+        with self.planned:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pieces(self, request: Request, continuation: bool) -> abc.Generator[str, None, None]:
+        text = self.tokenizer.stream(continuation=continuation)
+        try:
+            yield from filter(None, map(text.push, request))
+            if piece := text.flush():
+                yield piece
+        finally:
+            request.cancel()

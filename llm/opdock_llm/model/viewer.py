@@ -1,0 +1,190 @@
+"""Prompts with images: where each goes among the tokens, with its family's markers around it."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opdock import InputError
+from opdock_llm.architectures.vision.encoder import Encoder
+from opdock_llm.chat import ChatTemplate, Message
+from opdock_llm.model.pictures import MAX_PIXELS, Picture, Source
+from opdock_llm.modeling.images import Image
+from opdock_llm.tokenizer import Vocabulary
+
+MAX_PROMPT_PIXELS = 4 * MAX_PIXELS
+"""Of all the images in a prompt, each as it comes or as it is resized, whichever is more."""
+
+_PLACE = -1
+"""Among a prompt's parts, the place of its next image."""
+
+
+class TooLongError(InputError):
+    """A prompt's images alone take more than the context."""
+
+
+def text_ids(prompt: Sequence[int | Image]) -> list[int]:
+    return [item for item in prompt if not isinstance(item, Image)]
+
+
+def length_of(prompt: Sequence[int | Image]) -> int:
+    """In tokens."""
+    return sum(len(item) if isinstance(item, Image) else 1 for item in prompt)
+
+
+class Viewer:
+    """Prepares images for one model, in the caller's thread. With no `encoder` it refuses them."""
+
+    def __init__(self, encoder: Encoder | None, context: int) -> None:
+        self.encoder, self._context = encoder, context
+
+    def read(self, sources: Sequence[Source | Picture | Image]) -> list[Image]:
+        """None is decoded until the headers of all have shown that they are within the limits."""
+        if not isinstance(sources, list | tuple):
+            raise InputError(f"images must be a list, not {sources!r:.40}")
+        opened = [x if isinstance(x, Picture | Image) else Picture(x) for x in sources]
+        self.measure(opened)
+        return [x if isinstance(x, Image) else x.resized_for(self._encoder) for x in opened]
+
+    def measure(self, images: Sequence[Picture | Image]) -> int:
+        """The bytes that one prompt's images take once resized, if they are within its limits."""
+        if not images:
+            return 0
+        encoder, area = self._encoder, self._encoder.side**2
+        counts = [len(x) if isinstance(x, Image) else x.tokens(encoder) for x in images]
+        if (tokens := sum(counts)) > self._context:
+            raise TooLongError(
+                f"images of {tokens:,} tokens exceed the context of {self._context:,}; "
+                "--image-max-tokens makes each smaller"
+            )
+        own = (0 if isinstance(x, Image) else x.width * x.height for x in images)
+        if sum(map(max, own, (count * area for count in counts))) > MAX_PROMPT_PIXELS:
+            raise InputError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
+        return 3 * area * tokens
+
+    def text(
+        self,
+        vocabulary: Vocabulary,
+        text: str,
+        sources: Sequence[Source | Image],
+        parse_special: bool,
+    ) -> Sequence[int | Image]:
+        """A prompt with no template. Its images come first."""
+        parts = vocabulary.controls.split(text) if parse_special else [text]
+        if not (images := self.read(sources)):
+            return vocabulary.encode(parts, add_bos=True, add_eos=True)
+        return self._encoded(vocabulary, [*[_PLACE] * len(images), *parts], images)
+
+    def chat(
+        self,
+        template: ChatTemplate,
+        messages: Sequence[Message],
+        more: Sequence[Source | Image] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> Sequence[int | Image]:
+        """Parts may be `{"type": "image", "image": source}` or OpenAI's.
+
+        `more` go in the last message that is not a prefill. Unless `variables` set
+        `continue_final_message`, the template decides whether there is one.
+        """
+        variables = dict(variables or {})
+        if "continue_final_message" not in variables:
+            variables["continue_final_message"] = template.continues(messages)
+        end = len(messages) - variables["continue_final_message"] or 1
+        messages = [*_with_first(self.read(more), messages[:end]), *messages[end:]]
+        sources = [*map(_source_of, image_parts(messages))]
+        if not (images := self.read(sources)):
+            return template.encode(messages, **variables)
+        parts = self._as_template_places(template, messages, variables)
+        if parts.count(_PLACE) != len(images):
+            parts = _placed_as_text(template, messages, variables)
+        return self._encoded(template.vocabulary, parts, images)
+
+    @property
+    def _encoder(self) -> Encoder:
+        if not self.encoder:
+            raise InputError(
+                "this model takes no images, as no projector is loaded; "
+                "--mmproj names one, for Gemma 4 or Qwen3.5"
+            )
+        return self.encoder
+
+    def _as_template_places(
+        self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> list[str | int]:
+        """A template that knows of images writes a control token for each."""
+        placeholder = self._encoder.markers.placeholder
+        token, *_ = template.vocabulary.controls.split(placeholder)
+        if isinstance(token, str) or placeholder not in template.source_for(variables.get("tools")):
+            return []
+        bare = _with_images_as([{"type": "image"} for _ in image_parts(messages)], messages)
+        return [_PLACE if part == token else part for part in template.parts(bare, **variables)]
+
+    def _encoded(
+        self, vocabulary: Vocabulary, parts: list[str | int], images: list[Image]
+    ) -> list[int | Image]:
+        opening, _, closing = map(vocabulary.controls.split, self._encoder.markers)
+        marked: list[str | int] = []
+        for part in parts:
+            bare = part == _PLACE and marked[-1:] != opening  # Qwen's template writes the markers.
+            marked += [*opening, part, *closing] if bare else [part]
+        ids, left = vocabulary.encode(marked, add_bos=True, add_eos=False), iter(images)
+        return [next(left) if id == _PLACE else id for id in ids]
+
+
+def _placed_as_text(
+    template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> list[str | int]:
+    """Each image goes through the template as an unguessable number, and its own."""
+    key, count = str(10**30 + secrets.randbelow(10**30)), len(image_parts(messages))
+    texts = [{"type": "text", "text": f"{key}{number:07}"} for number in range(count)]
+    parts: list[str | int] = []
+    numbers: list[int] = []
+    for part in template.parts(_with_images_as(texts, messages), **variables):
+        runs = re.split(key + "([0-9]{7})", part) if isinstance(part, str) else []
+        numbers += map(int, runs[1::2])
+        parts += (
+            [_PLACE if at % 2 else run for at, run in enumerate(runs) if run] if runs else [part]
+        )
+    if numbers != list(range(count)):
+        raise InputError("the chat template drops, repeats or reorders this chat's images")
+    return parts
+
+
+def _parts(message: object) -> Sequence[Any]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return content if isinstance(content, list | tuple) else ()
+
+
+def _is_image(part: object) -> bool:
+    """Any that a template may take for one, lest it write the markers around nothing."""
+    fields = part if isinstance(part, Mapping) else {}
+    return any(x == fields.get("type") or fields.get(x) is not None for x in ("image", "image_url"))
+
+
+def _source_of(part: Mapping[str, Any]) -> Any:
+    if not (url := part.get("image_url")):
+        return part.get("image")
+    return Picture.from_url(url.get("url") if isinstance(url, Mapping) else url)
+
+
+def image_parts(messages: Sequence[Message]) -> list[Any]:
+    return [part for message in messages for part in _parts(message) if _is_image(part)]
+
+
+def _with_images_as(others: Sequence[Any], messages: Sequence[Message]) -> list[Message]:
+    left = iter(others)
+    return [
+        {**message, "content": [next(left) if _is_image(x) else x for x in _parts(message)]}
+        if _parts(message)
+        else message
+        for message in messages
+    ]
+
+
+def _with_first(images: list[Image], messages: Sequence[Message]) -> Sequence[Message]:
+    if not images or not isinstance(last := messages[-1], Mapping):
+        return messages
+    own = _parts(last) or [{"type": "text", "text": last.get("content") or ""}]
+    content = [*({"type": "image", "image": image} for image in images), *own]
+    return [*messages[:-1], {**last, "content": content}]

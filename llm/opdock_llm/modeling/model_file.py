@@ -1,0 +1,318 @@
+"""One face on GGUF files and Hugging Face folders: checked settings, and GGUF's weight names."""
+
+import functools
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opdock import DType, InputError, Weight, dtypes
+from opdock.backend import Array
+from opdock_llm.files import Folder, GgufFile
+from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
+from opdock_llm.modeling.weights import converted, reshaped
+
+QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+
+_EIGHT_BITS_AT_LEAST = (
+    "token_embd.weight",
+    "output.weight",
+    "per_layer_token_embd.weight",
+    "per_layer_model_proj.weight",
+)
+"""Four bits cost far more quality in these matrices than in any other."""
+_LARGEST = 2**63
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+
+_INERT: Mapping[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
+    "attention.scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.global.freq_base": (),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+}
+"""GGUF keys that change a model's output, with the values at which they do not."""
+
+_OLLAMA_KEYS = {
+    "rope.dimension_sections": "rope.mrope_section",
+    "rope.freq_base_swa": "rope.local.freq_base",
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+    "rope.scaling.yarn_ext_factor": "rope.scaling.extrapolation_factor",
+}
+"""What ollama's converter writes in the place of llama.cpp's keys."""
+
+_OUTER_TENSORS = (
+    *("output.", "output_norm.", "token_embd.", "token_embd_norm.", "per_layer_"),
+    *("position_embd.", "embed_positions.", "token_types.", "rope_factors_"),
+    *("class_embd", "patch_embd.", "pre_ln.", "post_ln."),
+)
+"""How the tensors outside the layers start, of those that would change a model's output."""
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A setting has GGUF's key, without the architecture's prefix, and those of config.json."""
+
+    file: GgufFile | Folder
+    quant: DType | None = None
+    """Matrices are converted to this type as they load."""
+    dialect: Dialect = field(default_factory=Dialect)
+    _used: set[str] = field(default_factory=set, init=False, repr=False)
+    """The tensors, GGUF keys and per-layer settings that were asked for."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return isinstance(self.file, GgufFile)
+
+    @functools.cached_property
+    def architecture(self) -> str:
+        key = "general.architecture" if self.is_gguf else "model_type"
+        name = self._settings.get(key)
+        if not isinstance(name, str):
+            self.fail(f"it has no {key}, so it is not a model")
+        return name
+
+    @property
+    def kind(self) -> str:
+        """What the whole file is, of which `architecture` may be the text model."""
+        outer = None if isinstance(self.file, GgufFile) else self.file.config.get("model_type")
+        return outer if isinstance(outer, str) else self.architecture
+
+    @property
+    def is_assistant(self) -> bool:
+        """Whether it only predicts further tokens, from the state of another model."""
+        return self.kind.endswith("assistant")
+
+    @functools.cached_property
+    def layers(self) -> int:
+        """Those of the main pass. GGUF also counts trailing blocks that predict further tokens."""
+        blocks, further = self._blocks, self.optional_count("nextn_predict_layers")
+        if blocks > len(self):
+            self.fail(f"it has {blocks} layers by its settings, but only {len(self)} tensors")
+        if any(block >= blocks for block in self._block_of.values()):
+            self.fail(f"it has {blocks} layers by its settings, but tensors for more")
+        if self.is_assistant:
+            return blocks
+        if further >= blocks:
+            self.fail(f"nextn_predict_layers is {further}, which leaves none of {blocks} layers")
+        return blocks - further
+
+    def fail(self, cause: str) -> NoReturn:
+        raise InputError(f"{self.file.path}: {cause}")
+
+    def setting(self, gguf: str | None, *hugging_face: str) -> Any:
+        """The value under the first key that has one, or None. A dot reaches into a JSON object."""
+        if self.is_gguf:
+            if gguf:
+                self._used.add(gguf)
+            return gguf and self._settings.get(self._key(gguf, hugging_face))
+        for key in hugging_face:
+            value: Any = self._settings
+            for part in key.split("."):
+                if not isinstance(value, Mapping | None):
+                    self.fail(f"{key.rpartition('.')[0]} in config.json must be an object")
+                value = value.get(part) if value else None
+            if value is not None:
+                return value
+        return None
+
+    def number(self, gguf: str | None, *hugging_face: str, default: float | None = None) -> float:
+        value = self.setting(gguf, *hugging_face)
+        return self._positive(default if value is None else value, gguf, hugging_face)
+
+    def count(self, gguf: str | None, *hugging_face: str, default: int | None = None) -> int:
+        value = self.setting(gguf, *hugging_face)
+        return self._whole(default if value is None else value, gguf, hugging_face)
+
+    def optional_number(self, gguf: str | None, *hugging_face: str) -> float:
+        """0 where the setting is absent or 0."""
+        return self.number(gguf, *hugging_face) if self.setting(gguf, *hugging_face) else 0.0
+
+    def optional_count(self, gguf: str | None, *hugging_face: str) -> int:
+        """0 where the setting is absent or 0."""
+        return self.count(gguf, *hugging_face) if self.setting(gguf, *hugging_face) else 0
+
+    def flag(self, gguf: str | None, *hugging_face: str, default: bool = False) -> bool:
+        value = self.require(gguf, *hugging_face, among=(False, True))
+        return default if value is None else bool(value)
+
+    def count_at(self, layer: int, gguf: str, hugging_face: str, *, default: int | None) -> int:
+        """A count that files give once for all layers, or for each."""
+        value = self.setting(gguf, hugging_face)
+        if isinstance(value, list):
+            value = self._by_layer(value, gguf, (hugging_face,))[layer]
+        self._used.add(f"{layer}.{hugging_face}")
+        value = self._overrides.get(layer, {}).get(hugging_face, value)
+        return self._whole(default if value is None else value, gguf, (hugging_face,))
+
+    def kinds(self, gguf: str | None, *hugging_face: str, among: Collection[Any]) -> list[Any]:
+        """A list with an entry for each layer, or an empty one if the setting is absent."""
+        value = self.setting(gguf, *hugging_face)
+        entries = [] if value is None else self._by_layer(value, gguf, hugging_face)
+        return [self._among(entry, among, gguf, hugging_face) for entry in entries]
+
+    def require(self, gguf: str | None, *hugging_face: str, among: Collection[Any] = ()) -> Any:
+        """A setting, which is refused unless it is absent or has one of the implemented values."""
+        value = self.setting(gguf, *hugging_face)
+        return None if value is None else self._among(value, among, gguf, hugging_face)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def weight(self, name: str, *shape: int | None, exact: bool = False) -> Weight:
+        """The weight `name`, which must have `shape`, where None is any extent.
+
+        Vectors and `exact` weights are f32, whatever `quant` is.
+        """
+        weight = self._tensor(name)
+        extents = list(weight.shape)
+        if len(extents) > len(shape) and 1 in extents[:-1]:  # As PyTorch keeps a conv's taps.
+            extents.remove(1)
+        fits = len(shape) == len(extents) and all(
+            actual > 0 and wanted in (None, actual)
+            for wanted, actual in zip(shape, extents, strict=True)
+        )
+        if not fits or weight.dtype is dtypes.i32:
+            wanted = ", ".join(str(extent or "any") for extent in shape)
+            self.fail(
+                f"tensor {weight.name} is {weight.dtype}{list(weight.shape)}, "
+                f"but the model's settings call for [{wanted}]"
+            )
+        if len(extents) < len(weight.shape):
+            weight = reshaped(weight, *extents)
+        if exact or len(shape) == 1:
+            return weight.astype(dtypes.f32)
+        if self.quant is None or weight.shape[-1] % self.quant.block:
+            return weight
+        sensitive = self.quant is dtypes.q4_0 and name in _EIGHT_BITS_AT_LEAST
+        return converted(weight, dtypes.q8_0 if sensitive else self.quant)
+
+    def permutation(self, name: str, size: int) -> Array:
+        """The tensor `name`, which must have each number below `size` once."""
+        weight = self._tensor(name)
+        values = weight.dtype.decode(weight.read()) if weight.shape == (size,) else np.empty(0)
+        if not np.array_equal(np.sort(values), np.arange(size)):
+            self.fail(f"tensor {weight.name} must have each number below {size} once")
+        return values.astype(np.int32)
+
+    def skip(self, *names: str) -> None:
+        """Declare that the model has no use for these tensors, if the file has them."""
+        self._used.update(names)
+
+    def refuse_unused(self) -> None:
+        """Fail on anything that would change the output, but that the family never asked for."""
+        for key in _INERT:
+            if key not in self._used:
+                self.require(key, among=_INERT[key])
+        self.require(None, "is_causal", among=(True,))
+        if self.setting(None, "quantization_config.quant_method") == "bitnet":
+            self.fail("quant_method in config.json is bitnet, which opdock lacks; use a GGUF")
+        for layer, overrides in self._overrides.items():
+            for key, value in overrides.items():
+                if f"{layer}.{key}" not in self._used and value != self._settings.get(key):
+                    self.fail(f"{key} in per_layer_config is not supported")
+        for name, block in self._block_of.items():
+            if name not in self._used and block < self.layers:
+                tensor = self._weights[name].name
+                self.fail(f"the tensor {tensor} is not supported in {self.architecture}")
+        for name in self._weights.keys() - self._used:
+            if name.startswith(_OUTER_TENSORS):
+                self.fail(f"the tensor {self._weights[name].name} is not supported")
+
+    @functools.cached_property
+    def _settings(self) -> Mapping[str, Any]:
+        if isinstance(self.file, GgufFile):
+            return self.file.metadata
+        return text_settings(self.file, self.dialect)
+
+    @functools.cached_property
+    def _weights(self) -> Mapping[str, Weight]:
+        if isinstance(self.file, GgufFile):
+            return self.file.weights
+        return text_weights(self.file, self.dialect)
+
+    @property
+    def _blocks(self) -> int:
+        return self.count("block_count", "num_hidden_layers")
+
+    @functools.cached_property
+    def _block_of(self) -> Mapping[str, int]:
+        return {name: int(found[1]) for name in self._weights if (found := _BLOCK.match(name))}
+
+    @functools.cached_property
+    def _overrides(self) -> Mapping[int, Mapping[str, Any]]:
+        """The settings of single layers in config.json."""
+        try:
+            given = self.setting(None, "per_layer_config") or {}
+            return {int(layer): {**overrides} for layer, overrides in given.items()}
+        except (AttributeError, TypeError, ValueError):
+            self.fail("per_layer_config in config.json must map layer numbers to objects")
+
+    def _tensor(self, name: str) -> Weight:
+        if name not in self._weights:
+            naming = "" if self.is_gguf else " (as GGUF names it)"
+            self.fail(f"it has no tensor {name}{naming}, which its settings call for")
+        self._used.add(name)
+        return self._weights[name]
+
+    def _key(self, gguf: str | None, hugging_face: tuple[str, ...]) -> str:
+        if self.is_gguf:
+            keys = [f"{self.architecture}.{x}" for x in (gguf, _OLLAMA_KEYS.get(gguf or "", gguf))]
+            return next((key for key in keys if key in self._settings), keys[0])
+        given = (key for key in hugging_face if self.setting(None, key) is not None)
+        return f"{next(given, hugging_face[0])} in config.json"
+
+    def _by_layer(self, value: Any, gguf: str | None, hugging_face: tuple[str, ...]) -> list[Any]:
+        key = self._key(gguf, hugging_face)
+        if not isinstance(value, list):
+            self.fail(f"{key} must be a list, not {value!r:.40}")
+        if len(value) not in (self.layers, self._blocks):
+            self.fail(f"{key} has {len(value)} entries for {self.layers} layers")
+        return value[: self.layers]
+
+    def _among(
+        self, value: Any, among: Collection[Any], gguf: str | None, hugging_face: tuple[str, ...]
+    ) -> Any:
+        if value not in tuple(among):
+            choices = f", only {' or '.join(map(repr, among))}" if among else ""
+            self.fail(f"{self._key(gguf, hugging_face)}: {value!r:.40} is not supported{choices}")
+        return value
+
+    def _whole(self, value: Any, gguf: str | None, hugging_face: tuple[str, ...]) -> int:
+        return int(self._positive(value, gguf, hugging_face, whole=True))
+
+    def _positive(
+        self, value: Any, gguf: str | None, hugging_face: tuple[str, ...], whole: bool = False
+    ) -> float:
+        if value is None:
+            self.fail(f"{self._key(gguf, hugging_face)} is missing")
+        if type(value) not in (int, float) or not 0 < value < _LARGEST or (whole and value % 1):
+            noun = "whole number" if whole else "number"
+            self.fail(
+                f"{self._key(gguf, hugging_face)} must be a positive {noun}, not {value!r:.40}"
+            )
+        return float(value)

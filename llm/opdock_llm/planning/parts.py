@@ -1,0 +1,96 @@
+"""The first step of loading: a description of a model, its drafter and its vision tower."""
+
+import contextlib
+import os
+from collections import abc
+from dataclasses import dataclass, field
+
+from opdock import DType, InputError, dtypes
+from opdock_llm.architectures import gemma4_assistant
+from opdock_llm.architectures.vision.encoder import Encoder, ImageTokens
+from opdock_llm.architectures.vision.projectors import Projector, open_encoder
+from opdock_llm.files import Folder, GgufFile, open_model
+from opdock_llm.modeling.architecture import Architecture, architecture_of, family_of
+from opdock_llm.modeling.cache_layout import PAGE_SIZE
+from opdock_llm.modeling.model_file import QUANT_TYPES, ModelFile
+from opdock_llm.planning.drafting import Drafting
+from opdock_llm.tokenizer import read_vocabulary
+
+KV_TYPES = tuple(dtype.name for dtype in dtypes.CACHE_TYPES)
+
+_PADDING = 128
+"""The sizes of one family pad their embeddings differently, by up to this many rows."""
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """Parts that match each other. Their weights have been found, but not read."""
+
+    file: GgufFile | Folder
+    architecture: Architecture
+    kv_type: DType
+    encoder: Encoder | None = None
+    drafting: Drafting = field(default_factory=Drafting)
+    drafter: Architecture | None = None
+    """A draft model, or a head that drafts from the model's own cache."""
+    page_size: int = PAGE_SIZE
+
+
+def open_parts(
+    model: str | os.PathLike[str],
+    *,
+    kv_type: str = "f16",
+    quant: str | None = None,
+    drafting: Drafting | None = None,
+    mmproj: Projector = False,
+    image_tokens: ImageTokens | None = None,
+) -> ModelParts:
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"a model is a path or a hub name, not {model!r:.40}")
+    if not isinstance(drafting := drafting or Drafting(), Drafting):
+        raise InputError(f"drafting must be a Drafting, not {drafting!r:.40}")
+    kv = type_among("kv_type", kv_type, KV_TYPES)
+    weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
+    # The checks refuse a model on the hub before its weights download.
+    file = open_model(model, check=lambda settings: family_of(ModelFile(settings)))
+    architecture = architecture_of(ModelFile(file, weights))
+    encoder = open_encoder(mmproj, architecture, image_tokens or ImageTokens())
+    drafter: Architecture | None = None
+    if drafting.model is not None:
+        draft = ModelFile(open_model(drafting.model, check=_check_drafter), weights)
+        if draft.is_assistant:
+            drafter = gemma4_assistant.assistant_of(draft, architecture)
+        else:
+            drafter = architecture_of(draft)
+        _check_vocabulary(draft, drafter.vocab_size, file, architecture.vocab_size)
+    return ModelParts(file, architecture, kv, encoder, drafting, drafter)
+
+
+def type_among(option: str, name: str, choices: abc.Sequence[str]) -> DType:
+    if str(name).lower() not in choices:
+        raise InputError(f"{option} must be one of {', '.join(choices)}, not {name!r}")
+    return dtypes.named(str(name))
+
+
+def _check_drafter(settings: GgufFile | Folder) -> None:
+    file = ModelFile(settings)
+    (gemma4_assistant.check_kind if file.is_assistant else family_of)(file)
+
+
+def _check_vocabulary(
+    draft: ModelFile, size: int, model: GgufFile | Folder, model_size: int
+) -> None:
+    """The same ids must be the same text. Where a file has no tokenizer, the sizes must agree."""
+    slack, pieces = 0, list[abc.Sequence[bytes]]()
+    with contextlib.suppress(InputError):
+        pieces = [read_vocabulary(each).pieces for each in (draft.file, model)]
+        slack = _PADDING
+    needs = "a drafter needs the model's vocabulary"
+    if abs(size - model_size) > slack:
+        draft.fail(f"{needs} of {model_size} tokens, and it has {size}")
+    for token, (ours, theirs) in enumerate(zip(*pieces, strict=False)):
+        if ours != theirs and ours and theirs:  # Files differ in which tokens render as nothing.
+            own, other = (text.decode(errors="backslashreplace") for text in (ours, theirs))
+            draft.fail(
+                f"{needs}, but its token {token} is {own!r:.40}, and the model's is {other!r:.40}"
+            )

@@ -1,0 +1,71 @@
+"""The graphs of one model's steps, and their schedules under one split of its devices."""
+
+from collections import abc
+from dataclasses import dataclass, field
+
+from opdock import Graph, Schedule, Split, State
+from opdock.backend import Device
+from opdock_llm.modeling.architecture import Architecture, DraftHead
+from opdock_llm.modeling.batch import Batch, BatchShape, bucket, power_of_two
+from opdock_llm.modeling.cache_layout import CacheLayout
+
+
+@dataclass(frozen=True, eq=False)
+class StepGraphs:
+    architecture: Architecture
+    cache: CacheLayout
+    devices: abc.Sequence[Device]
+    split: Split
+    min_columns: int
+    """The fewest columns in a page table. Each doubling beyond that is a new shape."""
+    image_embeddings: abc.Sequence[State] = ()
+    outputs_hidden: bool = False
+    """Whether a step also gives the input of the head, for a drafter."""
+    _schedules: dict[BatchShape, Schedule] = field(default_factory=dict, init=False)
+
+    def shape(
+        self,
+        tokens: int,
+        logit_rows: int,
+        sequences: int,
+        pages: abc.Iterable[int] | None = None,
+        segments: tuple[int, ...] | None = None,
+    ) -> BatchShape:
+        """The padded shape that holds such a batch: by default a short one, in a new cache."""
+        pages = [1] * len(self.cache.paged) if pages is None else pages
+        columns = tuple(max(self.min_columns, power_of_two(count)) for count in pages)
+        segments = segments or (1,) * len(self.cache.pools)
+        return BatchShape(bucket(tokens), bucket(logit_rows), bucket(sequences), columns, segments)
+
+    def prefill_shape(self, tokens: int, logit_rows: int) -> BatchShape:
+        """The shape of a sequence's first step."""
+        pages = (-(-tokens // pool.page_size) for pool in self.cache.paged)
+        return self.shape(tokens, logit_rows, 1, pages)
+
+    def graph(self, shape: BatchShape) -> Graph:
+        batch = Batch(shape, self.cache, self.architecture.rotaries, self.image_embeddings)
+        logits = self.architecture(batch)
+        if shape.logit_rows:
+            batch.graph.output("logits", logits)
+            if self.outputs_hidden and batch.hidden:
+                batch.graph.output("hidden", batch.hidden)
+        return batch.graph
+
+    def head_graph(self, head: DraftHead, shape: BatchShape) -> Graph:
+        """The graph of a drafting head, which reads this model's cache."""
+        batch = Batch(shape, self.cache, head.rotaries)
+        for name, tensor in head.predict(batch).items():
+            batch.graph.output(name, tensor)
+        return batch.graph
+
+    def schedule(self, graph: Graph) -> Schedule:
+        return Schedule.of(graph, self.devices, self.split)
+
+    def sizing_schedule(self, shape: BatchShape) -> Schedule:
+        """The schedule of a step. It is kept, since planning asks again and loading can use it."""
+        if shape not in self._schedules:
+            self._schedules[shape] = self.schedule(self.graph(shape))
+        return self._schedules[shape]
+
+    def graph_or_schedule(self, shape: BatchShape) -> Graph | Schedule:
+        return self._schedules.get(shape) or self.graph(shape)

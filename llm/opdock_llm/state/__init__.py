@@ -1,1 +1,0 @@
-"""Sequence state: pools of pages, the tree of prefixes that indexes them, and their one budget."""
