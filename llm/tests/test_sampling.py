@@ -112,6 +112,37 @@ def test_a_token_whose_logit_is_minus_infinity_never_comes(top_k):
     assert set(draw([-math.inf, 0, -math.inf, 0], 50, top_k=top_k, temperature=1e30)) == {1, 3}
 
 
+class Cycle:
+    """A constraint that bans each of the five tokens in turn."""
+
+    def __init__(self, length=0):
+        self.length = length
+
+    def allows(self, token):
+        return self.allowed()[token]
+
+    def allowed(self):
+        return np.arange(5) != self.length % 5
+
+    def advance(self, token):
+        self.length += 1
+
+    def copy(self):
+        return Cycle(self.length)
+
+
+def test_a_draw_that_is_rewound_leaves_no_trace():
+    sampling = Sampling(**UNFILTERED, frequency_penalty=1, repeat_penalty=2, repeat_last_n=3)
+    steady, rewound = (Sampler(sampling, [1, 3], constraint=Cycle()) for _ in range(2))
+    reply = []
+    for _ in range(40):
+        state = rewound.rng_state()
+        rewound(LOGITS)
+        rewound.rewind(state, reply)
+        reply.append(rewound(LOGITS))
+    assert reply == [steady(LOGITS) for _ in reply]
+
+
 def test_a_seed_fixes_the_draws():
     assert draw(LOGITS, 50, seed=1) == draw(LOGITS, 50, seed=1) != draw(LOGITS, 50, seed=2)
     assert draw(LOGITS, 50, seed=None) != draw(LOGITS, 50, seed=None)

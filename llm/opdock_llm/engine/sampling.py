@@ -4,7 +4,7 @@ import math
 from collections import Counter, OrderedDict, abc
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,8 @@ class Constraint(Protocol):
 
     def advance(self, token: int) -> None: ...
 
+    def copy(self) -> Self: ...
+
 
 class _RecentTokens:
     """The distinct tokens among a sequence's last `window`, or among all of them if that is -1."""
@@ -104,13 +106,22 @@ class Sampler:
         banned: abc.Iterable[int] = (),
         constraint: Constraint | None = None,
     ) -> None:
-        self.sampling, self._constraint = sampling, constraint
+        self.sampling, self._prompt, self._constraint = sampling, prompt, constraint
+        self._initial_constraint: Constraint | None = None
         self._rng = np.random.default_rng(sampling.seed)
         bias = {**sampling.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased, self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), float)
-        self._counts: Counter[int] = Counter()
-        window = 0 if sampling.repeat_penalty == 1 else sampling.repeat_last_n
-        self._recent = _RecentTokens(window, prompt)
+        self._forget_reply()
+
+    def rng_state(self) -> Any:
+        return self._rng.bit_generator.state
+
+    def rewind(self, rng_state: Any, reply: abc.Sequence[int]) -> None:
+        """Take back a draw that was interrupted, by replaying the reply that came before it."""
+        self._rng.bit_generator.state = rng_state
+        self._forget_reply()
+        for token in reply:
+            self._accept(token)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
         """The next token, given `[vocab]` logits. Wherever tokens tie, the lower id wins."""
@@ -120,16 +131,26 @@ class Sampler:
                 "its weights are damaged, or the device computes wrongly"
             )
         token = self._draw(*self._shortlist(logits))
+        # Testing one token costs far less than finding all that are allowed.
+        if self._constraint and not self._constraint.allows(token):
+            allowed = np.where(self._constraint.allowed(), logits, -np.inf)
+            token = self._draw(*self._shortlist(allowed))
+        self._accept(token)
+        return token
+
+    def _forget_reply(self) -> None:
+        window = 0 if self.sampling.repeat_penalty == 1 else self.sampling.repeat_last_n
+        self._recent, self._counts = _RecentTokens(window, self._prompt), Counter[int]()
+        if self._initial_constraint:
+            self._constraint = self._initial_constraint.copy()
+
+    def _accept(self, token: int) -> None:
         if self._constraint:
-            # Testing one token costs far less than finding all that are allowed.
-            if not self._constraint.allows(token):
-                allowed = np.where(self._constraint.allowed(), logits, -np.inf)
-                token = self._draw(*self._shortlist(allowed))
+            self._initial_constraint = self._initial_constraint or self._constraint.copy()
             self._constraint.advance(token)
         if self.sampling.presence_penalty or self.sampling.frequency_penalty:
             self._counts[token] += 1
         self._recent.add(token)
-        return token
 
     def _shortlist(self, logits: NDArray[np.float32]) -> tuple[Ids, NDArray[np.float64]]:
         """Ids in order, with all among them that can pass top-k, and their adjusted logits."""
