@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from opdock import InputError
+from opdock_llm.chat import ChatTemplate
 from opdock_llm.chat.dialects import MARKS
 from opdock_llm.chat.grammar import GrammarConstraint, Grammars
+from opdock_llm.chat.template import CHATML
 from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.model import Model
 from opdock_llm.model.viewer import length_of, text_ids
@@ -47,11 +49,18 @@ class Service:
         self.tokenizer, self.created = model.tokenizer, int(time.time())
         self.prompter = model.prompter
         self.vocabulary = self.prompter.vocabulary
+        self.prompter.template = self.prompter.template or ChatTemplate(CHATML, self.vocabulary)
         self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
         self._controls = self.vocabulary.controls.texts
         self._in_hand = 0
         self._indexed: Grammars | None = None
         self._indexing = threading.Lock()
+
+    @property
+    def template(self) -> ChatTemplate:
+        """The model's chat template, or ChatML if it came with none."""
+        assert self.prompter.template
+        return self.prompter.template
 
     def spelled(self, token: int) -> bytes:
         """A token's bytes, or a control token's name."""
