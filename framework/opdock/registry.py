@@ -13,7 +13,7 @@ from typing import Any
 
 import pluggy
 
-from opdock import hooks, simulated
+from opdock import forking, hooks, simulated
 from opdock.backend import INTERFACE, Backend, Device, DeviceInfo, Options
 from opdock.errors import (
     ConformanceWarning,
@@ -125,6 +125,7 @@ class Registry:
             with _opening(base):
                 device = backend.open(index, options)
             device.interface = backend.interface
+            forking.claim_device(device, info, backend)
         elif vet:
             with ExitStack() as stack:
                 self._vet(stack.enter_context(device).info)
@@ -222,10 +223,13 @@ class Registry:
         prefix, _, address = name.partition(":")
         if (backend := self._backends.get(prefix)) is None:
             raise self._unknown(name)
+        if refusal := forking.refusal(backend):
+            raise UnavailableError(f"device {name!r} is unavailable: {refusal}")
         with _opening(name):
             device = backend.connect(address, options)
         if device is not None:  # It may stand for a device of an older plugin.
             device.interface = min(device.interface, backend.interface)
+            forking.claim_device(device, device.info, backend)
         return device
 
     def _find(self, name: str) -> tuple[Backend, int, DeviceInfo]:
@@ -276,8 +280,11 @@ class Registry:
             self.problems[plugin] = describe(error)
 
     def _listing(self, name: str) -> Listing:
+        backend = self._backends[name]
+        if refusal := forking.refusal(backend):
+            return Listing(name, problem=refusal)
         try:
-            devices = tuple(self._backends[name].devices())
+            devices = tuple(backend.devices())
         except (Exception, SystemExit) as error:
             return Listing(name, problem=describe(error))
         if not all(isinstance(info, DeviceInfo) for info in devices):
@@ -285,6 +292,7 @@ class Registry:
         for index, info in enumerate(devices):
             if flaw := _flaw(info, name, index):
                 return Listing(name, problem=f"its device {info.name!r} must be {flaw}")
+        forking.claim_drivers(devices, backend)
         return Listing(name, devices, None if devices else "it found no device")
 
     def _unknown(self, name: str) -> InputError:

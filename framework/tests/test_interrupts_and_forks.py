@@ -4,12 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import os
-import threading
 
 import pytest
 
-from opdock import DeviceLostError, DeviceTimeoutError, Graph, Scheduler, State, open_device, ops
-from opdock.backend import Fence
+from opdock import (
+    DeviceLostError,
+    DeviceTimeoutError,
+    Graph,
+    Registry,
+    Scheduler,
+    State,
+    UnavailableError,
+    hookimpl,
+    open_device,
+    ops,
+)
+from opdock.backend import Backend, Fence
 from opdock.dtypes import f32
 from opdock.simulated import Lazy, Wrapper
 from opdock_testing.interrupts import (
@@ -24,6 +34,8 @@ from opdock_testing.interrupts import (
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+
+FORKED = "before this process was forked"
 
 
 def increment():
@@ -99,38 +111,110 @@ def test_a_child_runs_and_closes_a_scheduler_that_another_thread_was_using(devic
             assert other.result(PATIENCE)["y"] == 2
 
 
+class Driven(Wrapper):
+    """A device with a driver, whose memory and `close` fail in any process but its own."""
+
+    def __init__(self, name, kind="gpu"):
+        super().__init__(open_device("reference"))
+        self.name, self.kind, self.process = name, kind, os.getpid()
+
+    @property
+    def info(self):
+        return dataclasses.replace(super().info, name=self.name, kind=self.kind)
+
+    def allocate(self, size, purpose):
+        assert self.process == os.getpid()
+        return super().allocate(size, purpose)
+
+    def close(self):
+        assert self.process == os.getpid()
+
+
+def registry_with_driver(backend_name, kind="gpu", listed=True):
+    """A registry of one new backend, which fails if it is called in a forked child."""
+    parent = os.getpid()
+
+    class Driver(Backend):
+        name, interface = backend_name, (1, 1)
+
+        def devices(self):
+            assert parent == os.getpid()
+            return [Driven(self.name, kind).info] if listed else []
+
+        def open(self, index, options):
+            assert parent == os.getpid()
+            return Driven(self.name, kind)
+
+        def connect(self, address, options):
+            return None if listed else self.open(0, options)
+
+    class Plugin:
+        @hookimpl
+        def opdock_backends(self):
+            return [Driver()]
+
+    return Registry({backend_name: Plugin()})
+
+
 @forks
 @pytest.mark.parametrize("kind", ["gpu", "integrated", "software"])
 def test_a_child_is_refused_a_device_with_a_driver_and_never_calls_it(kind):
-    class Driven(Wrapper):
-        """Hangs in any process but its own, as a driver may."""
-
-        process = os.getpid()
+    class Guarded(Wrapper):
+        """Fails at any call from a child."""
 
         def __getattribute__(self, name):
-            if name == "inner" and Driven.process != os.getpid():
-                threading.Event().wait()
+            assert name != "inner" or parent == os.getpid()
             return super().__getattribute__(name)
-
-        @property
-        def info(self):
-            return dataclasses.replace(super().info, kind=kind)
-
-    def open_anew():
-        Driven.process = os.getpid()
-        with pytest.raises(DeviceLostError, match="before this process was forked"):
-            Scheduler(Driven(open_device("reference"))).compile(increment())
 
     def use_and_close():
         for use in run.result, lambda: plan.run({"x": [1]}), lambda: scheduler.compile(increment()):
-            with pytest.raises(DeviceLostError, match="before this process was forked"):
+            with pytest.raises(DeviceLostError, match=FORKED):
                 use()
         scheduler.close()
-        device.close()
+        assert "close" not in vars(device)
 
-    with Driven(Lazy(open_device("reference"))) as device, Scheduler(device) as scheduler:
+    def open_anew():
+        with pytest.raises(DeviceLostError, match=FORKED):
+            Scheduler(Driven(kind, kind)).compile(increment())
+
+    parent = os.getpid()
+    with Guarded(Lazy(Driven(kind, kind))) as device, Scheduler(device) as scheduler:
         plan = scheduler.compile(increment())
         run = plan.submit({"x": [1]})
         assert in_child(use_and_close)
         assert in_child(open_anew)
         assert run.result()["y"] == 2
+
+
+@forks
+@pytest.mark.parametrize("name", ["listed", "connected"])
+def test_a_child_is_refused_a_device_that_its_parent_opened_and_never_scheduled(name):
+    def use_and_close():
+        with pytest.raises(DeviceLostError, match=FORKED), Scheduler(device) as scheduler:
+            scheduler.compile(increment())
+        with pytest.raises(UnavailableError, match=FORKED):
+            registry.open(name)
+        device.close()
+
+    registry = registry_with_driver(name, listed=name == "listed")
+    with registry.open(f"{name}+lazy") as device:
+        assert in_child(use_and_close)
+
+
+@forks
+def test_a_child_is_refused_a_backend_that_its_parent_only_listed():
+    def list_and_open():
+        assert FORKED in registry.listings()[0].problem
+        with pytest.raises(UnavailableError, match=FORKED):
+            registry.open("card")
+
+    registry = registry_with_driver("card")
+    assert registry.listings()[0].devices
+    assert in_child(list_and_open)
+    registry.open("card").close()
+
+
+@forks
+def test_a_child_opens_a_device_that_its_parent_only_passed_off_as_a_gpu():
+    Scheduler(Driven("reference")).close()
+    assert in_child(lambda: Scheduler("reference").compile(increment()))

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
@@ -14,35 +13,23 @@ from opdock.errors import DeviceLostError, DeviceTimeoutError
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-_SURVIVE_FORK = ("cpu", "reference")
-"""The kinds of device that have no driver, whose handles and threads a child would lack."""
-
-_first_users: dict[str, int] = {}
-"""For each backend with a driver, the process that first used it. Its threads are only there."""
-
-forking.protect_children()
-
 
 class DeviceLock:
     """A reentrant lock that runs a function, since a caller's `with` block could be interrupted."""
 
     def __init__(self, devices: Iterable[DeviceInfo]) -> None:
-        driven = (re.split("[:+]", x.name)[0] for x in devices if x.kind not in _SURVIVE_FORK)
-        self._drivers = {name: _first_users.setdefault(name, os.getpid()) for name in driven}
+        self._drivers = forking.claim_drivers(devices)
         self._locks: dict[int, threading.RLock] = {}
-        """One for each process, because a child lacks the thread that held its parent's."""
+        """A lock for each process, because a child lacks the thread that held its parent's."""
 
     @property
-    def inherited_driver(self) -> str | None:
-        """In a forked child, the backend of any of the devices that work only in the parent."""
-        return next((name for name, user in self._drivers.items() if user != os.getpid()), None)
+    def refusal(self) -> str | None:
+        """In a forked child, why it may not use the devices. Otherwise None."""
+        return next(filter(None, map(forking.refusal, self._drivers)), None)
 
     def run(self, work: Callable[[], _T], timeout: float | None = None) -> _T:
-        if self._drivers and (backend := self.inherited_driver):
-            raise DeviceLostError(
-                f"{backend} was in use before this process was forked, and works only in the "
-                "parent; use multiprocessing's spawn method"
-            )
+        if self._drivers and (refusal := self.refusal):
+            raise DeviceLostError(refusal)
         lock = self._locks.setdefault(os.getpid(), threading.RLock())
         if timeout is None or _is_held(lock):
             # On one line, so that not even a tracer can raise between the work and the release.

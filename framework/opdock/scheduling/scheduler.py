@@ -141,11 +141,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Wait for every run, and free everything. Its plans can no longer run."""
-        if self._lock.inherited_driver:
-            # The devices are the parent's, so no call in a forked child may close them.
-            for device in self.devices:
-                vars(device)["close"] = lambda: None
-        else:
+        if not self._lock.refusal:  # A forked child must not free what its parent still uses.
             self._close()
 
     def __enter__(self) -> Self:
