@@ -261,6 +261,17 @@ def test_a_folder_follows_its_settings(folder):
     assert tokenizer.end_ids == {0, 2, 7}
 
 
+def test_a_folder_that_the_installed_library_saved_is_the_same(folder, tmp_path):
+    """From version 1.0 on, it writes a newer format."""
+    original, path = folder(), tmp_path / "tokenizer.json"
+    saved = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")).to_str()
+    path.write_text(saved, "utf-8")
+    tokenizer, text = Tokenizer.load(tmp_path), "a</s>a é"
+    ids = tokenizer.encode(text, parse_special=True)
+    assert ids == original.encode(text, parse_special=True)
+    assert tokenizer.decode(ids) == "aa é"
+
+
 def test_a_multimodal_folder_has_its_end_ids_in_its_text_part(folder):
     assert 7 in folder(config={"text_config": {"eos_token_id": 7}}).end_ids
 
@@ -268,9 +279,10 @@ def test_a_multimodal_folder_has_its_end_ids_in_its_text_part(folder):
 def test_a_folder_with_no_usable_tokenizer(tmp_path):
     with pytest.raises(InputError, match=r"there is no tokenizer\.json"):
         Tokenizer.load(tmp_path)
-    (tmp_path / "tokenizer.json").write_text('{"model": ')
-    with pytest.raises(InputError, match=r"tokenizer\.json: cannot use it"):
-        Tokenizer.load(tmp_path)
+    for text in '{"model": ', "[]", "{}", '{"model": {"type": "BPE", "vocab": {"a": "b"}}}':
+        (tmp_path / "tokenizer.json").write_text(text)
+        with pytest.raises(InputError, match=r"tokenizer\.json: cannot use it"):
+            Tokenizer.load(tmp_path)
 
 
 def test_smollm_is_the_same_from_gguf_from_its_folder_and_in_the_library(smollm, write_gguf):
@@ -285,14 +297,19 @@ def test_smollm_is_the_same_from_gguf_from_its_folder_and_in_the_library(smollm,
     }
     path = write_gguf({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     forms = Tokenizer.load(path), Tokenizer.load(smollm)
-    library = tokenizers.Tokenizer.from_file(smollm / "tokenizer.json").compile()
+    library = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    library = library.compile() if hasattr(library, "compile") else library
     assert forms[0]._vocabulary.pieces == forms[1]._vocabulary.pieces
     assert forms[0].end_ids == forms[1].end_ids == {0, 2}
 
     @examples
     @given(texts, st.booleans())
     def check(text, parse):
-        ids = library.encode(text, encode_special_tokens=not parse).ids
+        if isinstance(library, tokenizers.Tokenizer):  # Before version 1.0.
+            library.encode_special_tokens = not parse
+            ids = library.encode(text).ids
+        else:
+            ids = library.encode(text, encode_special_tokens=not parse).ids
         for tokenizer in forms:
             assert tokenizer.encode(text, parse_special=parse) == ids
             assert tokenizer.decode(ids) == library.decode(ids)

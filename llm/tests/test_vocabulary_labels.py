@@ -115,12 +115,17 @@ def test_a_byte_token_that_a_character_makes_needless_may_be_missing():
         ({"scores": RISING}, "its scores are only its ids"),
         ({"model": "gemma4", "merges": ["a b", "x y", "y z"]}, "only 1 of its 3 merges fit"),
         ({"scores": [math.nan, *RISING[1:]]}, "scores has a NaN"),
-        ({"kinds": KINDS | {"ab": 0}}, "token_type has 0"),
     ],
 )
 def test_contents_that_cannot_be_followed_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
         small(**keys)
+
+
+@pytest.mark.parametrize("kind", [0, 7])
+def test_a_token_of_an_undefined_type_decodes_to_nothing(kind):
+    tokenizer = small(kinds=KINDS | {"[PAD1]": kind})
+    assert tokenizer.decode([*tokenizer.encode("ab"), len(TOKENS)]) == "ab"
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma4"])
@@ -150,8 +155,10 @@ def test_a_folder_has_the_tokens_that_only_its_settings_add(tmp_path):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
         return Tokenizer.load(tmp_path)
 
-    tokenizer = adding(size)
-    assert tokenizer.encode("<|turn|>", parse_special=True) == [size]
-    assert size in tokenizer.end_ids
-    with pytest.raises(InputError, match=r"it lacks '<\|turn\|>'"):
-        adding(size + 1)
+    for id in size, size + 44:
+        tokenizer = adding(id)
+        assert tokenizer.encode("<|turn|>", parse_special=True) == [id]
+        assert (tokenizer.vocab_size, id in tokenizer.end_ids) == (id + 1, True)
+        assert tokenizer.decode(range(size, id + 1)) == ""
+    with pytest.raises(InputError, match="its settings add id 1,000,000,000"):
+        adding(10**9)

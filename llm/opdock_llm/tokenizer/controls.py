@@ -22,7 +22,7 @@ class Control:
 
 @dataclass(slots=True)
 class _Node:
-    """In a tree of the tokens' characters. A regex would try Gemma's 6,000 tokens one by one."""
+    """A node in a trie of the control tokens. A regex would try Gemma's 6,000 one by one."""
 
     next: dict[str, "_Node"] = field(default_factory=dict)
     control: Control | None = None
@@ -34,7 +34,7 @@ class Controls:
     def __init__(self, controls: Iterable[Control]) -> None:
         self._root = _Node()
         self.texts: dict[int, str] = {}
-        """By id."""
+        """The text of each control token, by id."""
         for control in controls:
             self.texts[control.id] = control.text
             node = self._root

@@ -1,39 +1,68 @@
-"""Plain text to ids: the one place that runs the library."""
+"""Plain text to ids: the one place that runs the `tokenizers` library.
 
+The Python classes of its versions 0.23 and 1.0 have little in common, but both read tokenizer.json.
+So every tokenizer is described to the library in that format.
+"""
+
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
 
-from tokenizers import CompiledTokenizer
+import tokenizers
 
 from opdock import InputError
+
+Spec: TypeAlias = dict[str, Any]
+"""The contents of a tokenizer.json, or of one of its parts."""
 
 # Python keeps undecodable arguments and unpaired JSON escapes as lone surrogates.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NEWLINES = re.compile("\n+")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-@dataclass(frozen=True)
+def added_token(id: int, content: str, flags: Mapping[str, Any]) -> Spec:
+    """An entry of a tokenizer.json's `added_tokens`."""
+    return {"id": id, "content": content, **{flag: bool(flags.get(flag)) for flag in _FLAGS}}
+
+
 class Encoder:
-    library: CompiledTokenizer
-    newline_runs: Mapping[str, int] = field(default_factory=dict)
-    """Runs of newlines that are one token. The library can skip merges for all words or none."""
+    """Encodes text without matching control tokens in it, and without adding BOS or EOS."""
+
+    def __init__(self, spec: Spec, newline_runs: Collection[str] = ()) -> None:
+        """`newline_runs` skip the merges, which the library can do only for all words or none."""
+        self._newline_runs = newline_runs
+        try:
+            library: Any = tokenizers.Tokenizer.from_str(json.dumps(spec, check_circular=False))
+            if hasattr(library, "compile"):  # From version 1.0 on.
+                library = library.compile()
+                self._run = lambda text: library.encode(
+                    text, add_special_tokens=False, encode_special_tokens=True
+                )
+            else:  # Before that, only a batch releases the GIL.
+                library.encode_special_tokens = True
+                self._run = lambda text: library.encode_batch_fast([text], False, False)[0]
+        except Exception as error:  # Version 0.23 raises a bare `Exception`.
+            raise ValueError(error) from None
+        self.library = library
 
     def __call__(self, text: str) -> list[int]:
         text = _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
         ids: list[int] = []
         done = 0
-        for run in _NEWLINES.finditer(text) if self.newline_runs else ():
-            if run[0] in self.newline_runs:
-                ids += *self._encode(text[done : run.start()]), self.newline_runs[run[0]]
+        for run in _NEWLINES.finditer(text) if self._newline_runs else ():
+            if run[0] in self._newline_runs:
+                ids += *self._encode(text[done : run.start()]), self.library.token_to_id(run[0])
                 done = run.end()
         return ids + self._encode(text[done:])
 
     def _encode(self, text: str) -> list[int]:
+        """A file's own regex can outgrow the regex engine's limits, at which 0.23 panics."""
         try:
-            encoding = self.library.encode(
-                text, add_special_tokens=False, encode_special_tokens=True
-            )
-        except ValueError as error:  # A file's own regex can outgrow the engine's limits.
+            ids: list[int] = self._run(text).ids
+        except BaseException as error:
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
             raise InputError(f"the model's tokenizer cannot encode this text: {error}") from None
-        return encoding.ids
+        return ids

@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tokenizers import AddedToken
-
 from opdock import InputError
 from opdock_llm.files import Folder
+from opdock_llm.tokenizer.encoder import Spec, added_token
 from opdock_llm.tokenizer.from_json import from_json, marker_of
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
-
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def from_folder(folder: Folder) -> Vocabulary:
@@ -37,17 +34,11 @@ def from_folder(folder: Folder) -> Vocabulary:
     )
 
 
-def _added_tokens(folder: Folder) -> dict[int, AddedToken]:
-    """By id. Some tokens are listed only here, and transformers adds them to tokenizer.json's."""
+def _added_tokens(folder: Folder) -> dict[int, Spec]:
+    """The added tokens of tokenizer_config.json, by id. tokenizer.json may lack some of them."""
     listed = folder.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
     try:
-        return {
-            int(id): AddedToken(
-                entry["content"], **{flag: bool(entry.get(flag)) for flag in _FLAGS}
-            )
-            for id, entry in listed.items()
-            if 0 <= int(id) < 2**31
-        }
+        return {int(id): added_token(int(id), x["content"], x) for id, x in listed.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(
             f"{folder.path}: added_tokens_decoder in tokenizer_config.json must map ids to tokens"
@@ -72,7 +63,7 @@ def _marker(folder: Folder, vocabulary: Vocabulary, name: str) -> Marker | None:
 
 
 def _configured_ids(folder: Folder, name: str) -> Iterator[int]:
-    text_part = folder.config.get("text_config")  # Of a multimodal model.
+    text_part = folder.config.get("text_config")  # A multimodal model has one.
     for config in folder.read_json("generation_config.json"), folder.config, text_part:
         ids = config.get(f"{name}_token_id") if isinstance(config, Mapping) else None
         for id in ids if isinstance(ids, list) else [ids]:

@@ -3,13 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from tokenizers import AddedToken
-
 from opdock import InputError
 from opdock_llm.files import GgufFile
 from opdock_llm.tokenizer import spelling
 from opdock_llm.tokenizer.controls import Control, Controls
-from opdock_llm.tokenizer.encoder import Encoder
+from opdock_llm.tokenizer.encoder import Encoder, added_token
 from opdock_llm.tokenizer.from_json import from_json, marker_of
 from opdock_llm.tokenizer.gguf_keys import Keys
 from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, ends_reply
@@ -17,6 +15,7 @@ from opdock_llm.tokenizer.schemes import scheme_of
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+"""The values of `token_type`. A token with any other decodes to nothing, as in llama.cpp."""
 
 _EMBEDDED = "tokenizer.huggingface.json"
 
@@ -24,11 +23,11 @@ _EMBEDDED = "tokenizer.huggingface.json"
 def from_gguf(file: GgufFile) -> Vocabulary:
     keys = Keys(file.metadata)
     try:
-        # An embedded tokenizer is the original, of which the other keys are a digest.
+        # An embedded tokenizer.json is the original, from which the other keys were converted.
         embedded = file.metadata.get(_EMBEDDED)
         vocabulary = _vocabulary(keys) if embedded is None else _embedded(keys, embedded)
         return replace(vocabulary, suppressed=frozenset(keys.array("suppress_tokens", int)))
-    except ValueError as error:  # Ours and the library's alike.
+    except ValueError as error:
         raise InputError(f"{file.path}: cannot use its tokenizer: {error}") from None
 
 
@@ -56,11 +55,11 @@ def _vocabulary(keys: Keys) -> Vocabulary:
         if token and kinds[id] in (NORMAL, USER_DEFINED, BYTE)
     }
     scheme = scheme_of(keys, tokens, ordinary)
-    added = [token for token, id in ordinary.items() if kinds[id] == USER_DEFINED]
-    scheme.spec.add_tokens([AddedToken(token, normalized=False) for token in added])
-    # User-defined tokens come first, so no run may cut through one.
-    runs = {} if any("\n" in token for token in added) else scheme.newline_runs
-    encoder = Encoder(scheme.spec.compile(), runs)
+    added = {token: id for token, id in ordinary.items() if kinds[id] == USER_DEFINED}
+    entries = [added_token(id, token, {}) for token, id in added.items()]
+    # User-defined tokens are matched first, so no run of newlines may cut through one.
+    runs = () if any("\n" in token for token in added) else scheme.newline_runs
+    encoder = Encoder(scheme.spec | {"added_tokens": entries}, runs)
 
     def piece(token: str | bytes, kind: int) -> bytes:
         if kind not in (NORMAL, USER_DEFINED, BYTE):
@@ -92,13 +91,11 @@ def _vocabulary(keys: Keys) -> Vocabulary:
 
 
 def _kinds(keys: Keys, tokens: list[str]) -> list[int]:
-    """The type of each token. Those that `roles` knows have theirs, whatever the file says."""
+    """The type of each token. `roles` overrules the file for the tokens that it knows."""
     markers = {keys.get(f"{name}_token_id", -1) for name in ("bos", "eos")}
     kinds = keys.array("token_type", int, len(tokens)) or [
         CONTROL if id in markers else NORMAL for id in range(len(tokens))
     ]
-    if unknown := set(kinds) - {NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE}:
-        raise ValueError(f"token_type has {min(unknown)}, which is no type of token")
 
     def recast(token: str, kind: int) -> int:
         if token in END_OF_TURN:
@@ -109,6 +106,6 @@ def _kinds(keys: Keys, tokens: list[str]) -> list[int]:
 
 
 def _end_ids(keys: Keys, count: int) -> set[int]:
-    """Those that the file names. The list is ollama's, from generation_config.json."""
+    """The end tokens that the file names. Only ollama writes `eos_token_ids`."""
     named = [keys.get(f"{name}_token_id", -1) for name in ("eos", "eot", "eom")]
     return {id for id in named + keys.array("eos_token_ids", int) if 0 <= id < count}

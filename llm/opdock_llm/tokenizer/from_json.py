@@ -1,63 +1,57 @@
 """A vocabulary from the text of a tokenizer.json. Whatever is wrong with it is a `ValueError`."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-
-import tokenizers
-from tokenizers import AddedToken, decoders, piece_normalizers
 
 from opdock_llm.tokenizer import spelling
 from opdock_llm.tokenizer.controls import Control, Controls
-from opdock_llm.tokenizer.encoder import Encoder
+from opdock_llm.tokenizer.encoder import Encoder, Spec, added_token
 from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, ends_reply
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 
-_MOST_SPARE_IDS = 1 << 20
+_MAX_UNUSED_IDS = 1 << 20
+_MAX_ADDED_IDS = 1 << 16
 
 
-def from_json(text: str, added: Mapping[int, AddedToken] | None = None) -> Vocabulary:
-    """It has no BOS or EOS yet: the settings beside the file name those.
+def from_json(text: str, listed: Mapping[int, Spec] | None = None) -> Vocabulary:
+    """The vocabulary without its BOS and EOS, which the settings beside the file name.
 
-    They may also list `added` tokens, by id. Those that the file lacks are added to it.
+    `listed` has the added tokens of those settings, by id. The file gains any that it lacks.
     """
-    spec = tokenizers.Tokenizer.from_str(text)
-    spec.padding = spec.truncation = None  # Left over from training, in many files.
-    library = spec.compile()
-    lacking = {
-        id: token
-        for id, token in sorted((added or {}).items())
-        if library.id_to_token(id) is None and library.token_to_id(token.content) is None
-    }
-    if lacking:
-        spec.add_tokens(list(lacking.values()))
-        library = spec.compile()
-    for id, token in lacking.items():
-        if library.token_to_id(token.content) != id:
-            raise ValueError(f"it lacks {token.content!r}, and ids below that token's {id}")
-    if recast := list(_recast(library.added_tokens.values())):
-        spec.add_tokens(recast)
-        library = spec.compile()
-    steps = list(_steps(spec.decoder))
-    piece = _spelling(steps)
+    try:
+        # Many files have padding and truncation left over from training.
+        spec = json.loads(text) | {"padding": None, "truncation": None}
+        added = spec["added_tokens"] = spec.get("added_tokens") or []
+        added += _missing_tokens(spec, listed or {})
+        for token in added:
+            if token["content"] in (MARKUP if token.get("special") else END_OF_TURN):
+                token.update(special=not token.get("special"), normalized=False, single_word=False)
+        return _vocabulary(spec)
+    except (AttributeError, LookupError, TypeError, RecursionError) as error:
+        raise ValueError(f"it is not in the format of tokenizer.json ({error!r})") from None
 
-    pieces = {id: piece(token) for token, id in library.get_vocab().items()}
-    if (highest := max(pieces, default=0)) > 2 * len(pieces) + _MOST_SPARE_IDS:
+
+def _vocabulary(spec: Spec) -> Vocabulary:
+    encoder, decoders = Encoder(spec), list(_steps(spec.get("decoder")))
+    piece, ids = _spelling(decoders), encoder.library.get_vocab()
+    pieces = {id: piece(token) for token, id in ids.items()}
+    if (highest := max(pieces, default=-1)) > 2 * len(pieces) + _MAX_UNUSED_IDS:
         raise ValueError(f"it has only {len(pieces):,} tokens, but an id of {highest:,}")
     controls = []
-    for id, token in library.added_tokens.items():
-        if token.special:
-            controls.append(Control(token.content, id, token.lstrip, token.rstrip))
-            pieces[id] = b""
-        elif piece is spelling.byte_level_piece:  # Added tokens are not in GPT-2's alphabet.
-            pieces[id] = token.content.encode()
-    encoder = Encoder(library)
+    for token in spec["added_tokens"]:
+        text = token["content"]
+        if text and token.get("special"):
+            strips = (bool(token.get(side)) for side in ("lstrip", "rstrip"))
+            controls.append(Control(text, ids[text], *strips))
+            pieces[ids[text]] = b""
+        elif text and piece is spelling.byte_level_piece:
+            pieces[ids[text]] = text.encode()  # Added tokens are not in GPT-2's alphabet.
     return Vocabulary(
         encoder=encoder,
         later_encoder=_later_encoder(spec) or encoder,
-        pieces=[pieces.get(id, b"") for id in range(max(pieces, default=-1) + 1)],
-        space_prefix=any(map(_strips_space, steps)),
+        pieces=[pieces.get(id, b"") for id in range(highest + 1)],
+        space_prefix=any(map(_strips_space, decoders)),
         controls=Controls(controls),
-        bos=None,
-        eos=None,
         end_ids=frozenset(control.id for control in controls if ends_reply(control.text)),
     )
 
@@ -69,8 +63,8 @@ def marker_of(
     added: bool | None,
     fallbacks: Iterable[int] = (),
 ) -> Marker | None:
-    """The "bos" or "eos" token: the id `named` (-1: none), else the file's, else a fallback."""
-    # The file has a post-processor for this; see what it puts at that end of a text.
+    """The "bos" or "eos" token: the id `named` unless -1, else the file's own, else a fallback."""
+    # The file's own is whatever its post-processor puts at that end of a text.
     library, end = vocabulary.encoder.library, slice(1) if name == "bos" else slice(-1, None)
     plain, framed = (library.encode("a", add_special_tokens=on).ids[end] for on in (False, True))
     framing = framed if framed != plain else []
@@ -80,45 +74,49 @@ def marker_of(
     return None
 
 
-def _recast(added: Iterable[AddedToken]) -> Iterator[AddedToken]:
-    """The tokens whose role is not the one that the file gives them, with the right one."""
-    for token in added:
-        if token.content in (MARKUP if token.special else END_OF_TURN):
-            yield AddedToken(
-                token.content,
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=False,
-                special=not token.special,
-            )
+def _missing_tokens(spec: Spec, listed: Mapping[int, Spec]) -> list[Spec]:
+    """The library numbers added tokens in order, so unused tokens fill any gaps in their ids."""
+    known = {
+        x if isinstance(x, str) else x[0] for x in spec["model"]["vocab"]
+    }  # Unigram has pairs.
+    known.update(token["content"] for token in spec["added_tokens"])
+    missing = {id: token for id, token in listed.items() if token["content"] not in known}
+    ids = range(len(known), max(missing, default=-1) + 1)
+    if len(ids) > _MAX_ADDED_IDS:
+        raise ValueError(f"it has only {len(known):,} tokens, and its settings add id {ids[-1]:,}")
+    return [missing.get(id) or added_token(id, f"<|unused {id}|>", {"special": True}) for id in ids]
 
 
-def _steps(decoder: decoders.Decoder | None) -> Iterator[decoders.Decoder]:
-    if isinstance(decoder, decoders.Sequence):
-        for index in range(len(decoder)):
-            yield from _steps(decoder[index])
-    elif decoder is not None:
-        yield decoder
+def _steps(part: Spec | None) -> Iterator[Spec]:
+    """The steps of a decoder or a pre-tokenizer, which may be a nest of sequences."""
+    if part and part.get("type") == "Sequence":
+        for step in part.get("decoders") or part.get("pretokenizers") or ():
+            yield from _steps(step)
+    elif part:
+        yield part
 
 
-def _spelling(steps: list[decoders.Decoder]) -> Callable[[str], bytes]:
-    if any(isinstance(step, decoders.ByteLevel) for step in steps):
+def _spelling(decoders: list[Spec]) -> Callable[[str], bytes]:
+    types = {step.get("type") for step in decoders}
+    if "ByteLevel" in types:
         return spelling.byte_level_piece
-    if any(isinstance(step, decoders.Metaspace | decoders.Replace) for step in steps):
+    if types & {"Metaspace", "Replace"}:
         return spelling.sentencepiece_piece
     raise ValueError("its decoder is neither byte-level nor SentencePiece's")
 
 
-def _strips_space(step: decoders.Decoder) -> bool:
-    if isinstance(step, decoders.Metaspace):
-        return step.prepend_scheme != "never"
-    return isinstance(step, decoders.Strip) and step.start > 0
+def _strips_space(step: Spec) -> bool:
+    if step.get("type") == "Metaspace":
+        return step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
+    return step.get("type") == "Strip" and step.get("start", 0) > 0
 
 
-def _later_encoder(spec: tokenizers.Tokenizer) -> Encoder | None:
+def _later_encoder(spec: Spec) -> Encoder | None:
     """A second encoder, for tokenizers that put a space in front of an input's first text only."""
-    spaces = spec.piece_normalizer
-    if not isinstance(spaces, piece_normalizers.Metaspace) or spaces.prepend != "first":
-        return None
-    spaces.prepend = "never"
-    return Encoder(spec.compile())
+    # The format's version 2.0 has moved this setting.
+    for part, key in ("pre_tokenizer", "prepend_scheme"), ("piece_normalizer", "prepend"):
+        for step in _steps(spec.get(part)):
+            if step.get(key) == "first":
+                step[key] = "never"
+                return Encoder(spec)
+    return None

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class PreTokenizer:
     patterns: tuple[str, ...]
-    """Each cuts the words that the one before it left."""
+    """Regexes that are applied in turn, each to the words that the one before it made."""
     whole_words: bool = False
     """Whether a word that is in the vocabulary skips the merges."""
     add_bos: bool = False
-    """The default, for files that do not say."""
+    """Whether a text gets a BOS, if the file does not say."""
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

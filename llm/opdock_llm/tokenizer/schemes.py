@@ -7,14 +7,11 @@ label is believed only as far as the tokens, scores and merges bear it out.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-
-import tokenizers
-from tokenizers import Regex, normalizers, pre_tokenizers
-from tokenizers.models import BPE
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from opdock_llm.tokenizer import spelling
+from opdock_llm.tokenizer.encoder import Spec
 from opdock_llm.tokenizer.gguf_keys import Keys
 from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from opdock_llm.tokenizer.scored_merges import scored_merges
@@ -23,17 +20,18 @@ Merges = list[tuple[str, str]]
 
 _NO_SCORE = -1000.0
 """What llama.cpp's converter gives every token, when all that it has is a tokenizer.json."""
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 
 @dataclass(frozen=True)
 class Scheme:
-    spec: tokenizers.Tokenizer
+    spec: Spec
     piece: Callable[[str], bytes]
     add_bos: bool
     space_prefix: bool = False
     default_bos: int = -1
     default_eos: int = -1
-    newline_runs: Mapping[str, int] = field(default_factory=dict)
+    newline_runs: Collection[str] = ()
     """Runs of newlines that are one token, whether or not the merges make them."""
 
 
@@ -45,9 +43,16 @@ def _byte_level(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
         known = ", ".join(sorted(PRE_TOKENIZERS))
         raise ValueError(f"unknown pre-tokenizer {name!r}; opdock has {known}")
     pre, merges = PRE_TOKENIZERS[name], _listed_merges(keys, vocab)
-    spec = tokenizers.Tokenizer(BPE(vocab, merges, byte_level=True, ignore_merges=pre.whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern)) for pattern in pre.patterns]
-    spec.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    steps = [*map(_split, pre.patterns), _BYTE_LEVEL | {"use_regex": False}]
+    spec = {
+        "model": {
+            "type": "BPE",
+            "vocab": vocab,
+            "merges": merges,
+            "ignore_merges": pre.whole_words,
+        },
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    }
     return Scheme(spec, spelling.byte_level_piece, keys.get("add_bos_token", pre.add_bos))
 
 
@@ -68,12 +73,11 @@ def _sentencepiece(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Sche
 def _gemma4(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
     """SentencePiece's spelling with a list of merges, none of which crosses the end of a line."""
     spec = _over_characters(keys, tokens, vocab, _listed_merges(keys, vocab), space_prefix=False)
-    spec.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"))
     return Scheme(
-        spec,
+        spec | {"pre_tokenizer": _split(r"\n+")},
         spelling.sentencepiece_piece,
         add_bos=True,  # The model needs it, and early conversions say that it does not.
-        newline_runs={token: id for token, id in vocab.items() if not token.strip("\n")},
+        newline_runs={token for token in vocab if not token.strip("\n")},
     )
 
 
@@ -81,7 +85,7 @@ _SCHEMES = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
 
 
 def scheme_of(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
-    """`tokens` are all of the file's, and `vocab` has the ids of those that plain text can give."""
+    """The file's scheme. `vocab` has the ids of those of its `tokens` that plain text can give."""
     label = model = keys.get("model", "")
     if label not in _SCHEMES:
         raise ValueError(f"unknown tokenizer model {label!r}; opdock has {', '.join(_SCHEMES)}")
@@ -103,21 +107,26 @@ def scheme_of(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
     return _SCHEMES[model](keys, tokens, vocab)
 
 
+def _split(pattern: str) -> Spec:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def _over_characters(
     keys: Keys, tokens: list[str], vocab: dict[str, int], merges: Merges, space_prefix: bool
-) -> tokenizers.Tokenizer:
+) -> Spec:
+    """BPE that starts from characters, not bytes, as SentencePiece's does."""
+    model: Spec = {"type": "BPE", "vocab": vocab, "merges": merges}
     # An ASCII character that is a token needs no byte token, and some vocabularies leave it out.
     missing = [byte for name, byte in spelling.BYTE_TOKENS.items() if name not in vocab]
     if all(byte.isascii() and byte.decode() in vocab for byte in missing):
-        model = BPE(vocab, merges, byte_fallback=True)
+        model["byte_fallback"] = True
     elif 0 <= (unknown := keys.get("unknown_token_id", 0)) < len(tokens):
-        model = BPE(vocab | {tokens[unknown]: unknown}, merges, unk_token=tokens[unknown])
+        model |= {"vocab": vocab | {tokens[unknown]: unknown}, "unk_token": tokens[unknown]}
     else:
         raise ValueError("the file has neither byte tokens nor an unknown token")
-    prefix = [normalizers.Prepend(spelling.SPACE)] if space_prefix else []
-    spec = tokenizers.Tokenizer(model)
-    spec.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", spelling.SPACE)])
-    return spec
+    prefix = [{"type": "Prepend", "prepend": spelling.SPACE}] if space_prefix else []
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": spelling.SPACE}
+    return {"model": model, "normalizer": {"type": "Sequence", "normalizers": [*prefix, spaces]}}
 
 
 def _ranked_merges(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Merges:
@@ -145,7 +154,7 @@ def _ranked_merges(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Merg
 def _listed_merges(keys: Keys, vocab: dict[str, int]) -> Merges:
     if "merges" not in keys:
         raise ValueError("the file has no merges")
-    # Of a merge that is listed twice, the first counts. The library would take the last.
+    # A merge that is listed twice keeps its first rank. The library would take the last.
     pairs = [merge.partition(" ") for merge in dict.fromkeys(keys.strings("merges"))]
     usable = [(a, b) for a, _, b in pairs if a in vocab and b in vocab and a + b in vocab]
     if 2 * len(usable) < len(pairs):  # A few may spell control tokens, which text never gives.

@@ -1,4 +1,4 @@
-"""SentencePiece lists no merges: it joins whichever neighbours make the best-scoring token.
+"""BPE merges from SentencePiece's scores: it joins the neighbours that make the best token.
 
 So each way to cut a token into two others is a merge. Gemma's vocabulary has two million cuts to
 try, which is why they are looked up all at once, by 64-bit polynomial hashes.
@@ -41,7 +41,7 @@ def scored_merges(tokens: Sequence[str], scores: Sequence[float]) -> list[tuple[
     right = find((wholes[owner[at]] - heads[at]) * _powers(_INVERSE, lengths.max())[cut[at]])
     at, right = at[right >= 0], right[right >= 0]
 
-    # Among equals it takes the leftmost, so a run grows from its left end: longer left parts first.
+    # SentencePiece breaks a tie leftmost first, so longer left parts must merge first.
     order = np.lexsort((-cut[at], -np.array(scores, np.float64)[owner[at]]))
     texts = np.array(tokens, object)
     return list(zip(texts[left[at[order]]], texts[right[order]], strict=True))

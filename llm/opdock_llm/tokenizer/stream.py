@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class TextStream:
-    """Get one from `Tokenizer.stream`. It holds back a character that a token leaves unfinished."""
+    """An incremental decoder, from `Tokenizer.stream`. It holds back an unfinished character."""
 
     def __init__(self, piece: Callable[[int], bytes], *, strip_space: bool) -> None:
         self._piece = piece

@@ -1,4 +1,4 @@
-"""The tokenizer as its users see it."""
+"""The public `Tokenizer`."""
 
 import os
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def read_vocabulary(file: GgufFile | Folder) -> Vocabulary:
 
 
 class Tokenizer:
-    """Get one from `Tokenizer.load` or `Model.tokenizer`. Threads may share it."""
+    """A model's tokenizer, from `Tokenizer.load` or `Model.tokenizer`. Threads may share it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

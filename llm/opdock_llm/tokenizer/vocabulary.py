@@ -1,4 +1,4 @@
-"""What a tokenizer is made of, whichever kind of file it came from."""
+"""A tokenizer's data, in one form for GGUF files and folders."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class Vocabulary:
     later_encoder: Encoder
     """Encodes plain text after a control token, where some tokenizers put no space in front."""
     pieces: Sequence[bytes]
-    """What each id renders as."""
+    """The bytes that each id decodes to."""
     space_prefix: bool
     """Whether encoding puts a space in front of the text, which decoding must take off."""
     controls: Controls
-    bos: Marker | None
-    eos: Marker | None
     end_ids: frozenset[int]
+    bos: Marker | None = None
+    eos: Marker | None = None
     suppressed: frozenset[int] = frozenset()
     """Tokens that the file says must never be generated."""
 
