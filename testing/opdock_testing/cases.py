@@ -1,17 +1,19 @@
-"""The tiny models of the tests, as config.json files that leave nothing to a default."""
+"""The tiny models, as config.json files that leave nothing to a default, and their logits."""
 
 import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from opdock_testing.conversion import convert
-from opdock_testing.folders import random_tensors, write_folder
+from opdock_testing.folders import Array, Config, Tensors, random_tensors, write_folder
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-PLAIN = {"rope_type": "default", "rope_theta": 500.0}
+PLAIN: Config = {"rope_type": "default", "rope_theta": 500.0}
 _SHORT = {"original_max_position_embeddings": 64}
-SCALINGS = {
+SCALINGS: dict[str, Config] = {
     "linear": {"rope_type": "linear", "factor": 4.0},
     "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0}
     | {"high_freq_factor": 4.0, **_SHORT},
@@ -20,7 +22,7 @@ SCALINGS = {
     | {"beta_fast": 4.0, "beta_slow": 2.0, **_SHORT},
 }
 
-_BASE = {
+_BASE: Config = {
     "vocab_size": 96,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -46,14 +48,14 @@ _QWEN35 = _RMS | {
 }
 _GEMMA = _RMS | {"head_dim": 32, "sliding_window": 5, "num_hidden_layers": 3}
 _LOCAL = {SLIDING: PLAIN | {"rope_theta": 100.0}}
-_GEMMA4 = _GEMMA | {
+_GEMMA4: Config = _GEMMA | {
     "model_type": "gemma4_text",
     "final_logit_softcapping": 3.0,
     "rope_parameters": _LOCAL
     | {FULL: PLAIN | {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
 }
 
-FAMILIES = {
+FAMILIES: dict[str, Config] = {
     "llama": _RMS | {"model_type": "llama"},
     "qwen2": _RMS | {"model_type": "qwen2", "tie_word_embeddings": False},
     "qwen3": _RMS | {"model_type": "qwen3", "head_dim": 32},
@@ -86,22 +88,24 @@ FAMILIES = {
     | {"model_type": "phi", "layer_norm_eps": 1e-4, "tie_word_embeddings": False}
     | {"rope_parameters": PLAIN | {"rope_theta": 10000.0, "partial_rotary_factor": 0.5}},
 }
+"""One model of each family, by a short name."""
 
 
-def changed(settings, changes):
-    """None takes a key out."""
-    return {key: value for key, value in (settings | changes).items() if value is not None}
+def changed(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `settings` with `changes` applied. A value of None removes its key."""
+    return {key: value for key, value in {**settings, **changes}.items() if value is not None}
 
 
-def scaled(config, scaling):
+def scaled(config: Config, scaling: Config) -> Config:
+    """The same model with a RoPE scaling, which sliding layers do not get."""
     rope = config["rope_parameters"]
     if FULL in rope:
         return config | {"rope_parameters": rope | {FULL: PLAIN | scaling}}
     return config | {"rope_parameters": rope | scaling}
 
 
-def with_heads_of(config, size):
-    """In Gemma 4 that is the size of the global heads, and the sliding ones have half of it."""
+def with_heads_of(config: Config, size: int) -> Config:
+    """The same model with heads of `size`. Gemma 4's sliding layers get heads of half that."""
     config = config | {"num_attention_heads": 2, "num_key_value_heads": 1}
     if "head_dim" not in config:
         return config | {"hidden_size": 2 * size}
@@ -112,11 +116,11 @@ def with_heads_of(config, size):
     return config | {key: size for key in keys if key in config}
 
 
-def _variant(family, **changes):
+def _variant(family: str, **changes: Any) -> Config:
     return changed(FAMILIES[family], changes)
 
 
-def _gemma3(layers, **changes):
+def _gemma3(layers: int, **changes: Any) -> Config:
     kinds = [SLIDING if (at + 1) % 6 else FULL for at in range(layers)]
     return _variant("gemma3", num_hidden_layers=layers, layer_types=kinds, **changes)
 
@@ -137,8 +141,9 @@ BOTH_FORMS = (
         "phi2, normed heads": _variant("phi2", qk_layernorm=True, num_key_value_heads=4),
     }
 )
+"""The models that can be written both as a Hugging Face folder and as a GGUF file."""
 
-_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+_WINDOW: Config = {"use_sliding_window": True, "sliding_window": 5}
 _DEFAULT_ROPE = {SLIDING: PLAIN | {"rope_theta": 1e4}}
 FOLDERS_ONLY = {
     "llama, yarn by mscale": scaled(
@@ -173,11 +178,12 @@ FOLDERS_ONLY = {
     ),
     "lfm2, defaults": _variant("lfm2", norm_eps=1e-5, rope_parameters=PLAIN | {"rope_theta": 1e6}),
 }
+"""The models that are tested only as Hugging Face folders."""
 
 MODELS = BOTH_FORMS | FOLDERS_ONLY
 
-_OLDER = {"rope_parameters": None, "rope_theta": 500.0}
-SPELLINGS = [
+_OLDER: Config = {"rope_parameters": None, "rope_theta": 500.0}
+SPELLINGS: list[tuple[str, Config]] = [
     ("llama", _OLDER),
     ("llama, linear", _OLDER | {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     ("llama, llama3", _OLDER | {"rope_scaling": SCALINGS["llama3"]}),
@@ -220,31 +226,42 @@ SPELLINGS = [
     ("lfm2, defaults", dict.fromkeys(["rope_parameters", "norm_eps", "conv_L_cache"])),
     ("phi2", {"rope_parameters": None, "tie_word_embeddings": None}),
 ]
-"""Changes to a model's config.json that leave its meaning, as checkpoints on the hub have them."""
+"""Changes to a model's config.json that keep its meaning, as models on the hub spell them."""
 
 RECORD = Path(__file__).with_name("logits.json")
-"""Each model's `summary`, by transformers in float64."""
+"""The `summary` of each model's logits, as transformers computed them in float64."""
 
 
-def summary(logits):
-    """A few numbers on which every logit bears."""
+def summary(logits: Array) -> Array:
+    """A random projection of the logits to eight numbers, each of which depends on every logit."""
     return np.random.RandomState(2).standard_normal((8, logits.size)) @ logits.reshape(-1)
 
 
-def recorded(name):
-    return np.array(json.loads(RECORD.read_text())[name])
+def recorded(name: str) -> Array:
+    return np.array(json.loads(RECORD.read_text("utf-8"))[name])
 
 
-def folder_of(path, config, changes=(), edit=dict):
-    """A folder with the weights of `config`, after `changes` to its settings and an `edit`."""
-    return write_folder(path, changed(config, dict(changes)), edit(random_tensors(config)))
+def folder_of(
+    path: Path,
+    config: Config,
+    changes: Config | None = None,
+    edit: Callable[[Tensors], Tensors] = dict,
+) -> Path:
+    """Writes a model as a folder, after `changes` to its settings and an `edit` of its tensors."""
+    return write_folder(path, changed(config, changes or {}), edit(random_tensors(config)))
 
 
-def gguf_of(write_gguf, config, changes=(), edit=dict):
+def gguf_of(
+    write_gguf: Callable[..., Path],
+    config: Config,
+    changes: Config | None = None,
+    edit: Callable[[Tensors], dict[str, Any]] = dict,
+) -> Path:
+    """As `folder_of`, but as a GGUF file, through `write_gguf(keys, tensors, architecture=...)`."""
     architecture, keys, tensors = convert(config, random_tensors(config))
-    keys = {f"{architecture}.{key}": each for key, each in changed(keys, dict(changes)).items()}
-    tensors = {
+    keys = {f"{architecture}.{key}": each for key, each in changed(keys, changes or {}).items()}
+    stored = {
         name: x if isinstance(x, tuple) else np.ascontiguousarray(x)
         for name, x in edit(tensors).items()
     }
-    return write_gguf(keys, tensors, architecture=architecture)
+    return write_gguf(keys, stored, architecture=architecture)

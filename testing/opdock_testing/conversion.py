@@ -1,12 +1,13 @@
-"""From Hugging Face form to GGUF's keys and tensors, with the `gguf` package's names."""
+"""Converts a Hugging Face model to GGUF's keys and tensors, with the `gguf` package's names."""
 
 import functools
 import re
+from typing import Any
 
 import gguf
 import numpy as np
 
-from opdock_testing.folders import head_size, layer_setting
+from opdock_testing.folders import Array, Config, Tensors, head_size, layer_setting
 
 ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
@@ -51,12 +52,13 @@ _RESPELLED = {
     "experts.down_proj": "experts.down_proj.weight",
     "experts.gate_up_proj": "experts.gate_up_proj.weight",
 }
-"""Names to which the package's table needs a suffix."""
+"""Endings of tensor names that the `gguf` package's table knows only in another spelling."""
 
 
-def convert(config, tensors):
-    """The architecture, the keys without its prefix, and the tensors."""
-    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+def convert(config: Config, tensors: Tensors) -> tuple[str, dict[str, Any], Tensors]:
+    """The GGUF architecture, its keys without the architecture's prefix, and its tensors."""
+    kind: str = config["model_type"]
+    architecture = ARCHITECTURES.get(kind, kind)
     keys, converted = _keys(architecture, config), {}
     for name, x in tensors.items():
         name = _name(architecture, config, name)
@@ -68,7 +70,8 @@ def convert(config, tensors):
     return architecture, {key: each for key, each in keys.items() if each is not None}, converted
 
 
-def split_experts(tensors):
+def split_experts(tensors: Tensors) -> Tensors:
+    """The same GGUF tensors, with the experts' gate and up projections stored apart."""
     result = dict(tensors)
     for name in filter(lambda name: "gate_up_exps" in name, tensors):
         for part, x in zip(("gate", "up"), np.split(result.pop(name), 2, axis=1), strict=True):
@@ -76,7 +79,8 @@ def split_experts(tensors):
     return result
 
 
-def fuse_qkv(tensors):
+def fuse_qkv(tensors: Tensors) -> Tensors:
+    """The same GGUF tensors, with each layer's Q, K and V projections stored as one."""
     result = dict(tensors)
     for name in filter(re.compile(r"attn_v\.").search, tensors):
         parts = [result.pop(name.replace("attn_v", f"attn_{part}")) for part in "qkv"]
@@ -84,7 +88,7 @@ def fuse_qkv(tensors):
     return result
 
 
-def _keys(architecture, config):
+def _keys(architecture: str, config: Config) -> dict[str, Any]:
     keys = {key: config.get(source) for key, source in _COPIED.items()}
     keys["attention.layer_norm_rms_epsilon"] = config.get("rms_norm_eps", config.get("norm_eps"))
     keys["expert_used_count"] = config.get("num_experts_per_tok", config.get("top_k_experts"))
@@ -108,7 +112,7 @@ def _keys(architecture, config):
     return keys
 
 
-def _rope(keys, config):
+def _rope(keys: dict[str, Any], config: Config) -> Array | None:
     """Adds the keys of RoPE, and gives the divisors of its frequencies if there are any."""
     rope = config["rope_parameters"]
     if "full_attention" in rope:
@@ -132,16 +136,16 @@ def _rope(keys, config):
     turns = rope["original_max_position_embeddings"] / wavelengths
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     fast = np.clip((turns - low) / (high - low), 0, 1)
-    return rope["factor"] / (1 + fast * (rope["factor"] - 1))
+    return np.asarray(rope["factor"] / (1 + fast * (rope["factor"] - 1)))
 
 
 @functools.cache
-def _table(architecture, layers):
+def _table(architecture: str, layers: int) -> gguf.TensorNameMap:
     family = next(each for each, known in gguf.MODEL_ARCH_NAMES.items() if known == architecture)
     return gguf.get_tensor_name_map(family, layers)
 
 
-def _name(architecture, config, name):
+def _name(architecture: str, config: Config, name: str) -> str:
     for old, new in _RESPELLED.items():
         if name.endswith(old):
             name = name.removesuffix(old) + new
@@ -151,7 +155,7 @@ def _name(architecture, config, name):
     return next(filter(None, (t.get_name(name, (".weight", ".bias", ".scale")) for t in tables)))
 
 
-def _values(architecture, config, name, x):
+def _values(architecture: str, config: Config, name: str, x: Array) -> Array:
     part = name.split(".", 2)[-1]
     if name.endswith(("conv.weight", "conv1d.weight", "inp_shexp.weight")):
         x = x.squeeze()
@@ -168,7 +172,7 @@ def _values(architecture, config, name, x):
     return x
 
 
-def _value_heads_reordered(config, part, x):
+def _value_heads_reordered(config: Config, part: str, x: Array) -> Array:
     heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
     order = np.arange(heads).reshape(config["linear_num_key_heads"], -1).T.reshape(-1)
     if part in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"):

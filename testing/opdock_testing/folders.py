@@ -2,26 +2,38 @@
 
 import json
 import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Config = dict[str, Any]
+"""The contents of a config.json."""
+Tensors = dict[str, Array]
+_Shapes = dict[str, tuple[int, ...]]
 
 PARTS = "gate", "up", "down"
 
 
-def layer_setting(config, at, key):
+def layer_setting(config: Config, at: int, key: str) -> Any:
+    """A setting of the layer `at`, which `per_layer_config` may override."""
     overrides = {int(layer): each for layer, each in config.get("per_layer_config", {}).items()}
     return overrides.get(at, {}).get(key, config.get(key))
 
 
-def head_size(config, at):
+def head_size(config: Config, at: int) -> int:
     usual = config["hidden_size"] // config["num_attention_heads"]
-    return layer_setting(config, at, "head_dim") or usual
+    return int(layer_setting(config, at, "head_dim") or usual)
 
 
-def random_tensors(config):
-    """Matrices keep the size of what they multiply, and no norm or bias is neutral."""
-    rng, kind = np.random.RandomState(1), config["model_type"]  # Its stream never changes.
+def random_tensors(config: Config) -> Tensors:
+    """Seeded weights, scaled so that activations keep their size. No norm or bias is neutral."""
+    # NumPy promises that the stream of RandomState never changes, so the recorded logits hold.
+    rng, kind = np.random.RandomState(1), config["model_type"]
     tensors = {}
     for name, shape in sorted(_shapes(config).items()):
         x = rng.standard_normal(shape)
@@ -32,13 +44,13 @@ def random_tensors(config):
         else:
             offset = kind.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
             x = 0.2 * x + (not offset)
-        if kind.startswith("gemma4") and "q_norm" in name:  # Its attention has no scale.
+        if kind.startswith("gemma4") and "q_norm" in name:  # Gemma 4 does not scale its scores.
             x *= 2 / np.sqrt(shape[0])
         tensors[name] = x.astype(np.float32)
     return tensors
 
 
-def write_folder(folder, config, tensors):
+def write_folder(folder: Path, config: Config, tensors: Tensors) -> Path:
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     contiguous = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
@@ -46,9 +58,9 @@ def write_folder(folder, config, tensors):
     return folder
 
 
-def one_by_one(tensors):
-    """The same tensors, with a matrix for each expert where they had one for all."""
-    result = {}
+def one_by_one(tensors: Tensors) -> Tensors:
+    """The same tensors, with each stack of experts split into a matrix for each expert."""
+    result: Tensors = {}
     for name, x in tensors.items():
         if found := re.fullmatch(r"(.*experts)\.(\w+)_proj", name):
             parts = found[2].split("_")
@@ -59,10 +71,10 @@ def one_by_one(tensors):
     return result
 
 
-def _shapes(config):
+def _shapes(config: Config) -> _Shapes:
     kind, width, vocab = config["model_type"], config["hidden_size"], config["vocab_size"]
     layers, norm = config["num_hidden_layers"], {"phi": "final_layernorm", "lfm2": "embedding_norm"}
-    shapes = {"embed_tokens.weight": (vocab, width)}
+    shapes: _Shapes = {"embed_tokens.weight": (vocab, width)}
     shapes |= _norms(width, norm.get(kind, "norm"), bias=kind == "phi")
     if size := config.get("hidden_size_per_layer_input"):
         shapes["embed_tokens_per_layer.weight"] = vocab, layers * size
@@ -77,15 +89,16 @@ def _shapes(config):
     return shapes
 
 
-def _linear(name, outputs, inputs, bias=False):
-    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+def _linear(name: str, outputs: int, inputs: int, bias: bool = False) -> _Shapes:
+    weight: _Shapes = {f"{name}.weight": (outputs, inputs)}
+    return weight | {f"{name}.bias": (outputs,)} if bias else weight
 
 
-def _norms(size, *names, bias=False):
+def _norms(size: int, *names: str, bias: bool = False) -> _Shapes:
     return {f"{name}.{part}": (size,) for name in names for part in ("weight", "bias")[: 1 + bias]}
 
 
-def _layer_norms(config):
+def _layer_norms(config: Config) -> _Shapes:
     kind, width = config["model_type"], config["hidden_size"]
     if kind == "phi":
         return _norms(width, "input_layernorm", bias=True)
@@ -97,7 +110,7 @@ def _layer_norms(config):
     return _norms(width, *names) | ({"layer_scalar": (1,)} if kind.startswith("gemma4") else {})
 
 
-def _mixer(config, at):
+def _mixer(config: Config, at: int) -> _Shapes:
     kind = config["layer_types"][at] if "layer_types" in config else "full_attention"
     if kind == "conv":
         width, bias = config["hidden_size"], config["conv_bias"]
@@ -110,18 +123,18 @@ def _mixer(config, at):
     return {f"self_attn.{name}": shape for name, shape in _attention(config, at, kind).items()}
 
 
-def _delta_net(config):
+def _delta_net(config: Config) -> _Shapes:
     width, heads = config["hidden_size"], config["linear_num_value_heads"]
     inner = heads * config["linear_value_head_dim"]
     channels = inner + 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"]
-    shapes = {"conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"])}
+    shapes: _Shapes = {"conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"])}
     shapes |= {"A_log": (heads,), "dt_bias": (heads,), "norm.weight": (inner // heads,)}
     for part, outputs in {"qkv": channels, "z": inner, "a": heads, "b": heads}.items():
         shapes |= _linear(f"in_proj_{part}", outputs, width)
     return shapes | _linear("out_proj", width, inner)
 
 
-def _attention(config, at, layer_kind):
+def _attention(config: Config, at: int, layer_kind: str) -> _Shapes:
     kind, width, size = config["model_type"], config["hidden_size"], head_size(config, at)
     query = config["num_attention_heads"] * size
     key_value = layer_setting(config, at, "num_key_value_heads") * size
@@ -139,13 +152,13 @@ def _attention(config, at, layer_kind):
     return shapes
 
 
-def _gated(names, width, inner, bias=False):
+def _gated(names: Sequence[str], width: int, inner: int, bias: bool = False) -> _Shapes:
     gate, up, down = names
     shapes = _linear(gate, inner, width, bias) | _linear(up, inner, width, bias)
     return shapes | _linear(down, width, inner, bias)
 
 
-def _experts(name, config):
+def _experts(name: str, config: Config) -> _Shapes:
     count, inner = config["num_experts"], config["moe_intermediate_size"]
     return {
         f"{name}.gate_up_proj": (count, 2 * inner, config["hidden_size"]),
@@ -153,7 +166,7 @@ def _experts(name, config):
     }
 
 
-def _feed_forward(config, at):
+def _feed_forward(config: Config, at: int) -> _Shapes:
     kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
     if kind == "phi":
         return _linear("mlp.fc1", inner, width, True) | _linear("mlp.fc2", width, inner, True)
@@ -171,7 +184,8 @@ def _feed_forward(config, at):
         return shapes
     if config.get("use_double_wide_mlp"):
         inner *= 1 + (at >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
-    shapes = _gated([f"mlp.{part}_proj" for part in PARTS], width, inner, config.get("mlp_bias"))
+    bias = config.get("mlp_bias", False)
+    shapes = _gated([f"mlp.{part}_proj" for part in PARTS], width, inner, bias)
     if size := config.get("hidden_size_per_layer_input"):
         shapes |= _linear("per_layer_input_gate", size, width)
         shapes |= _linear("per_layer_projection", width, size)
