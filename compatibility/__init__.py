@@ -3,6 +3,5 @@
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SNAPSHOT = ROOT / "compatibility" / "snapshot"
 FROZEN = ROOT / "compatibility" / "frozen"
 MODEL = FROZEN / "samples" / "model.gguf"

@@ -6,24 +6,27 @@ import json
 import re
 import shutil
 import zlib
+from collections import Counter
+from pathlib import Path
+from typing import get_args
 from xml.etree import ElementTree
 
 import pytest
 from compatibility import FROZEN
-from compatibility.changes import compare
-from compatibility.surfaces.json_keys import keys_of
-from compatibility.surfaces.suite import full_report
 
-from opdock import InputError, Verdict, open_device, verdicts
+from opdock import InputError, Verdict, installed, open_device, verdicts
 from opdock.backend import DeviceInfo
 from opdock_conformance import saved, waivers
-from opdock_conformance.cases import RAN, Outcome, Part
+from opdock_conformance.cases import RAN, Outcome, Part, Route
+from opdock_conformance.judge import Picture
+from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.reports import document, files
+from opdock_conformance.results import Failure, Report, Result, Settings
 
 SAMPLES = FROZEN / "samples"
 CASES = sorted(SAMPLES.glob("cases-*/*.json"))
 COSTLY = ("Broad", "Churn", "Exhaustion", "Far", "Largest")
-"""They take seconds or gigabytes, and the plugin's run of the suite has each."""
+"""These cases take seconds or gigabytes to replay, and the frozen plugin's run includes each."""
 
 DEVICE = DeviceInfo(
     name="example",
@@ -105,9 +108,28 @@ def test_a_verdict_is_found_and_opens_whole(verdict_file):
     assert verdicts.load(DEVICE, SOURCE) == expected
 
 
+def key_paths(value, above=()):
+    """The path to each key of a JSON document. The items of a list count as one."""
+    if isinstance(value, dict):
+        for key, below in value.items():
+            yield (*above, key)
+            yield from key_paths(below, (*above, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from key_paths(item, above)
+
+
+def report_with_every_key():
+    picture = Picture((1,), ("x",))
+    failure = Failure("wrong", picture=picture, path=Path("case.json"))
+    result = Result(SUBJECTS[0], Counter(get_args(Route)), failure=failure, first_picture=picture)
+    device = installed().resolve("reference")
+    return document.document([Report(device, Settings("quick", 0), [result], 0)])
+
+
 def test_a_report_has_only_keys_that_are_still_written():
     report = json.loads((SAMPLES / "report-1.json").read_text("utf-8"))
-    assert not [str(x) for x in compare(keys_of(report), keys_of(full_report())) if x.breaks]
+    assert set(key_paths(report)) <= set(key_paths(report_with_every_key()))
 
 
 def test_a_report_still_gives_its_other_forms():

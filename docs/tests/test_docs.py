@@ -1,4 +1,7 @@
-"""The docs' examples run, and the commands, files, tests and pages that they name exist."""
+"""The docs' examples run, and the commands, files, tests and pages that they name exist.
+
+The release's docs are a promise, so their examples, commands and routes are checked too.
+"""
 
 import itertools
 import json
@@ -11,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from compatibility import SNAPSHOT
+from compatibility import release
 from markdown_it import MarkdownIt
 
 from opdock import cli
@@ -28,10 +31,22 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
+NAMED_PAGES = {f"released/{page.at}": page for page in release.pages()} | {
+    page.relative_to(ROOT).as_posix(): page for page in PAGES
+}
+each_page_of_both = pytest.mark.parametrize("page", NAMED_PAGES.values(), ids=list(NAMED_PAGES))
+
+NO_LONGER_RUN = {"released/docs/architectures.md-0"}
+"""Examples of the release that it called unstable, or whose upgrade step is in CHANGELOG.md."""
+
+
+def tokens(page):
+    return parsed(page.read_text("utf-8"))
+
 
 @cache
-def tokens(page):
-    blocks = MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+def parsed(text):
+    blocks = MarkdownIt().enable("table").parse(text)
     return [token for block in blocks for token in (block, *(block.children or ()))]
 
 
@@ -64,15 +79,18 @@ def application():
     return cli.application()
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        pytest.param(code, id=f"{page.stem}-{at}")
-        for page in PAGES
-        for at, code in enumerate(fenced(page, "python"))
-        if page != TUTORIAL and "opdock_conform(" not in code
-    ],
-)
+EXAMPLES = {
+    code: f"{name}-{at}"
+    for name, page in NAMED_PAGES.items()
+    for at, code in enumerate(fenced(page, "python"))
+    if page.name != TUTORIAL.name
+    and "def test_" not in code
+    and f"{name}-{at}" not in NO_LONGER_RUN
+}
+"""Each distinct example that is a whole program, and its name."""
+
+
+@pytest.mark.parametrize("code", EXAMPLES, ids=EXAMPLES.get)
 def test_python_examples_run(code, request, tmp_path):
     if SMOLLM in code:
         request.getfixturevalue("needs_cpu")
@@ -91,7 +109,9 @@ def is_quick(arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    sorted({tuple(x) for page in PAGES for x in opdock_commands(page) if is_quick(x)}),
+    sorted(
+        {tuple(x) for page in NAMED_PAGES.values() for x in opdock_commands(page) if is_quick(x)}
+    ),
     ids=" ".join,
 )
 def test_quick_commands_run(arguments, opdock, demo, request):
@@ -103,7 +123,7 @@ def test_quick_commands_run(arguments, opdock, demo, request):
     assert result.stdout.strip()
 
 
-@each_page
+@each_page_of_both
 def test_every_opdock_command_parses(page, application):
     for name, *arguments in opdock_commands(page):
         if name in application.commands:
@@ -116,12 +136,20 @@ def flags_of(command):
     return {"--help", *(name for x in command.params for name in (*x.opts, *x.secondary_opts))}
 
 
-@each_page
+@each_page_of_both
 def test_commands_in_the_text_have_their_flags(page, application):
     for span in spans(page):
         if found := re.match("opdock ([a-z][a-z-]*)(?= |$)", span):
             flags = re.findall(r"(?<=[ \[])--?[a-z][\w-]*", span)
             assert set(flags) <= flags_of(application.commands[found[1]]), span
+
+
+@each_page_of_both
+def test_named_routes_exist(page):
+    source = "".join(x.read_text("utf-8") for x in ROOT.glob("llm/opdock_llm/server/**/*.py"))
+    pattern = r"(?:(?:localhost|127\.0\.0\.1):\d+|`GET |`POST )(/[\w/.]*\w)"
+    for route in re.findall(pattern, page.read_text("utf-8")):
+        assert route == "/openapi.json" or f'"{route}"' in source, route
 
 
 @each_page
@@ -130,9 +158,6 @@ def test_other_commands_name_what_exists(page):
         if program == "make":
             makefile = (ROOT / "Makefile").read_text()
             assert all(f"\n{x}:" in makefile for x in arguments if "=" not in x), arguments
-        elif program == "curl":
-            route = re.search(r"(?:localhost|127\.0\.0\.1):\d+(\S+)", " ".join(arguments))[1]
-            assert f" {route}\n" in (SNAPSHOT / "server.txt").read_text()
         elif program.endswith("python") and (script := ROOT / arguments[0]).exists():
             own = " ".join(arguments).partition("opdock ")[0].partition("python ")[0]
             source = "".join(x.read_text() for x in [*script.glob("*.py")] or [script])
@@ -173,7 +198,7 @@ def test_each_guarantee_names_its_tests():
     assert sum(bool(re.search(r"`test_\w+`", section)) for section in sections[1:]) == 5
 
 
-@each_page
+@each_page_of_both
 def test_data_examples_load(page, tmp_path):
     for text in fenced(page, "json"):
         json.loads(text)
@@ -183,9 +208,20 @@ def test_data_examples_load(page, tmp_path):
             assert load_waivers(tmp_path / "waivers.toml")
 
 
-def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(opdock, demo, tmp_path):
-    wrong, right = fenced(TUTORIAL, "python")[:2]
-    conform = next(x for x in opdock_commands(TUTORIAL) if "rms_norm" in x)
+TUTORIALS = {
+    tuple(fenced(page, "python")): name
+    for name, page in NAMED_PAGES.items()
+    if page.name == TUTORIAL.name
+}
+"""Today's tutorial, and the release's if its code differs."""
+
+
+@pytest.mark.parametrize("name", TUTORIALS.values())
+def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(
+    name, opdock, demo, tmp_path
+):
+    wrong, right = fenced(NAMED_PAGES[name], "python")[:2]
+    conform = next(x for x in opdock_commands(NAMED_PAGES[name]) if "rms_norm" in x)
     demo(wrong)
     shown = opdock(*conform).stdout
     quoted = next(text for text in fenced(TUTORIAL, "text") if text.startswith("FAIL"))
@@ -194,6 +230,14 @@ def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(opdoc
     assert opdock(*conform, "--json", "report.json").returncode == 0
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
     assert {cell["state"] for cell in cells} == {"native"}
+
+
+def test_the_example_of_opdock_testing_passes(demo, tmp_path):
+    demo()
+    (tmp_path / "test_models.py").write_text(fenced(DOCS / "testing.md", "python")[0])
+    command = [sys.executable, "-m", "pytest", "-k", "llama or lfm2", "test_models.py"]
+    shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert " 2 passed" in shown, shown
 
 
 @pytest.mark.parametrize("page", ["interface", "ops"])
