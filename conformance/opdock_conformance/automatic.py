@@ -2,57 +2,118 @@
 
 import datetime
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-from opdock import UnavailableError, Verdict
-from opdock.backend import Step
-from opdock_conformance.cases import RAN, ViolationError
-from opdock_conformance.checker import run
-from opdock_conformance.isolation import Isolated
+from opdock import OutOfMemoryError, UnavailableError, Verdict
+from opdock.backend import Device
+from opdock_conformance import judge, oracle
+from opdock_conformance.cases import RAN, Case, Outcome, ViolationError
+from opdock_conformance.isolation import Answer, HostError, Isolated
 from opdock_conformance.layers import SUBJECTS
-from opdock_conformance.results import Settings
-from opdock_conformance.stepwise import signature
-from opdock_conformance.workloads.rehearsal import rehearsals
+from opdock_conformance.runner import Examiner
+from opdock_conformance.workloads import judging, operands, recipes
+from opdock_conformance.workloads.rehearsal import Sample, Stage, rehearsals
 
 TIMEOUT = 180
-"""Seconds for one case. Nobody can raise it, and a driver may have kernels to compile."""
+"""Seconds for one case or sample. Nobody can raise it, and a driver may have kernels to compile."""
+
+_HOST_MODULES = {module.__name__ for module in (judge, oracle, judging, operands, recipes)}
+"""These never call the device, so an exception in one of them is not its fault."""
 
 
 def check_first_use(device: str) -> Verdict:
     print(f"opdock: checking {device} before its first use", file=sys.stderr)
-    subjects = [x for x in SUBJECTS if x.layer in ("ops", "graphs") or x.name == "dialogue"]
-    report = run(device, subjects, Settings("first use", 0, TIMEOUT))
-    if report.interrupted:
-        raise KeyboardInterrupt
-    wrong = any(result.failure and not result.starved for result in report.results)
-    if not wrong and any(result.starved for result in report.results):
-        raise UnavailableError("too little of its memory is free")
-    return report.verdict
+    return _verdict("first use", partial(_examine, device))
 
 
-def check_workload(device: str, name: str, samples: Sequence[Sequence[Step]]) -> Verdict:
-    print(f"opdock: checking {device} on the kernels of {name}, once", file=sys.stderr)
+def check_workload(device: str, name: str, samples: Sequence[Sample]) -> Verdict:
+    if samples:
+        print(f"opdock: checking {device} on the kernels of {name}, once", file=sys.stderr)
+    return _verdict("workload", partial(_rehearse, device, samples))
+
+
+def _verdict(profile: str, check: Callable[[], None]) -> Verdict:
+    """`check` raises a `ViolationError` at its first failure."""
     try:
-        _rehearse(device, samples)
+        check()
         failure = None
     except ViolationError as violation:
         failure = str(violation).partition("\n")[0]
+        if isinstance(violation, HostError):
+            raise UnavailableError(failure) from None
     return Verdict(
         status="passed" if failure is None else "failed",
-        profile="workload",
+        profile=profile,
         seed=0,
         date=datetime.date.today().isoformat(),
         reason=failure or "",
     )
 
 
-def _rehearse(device: str, samples: Sequence[Sequence[Step]]) -> None:
-    with Isolated(device, TIMEOUT) as isolated:
+def _examine(device: str) -> None:
+    subjects = [x for x in SUBJECTS if x.layer in ("ops", "graphs") or x.name == "dialogue"]
+    starved = False
+    with _Unattended(device, TIMEOUT) as isolated:
+        examiner = Examiner(isolated, "first use", seed=0, shrink=False)
+        for subject in subjects:
+            starved |= examiner.examine(subject).starved
+            if isolated.violation:
+                raise _located(isolated.violation, subject)
+    if starved:
+        raise UnavailableError("too little of its memory is free")
+
+
+def _rehearse(device: str, samples: Sequence[Sample]) -> None:
+    if not samples:
+        return
+    with _Unattended(partial(Stage.open, device), TIMEOUT) as isolated:
         for rehearsal in rehearsals(samples):
-            answer, first = isolated.attempt(rehearsal), rehearsal.samples[0][0]
-            if isinstance(answer, ViolationError):
-                if not str(answer).startswith(first.op.name):  # A crash cannot say where it was.
-                    raise ViolationError(f"{signature(first)}, or one like it: {answer}")
-                raise answer
+            if isinstance(answer := isolated.attempt(rehearsal), ViolationError):
+                raise _located(answer, rehearsal)
             if answer.route not in RAN:
-                raise UnavailableError(f"{signature(first)} did not run, as it is {answer.route}")
+                raise UnavailableError(f"{rehearsal} did not run, as it is {answer.route}")
+
+
+def _located(violation: ViolationError, where: object) -> ViolationError:
+    return type(violation)(f"{where}: {violation}")
+
+
+class _Unattended(Isolated):
+    """Tells trouble on the host from a fault of the device, which alone is to be recorded."""
+
+    violation: ViolationError | None = None
+    """The last that a case ended in."""
+
+    def begin(self, case: Case) -> Callable[[], Answer]:
+        finish = super().begin(_Triaged(case))
+
+        def finish_and_note() -> Answer:
+            if isinstance(answer := finish(), ViolationError):
+                self.violation = answer
+            return answer
+
+        return finish_and_note
+
+
+@dataclass(frozen=True)
+class _Triaged(Case, saved=False):
+    """Runs a case in the device's process, where the cause of its failure can still be seen."""
+
+    case: Case
+
+    @property
+    def patience(self) -> int:  # type: ignore[override]
+        return self.case.patience
+
+    def check(self, device: Device) -> Outcome:
+        if isinstance(answer := self.case.attempt(device), Outcome):
+            return answer
+        cause = answer.__cause__
+        frames = traceback.walk_tb(cause and cause.__traceback__)
+        on_host = any(frame.f_globals.get("__name__") in _HOST_MODULES for frame, _ in frames)
+        if on_host or isinstance(cause, MemoryError | OutOfMemoryError):
+            raise HostError(str(answer))
+        raise answer

@@ -26,6 +26,12 @@ _OPENING_SECONDS = 60
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.2
 _TRACE_LINES = 6
+_OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP")
+"""No fault in a kernel raises these. They come from a user, a supervisor or the OOM killer."""
+
+
+class HostError(ViolationError):
+    """A case was cut short by trouble on the host, which says nothing about the device."""
 
 
 def open_unvetted(name: str) -> Device:
@@ -41,6 +47,7 @@ class Isolated:
         self._opener = partial(open_unvetted, device) if isinstance(device, str) else device
         self._timeout, self._can_count = timeout, True
         self._worker: _Worker | None = None
+        self._interrupted = False
         self.info = self._open()[1]
 
     def attempt(self, case: Case) -> Answer:
@@ -48,12 +55,17 @@ class Isolated:
 
     def begin(self, case: Case) -> Callable[[], Answer]:
         """Start a case, and give the function that waits for it. One may run at a time."""
+        self._raise_interrupt()
         receive = self._begin(case)
 
         def finish() -> Answer:
             answer = receive()
             if isinstance(answer, ViolationError) and not answer.lost:
-                answer.lost = self._spoiled()
+                try:
+                    answer.lost = self._spoiled()
+                except KeyboardInterrupt:  # The caller must hear of the failure first.
+                    self._interrupted = True
+                    self._stop()
             return answer
 
         return finish
@@ -63,12 +75,21 @@ class Isolated:
 
     def __exit__(self, failure: object, *_: object) -> None:
         self._stop(patiently=failure is None)
+        if failure is None:
+            self._raise_interrupt()
+
+    def _raise_interrupt(self) -> None:
+        """Pass on an interrupt that was held back so that a failure would not be lost."""
+        if self._interrupted:
+            self._interrupted = False
+            raise KeyboardInterrupt
 
     def _begin(self, case: Case) -> Callable[[], Answer]:
         try:
             worker = self._worker or self._open()[0]
         except (ViolationError, OpdockError) as error:
-            failure = ViolationError(f"it could not be opened again: {error}", lost=True)
+            kind = HostError if isinstance(error, HostError) else ViolationError
+            failure = kind(f"it could not be opened again: {error}", lost=True)
             return lambda: failure
         worker.send(case, self._timeout * case.patience)
 
@@ -110,7 +131,7 @@ class Isolated:
 
 
 class _Worker:
-    """Its pipes are used from a thread, so that no state of the process can block the caller."""
+    """The device's process. A thread uses its pipes, so that it can never block the caller."""
 
     def __init__(self) -> None:
         self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
@@ -146,6 +167,11 @@ class _Worker:
             hung = time.monotonic() - self._began >= self._seconds
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_SECONDS)
+        if not hung and (ending := _ending(self._process.poll() or 0)) in _OUTSIDE_SIGNALS:
+            self._kill()
+            return HostError(f"its process was killed from outside, with {ending}", lost=True)
+        if not self._trace.exists():  # The worker makes this file before it touches the device.
+            return HostError(f"its process did not start: {_ending(self._kill())}", lost=True)
         what = f"it crashed with {_ending(self._kill())}"
         what = f"it hung: no answer in {self._seconds:.3g} s" if hung else what
         return ViolationError("\n".join([what, *self._last_frames()]), lost=True, hung=hung)

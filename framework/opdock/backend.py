@@ -84,7 +84,10 @@ class DeviceInfo:
     """The software under it, with versions."""
     features: str = ""
     """Since 1.1. The optional paths and settings that choose its kernels, if `driver` leaves them
-    open. A verdict holds for one description, driver and set of features."""
+    open. A pass holds for one description, driver and set of features."""
+    hardware_id: str = ""
+    """Since 1.1. Tells this card from others of the same model, whatever its index. Reports show
+    it, so give a PCI address or a checksum of a UUID, and not a serial number."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from opdock.errors import (
     describe,
 )
 from opdock.verdicts import Verdict
-from opdock.vetting import GPUS, Dossier, Origin
+from opdock.vetting import GPUS, Origin, VerdictHistory
 from opdock.workload import Workload
 
 _PREFERENCE = (*GPUS, "cpu", "reference")
@@ -142,8 +142,7 @@ class Registry:
         listings, told = self.listings(), False
         for info in _by_preference(listings):
             if objection := self.objection(info):
-                message = f"passing over {info.name}, which {objection}"
-                warnings.warn(message, ConformanceWarning, stacklevel=3)
+                self.warn_of(info, objection, used=False)
                 continue
             if info.kind not in GPUS and not told and (absent := self._absent_gpus(listings)):
                 warnings.warn("\n  ".join([f"using {info.name}, as", *absent]), stacklevel=3)
@@ -160,37 +159,43 @@ class Registry:
         A GPU with no verdict is checked first. A check that cannot run is no pass.
         """
         check = self._checker("opdock_first_check", info)
-        return self._dossier(info).objection(check and functools.partial(check, device=info.name))
+        return self._history(info).objection(check and functools.partial(check, device=info.name))
 
     def objection_to(self, device: Device, workload: Workload) -> str | None:
         """The same for a GPU's part of `workload`, which is checked once, on made-up values."""
         info = self._unwrapped(device.info) if device.info.kind in GPUS else None
         if not info or not (check := self._checker("opdock_check_workload", info)):
             return None
-        if not (digest := workload.digest(device)):
-            return None
-        return self._dossier(info).objection_to(
-            workload.name,
-            digest,
-            lambda: check(device=info.name, name=workload.name, samples=workload.samples(device)),
+        return self._history(info).objection_to(
+            workload, device, lambda x: check(device=info.name, name=workload.name, samples=x)
         )
+
+    @staticmethod
+    def warn_of(info: DeviceInfo, objection: str, *, used: bool) -> None:
+        """Warn that a device is passed over for `objection`, or is `used` in spite of it."""
+        if used:
+            message = f"results may be wrong: {info.name} {objection}"
+        else:
+            message = f"passing over {info.name}, which {objection}"
+        warnings.warn(message, ConformanceWarning, stacklevel=4)
 
     def distribution(self, info: DeviceInfo) -> str:
         """The distribution and version of the plugin that offers this device."""
         return self._origin(info).release
 
     def verdict(self, info: DeviceInfo) -> Verdict | None:
-        """What the suite last found for this device, driver, features and plugin's code."""
-        return self._dossier(info).verdict()
+        """The suite's verdict on this device, unless a change has made it lapse."""
+        return self._history(info).verdict()
 
     def record(self, info: DeviceInfo, verdict: Verdict) -> None:
-        self._dossier(info).record(verdict)
+        """Record a run of the suite. A failure stands until another verdict is recorded."""
+        self._history(info).record_suite(verdict)
 
     def _origin(self, info: DeviceInfo) -> Origin:
         return self._origins.get(_backend_of(info), Origin("", None))
 
-    def _dossier(self, info: DeviceInfo) -> Dossier:
-        return Dossier(info, self._origin(info))
+    def _history(self, info: DeviceInfo) -> VerdictHistory:
+        return VerdictHistory(info, self._origin(info))
 
     def _checker(self, hook: str, info: DeviceInfo) -> Callable[..., Verdict | None] | None:
         """Whoever picks the plugins by hand, and none that checks, wants no check."""
@@ -244,8 +249,7 @@ class Registry:
 
     def _vet(self, info: DeviceInfo) -> None:
         if objection := self.objection(info):
-            message = f"results may be wrong: {info.name} {objection}"
-            warnings.warn(message, ConformanceWarning, stacklevel=4)
+            self.warn_of(info, objection, used=True)
 
     def _register(self, name: str, plugin: object) -> None:
         try:

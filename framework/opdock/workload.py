@@ -26,6 +26,8 @@ _LONGEST_GROUP = 8
 """A longer fusion group is sampled in parts, or its sample might need the whole model's memory."""
 _SEGMENT_BYTES = 2 << 20
 """A segment of state is cut to about this. Its real length follows the memory that is free."""
+_RECURRENT_SLOTS = 5
+"""A recurrence keeps this many, for a check to update one in place, snapshot, fork and start."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Placeholder(Buffer):
 
     purpose: Purpose
     number: int
-    """Tells apart those of one purpose within a sample."""
+    """Tells apart the buffers of one purpose within a sample."""
 
     def write(self, offset: int, data: Bytes) -> None:
         raise DeviceError("a placeholder has no memory to write")
@@ -47,7 +49,7 @@ class Placeholder(Buffer):
 
 
 class Workload:
-    """What a program will run, for `Registry.objection` to check on a GPU.
+    """What a program will run, for `Registry.objection_to` to check on a GPU.
 
     A verdict on it is found again by the steps of the `typical` schedules and by `key`, which must
     stand for all else that decides the `others`. Those are made only if there is no verdict yet.
@@ -69,16 +71,19 @@ class Workload:
         """Identifies what it gives `device` to run, or is None if that is nothing."""
         if not (samples := _samples(self._typical, device)):
             return None
-        text = repr([version("opdock"), self._key, sorted(samples)])
-        return hashlib.sha256(text.encode()).hexdigest()[:24]
+        return _digest([version("opdock"), self._key, sorted(samples)])
 
-    def samples(self, device: Device) -> list[tuple[Step, ...]]:
-        """Each distinct step alone, and each distinct fusion group, on `Placeholder` buffers."""
-        return list(_samples([*self._typical, *self._others()], device).values())
+    def samples(self, device: Device) -> dict[str, tuple[Step, ...]]:
+        """Each distinct step and fusion group, on `Placeholder` buffers, by its digest."""
+        return _samples([*self._typical, *self._others()], device)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
 def _samples(schedules: Iterable[Schedule], device: Device) -> dict[str, tuple[Step, ...]]:
-    """By a text that is equal for those which a device cannot tell apart."""
+    """Samples that a device cannot tell apart have the same digest."""
     alignment, samples = device.info.alignment, dict[str, tuple[Step, ...]]()
     for schedule in schedules:
         for stage in schedule._stages:
@@ -86,9 +91,8 @@ def _samples(schedules: Iterable[Schedule], device: Device) -> dict[str, tuple[S
                 for calls in _alone_and_grouped(stage.calls):
                     steps = _detached(calls)
                     described = [_described(step, alignment) for step in steps]
-                    samples.setdefault(
-                        repr([described, [x.support.precision for x in calls]]), steps
-                    )
+                    precisions = [call.support.precision for call in calls]
+                    samples.setdefault(_digest([described, precisions]), steps)
     return samples
 
 
@@ -125,7 +129,8 @@ def _with_short_state(step: Step) -> Step:
         return step
     page = step.attrs.get("page_size", 1)
     widest = max(1, *(x.dtype.nbytes(math.prod(x.shape[1:])) for x in segments))
-    rows = page * max(1, _SEGMENT_BYTES // widest // page)
+    least = _RECURRENT_SLOTS if step.op.reads_tables and step.op.writes_tables else 1
+    rows = page * max(least, _SEGMENT_BYTES // widest // page)
     return replace(step, tables=tuple(tuple(_cut(x, rows) for x in t) for t in step.tables))
 
 

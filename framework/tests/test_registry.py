@@ -18,6 +18,7 @@ from opdock import (
     verdicts,
 )
 from opdock.backend import Backend
+from opdock.fingerprint import fingerprint
 from opdock.simulated import Cramped, Lazy
 
 
@@ -199,10 +200,82 @@ def test_a_verdict_holds_for_one_version_of_the_kernels(tmp_path, monkeypatch):
         assert registry().verdict(info) is None
 
 
+PASSED = Verdict(status="passed", profile="deep", seed=1, date="2000-01-01")
+FAILED = dataclasses.replace(PASSED, status="failed")
+
+
+def with_code(monkeypatch, code, status="passed", **facts):
+    """A registry whose GPU has this fingerprint and gets `status` from its first check."""
+    monkeypatch.setattr("opdock.vetting.fingerprint", lambda *_: code)
+    registry = Registry({"a": plugin("a", "gpu", **facts), "c": checker(status, [])})
+    return registry, registry.resolve("a")
+
+
+@pytest.mark.parametrize("card", ["", "01:00"])
+def test_a_failure_in_the_suite_outlives_a_change_of_code_until_a_pass(monkeypatch, card):
+    registry, info = with_code(monkeypatch, "old", hardware_id=card)
+    registry.record(info, FAILED)
+    registry, info = with_code(monkeypatch, "new", hardware_id=card, features="other")
+    assert registry.verdict(info) == FAILED
+    assert "FAILED" in registry.objection(info)
+    assert registry.verdict(dataclasses.replace(info, driver="newer")) is None
+    registry.record(info, PASSED)
+    assert (registry.verdict(info), registry.objection(info)) == (PASSED, None)
+
+
+def test_a_failure_of_the_first_check_lapses_with_the_code(monkeypatch):
+    registry, info = with_code(monkeypatch, "old", "failed")
+    assert registry.objection(info)
+    registry, info = with_code(monkeypatch, "new", "passed")
+    assert registry.objection(info) is None
+
+
+def test_a_verdict_is_about_one_card_and_a_failure_follows_it(monkeypatch):
+    registry, bad = with_code(monkeypatch, "", hardware_id="01:00")
+    good = dataclasses.replace(bad, hardware_id="02:00")
+    registry.record(good, PASSED)
+    assert registry.verdict(bad) is None
+    registry.record(bad, FAILED)
+    registry.record(good, PASSED)
+    assert (registry.verdict(good), registry.verdict(bad)) == (PASSED, FAILED)
+    assert registry.verdict(dataclasses.replace(bad, name="a:1")) == FAILED
+
+
+@pytest.mark.parametrize("folder", ["source", "site-packages"])
+def test_a_single_module_is_fingerprinted_with_its_other_files(tmp_path, monkeypatch, folder):
+    sources = {
+        "opdock_single.py": "import card_kernels",
+        "card_kernels.py": "SOURCE = 'kernels/add.cu'",
+        "kernels/add.cu": "",
+    }
+    (tmp_path / folder / "kernels").mkdir(parents=True)
+    for name, source in sources.items():
+        (tmp_path / folder / name).write_text(source)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    installed = SimpleNamespace(name="opdock-single", files=[*sources], requires=[])
+    seen = {fingerprint("opdock_single", installed)}
+    (tmp_path / folder / "report.html").write_text("")
+    assert fingerprint("opdock_single", installed) in seen
+    for name, source in sources.items():
+        (tmp_path / folder / name).write_text(f"{source}\n")
+        seen.add(fingerprint("opdock_single", installed))
+    assert len(seen) == 1 + len(sources)
+
+
+def test_a_newer_file_of_passed_samples_is_ignored_with_a_warning():
+    info = open_device("reference").info
+    verdicts.store_samples(info, "", ["a"])
+    assert verdicts.load_samples(info, "") == {"a"}
+    (path,) = Path(os.environ["OPDOCK_HOME"]).rglob("*.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.warns(UserWarning, match="version 2"):
+        assert not verdicts.load_samples(info, "")
+
+
 def test_a_verdict_holds_for_one_driver_and_may_be_damaged():
     registry = Registry({"a": plugin("a", "cpu")})
     info = registry.resolve("a")
-    verdict = Verdict(status="failed", profile="quick", seed=1, date="2000-01-01")
+    verdict = Verdict(status="passed", profile="quick", seed=1, date="2000-01-01")
     registry.record(info, verdict)
     assert registry.verdict(info) == verdict
     assert registry.verdict(dataclasses.replace(info, driver="newer")) is None

@@ -1,6 +1,8 @@
 """A GPU is checked on a model's own kernels before the model first runs on it."""
 
 import importlib
+import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -9,8 +11,8 @@ import gguf
 import numpy as np
 import pytest
 
-from opdock import ConformanceWarning, Verdict, dtypes, installed
-from opdock_conformance import values
+from opdock import ConformanceWarning, Verdict, dtypes, installed, ops
+from opdock_conformance import automatic, values
 from opdock_llm import Drafting, Model
 
 CARD = (Path(__file__).parent / "simulated_gpu" / "opdock_card.py").read_text("utf-8")
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 def quantized(write_gguf, byte_level_metadata):
     """Writes a one-layer Llama whose matrices are of one type, and whose head is of another."""
 
-    def write(body, head):
+    def write(body, head, context=128):
         rng, names = np.random.default_rng(0), ["q", "k", "v", "output"]
         shapes = {f"blk.0.attn_{name}": (WIDTH, body) for name in names}
         shapes |= {f"blk.0.ffn_{name}": (WIDTH, body) for name in ("gate", "up", "down")}
@@ -41,7 +43,7 @@ def quantized(write_gguf, byte_level_metadata):
             tensors[f"{name}.weight"] = np.full(WIDTH, 0.02, np.float32)
         settings = {
             "block_count": 1,
-            "context_length": 128,
+            "context_length": context,
             "embedding_length": WIDTH,
             "attention.head_count": 4,
             "attention.layer_norm_rms_epsilon": 1e-5,
@@ -81,8 +83,8 @@ def load(path, device=None, **options):
     """The devices that hold the model, its logits, and the warnings about conformance."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with Model.load(path, device, **SMALL, **options) as model:
-            names, logits = [x.name for x in model.engine._runner.devices], model.logits(TOKENS)
+        with Model.load(path, device, **SMALL | options) as model:
+            names, logits = [x.name for x in model.planned.plan.holders], model.logits(TOKENS)
     return (
         names,
         logits,
@@ -118,6 +120,7 @@ def test_each_kind_of_failure_passes_the_gpu_over(card, q4_k_m, monkeypatch, fau
     assert np.array_equal(logits, load(q4_k_m, "cpu")[1])
     assert "passing over card:0" in said
     assert symptom in said
+    assert re.search(r"\): matmul\(f32\[\d+, 256\], q4_k\[256, 256\]\)", said)
 
 
 def test_the_gpu_still_runs_a_model_that_avoids_its_fault_and_is_checked_once(
@@ -130,13 +133,41 @@ def test_the_gpu_still_runs_a_model_that_avoids_its_fault_and_is_checked_once(
         assert capsys.readouterr().err.count("checking card:0") == checks
 
 
-def test_a_check_that_cannot_run_is_no_pass_and_is_tried_again(card, q4_k_m):
-    card("full")
+@pytest.mark.parametrize("trouble", ["full", "SIGKILL", "SIGTERM", "MemoryError"])
+def test_a_check_that_cannot_run_is_no_pass_and_is_tried_again(card, q4_k_m, trouble):
+    card(trouble)
     names, _, said = load(q4_k_m)
     assert names == ["cpu"]
     assert "card:0, which could not be checked" in said
+    assert installed().verdict(installed().resolve("card")) == PASSED
+    assert len([*(Path(os.environ["OPDOCK_HOME"]) / "verdicts").iterdir()]) == 1
+
+
+def test_other_limits_rehearse_only_the_new_samples(card, q4_k_m, monkeypatch):
     card("")
-    assert load(q4_k_m)[0] == ["card:0"]
+    batches = []
+    monkeypatch.setattr(automatic, "_rehearse", lambda _, x: batches.append(set(map(repr, x))))
+    for parallel in 2, 3, 1:
+        load(q4_k_m, parallel=parallel)
+    first, more, fewer = batches
+    assert 0 < len(more) < len(first) / 2
+    assert not more & first
+    assert not fewer
+    monkeypatch.setattr("opdock.Workload.samples", None)  # An unchanged start makes no samples.
+    assert load(q4_k_m)[::2] == (["card:0"], "")
+
+
+def test_the_samples_have_attention_for_every_kind_of_batch(card, quantized, monkeypatch):
+    card("")
+    samples = []
+    monkeypatch.setattr(automatic, "_rehearse", lambda _, x: samples.extend(x))
+    load(quantized("q8_0", "q8_0", context=20_000), parallel=4)
+    steps = [step for sample in samples for step in sample if step.op is ops.attention]
+    # Each is its tokens, its sequences and the columns of its page table.
+    found = {(step.inputs[0].shape[0], *step.inputs[1].shape) for step in steps}
+    assert {(tokens, 4, 4) for tokens in (3, 4, 6, 8, 12, 16)} <= found
+    assert {(1, 1, 4 << power) for power in range(8)} <= found
+    assert {(4, 1, 512), (4, 4, 512), (16, 1, 512), (16, 4, 512)} <= found
 
 
 def test_a_named_gpu_is_used_with_a_warning(card, q4_k_m):

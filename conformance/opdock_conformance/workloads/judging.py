@@ -1,21 +1,17 @@
-"""Judges a step of a real model's size on a few of its rows, since all would take minutes."""
+"""Judges every value of a step of a real model's size, from the few rows that are distinct."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.random import Generator
 
-from opdock import DType, Placeholder, ops
+from opdock import DType
 from opdock.backend import Array, Bytes, Precision, Step
 from opdock_conformance.judge import judge, tolerance
-from opdock_conformance.workloads.operands import MATMULS, PERIOD
-
-_ROWS, _COSTLY_ROWS = 12, 2
-"""Random rows to judge beside the first and the last. Those that read a table cost more."""
+from opdock_conformance.workloads.operands import PERIOD, purpose
+from opdock_conformance.workloads.recipes import recipe_for
 
 
 def judge_sample(
-    rng: Generator,
     step: Step,
     operands: Sequence[Sequence[Bytes]],
     results: Sequence[Sequence[Bytes]],
@@ -25,66 +21,46 @@ def judge_sample(
 
     Each operand and result is given as the `View.raw` of its segments.
     """
-    data = [x[0] if len(x) == 1 else np.concatenate(x) for x in operands]
-    types = [segments[0].dtype for segments in step.results]
-    got = [_decoded(dtype, np.concatenate(x)) for dtype, x in zip(types, results, strict=True)]
-    name = "out" if step.outputs else "table"
-
-    if batched := _batched_operands(step):
-        rows = _rows_to_judge(rng, got[0], _COSTLY_ROWS if step.tables else _ROWS)
-        data = [x[rows] if position in batched else x for position, x in enumerate(data)]
-        name, got = f"out[{rows.tolist()}]", [x[rows] for x in got]
-    if repeats := (weight := _repeating_weight(step)) is not None:
-        data[weight] = data[weight][..., :PERIOD, :, :]
-    if step.op in (ops.gather_rows, ops.matmul_experts):
-        data[0], data[-1] = _rows_in_use(data[0], data[-1])
+    recipe = recipe_for(step)
+    data, got = list(map(_joined, operands)), list(map(_joined, results))
+    # A second operand that is not a weight may be another step's result, which need not repeat.
+    repeats = False
+    if (matrix := recipe.matrix) is not None and purpose(step.operands[matrix][0]) == "weight":
+        data[matrix], repeats = data[matrix][..., :PERIOD, :, :], True
+    data = recipe.condense(data)
+    by_row = recipe.row_operands(step) if got[0].ndim > 2 else ()
+    if by_row:
+        distinct, kinds = _distinct_rows([data[position] for position in by_row])
+        data = [x[distinct] if position in by_row else x for position, x in enumerate(data)]
 
     values = [_decoded(dtype, x) for dtype, x in zip(step.types, data, strict=True)]
     expected = step.op.evaluate(values, step.attrs)
     bounds = tolerance(step.op, values, step.types, step.attrs, precision)
     worst = 0.0
-    for dtype, result, right, bound in zip(types, got, expected, bounds, strict=True):
+    for (view, *_), raw, right, bound in zip(step.results, got, expected, bounds, strict=True):
+        result, bound = _decoded(view.dtype, raw), np.broadcast_to(bound, right.shape)
         if repeats:
-            columns = np.arange(result.shape[-1]) % PERIOD
+            columns = np.arange(view.shape[-1]) % PERIOD
             right, bound = right[..., columns], bound[..., columns]
-        worst = max(worst, judge(name, result, right, bound, [dtype], free_nans=True))
+        parts = [("out" if view in step.outputs else "table", result, right, bound)]
+        if by_row:  # Rows with equal operands and equal results pass or fail together.
+            rows, _ = _distinct_rows([kinds, result])
+            parts = [(f"out[{x}]", result[x], right[kinds[x]], bound[kinds[x]]) for x in rows]
+        for name, actual, ideal, allowed in parts:
+            worst = max(worst, judge(name, actual, ideal, allowed, [view.dtype], free_nans=True))
     return worst
 
 
-def _batched_operands(step: Step) -> Sequence[int]:
-    """The operands whose rows each decide one row of the result, if the rows are independent."""
-    if step.op.writes_tables or "." in step.op.name or len(step.outputs[0].shape) == 1:
-        return ()
-    if step.op is ops.attention:
-        return 2, 4
-    if step.op is ops.matmul and len(step.outputs[0].shape) == 2:
-        return (0,)
-    inputs = enumerate(step.inputs, len(step.tables))
-    return [position for position, x in inputs if len(x.shape) > 1 or step.op is ops.gather_rows]
+def _distinct_rows(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    """The first row of each kind, taking the arrays side by side, and the kind of every row."""
+    kinds: dict[tuple[bytes, ...], int] = {}
+    keys = (tuple(x.tobytes() for x in row) for row in zip(*arrays, strict=True))
+    numbers = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+    return np.unique(numbers, return_index=True)[1], numbers
 
 
-def _rows_to_judge(rng: Generator, result: Array, count: int) -> Array:
-    """An unwritten value is NaN and a wild one is large, so the worst row is among them."""
-    sizes = abs(result).reshape(len(result), -1).max(axis=1)
-    return np.unique([0, len(result) - 1, sizes.argmax(), *rng.integers(len(result), size=count)])
-
-
-def _repeating_weight(step: Step) -> int | None:
-    """The position of a matmul's weight. A second operand that a step computed does not repeat."""
-    if step.op not in MATMULS:
-        return None
-    position = 0 if step.tables else 1
-    buffer = step.operands[position][0].buffer
-    return position if isinstance(buffer, Placeholder) and buffer.purpose == "weight" else None
-
-
-def _rows_in_use(table: Bytes, raw_ids: Bytes) -> tuple[Bytes, Bytes]:
-    """The rows that the ids name, and ids that name the same rows among those."""
-    ids = np.ascontiguousarray(raw_ids).view(np.int32)
-    known = (ids >= 0) & (ids < len(table))
-    used = np.unique(ids[known])
-    renumbered = np.where(known, np.searchsorted(used, ids), -1).astype(np.int32)
-    return table[used], renumbered.view(np.uint8)
+def _joined(segments: Sequence[Bytes]) -> Bytes:
+    return segments[0] if len(segments) == 1 else np.concatenate(segments)
 
 
 def _decoded(dtype: DType, raw: Bytes) -> Array:

@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from opdock import OutOfMemoryError, Placeholder
+from opdock import Placeholder
 from opdock.backend import Buffer, Bytes, Device, Precision, Step, Supported, View
-from opdock.dtypes import f32, i32
+from opdock.dtypes import i32
+from opdock.simulated import Wrapper
 from opdock_conformance.audit import Audited, check_changes
-from opdock_conformance.cases import Case, NotRunError, Outcome, ViolationError, blame
+from opdock_conformance.cases import Case, NotRunError, Outcome, blame
+from opdock_conformance.isolation import open_unvetted
 from opdock_conformance.operands import poison
 from opdock_conformance.stepwise import signature
 from opdock_conformance.workloads.judging import judge_sample
-from opdock_conformance.workloads.operands import LOSSLESS, MATMULS, constraints, fill
+from opdock_conformance.workloads.operands import fill, purpose
+from opdock_conformance.workloads.recipes import LOSSLESS, Trial, recipe_for
 
 Sample: TypeAlias = Sequence[Step]
 
@@ -26,30 +29,53 @@ _LARGEST = 3e4
 
 @dataclass(frozen=True, eq=False)
 class Rehearsal(Case, saved=False):
-    """Samples that read the same weights, which are therefore made and loaded only once."""
+    """One sample, as a case for a device that is wrapped in a `Stage`."""
 
-    samples: Sequence[Sample]
+    sample: Sample
 
     def check(self, device: Device) -> Outcome:
-        try:
-            with closing(_Stage(device)) as stage:
-                return Outcome(worst=max(map(stage.play, self.samples)))
-        except ViolationError as violation:
-            if isinstance(violation.__cause__, OutOfMemoryError):
-                raise NotRunError("too large") from None
-            raise
+        assert isinstance(device, Stage)
+        return Outcome(worst=device.play(self.sample))
+
+    def __str__(self) -> str:
+        label = self.sample[0].label
+        return " fused with ".join(map(signature, self.sample)) + f", with {label}" * bool(label)
 
 
 def rehearsals(samples: Iterable[Sample]) -> list[Rehearsal]:
+    """In an order that keeps together the samples that read the same weights."""
     alike: defaultdict[Hashable, list[Sample]] = defaultdict(list)
     for sample in samples:
-        weights = tuple(x for step in sample for x in step.reads if _purpose(x) == "weight")
-        alike[tuple(step.op.name for step in sample), weights].append(sample)
-    return [Rehearsal(each) for each in alike.values()]
+        alike[_weights_key(sample)].append(sample)
+    return [Rehearsal(sample) for group in alike.values() for sample in group]
 
 
-class _Stage:
-    """The device's buffers for some placeholders, each with a copy of its bytes on the host."""
+class Stage(Wrapper):
+    """A device that keeps a sample's weights for the next, as they are slow to make and load."""
+
+    def __init__(self, inner: Device) -> None:
+        super().__init__(inner)
+        self._key: Hashable = None
+        self._player = _Player(inner)
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        return cls(open_unvetted(name))
+
+    def play(self, sample: Sample) -> float:
+        """The worst error of several runs as a share of its bound, or a `ViolationError`."""
+        if (key := _weights_key(sample)) != self._key:
+            self._player.close()
+            self._key, self._player = key, _Player(self.inner)
+        return self._player.play(sample)
+
+    def close(self) -> None:
+        self._player.close()
+        super().close()
+
+
+class _Player:
+    """Runs samples that share their weights. Each device buffer has a copy on the host."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._rng = Audited(device), np.random.default_rng(0)
@@ -60,24 +86,17 @@ class _Stage:
         self._weights = ExitStack()
 
     def play(self, sample: Sample) -> float:
-        """The worst error of several runs as a share of its bound, or a `ViolationError`."""
-        try:
-            with ExitStack() as stack:
-                steps, precisions = self._prepared(sample)
-                self._allocate(steps, stack)
-                program = stack.enter_context(closing(self._device.compile(self._bound(steps))))
-                worst = 0.0
-                for flavour in _flavours(steps):
-                    self._write_operands(steps, flavour)
-                    with blame("the run"):
-                        program.run().wait()
-                    worst = max([worst, *self._judge(steps, precisions, flavour)])
-                return worst
-        except ViolationError as violation:
-            names = " fused with ".join(map(signature, sample))
-            weights = "".join(f", with {step.label}" for step in sample[:1] if step.label)
-            violation.args = (f"{names}{weights}: {violation}",)
-            raise
+        with ExitStack() as stack:
+            steps, precisions = self._prepared(sample)
+            self._allocate(steps, stack)
+            program = stack.enter_context(closing(self._device.compile(self._bound(steps))))
+            worst = 0.0
+            for number, flavour in enumerate(_flavours(steps)):
+                self._write_operands(steps, Trial(self._rng, number, flavour))
+                with blame("the run"):
+                    program.run().wait()
+                worst = max([worst, *self._judge(steps, precisions, flavour)])
+            return worst
 
     def close(self) -> None:
         self._weights.close()
@@ -110,7 +129,8 @@ class _Stage:
             self._buffers[placeholder] = owner.enter_context(closing(buffer))
             _, size_with_guard, _ = self._device.buffers[id(buffer)]
             self._host[placeholder] = poison(size_with_guard, placeholder.number)
-        self._write(steps, [x for x in fresh if x.purpose == "weight"], "normal")
+        weights = [x for x in fresh if x.purpose == "weight"]
+        self._write(steps, weights, Trial(self._rng, 0, "normal"))
 
     def _bound(self, steps: Sample) -> list[Step]:
         def bind(view: View) -> View:
@@ -118,14 +138,14 @@ class _Stage:
 
         return [replace(x.map(bind), workspace=x.workspace and bind(x.workspace)) for x in steps]
 
-    def _write_operands(self, steps: Sample, flavour: str) -> None:
+    def _write_operands(self, steps: Sample, trial: Trial) -> None:
         views = (view for step in steps for view in (*step.reads, *step.writes))
-        placeholders = list(dict.fromkeys(x.buffer for x in views if _purpose(x) != "weight"))
+        placeholders = list(dict.fromkeys(x.buffer for x in views if purpose(x) != "weight"))
         for tag, placeholder in enumerate(placeholders):
             self._host[placeholder] = poison(len(self._host[placeholder]), tag)
-        self._write(steps, placeholders, flavour)
+        self._write(steps, placeholders, trial)
 
-    def _write(self, steps: Sample, placeholders: Sequence[Buffer], flavour: str) -> None:
+    def _write(self, steps: Sample, placeholders: Sequence[Buffer], trial: Trial) -> None:
         """Fill the operands that lie in these buffers, and send the buffers to the device."""
         packed: dict[Buffer, View] = {}
         for at, step in enumerate(steps):
@@ -133,7 +153,7 @@ class _Stage:
                 if views[0].buffer in placeholders and not _overlap(views, _writes(steps[:at])):
                     packed |= {view.buffer: view for view in views if view.packing}
                     memory = {view: self._raw(view, self._host) for view in views}
-                    fill(self._rng, step, position, _flavour_of(views[0], flavour), memory)
+                    fill(trial, step, position, memory)
         for placeholder in placeholders:
             buffer = self._buffers[placeholder]
             if view := packed.get(placeholder):
@@ -163,12 +183,12 @@ class _Stage:
             # Every step is also a sample on its own, so one that a group obscures is left out here.
             overwritten = _overlap((*step.reads, *step.writes), _writes(steps[at + 1 :]))
             wild = any(_ill_scaled(step.operands[n][0], after) for n in made)
-            if overwritten or wild or made & constraints(step).keys():
+            if overwritten or wild or made & recipe_for(step).makers(step).keys():
                 continue
             if flavour in LOSSLESS and precision.kind == "int8" and not made:
                 precision = Precision()
             results = [[view.raw(after[view.buffer]) for view in x] for x in step.results]
-            yield judge_sample(self._rng, step, operands, results, precision)
+            yield judge_sample(step, operands, results, precision)
 
     def _raw(self, view: View, memory: dict[Buffer, Bytes]) -> Bytes:
         if not view.packing:
@@ -179,26 +199,19 @@ class _Stage:
         return self._packed[view]
 
 
+def _weights_key(sample: Sample) -> Hashable:
+    weights = tuple(x for step in sample for x in step.reads if purpose(x) == "weight")
+    return tuple(step.op.name for step in sample), weights
+
+
 def _flavours(steps: Sample) -> Sequence[str]:
-    """The kinds of activations to try. The reference of a recurrence is too slow for several."""
-    if len(steps) > 1:
-        return "normal", *LOSSLESS[1:] * (steps[0].op in MATMULS)
-    if steps[0].op in MATMULS:
-        return "normal", "outliers", *LOSSLESS
-    return ("normal",) if steps[0].op.writes_tables else ("normal", "hundreds")
-
-
-def _flavour_of(view: View, flavour: str) -> str:
-    return flavour if view.dtype is f32 and _purpose(view) != "state" else "normal"
+    """The kinds of activations to try. A group needs fewer, as each step is also tried alone."""
+    alone = recipe_for(steps[0]).flavours(steps[0])
+    return alone if len(steps) == 1 else ["normal", *{LOSSLESS[-1]}.intersection(alone)]
 
 
 def _ill_scaled(view: View, memory: dict[Buffer, Bytes]) -> bool:
     return view.dtype is not i32 and not (abs(view.load(memory[view.buffer])) < _LARGEST).all()
-
-
-def _purpose(view: View) -> str:
-    assert isinstance(view.buffer, Placeholder)
-    return view.buffer.purpose
 
 
 def _writes(steps: Sample) -> list[View]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TypeAlias
 
-from opdock import ConformanceWarning, UnavailableError, Workload, installed, open_device
+from opdock import UnavailableError, Workload, installed, open_device
 from opdock.backend import Device, DeviceInfo
 from opdock_llm.planning.placement import HOSTS, Placement, is_host
 
@@ -15,7 +15,7 @@ Devices: TypeAlias = str | Device | Sequence[str | Device] | None
 
 
 class DeviceChoice:
-    """If no device is named, each `open_defaults` leaves out those that `accepts` has refused."""
+    """Opens a model's devices. `open_defaults` leaves out any that `accepts` has refused."""
 
     def __init__(self, wanted: Devices, placement: Placement, threads: int | None) -> None:
         if placement.gpu_layers == 0:
@@ -54,8 +54,7 @@ class DeviceChoice:
             if not (objection := next(filter(None, found), None)):
                 continue
             if self._named:
-                message = f"results may be wrong: {device.info.name} {objection}"
-                warnings.warn(message, ConformanceWarning, stacklevel=2)
+                installed().warn_of(device.info, objection, used=True)
             else:
                 self._pass_over(device.info, objection)
                 accepted = False
@@ -81,8 +80,7 @@ class DeviceChoice:
 
     def _pass_over(self, info: DeviceInfo, objection: str) -> None:
         self._passed_over.add(info.name)
-        message = f"passing over {info.name}, which {objection}"
-        warnings.warn(message, ConformanceWarning, stacklevel=2)
+        installed().warn_of(info, objection, used=False)
 
 
 def open_hosts(stack: ExitStack, named: Sequence[Device], threads: int | None) -> list[Device]:

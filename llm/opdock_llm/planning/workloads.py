@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import abc
+from dataclasses import replace
 
 from opdock import Graph, OutOfMemoryError, Schedule, Workload, ops
 from opdock.dtypes import i32
@@ -11,8 +12,7 @@ from opdock_llm.modeling.cache_layout import PoolLayout
 from opdock_llm.planning.memory_plan import MemoryPlan, TextPlan
 from opdock_llm.planning.parts import ModelParts
 
-_LONG_CONTEXT = 4096
-"""Enough positions for attention to take the kernels that it has for long contexts."""
+_MIDDLE_CONTEXT, _FEW_TOKENS = 4096, 4
 
 
 def workloads(parts: ModelParts, plan: MemoryPlan) -> abc.Iterator[Workload]:
@@ -46,20 +46,30 @@ def _of_head(head: DraftHead, plan: TextPlan) -> Workload:
 
 
 def _shapes(plan: TextPlan) -> list[BatchShape]:
-    """One for each padded number of tokens, of rows of logits and of sequences.
+    """Each kind of batch that `engine.inputs.shape_for` makes, at each padded number of tokens.
 
-    A few more have a long context in two segments, as all of these can pick a kernel.
+    The length of the context and the number of segments pick kernels too. To try them with every
+    batch would take too long, so a single decode has each length, and the other kinds have two.
     """
     graphs, counts = plan.graphs, sorted({bucket(n + 1) for n in range(plan.chunk)})
-    prompts = [graphs.prefill_shape(n, min(n, plan.max_logit_rows)) for n in counts]
-    decodes = [graphs.shape(n, n, n) for n in counts if n <= bucket(plan.parallel)]
-    mixed = prompts[-1]._replace(sequences=bucket(plan.parallel))
-    long = graphs.prefill_shape(min(_LONG_CONTEXT, graphs.architecture.context_length), 1)
-    longs = [
-        shape._replace(columns=long.columns, segments=(2,) * len(shape.segments))
-        for shape in (decodes[0], decodes[-1], prompts[-1], mixed)
-    ]
-    return list(dict.fromkeys([*prompts, *decodes, mixed, *longs]))
+    rows, parallel = plan.max_logit_rows, bucket(plan.parallel)
+    # With logits for every token, a prompt has the shape of one request's draft.
+    prompts = [graphs.prefill_shape(n, min(n, rows)) for n in counts]
+    decodes = [graphs.shape(n, n, n) for n in counts if n <= parallel]
+    # Several prompts or drafts, or a prompt beside decodes, take a row of pages for every request.
+    mixed = [x._replace(sequences=parallel) for x in prompts if x.tokens > 2]
+
+    def at_length(shape: BatchShape, length: int) -> BatchShape:
+        pages = (replace(x, largest_step=shape.tokens).peak(length) for x in graphs.cache.paged)
+        return graphs.shape(*shape[:3], pages, (2,) * len(shape.segments))
+
+    longest = plan.budget.longest
+    lengths = [min(1 << power, longest) for power in range(longest.bit_length() + 1)]
+    ends = [x for x in (*prompts, *mixed) if x.tokens in (_FEW_TOKENS, counts[-1])]
+    longer = [at_length(decodes[0], length) for length in lengths]
+    for length in min(_MIDDLE_CONTEXT, longest), longest:
+        longer += (at_length(shape, length) for shape in (decodes[-1], *ends))
+    return list(dict.fromkeys([*prompts, *decodes, *mixed, *longer]))
 
 
 def _page_copy(pool: PoolLayout) -> Graph:

@@ -1,12 +1,13 @@
 """A plugin whose GPUs are `cpu` in disguise. The last has the fault that CARD_FAULT names."""
 
 import os
+import signal
 import time
 from dataclasses import replace
 
 import numpy as np
 
-from opdock import OutOfMemoryError, dtypes, hookimpl, open_device, ops
+from opdock import OutOfMemoryError, hookimpl, open_device, ops
 from opdock.backend import Backend, Finished
 from opdock.simulated import Wrapper
 
@@ -22,12 +23,27 @@ def last_column_lost(out):
     return out
 
 
+def raise_memory_error(out):
+    raise MemoryError
+
+
+def q4_k(rows=lambda count: True):
+    """Picks the matmuls with a Q4_K weight that have such a number of rows."""
+    return lambda step: (
+        step.op is ops.matmul and step.types[1].name == "q4_k" and rows(step.outputs[0].shape[0])
+    )
+
+
+# Each fault picks some steps, and does something to their output.
 FAULTS = {
-    "scale": (lambda rows: True, one_percent_high),
-    "decode": (lambda rows: rows == 1, last_column_lost),
-    "small batch": (lambda rows: 8 < rows <= 16, last_column_lost),
-    "crash": (lambda rows: True, lambda out: os.abort()),
-    "hang": (lambda rows: True, lambda out: time.sleep(600)),
+    "scale": (q4_k(), one_percent_high),
+    "decode": (q4_k(lambda rows: rows == 1), last_column_lost),
+    "small batch": (q4_k(lambda rows: 8 < rows <= 16), last_column_lost),
+    "crash": (q4_k(), lambda out: os.abort()),
+    "hang": (q4_k(), lambda out: time.sleep(600)),
+    "SIGKILL": (q4_k(), lambda out: os.kill(os.getpid(), signal.SIGKILL)),
+    "SIGTERM": (q4_k(), lambda out: os.kill(os.getpid(), signal.SIGTERM)),
+    "MemoryError": (q4_k(), raise_memory_error),
 }
 
 
@@ -53,15 +69,14 @@ class Card(Wrapper):
         return self.relay(Steps(programs), steps)
 
     def launch(self, program, steps):
-        hits, spoil = FAULTS.get(self.fault, (lambda rows: False, None))
+        hits, spoil = FAULTS.get(self.fault, (lambda step: False, None))
         for each, step in zip(program.programs, steps, strict=True):
             each.run().wait()
-            if step.op is ops.matmul and step.types[1] is dtypes.named("q4_k"):
+            if hits(step):
                 (out,) = step.outputs
-                if hits(out.shape[0]):
-                    memory = out.buffer.read(0, out.end)
-                    out.store(memory, spoil(np.array(out.load(memory))))
-                    out.buffer.write(0, memory)
+                memory = out.buffer.read(0, out.end)
+                out.store(memory, spoil(np.array(out.load(memory))))
+                out.buffer.write(0, memory)
         return Finished()
 
 

@@ -9,7 +9,7 @@ from opdock_simt.on_cupy.backend import CupyBackend
 
 class CudaBackend(CupyBackend):
     name = "cuda"
-    interface = (1, 0)
+    interface = (1, 1)
     library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     provider = "NVIDIA's driver"
     install = "in opdock's folder, run `pip install './plugins/cuda[cuda13]'`, or with [cuda12]"

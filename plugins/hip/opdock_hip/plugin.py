@@ -7,7 +7,7 @@ from opdock_simt.on_cupy.backend import CupyBackend
 
 class HipBackend(CupyBackend):
     name = "hip"
-    interface = (1, 0)
+    interface = (1, 1)
     library = "libamdhip64.so.7"
     provider = "ROCm 7"
     install = "in opdock's folder, run `pip install './plugins/hip[rocm7]'`"

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import threading
+from contextlib import suppress
 from typing import Literal
 
 import pyopencl as cl
@@ -22,7 +23,7 @@ _INSTALL = (
 
 
 class Adapter:
-    """OpenCL cannot say how much memory is free, so this counts what the process has taken."""
+    """One device. It counts what the process has taken, as OpenCL cannot say what is free."""
 
     def __init__(self, index: int, device: cl.Device) -> None:
         self.name, self.device = f"opencl:{index}", device
@@ -45,6 +46,7 @@ class Adapter:
             description=device.name.strip(),
             driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
             features=self._features,
+            hardware_id=_pci_address(device),
             kind=kind,
             total_memory=device.global_mem_size,
             free_memory=free if kind == "gpu" else min(free, host_memory()[1]),
@@ -101,6 +103,17 @@ def _kind(device: cl.Device) -> Literal["gpu", "integrated", "software"]:
     if device.type & cl.device_type.CPU:  # A simulator claims every type.
         return "software"
     return "integrated" if device.host_unified_memory else "gpu"
+
+
+def _pci_address(device: cl.Device) -> str:
+    """PyOpenCL can ask only NVIDIA's and AMD's drivers, each through its own extension."""
+    with suppress(cl.Error):
+        if "cl_nv_device_attribute_query" in device.extensions:
+            return f"{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv:02x}"
+        if "cl_amd_device_attribute_query" in device.extensions:
+            place = device.topology_amd
+            return f"{place.bus & 0xFF:02x}:{place.device & 0xFF:02x}.{place.function}"
+    return ""
 
 
 def _lack(device: cl.Device) -> str | None:

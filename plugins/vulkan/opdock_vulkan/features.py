@@ -14,10 +14,10 @@ WITHOUT_VARIABLE = "OPDOCK_VULKAN_WITHOUT"
 OPTIONAL = ("integer-dot", "float16", "mapping")
 
 MAX_THREADS = 256
-"""Of the largest workgroup."""
+"""The threads of the largest workgroup."""
 MIN_SHARED_MEMORY = 32 << 10
 MATRIX_QUARTER = 32
-"""The side of the sums of one subgroup, and the depth of a step, in product_f16."""
+"""The side of the sums of one subgroup, and the depth of a step, in matmul_f16."""
 
 _DOT = "VK_KHR_shader_integer_dot_product"
 _MATRICES = "VK_KHR_cooperative_matrix"
@@ -41,7 +41,7 @@ _MATRIX_DRIVERS = (
     vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE,
 )
 _LAVAPIPE_MATRIX_SUBGROUP = 8
-"""It offers them at any size that it is set to, and crashes at 16."""
+"""lavapipe offers cooperative matrices at any subgroup size, but crashes at 16."""
 
 # The structure that holds each extension's features, and the one that is wanted of it.
 _EXTENSION_FEATURES = {
@@ -61,7 +61,7 @@ def unwanted() -> set[str]:
 
 
 class Features:
-    """Of a device that has Vulkan 1.2."""
+    """The properties, features and extensions of a physical device that has Vulkan 1.2."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -120,7 +120,7 @@ class Features:
         return None
 
     def matrix_shape(self) -> tuple[int, int, int] | None:
-        """The largest M, N and K that product_f16 can use."""
+        """The largest M, N and K that matmul_f16 can use."""
         ready = self.properties12.driverID in _MATRIX_DRIVERS and all(
             getattr(self._features12, name) for name in _MATRIX_FEATURES
         )

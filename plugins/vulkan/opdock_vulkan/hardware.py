@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Mapping
 from typing import Literal
 
@@ -73,7 +74,7 @@ class Hardware:
         )
 
     def info(self, taken: Mapping[int, int] | None = None, spare: int = 0) -> DeviceInfo:
-        """Given the bytes that a device has allocated in each heap, and how many it has spare."""
+        """`taken` is what a handle has allocated in each heap, and `spare` its idle bytes."""
         total = sum(self.heaps.sizes[heap] for heap in self.heaps.main)
         free = self.heaps.free(taken or {}, self._budgets())
         if shares_host_memory := self.kind != "gpu":
@@ -93,10 +94,11 @@ class Hardware:
             alignment=self.alignment,
             deterministic=True,
             driver=self._driver(),
+            hardware_id=f"{zlib.crc32(bytes(self.features.properties11.deviceUUID)):08x}",
         )
 
     def _driver(self) -> str:
-        """It names the paths in use too, so that a verdict holds for just those."""
+        """The driver's version, and the optional paths in use, for which a verdict holds."""
         driver, abilities = self.features.properties12, self.abilities
         parts = [
             f"{_text(driver.driverName)} {_text(driver.driverInfo)}".strip(),

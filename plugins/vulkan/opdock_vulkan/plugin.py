@@ -8,7 +8,7 @@ from opdock.backend import Backend, Device, DeviceInfo, Options
 
 class VulkanBackend(Backend):
     name = "vulkan"
-    interface = (1, 0)
+    interface = (1, 1)
 
     def devices(self) -> Sequence[DeviceInfo]:
         from opdock_vulkan.hardware import usable

@@ -7,8 +7,9 @@ from benchmarks.gpu_check import generated
 from opdock import dtypes
 from opdock.backend import Finished, Program
 from opdock.simulated import Wrapper
-from opdock_conformance.workloads.rehearsal import rehearsals
+from opdock_conformance.workloads.rehearsal import Stage, rehearsals
 from opdock_llm import Model
+from opdock_llm.planning.workloads import workloads
 
 
 class Idle(Program):
@@ -37,10 +38,15 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
+def samples_of(model, device):
+    (workload,) = workloads(model.planned.parts, model.planned.plan)
+    return workload.samples(device).values()
+
+
 def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, monkeypatch):
     device, rng = Planned(open_vulkan()), np.random.default_rng(0)
     with Model.load(path, device, chunk=128) as model:
-        samples = model.engine._runner.workload("it").samples(device)
+        samples = samples_of(model, device)
         lengths = 1, 2, 3, 7, 20, 50, 300, 1500, 5, 90
         requests = [
             model.engine.submit(
@@ -54,8 +60,9 @@ def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, mo
         "opdock_conformance.workloads.rehearsal._flavours", lambda steps: ["normal"]
     )
     monkeypatch.setattr("opdock_conformance.workloads.rehearsal.judge_sample", lambda *_: 0)
+    stage = Stage(device)
     for rehearsal in rehearsals(samples):
-        rehearsal.check(device)
+        rehearsal.check(stage)
     assert len(used) > 12
     assert used <= device.kernels
 
@@ -63,5 +70,6 @@ def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, mo
 def test_the_kernels_pass_on_the_samples(open_vulkan, path):
     device = open_vulkan()
     with Model.load(path, device, chunk=16, parallel=2) as model:
-        samples = model.engine._runner.workload("it").samples(device)
-    assert all(x.check(device).route == "native" for x in rehearsals(samples))
+        samples = samples_of(model, device)
+    stage = Stage(device)
+    assert all(x.check(stage).route == "native" for x in rehearsals(samples))

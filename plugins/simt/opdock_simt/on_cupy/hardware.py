@@ -1,6 +1,9 @@
 """What the driver says of each GPU."""
 
+import ctypes
 import functools
+import sys
+import zlib
 from dataclasses import dataclass
 
 import cupy
@@ -15,12 +18,14 @@ from opdock_simt.source import THREADS
 
 _HIP_THREADS = 2**32 - 1
 """In one grid: a dispatch counts threads in 32 bits, not blocks."""
+_UUID_BYTES, _NVML_VERSION_BYTES = 16, 80
 
 
 @dataclass(frozen=True)
 class Hardware:
     index: int
     description: str
+    hardware_id: str
     target: compiler.Target
     integrated: bool
     total_memory: int
@@ -35,6 +40,8 @@ class Hardware:
             name=self.name,
             description=self.description,
             driver=_software(),
+            features=_driver_build(),
+            hardware_id=self.hardware_id,
             kind="integrated" if self.integrated else "gpu",
             priority=20,
             total_memory=self.total_memory,
@@ -83,9 +90,13 @@ def describe(index: int) -> Hardware:
     else:
         architecture = "sm_{major}{minor}".format(**properties)
     warp = properties["warpSize"]
+    # CuPy reads the 16 bytes of the UUID as a C string, and has none for HIP.
+    address = [properties[key] for key in ("pciDomainID", "pciBusID", "pciDeviceID")]
+    identity = properties.get("uuid", b"")[:_UUID_BYTES] + repr(address).encode()
     return Hardware(
         index,
         f"{properties['name'].decode(errors='replace')} ({architecture})",
+        f"{zlib.crc32(identity):08x}",
         compiler.Target(architecture, warp),
         bool(properties["integrated"] and properties["canMapHostMemory"]),
         properties["totalGlobalMem"],
@@ -101,3 +112,20 @@ def _software() -> str:
     else:
         api = f"CUDA {version // 1000}.{version % 1000 // 10}"
     return f"{api}, {compiler.version()}, CuPy {cupy.__version__}"
+
+
+@functools.cache
+def _driver_build() -> str:
+    """NVML tells NVIDIA's build. CUDA gives only its API's version, which many builds share."""
+    if runtime.is_hip:
+        return f"driver build {runtime.driverGetVersion() % 10**5}"
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2():
+            return ""
+    except (OSError, AttributeError):
+        return ""
+    version = ctypes.create_string_buffer(_NVML_VERSION_BYTES)
+    failed = nvml.nvmlSystemGetDriverVersion(version, len(version))
+    nvml.nvmlShutdown()
+    return "" if failed else f"driver build {version.value.decode(errors='replace')}"
