@@ -1,4 +1,6 @@
 import pickle
+import runpy
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -8,14 +10,21 @@ from opdock import InputError, Weight, dtypes
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
-def test_sizes_are_ggufs(dtype):
+def test_ids_and_sizes_are_ggufs(dtype):
     kind = gguf.GGMLQuantizationType[dtype.name.upper()]
+    assert dtype.id == kind
     assert (dtype.block, dtype.block_bytes) == gguf.GGML_QUANT_SIZES[kind]
     assert dtype.decode(np.zeros((3, 2 * dtype.block_bytes), np.uint8)).shape == (
         3,
         2 * dtype.block,
     )
     assert pickle.loads(pickle.dumps(dtype)) is dtype
+
+
+def test_the_header_is_that_of_the_table():
+    generator = runpy.run_path(str(Path(__file__).parents[1] / "generate_type_header.py"))
+    current = dtypes.HEADER.read_text("utf-8") == generator["header"]()
+    assert current, "run framework/generate_type_header.py"
 
 
 @pytest.mark.parametrize(

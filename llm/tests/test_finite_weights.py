@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from opdock import InputError, dtypes
+from opdock import DType, InputError, dtypes
 from opdock_llm import Drafting, Model
 from opdock_llm.files import read_gguf
 from opdock_llm.files.finite import is_finite
@@ -123,6 +123,12 @@ def test_a_block_is_refused_just_when_it_decodes_to_no_number(write_gguf, dtype)
     if dtype.name != "nvfp4":  # Each of its scales is a number.
         with pytest.raises(InputError, match="tensor 'all' has a NaN or an infinity"):
             weights["all"].read()
+
+
+def test_a_new_type_needs_only_its_row_in_the_table():
+    dtype = DType("new", 8, 6, f16_scales=(4,))
+    assert is_finite(dtype, np.float16([np.nan, np.nan, 1]).view(np.uint8))
+    assert not is_finite(dtype, np.float16([1, 1, np.inf]).view(np.uint8))
 
 
 @every_fault

@@ -8,41 +8,26 @@ from opdock.dtypes import Array, Bytes
 _INFINITY = {dtypes.f32: 0x7F800000, dtypes.f16: 0x7C00, dtypes.bf16: 0x7F80}
 """The bits of each type's infinity. Without their sign, those of a NaN are a larger integer."""
 
-_SCALE_BYTES = {
-    (0, 2): "q4_0 q5_0 q8_0 iq1_s iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs",
-    (0, 4): "q4_1 q5_1 q4_k q5_k",
-    (-4, None): "q2_k",
-    (-2, None): "q3_k q6_k tq1_0 tq2_0",
-}
-"""Where a block has its one or two f16 scales. The rest of it is small integers."""
-_SCALES = {
-    dtypes.named(name): slice(*span)
-    for span, names in _SCALE_BYTES.items()
-    for name in names.split()
-}
-
 _MXFP4_MAX_EXPONENT = 252
-"""255 is NaN, and from 253 on a block's largest value overflows an f32."""
+"""The largest usable exponent: 255 is NaN, and from 253 a block's largest value overflows f32."""
 
 
 def is_finite(dtype: DType, data: Bytes) -> bool:
     """Whether these whole blocks of `dtype`, in a flat array, hold only finite numbers."""
     if dtype in _INFINITY:
         return _below(data.view(f"u{dtype.block_bytes}"), _INFINITY[dtype])
+    blocks = data.reshape(-1, dtype.block_bytes)
     if dtype.name == "mxfp4":
-        return bool(data[:: dtype.block_bytes].max(initial=0) <= _MXFP4_MAX_EXPONENT)
-    if dtype is dtypes.i32 or dtype.name == "nvfp4":  # ggml reads every NVFP4 scale as a number.
-        return True
-    return _below(_scales(dtype, data.reshape(-1, dtype.block_bytes)), _INFINITY[dtypes.f16])
-
-
-def _scales(dtype: DType, blocks: Bytes) -> Array:
-    """The bits of the blocks' f16 scales, in a contiguous array, which NumPy searches fastest."""
-    if dtype.name == "iq1_m":  # The sign and exponent are in the top bits of its last two words.
+        return bool(blocks[:, 0].max(initial=0) <= _MXFP4_MAX_EXPONENT)
+    if dtype.name == "iq1_m":  # Its scale's sign and exponent are the top bits of two words.
         words = blocks.view(np.uint16)
-        return words[:, -1] & 0xF000 | words[:, -2] >> 4 & 0x0F00
-    scales = blocks[:, _SCALES[dtype]]
-    return scales.view(f"u{scales.shape[1]}").flatten().view(np.uint16)
+        return _below(words[:, -1] & 0xF000 | words[:, -2] >> 4 & 0x0F00, _INFINITY[dtypes.f16])
+    if not dtype.f16_scales:  # I32, or NVFP4, whose 8-bit scales ggml always reads as numbers.
+        return True
+    # The rest of a block is small integers. `flatten` copies, and NumPy searches a copy fastest.
+    scales = blocks[:, dtype.f16_scales[0] : dtype.f16_scales[-1] + 2]
+    bits = scales.view(f"u{scales.shape[1]}").flatten().view(np.uint16)
+    return _below(bits, _INFINITY[dtypes.f16])
 
 
 def _below(bits: Array, limit: int) -> bool:

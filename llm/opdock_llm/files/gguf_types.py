@@ -9,33 +9,22 @@ from opdock.dtypes import Bytes
 from opdock_llm.files.disk import StoredType
 
 _WITHDRAWN = (4, 5, 31, 32, 33, 36, 37, 38)
-"""Q4_2, Q4_3, and Q4_0 and IQ4_NL interleaved for ARM."""
+"""The ids that GGUF has dropped: Q4_2, Q4_3, and Q4_0 and IQ4_NL interleaved for ARM."""
 
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
 
-# Where a block has 16-bit numbers; the rest of it is bytes. Types that pack wider words in byte
-# arrays are left out, since the format does not say which order those have.
-_WORDS = {
-    "bf16": (0,),
-    "q4_0": (0,),
-    "q4_1": (0, 2),
-    "q8_0": (0,),
-    "q2_k": (80, 82),
-    "q3_k": (108,),
-    "q4_k": (0, 2),
-    "q5_k": (0, 2),
-    "q6_k": (208,),
-    "tq1_0": (52,),
-    "tq2_0": (64,),
-    "iq4_nl": (0,),
-    "iq4_xs": (0, 2),
-    "mxfp4": (),
-    "nvfp4": (),
-}
+# The offsets of a block's 16-bit numbers, which a big-endian file swaps. Types that pack wider
+# words in byte arrays are left out, since the format does not say which order those have.
+_SWAP_ONLY_SCALES = "q4_0 q4_1 q8_0 q2_k q3_k q4_k q5_k q6_k tq1_0 tq2_0 iq4_nl mxfp4 nvfp4"
+_WORDS = {name: dtypes.named(name).f16_scales for name in _SWAP_ONLY_SCALES.split()}
+_WORDS |= {"bf16": (0,), "iq4_xs": (0, 2)}
 
 
 def stored_type(number: int, order: str) -> StoredType:
-    """`order` is "<" or ">". The `ValueError` for an unusable type reads on from "has"."""
+    """How to read a tensor of the GGUF type `number`, in the byte order "<" or ">".
+
+    The message of the `ValueError` for an unusable type completes "the tensor has ...".
+    """
     from gguf import GGMLQuantizationType  # Slow to import, and only weights need it.
 
     if number in _WITHDRAWN:
@@ -67,6 +56,7 @@ def stored_type(number: int, order: str) -> StoredType:
 
 
 def plain(stored: np.dtype[Any]) -> StoredType:
+    """How to read a tensor of a NumPy type, as the nearest type that opdock has."""
     dtype = dtypes.i32 if stored.kind == "i" else dtypes.f16 if stored.char == "e" else dtypes.f32
 
     def convert(data: Bytes) -> Bytes:

@@ -14,8 +14,9 @@ find_package(Threads REQUIRED)
 function(add_kernels isa)
   add_library(${isa} MODULE
     attention.c cache_blocks.c cache_tiles.c convert.c elementwise.c experts.c formats.c
-    int8_product.c kernels.c matmul.c movement.c panels.c pool.c processor.c product.c quantize.c
-    recurrent.c rowwise.c)
+    int8_matmul.c kernels.c matmul.c matmul_band.c movement.c panels.c pool.c processor.c
+    quantize.c recurrent.c rowwise.c)
+  target_include_directories(${isa} PRIVATE ../../../framework/opdock/include)
   set_target_properties(${isa} PROPERTIES
     PREFIX "kernels_" SUFFIX ".native"
     C_STANDARD 11 C_VISIBILITY_PRESET hidden)

@@ -8,7 +8,7 @@
 #include <float.h>
 
 #include "cache_tiles.h"
-#include "float_product.h"
+#include "float_matmul.h"
 
 enum {
     MAX_QUERIES = 96,
@@ -17,17 +17,17 @@ enum {
     MAX_ROUND_BYTES = 1 << 20,
 };
 
-// A partial result is the sum of values by their powers, and then these.
+// A partial result is the sum of the values, each weighted by exp(score - top), and then these.
 enum {
-    TOTAL = 0,   // A vector, whose lanes add up to the sum of the powers.
-    TOP = LANES, // The score that the powers are relative to.
+    TOTAL = 0,   // A vector, whose lanes add up to the sum of the weights.
+    TOP = LANES, // The top score, which the weights are relative to.
     PARTIAL_TAIL = 2 * LANES,
 };
 
 typedef struct {
     int64_t tokens, kv_heads, group, width, value_width;
-    int64_t padded_width, padded_value_width; // To whole vectors, and whole panels.
-    int64_t partial;                          // In floats.
+    int64_t padded_width, padded_value_width; // Padded to whole vectors, and to whole panels.
+    int64_t partial;                          // The number of floats in a partial result.
     int64_t page_tiles, table_tiles, round_tiles;
     int64_t chunk_tokens, shared_bytes;
 } sizes;
@@ -140,7 +140,7 @@ static od_range positions_of(const job *j, int64_t tile) {
     return (od_range){page + slot, page + min64(size, slot + TILE)};
 }
 
-// By the job's tokens, and within the task's round.
+// The tiles that the job's tokens see within the task's round.
 static od_range tiles_seen(const job *j) {
     const od_view *pages = &j->task->in[1];
     int64_t sequence = sequence_of(j->task, j->tokens.start);
@@ -154,7 +154,7 @@ static od_range tiles_seen(const job *j) {
                       clamp64(tile_at(j, seen.stop - 1) + 1, first, first + count)};
 }
 
-// In the table of keys or of values. It has no segment if its page is out of range.
+// Finds a tile in the table of keys or of values. It has no segment if its page is out of range.
 static cache_tile find_tile(const job *j, int table, int64_t tile) {
     const od_task *task = j->task;
     int64_t page =
@@ -165,16 +165,17 @@ static cache_tile find_tile(const job *j, int table, int64_t tile) {
     return t;
 }
 
-// For loops that between them read `bytes` for each slot of a tile, if the tile's rows are
-// adjacent.
+// Prefetches tile `t`, if its rows are adjacent, during loops that between them read `bytes` for
+// each slot of a tile.
 static lookahead ahead_to(cache_tile t, int64_t bytes) {
     if (!t.segment || !bytes) return (lookahead){0};
     int64_t pace = min64(CACHE_LINE, ceil_div(t.segment->stride[1] * CACHE_LINE, bytes));
     return (lookahead){(uintptr_t)row_in(t.segment, t.cell, t.head).data, (uintptr_t)pace, 0};
 }
 
-// Turns one query's scores in `slots` into powers, and gives its partial result their tail.
-OD_INLINE void soften(float *scores, od_range slots, float softcap, float *tail) {
+// Turns one query's scores in `slots` into softmax weights, and writes their TOTAL and TOP to
+// `tail`.
+OD_INLINE void softmax_weights(float *scores, od_range slots, float softcap, float *tail) {
     int64_t first = slots.start / LANES * LANES, last = round_up(slots.stop, LANES);
     for (int64_t i = first; softcap != 0 && i < last; i += LANES) {
         vf cap = vf_splat(softcap);
@@ -225,9 +226,9 @@ OD_INLINE void multiply_rows(series c, series a, panel_run b, int64_t k, lookahe
     ahead->apart = advance_for(ahead, bytes);
     for (int64_t i = 0, streams; i < b.count; i += streams) {
         streams = 2 * a.count <= FLOAT_ROWS && i + 1 < b.count && b.apart ? 2 : 1;
-        float_product p = {c_rows, false,  a_rows, b.first + i * b.apart,
-                           4,      b.step, k,      (streams - 1) * b.apart,
-                           *ahead, true};
+        float_matmul p = {c_rows, false,  a_rows, b.first + i * b.apart,
+                          4,      b.step, k,      (streams - 1) * b.apart,
+                          *ahead, true};
         multiply_floats(p, b.type, a.count);
         pass_over(ahead, streams * bytes);
         OD_UNROLL
@@ -259,8 +260,8 @@ OD_INLINE void attend_rows(job *j, float *partials, int64_t query, int64_t rows,
     keys.count = ceil_div(slots.stop - first, PANEL);
     multiply_by((series){scores[0] + first, TILE, rows}, q, keys, s->width, &j->next_keys);
     for (int64_t r = 0; r < rows; r++) {
-        soften(scores[r], slots, j->task->softcap,
-               partials + r * s->partial + s->padded_value_width);
+        softmax_weights(scores[r], slots, j->task->softcap,
+                        partials + r * s->partial + s->padded_value_width);
     }
     series powers = {scores[0] + slots.start, TILE, rows};
     values.first += slots.start * values.step;
@@ -269,7 +270,7 @@ OD_INLINE void attend_rows(job *j, float *partials, int64_t query, int64_t rows,
                                               slots.stop - slots.start, &j->next_values);
 }
 
-// `queries` all see just `slots` of the loaded tile.
+// Attends to the loaded tile for `queries`, which all see just its `slots`.
 static void attend(job *j, int64_t tile, od_range queries, od_range slots) {
     const sizes *s = &j->s;
     for (int64_t query = queries.start; query < queries.stop; query += FLOAT_ROWS) {
@@ -289,14 +290,14 @@ static void attend(job *j, int64_t tile, od_range queries, od_range slots) {
 
 static int64_t query_count(const job *j) { return (j->tokens.stop - j->tokens.start) * j->s.group; }
 
-// Neighbours that see alike go together.
+// Loads a tile and attends to it. Neighbouring tokens that see the same slots are taken together.
 static void attend_tile(job *j, int64_t tile, int64_t next_tile) {
     od_range positions = positions_of(j, tile), tokens = j->tokens;
     cache_tile keys = find_tile(j, 0, tile), values = find_tile(j, 1, tile);
     keys.slots = values.slots = seen_by_any(j, positions);
     keys.for_one_pass = values.for_one_pass = query_count(j) <= FLOAT_ROWS;
     if (!keys.segment || keys.slots.start >= keys.slots.stop) return;
-    // Both the loading of the keys and their product fetch the next ones.
+    // Both the loading of the keys and their matmul prefetch the next tile's keys.
     j->next_keys = ahead_to(find_tile(j, 0, next_tile), 2 * 4 * j->s.padded_width);
     j->key_panels = load_keys(j->keys, j->s.padded_width, keys, &j->next_keys);
     j->value_panels = load_values(j->values, j->s.padded_value_width, values);

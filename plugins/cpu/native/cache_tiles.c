@@ -36,7 +36,7 @@ OD_INLINE void load_keys_as(float *keys, int64_t padded_width, cache_tile t, loo
 
 #ifdef OD_AVX2
 
-// Within each half of the vectors, eight by eight f16 values.
+// Transposes eight by eight f16 values, within each half of the vectors.
 OD_INLINE void transpose_f16(__m256i x[LANES]) {
     OD_UNROLL
     for (int round = 0; round < 3; round++) {
@@ -91,7 +91,7 @@ static bool is_dense_f16(const od_view *v, int64_t padded_width) {
     return v->type == OD_f16 && v->stride[3] == 2 && v->shape[3] == padded_width;
 }
 
-// The usual types get copies of the loops of their own.
+// Calls a copy of `loop` that is specialized for the tile's type, if that is a usual one.
 #define OD_BY_TYPE(loop, ...)                                                                      \
     (is_dense_f16(t.segment, padded_width) ? loop(__VA_ARGS__, OD_f16, true)                       \
      : t.segment->type == OD_q8_0          ? loop(__VA_ARGS__, OD_q8_0, false)                     \

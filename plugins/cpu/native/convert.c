@@ -1,4 +1,4 @@
-// Rows from one type to another.
+// Converts rows from one type to another.
 #include "convert.h"
 
 #include "cache_blocks.h"

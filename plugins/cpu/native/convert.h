@@ -1,4 +1,4 @@
-// Rows from one type to another.
+// Converts rows from one type to another.
 #pragma once
 
 #include "simd.h"

@@ -4,21 +4,21 @@
 // many bands there are is data, so there are chunks for the most, and the spare ones do nothing.
 //
 // in[0] is [1, tokens, slots or 1, k], in[1] the ids, and each segment [1, experts, n, k].
+#include "matmul_band.h"
 #include "panels.h"
-#include "product.h"
 
 typedef struct {
-    int64_t experts; // As an id, it stands for all that are out of range.
+    int64_t experts; // Their number. As an id, it stands for every id that is out of range.
     int64_t rows, band_rows, max_bands;
 } sizes;
 
 typedef struct {
     int64_t expert;
-    od_range places; // In `order`.
+    od_range places; // Where its rows are in `order`.
 } route;
 
 // What `route` writes. It depends on no weight but by the experts' count, k and kind of type, so
-// products that agree in those can share it.
+// matmuls that agree in those can share it.
 typedef struct {
     route *bands;   // [max_bands], the last ones empty
     int64_t *order; // [rows], by expert
@@ -60,7 +60,7 @@ static int64_t route_chunks(const od_task *task) {
     return 1;
 }
 
-// A counting sort.
+// Sorts the rows by expert, with a counting sort.
 static void route_run(const od_task *task, int64_t chunk, char *scratch) {
     (void)chunk, (void)scratch;
     sizes s = sizes_of(task);

@@ -178,6 +178,10 @@ OD_INLINE void unpack_iq4_xs(od_block *b, const stored_iq4_xs *s) {
     spread(b->codes, SUPERBLOCK, 0, s->codes, 4, 16);
 }
 
+#define OD_CHECK_SIZE(name)                                                                        \
+    _Static_assert(sizeof(stored_##name) == OD_##name##_BLOCK_BYTES, "a block of " #name);
+OD_BLOCK_TYPES(OD_CHECK_SIZE)
+
 #define OD_UNPACK(name)                                                                            \
     case OD_##name:                                                                                \
         for (int64_t i = 0; i < count; i++) {                                                      \

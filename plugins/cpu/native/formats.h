@@ -3,7 +3,8 @@
 //   d * scales[its span] * (level(its code) - zero) + m * mins[its span]
 //
 // A simple type has 32 elements to each d and m, and no scales or mins. A superblock type has 256.
-// To add a type, name it in OD_BLOCK_TYPES, and give it a row here and a routine in formats.c.
+// To add a type of the core's table, name it in task.h's OD_BLOCK_TYPES, and give it a row here and
+// an unpack routine in formats.c.
 #pragma once
 
 #include "scalars.h"
@@ -12,38 +13,40 @@ enum { BLOCK = 32, HALF_BLOCK = 16, SUPERBLOCK = 256, MAX_SPANS = 16, LEVELS = 1
 enum { SIX_BIT_ZERO = 32, LARGEST_UNSIGNED = 32 };
 
 typedef struct {
-    int size, span;          // In elements.
+    int size, span;          // The elements in a block, and those that share a scale.
     int low_bits, high_bits; // A code is stored in two planes, each of 0, 1, 2, 4 or 8 bits.
     int zero;
-    int largest;          // Of |level - zero|. Above 32, levels are signed and zero is 0.
-    bool has_m;           // Otherwise the second term is absent.
-    bool d_is_exponent;   // One byte, and not an f16.
-    int scale_bits;       // Of each scale and min: 4, 6 or 8. Without mins, scales are signed.
-    const int8_t *levels; // Without them, a code is its own level, as a signed byte.
+    int largest;          // The largest |level - zero|. Above 32, levels are signed and zero is 0.
+    bool has_m;           // Whether the value has the second term, with m.
+    bool d_is_exponent;   // Whether d is a one-byte exponent, and not an f16.
+    int scale_bits;       // 4, 6 or 8 for each scale and min. Without mins, scales are signed.
+    const int8_t *levels; // Each code's level. If null, a code is its own, as a signed byte.
 } od_format;
 
 static const int8_t IQ4_LEVELS[LEVELS] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                           1,    13,   25,  38,  53,  69,  89,  113};
-// Twice the values of E2M1, and 12 more, since unsigned levels make for a faster product.
+// Twice the values of E2M1, and 12 more, since unsigned levels make for a faster matmul.
 static const int8_t MXFP4_LEVELS[LEVELS] = {12, 13, 14, 15, 16, 18, 20, 24,
                                             12, 11, 10, 9,  8,  6,  4,  0};
 
+#define OD_FORMAT(name, ...) [OD_##name] = {OD_##name##_BLOCK, __VA_ARGS__}
+
 // clang-format off
 static const od_format FORMATS[OD_TYPE_COUNT] = {
-    //             size span low high zero largest
-    [OD_q8_0]   = {  32,  32,  8,   0,   0,   128, .levels = NULL},
-    [OD_q4_0]   = {  32,  32,  4,   0,   8,     8, .levels = NULL},
-    [OD_q4_1]   = {  32,  32,  4,   0,   0,    15, .has_m = true},
-    [OD_q5_0]   = {  32,  32,  4,   1,  16,    16, .levels = NULL},
-    [OD_q5_1]   = {  32,  32,  4,   1,   0,    31, .has_m = true},
-    [OD_iq4_nl] = {  32,  32,  4,   0,   0,   127, .levels = IQ4_LEVELS},
-    [OD_mxfp4]  = {  32,  32,  4,   0,  12,    12, .levels = MXFP4_LEVELS, .d_is_exponent = true},
-    [OD_q2_k]   = { 256,  16,  2,   0,   0,     3, .scale_bits = 4, .has_m = true},
-    [OD_q3_k]   = { 256,  16,  2,   1,   4,     4, .scale_bits = 6},
-    [OD_q4_k]   = { 256,  32,  4,   0,   0,    15, .scale_bits = 6, .has_m = true},
-    [OD_q5_k]   = { 256,  32,  4,   1,   0,    31, .scale_bits = 6, .has_m = true},
-    [OD_q6_k]   = { 256,  16,  4,   2,  32,    32, .scale_bits = 8},
-    [OD_iq4_xs] = { 256,  32,  4,   0,   0,   127, .scale_bits = 6, .levels = IQ4_LEVELS},
+    //               span low high zero largest
+    OD_FORMAT(q8_0,    32,  8,   0,   0,   128, .levels = NULL),
+    OD_FORMAT(q4_0,    32,  4,   0,   8,     8, .levels = NULL),
+    OD_FORMAT(q4_1,    32,  4,   0,   0,    15, .has_m = true),
+    OD_FORMAT(q5_0,    32,  4,   1,  16,    16, .levels = NULL),
+    OD_FORMAT(q5_1,    32,  4,   1,   0,    31, .has_m = true),
+    OD_FORMAT(iq4_nl,  32,  4,   0,   0,   127, .levels = IQ4_LEVELS),
+    OD_FORMAT(mxfp4,   32,  4,   0,  12,    12, .levels = MXFP4_LEVELS, .d_is_exponent = true),
+    OD_FORMAT(q2_k,    16,  2,   0,   0,     3, .scale_bits = 4, .has_m = true),
+    OD_FORMAT(q3_k,    16,  2,   1,   4,     4, .scale_bits = 6),
+    OD_FORMAT(q4_k,    32,  4,   0,   0,    15, .scale_bits = 6, .has_m = true),
+    OD_FORMAT(q5_k,    32,  4,   1,   0,    31, .scale_bits = 6, .has_m = true),
+    OD_FORMAT(q6_k,    16,  4,   2,  32,    32, .scale_bits = 8),
+    OD_FORMAT(iq4_xs,  32,  4,   0,   0,   127, .scale_bits = 6, .levels = IQ4_LEVELS),
 };
 // clang-format on
 
@@ -75,7 +78,7 @@ OD_INLINE void spread(uint8_t *restrict to, int count, int shift, const uint8_t 
 typedef struct {
     uint8_t codes[SUPERBLOCK];
     int8_t scales[MAX_SPANS], mins[MAX_SPANS];
-    uint16_t d, m; // Their bits.
+    uint16_t d, m; // The bits of the scale and of the minimum.
 } od_block;
 
 // Reads `count` blocks, `stride` bytes apart, as a file stores them. It sets only the fields that

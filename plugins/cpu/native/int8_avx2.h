@@ -1,7 +1,7 @@
 // Integer dot products on AVX2. int8_portable.h documents the functions.
 #pragma once
 
-#include "int8_product.h"
+#include "int8_matmul.h"
 
 // The largest weights whose products with 127 fit 16 bits, sixteen at a time. Eight always fit.
 enum { FITS_BLOCK = 16, HALF_WORD_BYTES = WORD_BYTES / 2 };
@@ -62,7 +62,8 @@ OD_INLINE __m256i load_scales(block_source s, const od_format *f, int group, int
     return _mm256_srai_epi16(x, 8);
 }
 
-// Starting a lane's two sums from here takes the zero out. What wraps on the way wraps back.
+// The values from which a lane's two sums start, so that the weights' zero is subtracted. The sums
+// may wrap on the way, but end in range.
 OD_INLINE __m256i starting_sums(const int8_block *a, const od_format *f, int first, int groups) {
     if (f->zero == 0) return _mm256_setzero_si256();
     if (groups == GROUPS && f->zero == USUAL_ZERO) return splat_word(a->usual_start);

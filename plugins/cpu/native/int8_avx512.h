@@ -4,7 +4,7 @@
 // four into 32 bits, so nothing saturates. Weights that may be negative get a bias.
 #pragma once
 
-#include "int8_product.h"
+#include "int8_matmul.h"
 
 OD_INLINE bool is_biased(const od_format *f) { return f->zero || is_signed(f); }
 OD_INLINE __m512i splat_word(const void *p) { return _mm512_set1_epi32(load_i32(p)); }

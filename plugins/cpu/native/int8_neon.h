@@ -3,7 +3,7 @@
 // A word of a panel is four vectors. Both sides are signed, so levels have their zero taken out.
 #pragma once
 
-#include "int8_product.h"
+#include "int8_matmul.h"
 
 enum { QUARTERS = 4, QUARTER_BYTES = WORD_BYTES / QUARTERS };
 

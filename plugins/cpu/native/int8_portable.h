@@ -1,7 +1,7 @@
 // Integer dot products in plain C.
 #pragma once
 
-#include "int8_product.h"
+#include "int8_matmul.h"
 
 OD_INLINE void widen_block_as(wide_block *wide, const od_format *f, const char *codes) {
     int8_t bytes[PANEL][BLOCK];

@@ -8,7 +8,7 @@
 #define OD_RETURN_KERNEL(item)                                                                     \
     if (strcmp(name, #item) == 0) return &od_##item;
 
-// The number of a type or a kind, or -1.
+// The id of a type or the number of a kind, or -1 if no kernel has it.
 OD_EXPORT int32_t od_constant(const char *name) {
     OD_TYPES(OD_RETURN_CONSTANT)
     OD_KINDS(OD_RETURN_CONSTANT)

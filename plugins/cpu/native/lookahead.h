@@ -3,12 +3,12 @@
 
 #include "scalars.h"
 
-// A core reads memory fastest as two streams, each fetched not far ahead. So a product of few rows,
+// A core reads memory fastest as two streams, each fetched not far ahead. So a matmul of few rows,
 // which waits for memory, takes two panels at once.
 enum { MAX_STREAMS = 2, STREAMING_ROWS = 2, STREAMING_LEAD = 768 };
 
-// It moves on by `pace` bytes for each cache line that a stream of its loop reads. A second
-// stream's place is `apart` bytes on. Any address will do.
+// A prefetch cursor. It moves on by `pace` bytes for each cache line that a stream of its loop
+// reads. A second stream's place is `apart` bytes on. The address need not be valid.
 typedef struct {
     uintptr_t at, pace, apart;
 } lookahead;
@@ -34,7 +34,7 @@ OD_INLINE cache_level level_for(int rows) {
     return rows <= STREAMING_ROWS ? SECOND_LEVEL : FIRST_LEVEL;
 }
 
-// The loop is about to read `bytes` of each of `streams`.
+// Prefetches for a loop that is about to read `bytes` of each of `streams`.
 OD_INLINE void look_ahead(lookahead *l, int bytes, int streams, cache_level level) {
     OD_UNROLL
     for (int stream = 0; stream < streams; stream++) {

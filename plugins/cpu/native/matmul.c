@@ -1,6 +1,6 @@
-// matmul. The work is each batch's bands of rows by each panel, and a chunk is a run of that.
+// matmul. A unit of work is one band of a batch's rows by one panel, and a chunk is a run of units.
+#include "matmul_band.h"
 #include "panels.h"
-#include "product.h"
 
 typedef struct {
     int64_t batches, band_rows, bands, panels;

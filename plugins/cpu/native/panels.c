@@ -1,4 +1,4 @@
-// Into panels and out of them.
+// Packs weights into panels, and reads them back.
 #include "panels.h"
 
 OD_EXPORT int64_t od_packed_bytes(int32_t type, int64_t rows, int64_t k) {
@@ -54,7 +54,7 @@ OD_INLINE void write_scales(char *to, const od_block *blocks, int64_t rows, cons
     if (f->scale_bits == 6) squeeze(to + count / 2, wide.bytes, count, 4, 2);
 }
 
-// All but its scales and mins.
+// Writes a block to row `lane` of a panel, all but its scales and mins.
 OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, const od_format *f) {
     panel_layout at = layout_of(f);
     if (f->d_is_exponent) {

@@ -26,14 +26,14 @@ typedef struct {
 
 OD_INLINE int code_bytes(const od_format *f) { return (f->low_bits + f->high_bits) * WORD_BYTES; }
 
-// Of scales and mins together, in one superblock of a panel.
+// The number of scales and mins together, in one superblock of a panel.
 OD_INLINE int scale_count(const od_format *f) { return (1 + f->has_m) * span_count(f) * PANEL; }
 
 OD_INLINE int scale_zero(const od_format *f) {
     return f->scale_bits == 6 && !f->has_m ? SIX_BIT_ZERO : 0;
 }
 
-// A signed byte for each, in their order.
+// A superblock's scales and mins in their order, with a signed byte for each.
 typedef struct {
     _Alignas(CACHE_LINE) uint8_t bytes[2 * MAX_SPANS * PANEL];
 } wide_scales;

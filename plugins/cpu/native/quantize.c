@@ -1,6 +1,6 @@
-// `quantize`, which comes before a product with block weights and writes its rows as int8 blocks.
+// `quantize`, which comes before a matmul with block weights and writes its rows as int8 blocks.
 #include "cache_blocks.h"
-#include "int8_product.h"
+#include "int8_matmul.h"
 
 // Gives the sum of the quants in each half of the block, and sets the fields that come of those.
 OD_INLINE void sum_quants(int halves[2], int8_block *a) {
@@ -33,7 +33,7 @@ static void quantize_row(const od_task *task, int64_t row) {
     int8_block *a = (int8_block *)task->prepared + row * (x.length / BLOCK);
     for (int64_t at = 0; at < x.length; at += BLOCK, a++) {
         vf values[BLOCK / LANES];
-        float largest = load_block(values, x, at); // If it is NaN, the products must be too.
+        float largest = load_block(values, x, at); // If it is NaN, the results must be too.
         for (int i = 0; i < BLOCK / LANES; i++) {
             values[i] =
                 largest >= smallest ? vf_mul(values[i], vf_splat(Q8_LARGEST / largest)) : vf_zero();

@@ -45,7 +45,7 @@ OD_INLINE void begin_token(const od_task *task, const od_view *slots, int64_t to
     for (int64_t i = 0; segment && i < rows; i++) {
         od_row row = within(row_in(segment, slot, s->rows.start + i), s);
         load_columns(s->values + i * s->width, row, s->width);
-        // The next strip's part of the row. The processor does not foresee so short a visit.
+        // Prefetch the next strip's part of the row, since the processor misses so short a stream.
         for (int at = 0; at < 4 * s->width; at += CACHE_LINE)
             prefetch((uintptr_t)row.data + 4 * s->width + at, FIRST_LEVEL);
     }
@@ -133,7 +133,7 @@ OD_INLINE vf splat_at(od_row row, int64_t i) {
     return vf_splat(load_f32(row.data + i * row.stride));
 }
 
-// One token. `values` has its v on the way in, and its output on the way out.
+// Runs one token. `values` has its v on the way in, and its output on the way out.
 OD_INLINE void advance(float *state, od_row q, od_row k, float values[COLUMNS], vf kept, vf beta) {
     vf sums[VECTORS], change[VECTORS];
     OD_UNROLL

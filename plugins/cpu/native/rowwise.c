@@ -24,7 +24,7 @@ static void reduce_row(const od_task *task, int64_t row) {
 OD_ROW_KERNEL(reduce, in[0]);
 
 OD_INLINE void rms_norm_as(od_row out, od_row x, od_row weight, float eps, bool dense) {
-    vf squares = vf_zero(), others = vf_zero(); // They take turns, so that neither waits.
+    vf squares = vf_zero(), others = vf_zero(); // Two sums, so that additions overlap.
     for (int64_t i = 0; i < x.length; i += LANES) {
         vf value = row_get(x, dense, i), sum = vf_fma(value, value, squares);
         squares = others;
@@ -72,7 +72,7 @@ static void softmax_row(const od_task *task, int64_t row) {
         row_store(out, i, vf_exp(vf_sub(row_load(x, i), top)));
     }
     float sum = row_sum(out);
-    if (sum == 0) return; // Wholly masked.
+    if (sum == 0) return; // The row is wholly masked.
     for (int64_t i = 0; i < x.length; i += LANES) {
         row_store(out, i, vf_div(row_load(out, i), vf_splat(sum)));
     }

@@ -29,7 +29,7 @@ OD_INLINE vf vf_if_less(vf a, vf b, vf then, vf otherwise) {
                 vbslq_f32(vcltq_f32(a.high, b.high), then.high, otherwise.high)};
 }
 
-// Arm's own max and min treat NaN otherwise.
+// Arm's own max and min treat NaN differently from the other instruction sets'.
 OD_INLINE vf vf_max(vf a, vf b) { return vf_if_less(b, a, a, b); }
 OD_INLINE vf vf_min(vf a, vf b) { return vf_if_less(a, b, a, b); }
 

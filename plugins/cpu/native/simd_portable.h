@@ -65,7 +65,7 @@ OD_INLINE float vf_largest(vf x) {
     return largest;
 }
 
-// Of eight vectors as the rows of a matrix.
+// Transposes the matrix whose rows are these eight vectors.
 OD_INLINE void vf_transpose(vf x[8]) {
     for (int i = 0; i < 8; i++) {
         for (int j = 0; j < i; j++) {

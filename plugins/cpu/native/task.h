@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "opdock_types.h"
+
 #if defined(OD_FOR_TESTS) // Emulated or sanitized, it only has to be right and to compile quickly.
 #define OD_INLINE static inline
 #define OD_OUTLINE static
@@ -32,7 +34,7 @@
 #define OD_EXPORT __attribute__((visibility("default")))
 #endif
 
-// Python looks these up by the names that the core gives them.
+// The types, kinds and ops that have kernels. Python looks them up by the core's names for them.
 // clang-format off
 #define OD_BLOCK_TYPES(X)                                                                          \
     X(q8_0) X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(iq4_nl) X(mxfp4) X(q2_k) X(q3_k) X(q4_k) X(q5_k)     \
@@ -49,15 +51,15 @@
 // clang-format on
 
 #define OD_ENUMERATE(name) OD_##name,
-enum { OD_TYPES(OD_ENUMERATE) OD_TYPE_COUNT };
 enum { OD_KINDS(OD_ENUMERATE) };
 
-// Padded to four axes with leading ones. Strides count bytes, from block to block in block types.
+// An operand, padded to four axes with leading ones. Strides count bytes, and in a block type the
+// last is from block to block.
 typedef struct {
     char *data;
     int64_t shape[4], stride[4];
     int32_t type;
-    int32_t packed; // In panels (see panels.h), so the strides mean nothing.
+    int32_t packed; // Whether it is in panels (see panels.h), where strides mean nothing.
 } od_view;
 
 // Segments of [1, rows, heads, width]. All but the last have the first one's rows.
@@ -73,7 +75,8 @@ typedef struct {
     int64_t (*chunks)(const od_task *task);
     // The bytes of scratch for each thread. May be null.
     int64_t (*scratch)(const od_task *task);
-    // The bytes that its preludes write for it. May be null.
+    // The bytes that its preludes write for it. Those are kernels that run first, such as
+    // `quantize`. May be null.
     int64_t (*prepared)(const od_task *task);
     // How many times it runs, each after its preludes. Null means once.
     int64_t (*rounds)(const od_task *task);
@@ -118,7 +121,7 @@ OD_INLINE od_range share_of(int64_t total, int64_t parts, int64_t index) {
     return (od_range){start, start + each + (index < spare)};
 }
 
-// Likewise, but each part is smaller than the one before, so that threads end at about one time.
+// As share_of, but each part is smaller than the one before, so that threads finish together.
 OD_INLINE od_range tapered_share(int64_t total, int64_t parts, int64_t index) {
     double spare = (double)(total - parts) / (double)(parts * parts);
     int64_t left = parts - index, later = left - 1;

@@ -111,7 +111,7 @@ class _Pool:
     def __init__(self, library: native.Library, threads: int) -> None:
         self._library, self._threads = library, threads
         self._locks: dict[int, threading.Lock] = {}
-        """One for each process, because a child lacks the thread that held its parent's."""
+        """A lock for each process id, because a child lacks the thread that held its parent's."""
         self._handle, self._process = 0, 0
         self._stop: weakref.finalize[[native.Library, int, int], _Pool] | None = None
         self._closed = False
@@ -147,7 +147,7 @@ def _join(library: native.Library, handle: int, process: int) -> None:
 
 
 class _Tasks(Program):
-    """Keeps the memory that its tasks point into, so that no misuse can reach freed pages."""
+    """A program. It keeps alive the memory that its tasks point into, even after a misuse."""
 
     def __init__(self, pool: _Pool, tasks: native.Tasks, memory: list[Bytes]) -> None:
         self._pool = pool

@@ -1,4 +1,4 @@
-"""Steps as the C kernels take them."""
+"""Encodes steps as the tasks that the C kernels take."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,7 +15,7 @@ _WITH_SCRATCH = (ops.attention, ops.causal_conv1d, ops.gated_delta)
 
 
 def weights_of(step: Step) -> tuple[View, ...]:
-    """The right side of a product, as segments. Other ops have none."""
+    """The weights of a matmul, as segments. Other ops have none."""
     if step.op is ops.matmul_experts:
         return step.tables[0]
     return step.inputs[1:] if step.op is ops.matmul else ()
@@ -26,7 +26,7 @@ def uses_int8(step: Step) -> bool:
 
 
 def shared_activations(steps: Sequence[Step]) -> Iterator[range]:
-    """Runs of int8 products of one operand, which can be quantized and routed once for them all."""
+    """Runs of int8 matmuls of one operand, which can be quantized and routed once for them all."""
 
     def operands(index: int) -> Hashable:
         step = steps[index]
@@ -50,7 +50,10 @@ def _preludes(step: Step) -> list[str]:
 
 @dataclass(frozen=True)
 class Encoder:
-    """A workspace holds what a step's preludes write, and then each thread's scratch."""
+    """Turns steps into tasks, for one build of the kernels and one number of threads.
+
+    A step's workspace holds what its preludes write, and then each thread's scratch.
+    """
 
     library: native.Library
     threads: int
@@ -62,7 +65,7 @@ class Encoder:
         return int(task.prepared_bytes + self.threads * task.scratch_bytes)
 
     def program(self, steps: Sequence[Step]) -> list[native.Task]:
-        # A group's later products read its first one's workspace, which barriers must know.
+        # A group's later matmuls read its first one's workspace, which barriers must know.
         firsts = {step.group: step for step in reversed(steps) if step.group is not None}
         sources = [step if step.group is None else firsts[step.group] for step in steps]
         accesses = [

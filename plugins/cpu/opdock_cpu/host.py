@@ -95,7 +95,7 @@ def cores() -> int:
 
 
 def _quotas() -> Iterator[int]:
-    """In cores: those of its control group and of the groups above, by either version's files."""
+    """The CPU quotas, in cores, of this process's cgroup (v1 or v2) and of those above it."""
     groups = {Path()}
     with contextlib.suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():

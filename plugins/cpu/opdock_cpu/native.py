@@ -12,7 +12,7 @@ from opdock import UnavailableError
 
 ISA_VARIABLE = "OPDOCK_CPU_ISA"
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
-"""The fastest first."""
+"""The instruction sets that the kernels are built for, the fastest first."""
 
 
 class View(ctypes.Structure):
@@ -101,7 +101,7 @@ def load() -> Library:
 
 
 def instruction_sets() -> list[str]:
-    """Those that are built and that this processor has, the fastest first."""
+    """The instruction sets that are built and that this processor has, the fastest first."""
     if _find("portable") is None:
         raise UnavailableError(
             "no C compiler was found when opdock was installed, so its kernels were not built; "

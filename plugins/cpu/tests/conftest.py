@@ -64,6 +64,7 @@ def build(lacking, tmp_path_factory):
     @functools.cache
     def library(isa):
         command = ["cc", *FLAGS.split(), *MACROS[isa].split(), *SOURCES.glob("*.c"), "-lm"]
+        command += "-I", dtypes.HEADER.parent
         if isa not in native.instruction_sets():
             simde = Path(os.environ.get("OPDOCK_TEST_SIMDE", "/usr/include"))
             if not (simde / "simde/arm/neon/cvtn.h").is_file():

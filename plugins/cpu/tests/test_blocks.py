@@ -49,7 +49,7 @@ def test_the_largest_codes_by_the_largest_activations_do_not_overflow(
     assert (error <= 1e-4 * (abs(x) @ abs(values.T))).all()
 
 
-def test_every_exponent_scales_a_product(isa):
+def test_every_exponent_scales_a_matmul(isa):
     mxfp4, blocks = dtypes.named("mxfp4"), np.full((240, 17), 0x11, np.uint8)
     blocks[:, 0] = np.arange(240)
     graph, x = Graph(), np.full((1, 32), 127.0)

@@ -27,7 +27,7 @@ def assert_invariant(function, x):
     return whole
 
 
-def test_products(isa, weight_type, random_weight):
+def test_matmuls(isa, weight_type, random_weight):
     k = 2048 + max(32, weight_type.block)
     weight, x = random_weight(weight_type, 83, k), RNG.normal(size=(101, k))
     packed = assert_invariant(lambda x: ops.matmul(x, x.graph.tensor(weight)), x)
@@ -35,7 +35,7 @@ def test_products(isa, weight_type, random_weight):
     np.testing.assert_array_equal(unpacked, packed[:, 3:])
 
 
-def test_products_that_share_their_activations_equal_those_that_do_not(isa):
+def test_matmuls_that_share_their_activations_equal_those_that_do_not(isa):
     weights = [Weight.from_array("w", RNG.normal(size=(40, 64)), dtypes.q4_0) for _ in range(3)]
 
     def total(operand):
@@ -50,7 +50,7 @@ def test_products_that_share_their_activations_equal_those_that_do_not(isa):
     np.testing.assert_array_equal(shared, run(total(ops.copy), x, threads=2))
 
 
-def test_an_expert_gives_the_bits_of_a_plain_product(isa, weight_type, random_weight):
+def test_an_expert_gives_the_bits_of_a_plain_matmul(isa, weight_type, random_weight):
     """Expert 0 has more rows than a band, expert 3 has none, and some ids are out of range."""
     whole, x = random_weight(weight_type, 5, 19, 1280), RNG.normal(size=(150, 1280))
     ids = RNG.choice([0, 1, 2, 4, 5, -1], (150, 3), p=[0.7, 0.2, 0.005, 0.055, 0.02, 0.02])

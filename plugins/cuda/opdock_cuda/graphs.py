@@ -50,7 +50,7 @@ class Graph:
 
 
 class Captured(Calls):
-    """Has a graph in place of each run of launches in `work`."""
+    """A program with a CUDA graph in place of each run of launches in `work`."""
 
     def __init__(self, kernels: Kernels, stream: Stream, work: Sequence[Work]) -> None:
         calls: list[Callable[[], None]] = []
@@ -90,7 +90,7 @@ class CapturingRuntime(CupyRuntime):
         return {"graph capture": self._capture.verdict, **super().self_check()}
 
     def _check(self) -> None:
-        """Two runs of two steps, each of which needs the one before: `b += a`, then `a -= b`."""
+        """Check capture on two runs of two steps that depend in turn: `b += a`, then `a -= b`."""
         start = np.random.default_rng(0).integers(-999, 1000, (2, SAMPLE), np.int32)
         with ExitStack() as stack:
             plain, fast = (holding(start, self.memory, stack) for _ in range(2))

@@ -20,7 +20,7 @@ from opdock_simt.runtime import StepDownWarning
 from opdock_simt.source import THREADS, Kernel
 
 _NO_VERDICT = DeviceLostError, OutOfMemoryError
-"""These say nothing of a fast path, so the caller hears of them."""
+"""The errors that say nothing about a fast path, and so are passed on to the caller."""
 
 
 class Compiler:
@@ -33,7 +33,7 @@ class Compiler:
             self.warp, self._offered = fast_paths.warp_of(device), fast_paths.offered(device)
 
     def instance(self, kernel: Kernel) -> cl.Kernel:
-        """A new one, whose arguments are its own."""
+        """A new kernel object, whose arguments are its own."""
         with self._lock, translated(f"build the kernel {kernel}"):
             if kernel not in self._programs:
                 self._programs[kernel] = self._fastest(kernel)
@@ -67,7 +67,7 @@ class Compiler:
         return fast_paths.probed(self.context, self._build(PROBE, []))
 
     def _fastest(self, kernel: Kernel) -> cl.Program:
-        """A driver may refuse in one kernel what it took in the probe."""
+        """Build with as many fast paths as the driver takes, maybe fewer than in the probe."""
         paths, refusals = self._trusted(), []
         while True:
             try:

@@ -13,7 +13,7 @@ _FAULTS = (
     cl.status_code.INVALID_COMMAND_QUEUE,
     cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
 )
-"""How a call that waits hears that a kernel died, after which the context cannot be trusted."""
+"""The statuses by which a wait reports that a kernel died. The context is then unusable."""
 
 
 @contextmanager

@@ -12,12 +12,12 @@ from opdock_simt.source import THREADS, Kernel
 PROBE = Kernel("probe")
 
 _FIRST_DP4A = (6, 1)
-"""NVIDIA's first compute capability with that instruction."""
+"""NVIDIA's first compute capability with the `dp4a` instruction."""
 _PROBE_THREADS = 8 * THREADS
 
 
 class FastPath(Enum):
-    """Each name is a macro of `preludes/opencl.h`."""
+    """An optional feature of a driver. Each name is a macro of `preludes/opencl.h`."""
 
     SUBGROUPS = "subgroups"
     INTEGER_DOT = "the integer dot product"

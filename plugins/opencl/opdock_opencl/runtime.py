@@ -15,7 +15,7 @@ from opdock_simt.runtime import Argument, Launch, Limits, Runtime, Work
 from opdock_simt.source import THREADS
 
 _MAX_THREADS = 1 << 30
-"""In one launch. Drivers count work-items in 32 bits."""
+"""The most threads in one launch. Drivers count work-items in 32 bits."""
 _POLL_SECONDS = 2e-4
 
 
@@ -107,7 +107,7 @@ def _value(argument: Argument) -> cl.Buffer | bytes:
 
 
 class _Launches(Program):
-    """A kernel does not retain its arguments, so this does."""
+    """A program of kernel launches. It keeps their buffers alive, as OpenCL's kernels do not."""
 
     def __init__(
         self, queue: cl.CommandQueue, bound: list[tuple[cl.Kernel, tuple[int]]], used: set[_Memory]

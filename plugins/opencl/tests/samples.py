@@ -18,8 +18,8 @@ from opdock import open_device, ops
 from opdock.backend import Step, View
 from opdock.dtypes import f16, f32, i32, q4_0, q8_0
 from opdock_simt import planning
-from opdock_simt.planning.arguments import SEGMENTS, TYPES
-from opdock_simt.source import Kernel
+from opdock_simt.planning.arguments import SEGMENTS
+from opdock_simt.source import Kernel, readable_types
 
 rng = np.random.default_rng(0)
 
@@ -46,7 +46,7 @@ def elementwise():
     yield ops.unary, [], [x], [(f32, 3, 37)], {"kind": "gelu"}
     yield ops.where, [], [given(rng.integers(2, size=(3, 37))), x, x], [(f32, 3, 37)], {}
     yield ops.copy, [], [x], [(f16, 3, 37)], {}
-    for dtype in TYPES[1:]:
+    for dtype in readable_types()[1:]:
         yield ops.copy, [], [floats(1, 256, dtype=dtype)], [(f32, 1, 256)], {}
 
 
@@ -70,8 +70,8 @@ def rows():
     yield ops.rope, [], [floats(2, 3, 9), turns, turns], [(f32, 2, 3, 9)], {"pairs": "halves"}
 
 
-def products():
-    for dtype in TYPES[1:]:
+def matmuls():
+    for dtype in readable_types()[1:]:
         depth = {1: 43, 32: 96, 256: 256}[dtype.block]
         weights = floats(3, depth, dtype=dtype)
         for count in 2, 9:
@@ -171,8 +171,8 @@ def main():
         Kernel.source = lambda *arguments: source(*arguments).replace(*options.replace)
     ran = set()
     with open_device("opencl") as device:
-        for family in elementwise, movement, rows, products, attention, recurrences:
-            processors = 1 if family is products else 100  # One tile then fills the device.
+        for family in elementwise, movement, rows, matmuls, attention, recurrences:
+            processors = 1 if family is matmuls else 100  # One tile then fills the device.
             device.runtime.limits = replace(
                 device.runtime.limits, max_blocks=3, processors=processors
             )

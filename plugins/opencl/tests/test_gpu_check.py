@@ -52,6 +52,7 @@ def stages(monkeypatch):
     return importlib.import_module("stages")
 
 
+@pytest.mark.slow
 def test_it_reports_each_figure(gpu_check, needs_cpu):
     status, report = gpu_check(
         "cpu", "--small", "--stage=bandwidth", "--stage=ops", "--stage=model"

@@ -31,6 +31,7 @@ def oclgrind(opencl, lacking):
     return run
 
 
+@pytest.mark.slow
 def test_no_kernel_has_a_race_or_a_bad_access(oclgrind):
     driver, *rest = output = oclgrind().splitlines()
     assert driver.startswith("driver: Oclgrind"), "\n".join(output)

@@ -26,6 +26,7 @@ from opdock_simt.planning import rows
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
+EVERY_OP = Path(__file__).parents[2] / "every_op.py"
 WEIGHT_TYPES = (
     *("f32", "f16", "bf16"),
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
@@ -33,6 +34,12 @@ WEIGHT_TYPES = (
 )
 
 
+def test_every_op():
+    done = subprocess.run([sys.executable, EVERY_OP, "opencl"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
 def test_it_conforms(opdock, tmp_path):
     """PoCL is slow to compile, so `limits` and `claims` are left to the emulated GPUs' tests."""
     layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "models")]
@@ -51,12 +58,13 @@ def test_weights_are_read_in_place(name):
     weight = graph.tensor(Weight.from_bytes("weight", dtype, (2, 256), data))
     x, ids = graph.input("x", f32, (1, 1, 256)), graph.input("ids", i32, (1, 1))
     graph.output("rows", ops.gather_rows(weight, ids[0]))
-    graph.output("product", ops.matmul(x[0], weight))
+    graph.output("matmul", ops.matmul(x[0], weight))
     graph.output("experts", ops.matmul_experts(weight.reshape(2, 1, 256), x, ids))
     with Scheduler("opencl") as scheduler:
         assert not scheduler.schedule(graph).notes
 
 
+@pytest.mark.slow
 def test_the_sample_models_give_their_logits():
     samples = sorted((Path(__file__).resolve().parents[4] / "shared").glob("models/*/model.gguf"))
     if not samples:

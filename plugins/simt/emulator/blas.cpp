@@ -1,4 +1,4 @@
-// Stands in for cuBLAS or hipBLAS: one kind of product, of f16 operands into f32.
+// Stands in for cuBLAS or hipBLAS: one kind of matmul, of f16 operands into f32.
 
 #include "gpu.h"
 
@@ -63,18 +63,18 @@ int cublasGemmEx(Handle *handle, int op_a, int op_b, int m, int n, int k, const 
                  const Half *a, int a_type, int lda, const Half *b, int b_type, int ldb,
                  const float *beta, float *c, int c_type, int ldc, int compute, int) {
     ENTER;
-    count("products");
+    count("matmuls");
     if (has_fault("blas-fails")) return EXECUTION_FAILED;
     if (op_a != TRANSPOSED || op_b != AS_IT_IS || a_type != F16 || b_type != F16 || c_type != F32 ||
         compute != COMPUTE_F32)
-        return refuse(NOT_SUPPORTED, "this kind of product is not emulated"), UNSUPPORTED;
+        return refuse(NOT_SUPPORTED, "this kind of matmul is not emulated"), UNSUPPORTED;
     const auto inside = [&](const void *x, size_t rows, size_t stride, size_t width, size_t item) {
         return holds(handle->device, x, ((rows - 1) * stride + width) * item, true);
     };
     if (handle->device != current_device || m < 1 || n < 1 || k < 1 || lda < k || ldb < k ||
         ldc < m || !inside(a, m, lda, k, sizeof *a) || !inside(b, n, ldb, k, sizeof *b) ||
         !inside(c, n, ldc, m, sizeof *c))
-        return refuse(INVALID_VALUE, "a product's device, sizes or memory are wrong"), BAD_VALUE;
+        return refuse(INVALID_VALUE, "a matmul's device, sizes or memory are wrong"), BAD_VALUE;
     const int terms = k - has_fault("blas-wrong");
     const Status status = enqueue(handle->stream, [=, alpha = *alpha, beta = *beta] {
         for (size_t j = 0; j < size_t(n); j++) {

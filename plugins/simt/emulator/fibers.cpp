@@ -22,7 +22,7 @@ struct Fiber {
 };
 
 Fiber fibers[MAX_THREADS], scheduler, *current, *warp_start, *warp_end;
-unsigned stops; // Of the lanes that have had their turn in this round.
+unsigned stops; // Where the lanes that have run in this round have stopped.
 // A lane may offer its next value before another has taken its last, so rounds alternate.
 float offered[2][MAX_WARP];
 unsigned round;

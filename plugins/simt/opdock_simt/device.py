@@ -15,7 +15,7 @@ from opdock.backend import (
     View,
 )
 from opdock_simt import planning
-from opdock_simt.planning import products
+from opdock_simt.planning import matmul
 from opdock_simt.runtime import Runtime, Work
 
 
@@ -35,7 +35,7 @@ class SimtDevice(Device):
         return answer if isinstance(answer, Declined) else self.runtime.claim(step) or answer
 
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
-        return products.shared_activations(steps, [not self.runtime.claim(x) for x in steps])
+        return matmul.shared_activations(steps, [not self.runtime.claim(x) for x in steps])
 
     def compile(self, steps: Sequence[Step]) -> Program:
         work: list[Work] = []
@@ -44,7 +44,7 @@ class SimtDevice(Device):
             if step.group in workspaces:  # The first of its group has prepared the activations.
                 shared = replace(step, workspace=workspaces[step.group])
                 launches = planning.launches(shared, self.runtime.limits)
-                work += (x for x in launches if x.kernel not in products.PREPARATIONS)
+                work += (x for x in launches if x.kernel not in matmul.PREPARATIONS)
             elif self.runtime.claim(step):
                 work += self.runtime.take_over(step)
             else:

@@ -9,11 +9,11 @@ from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported
 from opdock_simt.source import Kernel
 
 ALIGNMENT = 256
-"""Of every buffer's address, and so the least that `DeviceInfo.alignment` may state."""
+"""The alignment of every buffer's address, and the least that `DeviceInfo.alignment` may state."""
 SHARED_BYTES = 32 << 10
-"""No kernel declares more, and none takes dynamic shared memory."""
+"""The most shared memory that a kernel declares. None takes dynamic shared memory."""
 ARGUMENT_BYTES = 1024
-"""No kernel takes more."""
+"""The most bytes of arguments that a kernel takes."""
 
 Argument: TypeAlias = Buffer | bytes
 """The address of a buffer's first byte, or a number or struct by value."""
@@ -23,7 +23,7 @@ class StepDownWarning(UserWarning):
     """A fast path failed its check against the plain one, which now runs in its place."""
 
     MARK = "stepping down: "
-    """Starts every message, so that it can be found in any process's output."""
+    """The start of every such message, by which it can be found in any process's output."""
 
     def __str__(self) -> str:
         return self.MARK + super().__str__()
@@ -32,9 +32,9 @@ class StepDownWarning(UserWarning):
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     warp: int
-    """32 or 64."""
+    """The threads in a warp: 32 or 64."""
     max_blocks: int
-    """In one launch. Longer grids are cut into several launches."""
+    """The most blocks in one launch. Longer grids are cut into several launches."""
     processors: int
     """The multiprocessors or compute units that a launch should fill."""
 

@@ -1,13 +1,17 @@
 """The text of a kernel, as a driver's compiler gets it."""
 
+import functools
 import re
 from dataclasses import dataclass
 from importlib import resources
 
+from opdock import DType, dtypes
+
 THREADS = 128
-"""In every block of every kernel."""
+"""The number of threads in every block of every kernel."""
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_UNPACK = re.compile(r"\bUNPACK\((\w+)\);")
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,28 @@ class Kernel:
         return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines)])
 
     def source(self, dialect: str, warp: int) -> str:
-        """All of it, behind `preludes/<dialect>.h`, with no include of ours left."""
+        """The whole text, after `preludes/<dialect>.h`, with our includes expanded."""
         defines = (("THREADS", THREADS), ("WARP", warp), ("RESIDENT", self.resident), *self.defines)
         lines = [f"#define {name} {value}" for name, value in defines]
         prelude = _expanded("preludes", f"{dialect}.h", set())
         return "\n".join([*lines, prelude, _expanded("kernels", f"{self.name}.c", set())])
 
 
+@functools.cache
+def readable_types() -> tuple[DType, ...]:
+    """The types that the kernels read: i32, the floats, and those that `blocks.h` unpacks."""
+    unpacked = _UNPACK.findall(_read("kernels", "blocks.h"))
+    return dtypes.i32, *dtypes.FLOATS, *map(dtypes.named, unpacked)
+
+
 def _expanded(folder: str, name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
-    text = (resources.files("opdock_simt") / folder / name).read_text("utf-8")
-    return _INCLUDE.sub(lambda match: _expanded(folder, match[1], seen), text)
+    return _INCLUDE.sub(lambda match: _expanded(folder, match[1], seen), _read(folder, name))
+
+
+def _read(folder: str, name: str) -> str:
+    if name == dtypes.HEADER.name:
+        return dtypes.HEADER.read_text("utf-8")
+    return (resources.files("opdock_simt") / folder / name).read_text("utf-8")

@@ -72,7 +72,7 @@ def attention(segments, tokens=1, sequences=1):
 
 
 @pytest.mark.parametrize(("rows", "kernel"), [(1, "matvec"), (64, "matmul")])
-def test_products_of_one_operand_quantize_it_once(rows, kernel):
+def test_matmuls_of_one_operand_quantize_it_once(rows, kernel):
     assert names(planned(projections(rows, 3))) == {"quantize": 1, kernel: 3}
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 MATRIX_SUBGROUPS = 4
-"""In a workgroup of product_f16."""
+"""The number of subgroups in a workgroup of matmul_f16.comp."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,7 +58,7 @@ def doing(what: str) -> Iterator[None]:
 
 
 def checked(result: int, what: str) -> None:
-    """For the calls of each run, which go straight to `vk.lib` because that is much faster."""
+    """Raise for a failed result. A run's calls go straight to `vk.lib`, which is much faster."""
     if result != vk.VK_SUCCESS:
         raise _translated(vk.exception_codes.get(result, lambda: KeyError(result))(), what)
 

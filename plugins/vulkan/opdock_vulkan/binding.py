@@ -15,7 +15,7 @@ from opdock_vulkan.memory import Block
 from opdock_vulkan.planning.dispatch import Dispatch, Table
 from opdock_vulkan.spirv import shader
 
-# As the structures of kernel.glsl and table.glsl.
+# These mirror the structures of kernel.glsl and table.glsl.
 _TENSOR, _SEGMENT, _TABLE = struct.Struct("<5I"), struct.Struct("<5I4xQ"), struct.Struct("<QII")
 _WORD = 4
 _WIDEST_ARGUMENT = 32
@@ -31,9 +31,9 @@ class Range(NamedTuple):
 class Bound:
     dispatch: Dispatch
     arguments: range
-    """Within the program's arguments."""
+    """Where its arguments lie within the program's."""
     descriptors: dict[int, Range | None] = field(default_factory=dict)
-    """By binding. None stands for an operand that is empty or unused."""
+    """Each binding's memory. None stands for an operand that is empty or unused."""
     reads: list[Range] = field(default_factory=list)
     writes: list[Range] = field(default_factory=list)
 
@@ -118,7 +118,7 @@ class Binder:
 
 
 def _strides(view: View) -> tuple[int, ...]:
-    """The stride of an axis of one element means nothing, and may not fit in 32 bits."""
+    """The byte strides, with 0 for an axis of one element, whose own may not fit in 32 bits."""
     strides = zip(view.byte_strides, view.shape, strict=True)
     return _padded(tuple(stride * (extent > 1) for stride, extent in strides), 0)
 

@@ -20,7 +20,7 @@ class Store:
     def __init__(self, context: Context) -> None:
         self._context, self.allocator = context, Allocator(context)
         self.closed = False
-        # Set aside now, as it may not fit once the buffers have filled the heaps.
+        # The staging area is allocated now, as it may not fit once buffers have filled the heaps.
         staged = not context.hardware.heaps.unified
         self._staging = self.allocator.allocate(_STAGING_SIZE, "staging") if staged else None
 

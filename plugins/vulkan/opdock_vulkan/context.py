@@ -30,7 +30,7 @@ class Context:
         self.submitted = 0
         self._numbers, self._finished = itertools.count(1), 0
         self.programs: set[Program] = set()
-        """Those that are open. Vulkan wants them destroyed before the device."""
+        """The open programs. Vulkan wants them destroyed before the device."""
         family = _compute_family(hardware.handle)
         with ExitStack() as stack, doing("opening the device"):
             self.device = device = _create_device(hardware, family)
@@ -80,7 +80,7 @@ class Context:
             vk.vkFreeCommandBuffers(self.device, self._pool, len(commands), list(commands))
 
     def submit(self, commands: Handle) -> int:
-        """Gives the number to wait for. None is used twice, whatever interrupts this."""
+        """Submit, and give the number to wait for. No number repeats, even after an interrupt."""
         self._commands[0], self._value[0] = commands, next(self._numbers)
         result = vk.lib.vkQueueSubmit(self._queue, 1, ffi.addressof(self._submission), ffi.NULL)
         checked(result, "submitting commands")
@@ -105,7 +105,10 @@ class Context:
         raise_messages()
 
     def settle(self, number: int | None = None) -> None:
-        """Lets what that submission, or any, used be destroyed. A lost device uses nothing."""
+        """Wait for a submission, or for all, so that what it used can be destroyed.
+
+        A lost device is no error here, since it uses nothing.
+        """
         if number is None or number > self._finished:
             vk.lib.vkQueueWaitIdle(self._queue)
 
@@ -131,7 +134,7 @@ def _barrier(commands: Handle, before: int, after: int, memory: Handle) -> None:
 
 
 def _compute_family(handle: Handle) -> int:
-    """One without graphics if there is one, so that the desktop stays responsive."""
+    """A compute queue family, without graphics if possible so that the desktop stays responsive."""
     flags = [family.queueFlags for family in vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)]
     able = [index for index, each in enumerate(flags) if each & vk.VK_QUEUE_COMPUTE_BIT]
     if not able:

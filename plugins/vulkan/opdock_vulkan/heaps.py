@@ -35,7 +35,7 @@ class Heaps:
         return self.integrated and max(mappable) == max(self.sizes)
 
     def choices(self, use: Use) -> list[MemoryType]:
-        """The types to try, best first. Those that are lazy, protected or uncached are not."""
+        """The types to try, best first. Lazy, protected and uncached ones are left out."""
         needed, liked, disliked = self._wishes(use)
         plain = (x for x in self.types if not x.flags & ~(LOCAL | MAPPABLE | CACHED))
         return sorted(
@@ -53,7 +53,7 @@ class Heaps:
         return set(heaps if self.unified else heaps[:1])
 
     def free(self, taken: Mapping[int, int], budgets: Mapping[int, int]) -> int:
-        """Given the bytes that we hold in each heap, and those that the driver says are left."""
+        """The free bytes, given what we hold in each heap and what the driver says is left."""
         left = {heap: self.sizes[heap] - taken.get(heap, 0) for heap in self.main}
         return sum(max(0, min(size, budgets.get(heap, size))) for heap, size in left.items())
 

@@ -53,7 +53,7 @@ def instance() -> Handle:
 
 
 def raise_messages() -> None:
-    """Whatever the validation layer has said since the last call is an error."""
+    """Raise whatever the validation layer has said since the last call as an error."""
     if _messages:
         messages = [_messages.pop(0) for _ in range(len(_messages))]
         shown = "\n".join(messages[:_SHOWN_MESSAGES])

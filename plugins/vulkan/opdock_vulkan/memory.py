@@ -96,7 +96,7 @@ class Allocator:
         raise failure
 
     def free(self, region: Region) -> None:
-        """One empty block of each type stays, since plans come and go."""
+        """Release a region. One empty block of each type is kept, since plans come and go."""
         block = region.block
         block.arena.give_back(region.start)
         twins = [x for x in self._empty() if x.kind == block.kind]
@@ -120,7 +120,10 @@ class Allocator:
         return Region(block, 0, size)
 
     def _new_block(self, kind: MemoryType, size: int, mapped: bool) -> Block:
-        """Some drivers grant more than a heap holds, and then page or fail in a later run."""
+        """Allocate a block, if the heap has room for it.
+
+        Some drivers grant more than a heap holds, and then page or fail in a later run.
+        """
         hardware = self._hardware
         left = hardware.heaps.sizes[kind.heap] - self._taken()[kind.heap]
         refusal = f"cannot allocate {format_bytes(size)} on {hardware.name}"

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from opdock_vulkan.planning.dispatch import pieces
 
 MOST_DISPATCHES = 1024
-"""In one submission. Each takes some microseconds, however little work it has."""
+"""The most dispatches in one submission. Each takes some microseconds, however small it is."""
 
 Span = tuple[Hashable, int, int]
 """Some memory, and a start and a stop within it."""
@@ -32,8 +32,9 @@ class Part(NamedTuple):
 
 
 def waves(items: Sequence[Item]) -> list[list[Item]]:
-    """Each item joins the first wave after all those with which it would race.
+    """Group items into waves, within which none races with another.
 
+    Each item joins the first wave after all those with which it would race.
     So there are as many waves as the longest chain of hazards has items.
     """
     edges: defaultdict[Hashable, set[int]] = defaultdict(set)

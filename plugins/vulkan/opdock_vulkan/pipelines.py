@@ -12,7 +12,7 @@ from opdock_vulkan.spirv import BINDINGS, shader
 STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 SLICE_BYTES = 8
-"""The push constants: the first workgroup, and the one past the last."""
+"""The size of the push constants: the first workgroup, and the one past the last."""
 
 _DISK = DiskCache("vulkan")
 

@@ -30,7 +30,7 @@ class Submitted(Fence):
 
 
 class VulkanProgram(Program):
-    """One command buffer, or several if one would run for long enough to wake a watchdog."""
+    """A program in one command buffer, or in several if one would run long enough to time out."""
 
     def __init__(
         self, dispatches: Sequence[Dispatch], context: Context, store: Store, pipelines: Pipelines

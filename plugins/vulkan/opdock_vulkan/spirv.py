@@ -10,8 +10,10 @@ from importlib import resources
 
 import numpy as np
 
+from opdock import DType, dtypes
+
 BINDINGS = 10
-"""The first is the arguments, and the operands follow."""
+"""The number of descriptor bindings. The first is the arguments, and the operands follow."""
 
 _HEADER_WORDS = 5
 # Opcodes, and then decorations.
@@ -32,9 +34,11 @@ class Shader:
     constants: Mapping[str, int]
     """The id of each specialization constant. The workgroup's nameless size is THREADS."""
     arguments: Mapping[str, int]
-    """The offset of each."""
+    """The byte offset of each argument."""
     operands: Mapping[str, Operand]
     """The arguments that also have a descriptor."""
+    functions: frozenset[str]
+    """The names of the functions that it calls."""
 
 
 @functools.cache
@@ -42,7 +46,7 @@ def shader(name: str) -> Shader:
     code = (resources.files(__package__) / "spirv" / f"{name}.spv").read_bytes()
     names: dict[int, str] = {}
     members: defaultdict[int, list[str]] = defaultdict(list)
-    types: dict[int, int] = {}  # Of what a pointer points to, and of a variable.
+    types: dict[int, int] = {}  # The type that each pointer or variable points to.
     marks: defaultdict[int, dict[int | tuple[int, int], int]] = defaultdict(dict)
     for opcode, (target, *rest) in _declarations(code):
         if opcode == _NAME:
@@ -70,7 +74,16 @@ def shader(name: str) -> Shader:
             operands[members[block][0].removesuffix("_data")] = operand
     ids = marks[_SPEC_ID].items()
     constants = {names.get(x, "THREADS"): at for x, at in ids if isinstance(x, int)}
-    return Shader(code, constants, arguments, operands)
+    # glslang names a function by its signature, and drops one that is never called.
+    functions = frozenset(x.partition("(")[0] for x in names.values() if "(" in x)
+    return Shader(code, constants, arguments, operands, functions)
+
+
+@functools.cache
+def readable_types() -> frozenset[DType]:
+    """The types that the kernels read: the plain ones, and those that `blocks.glsl` unpacks."""
+    routines = shader("copy").functions
+    return frozenset(x for x in dtypes.ALL if x.block == 1 or f"unpack_{x}" in routines)
 
 
 def _declarations(code: bytes) -> Iterator[tuple[int, list[int]]]:

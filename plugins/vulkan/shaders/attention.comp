@@ -12,7 +12,7 @@ layout(local_size_x = 64) in;
 CONSTANT(1) uint KEY_TYPE = 0;
 CONSTANT(2) uint VALUE_TYPE = 0;
 CONSTANT(3) bool WIDE = false;
-CONSTANT(4) uint QUADS = 1;           // Queries go in fours.
+CONSTANT(4) uint QUADS = 1;           // The tile's queries, in groups of four.
 CONSTANT(5) uint MOST_KEY_STRIPS = 8; // Sizes the shared memory.
 const uint ROWS = 4 * QUADS;
 
@@ -161,7 +161,7 @@ void attend(int sequence, uint leader) {
     }
 }
 
-// The sum over the shares, in the threads of the first.
+// Sums `x` over the shares of the cells. The threads of the first share get the result.
 vec4 join_shares(vec4 x) {
     exchange[THREAD] = x;
     barrier();
@@ -170,7 +170,7 @@ vec4 join_shares(vec4 x) {
     return x;
 }
 
-// The sums move up as they are stored: an index that varies would cost them their registers.
+// The sums shift down one place after each store, since a run-time index would spill them.
 void store_partials() {
     totals = join_shares(totals);
     KEEP_LOOP for (uint i = 0; i < 4; i++) {

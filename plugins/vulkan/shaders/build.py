@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from opdock import dtypes
+
 GLSLANG = "16.6"
 
 SOURCES = Path(__file__).parent
@@ -14,17 +16,18 @@ SHIPPED = SOURCES.parent / "opdock_vulkan" / "spirv"
 
 
 def build(folder: Path) -> None:
-    """Each `product_*` kernel is compiled a second time, as `experts_*`."""
+    """Compile every shader into `folder`, and each `matmul_*` a second time as `experts_*`."""
     for stale in folder.glob("*.spv"):
         stale.unlink()
     for source in sorted(SOURCES.glob("*.comp")):
         variants: dict[str, list[str]] = {source.stem: []}
-        if source.stem.startswith("product_"):
-            variants[source.stem.replace("product_", "experts_")] = ["-DEXPERTS"]
+        if source.stem.startswith("matmul_"):
+            variants[source.stem.replace("matmul_", "experts_")] = ["-DEXPERTS"]
         for name, defines in variants.items():
             command = ["glslang", "--quiet", "--target-env", "vulkan1.2", *defines]
             command += ["-P#extension GL_GOOGLE_include_directive : require\n"]
-            command += [f"-I{SOURCES / 'include'}", "-o", str(folder / f"{name}.spv"), str(source)]
+            command += [f"-I{SOURCES / 'include'}", f"-I{dtypes.HEADER.parent}"]
+            command += ["-o", str(folder / f"{name}.spv"), str(source)]
             subprocess.run(command, check=True)
 
 

@@ -23,6 +23,7 @@ void each(uvec4 index) {
     if (is_16_bit(TO)) {
         result_shorts[byte_at(result, index) / 2] = uint16_t(to_16_bit(TO, bits));
     } else {
-        AT(result, index) = FROM == I32 && TO == F32 ? floatBitsToUint(from_i32(int(bits))) : bits;
+        AT(result, index) =
+            FROM == OD_i32 && TO == OD_f32 ? floatBitsToUint(from_i32(int(bits))) : bits;
     }
 }

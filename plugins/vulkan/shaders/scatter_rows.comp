@@ -26,13 +26,13 @@ void quantize(Row row, uvec4 index) {
         values[i] = uintBitsToFloat(AT(rows, uvec4(index.xyz, index.w * BLOCK + i)));
         if (abs(values[i]) > abs(extreme)) extreme = values[i];
     }
-    float d = TYPE == Q8_0 ? abs(extreme) / 127 : extreme / -8;
+    float d = TYPE == OD_q8_0 ? abs(extreme) / 127 : extreme / -8;
     float inverse = abs(d) > SMALLEST_SCALE ? 1 / d : 0;
 
     uint bytes[BLOCK], at = byte_at(row, index.w);
     UNROLL for (uint i = 0; i < BLOCK; i++) {
         int code = int(roundEven(values[i] * inverse));
-        if (TYPE == Q8_0) {
+        if (TYPE == OD_q8_0) {
             bytes[i] = code & 0xFF;
         } else {
             uint nibble = clamp(code + 8, 0, 15);
@@ -40,7 +40,7 @@ void quantize(Row row, uvec4 index) {
         }
     }
     put_short(row, at, to_f16(floatBitsToUint(d)));
-    UNROLL for (uint i = 0; i < (TYPE == Q8_0 ? BLOCK : BLOCK / 2); i += 2) {
+    UNROLL for (uint i = 0; i < (TYPE == OD_q8_0 ? BLOCK : BLOCK / 2); i += 2) {
         put_short(row, at + 2 + i, bytes[i] | bytes[i + 1] << 8);
     }
 }

@@ -6,7 +6,7 @@
 
 ARGUMENTS {
     Tensor old_values, old_indices, values, indices;
-    uvec4 shape; // Of the old lists.
+    uvec4 shape; // The shape of the old lists.
     uint k, span;
 };
 INPUT(1, uint, old_values);

@@ -1,16 +1,26 @@
-"""The quick suite on the first device, and parts of it on the paths that this would not take."""
+"""The suite on the first device, and parts of it on the paths that this does not take."""
 
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.usefixtures("needs_vulkan")
 
+EVERY_OP = Path(__file__).parents[2] / "every_op.py"
 NEWER = "OPDOCK_TEST_NEWER_LAVAPIPE"
 """The prefix of conda-forge's lavapipe and validation layer, which have cooperative matrices."""
 
 
+def test_every_op():
+    done = subprocess.run([sys.executable, EVERY_OP, "vulkan"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
 def test_conformance(opdock_conform):
     opdock_conform("vulkan")
 
@@ -27,6 +37,7 @@ def conform(opdock, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_staging(conform):
     report = conform(
         "--layer", "protocol", "--layer", "ops", "--op", "binary", OPDOCK_VULKAN_WITHOUT="mapping"
@@ -34,6 +45,7 @@ def test_staging(conform):
     assert "mapping" not in report["device"]["driver"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, 16])
 def test_other_subgroup_sizes(conform, needs_vulkan, size):
     if "llvmpipe" not in needs_vulkan.description:
@@ -43,6 +55,7 @@ def test_other_subgroup_sizes(conform, needs_vulkan, size):
     assert f"subgroups of {size}" in report["device"]["driver"].split(", ")
 
 
+@pytest.mark.slow
 def test_cooperative_matrices(opdock, conform, lacking):
     if not (prefix := os.environ.get(NEWER)):
         lacking(f"{NEWER} is not set")

@@ -149,7 +149,7 @@ def test_pipelines_are_kept_and_a_damaged_cache_is_dropped(open_vulkan, tmp_path
 
 
 @pytest.mark.parametrize("name", ["f16", "q4_k", "q6_k", "q8_0"])
-def test_the_tiled_product_with_no_optional_feature(open_vulkan, name):
+def test_the_tiled_matmul_with_no_optional_feature(open_vulkan, name):
     rng, dtype = np.random.default_rng(0), dtypes.named(name)
     if dtype.block > 32:  # Such bytes are all finite, whatever they mean.
         data = rng.integers(48, size=(70, dtype.nbytes(512)), dtype=np.uint8)

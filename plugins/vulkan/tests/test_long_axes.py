@@ -31,6 +31,7 @@ def agree(build, states=(), tolerance=0.0):
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sum", "max"])
 def test_reduce(kind):
     x = integers(20_000_001)
@@ -59,6 +60,7 @@ def test_top_k():
     agree(lambda graph: ops.top_k(graph.constant(x), k=700)[1])
 
 
+@pytest.mark.slow
 def test_attention_over_many_sequences_with_heads_that_load_slowly(monkeypatch):
     """The tile of queries has eight sequences, which all repeat one page."""
     monkeypatch.setattr("opdock_vulkan.planning.attention._BUSY_GROUPS", 1)

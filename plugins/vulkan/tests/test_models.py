@@ -31,12 +31,14 @@ def serve(model, prompts, max_tokens):
     return np.array(seen), requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4moe", "lfm2", "phi2", "qwen35moe"])
 def test_a_family_gives_the_logits_of_the_cpu(tmp_path, family):
     path = folder_of(tmp_path, FAMILIES[family])
     assert distance(whole(path, "vulkan"), whole(path)) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [whole, token_by_token])
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.parent.name)
 def test_a_sample_beside_the_repository_gives_its_logits(sample, run):
@@ -45,6 +47,7 @@ def test_a_sample_beside_the_repository_gives_its_logits(sample, run):
     assert distance(logits, expected["logits"]) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 @pytest.mark.parametrize(
     "model",
@@ -71,6 +74,7 @@ def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without)
         assert "vkCmdDispatch" not in driver.calls
 
 
+@pytest.mark.slow
 def test_g5_an_embedding_and_a_cache_past_the_buffer_range(tmp_path, open_vulkan):
     limit = 128 << 20
     rows = limit // (4 * 512)

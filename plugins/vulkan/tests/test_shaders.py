@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from opdock_vulkan.planning.dispatch import TYPES
+from opdock_vulkan.spirv import readable_types
 
 BUILD = runpy.run_path(str(Path(__file__).parents[1] / "shaders" / "build.py"))
 
@@ -24,9 +24,8 @@ def test_the_shipped_spirv_is_that_of_the_sources(tmp_path, lacking):
     assert not stale, "run plugins/vulkan/shaders/build.py"
 
 
-def test_the_host_numbers_types_as_the_shaders_do():
-    source = (BUILD["SOURCES"] / "include" / "types.glsl").read_text()
-    codes = re.findall(r"(\w+) = (\d+)", source[source.index("const uint") :].split(";")[0])
-    assert [(name.lower(), int(code)) for name, code in codes] == [
-        (name, code) for code, name in enumerate(TYPES)
-    ]
+def test_the_host_finds_the_types_that_the_shaders_read():
+    assert {dtype.name for dtype in readable_types()} == {
+        *("f32", "f16", "bf16", "i32", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"),
+        *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+    }

@@ -1,5 +1,5 @@
 // A row of K activations in int8 is K quants, and then two floats for each piece: its scale, and
-// the sum of its values, by which a product multiplies a weight's bias.
+// the sum of its values, by which a matmul multiplies a weight's bias.
 
 #include "blocks.h"
 
@@ -9,7 +9,7 @@ DEVICE GLOBAL float *piece_factors(Address row, i64 depth, i64 index) {
     return (GLOBAL float *)(row + depth) + 2 * index;
 }
 
-// The sum is in the piece's `bias`.
+// Loads a piece of int8 activations, with the sum of its values in `bias`.
 DEVICE Piece load_activations(Address row, i64 depth, i64 index) {
     Piece piece;
     load_bytes(row + PIECE * index, 16, piece.quants);

@@ -9,7 +9,7 @@
 #include "types.h"
 
 #define CELLS 64
-// In both products a thread has a strip of four rows, and every ACROSS-th cell or run of columns.
+// In both matmuls a thread has a strip of four rows, and every ACROSS-th cell or run of columns.
 #define ACROSS (THREADS / (ROWS / 4))
 #define OWN_CELLS (CELLS / ACROSS)
 #define OWN_COLUMNS (WIDTH / ACROSS)
@@ -45,17 +45,17 @@ DEVICE i32 own_column(i32 at) {
 DEVICE void stage_cell(LOCAL float4 *quads, i32 pitch, bool held, Row row, i32 first, i32 width) {
     float values[PIECE] = {0};
     if (held && first < width) {
-        if (row.type < Q8_0)
+        if (OD_IS_PLAIN(row.type))
             load_plain(row, first, width, values);
-        else if (row.type == Q8_0)
-            dequantize(unpack(Q8_0, row.data, first / PIECE), values);
+        else if (row.type == OD_q8_0)
+            dequantize(unpack(OD_q8_0, row.data, first / PIECE), values);
         else
-            dequantize(unpack(Q4_0, row.data, first / PIECE), values);
+            dequantize(unpack(OD_q4_0, row.data, first / PIECE), values);
     }
     UNROLL for (i32 i = 0; i < 4; i++) quads[i * pitch] = as_quad(values + 4 * i);
 }
 
-// Leaves each row's product with each key in `weights`. `key` and `query` give the layouts.
+// Leaves each row's dot product with each key in `weights`. `key` and `query` give the layouts.
 DEVICE void score(LOCAL Tile *tile, Row key, Row query, i32 depth, bool active) {
     const i32 thread = thread_index(), strip = thread / ACROSS, across = thread % ACROSS;
     float sums[OWN_CELLS][4] = {{0}};
@@ -202,7 +202,7 @@ KERNEL void attention(GRID, TABLE(keys), TABLE(values), VIEW(q), VIEW(pages), VI
     }
     sync_block();
 
-    // Each run of rows of one sequence in turn.
+    // Take in turn each run of rows that belong to one sequence.
     for (i32 lead = 0, next = 0; lead < rows; lead = next) {
         const i32 sequence = tile.sequences[lead];
         i64 start = columns * page_size, stop = 0;

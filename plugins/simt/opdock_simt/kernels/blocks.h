@@ -1,10 +1,7 @@
 // GGUF's block types, read in place. Each has one routine, which unpacks a piece of 16 values.
 
+#include "opdock_types.h"
 #include "views.h"
-
-// The codes of `TYPES` in planning/arguments.py. Block types come last.
-enum { I32, F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 };
-enum { Q2_K = Q5_1 + 1, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4 };
 
 #define PIECE 16
 #define EACH_BYTE 0x01010101u
@@ -16,12 +13,13 @@ typedef struct {
 } Piece;
 
 DEVICE bool has_bias(i32 type) {
-    return type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
+    return type == OD_q4_1 || type == OD_q5_1 || type == OD_q2_k || type == OD_q4_k ||
+           type == OD_q5_k;
 }
 
 // How many pieces in a row have one scale and bias.
 DEVICE i32 pieces_per_scale(i32 type) {
-    return type == Q2_K || type == Q3_K || type == Q6_K ? 1 : 2;
+    return type == OD_q2_k || type == OD_q3_k || type == OD_q6_k ? 1 : 2;
 }
 
 DEVICE float half_at(Address at) { return half_to_float(AT(u16, at)); }
@@ -108,29 +106,29 @@ DEVICE Piece scaled(Piece piece, float scale, float bias) {
 // low ones are the first piece.
 
 // f16 scale, 32 bytes
-DEVICE Piece q8_0(Address block, u32 at) {
+DEVICE Piece unpack_q8_0(Address block, u32 at) {
     return scaled(fields(block + 2 + 16 * at, 2, 0, 8), half_at(block), 0.0f);
 }
 
 // f16 scale, 16 bytes of nibbles
-DEVICE Piece q4_0(Address block, u32 at) {
+DEVICE Piece unpack_q4_0(Address block, u32 at) {
     return scaled(centred(fields(block + 2, 2, 4 * at, 4), 8), half_at(block), 0.0f);
 }
 
 // f16 scale, f16 bias, 16 bytes of nibbles
-DEVICE Piece q4_1(Address block, u32 at) {
+DEVICE Piece unpack_q4_1(Address block, u32 at) {
     return scaled(fields(block + 4, 4, 4 * at, 4), half_at(block), half_at(block + 2));
 }
 
 // f16 scale, 32 fifth bits, 16 bytes of nibbles
-DEVICE Piece q5_0(Address block, u32 at) {
+DEVICE Piece unpack_q5_0(Address block, u32 at) {
     const Piece high = spread_bits(AT(u16, block + 2 + 2 * at));
     const Piece piece = topped(fields(block + 6, 2, 4 * at, 4), high, 4);
     return scaled(centred(piece, 16), half_at(block), 0.0f);
 }
 
 // f16 scale, f16 bias, 32 fifth bits, 16 bytes of nibbles
-DEVICE Piece q5_1(Address block, u32 at) {
+DEVICE Piece unpack_q5_1(Address block, u32 at) {
     const Piece high = spread_bits(AT(u16, block + 4 + 2 * at));
     const Piece piece = topped(fields(block + 8, 4, 4 * at, 4), high, 4);
     return scaled(piece, half_at(block), half_at(block + 2));
@@ -147,7 +145,7 @@ DEVICE Piece single_bits(Address run, i32 alignment, u32 at) {
 }
 
 // 16 bytes of a 4-bit scale and minimum, 64 of bit pairs, f16 factors of the scales and minima
-DEVICE Piece q2_k(Address block, u32 at) {
+DEVICE Piece unpack_q2_k(Address block, u32 at) {
     const u32 both = block[at], factors = AT(u32, block + 80);
     return scaled(bit_pairs(block + 16, 4, at), half_to_float(factors & 0xffff) * (both & 15),
                   -half_to_float(factors >> 16) * (both >> 4));
@@ -155,7 +153,7 @@ DEVICE Piece q2_k(Address block, u32 at) {
 
 // 32 bytes of third bits, 64 of bit pairs, 8 of the scales' nibbles, 4 of their top bits, f16
 // factor
-DEVICE Piece q3_k(Address block, u32 at) {
+DEVICE Piece unpack_q3_k(Address block, u32 at) {
     const Piece piece = topped(bit_pairs(block + 32, 2, at), single_bits(block, 2, at), 2);
     const i32 low = block[96 + at % 8] >> 4 * (at / 8) & 15;
     const i32 high = block[104 + at % 4] >> 2 * (at / 4) & 3;
@@ -180,28 +178,30 @@ DEVICE Piece k_nibbles(Address runs, u32 at) {
 }
 
 // 16 bytes of scales, 128 of nibbles
-DEVICE Piece q4_k(Address block, u32 at) { return k_scaled(k_nibbles(block + 16, at), block, at); }
+DEVICE Piece unpack_q4_k(Address block, u32 at) {
+    return k_scaled(k_nibbles(block + 16, at), block, at);
+}
 
 // 16 bytes of scales, 32 of fifth bits, 128 of nibbles
-DEVICE Piece q5_k(Address block, u32 at) {
+DEVICE Piece unpack_q5_k(Address block, u32 at) {
     const Piece piece = topped(k_nibbles(block + 48, at), single_bits(block + 16, 16, at), 4);
     return k_scaled(piece, block, at);
 }
 
 // Two runs of 64 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, f16 factor
-DEVICE Piece q6_k(Address block, u32 at) {
+DEVICE Piece unpack_q6_k(Address block, u32 at) {
     const Piece low = fields(block + 64 * (at / 8) + 16 * (at % 4), 2, at & 4, 4);
     const Piece piece = centred(topped(low, bit_pairs(block + 128, 2, at), 4), 32);
     return scaled(piece, half_at(block + 208) * AT(i8, block + 192 + at), 0.0f);
 }
 
 // f16 scale, 16 bytes of nibbles
-DEVICE Piece iq4_nl(Address block, u32 at) {
+DEVICE Piece unpack_iq4_nl(Address block, u32 at) {
     return scaled(iq4_levels(fields(block + 2, 2, 4 * at, 4)), half_at(block), 0.0f);
 }
 
 // f16 factor, 2 bytes of the eight scales' top bits, 4 of their nibbles, 8 runs of 16 of nibbles
-DEVICE Piece iq4_xs(Address block, u32 at) {
+DEVICE Piece unpack_iq4_xs(Address block, u32 at) {
     const u32 run = at / 2, head = AT(u32, block);
     const i32 scale = (AT(u32, block + 4) >> 4 * run & 15) | (head >> (16 + 2 * run) & 3) << 4;
     const Piece piece = iq4_levels(fields(block + 8 + 16 * run, 4, 4 * (at % 2), 4));
@@ -209,7 +209,7 @@ DEVICE Piece iq4_xs(Address block, u32 at) {
 }
 
 // An exponent biased by 128, 16 bytes of nibbles for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives
-DEVICE Piece mxfp4(Address block, u32 at) {
+DEVICE Piece unpack_mxfp4(Address block, u32 at) {
     const u32 exponent = block[0];
     const float scale = bits_float(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
     const Piece piece = fields(block + 1, 1, 4 * at, 4);
@@ -217,24 +217,26 @@ DEVICE Piece mxfp4(Address block, u32 at) {
                   0.0f);
 }
 
-#define UNPACK(routine, values, bytes)                                                             \
-    return routine(row + index / (values / PIECE) * bytes, index % (values / PIECE))
+#define UNPACK(name)                                                                               \
+    case OD_##name:                                                                                \
+        return unpack_##name(row + index / (OD_##name##_BLOCK / PIECE) * OD_##name##_BLOCK_BYTES,  \
+                             index % (OD_##name##_BLOCK / PIECE))
 
-// The piece at `index` of a row of blocks.
+// The piece at `index` of a row of blocks. The planner accepts just the types that are listed here.
 DEVICE Piece unpack(i32 type, Address row, u64 index) {
     switch (type) {
-    case Q8_0: UNPACK(q8_0, 32, 34);
-    case Q4_0: UNPACK(q4_0, 32, 18);
-    case Q4_1: UNPACK(q4_1, 32, 20);
-    case Q5_0: UNPACK(q5_0, 32, 22);
-    case Q5_1: UNPACK(q5_1, 32, 24);
-    case Q2_K: UNPACK(q2_k, 256, 84);
-    case Q3_K: UNPACK(q3_k, 256, 110);
-    case Q4_K: UNPACK(q4_k, 256, 144);
-    case Q5_K: UNPACK(q5_k, 256, 176);
-    case Q6_K: UNPACK(q6_k, 256, 210);
-    case IQ4_NL: UNPACK(iq4_nl, 32, 18);
-    case IQ4_XS: UNPACK(iq4_xs, 256, 136);
-    default: UNPACK(mxfp4, 32, 17);
+        UNPACK(q8_0);
+        UNPACK(q4_0);
+        UNPACK(q4_1);
+        UNPACK(q5_0);
+        UNPACK(q5_1);
+        UNPACK(q2_k);
+        UNPACK(q3_k);
+        UNPACK(q4_k);
+        UNPACK(q5_k);
+        UNPACK(q6_k);
+        UNPACK(iq4_nl);
+        UNPACK(iq4_xs);
+    default: UNPACK(mxfp4);
     }
 }

@@ -12,7 +12,7 @@ KERNEL void copy(GRID, VIEW(x), VIEW(out), Shape shape) {
 
     float values[PIECE];
     load_piece(row_of(x, place), first, shape.n3, values);
-    if (x.type == I32 && out.type == F32) {
+    if (x.type == OD_i32 && out.type == OD_f32) {
         UNROLL for (i32 i = 0; i < PIECE; i++) values[i] = (i32)float_bits(values[i]);
     }
     store_plain(row_of(out, place), first, shape.n3, values);

@@ -22,7 +22,7 @@ DEVICE float column_sum(LOCAL float *parts, float x) {
 
 // This thread's part of a key or a query.
 DEVICE void load_own(Row row, i32 first, i32 depth, float values[OWN]) {
-    row.type = F32;
+    row.type = OD_f32;
     UNROLL for (i32 i = 0; i < OWN; i++) values[i] = 0.0f;
     UNROLL for (i32 i = 0; i < OWN; i += 8) {
         if (first + i < depth) load8(row, first + i, depth, values + i);

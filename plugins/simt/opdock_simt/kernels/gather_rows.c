@@ -18,6 +18,6 @@ KERNEL void gather_rows(GRID, TABLE(table), VIEW(ids), VIEW(out), Shape shape) {
         load_piece(ROW_IN(table, TABLE_ROW(table, id) + head * table.s2), first, shape.n3, values);
     }
     Row target = row_at(out, index, head);
-    target.type = F32; // Or i32, which is stored alike.
+    target.type = OD_f32; // Or i32, which is stored alike.
     store_plain(target, first, shape.n3, values);
 }

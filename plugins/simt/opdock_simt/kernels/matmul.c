@@ -1,7 +1,7 @@
-// A product with many rows. A block takes TILE rows by TILE features, and stages a slice of both
+// A matmul with many rows. A block takes TILE rows by TILE features, and stages a slice of both
 // in shared memory at a time. A thread keeps the sums of OWN_ROWS by OWN_FEATURES.
 
-#include "products.h"
+#include "matmul.h"
 
 #define OWN_ROWS 8
 #define OWN_FEATURES 4
@@ -22,8 +22,8 @@ typedef struct {
 DEVICE void stage(LOCAL Slice *slice, i32 at, i32 part, Row row, i64 first, i64 depth) {
     Piece piece = {{0}, 0.0f, 0.0f};
     if (first < depth) {
-        piece = row.type == F32 ? load_activations(row.data, depth, first / PIECE)
-                                : unpack(TYPE, row.data, first / PIECE);
+        piece = row.type == OD_f32 ? load_activations(row.data, depth, first / PIECE)
+                                   : unpack(TYPE, row.data, first / PIECE);
     }
     uint4 all;
     all.x = piece.quants[0], all.y = piece.quants[1], all.z = piece.quants[2],
@@ -79,7 +79,7 @@ DEVICE void add_slice(LOCAL const Slice *w, LOCAL const Slice *x, i32 feature, i
 }
 #endif
 
-KERNEL void matmul(PRODUCT) {
+KERNEL void matmul(MATMUL_PARAMETERS) {
     SHARED Slice w;
     SHARED Slice x;
     SHARED Address sources[TILE];
@@ -100,7 +100,7 @@ KERNEL void matmul(PRODUCT) {
         for (i32 at = thread / SLICE_PIECES; at < TILE; at += THREADS / SLICE_PIECES) {
             const Address source = sources[MIN(at, job.count - 1)];
             stage(&w, at, part, FEATURE_ROW(tile * TILE + at), first, depth);
-            stage(&x, at, part, make_row(source, a.s3, F32, a.wide), first, depth);
+            stage(&x, at, part, make_row(source, a.s3, OD_f32, a.wide), first, depth);
         }
         sync_block();
         if (row < job.count) add_slice(&w, &x, feature, row, sums);

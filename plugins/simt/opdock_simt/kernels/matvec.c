@@ -1,8 +1,8 @@
-// A product with a few rows, which is bound by memory. A team of threads takes FEATURES rows of
+// A matmul with a few rows, which is bound by memory. A team of threads takes FEATURES rows of
 // the matrix, in neighbouring pieces, for HEIGHT rows of activations. It is a warp, or the
 // `whole_block` if the rows are few and long.
 
-#include "products.h"
+#include "matmul.h"
 
 #if INT8
 #define STEP PIECE
@@ -39,7 +39,7 @@ DEVICE void add_terms(const Row features[FEATURES], const Row rows[HEIGHT], i32 
 }
 #endif
 
-KERNEL void matvec(PRODUCT, i32 whole_block) {
+KERNEL void matvec(MATMUL_PARAMETERS, i32 whole_block) {
     SHARED float scratch[THREADS + WARPS];
     SHARED float totals[HEIGHT * FEATURES][WARPS];
     OPEN_JOB(HEIGHT);
@@ -53,7 +53,7 @@ KERNEL void matvec(PRODUCT, i32 whole_block) {
     Row features[FEATURES], rows[HEIGHT];
     UNROLL for (i32 f = 0; f < FEATURES; f++) features[f] = FEATURE_ROW(feature + f);
     UNROLL for (i32 r = 0; r < HEIGHT; r++) {
-        rows[r] = make_row(source + r * a.s2, a.s3, F32, a.wide);
+        rows[r] = make_row(source + r * a.s2, a.s3, OD_f32, a.wide);
     }
 
     float sums[HEIGHT * FEATURES] = {0};

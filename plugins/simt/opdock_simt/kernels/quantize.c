@@ -17,11 +17,11 @@ KERNEL void quantize(GRID, VIEW(x), VIEW(out), Shape shape) {
         load4(row_of(x, place), first + i, first + i + 4, values + i);
     }
     UNROLL for (i32 i = 0; i < ACTIVATION_BLOCK; i++) peak = fmax(peak, fabs(values[i]));
-    // A product, since a GPU's 127 / 127 need not be 1.
+    // This multiplies, since a GPU's division need not give 1 for 127 / 127.
     const float scale = peak * (1.0f / 127.0f);
     const float inverse = scale >= SMALLEST_NORMAL ? 1.0f / scale : 0.0f;
 
-    const Row row = make_row(row_of(out, place).data, 4, I32, 1);
+    const Row row = make_row(row_of(out, place).data, 4, OD_i32, 1);
     UNROLL for (i32 start = 0; start < ACTIVATION_BLOCK; start += PIECE) {
         u32 words[4] = {0};
         i32 sum = 0;

@@ -1,4 +1,4 @@
-// Follows a library's product of f16 operands. An operand past 65,504 became infinite there, and so
+// Follows a library's matmul of f16 operands. An operand past 65,504 became infinite there, and so
 // left no result that it touched finite. This takes those sums again in f32. A thread checks one.
 
 #include "types.h"

@@ -28,7 +28,7 @@ DEVICE float block_max(LOCAL Reducer *reducer, float x) {
     return x;
 }
 
-// Of this thread's share of a row.
+// The sum of this thread's share of a row.
 DEVICE float own_sum(Row row, i64 width) {
     float sum = 0.0f, x[4];
     EACH_QUAD(first, width) {

@@ -24,7 +24,7 @@ DEVICE void store_block(i32 type, Address block, const float values[RUN]) {
     }
     const float peak = most > -least ? most : least;
     GLOBAL u16 *pairs = (GLOBAL u16 *)block + 1;
-    if (type == Q8_0) {
+    if (type == OD_q8_0) {
         const float inverse = store_scale(block, fabs(peak) / 127.0f);
         UNROLL for (i32 i = 0; i < RUN; i += 2) {
             pairs[i / 2] = (nearest(values[i] * inverse, -127.0f, 127.0f) & 255) |
@@ -55,7 +55,7 @@ KERNEL void scatter_rows(GRID, TABLE(table), VIEW(ids), VIEW(rows), Shape shape)
     const Row target = ROW_IN(table, TABLE_ROW(table, id) + head * table.s2);
     float values[RUN];
     UNROLL for (i32 i = 0; i < RUN; i += 4) load4(source, run * RUN + i, shape.n3, values + i);
-    if (table.type >= Q8_0) {
+    if (!OD_IS_PLAIN(table.type)) {
         store_block(table.type, target.data + run * target.step, values);
     } else {
         UNROLL for (i32 i = 0; i < RUN; i += 8) store8(target, run * RUN + i, shape.n3, values + i);

@@ -14,7 +14,7 @@ KERNEL void softmax(GRID, VIEW(x), VIEW(out), Shape shape) {
         load4(row, first, width, values);
         UNROLL for (i32 i = 0; i < 4; i++) sum += first + i < width ? exp(values[i] - top) : 0.0f;
     }
-    // The largest power is 1, so only a wholly masked row sums to less than a half.
+    // The largest weight is 1, so only a wholly masked row sums to less than a half.
     const float total = fmax(block_sum(&reducer, sum), 0.5f);
 
     EACH_QUAD(first, width) {

@@ -11,7 +11,7 @@ typedef struct {
     i64 s0, s1, s2, s3; // As in a Layout. A table has three axes, so its rows are `s1` apart.
     i64 segment_rows;
     i64 first, stop; // The window's rows.
-    i64 total;       // The table's.
+    i64 total;       // The number of rows in the whole table.
     i32 type, wide;
 } Window;
 

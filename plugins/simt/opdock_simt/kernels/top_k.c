@@ -10,7 +10,7 @@ DEVICE float value_at(Row row, u32 index) {
     return x != x ? NEGATIVE_INFINITY : x;
 }
 
-// Keys order by value and then by lower index. None is 0.
+// A sort key, which orders by value and then by lower index. No key is 0.
 DEVICE u64 key_of(float x, u32 index) {
     const u32 bits = x == 0.0f ? 0 : float_bits(x);
     return (u64)(bits & SIGN ? ~bits : bits | SIGN) << 32 | ~index;

@@ -2,32 +2,34 @@
 
 #include "blocks.h"
 
+DEVICE bool is_32_bit(i32 type) { return type == OD_f32 || type == OD_i32; }
+
 DEVICE float widened(i32 type, u32 bits) {
-    return type == F16 ? half_to_float(bits) : bits_float(bits << 16);
+    return type == OD_f16 ? half_to_float(bits) : bits_float(bits << 16);
 }
 
 DEVICE u32 narrowed(i32 type, float x) {
-    if (type == F16) return float_to_half(x);
+    if (type == OD_f16) return float_to_half(x);
     const u32 bits = float_bits(x), quiet_nan = 0x7fc0;
     return x != x ? quiet_nan : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Of a row that has no blocks.
+// Loads one element of a row that has no blocks.
 DEVICE float load_one(Row row, i64 at) {
-    return row.type <= F32 ? ELEMENT(float, row, at) : widened(row.type, ELEMENT(u16, row, at));
+    return is_32_bit(row.type) ? ELEMENT(float, row, at) : widened(row.type, ELEMENT(u16, row, at));
 }
 
 // The eight elements from `first`, a multiple of 8, of a row that has no blocks. Those from
 // `width` on are zeros.
 DEVICE void load8(Row row, i64 first, i64 width, float values[8]) {
     if (!row.wide || first + 8 > width) {
-        // They queue through the last, so that none is indexed at run time.
+        // The values shift down after each load, since a run-time index would spill them.
         UNROLL for (i32 i = 0; i < 8; i++) values[i] = 0.0f;
         ROLLED for (i64 at = first; at < first + 8; at++) {
             UNROLL for (i32 i = 1; i < 8; i++) values[i - 1] = values[i];
             values[7] = at < width ? load_one(row, at) : 0.0f;
         }
-    } else if (row.type <= F32) {
+    } else if (is_32_bit(row.type)) {
         u32 words[8];
         load_bytes(row.data + 4 * first, 16, words);
         load_bytes(row.data + 4 * first + 16, 16, words + 4);
@@ -42,7 +44,7 @@ DEVICE void load8(Row row, i64 first, i64 width, float values[8]) {
 }
 
 DEVICE void store8(Row row, i64 first, i64 width, const float values[8]) {
-    if (row.type <= F32) {
+    if (is_32_bit(row.type)) {
         store4(row, first, width, values);
         store4(row, first + 4, width, values + 4);
         return;
@@ -79,7 +81,7 @@ DEVICE void dequantize(Piece piece, float values[PIECE]) {
 
 // The piece that starts at `first`, which is below `width`, of a row of any type.
 DEVICE void load_piece(Row row, i64 first, i64 width, float values[PIECE]) {
-    if (row.type < Q8_0)
+    if (OD_IS_PLAIN(row.type))
         load_plain(row, first, width, values);
     else
         dequantize(unpack(row.type, row.data, first / PIECE), values);

@@ -24,7 +24,7 @@ typedef struct {
     i64 n0, n1, n2, n3;
 } Shape;
 
-// In bytes. With a block type, `s3` is from one block to the next.
+// An operand's offset and strides, in bytes. With a block type, `s3` is from one block to the next.
 typedef struct {
     i64 offset, s0, s1, s2, s3;
     i32 type;
@@ -54,7 +54,7 @@ DEVICE View open_view(Address buffer, Layout at) {
 
 // Takes the fastest axis, of this extent, off a flat index.
 DEVICE i64 peel(i64 *index, i64 extent) {
-    if (extent == 1) return 0; // As many are, and a GPU divides slowly.
+    if (extent == 1) return 0; // Many extents are 1, and a GPU divides slowly.
     const i64 rest = *index / extent, place = *index - rest * extent;
     *index = rest;
     return place;
@@ -77,7 +77,7 @@ DEVICE Row make_row(Address data, i64 step, i32 type, i32 wide) {
     return row;
 }
 
-// Of an operand with up to three axes.
+// A row of an operand with up to three axes.
 DEVICE Row row_at(View view, i64 i1, i64 i2) {
     return make_row(view.data + i1 * view.s1 + i2 * view.s2, view.s3, view.type, view.wide);
 }
@@ -89,7 +89,7 @@ DEVICE Row row_of(View view, Place place) {
 }
 
 #define ELEMENT(type, row, at) AT(type, (row).data + (at) * (row).step)
-// Of an operand with up to two axes.
+// An element of an operand with up to two axes.
 #define ENTRY(type, view, i2, i3) AT(type, (view).data + (i2) * (view).s2 + (i3) * (view).s3)
 
 // The four 32-bit elements from `first`, a multiple of 4. Those from `width` on are zeros.

@@ -14,7 +14,7 @@ class CupyBackend(Backend):
     library: ClassVar[str]
     """The file name of the vendor's driver or runtime."""
     provider: ClassVar[str]
-    """What installs that."""
+    """What installs that library, for the message when it is missing."""
     install: ClassVar[str]
     """How to get the right CuPy."""
 

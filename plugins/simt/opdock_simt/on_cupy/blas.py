@@ -1,4 +1,4 @@
-"""Large products on tensor cores, through cuBLAS or hipBLAS.
+"""Large matmuls on tensor cores, through cuBLAS or hipBLAS.
 
 Both operands are copied to f16, the weight a band of rows at a time, and sums are kept in f32.
 """
@@ -28,15 +28,15 @@ NAME = "hipBLAS" if runtime.is_hip else "cuBLAS"
 REPAIR = Kernel("repair")
 
 MIN_ROWS, MIN_WEIGHTS = 64, 1 << 18
-"""Below these, copying the weight would take longer than the shared kernels' whole product."""
+"""Below these, copying the weight would take longer than the shared kernels' whole matmul."""
 MIN_ROWS_IN_PLACE = 9
-"""For a weight that needs no copy. Fewer rows are bound by memory on any kernel."""
+"""The fewest rows if the weight needs no copy. Fewer are bound by memory on any kernel."""
 _BAND_BYTES, _MAX_ACTIVATION_BYTES = 32 << 20, 256 << 20
 _TILE = 8
 """Tensor cores want rows that start at multiples of this many f16 values."""
 _INT_MAX = 2**31 - 1
 _TRIALS = ((f16, 67, 260), (f16, 9, 512), (q8_0, 128, 512))
-"""A type, rows and width each: a weight that is padded, one read in place, and one of blocks."""
+"""The type, rows and width of each check: a padded weight, one read in place, one of blocks."""
 _TRIAL_COLUMNS, _TRIAL_BAND = 136, 64
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
@@ -63,13 +63,13 @@ class Blas:
         narrow = _as_f16(a, space.buffer, space.offset)
         yield from self._copy(a, narrow)
         if _is_ready(b):
-            yield self._product(narrow, b, out)
+            yield self._gemm(narrow, b, out)
         else:
             for start in range(0, b.shape[0], band_rows):
                 rows = _part(b, 0, start, band_rows)
                 band = _as_f16(rows, space.buffer, space.offset + _f16_bytes(*a.shape))
                 yield from self._copy(rows, band)
-                yield self._product(narrow, band, _part(out, 1, start, band_rows))
+                yield self._gemm(narrow, band, _part(out, 1, start, band_rows))
         count = out.shape[0] * out.shape[1]
         repair = threads(REPAIR, count, a, b, out, out.shape, Long(a.shape[1]))
         yield from pieces(repair, self._limits.max_blocks)
@@ -83,7 +83,7 @@ class Blas:
     def _copy(self, x: View, out: View) -> Sequence[Work]:
         return planning.launches(Step(ops.copy, (), (x,), (out,), {}), self._limits)
 
-    def _product(self, a: View, b: View, out: View) -> Work:
+    def _gemm(self, a: View, b: View, out: View) -> Work:
         def operand(view: View) -> tuple[int, int, int]:
             address = own(view.buffer, self._stream).address(view.offset, view.end - view.offset)
             kind = runtime.CUDA_R_16F if view.dtype is f16 else runtime.CUDA_R_32F
@@ -155,7 +155,7 @@ def _load() -> Any:
 
 
 def _suits(step: Step) -> bool:
-    """A model with f32 weights keeps f32 products."""
+    """Whether a step should go to the library. A model with f32 weights keeps f32 matmuls."""
     (a, b), (out,) = step.inputs, step.outputs
     if len(b.shape) != 2 or b.dtype is f32:
         return False

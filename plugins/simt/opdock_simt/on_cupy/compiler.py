@@ -20,7 +20,7 @@ _DISK = DiskCache("kernels")
 @dataclass(frozen=True)
 class Target:
     architecture: str
-    """Such as `sm_90`, or `gfx90a:xnack-`."""
+    """The GPU's architecture, such as `sm_90`, or `gfx90a:xnack-`."""
     warp: int
 
 
@@ -53,7 +53,7 @@ def image(kernel: Kernel, target: Target) -> bytes:
 
 
 def build(kernel: Kernel, target: Target, *extra: str) -> tuple[bytes, str]:
-    """The code and the compiler's log, past the cache."""
+    """Compile without the cache, and give the code and the compiler's log."""
     options = _options(target)
     source = kernel.source(DIALECT, target.warp)
     program = nvrtc.createProgram(source, f"{kernel.name}.cu", (), ())

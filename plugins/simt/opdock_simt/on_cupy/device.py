@@ -31,7 +31,7 @@ class CupyDevice(SimtDevice):
 
 
 def _locate(regions: Sequence[Region]) -> tuple[list[CupyRuntime], list[int]] | None:
-    """Their devices and addresses, unless one is foreign or is the host's memory already."""
+    """The regions' devices and addresses, or None if one is another backend's or host memory."""
     runtimes, addresses = [], []
     for region in regions:
         if not (isinstance(region.device, CupyDevice) and isinstance(region.buffer, DeviceBuffer)):

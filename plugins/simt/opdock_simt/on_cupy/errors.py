@@ -10,7 +10,7 @@ from opdock import DeviceError, DeviceLostError, OutOfMemoryError
 # CUDA's runtime, its driver and HIP number these alike.
 OUT_OF_MEMORY, NOT_READY, PEER_ALREADY_ENABLED = 2, 600, 704
 _STICKY = frozenset({214, 220, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
-"""After one of these, such as an illegal address, the process cannot use the GPU again."""
+"""The errors, such as an illegal address, after which the process cannot use the GPU again."""
 
 
 @contextmanager

@@ -22,7 +22,7 @@ _WORD = 8
 
 
 class Calls(Program):
-    """Enqueues its work one call at a time."""
+    """A program that enqueues its work one call at a time."""
 
     def __init__(self, stream: Stream, calls: Sequence[Callable[[], None]]) -> None:
         self._stream, self._calls = stream, calls
@@ -41,7 +41,7 @@ class Calls(Program):
 
 
 class Kernels:
-    """Those that one open device has loaded."""
+    """The kernels that one open device has loaded."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream

@@ -12,7 +12,7 @@ from opdock_simt.on_cupy.stream import Marks, Stream
 
 _PORTABLE, _MAPPED = 1, 2
 _COHERENT = 0x4000_0000 if runtime.is_hip else 0
-"""Without it, HIP need not show the host a kernel's writes when only an event is waited for."""
+"""The flag without which HIP need not show the host a kernel's writes after an event's wait."""
 _HALF_BYTES = 4 << 20
 _COPY_ALIGNMENT = 256
 
@@ -86,7 +86,7 @@ class GpuBuffer(Buffer):
         self.memory, self._address, self._size = memory, address, size
 
     def address(self, offset: int = 0, size: int = 0) -> int:
-        """Of a range, which is checked here because a GPU would not."""
+        """The address of a range, which is checked here because a GPU would not."""
         if not self._address:
             raise DeviceError("a buffer was used after it was closed")
         if not 0 <= offset <= offset + size <= self._size:

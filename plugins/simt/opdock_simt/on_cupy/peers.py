@@ -59,7 +59,7 @@ class Link:
         return Marks([self._target])
 
     def _check(self) -> None:
-        """Some chipsets drop peer traffic and report no error."""
+        """Try a peer copy, since some chipsets drop peer traffic and report no error."""
         here, there = self._target.hardware.index, self._source.hardware.index
         with self._target.active("enable peer access"):
             try:
@@ -78,7 +78,7 @@ class Link:
 
 
 class Ring:
-    """Sums over open devices that are on different GPUs."""
+    """An all-reduce over open devices that are on different GPUs."""
 
     def __init__(self, memories: Sequence[Memory]) -> None:
         self._memories = memories

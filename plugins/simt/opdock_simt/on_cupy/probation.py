@@ -1,4 +1,4 @@
-"""Fast paths must first agree with the plain one, on the user's own hardware."""
+"""Checks each fast path against the plain one before its first use, on the user's own hardware."""
 
 import warnings
 from collections.abc import Callable

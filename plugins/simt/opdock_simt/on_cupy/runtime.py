@@ -63,7 +63,7 @@ class CupyRuntime(Runtime):
         return self._links[source]
 
     def ring(self, others: tuple["CupyRuntime", ...]) -> Ring:
-        """It lasts until one of its members closes."""
+        """The all-reduce ring with these devices. It lasts until one of its members closes."""
         if others not in self._rings:
             self._rings[others] = ring = Ring([member.memory for member in (self, *others)])
             for member in self, *others:
@@ -93,7 +93,7 @@ class CupyRuntime(Runtime):
         self._cleanup.close()
 
     def _check_mapping(self) -> None:
-        """Each side must see the other's latest writes, with only a fence between them."""
+        """Check that host and GPU see each other's writes to mapped memory after only a fence."""
         values = np.arange(SAMPLE, dtype=np.int32)
         with ExitStack() as stack:
             allocate = partial(self.memory.allocate, values.nbytes, mapped=True)

@@ -16,7 +16,7 @@ _POLL_SECONDS = 1e-4
 
 
 class Stream:
-    """All copies and launches of an open device go here, so they happen in the order given."""
+    """The stream that takes all of an open device's copies and launches, in the order given."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
@@ -28,7 +28,7 @@ class Stream:
 
     @contextmanager
     def active(self, doing: str) -> Iterator[None]:
-        """Surrounds all calls: the current device is the thread's, and any thread may call."""
+        """Make this GPU current around a call, since any thread may call and each has its own."""
         if self.hung:
             raise DeviceLostError(f"{self.hardware.name} hung while a fast path was being checked")
         with typed(f"{self.hardware.name} failed to {doing}"):
@@ -54,7 +54,7 @@ class Stream:
 
 
 class Marks(Fence):
-    """Is over once all the work so far in each of `streams` is done."""
+    """A fence that is over once all the work so far in each of `streams` is done."""
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self._marks = [(stream, stream.mark()) for stream in streams]

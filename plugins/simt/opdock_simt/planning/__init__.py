@@ -4,21 +4,22 @@ from collections.abc import Callable, Iterable
 
 from opdock import ops
 from opdock.backend import Declined, Step, Supported
-from opdock_simt.planning import attention, elementwise, movement, products, recurrent, rows
-from opdock_simt.planning.arguments import TYPES, pieces
+from opdock_simt.planning import attention, elementwise, matmul, movement, recurrent, rows
+from opdock_simt.planning.arguments import pieces
 from opdock_simt.runtime import Launch, Limits
+from opdock_simt.source import readable_types
 
 KERNELS = (
     *elementwise.KERNELS,
     *movement.KERNELS,
     *rows.KERNELS,
-    *products.KERNELS,
+    *matmul.KERNELS,
     *attention.KERNELS,
     *recurrent.KERNELS,
 )
 """Every variant that a plan can name."""
-HOT = (products.QUANTIZE, *products.PRODUCTS, *attention.TILED, *recurrent.DELTAS.values())
-"""Those in which a model spends its time."""
+HOT = (matmul.QUANTIZE, *matmul.MATMULS, *attention.TILED, *recurrent.DELTAS.values())
+"""The kernels in which a model spends its time."""
 
 _PLANNERS: dict[ops.Op, Callable[[Step, Limits], Iterable[Launch]]] = {
     ops.copy: movement.copy,
@@ -34,31 +35,31 @@ _PLANNERS: dict[ops.Op, Callable[[Step, Limits], Iterable[Launch]]] = {
     ops.layer_norm: rows.norm,
     ops.softmax: rows.softmax,
     ops.rope: rows.rope,
-    ops.matmul: products.product,
-    ops.matmul_experts: products.product,
+    ops.matmul: matmul.matmul,
+    ops.matmul_experts: matmul.matmul,
     ops.attention: attention.attention,
     ops.causal_conv1d: recurrent.causal_conv1d,
     ops.gated_delta: recurrent.gated_delta,
 }
 _TERMS: dict[ops.Op, Callable[[Step, Limits], Supported | Declined]] = {
-    ops.matmul: products.terms,
-    ops.matmul_experts: products.terms,
+    ops.matmul: matmul.terms,
+    ops.matmul_experts: matmul.terms,
     ops.attention: attention.terms,
     ops.gated_delta: recurrent.delta_terms,
 }
-"""The other ops run in f32, with no workspace."""
+"""What gives an op's precision and workspace. The other ops run in f32, with no workspace."""
 
 
 def supports(step: Step, limits: Limits) -> Supported | Declined:
     if step.op not in _PLANNERS:
         return Declined("it has no such kernel")
     for dtype in step.types:
-        if dtype not in TYPES:
+        if dtype not in readable_types():
             return Declined(f"it has no kernel for {dtype}")
     return _TERMS[step.op](step, limits) if step.op in _TERMS else Supported()
 
 
 def launches(step: Step, limits: Limits) -> list[Launch]:
-    """For a supported step, with the workspace that `supports` asked for."""
+    """The launches for a supported step that has the workspace which `supports` asked for."""
     grids = _PLANNERS[step.op](step, limits)
     return [launch for grid in grids for launch in pieces(grid, limits.max_blocks)]

@@ -5,23 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from opdock import DType, dtypes
+from opdock import DType
 from opdock.backend import View
 from opdock_simt.runtime import Argument, Launch
 from opdock_simt.source import THREADS, Kernel
 
 SEGMENTS = 16
-"""Of one table, in one launch."""
-TYPES = tuple(
-    map(
-        dtypes.named,
-        (
-            *("i32", "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1"),
-            *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"),
-        ),
-    )
-)
-"""In the order of their codes in `kernels/blocks.h`."""
+"""The most segments of one table that a launch can take."""
 
 _RANK, _WIDE = 4, 16
 
@@ -128,7 +118,7 @@ def _wide(view: View) -> bool:
 def _arguments(value: Value) -> tuple[Argument, ...]:
     match value:
         case View():
-            strides, code = _padded(value.byte_strides, 0), TYPES.index(value.dtype)
+            strides, code = _padded(value.byte_strides, 0), value.dtype.id
             return value.buffer, struct.pack("=5q2i", value.offset, *strides, code, _wide(value))
         case Window(segments=(head, *_) as segments):
             slots = [*segments, *[head] * (SEGMENTS - len(segments))]
@@ -140,7 +130,7 @@ def _arguments(value: Value) -> tuple[Argument, ...]:
                 value.first,
                 value.first + sum(segment.shape[0] for segment in segments),
                 value.total,
-                TYPES.index(head.dtype),
+                head.dtype.id,
                 all(map(_wide, segments)),
             )
             return *(segment.buffer for segment in slots), layout

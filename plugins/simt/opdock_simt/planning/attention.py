@@ -53,7 +53,7 @@ class _Tiling:
         room = columns * step.attrs["page_size"] // _SHORTEST_SPLIT
         wanted = _BLOCKS_PER_PROCESSOR * limits.processors // blocks
         if not decode and sequences > 1:
-            # A block of lone tokens walks each one's context in turn, and the launch waits for it.
+            # A block of decoding tokens walks each one's context in turn, and holds up the launch.
             affordable = _MIXED_BYTES // f32.nbytes(tokens * heads * width)
             wanted = max(wanted, min(_MIXED_SPLITS, affordable))
         splits = max(1, min(wanted, room, _MOST_SPLITS))

@@ -9,10 +9,9 @@ import pytest
 from opdock_simt import planning
 
 SCRIPT = Path(__file__).with_name("compile_all.py")
-MACHINES = [
-    *("cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "cuda13 sm_90"),
-    *("rocm7 gfx90a", "rocm7 gfx1100", "rocm7 gfx1151"),
-]
+QUICK = "cuda13 sm_90", "rocm7 gfx1100"
+SLOW = "cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "rocm7 gfx90a", "rocm7 gfx1151"
+MACHINES = [*QUICK, *(pytest.param(machine, marks=pytest.mark.slow) for machine in SLOW)]
 # AMD's compiler also counts scalar registers that it parks in vector ones, which touch no memory.
 SPILLS = re.compile(r"(\d+) bytes (?:stack frame|spill)|(?:VGPRs Spill|ScratchSize \S+): (\d+)")
 
@@ -49,6 +48,6 @@ def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
     assert {str(x): logs[str(x)] for x in planning.HOT if spilled(logs[str(x)])} == {}
 
 
-@pytest.mark.parametrize("machine", ["cuda13 sm_90", "rocm7 gfx1100"])
+@pytest.mark.parametrize("machine", QUICK)
 def test_a_spill_would_be_seen(compile_on, machine):
     assert spilled(compile_on(machine, "greedy")["greedy"])

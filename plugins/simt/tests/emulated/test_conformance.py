@@ -1,17 +1,27 @@
-"""The quick suite, through each plugin's host code and the unchanged kernels."""
+"""The conformance suite, through each plugin's host code and the unchanged kernels."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from opdock_simt.runtime import StepDownWarning
 
+EVERY_OP = Path(__file__).parents[3] / "every_op.py"
 FULL = {"cuda": "cuda13 sm_90", "hip": "rocm7 gfx90a --integrated"}
 PARTS = ["ops graphs protocol models", "limits", "claims"]
 # The other kind of memory, for the layer that replays G2's fault.
 OTHER = {"cuda": "cuda12 sm_87 --integrated", "hip": "rocm7 gfx90a"}
 
 
+def test_every_op(emulate):
+    done = emulate(FULL["cuda"], EVERY_OP, "cuda")
+    assert done.returncode == 0, done.stderr
+    assert StepDownWarning.MARK not in done.stderr
+    assert "stand-in driver" not in done.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "machine", "layers"),
     [

@@ -5,18 +5,21 @@ from pathlib import Path
 import pytest
 
 INSIDE = Path(__file__).parent / "inside"
+QUICK = [
+    ("cuda13 sm_90 --devices 3", "host fast_paths strictness"),
+    ("rocm7 gfx90a --integrated --devices 3", "host"),
+]
+SLOW = [
+    ("cuda12 sm_87 --integrated --devices 3", "host"),
+    ("rocm7 gfx90a --devices 3", "host fast_paths"),
+    ("rocm7 gfx1151 --integrated --devices 3", "host"),
+    ("cuda13 sm_90", "models"),
+    ("rocm7 gfx90a --integrated", "models"),
+]
 
 
 @pytest.mark.parametrize(
-    ("machine", "files"),
-    [
-        ("cuda13 sm_90 --devices 3", "host fast_paths strictness"),
-        ("cuda12 sm_87 --integrated --devices 3", "host"),
-        ("rocm7 gfx90a --devices 3", "host fast_paths"),
-        ("rocm7 gfx1151 --integrated --devices 3", "host"),
-        ("cuda13 sm_90", "models"),
-        ("rocm7 gfx90a --integrated", "models"),
-    ],
+    ("machine", "files"), [*QUICK, *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW)]
 )
 def test_inside(emulate, machine, files):
     paths = [INSIDE / f"check_{name}.py" for name in files.split()]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from opdock import DeviceError, ops
 from opdock.backend import Declined, Step, Supported
 from opdock_vulkan.abilities import Abilities
-from opdock_vulkan.planning import attention, elementwise, products, recurrent, rows
+from opdock_vulkan.planning import attention, elementwise, matmul, recurrent, rows
 from opdock_vulkan.planning.dispatch import Dispatch, Plan, UnsupportedError
 
 _PLANNERS: dict[ops.Op, Callable[[Plan], None]] = {
@@ -26,8 +26,8 @@ _PLANNERS: dict[ops.Op, Callable[[Plan], None]] = {
     ops.layer_norm: rows.norm,
     ops.softmax: rows.softmax,
     ops.top_k: rows.top_k,
-    ops.matmul: products.matmul,
-    ops.matmul_experts: products.matmul_experts,
+    ops.matmul: matmul.matmul,
+    ops.matmul_experts: matmul.matmul_experts,
     ops.attention: attention.attention,
     ops.causal_conv1d: recurrent.causal_conv1d,
     ops.gated_delta: recurrent.gated_delta,

@@ -14,23 +14,23 @@ from opdock_vulkan.planning.dispatch import (
     cut,
     pieces,
     power_of_two,
-    type_code,
+    type_id,
     wide,
 )
 
 WIDEST_HEAD = 1024
 
 _CELLS = 64
-"""That a workgroup visits at once, one for each thread."""
+"""The number of cache cells that a workgroup visits at once, one for each thread."""
 _QUAD, _MOST_QUADS = 4, 4
 _STAGED_QUERIES = 4096
-"""In elements. With all else, that is within 32 KiB of shared memory."""
+"""The most query elements in shared memory, so that a workgroup needs at most 32 KiB in all."""
 _BUSY_GROUPS = 512
-"""Enough to fill a large GPU."""
+"""The number of workgroups that fills a large GPU."""
 _MOST_VISITS = 64
 _PARTIALS_BYTES = 32 << 20
 _SLOWNESS = 4
-"""What one of its multiply-adds costs, in those of a tiled matmul, which shares more loads."""
+"""The cost of a multiply-add here, relative to one in a tiled matmul, which shares more loads."""
 
 
 class _Tile(NamedTuple):
@@ -83,8 +83,8 @@ def attention(plan: Plan) -> None:
 
     kernel = Kernel.of(
         "attention",
-        KEY_TYPE=type_code(keys[0]),
-        VALUE_TYPE=type_code(values[0]),
+        KEY_TYPE=type_id(keys[0]),
+        VALUE_TYPE=type_id(values[0]),
         WIDE=loads_wide,
         QUADS=tile.quads,
         MOST_KEY_STRIPS=key_strips,
@@ -122,7 +122,7 @@ def attention(plan: Plan) -> None:
 
 
 def _tile(tokens: int, heads: int, key_strips: int, value_strips: int) -> _Tile:
-    """As many as fit in shared memory, with a thread for each quad and strip of the values."""
+    """The largest tile that fits shared memory, with a thread for each quad and strip of values."""
     staged = _STAGED_QUERIES // (key_strips * STRIP * _QUAD)
     rows = _QUAD * min(_MOST_QUADS, staged, _CELLS // power_of_two(value_strips))
     return _Tile(min(tokens, max(1, rows // heads)), min(heads, rows))

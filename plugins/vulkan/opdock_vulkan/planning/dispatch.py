@@ -10,19 +10,14 @@ from typing import TypeAlias
 from opdock import DType
 from opdock.backend import Precision, Step, View
 from opdock_vulkan.abilities import Abilities
-
-TYPES = (
-    *("f32", "f16", "bf16", "i32", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"),
-    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
-)
-"""In the order of types.glsl."""
+from opdock_vulkan.spirv import readable_types
 
 STRIP = 16
 """The elements that a kernel decodes at once."""
 ELEMENT_WORK = 32
 """What moving one element costs, in multiply-adds."""
 MOST_TURNS = 1 << 15
-"""Of a thread's loops, where planning counts them. It is half of what lavapipe allows."""
+"""The most loop iterations that planning gives a thread. It is half of what lavapipe allows."""
 
 _EACH_THREADS = 128
 _WORKSPACE_ALIGNMENT = 256
@@ -51,7 +46,7 @@ class Kernel:
 @dataclass(frozen=True)
 class Table:
     segments: tuple[View, ...]
-    """Each with three axes."""
+    """The table's segments, each with three axes."""
     written: bool = False
 
 
@@ -63,7 +58,7 @@ class Dispatch:
     kernel: Kernel
     groups: int
     work: int
-    """About the most multiply-adds of one workgroup."""
+    """An estimate of the most multiply-adds that one workgroup does."""
     arguments: Mapping[str, Argument]
 
 
@@ -84,7 +79,7 @@ class Plan:
     def each(
         self, kernel: Kernel, shape: tuple[int, ...], work: int = 1, /, **arguments: Argument
     ) -> None:
-        """A kernel of each.glsl, in which a thread moves about `work` elements."""
+        """Add a kernel of each.glsl, in which a thread moves about `work` elements."""
         groups = ceil_div(math.prod(shape), _EACH_THREADS)
         self.add(kernel, groups, _EACH_THREADS * ELEMENT_WORK * work, shape=shape, **arguments)
 
@@ -101,16 +96,17 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(least: int) -> int:
-    """Sizes that are specialization constants round up to one, so that there are few pipelines."""
+    """Round up to a power of two, so that a specialization constant makes few pipelines."""
     return 1 << max(least - 1, 0).bit_length()
 
 
-def type_code(view: View) -> int:
+def type_id(view: View) -> int:
+    """The id of an operand's type, or an `UnsupportedError` if the kernels cannot read it."""
     if view.offset % math.gcd(view.dtype.block_bytes, 16):
         raise UnsupportedError(f"its {view.dtype} operand does not start at a whole block")
-    if view.dtype.name not in TYPES:
+    if view.dtype not in readable_types():
         raise UnsupportedError(f"no kernel reads {view.dtype}")
-    return TYPES.index(view.dtype.name)
+    return view.dtype.id
 
 
 def wide(*views: View) -> bool:

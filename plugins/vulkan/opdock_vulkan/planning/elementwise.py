@@ -1,7 +1,7 @@
 """The ops with one thread for each element."""
 
 from opdock.dtypes import i32
-from opdock_vulkan.planning.dispatch import Kernel, Plan, Table, type_code, with_heads
+from opdock_vulkan.planning.dispatch import Kernel, Plan, Table, type_id, with_heads
 
 # In the order of functions.glsl and binary.comp.
 _FUNCTIONS = (
@@ -13,13 +13,13 @@ _OPERATORS = ("add", "sub", "mul", "div", "max", "min", "eq", "lt", "le")
 
 def copy(plan: Plan) -> None:
     (x,), (out,) = plan.step.inputs, plan.step.outputs
-    kernel = Kernel.of("copy", FROM=type_code(x), TO=type_code(out))
+    kernel = Kernel.of("copy", FROM=type_id(x), TO=type_id(out))
     plan.each(kernel, out.shape, source=x, result=out)
 
 
 def gather_rows(plan: Plan) -> None:
     (segments,), (ids,), out = plan.step.tables, plan.step.inputs, with_heads(*plan.step.outputs)
-    kernel = Kernel.of("gather_rows", TYPE=type_code(segments[0]))
+    kernel = Kernel.of("gather_rows", TYPE=type_id(segments[0]))
     plan.each(kernel, out.shape, table=Table(tuple(map(with_heads, segments))), ids=ids, result=out)
 
 
@@ -27,7 +27,7 @@ def scatter_rows(plan: Plan) -> None:
     (segments,), (ids, rows) = plan.step.tables, plan.step.inputs
     table, rows = Table(tuple(map(with_heads, segments)), written=True), with_heads(rows)
     block = segments[0].dtype.block
-    kernel = Kernel.of("scatter_rows", TYPE=type_code(segments[0]))
+    kernel = Kernel.of("scatter_rows", TYPE=type_id(segments[0]))
     shape = *rows.shape[:2], rows.shape[2] // block
     plan.each(kernel, shape, block, table=table, ids=ids, rows=rows)
 

@@ -1,4 +1,4 @@
-"""The recurrences."""
+"""The recurrent ops: `causal_conv1d` and `gated_delta`."""
 
 from opdock.backend import View
 from opdock.dtypes import f32
@@ -26,7 +26,8 @@ def causal_conv1d(plan: Plan) -> None:
     taps = weight.shape[1]
     if taps > MOST_TAPS:
         raise UnsupportedError(f"its kernel takes up to {MOST_TAPS} taps")
-    # With one tap there is no state, and every token is deep. With few tokens, none is.
+    # A token is deep if its whole window lies within its run, so that it reads no state. With one
+    # tap every token is deep, and with fewer tokens than taps none is.
     for deep in [False] * (taps > 1) + [True] * (x.shape[0] >= taps):
         kernel, table = Kernel.of("causal_conv1d", TAPS=taps, DEEP=deep), Table(states, True)
         plan.each(kernel, x.shape, taps, states=table, x=x, weight=weight, slots=slots, result=out)

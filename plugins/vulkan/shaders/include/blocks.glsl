@@ -56,21 +56,21 @@ uvec4 levels(uvec4 codes) {
 // Each of these gives strip `s` of the block at byte `at`. Its comment lists the block's bytes.
 
 // d: 2, codes: 32
-Strip q8_0(Row row, uint at, uint s) {
+Strip unpack_q8_0(Row row, uint at, uint s) {
     return Strip(quad_from(row, at + 2 + 16 * s), f16_from(row, at), 0);
 }
 
 // d: 2, codes: 16
-Strip q4_0(Row row, uint at, uint s) {
+Strip unpack_q4_0(Row row, uint at, uint s) {
     return Strip(centred(fields(quad_from(row, at + 2), s, 4), 8), f16_from(row, at), 0);
 }
 
-Strip iq4_nl(Row row, uint at, uint s) {
+Strip unpack_iq4_nl(Row row, uint at, uint s) {
     return Strip(levels(fields(quad_from(row, at + 2), s, 4)), f16_from(row, at), 0);
 }
 
 // d: 2, m: 2, codes: 16
-Strip q4_1(Row row, uint at, uint s) {
+Strip unpack_q4_1(Row row, uint at, uint s) {
     return Strip(fields(quad_from(row, at + 4), s, 4), f16_from(row, at), f16_from(row, at + 2));
 }
 
@@ -80,12 +80,12 @@ uvec4 five_bit_codes(Row row, uint at, uint s) {
 }
 
 // d: 2, codes: 20
-Strip q5_0(Row row, uint at, uint s) {
+Strip unpack_q5_0(Row row, uint at, uint s) {
     return Strip(centred(five_bit_codes(row, at + 2, s), 16), f16_from(row, at), 0);
 }
 
 // d: 2, m: 2, codes: 20
-Strip q5_1(Row row, uint at, uint s) {
+Strip unpack_q5_1(Row row, uint at, uint s) {
     return Strip(five_bit_codes(row, at + 4, s), f16_from(row, at), f16_from(row, at + 2));
 }
 
@@ -95,14 +95,14 @@ uvec4 two_bit_codes(Row row, uint at, uint s) {
 }
 
 // scales and mins: 16, codes: 64, d: 2, -m: 2
-Strip q2_k(Row row, uint at, uint s) {
+Strip unpack_q2_k(Row row, uint at, uint s) {
     uint both = byte_from(row, at + s);
     return Strip(two_bit_codes(row, at + 16, s), f16_from(row, at + 80) * (both & 0xF),
                  -f16_from(row, at + 82) * (both >> 4));
 }
 
 // high bits: 32, low bits: 64, scales' low bits: 8, their high bits: 4, d: 2
-Strip q3_k(Row row, uint at, uint s) {
+Strip unpack_q3_k(Row row, uint at, uint s) {
     uvec4 high = fields(quad_from(row, at + s % 2 * 16), s / 2, 1);
     uint scale = field(byte_from(row, at + 96 + s % 8), s / 8, 4) |
                  field(byte_from(row, at + 104 + s % 4), s / 4, 2) << 4;
@@ -125,18 +125,18 @@ uvec4 four_bit_codes(Row row, uint at, uint s) {
 }
 
 // head: 16, codes: 128
-Strip q4_k(Row row, uint at, uint s) {
+Strip unpack_q4_k(Row row, uint at, uint s) {
     return with_scale_and_min(four_bit_codes(row, at + 16, s), quad_at(row, at), s);
 }
 
 // head: 16, high bits: 32, low bits: 128
-Strip q5_k(Row row, uint at, uint s) {
+Strip unpack_q5_k(Row row, uint at, uint s) {
     uvec4 high = fields(quad_at(row, at + 16 + s % 2 * 16), s / 2, 1);
     return with_scale_and_min(four_bit_codes(row, at + 48, s) | high << 4, quad_at(row, at), s);
 }
 
 // low bits: 128, high bits: 64, signed scales: 16, d: 2
-Strip q6_k(Row row, uint at, uint s) {
+Strip unpack_q6_k(Row row, uint at, uint s) {
     uvec4 low = fields(quad_from(row, at + s / 8 * 64 + s % 4 * 16), s / 4 % 2, 4);
     int scale = bitfieldExtract(int(byte_from(row, at + 192 + s)), 0, 8);
     return Strip(centred(low | two_bit_codes(row, at + 128, s) << 4, 32),
@@ -144,7 +144,7 @@ Strip q6_k(Row row, uint at, uint s) {
 }
 
 // d: 2, scales' high bits: 2, their low bits: 4, codes: 128
-Strip iq4_xs(Row row, uint at, uint s) {
+Strip unpack_iq4_xs(Row row, uint at, uint s) {
     uint scale = field(word_at(row, at + 4), s / 2, 4) | field(short_from(row, at + 2), s / 2, 2)
                                                              << 4;
     return Strip(levels(fields(quad_from(row, at + 8 + s / 2 * 16), s % 2, 4)),
@@ -152,27 +152,31 @@ Strip iq4_xs(Row row, uint at, uint s) {
 }
 
 bool has_offset(const uint type) {
-    return type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
+    return type == OD_q4_1 || type == OD_q5_1 || type == OD_q2_k || type == OD_q4_k ||
+           type == OD_q5_k;
 }
 
-// Strip `n` of the row.
+#define UNPACK(name)                                                                               \
+    case OD_##name:                                                                                \
+        return unpack_##name(row, row.offset + n / (OD_##name##_BLOCK / STRIP) * row.stride,       \
+                             n % (OD_##name##_BLOCK / STRIP))
+
+// Strip `n` of the row. The planner accepts just the types that are listed here.
 Strip unpack(const uint type, Row row, uint n) {
-    const uint strips = is_superblock(type) ? 16 : 2;
-    uint at = row.offset + n / strips * row.stride, s = n % strips;
     switch (type) {
-    case Q8_0: return q8_0(row, at, s);
-    case Q4_0: return q4_0(row, at, s);
+        UNPACK(q8_0);
+        UNPACK(q4_0);
 #ifndef CACHE_TYPES_ONLY
-    case Q4_1: return q4_1(row, at, s);
-    case Q5_0: return q5_0(row, at, s);
-    case Q5_1: return q5_1(row, at, s);
-    case IQ4_NL: return iq4_nl(row, at, s);
-    case Q2_K: return q2_k(row, at, s);
-    case Q3_K: return q3_k(row, at, s);
-    case Q4_K: return q4_k(row, at, s);
-    case Q5_K: return q5_k(row, at, s);
-    case Q6_K: return q6_k(row, at, s);
-    case IQ4_XS: return iq4_xs(row, at, s);
+        UNPACK(q4_1);
+        UNPACK(q5_0);
+        UNPACK(q5_1);
+        UNPACK(iq4_nl);
+        UNPACK(q2_k);
+        UNPACK(q3_k);
+        UNPACK(q4_k);
+        UNPACK(q5_k);
+        UNPACK(q6_k);
+        UNPACK(iq4_xs);
 #endif
     }
     return Strip(uvec4(0), 0, 0);

@@ -12,7 +12,7 @@ vec4 dequantize(const uint type, Strip strip, uint column) {
 uint plain_bits(const uint type, Row row, uint n) {
     uint byte = row.offset + n * row.stride;
     if (!is_16_bit(type)) return word_at(row, byte);
-    return type == F16 ? floatBitsToUint(f16_from(row, byte)) : short_from(row, byte) << 16;
+    return type == OD_f16 ? floatBitsToUint(f16_from(row, byte)) : short_from(row, byte) << 16;
 }
 
 uint load_bits(const uint type, Row row, uint n) {
@@ -21,12 +21,11 @@ uint load_bits(const uint type, Row row, uint n) {
 }
 
 vec4 widen(const uint type, uvec2 words) {
-    if (type == F16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+    if (type == OD_f16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
     return uintBitsToFloat(words.xxyy << uvec4(16, 0, 16, 0) & 0xFFFF0000u);
 }
 
-// Moves a strip along by one, and ends it with `x`. An index that varies would cost it its
-// registers.
+// Shifts a strip down by one, and ends it with `x`. A run-time index would spill its registers.
 void push(inout mat4 strip, float x) {
     strip = mat4(strip[0].yzw, strip[1].x, strip[1].yzw, strip[2].x, strip[2].yzw, strip[3].x,
                  strip[3].yzw, x);

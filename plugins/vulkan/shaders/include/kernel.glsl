@@ -13,7 +13,7 @@ spirv_execution_mode(capabilities = [4466], 4461, 32);
 #define UNROLL [[unroll]]
 #define KEEP_LOOP [[dont_unroll]]
 
-// A view with four axes, of which the first may be padding. All is in bytes.
+// A view with four axes, of which the first may be padding. Strides and offset count bytes.
 struct Tensor {
     uvec4 strides;
     uint offset;

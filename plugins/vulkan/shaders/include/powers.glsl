@@ -12,5 +12,5 @@ vec4 power(vec4 x, vec4 top) {
 }
 float power(float x, float top) { return power(vec4(x), vec4(top)).x; }
 
-// The largest power is 1, so only a wholly masked row has a total below a half. It gives zeros.
+// The largest weight is 1, so only a wholly masked row has a total below a half. It gives zeros.
 float share_of(float x, float total) { return x / max(total, 0.5); }

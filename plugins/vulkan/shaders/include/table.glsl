@@ -7,7 +7,7 @@
 struct Segment {
     uvec4 strides;
     uint offset;
-    uvec2 base; // A multiple of 16.
+    uvec2 base; // Its address, which is a multiple of 16.
 };
 
 layout(buffer_reference, buffer_reference_align = 16) readonly buffer Segments { Segment at[]; };
@@ -34,7 +34,7 @@ Row table_row(Table table, uint row, uint head) {
     return Row(segment.base, segment.offset + steps.x + steps.y, segment.strides.w);
 }
 
-// Of an element, or of a block.
+// The byte offset of an element, or of a block.
 uint byte_at(Row row, uint index) { return row.offset + index * row.stride; }
 
 // The aligned 4 or 16 bytes that hold `byte`.

@@ -1,10 +1,10 @@
-// A product of many rows, as in prefill. Step by step along the depth, the workgroup stages both
+// A matmul of many rows, as in prefill. Step by step along the depth, the workgroup stages both
 // operands in shared memory, and each thread adds to its own 8 by 4 sums.
 layout(local_size_x = 128) in;
 
 const uint ROWS = 64, COLUMNS = 64, OWN_ROWS = 8, OWN_COLUMNS = 4;
 
-#include "product.glsl"
+#include "matmul.glsl"
 
 // A thread's rows and columns are spread out, so that neighbours read and write neighbours.
 const uint ACROSS = COLUMNS / OWN_COLUMNS, DOWN = ROWS / OWN_ROWS;
@@ -28,7 +28,7 @@ void run(uint group) {
         multiply();
         barrier();
     }
-    // The sums move up as they are stored: an index that varies would cost them their registers.
+    // The sums shift down one place after each store, since a run-time index would spill them.
     KEEP_LOOP for (uint i = 0; i < OWN_ROWS; i++) {
         UNROLL for (uint j = 0; j < OWN_COLUMNS; j++) store(own_row(i), own_column(j), sums[0][j]);
         UNROLL for (uint k = 1; k < OWN_ROWS; k++) sums[k - 1] = sums[k];

@@ -1,17 +1,15 @@
 // The element types, and casts between the plain ones. Vulkan leaves it to the driver how a cast
 // rounds and whether it keeps subnormals, so these work on the bits.
-const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, Q8_0 = 4, Q4_0 = 5, Q4_1 = 6, Q5_0 = 7, Q5_1 = 8,
-           IQ4_NL = 9, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_XS = 15;
+#include "opdock_types.h"
 
 const uint F32_SIGN = 0x80000000u, F32_INFINITY = 0x7F800000u;
 const uint F16_SIGN = 0x8000u, F16_INFINITY = 0x7C00u, F16_NAN = 0x7E00u, BF16_NAN = 0x7FC0u;
 
-bool is_block(const uint type) { return type >= Q8_0; }
-bool is_superblock(const uint type) { return type >= Q2_K; }
-bool is_16_bit(const uint type) { return type == F16 || type == BF16; }
+bool is_block(const uint type) { return !OD_IS_PLAIN(type); }
+bool is_16_bit(const uint type) { return type == OD_f16 || type == OD_bf16; }
 bool is_nan(uint bits) { return (bits & ~F32_SIGN) > F32_INFINITY; }
 
-// Of the low 16 bits.
+// Converts the f16 in the low 16 bits.
 float from_f16(uint bits) {
     float subnormal = float(bits & 0x3FF) * ((bits & F16_SIGN) != 0 ? -1 : 1) / (1 << 24);
     return mix(unpackHalf2x16(bits).x, subnormal, (bits & F16_INFINITY) == 0);
@@ -37,7 +35,7 @@ uint to_f16(uint bits) {
     return ((bits >> 16) & F16_SIGN) | (is_nan(bits) ? F16_NAN : rounded);
 }
 
-uint to_16_bit(const uint type, uint bits) { return type == F16 ? to_f16(bits) : to_bf16(bits); }
+uint to_16_bit(const uint type, uint bits) { return type == OD_f16 ? to_f16(bits) : to_bf16(bits); }
 
 float from_i32(int x) {
     uint size = x < 0 ? 0u - uint(x) : uint(x);

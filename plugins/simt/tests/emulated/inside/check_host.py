@@ -92,7 +92,7 @@ def test_any_thread_may_use_any_gpu(gpu):
         assert list(pool.map(doubled, [gpu(1), gpu(2), gpu(0)])) == [[2, 4, 6]] * 3
 
 
-def test_a_quantized_product_keeps_a_subnormal_scale(gpu):
+def test_a_quantized_matmul_keeps_a_subnormal_scale(gpu):
     quants = RNG.integers(-127, 128, (8, 32)).astype(np.int8)
     scales = np.full((8, 1), 2.0**-24, np.float16)
     blocks = np.hstack([scales.view(np.uint8), quants.view(np.uint8)])

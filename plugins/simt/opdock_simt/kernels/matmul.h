@@ -15,12 +15,12 @@ enum {
     ROUTED,  // What the `route` kernel wrote to `routes` and `order`.
 };
 
-#define PRODUCT                                                                                    \
+#define MATMUL_PARAMETERS                                                                          \
     GRID, TABLE(weights), VIEW(a), VIEW(out), VIEW(routes), VIEW(order), Shape shape, i64 depth,   \
         i64 jobs, i32 mode
 
 typedef struct {
-    i64 matrix; // A batch or an expert.
+    i64 matrix; // The index of its batch, or of its expert.
     i64 first;
     i32 count;
 } Job;

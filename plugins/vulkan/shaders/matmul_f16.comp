@@ -1,4 +1,4 @@
-// The tiled product on cooperative matrices, with f16 operands and f32 sums. Each of four full
+// The tiled matmul on cooperative matrices, with f16 operands and f32 sums. Each of four full
 // subgroups takes a quarter of the tile.
 #version 460
 #include "kernel.glsl"
@@ -12,7 +12,7 @@ layout(local_size_x_id = 0) in;
 
 const uint ROWS = 64, COLUMNS = 64, SUBGROUPS = 4, QUARTER = 32, STEP_STRIPS = 2;
 
-#include "product.glsl"
+#include "matmul.glsl"
 
 // The device multiplies [M, K] by [K, N].
 CONSTANT(4) uint M = 16;
@@ -81,7 +81,7 @@ void run(uint group) {
         barrier();
     }
 
-    // The sums move up as they are stored: an index that varies would cost them their registers.
+    // The sums shift down one place after each store, since a run-time index would spill them.
     uint own = gl_SubgroupID * M * N;
     KEEP_LOOP for (uint n = 0; n < DOWN * ACROSS; n++) {
         coopMatStore(sums[0], finished, own, N, gl_CooperativeMatrixLayoutRowMajor);

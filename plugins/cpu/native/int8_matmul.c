@@ -1,5 +1,5 @@
 // int8 activations by a panel: one loop for simple types and one for superblock types.
-#include "int8_product.h"
+#include "int8_matmul.h"
 
 #if defined(OD_AVX512)
 #include "int8_avx512.h"
@@ -16,7 +16,7 @@
 #define OD_COMPILE_EACH_FORMAT
 #endif
 
-// The rows from which unpacking a panel once repays the cost, or NEVER. With fewer, it is better to
+// The fewest rows for which unpacking a panel once pays, or NEVER. With fewer, it is better to
 // unpack again while the next weights are being fetched.
 OD_INLINE int64_t least_rows_to_widen(const od_format *f) {
 #if defined(OD_AVX2) || defined(OD_NEON)
@@ -153,7 +153,7 @@ OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
     }
 }
 
-OD_INLINE void multiply_fixed(const int8_product *p, variant v) {
+OD_INLINE void multiply_fixed(const int8_matmul *p, variant v) {
     const int blocks = v.f->size / BLOCK;
     cursor at = {p->panel, p->wide, .apart = p->apart, .ahead = p->ahead};
     OD_UNROLL
@@ -178,7 +178,7 @@ OD_INLINE void multiply_fixed(const int8_product *p, variant v) {
     for (int i = 0; i < v.streams * v.rows; i++) vp_store(p->c[i], sums[i]);
 }
 
-OD_INLINE void multiply_as(const int8_product *p, const od_format *f, int64_t rows) {
+OD_INLINE void multiply_as(const int8_matmul *p, const od_format *f, int64_t rows) {
     if (rows == 1 && p->apart) {
         multiply_fixed(p, (variant){f, 1, 2, false});
     } else if (rows == 1) {
@@ -212,7 +212,7 @@ bool worth_widening(int type, int64_t rows) { return rows >= least_rows_to_widen
 #ifdef OD_COMPILE_EACH_FORMAT
 
 #define OD_DEFINE(name)                                                                            \
-    static void multiply_##name(const int8_product *p, int64_t rows) {                             \
+    static void multiply_##name(const int8_matmul *p, int64_t rows) {                              \
         multiply_as(p, &FORMATS[OD_##name], rows);                                                 \
     }                                                                                              \
     static void widen_##name(wide_block *wide, const char *panel, int64_t k) {                     \
@@ -222,11 +222,11 @@ OD_BLOCK_TYPES(OD_DEFINE)
 
 #define OD_ENTRY(name) [OD_##name] = {multiply_##name, widen_##name},
 static const struct {
-    void (*multiply)(const int8_product *p, int64_t rows);
+    void (*multiply)(const int8_matmul *p, int64_t rows);
     void (*widen)(wide_block *wide, const char *panel, int64_t k);
 } COMPILED[OD_TYPE_COUNT] = {OD_BLOCK_TYPES(OD_ENTRY)};
 
-void multiply_int8(const int8_product *p, int type, int64_t rows) {
+void multiply_int8(const int8_matmul *p, int type, int64_t rows) {
     COMPILED[type].multiply(p, rows);
 }
 
@@ -236,7 +236,7 @@ void widen_panel(wide_block *wide, int type, const char *panel, int64_t k) {
 
 #else
 
-void multiply_int8(const int8_product *p, int type, int64_t rows) {
+void multiply_int8(const int8_matmul *p, int type, int64_t rows) {
     multiply_as(p, &FORMATS[type], rows);
 }
 

@@ -8,7 +8,8 @@
 
 enum { MAX_BAND_ROWS = 264 };
 
-// The rows may lie anywhere. Those of `a` are f32, or int8 blocks for weights of a block type.
+// Rows of activations that are multiplied together, and where their results go. They may lie
+// anywhere. Those of `a` are f32, or int8 blocks for weights of a block type.
 typedef struct {
     int64_t rows;
     const char *a[MAX_BAND_ROWS];
@@ -24,7 +25,7 @@ int64_t band_rows(const od_task *task, int type, int64_t rows);
 // The most runs of the panels of matrix `b` that are each worth a chunk, for a band of `rows`.
 int64_t worthwhile_runs(const od_view *b, int64_t rows);
 
-// Appends row `a_row` of in[0], whose product goes to row `out_row` of out[0].
+// Appends row `a_row` of in[0], whose result goes to row `out_row` of out[0].
 void add_to_band(band *x, const od_task *task, int type, int64_t a_row, int64_t out_row);
 
 // Multiplies `x` by `panels` of matrix `b`, packed or not.

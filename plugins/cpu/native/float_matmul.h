@@ -18,10 +18,10 @@ typedef struct {
     const char *const *a, *b;
     int64_t a_step, b_step, k, apart;
     lookahead ahead;
-    bool is_streaming; // Whatever the number of rows.
-} float_product;
+    bool is_streaming; // Prefetch as for streaming, whatever the number of rows.
+} float_matmul;
 
-OD_INLINE void add_term(vp sums[], const float_product *p, int64_t i, int type, int rows,
+OD_INLINE void add_term(vp sums[], const float_matmul *p, int64_t i, int type, int rows,
                         int streams) {
     OD_UNROLL
     for (int stream = 0; stream < streams; stream++, sums += rows) {
@@ -33,7 +33,7 @@ OD_INLINE void add_term(vp sums[], const float_product *p, int64_t i, int type, 
     }
 }
 
-OD_INLINE void multiply_fixed(float_product p, int type, int rows, int streams) {
+OD_INLINE void multiply_fixed(float_matmul p, int type, int rows, int streams) {
     vp sums[FLOAT_ROWS] = {0};
     OD_UNROLL
     for (int r = 0; r < rows * streams; r++) sums[r] = p.accumulate ? vp_load(p.c[r]) : vp_zero();
@@ -51,7 +51,7 @@ OD_INLINE void multiply_fixed(float_product p, int type, int rows, int streams) 
 }
 
 // A constant number of rows lets the sums live in registers.
-OD_INLINE void multiply_floats(float_product p, int type, int64_t rows) {
+OD_INLINE void multiply_floats(float_matmul p, int type, int64_t rows) {
     switch (rows) {
     case 1: p.apart ? multiply_fixed(p, type, 1, 2) : multiply_fixed(p, type, 1, 1); break;
     case 2: p.apart ? multiply_fixed(p, type, 2, 2) : multiply_fixed(p, type, 2, 1); break;

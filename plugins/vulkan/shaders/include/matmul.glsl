@@ -17,7 +17,7 @@ ARGUMENTS {
     Tensor source;
 #endif
     Tensor a, result;
-    uvec4 shape; // Of the result.
+    uvec4 shape; // The result's shape.
     uint depth;
     bool continued; // `result` holds the sums of the earlier terms.
 };
@@ -26,10 +26,10 @@ layout(binding = 2) readonly buffer AQuads { vec4 a_quads[]; };
 OUTPUT(3, float, result);
 
 uvec4 tile;       // Its batch, its number along the rows, and its first column.
-uint tile_strips; // Along the depth.
+uint tile_strips; // The number of strips along the depth.
 
-// `find_tile` sets those two, and says whether there is anything to store. `find_row` says whether
-// the tile has a row `i`, and gives the index of a real one in any case.
+// `find_tile` sets `tile` and `tile_strips`, and says whether there is anything to store.
+// `find_row` says whether the tile has a row `i`, and gives the index of a real one in any case.
 #ifdef EXPERTS
 INPUT(4, int, ids);
 INPUT(5, int, pairs);

@@ -11,16 +11,16 @@ from dataclasses import replace
 from opdock import DType, ops
 from opdock.backend import Precision, Step, Supported, View
 from opdock.dtypes import i32
-from opdock_simt.planning.arguments import TYPES, Long, ceil_div, dense, grid, threads, windows
+from opdock_simt.planning.arguments import Long, ceil_div, dense, grid, threads, windows
 from opdock_simt.runtime import Launch, Limits
-from opdock_simt.source import THREADS, Kernel
+from opdock_simt.source import THREADS, Kernel, readable_types
 
 PREPARATIONS = QUANTIZE, ROUTE = Kernel("quantize"), Kernel("route")
-"""They fill a workspace, which the products of one group share."""
+"""The kernels that fill a workspace, which the matmuls of one group share."""
 
 _BATCHED, _SINGLE, _ROUTED = range(3)
 _INT8_BLOCK, _INT8_WORDS = 32, 12
-"""So many activations take so many words."""
+"""The activations in an int8 block, and the 32-bit words that the block takes."""
 _MATVEC_HEIGHT, _TEAM_FEATURES, _TILE = 4, 2, 64
 _WARPS_PER_PROCESSOR, _LONG_ROW = 32, 1024
 """Fewer warps keep too few loads in flight, so a whole block then shares a long row."""
@@ -30,17 +30,20 @@ _FEW_ROWS = 8
 
 def _kernel(name: str, dtype: DType) -> Kernel:
     int8 = dtype.block > 1
-    types = ("TYPE", dtype.name.upper()), ("INT8", int(int8))
+    types = ("TYPE", f"OD_{dtype}"), ("INT8", int(int8))
     if name == "matmul":
         return Kernel(name, (*types, ("TILE", _TILE)), resident=3)
     sizes = ("HEIGHT", _MATVEC_HEIGHT), ("FEATURES", _TEAM_FEATURES)
     return Kernel(name, (*types, *sizes), resident=7 if int8 else 5)
 
 
-PRODUCTS = tuple(
-    _kernel(name, dtype) for name in ("matvec", "matmul") for dtype in TYPES if dtype is not i32
+MATMULS = tuple(
+    _kernel(name, dtype)
+    for name in ("matvec", "matmul")
+    for dtype in readable_types()
+    if dtype is not i32
 )
-KERNELS = *PREPARATIONS, *PRODUCTS
+KERNELS = *PREPARATIONS, *MATMULS
 
 
 def terms(step: Step, limits: Limits) -> Supported:
@@ -51,7 +54,7 @@ def terms(step: Step, limits: Limits) -> Supported:
     return Supported(precision=precision, workspace=i32.nbytes(words))
 
 
-def product(step: Step, limits: Limits) -> Iterator[Launch]:
+def matmul(step: Step, limits: Limits) -> Iterator[Launch]:
     a, (out,), weights, space = step.inputs[0], step.outputs, _weights(step), step.workspace
     depth = a.shape[-1]
     if space and math.prod(_quantized_shape(step)):
@@ -82,7 +85,7 @@ def product(step: Step, limits: Limits) -> Iterator[Launch]:
 
 
 def shared_activations(steps: Sequence[Step], eligible: Sequence[bool]) -> Iterator[range]:
-    """Runs of int8 products that can share the first one's workspace."""
+    """Runs of int8 matmuls that can share the first one's workspace."""
 
     def operands(index: int) -> Hashable:
         step = steps[index]
@@ -100,7 +103,10 @@ def shared_activations(steps: Sequence[Step], eligible: Sequence[bool]) -> Itera
 
 
 def _tiles_pay(out: View, limits: Limits) -> bool:
-    """A block walks a tile's whole depth alone, so a few part-filled tiles leave the GPU idle."""
+    """Whether the tiled kernel should be the faster one.
+
+    A block walks a tile's whole depth alone, so a few part-filled tiles leave the GPU idle.
+    """
     rows, features = out.shape[-2:]
     tiles = _batched_jobs(out, _TILE) * ceil_div(features, _TILE)
     return rows >= _TILE or (rows > _FEW_ROWS and tiles >= limits.processors)
@@ -137,7 +143,7 @@ def _int8(step: Step) -> bool:
 
 
 def _quantized_shape(step: Step) -> tuple[int, ...]:
-    """In words. A row that is broadcast is stored once."""
+    """The shape of the int8 activations, in words. A row that is broadcast is stored once."""
     a = step.inputs[0]
     rows = (
         extent if stride else 1 for extent, stride in zip(a.shape[:-1], a.strides, strict=False)

@@ -1,4 +1,4 @@
-// The tiled product in f32.
+// The tiled matmul in f32.
 #version 460
 #include "kernel.glsl"
 

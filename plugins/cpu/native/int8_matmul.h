@@ -26,7 +26,7 @@ typedef struct {
     int16_t usual_start[2];   // -USUAL_ZERO times the pair, over the whole block.
     int16_t half_pairs[2][2]; // The pair over each half of the block.
 #endif
-    float sum, first_half_sum; // Of the values, so with the scale.
+    float sum, first_half_sum; // Sums of the values, which are the quants times the scale.
 } int8_block;
 
 // A panel's codes for 32 terms, unpacked into the levels that this instruction set multiplies by.
@@ -36,7 +36,7 @@ typedef struct {
 } wide_block;
 #else
 typedef struct {
-    int16_t levels[PANEL][BLOCK]; // Less the zero.
+    int16_t levels[PANEL][BLOCK]; // The zero is already subtracted.
 } wide_block;
 #endif
 
@@ -57,14 +57,14 @@ OD_INLINE const char *scales_of(block_source s, const od_format *f, int half) {
 typedef struct {
     float *const *c;
     bool accumulate;
-    const char *const *a; // Of int8 blocks.
+    const char *const *a; // Rows of int8 blocks.
     const char *panel;
-    const wide_block *wide; // May be null. It saves time, and changes no bit.
+    const wide_block *wide; // The unpacked panel, or null. It saves time, and changes no bit.
     int64_t k, apart;
     lookahead ahead;
-} int8_product;
+} int8_matmul;
 
-void multiply_int8(const int8_product *p, int type, int64_t rows);
+void multiply_int8(const int8_matmul *p, int type, int64_t rows);
 
 // Whether unpacking a panel once repays the cost, for this many rows.
 bool worth_widening(int type, int64_t rows);

@@ -1,4 +1,4 @@
-// A product of few rows, as in decoding. The threads share out the depth, so that they read each
+// A matmul of few rows, as in decoding. The threads share out the depth, so that they read each
 // row of weights together, and subgroups of any size add up their sums.
 #version 460
 #include "kernel.glsl"
@@ -10,7 +10,7 @@ layout(local_size_x = 64) in;
 CONSTANT(4) uint ROWS = 1;
 const uint COLUMNS = 4;
 
-#include "product.glsl"
+#include "matmul.glsl"
 
 shared vec4 partial[ROWS * THREADS];
 

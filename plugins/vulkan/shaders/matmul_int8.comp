@@ -1,4 +1,4 @@
-// The tiled product on integer dot products. Block weights keep their codes, and each 32
+// The tiled matmul on integer dot products. Block weights keep their codes, and each 32
 // activations are rounded to int8 as they are staged.
 #version 460
 #include "kernel.glsl"

@@ -1,4 +1,4 @@
-"""The products: a matrix-vector kernel for a few rows, and the device's best tiled one for many."""
+"""The matmuls: a matrix-vector kernel for a few rows, and the device's best tiled one for many."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,29 +15,29 @@ from opdock_vulkan.planning.dispatch import (
     ceil_div,
     cut,
     pieces,
-    type_code,
+    type_id,
     wide,
 )
 
 PASS_DEPTH = 1 << 15
 PASS_PAIRS = 1 << 16
 
-# As in the shaders.
+# These must match the shaders.
 _TILE = 64
 _VECTOR_ROWS, _VECTOR_COLUMNS = 4, 4
 _MOST_GROUPED_EXPERTS = 1024
 
 _FEW_ROWS = 8
-"""Up to this many, a tile would be mostly padding."""
+"""Up to this many rows, a tile would be mostly padding."""
 _BUSY_TILES = 64
-"""Fewer would leave most of a GPU idle, so they pay only if they are over half full."""
+"""Fewer tiles would leave most of a GPU idle, so they pay only if they are over half full."""
 _VECTOR_WORK = 4
 """What decoding a weight costs, in multiply-adds, when few rows share it."""
 
 
 @dataclass(frozen=True)
 class _Method:
-    """A kernel of product.glsl, and the tile of each workgroup."""
+    """A kernel of matmul.glsl, and the tile of each workgroup."""
 
     suffix: str
     rows: int
@@ -45,7 +45,7 @@ class _Method:
     constants: tuple[tuple[str, int], ...] = ()
 
     def kernel(self, family: str, a: View, *weights: View) -> Kernel:
-        formats = {"TYPE": type_code(weights[0]), "WIDE": wide(a, *weights)}
+        formats = {"TYPE": type_id(weights[0]), "WIDE": wide(a, *weights)}
         kernel = Kernel.of(f"{family}_{self.suffix}", **formats, **dict(self.constants))
         return replace(kernel, full_subgroups=self.suffix == "f16")
 
@@ -62,12 +62,12 @@ def matmul(plan: Plan) -> None:
     groups = math.prod(batch) * ceil_div(rows, method.rows) * ceil_div(columns, method.columns)
     for part in pieces(a.shape[-1], PASS_DEPTH):
         x, weights = cut(a, -1, part), cut(b, -1, part)
-        kernel, work = method.kernel("product", x, weights), method.work(len(part))
+        kernel, work = method.kernel("matmul", x, weights), method.work(len(part))
         plan.add(kernel, groups, work, source=weights, **_terms(x, out, part))
 
 
 def matmul_experts(plan: Plan) -> None:
-    """With many tokens, their slots are first sorted into tiles of one expert."""
+    """Plan `matmul_experts`. The slots of many tokens are first sorted into tiles by expert."""
     (segments,), (a, ids), (out,) = plan.step.tables, plan.step.inputs, plan.step.outputs
     (tokens, slots, columns), experts = out.shape, sum(x.shape[0] for x in segments)
     grouped = (
@@ -109,7 +109,7 @@ def _terms(a: View, out: View, part: range) -> dict[str, Argument]:
 
 
 def _most_tiles(pairs: int, experts: int) -> int:
-    """Each expert may end in a partial tile, and so may the ids that are out of range."""
+    """The most tiles of rows: each expert may end in a partial one, as may ids out of range."""
     return (pairs + (experts + 1) * (_TILE - 1)) // _TILE
 
 
@@ -118,7 +118,7 @@ def _vector(rows: int) -> _Method:
 
 
 def _tiled(plan: Plan, weights: View) -> _Method:
-    """Sets the plan's precision too. Whoever keeps weights in f32 wants products in f32."""
+    """Choose the best tiled kernel, and set the plan's precision. F32 weights keep f32 matmuls."""
     abilities = plan.abilities
     if abilities.matrix_shape and weights.dtype is not f32:
         plan.precision = Precision("f16")

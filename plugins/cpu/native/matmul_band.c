@@ -1,13 +1,13 @@
-// A band of rows by a run of one matrix's panels.
-#include "product.h"
+// Multiplies a band of rows by a run of one matrix's panels.
+#include "matmul_band.h"
 
-#include "float_product.h"
-#include "int8_product.h"
+#include "float_matmul.h"
+#include "int8_matmul.h"
 
 enum {
     BAND_BYTES = 256 << 10,
     FEW_ROWS = 12,
-    BAND_MULTIPLE = 3 * INT8_ROWS, // Of FLOAT_ROWS too.
+    BAND_MULTIPLE = 3 * INT8_ROWS, // It is a multiple of FLOAT_ROWS too.
     MAX_TILE_ROWS = 8,
     SMALLEST_RUN_BYTES = 16 << 10,
     // The terms that are taken at a time, so that a panel's part stays in the first-level cache.
@@ -23,7 +23,8 @@ int64_t quantized_bytes(const od_task *task, int type) {
     return is_block_type(type) ? round_up(row_count(a) * quantized_row_bytes(a), CACHE_LINE) : 0;
 }
 
-// Of about one length. Few rows take a panel whole, since memory is fastest when read in order.
+// The length of the near-equal stretches into which `k` terms are cut. Few rows take a panel whole,
+// since memory is fastest when read in order.
 static int64_t stretch_of(int64_t k, int64_t rows) {
     if (k <= STRETCH || rows <= FEW_ROWS) return k;
     return round_up(ceil_div(k, ceil_div(k, STRETCH)), SUPERBLOCK);
@@ -50,7 +51,7 @@ void add_to_band(band *x, const od_task *task, int type, int64_t a_row, int64_t 
     x->out[x->rows++] = row_at(&task->out[0], out_row);
 }
 
-// The part of a product that one call takes: the terms in `terms`, at which `panel` starts, for the
+// The part of a matmul that one call takes: the terms in `terms`, at which `panel` starts, for the
 // outputs from each stream's column on. It adds to what earlier terms left in out.
 typedef struct {
     od_range terms;
@@ -88,7 +89,7 @@ static void close_sums(float *const c[], od_row out, const band *x, od_range row
     }
 }
 
-// All block types take one path, with `kind` as Q8_0.
+// Multiplies a band by a slice, specialized for `kind`, which is Q8_0 for all block types.
 OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type, int kind,
                            int64_t a_step) {
     const int64_t k = s.terms.stop - s.terms.start, bytes = panel_bytes(type, k);
@@ -109,11 +110,11 @@ OD_INLINE void multiply_as(const od_task *task, const band *x, slice s, int type
         for (int r = 0; r < tile; r++) a[r] = x->a[min64(first + r, rows.stop - 1)] + skipped;
         bool direct = open_sums(c, spare, out, x, rows, &s);
         if (is_block_type(kind)) {
-            int8_product p = {c, accumulate, a, s.panel, s.wide, k, s.apart, ahead};
+            int8_matmul p = {c, accumulate, a, s.panel, s.wide, k, s.apart, ahead};
             multiply_int8(&p, type, rows.stop - first);
         } else {
             int64_t b_step = PANEL * plain_size(kind);
-            float_product p = {c, accumulate, a, s.panel, a_step, b_step, k, s.apart, ahead, false};
+            float_matmul p = {c, accumulate, a, s.panel, a_step, b_step, k, s.apart, ahead, false};
             multiply_floats(p, kind, rows.stop - first);
         }
         if (!direct) close_sums(c, out, x, rows, &s);
@@ -135,7 +136,8 @@ static void multiply(const od_task *task, const band *x, slice s, int type) {
     }
 }
 
-// Packs and widens where there is need or gain. Neither changes a bit.
+// Multiplies a band by some terms of one panel, which it first packs if it must and widens if that
+// pays. Neither changes a bit.
 static void multiply_stretch(const od_task *task, const band *x, const od_view *b, int64_t panel,
                              od_range terms) {
     _Alignas(CACHE_LINE) char packed[UNPACKED_STRETCH * PANEL * sizeof(float)];

@@ -1,0 +1,36 @@
+"""Runs a few seeded cases of every op on a device: `python plugins/every_op.py DEVICE`.
+
+It is the GPU plugins' quick test, beside the slow ones that run the whole conformance suite. A
+software driver spends its time compiling, so the ops with large kernels get only some types.
+"""
+
+import sys
+
+from opdock import ops
+from opdock_conformance.cases import Subject
+from opdock_conformance.checker import run
+from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.results import Settings
+
+LARGE_OPS = "matmul", "matmul_experts", "attention"
+LARGE_SUBJECTS = "matmul f16", "matmul q4_0", "matmul_experts q8_0", "attention q4_0"
+
+
+def is_chosen(subject: Subject) -> bool:
+    if subject.layer == "ops":
+        return subject.op not in LARGE_OPS or subject.name in LARGE_SUBJECTS
+    if subject.layer == "claims":  # These unpack each of the rarer weight types.
+        return subject.name == f"gather_rows {subject.dtype}"
+    return subject.name in ("chains", "dialogue", "leaks")
+
+
+def main(device: str) -> None:
+    report = run(device, [*filter(is_chosen, SUBJECTS)], Settings("first use", seed=0, timeout=300))
+    failures = [f"{x.subject}: {x.failure.message}" for x in report.results if x.failure]
+    native = {x.subject.op for x in report.results if x.routes["native"]}
+    failures += [f"{op} did not run natively" for op in ops.ALL if op.name not in native]
+    sys.exit("\n".join(failures) or 0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
