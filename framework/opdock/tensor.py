@@ -64,6 +64,11 @@ class Tensor:
         """Whether it is all of its storage, in order."""
         return self.size == math.prod(self.storage.shape) and self.contiguous
 
+    @property
+    def _is_storage(self) -> bool:
+        """Whether it is all of its storage, in order and in the storage's own shape."""
+        return self.shape == self.storage.shape and self.contiguous
+
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         """Any view of the same storage, starting `offset` elements after this one."""
         shape, strides = tuple(map(operator.index, shape)), tuple(map(operator.index, strides))
@@ -167,21 +172,23 @@ class Tensor:
         if self.storage is not other.storage or not (self.size and other.size):
             return False
         try:
-            return np.shares_memory(self._outline(), other._outline(), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+            return np.shares_memory(
+                self._dummy_array(), other._dummy_array(), max_work=_OVERLAP_EFFORT
+            )  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
     @property
     def _repeats(self) -> bool:
         """Whether two indices may name one element, as in a broadcast."""
-        reach = 0
+        extent = 0
         for stride, n in sorted(zip(self.strides, self.shape, strict=True)):
-            if n > 1 and stride <= reach:
+            if n > 1 and stride <= extent:
                 return bool(self.size)
-            reach += stride * (n - 1)
+            extent += stride * (n - 1)
         return False
 
-    def _outline(self) -> np.ndarray:
+    def _dummy_array(self) -> np.ndarray:
         """An array of bytes with this layout and no memory behind it. Never read it."""
         strided = np.lib.stride_tricks.as_strided
         return strided(strided(_ORIGIN, (self.offset + 1,), (1,))[-1:], self.shape, self.strides)

@@ -89,7 +89,7 @@ def test_ffn_columns_follow_the_shares_with_one_sum():
     np.testing.assert_allclose(got, outputs(Scheduler("reference"), graph, inputs)["y"], atol=1e-5)
 
 
-def test_cuts_fall_on_blocks_and_later_layers_make_up_for_the_rounding():
+def test_shards_end_on_blocks_and_later_layers_make_up_for_the_rounding():
     with over(2, TensorParallel([1, 1])) as scheduler:
         held = [scheduler.schedule(ffn(96, dtypes.q8_0)[0]).memory for _ in range(2)]
     block = 2 * 32 * WIDTH * 4 + WIDTH * 34
@@ -97,12 +97,12 @@ def test_cuts_fall_on_blocks_and_later_layers_make_up_for_the_rounding():
 
 
 @pytest.mark.usefixtures("needs_cpu")
-def test_a_cut_changes_no_int8_activation():
+def test_sharding_changes_no_int8_activation():
     """So on equal inputs only the order of sums differs, which is far below the rounding."""
     graph, inputs = ffn(352, dtypes.q8_0)
     schedulers = over(3, TensorParallel([3, 1, 2]), "cpu"), Scheduler("cpu"), Scheduler("reference")
-    cut, whole, unrounded = (outputs(x, graph, inputs)["y"] for x in schedulers)
-    assert abs(cut - whole).max() < 1e-5 < 1e-3 < abs(whole - unrounded).max()
+    sharded, whole, unrounded = (outputs(x, graph, inputs)["y"] for x in schedulers)
+    assert abs(sharded - whole).max() < 1e-5 < 1e-3 < abs(whole - unrounded).max()
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_every_graph_finds_the_kv_heads_where_the_first_put_them(groups, heads, 
         )
 
 
-def test_releasing_a_cut_state_frees_it_on_every_device():
+def test_releasing_a_sharded_state_frees_it_on_every_device():
     layer = Attending(2)
     with over(2, TensorParallel([1, 1]), "reference+capped=1") as scheduler:
         graph = layer.graph(2)
@@ -149,12 +149,12 @@ def test_releasing_a_cut_state_frees_it_on_every_device():
             assert device.info.free_memory - free >= layer.keys.nbytes // 2
 
 
-def test_a_cut_state_refuses_a_write_that_ignores_its_cut():
+def test_a_sharded_state_refuses_a_write_that_ignores_its_shards():
     layer, graph = Attending(2), Graph()
     ops.copy(graph.constant(0.0), out=graph.tensor(layer.keys).reshape(-1))
     with over(2, TensorParallel([1, 1])) as scheduler:
         scheduler.schedule(layer.graph(2))
-        with pytest.raises(GraphError, match="as it is cut"):
+        with pytest.raises(GraphError, match="as it is sharded"):
             scheduler.schedule(graph)
 
 
@@ -165,7 +165,7 @@ def _in_place(x):
 
 
 MOVES = {
-    "product": lambda x, n: linear(x, weight(n, x.shape[1])),
+    "matmul": lambda x, n: linear(x, weight(n, x.shape[1])),
     "blocks": lambda x, n: linear(
         linear(x, weight(96, x.shape[1])), weight(n, 96, dtype=dtypes.q8_0)
     ),
@@ -187,15 +187,23 @@ MOVES = {
 }
 
 
-@settings(max_examples=300)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(sorted(MOVES)), st.sampled_from([16, 40, 64, 96])), max_size=7
-    ),
-    st.lists(st.integers(0, 3), min_size=1, max_size=4).filter(any),
-    st.sampled_from(["reference+lazy", "reference+linked"]),
-)
-def test_any_graph_gives_what_one_device_gives(moves, shares, name):
+@pytest.mark.parametrize("examples", [60, pytest.param(300, marks=pytest.mark.slow)])
+def test_any_graph_gives_what_one_device_gives(examples):
+    move = st.tuples(st.sampled_from(sorted(MOVES)), st.sampled_from([16, 40, 64, 96]))
+
+    @settings(max_examples=examples)
+    @given(
+        st.lists(move, max_size=7),
+        st.lists(st.integers(0, 3), min_size=1, max_size=4).filter(any),
+        st.sampled_from(["reference+lazy", "reference+linked"]),
+    )
+    def check(moves, shares, name):
+        compare_with_one_device(moves, shares, name)
+
+    check()
+
+
+def compare_with_one_device(moves, shares, name):
     graph = Graph()
     x = ops.gather_rows(graph.tensor(weight(50, WIDTH)), graph.input("ids", i32, (3,)))
     x = first = linear(x * 4, weight(96, WIDTH))

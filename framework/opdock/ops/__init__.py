@@ -10,10 +10,13 @@ from opdock.ops.paged_attention import attention
 from opdock.ops.recurrent import causal_conv1d, gated_delta
 from opdock.ops.reductions import matmul, reduce, top_k
 from opdock.ops.rowwise import glu, rope, softmax
+from opdock.ops.sharding import ShardAxis, Sharding
 
 __all__ = [
     "ALL",
     "Op",
+    "ShardAxis",
+    "Sharding",
     "Table",
     "attention",
     "binary",

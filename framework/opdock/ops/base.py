@@ -13,6 +13,7 @@ import numpy as np
 from opdock.dtypes import Array, DType, f32, i32
 from opdock.errors import GraphError
 from opdock.graph import Node
+from opdock.ops.sharding import Sharding
 from opdock.precision import Precision
 from opdock.tensor import Tensor
 
@@ -23,8 +24,9 @@ Table: TypeAlias = Tensor | Sequence[Tensor]
 class Op(ABC):
     """One op, declared once. Calling its instance checks the arguments and extends their graph.
 
-    `reference`, `bound` and `decompose` take the tables, then the inputs, then the attributes
-    by keyword. An op from another package has a dotted name, such as `mypackage.swish`.
+    `reference`, `bound`, `decompose`, `sharding` and `column_parallel` take the tables, then the
+    inputs, then the attributes by keyword. An op from another package has a dotted name, such as
+    `mypackage.swish`.
     """
 
     name: ClassVar[str]
@@ -36,12 +38,17 @@ class Op(ABC):
     A call that leaves such an attribute at its default does not have it among its `attrs`.
     """
     primitive: ClassVar[bool] = False
-    """Every backend that knows the call runs it. For any other call there is a decomposition."""
+    """Whether every backend that knows the call must run it. Any other call is decomposed."""
     in_place: ClassVar[tuple[int, ...]] = ()
     """The inputs that the output may alias exactly."""
     reads_tables: ClassVar[bool] = True
     writes_tables: ClassVar[bool] = False
-    """If so, its results are the tables as it leaves them, and then its outputs."""
+    """Whether it updates its tables. Its results are then the new tables, and then its outputs."""
+    vocab_parallel: ClassVar[bool] = False
+    """Whether its one table may be sharded by rows, and the shards' f32 results added.
+
+    Its first input must be i32 ids of rows, and an id out of range must add nothing to its output.
+    """
 
     def __init_subclass__(cls) -> None:
         if not cls.__module__.startswith("opdock.ops.") and "." not in vars(cls).get("name", "."):
@@ -56,7 +63,7 @@ class Op(ABC):
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The op's signature, and its rule for shapes and types. It ends in `emit`."""
+        """The op's signature, and its rule for shapes and types. It ends by calling `emit`."""
 
     @abstractmethod
     def reference(self, *args: Any, **kwargs: Any) -> Array | tuple[Array, ...]:
@@ -73,6 +80,29 @@ class Op(ABC):
         `out` may alias the inputs in `in_place`.
         """
         self.fail("it has no decomposition")
+
+    def sharding(self, axis: int, /, *args: Any, **kwargs: Any) -> Sharding | None:
+        """How to shard the call when one of its operands arrives sharded along `axis`.
+
+        None means that the operand is gathered, and every device runs the whole call. So does an
+        answer with another axis for that operand.
+        """
+        return None
+
+    def column_parallel(self, *args: Any, **kwargs: Any) -> Sharding | None:
+        """How to shard the call by a weight, which is the first operand that the answer shards.
+
+        That is where a tensor split starts. A weight that is too large for one buffer is also
+        divided in this way, if it is the only sharded operand and an input, sharded by rows.
+        """
+        return None
+
+    def is_linear(self, partial: Sequence[bool], /, **attrs: Any) -> bool:
+        """Whether the call is linear in the inputs marked in `partial`, taken together.
+
+        Those inputs are partial sums. If so, it runs on them, and the all-reduce comes after it.
+        """
+        return False
 
     def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
         """Whether a device may declare `precision` for tables and inputs of these types."""
@@ -156,7 +186,7 @@ class Op(ABC):
         return float(np.float32(value))
 
     def count(self, name: str, value: int, low: int, high: float = math.inf) -> int:
-        """Check a whole attribute."""
+        """Check an integer attribute."""
         if not isinstance(value, int | np.integer) or not low <= value <= high:
             self.fail(f"{name} must be an int from {low} to {high}, not {value!r}")
         return int(value)
@@ -195,6 +225,20 @@ class Op(ABC):
         """The oldest interface that knows a call with these attributes."""
         used = [*attrs, *attrs.items()]
         return max([self.since, *(since for key, since in self.additions.items() if key in used)])
+
+
+class Elementwise(Op):
+    """An op whose inputs and output have one shape, and which can be sharded along any axis."""
+
+    def sharding(self, axis: int, /, *inputs: Tensor, **_: Any) -> Sharding:
+        return Sharding([axis] * len(inputs), axis)
+
+
+class Rowwise(Op):
+    """An op that needs whole rows of its first input, and all of any others."""
+
+    def sharding(self, axis: int, /, x: Tensor, *others: Tensor, **_: Any) -> Sharding | None:
+        return Sharding([axis, *[None] * len(others)], axis) if axis < len(x.shape) - 1 else None
 
 
 def loaded(dtype: DType) -> DType:

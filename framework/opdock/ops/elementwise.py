@@ -1,19 +1,19 @@
 """Primitives that map elements one by one. The builder broadcasts, so devices see equal shapes."""
 
 import math
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from opdock.dtypes import Array, f32, i32
-from opdock.ops.base import Op
+from opdock.ops.base import Elementwise
 from opdock.precision import TINY, ULP, Precision
 from opdock.tensor import Tensor
 
 DIVISION_ULPS = 3
 TANH_ULPS = 8
-"""Of 1, not of the result: drivers build tanh from exp."""
+"""The error of tanh is in ULPs of 1, and not of the result, because drivers build it from exp."""
 
 
 def exp_ulps(x: Array) -> Array:
@@ -38,12 +38,12 @@ def _gelu(x: Array) -> Array:
 
 
 def _sigmoid_ulps(x: Array, y: Array) -> Array:
-    # The second term: a divisor above 2^126 may give zero.
+    # The second term allows for a divisor above 2^126, which may give zero.
     ulps: Array = y * (exp_ulps(x) + 1 + DIVISION_ULPS) + 2 * TINY / ULP
     return ulps
 
 
-class Unary(Op):
+class Unary(Elementwise):
     """`out = kind(x)` on f32. `gelu` is the tanh form."""
 
     name = "unary"
@@ -80,7 +80,7 @@ class Unary(Op):
         return self._functions[kind].ulps(x, self.reference(x, kind=kind)) * ULP
 
 
-class _Broadcasting(Op):
+class _Broadcasting(Elementwise):
     primitive = True
 
     def _pair(self, a: Tensor | float, b: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -96,7 +96,7 @@ class _Broadcasting(Op):
 
         return lift(a), lift(b)
 
-    def _spread(self, *operands: Tensor) -> list[Tensor]:
+    def _broadcast_all(self, *operands: Tensor) -> list[Tensor]:
         shape = self._common_shape(*(x.shape for x in operands))
         return [x.broadcast_to(*shape) for x in operands]
 
@@ -128,7 +128,7 @@ class Binary(_Broadcasting):
         self, kind: str, a: Tensor | float, b: Tensor | float, *, out: Tensor | None = None
     ) -> Tensor:
         self.choice("kind", kind, self.kinds)
-        a, b = self._spread(*self._pair(a, b))
+        a, b = self._broadcast_all(*self._pair(a, b))
         if kind == "div" and a.dtype is i32:
             self.fail("div takes f32, not i32")
         dtype = i32 if kind in self.comparisons else a.dtype
@@ -142,6 +142,11 @@ class Binary(_Broadcasting):
         ulps = {"add": 1, "sub": 1, "mul": 1, "div": DIVISION_ULPS}.get(kind, 0)
         return ulps * ULP * abs(self.reference(a, b, kind=kind)) if a.dtype.kind == "f" else 0.0
 
+    def is_linear(self, partial: Sequence[bool], /, **attrs: Any) -> bool:
+        if attrs["kind"] == "mul":
+            return sum(partial) == 1
+        return attrs["kind"] in ("add", "sub") and all(partial)
+
 
 class Where(_Broadcasting):
     """`out = a` where the i32 `condition` is not zero, else `b`. The other value may be NaN."""
@@ -152,7 +157,9 @@ class Where(_Broadcasting):
     def __call__(
         self, condition: Tensor, a: Tensor | float, b: Tensor | float, *, out: Tensor | None = None
     ) -> Tensor:
-        condition, a, b = self._spread(self.operand("condition", condition, i32), *self._pair(a, b))
+        condition, a, b = self._broadcast_all(
+            self.operand("condition", condition, i32), *self._pair(a, b)
+        )
         return self.emit([condition, a, b], a.dtype, a.shape, out)
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The product of a mixture of experts."""
+"""The matmul of a mixture of experts."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,6 +9,7 @@ from opdock.ops.base import Op, Table
 from opdock.ops.elementwise import binary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul
+from opdock.ops.sharding import Sharding, whole_weight
 from opdock.precision import Precision
 from opdock.tensor import Tensor
 
@@ -62,13 +63,20 @@ class MatmulExperts(Op):
         known = binary("le", 0, ids) * binary("lt", ids, sum(x.shape[0] for x in experts))
         where(known[..., None], out, 0.0, out=out)  # Zeros times a NaN row would not be zeros.
 
+    def column_parallel(self, experts: Sequence[Tensor], a: Tensor, ids: Tensor) -> Sharding:
+        return Sharding([1, None, None], 2)
+
+    def sharding(self, axis: int, /, experts: Sequence[Tensor], *_: Tensor) -> Sharding | None:
+        """Row-parallel: each device multiplies by its part of K, in every expert."""
+        return Sharding([2, 2, None], None) if whole_weight(experts) else None
+
 
 def _by_expert(
-    product: Callable[[Array, Array], Array], experts: Array, a: Array, ids: Array
+    multiply: Callable[[Array, Array], Array], experts: Array, a: Array, ids: Array
 ) -> Array:
     out, a = np.zeros((*ids.shape, experts.shape[1])), np.broadcast_to(a, (*ids.shape, a.shape[2]))
     for expert in np.unique(ids[(ids >= 0) & (ids < len(experts))]):
-        out[ids == expert] = product(a[ids == expert], experts[expert])
+        out[ids == expert] = multiply(a[ids == expert], experts[expert])
     return out
 
 

@@ -1,13 +1,16 @@
 """Primitives that move values and round them at most once, to nearest with ties to even."""
 
+from typing import Any
+
 import numpy as np
 
 from opdock.dtypes import CACHE_TYPES, FLOATS, Array, DType, f32, i32
-from opdock.ops.base import Op, Table, loaded
+from opdock.ops.base import Elementwise, Op, Table, loaded
+from opdock.ops.sharding import Sharding
 from opdock.tensor import Tensor
 
 
-class Copy(Op):
+class Copy(Elementwise):
     """`out = x`, between any layouts.
 
     Casts go from any float or block type to any float type, and from i32 to f32.
@@ -39,6 +42,7 @@ class GatherRows(Op):
 
     name = "gather_rows"
     primitive = True
+    vocab_parallel = True
 
     def __call__(self, table: Table, ids: Tensor, *, out: Tensor | None = None) -> Tensor:
         segments = self.table("table", table, ranks=(2, 3))
@@ -51,6 +55,9 @@ class GatherRows(Op):
         valid = (ids >= 0) & (ids < len(table))
         rows[valid] = table[ids[valid]]
         return rows
+
+    def sharding(self, axis: int, /, *_: Any) -> Sharding | None:
+        return Sharding([axis, None], axis) if axis else None
 
 
 class ScatterRows(Op):
@@ -82,6 +89,9 @@ class ScatterRows(Op):
         updated = table.copy()
         updated[ids[valid]] = rows[valid]
         return updated
+
+    def sharding(self, axis: int, /, *_: Any) -> Sharding | None:
+        return Sharding([axis, None, axis], axis) if axis else None
 
 
 copy = Copy()

@@ -3,17 +3,17 @@
 import numpy as np
 
 from opdock.dtypes import Array, f32
-from opdock.ops.base import Op
+from opdock.ops.base import Rowwise
 from opdock.ops.elementwise import DIVISION_ULPS, binary, unary
 from opdock.ops.reductions import reduce
 from opdock.precision import TINY, ULP, Precision, roundings
 from opdock.tensor import Tensor
 
 _SMALLEST_EPS = 1e-20
-"""Above it, squares that flush to zero make no difference."""
+"""With an `eps` of at least this, squares that flush to zero make no difference."""
 
 
-class _Norm(Op):
+class _Norm(Rowwise):
     in_place = (0,)
 
     def _vector(self, name: str, x: Tensor, given: Tensor | None, default: float) -> Tensor:
@@ -30,7 +30,10 @@ def _mean(x: Array) -> Array:
 
 
 def _scaling_error(width: int) -> float:
-    """The root halves the error of the sum. The rest is the mean, rsqrt and two products."""
+    """The relative error of scaling a row by its RMS.
+
+    The root halves the error of the sum. The rest is the mean, rsqrt and two multiplications.
+    """
     return roundings(width / 2 + 16)
 
 
@@ -90,11 +93,11 @@ class LayerNorm(_Norm):
         self, precision: Precision, x: Array, weight: Array, bias: Array, *, eps: float
     ) -> Array:
         width, centred = x.shape[-1], abs(x - _mean(x))
-        slip = roundings(width + DIVISION_ULPS) * _mean(abs(x)) + ULP * centred + TINY
-        # The deviation is a norm, so it moves by at most the norm of the slips.
+        drift = roundings(width + DIVISION_ULPS) * _mean(abs(x)) + ULP * centred + TINY
+        # The deviation is a norm, so it moves by at most the norm of the centring errors.
         deviation = np.sqrt(_mean(centred**2) + eps)
-        least = np.maximum(deviation - np.sqrt(_mean(slip**2)), np.sqrt(eps))
-        most = (centred + slip) / least * (1 + _scaling_error(width))
+        least = np.maximum(deviation - np.sqrt(_mean(drift**2)), np.sqrt(eps))
+        most = (centred + drift) / least * (1 + _scaling_error(width))
         bound: Array = (most - centred / deviation + TINY) * abs(weight) + ULP * (
             most * abs(weight) + abs(bias)
         )

@@ -11,6 +11,7 @@ from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, wher
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul, reduce
 from opdock.ops.rowwise import LOWEST, softmax_term_error, softmax_weights
+from opdock.ops.sharding import ShardAxis, Sharding
 from opdock.precision import TINY, ULP, Precision, roundings
 from opdock.tensor import Tensor
 
@@ -93,7 +94,7 @@ class Attention(Op):
         for token, q, k, v in _queries(*operands, page_size=page_size):
             raw = scale * q @ k.mT
             scores = _capped(raw, softcap)
-            # A kernel may scale q, or the products, and may fold log2(e) into the scale.
+            # A kernel may scale q, or the scores, and may fold log2(e) into the scale.
             error = np.maximum(
                 scale * precision.product_error(q, k), precision.product_error(scale * q, k)
             )
@@ -135,6 +136,13 @@ class Attention(Op):
                 for at in range(0, max(1, pages.shape[1]), tile_pages)
             )
             _attend(keys, values, q[rows], tiles, out[rows], **attrs)
+
+    def sharding(
+        self, axis: int, /, keys: Sequence[Tensor], values: object, q: Tensor, *_: Tensor, **__: Any
+    ) -> Sharding:
+        """Shard by query heads. Devices that split a KV head's queries each hold a copy of it."""
+        kv = ShardAxis(1, group=q.shape[1] // keys[0].shape[1], replicable=True)
+        return Sharding([kv, kv, 1, None, None], 1)
 
 
 def _zeros(keys: Array, values: Array, q: Array, *_: Array) -> Array:

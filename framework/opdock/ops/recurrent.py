@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from opdock.ops.base import Op, Table
 from opdock.ops.elementwise import binary, exp_ulps, unary, where
 from opdock.ops.movement import copy, gather_rows, scatter_rows
 from opdock.ops.reductions import matmul
+from opdock.ops.sharding import ShardAxis, Sharding
 from opdock.precision import TINY, ULP, Precision, roundings
 from opdock.tensor import Tensor
 
@@ -118,6 +120,10 @@ class CausalConv1d(_Recurrence):
         for column, inputs in zip(columns, window[1:], strict=True):
             scatter_rows(column, targets, inputs)
 
+    def sharding(self, axis: int, /, *_: Any) -> Sharding:
+        """Shard by channels."""
+        return Sharding([2, 1, 0, None], 1)
+
 
 class GatedDelta(_Recurrence):
     """The gated delta rule, token by token, with a state S [D, E] for each value head.
@@ -194,10 +200,14 @@ class GatedDelta(_Recurrence):
             error += ((exp_ulps(running) + 1) * ULP * kept + TINY) * norm(old, 1)
             size, recalled = abs(state) + error, k[t] @ state
             change = abs(beta[t]) * (abs(v[t]) + abs(recalled) + norm(k[t], 2) * error)
-            slip = abs(beta[t]) * precision.product_error(k[t], size.mT) + roundings(4) * change
+            delta_error = (
+                abs(beta[t]) * precision.product_error(k[t], size.mT) + roundings(4) * change
+            )
             state = state + k[t].mT * (beta[t] * (v[t] - recalled))
             error *= np.maximum(1, abs(1 - beta[t] * norm(k[t], 2) ** 2))
-            error += norm(k[t], 2) * (slip + TINY) + ULP * norm(state, 1) + 2 * shape[1] * TINY
+            error += (
+                norm(k[t], 2) * (delta_error + TINY) + ULP * norm(state, 1) + 2 * shape[1] * TINY
+            )
             total = norm(q[t], 2) * error + precision.product_error(q[t], (abs(state) + error).mT)
             return np.stack([state, np.broadcast_to(error, shape)]).reshape(both.shape), total[:, 0]
 
@@ -208,7 +218,7 @@ class GatedDelta(_Recurrence):
     def decompose(
         self, states: Sequence[Tensor], *inputs: Tensor, heads: str, out: Tensor, **_: int
     ) -> None:
-        """Ten calls for each token. No temporary is larger than one slot."""
+        """It makes ten calls for each token. No temporary is larger than one slot."""
         q, k, v, decay, beta, slots = inputs
         (tokens, count, value_width), (groups, width) = v.shape, q.shape[1:]
         # The value heads as two axes, over one of which the key heads broadcast.
@@ -221,11 +231,18 @@ class GatedDelta(_Recurrence):
             key, now = k[t].reshape(*keys), slice(t, t + 1)
             stored = gather_rows(states, slots[now, 0]).reshape(*grid, width, value_width)
             state = where(continues[now], state, stored) * kept[t].reshape(*grid, 1, 1)
-            news = v[t].reshape(*grid, 1, value_width) - matmul(key, state.transpose(0, 1, 3, 2))
-            state = state + key.transpose(0, 1, 3, 2) * (news * beta[t].reshape(*grid, 1, 1))
+            delta = v[t].reshape(*grid, 1, value_width) - matmul(key, state.transpose(0, 1, 3, 2))
+            state = state + key.transpose(0, 1, 3, 2) * (delta * beta[t].reshape(*grid, 1, 1))
             result = out[t].reshape(*grid, 1, value_width)
             matmul(q[t].reshape(*keys), state.transpose(0, 1, 3, 2), out=result)
             scatter_rows(states, slots[now, 1], state.reshape(1, count * width, value_width))
+
+    def sharding(self, axis: int, /, states: object, *inputs: Tensor, heads: str) -> Sharding:
+        """Shard by value heads. Those that read one key head stay together."""
+        (_, groups, width), count = inputs[0].shape, inputs[2].shape[1]
+        grouped = heads == "grouped"
+        key = ShardAxis(1, group=count // groups) if grouped else ShardAxis(1, period=groups)
+        return Sharding([ShardAxis(1, size=width), key, key, 1, 1, 1, None], 1)
 
 
 def _by_value_head(

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdock.dtypes import Array, DType, f32, i32
-from opdock.ops.base import Op
+from opdock.ops.base import Op, Rowwise
+from opdock.ops.sharding import Sharding, whole_weight
 from opdock.precision import TINY, Precision, roundings
 from opdock.tensor import Tensor
 
 
-class Reduce(Op):
+class Reduce(Rowwise):
     """The `sum` or `max` of each row: f32 [..., N] to [..., 1]. An empty row gives 0 or -inf."""
 
     name = "reduce"
@@ -52,7 +53,7 @@ class Matmul(Op):
         batch = self._common_shape(a.shape[:-2], b.shape[:-2])
         shape = (*batch, a.shape[-2], b.shape[-2])
         if batch and len(b.shape) == 2 and a.size and a.contiguous and out is None:
-            # As one product of matrices, whose weight a device can pack and the core can split.
+            # A matmul of two matrices has a weight that a device can pack and the core can shard.
             return self(a.reshape(-1, a.shape[-1]), b).reshape(*shape)
         a, b = (x.broadcast_to(*batch, *x.shape[-2:]) for x in (a, b))
         return self.emit([a, b], f32, shape, out)
@@ -63,11 +64,18 @@ class Matmul(Op):
     def bound(self, precision: Precision, a: Array, b: Array) -> Array:
         return precision.product_error(a, b)
 
+    def column_parallel(self, a: Tensor, b: Tensor) -> Sharding | None:
+        return Sharding([None, 0], 1) if len(b.shape) == 2 else None
+
+    def sharding(self, axis: int, /, a: Tensor, b: Tensor) -> Sharding | None:
+        """Row-parallel: each device multiplies by its part of K."""
+        return Sharding([1, 1], None) if len(b.shape) == 2 and whole_weight([b]) else None
+
     def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
         return precision.kind != "int8" or types[1].block > 1
 
 
-class TopK(Op):
+class TopK(Rowwise):
     """The `k` largest of each row of f32 [..., N], in falling order, and their i32 indices.
 
     Ties go to the lower index. NaN counts as -inf.

@@ -1,12 +1,15 @@
 """Fused ops that map each row to a row: softmax, gates and rotations."""
 
+from typing import Any
+
 import numpy as np
 
 from opdock.dtypes import Array, f32
-from opdock.ops.base import Op
+from opdock.ops.base import Elementwise, Op, Rowwise
 from opdock.ops.elementwise import DIVISION_ULPS, binary, exp_ulps, unary
 from opdock.ops.movement import copy
 from opdock.ops.reductions import reduce
+from opdock.ops.sharding import Sharding
 from opdock.precision import TINY, ULP, Precision, roundings
 from opdock.tensor import Tensor
 
@@ -28,7 +31,7 @@ def softmax_term_error(x: Array) -> Array:
     return error
 
 
-class Softmax(Op):
+class Softmax(Rowwise):
     """Softmax along the last axis of f32 [..., N]. -inf masks; a wholly masked row gives zeros.
 
     Subtract the maximum before scaling by log2(e). The other order cancels, and is past the bound.
@@ -55,7 +58,7 @@ class Softmax(Op):
         binary("div", powers, binary("max", reduce("sum", powers), 0.5), out=out)
 
 
-class Glu(Op):
+class Glu(Elementwise):
     """`out = kind(gate) * up`, on f32 operands of one shape."""
 
     name = "glu"
@@ -79,7 +82,7 @@ class Glu(Op):
 
 
 class Rope(Op):
-    """Turn pairs within each head: `(a, b)` becomes `(a cos - b sin, a sin + b cos)`.
+    """Rotate pairs within each head: `(a, b)` becomes `(a cos - b sin, a sin + b cos)`.
 
     x: f32 [T, H, D]; cos, sin: f32 [T, R] with 2R <= D. Pair i is `(2i, 2i + 1)` if `pairs` is
     `adjacent`, and `(i, i + R)` if it is `halves`. Elements from 2R on are copied. The angles are
@@ -120,13 +123,17 @@ class Rope(Op):
         self, x: Tensor, cos: Tensor, sin: Tensor, *, pairs: str, out: Tensor, **_: int
     ) -> None:
         first, second = _members(pairs, cos.shape[1])
-        still = slice(2 * cos.shape[1], None)
+        unrotated = slice(2 * cos.shape[1], None)
         a, b, cos, sin = x[..., first], x[..., second], cos[:, None], sin[:, None]
         a_cos, b_sin, a_sin, b_cos = a * cos, b * sin, a * sin, b * cos
         binary("sub", a_cos, b_sin, out=out[..., first])
         binary("add", a_sin, b_cos, out=out[..., second])
         if not out._same_view(x):
-            copy(x[..., still], out=out[..., still])
+            copy(x[..., unrotated], out=out[..., unrotated])
+
+    def sharding(self, axis: int, /, *_: Tensor, **__: Any) -> Sharding:
+        """Shard by heads."""
+        return Sharding([1, None, None], 1)
 
 
 def _members(pairs: str, count: int) -> tuple[slice, slice]:

@@ -14,6 +14,8 @@ from opdock.errors import GraphError, OutOfMemoryError
 from opdock.graph import Graph, Node
 from opdock.scheduling.pieces import Piece, to_step, to_view
 from opdock.splitting.base import AllReduce
+from opdock.splitting.shards import narrow, put
+from opdock.splitting.slicing import slicing_by_weight
 from opdock.steps import Packing
 from opdock.storage import State, Storage, Weight
 from opdock.tensor import Tensor, dense_strides, span
@@ -27,6 +29,8 @@ NoteKind: TypeAlias = Literal["decomposed", "converted", "split", "fallback"]
 
 @dataclass(frozen=True)
 class Placed:
+    """A call that a device has accepted."""
+
     node: Node
     device: int
     support: Supported
@@ -53,7 +57,7 @@ Call = TypeVar("Call", bound=Node | AllReduce)
 
 
 def needed(nodes: Sequence[Call], results: Iterable[Storage]) -> list[Call]:
-    """The calls on which `results` or some state depend. Those with nothing to write are not."""
+    """The calls on which `results` or any state depend, less those with nothing to write."""
     wanted, kept = set(results), []
     for node in reversed(nodes):
         targets = [tensor.storage for tensor in node.writes() if tensor.size]
@@ -82,7 +86,7 @@ class Lowering:
         self._graph = Graph()  # Decompositions are written here, and so share their constants.
 
     def place(self, node: Node | AllReduce) -> None:
-        """A call prefers the device that a split chose, or its state's home, or else the first."""
+        """Place a call, preferably where a split put it, or with its state, or on device 0."""
         if isinstance(node, AllReduce):
             self.placed.append(node)
             return
@@ -118,10 +122,10 @@ class Lowering:
     def _native(self, node: Node, device: int) -> str | None:
         """Place `node` on `device`, widening its weights if that helps. Otherwise say why not."""
         reason = self._attempt(node, device, widen=False)
-        narrow = {t.dtype for t in node.reads() if isinstance(t.storage, Weight)} - {f32, i32}
-        if reason is None or not narrow or self._attempt(node, device, widen=True) is not None:
+        narrower = {t.dtype for t in node.reads() if isinstance(t.storage, Weight)} - {f32, i32}
+        if reason is None or not narrower or self._attempt(node, device, widen=True) is not None:
             return reason
-        types, name = " and ".join(sorted(map(str, narrow))), self._infos[device].name
+        types, name = " and ".join(sorted(map(str, narrower))), self._infos[device].name
         self._note("converted", node, f"reads {types} weights converted to f32 on {name}: {reason}")
         return None
 
@@ -142,7 +146,7 @@ class Lowering:
             if words := -(-answer.workspace // i32.block_bytes):
                 space = self._graph.tensor(Storage(f"the workspace of {node}", i32, (words,)))
             placed.append(Placed(part, device, answer, space))
-        # Here, and not when memory is planned, as the rest of a decomposition may be long.
+        # Check sizes now, since a long decomposition may come before memory is planned.
         for tensor in (tensor for call in placed for tensor in call.tensors()):
             check_size(tensor.storage, info)
         if split:
@@ -155,38 +159,42 @@ class Lowering:
     def _with_pieces(self, node: Node, device: int, widen: bool) -> tuple[list[Node], bool]:
         """`node` reading pieces instead of weights, and whether a weight had to be split."""
 
-        def cut(tensor: Tensor, *, divisible: bool = False) -> tuple[Tensor, ...]:
+        def pieces(tensor: Tensor, *, divisible: bool = False) -> tuple[Tensor, ...]:
             if not isinstance(tensor.storage, Weight):
                 return (tensor,)
             dtype = f32 if widen and tensor.dtype is not i32 else tensor.dtype
-            return tuple(self._cut(node, device, tensor, dtype, divisible))
+            return tuple(self._weight_pieces(node, device, tensor, dtype, divisible))
 
         if not any(isinstance(tensor.storage, Weight) for tensor in node.reads()):
             return [node], False
         node = node._map(copy.copy)  # One tensor may be two operands, each with its own packing.
-        # A table takes pieces as segments, and a product fills its output piece by piece.
-        divisible = [len(table) for table in node.tables] == [1]
+        # A table takes the pieces as segments. A matmul fills its output with a call for each.
+        one_table = [len(table) for table in node.tables] == [1]
         tables = tuple(
-            tuple(piece for segment in table for piece in cut(segment, divisible=divisible))
+            tuple(piece for segment in table for piece in pieces(segment, divisible=one_table))
             for table in node.tables
         )
-        if node.op is ops.matmul and len(node.inputs[1].shape) == 2:
-            (a,), pieces = cut(node.inputs[0]), cut(node.inputs[1], divisible=True)
-            out, rows = node.outputs[0], pieces[0].shape[0]
-            columns = [out[:, at * rows : (at + 1) * rows] for at in range(len(pieces))]
-            calls = zip(pieces, columns, strict=True)
-            return [replace(node, inputs=(a, b), outputs=(c,)) for b, c in calls], len(pieces) > 1
-        inputs = tuple(cut(tensor)[0] for tensor in node.inputs)
-        return [replace(node, tables=tables, inputs=inputs)], divisible and len(tables[0]) > 1
+        at, axis = _divisible_input(node) or (None, 0)
+        inputs = [pieces(x, divisible=index == at) for index, x in enumerate(node.inputs)]
+        call = replace(node, tables=tables, inputs=tuple(first for first, *_ in inputs))
+        if at is None:
+            return [call], one_table and len(tables[0]) > 1
+        calls, done = [], 0
+        for piece in inputs[at]:
+            rows = range(done, done := done + piece.shape[0])
+            outputs = tuple(narrow(out, axis, rows) for out in node.outputs)
+            calls.append(replace(call, inputs=put(call.inputs, at, piece), outputs=outputs))
+        return calls, len(calls) > 1
 
-    def _cut(
+    def _weight_pieces(
         self, node: Node, device: int, tensor: Tensor, dtype: DType, divisible: bool
     ) -> Iterator[Tensor]:
+        """A view of a weight as views of pieces: one, or if `divisible` as many as must be."""
         weight = tensor.storage
         assert isinstance(weight, Weight)
         total, limit = weight.shape[0], self._infos[device].max_buffer
         whole = bool(tensor.size) and tensor._whole and tensor.shape == weight.shape
-        # A view can follow a cut if it takes the same part of every row.
+        # A view can be divided with its weight if it takes the same part of every row.
         row = dense_strides(weight.shape)[0]
         within_row = tensor.offset + span(tensor.shape[1:], tensor.strides[1:]) <= row
         by_rows = within_row and tensor.shape[0] == total and tensor.strides[0] == row
@@ -239,3 +247,12 @@ class Lowering:
 
     def _note(self, kind: NoteKind, node: Node, text: str) -> None:
         self.notes.append(Note(kind, node.op.name, text))
+
+
+def _divisible_input(node: Node) -> tuple[int, int] | None:
+    """The input whose rows a call can take in pieces, and the output axis that they fill."""
+    slicing = None if node.op.in_place else slicing_by_weight(node)
+    if not slicing or slicing.output is None or len(slicing.sharded) > 1:
+        return None
+    at, axis = slicing.sharded[0]
+    return (at - len(node.tables), slicing.output) if axis == ops.ShardAxis(0) else None

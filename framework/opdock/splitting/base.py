@@ -24,7 +24,7 @@ class AllReduce:
 
 
 class Shard(NamedTuple):
-    """`state` holds `whole[index]`, for the state `whole` that graphs name."""
+    """One device's part of a state. If graphs name the state `whole`, it holds `whole[index]`."""
 
     state: State
     index: Any = ...
@@ -35,7 +35,7 @@ Spread: TypeAlias = tuple[Sequence[Node | AllReduce], Mapping[str, Tensor]]
 
 
 class Split:
-    """How a scheduler's devices share each graph. This one leaves them in order of preference.
+    """How a scheduler's devices share each graph. The base class tries them in order.
 
     A split serves one scheduler. Once it has placed a weight or a state, that holds for every
     later graph, and a table's new segments follow its first. Only the core defines subclasses.

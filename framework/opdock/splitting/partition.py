@@ -1,4 +1,4 @@
-"""The parts of weights and state that each device has under tensor parallelism, for all graphs."""
+"""The shards of weights and state that each device holds under tensor parallelism."""
 
 from __future__ import annotations
 
@@ -7,48 +7,53 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from opdock.graph import Node
-from opdock.splitting.cuts import Cut, Runs, by_rows, part_shapes, weight_part
-from opdock.splitting.regions import Dealer, Survey, subjects
+from opdock.splitting.regions import Balancer, ShardPlanner, shardable
+from opdock.splitting.shards import Ranges, ShardSpec, by_rows, shard_shapes, weight_shard
 from opdock.storage import State, Storage, Weight
 
 
 class Partition:
+    """How each weight and state is sharded. It is decided once, and holds for every graph."""
+
     def __init__(self, shares: Sequence[float]) -> None:
         self.devices = [device for device, share in enumerate(shares) if share]
-        """Those that take part. A *rank* is a place in this list."""
-        self._dealer = Dealer([shares[device] for device in self.devices])
-        self._cuts: WeakKeyDictionary[Storage, Cut | None] = WeakKeyDictionary()
+        """The devices whose share is not 0. A *rank* is an index into this list."""
+        self._balancer = Balancer([shares[device] for device in self.devices])
+        self._specs: WeakKeyDictionary[Storage, ShardSpec | None] = WeakKeyDictionary()
         self._states: WeakKeyDictionary[State, list[State]] = WeakKeyDictionary()
-        self._weights: dict[tuple[Weight, int, Runs], Weight] = {}
+        self._weights: dict[tuple[Weight, int, Ranges], Weight] = {}
 
     def decide(self, nodes: Sequence[Node]) -> None:
-        """Cut what these calls are the first to use. A table's segments follow its first."""
-        if any(storage not in self._cuts for node in nodes for storage in subjects(node)):
-            Survey(self._cuts, self._dealer).decide(nodes)
+        """Shard what these calls are the first to use. A table's segments follow its first."""
+        if any(storage not in self._specs for node in nodes for storage in shardable(node)):
+            ShardPlanner(self._specs, self._balancer).decide(nodes)
         for first, *rest in (table for node in nodes for table in node.tables):
             if isinstance(first.storage, State):
                 for segment in rest:
-                    self._cuts.setdefault(segment.storage, self.cut(first.storage))
+                    self._specs.setdefault(segment.storage, self.spec(first.storage))
 
-    def cut(self, storage: Weight | State) -> Cut | None:
-        """None if it is whole, as is whatever is asked about before a graph has used it."""
-        return self._cuts.setdefault(storage, None)
+    def spec(self, storage: Weight | State) -> ShardSpec | None:
+        """How `storage` is sharded, or None if it is replicated.
 
-    def rows(self, count: int) -> tuple[Runs, ...]:
-        """Each rank's stretch of that many rows."""
-        return by_rows(count, self._dealer.shares.tolist()).held
+        Asking before any graph has used it makes it replicated for good.
+        """
+        return self._specs.setdefault(storage, None)
 
-    def state_parts(self, state: State) -> list[State]:
+    def rows(self, count: int) -> tuple[Ranges, ...]:
+        """Each rank's share of that many rows."""
+        return by_rows(count, self._balancer.shares.tolist()).ranges
+
+    def state_shards(self, state: State) -> list[State]:
         if state not in self._states:
-            shapes = part_shapes(state.shape, self.cut(state), len(self.devices))
+            shapes = shard_shapes(state.shape, self.spec(state), len(self.devices))
             pairs = zip(shapes, self.devices, strict=True)
             self._states[state] = [replace(state, shape=x, device=device) for x, device in pairs]
         return self._states[state]
 
-    def weight_part(self, weight: Weight, axis: int, held: Runs) -> Weight:
-        """The same object for each graph, so that a device loads it once."""
+    def weight_shard(self, weight: Weight, axis: int, held: Ranges) -> Weight:
+        """A shard of `weight`. Every graph gets the same object, so that a device loads it once."""
         if held == (range(weight.shape[axis]),):
             return weight
         if (key := (weight, axis, held)) not in self._weights:
-            self._weights[key] = weight_part(*key)
+            self._weights[key] = weight_shard(*key)
         return self._weights[key]

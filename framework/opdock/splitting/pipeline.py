@@ -1,4 +1,4 @@
-"""The split in which a run passes from one device to the next."""
+"""Pipeline parallelism: a run passes from one device to the next."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Pipeline(Split):
         return [Shard(copy) for copy in self._copies_of(state).values()]
 
     def _spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
-        # A stop is one stay on a device: stop `n` is on `order[n % len(order)]`.
+        # A stop is one visit to a device: stop `n` is on `order[n % len(order)]`.
         written: dict[Storage, int] = {}
         used: dict[Storage, int] = {}
 
@@ -79,7 +79,7 @@ class Pipeline(Split):
         return [device]
 
     def _next(self, stop: int, device: int) -> int:
-        """The first stop on `device`, from `stop` on. One that is off the route is a detour."""
+        """The first stop on `device`, from `stop` on. A device outside `order` needs no stop."""
         if device not in self._order:
             return stop
         return stop + (self._order.index(device) - stop) % len(self._order)

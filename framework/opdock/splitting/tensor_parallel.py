@@ -1,4 +1,4 @@
-"""The split in which every device runs every part of a graph, each on its share of the tensors."""
+"""Tensor parallelism: every device runs every layer, each on its shard of the tensors."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import final
 from opdock.errors import InputError
 from opdock.graph import Node
 from opdock.splitting.base import Shard, Split, Spread
-from opdock.splitting.cuts import indices
 from opdock.splitting.partition import Partition
 from opdock.splitting.rewrite import Rewrite
+from opdock.splitting.shards import indices
 from opdock.storage import State
 from opdock.tensor import Tensor
 
 
 @final
 class TensorParallel(Split):
-    """Cuts heads, channels and FFN columns in proportion to `shares`, one for each device.
+    """Shards heads, channels and FFN columns in proportion to `shares`, one for each device.
 
     It finds them from the first graph that uses each weight and state, so that graph should be a
-    whole pass. Whatever it cannot cut, every device holds and computes whole.
+    whole pass. Whatever it cannot shard is replicated on every device.
     """
 
     def __init__(self, shares: Sequence[float]) -> None:
@@ -34,14 +34,16 @@ class TensorParallel(Split):
         rewrite = Rewrite(self._partition)
         for node in nodes:
             rewrite.add(node)
-        outputs = {name: rewrite.whole(tensor, 0) for name, tensor in outputs.items()}
+        outputs = {name: rewrite.replicated(tensor, 0) for name, tensor in outputs.items()}
         return rewrite.flush(), outputs
 
     def _shards(self, state: State) -> Sequence[Shard]:
         if state.pinned:
             return [Shard(state)]
-        parts = self._partition.state_parts(state)
-        if (cut := self._partition.cut(state)) is None:
+        parts = self._partition.state_shards(state)
+        if (spec := self._partition.spec(state)) is None:
             return [Shard(part) for part in parts]
-        before = [slice(None)] * cut.axis
-        return [Shard(x, (*before, indices(runs))) for x, runs in zip(parts, cut.held, strict=True)]
+        before = [slice(None)] * spec.axis
+        return [
+            Shard(x, (*before, indices(held))) for x, held in zip(parts, spec.ranges, strict=True)
+        ]

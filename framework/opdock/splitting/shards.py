@@ -1,7 +1,7 @@
-"""Storage that is cut along one axis, and what becomes of its views.
+"""Storage that is sharded along one axis, and how its views map to the shards.
 
-A device holds some positions of that axis, in order and with the gaps closed. They need not be
-neighbours: a fused projection gives each device a stretch of its queries, and one of its keys.
+A shard holds some positions of that axis, in order and with the gaps closed. They need not be
+neighbours: a fused projection gives each device a range of its queries, and one of its keys.
 """
 
 from __future__ import annotations
@@ -20,53 +20,60 @@ from opdock.dtypes import Array, Bytes
 from opdock.storage import Storage, Weight
 from opdock.tensor import Tensor, dense_strides
 
-Runs: TypeAlias = tuple[range, ...]
+Ranges: TypeAlias = tuple[range, ...]
 """Positions along an axis, in rising order."""
 
 GRAIN = 16
-"""Kernels like their extents in multiples of this, so cuts fall there if they can."""
+"""Kernels like their extents in multiples of this, so shards end there if they can."""
 
 _READ_AT_ONCE = 16 << 20
 
 T = TypeVar("T")
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
+    """How a storage is sharded."""
+
     axis: int
-    held: tuple[Runs, ...]
-    """By device. Two may hold the same position."""
+    ranges: tuple[Ranges, ...]
+    """The positions along `axis` that each rank holds. Two ranks may hold the same position."""
 
 
-def indices(runs: Runs) -> Array:
-    return np.concatenate([np.arange(0), *(np.arange(run.start, run.stop) for run in runs)])
+def indices(ranges: Ranges) -> Array:
+    return np.concatenate([np.arange(0), *(np.arange(part.start, part.stop) for part in ranges)])
 
 
-def runs_of(chosen: ArrayLike) -> Runs:
+def ranges_of(chosen: ArrayLike) -> Ranges:
     """The positions at which an array of booleans is true."""
     edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).tolist()
     return tuple(map(range, edges[::2], edges[1::2]))
 
 
-def mask_of(runs: Runs, extent: int) -> Array:
+def mask_of(ranges: Ranges, extent: int) -> Array:
     chosen = np.zeros(extent, bool)
-    chosen[indices(runs)] = True
+    chosen[indices(ranges)] = True
     return chosen
 
 
-def size_of(runs: Runs) -> int:
-    return sum(map(len, runs))
+def size_of(ranges: Ranges) -> int:
+    return sum(map(len, ranges))
 
 
 def put(values: tuple[T, ...], at: int, value: T) -> tuple[T, ...]:
+    """`values`, with the one at index `at` replaced."""
     return (*values[:at], value, *values[at + 1 :])
 
 
-def part_shapes(shape: tuple[int, ...], cut: Cut | None, count: int) -> list[tuple[int, ...]]:
-    return [put(shape, cut.axis, size_of(held)) for held in cut.held] if cut else [shape] * count
+def shard_shapes(
+    shape: tuple[int, ...], spec: ShardSpec | None, count: int
+) -> list[tuple[int, ...]]:
+    return (
+        [put(shape, spec.axis, size_of(held)) for held in spec.ranges] if spec else [shape] * count
+    )
 
 
 def apportion(owed: Sequence[float], count: int) -> list[int]:
-    """`count` things for those who are owed that many in all, with the least left owing."""
+    """Round `owed` to whole numbers that add up to `count`, by the largest remainders."""
     given = [max(0, math.floor(each)) for each in owed]
     while (short := count - sum(given)) != 0:
         able = [at for at, n in enumerate(given) if n or short > 0]
@@ -74,38 +81,41 @@ def apportion(owed: Sequence[float], count: int) -> list[int]:
     return given
 
 
-def by_rows(rows: int, shares: Sequence[float]) -> Cut:
-    """One stretch of the first axis for each device."""
+def by_rows(rows: int, shares: Sequence[float]) -> ShardSpec:
+    """One range of the first axis for each rank, in proportion to `shares`."""
     grains = -(-rows // GRAIN)
     counts = apportion([share * grains for share in shares], grains)
     edges = [min(rows, GRAIN * edge) for edge in itertools.accumulate(counts, initial=0)]
-    return Cut(0, tuple((range(*x),) if x[0] < x[1] else () for x in itertools.pairwise(edges)))
+    return ShardSpec(
+        0, tuple((range(*x),) if x[0] < x[1] else () for x in itertools.pairwise(edges))
+    )
 
 
-class Trace(NamedTuple):
-    """How one axis of a view moves along the cut axis of its storage. It counts in elements."""
+class AxisMap(NamedTuple):
+    """How one axis of a view moves along the sharded axis of its storage, in elements."""
 
     axis: int
+    """The view's axis. It has `length` indices, which are `stride` apart from `start` on."""
     length: int
     start: int
     stride: int
-    reach: int
-    """From the first element under one index to the last."""
+    span: int
+    """The distance from the first element under one index of the view to the last."""
     step: int
-    """From one position of the cut axis to the next."""
+    """The distance from one position of the sharded axis to the next."""
     extent: int
-    """The positions of the cut axis."""
+    """The number of positions of the sharded axis."""
 
     def positions(self) -> Array:
-        """`[count, any]`: those under each index, with repeats."""
+        """`[length, any]`: the positions under each index of the view, padded with repeats."""
         starts = self.start + self.stride * np.arange(self.length)
-        first, last = starts // self.step, (starts + self.reach) // self.step
+        first, last = starts // self.step, (starts + self.span) // self.step
         return np.minimum(first[:, None] + np.arange((last - first).max() + 1), last[:, None])
 
 
-def trace(view: Tensor, cut_axis: int) -> Trace | None:
-    """None unless one axis of `view` leads along `cut_axis` of its storage, and stays within it."""
-    extent, step = view.storage.shape[cut_axis], math.prod(view.storage.shape[cut_axis + 1 :])
+def axis_map(view: Tensor, sharded: int) -> AxisMap | None:
+    """The axis of `view` that moves along the `sharded` axis of its storage, if there is one."""
+    extent, step = view.storage.shape[sharded], math.prod(view.storage.shape[sharded + 1 :])
     if not view.size:
         return None
     axes = enumerate(zip(view.shape, view.strides, strict=True))
@@ -115,10 +125,10 @@ def trace(view: Tensor, cut_axis: int) -> Trace | None:
     if not within:
         return None
     *inner, (stride, count, axis) = within
-    start, reach = view.offset % (extent * step), sum(stride * (n - 1) for stride, n, _ in inner)
-    if start + stride * (count - 1) + reach >= extent * step:
+    start, span = view.offset % (extent * step), sum(stride * (n - 1) for stride, n, _ in inner)
+    if start + stride * (count - 1) + span >= extent * step:
         return None
-    return Trace(axis, count, start, stride, reach, step, extent)
+    return AxisMap(axis, count, start, stride, span, step, extent)
 
 
 def storage_axis(view: Tensor, axis: int) -> int | None:
@@ -126,37 +136,39 @@ def storage_axis(view: Tensor, axis: int) -> int | None:
     shape = view.storage.shape
     for at, along in enumerate(zip(shape, dense_strides(shape), strict=True)):
         if along == (view.shape[axis], view.strides[axis]):
-            found = trace(view, at)
+            found = axis_map(view, at)
             return (
                 at
-                if found and found.axis == axis and found.start + found.reach < found.step
+                if found and found.axis == axis and found.start + found.span < found.step
                 else None
             )
     return None
 
 
 @functools.lru_cache(4096)
-def visible(along: Trace, held: Runs) -> Runs:
+def visible(along: AxisMap, held: Ranges) -> Ranges:
     """The indices of a view that lie wholly in the `held` positions."""
-    return runs_of(mask_of(held, along.extent)[along.positions()].all(axis=1))
+    return ranges_of(mask_of(held, along.extent)[along.positions()].all(axis=1))
 
 
-def localize(view: Tensor, along: Trace, held: Runs, part: Storage, wanted: Runs) -> Tensor | None:
-    """The `wanted` indices of `view`, as a view of the `part` that has the `held` positions."""
+def localize(
+    view: Tensor, along: AxisMap, held: Ranges, shard: Storage, wanted: Ranges
+) -> Tensor | None:
+    """The `wanted` indices of `view`, as a view of the `shard` that has the `held` positions."""
     shape = put(view.shape, along.axis, size_of(wanted))
     if not wanted:
-        return Tensor(view.graph, part, shape, dense_strides(shape))
+        return Tensor(view.graph, shard, shape, dense_strides(shape))
     if (spacing := _spacing(along, held, wanted)) is None:
         return None
     before, after = along.extent * along.step, size_of(held) * along.step
     strides = tuple(x if x % before else x // before * after for x in view.strides)
     offset = view.offset // before * after + spacing[0]
-    return Tensor(view.graph, part, shape, put(strides, along.axis, spacing[1]), offset)
+    return Tensor(view.graph, shard, shape, put(strides, along.axis, spacing[1]), offset)
 
 
 @functools.lru_cache(4096)
-def _spacing(along: Trace, held: Runs, wanted: Runs) -> tuple[int, int] | None:
-    """The start and stride of the wanted indices in a part, if it has them all, evenly spaced."""
+def _spacing(along: AxisMap, held: Ranges, wanted: Ranges) -> tuple[int, int] | None:
+    """The start and stride of the wanted indices in a shard, if it has them all, evenly spaced."""
     present, chosen = mask_of(held, along.extent), indices(wanted)
     positions = along.positions()[chosen]
     if not present[positions].all():
@@ -167,26 +179,28 @@ def _spacing(along: Trace, held: Runs, wanted: Runs) -> tuple[int, int] | None:
     return (int(starts[0]), strides.pop()) if len(strides) == 1 else None
 
 
-def narrow(view: Tensor, axis: int, run: range) -> Tensor:
-    return view[(*[slice(None)] * axis, slice(run.start, run.stop))]
+def narrow(view: Tensor, axis: int, part: range) -> Tensor:
+    """`view`, with only that range of one axis."""
+    return view[(*[slice(None)] * axis, slice(part.start, part.stop))]
 
 
-def weight_part(weight: Weight, axis: int, held: Runs) -> Weight:
+def weight_shard(weight: Weight, axis: int, held: Ranges) -> Weight:
     """The `held` positions of `weight`, which are whole blocks. It reads them on demand."""
     shape, dtype = put(weight.shape, axis, size_of(held)), weight.dtype
     last = axis == len(shape) - 1
 
     def rows(start: int, stop: int) -> Bytes:
         parts = []
-        for run in held:
-            if taken := run[max(start, 0) : max(stop, 0)]:
+        for part in held:
+            if taken := part[max(start, 0) : max(stop, 0)]:
                 parts.append(weight.read(taken.start, taken.stop).reshape(-1))
-            start, stop = start - len(run), stop - len(run)
+            start, stop = start - len(part), stop - len(part)
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
     def inner(start: int, stop: int) -> Bytes:
         spans = [
-            slice(*(dtype.nbytes(x) if last else x for x in (run.start, run.stop))) for run in held
+            slice(*(dtype.nbytes(x) if last else x for x in (part.start, part.stop)))
+            for part in held
         ]
         data = np.empty((stop - start, *shape[1:-1], dtype.nbytes(shape[-1])), np.uint8)
         step = max(1, _READ_AT_ONCE * weight.shape[0] // max(1, weight.nbytes))
