@@ -86,7 +86,7 @@ def _options(
 
 
 class _PlainFlags:
-    """Typer imports pydantic to validate any value but a bool, even the None of an absent flag."""
+    """Gives `--help` a default of False, since Typer would import pydantic to validate a None."""
 
     def get_help_option(self, ctx: Any) -> Any:
         option = super().get_help_option(ctx)  # type: ignore[misc]
@@ -103,7 +103,7 @@ class _Group(_PlainFlags, TyperGroup):
 
 class _Command(_PlainFlags, TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        """Typer would show `--raw <bool>`, as if a switch took a value."""
+        """Hide the metavars of switches, which Typer would show as `--raw <bool>`."""
         for option in self.get_params(ctx):
             if getattr(option, "is_flag", False):
                 option.metavar = ""
@@ -131,7 +131,8 @@ def application() -> TyperGroup:
 
     def add(function: Callable[..., None]) -> None:
         alone = typer.Typer(add_completion=False)
-        summary = (inspect.getdoc(function) or "").partition("\n\n")[0]  # Or Click would cut it.
+        # Click would truncate a summary that it took from the docstring itself.
+        summary = (inspect.getdoc(function) or "").partition("\n\n")[0]
         alone.command(cls=_Command, short_help=summary)(function)
         command = typer.main.get_command(alone)
         if command.name in group.commands:
@@ -149,7 +150,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.
     try:
         command = application()
-        gc.freeze()  # Or collecting what was imported, at exit, is a fifth of a quick command.
+        gc.freeze()  # Collecting the imported objects at exit is a fifth of a quick command.
         command(prog_name="opdock")
     except (OpdockError, MemoryError, OSError) as error:
         print(f"opdock: {str(error) or 'out of memory'}", file=sys.stderr)

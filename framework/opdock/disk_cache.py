@@ -30,7 +30,7 @@ class DiskCache:
         return data if hashlib.sha256(data).digest() == digest else None
 
     def store(self, key: str, data: bytes) -> None:
-        """Replace the entry at once, even beside other processes."""
+        """Replace the entry atomically, so that other processes may use the cache too."""
         if len(data) <= _LARGEST:
             with suppress(OSError):
                 home.write(self._path(key), hashlib.sha256(data).digest() + data)

@@ -29,7 +29,7 @@ class Node:
     outputs: tuple[Tensor, ...]
     attrs: Mapping[str, Any]
     device: int | None = None
-    """The one that it prefers, once a split has chosen."""
+    """The index of the device that a split chose for it, if any."""
 
     def __str__(self) -> str:
         operands = [*(table[0] for table in self.tables), *self.inputs]
@@ -75,7 +75,7 @@ class Graph:
         return self.tensor(storage)
 
     def tensor(self, storage: Storage) -> Tensor:
-        """All of a `Weight` or a `State`."""
+        """A view of all of a `Weight` or a `State`."""
         if not isinstance(storage, Storage):
             raise GraphError(f"expected a Weight or a State, not {type(storage).__name__}")
         return Tensor(self, storage, storage.shape, dense_strides(storage.shape))
@@ -140,5 +140,5 @@ class Graph:
 
 
 def _as_tuple(shape: Sequence[int]) -> tuple[int, ...]:
-    """Anything else is left for the storage to refuse."""
+    """A sequence as a tuple. Anything else is left for the storage to refuse."""
     return tuple(shape) if isinstance(shape, Sequence) else shape

@@ -18,7 +18,7 @@ def cache_folder() -> Path:
 
 
 def write(path: Path, data: bytes) -> None:
-    """All at once, so that another process never reads half of it."""
+    """Write a file atomically, so that another process never reads half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

@@ -8,7 +8,7 @@ import numpy as np
 from opdock.dtypes import Array
 
 ULP = 2.0**-23
-"""The relative error of one f32 operation. A whole unit: not every GPU rounds to nearest."""
+"""The relative error of one f32 operation. It is a whole ULP, as some GPUs truncate."""
 TINY = 2.0**-126
 """The smallest normal f32. A result below it may flush to zero."""
 
@@ -23,7 +23,7 @@ def roundings(count: float) -> float:
 
 @dataclass(frozen=True)
 class Precision:
-    """How the operands of a product are rounded. Sums are always kept in f32 or better.
+    """How the operands of a matmul are rounded. Sums are always kept in f32 or better.
 
     `f32` keeps them. `f16` rounds both to half precision. `int8` scales each `block` of
     activations by its largest magnitude and rounds to the nearest of -127 to 127. The scale stays
@@ -42,14 +42,14 @@ class Precision:
         return f"int8/{self.block}" if self.block else self.kind
 
     def activation_error(self, x: Array) -> Array:
-        """How far it may move each element of a product's first operand."""
+        """How far it may move each element of a matmul's first operand."""
         if self.kind == "int8":
-            # Half a step, and the rounding of the scale and of its inverse.
+            # This is half a quantization step, plus the rounding of the scale and of its inverse.
             return self._block_max(x) * (0.5 / _INT8_MAX + 8 * ULP)
         return self.weight_error(x)
 
     def weight_error(self, x: Array) -> Array:
-        """How far it may move each element of a product's second operand."""
+        """How far it may move each element of a matmul's second operand."""
         if self.kind == "f16":
             return np.where(abs(x) < _F16_TINY, abs(x), abs(x) * _F16_ULP)
         return np.zeros_like(x)

@@ -28,13 +28,13 @@ __all__ = ["Capped", "Cramped", "Faulty", "Lazy", "Linked", "Minimal", "Wrapper"
 
 
 class Wrapper(Device):
-    """Passes calls on to `inner`, which it owns. Subclasses change what they are about.
+    """Passes calls on to `inner`, which it owns. Subclasses override some of them.
 
     It offers none of the inner device's joint programs, whose runs would get round `launch`.
     """
 
     suffix: str = ""
-    """Follows the inner device's name."""
+    """What it adds to the inner device's name."""
 
     def __init__(self, inner: Device) -> None:
         self.inner: Device = inner
@@ -89,7 +89,7 @@ class Lazy(Wrapper):
 
 
 class Linked(Lazy):
-    """Is lazy, and has copies and all-reduces with every other such device."""
+    """A lazy device that has copies and all-reduces with every other such device."""
 
     suffix = "+linked"
 
@@ -240,7 +240,7 @@ class _Exchange(Program):
 
 
 class _Deferred(Fence):
-    """A run at the end of each of `backlogs`."""
+    """The fence of a run that has not started, and is queued last in each of `backlogs`."""
 
     def __init__(self, program: Program, backlogs: Sequence[deque[_Deferred]]) -> None:
         self._program, self._backlogs = program, backlogs

@@ -101,7 +101,7 @@ class Step:
     workspace: View | None = None
     """At least the bytes that `supports` asked for, undefined at the start of the step."""
     group: int | None = None
-    """Equal for the steps of one group from `Device.fuse`."""
+    """A number that is equal for the steps of one group from `Device.fuse`."""
     label: str = ""
     """The weights and state that it touches, by name, for messages and profiles."""
 

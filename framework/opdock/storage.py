@@ -1,4 +1,4 @@
-"""What tensors are views of. These are declarations: a scheduler gives them memory."""
+"""The storage that tensors are views of. It is only declared here: a scheduler gives it memory."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Storage:
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
 
-    def _fitting(self, given: ArrayLike) -> Array:
+    def _checked(self, given: ArrayLike) -> Array:
         """`given`, if it has this shape and storing it would at most round it."""
         if (
             type(given) is np.ndarray
@@ -82,12 +82,12 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class Input(Storage):
-    """Given anew for each run."""
+    """An array that the caller gives for each run."""
 
 
 @dataclass(frozen=True, eq=False)
 class State(Storage):
-    """Mutable, and kept between runs on one of a scheduler's devices. It starts out undefined."""
+    """A mutable array that a device keeps between runs, such as a KV cache. It starts undefined."""
 
     _: KW_ONLY
     device: int = 0
@@ -100,7 +100,7 @@ class State(Storage):
 
 @dataclass(frozen=True, eq=False)
 class Weight(Storage):
-    """Immutable, read when a device first needs it, and then shared by all plans."""
+    """An immutable array, read when a device first needs it, and then shared by all plans."""
 
     source: Callable[[int, int], Bytes] = field(repr=False)
     """Gives the bytes of `[start:stop]` along the first axis."""

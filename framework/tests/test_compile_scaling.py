@@ -1,4 +1,4 @@
-"""Compiling takes work in proportion to the graph. Work is counted in lines of Python."""
+"""Compiling and running take work, counted in lines of Python, in proportion to the graph."""
 
 import sys
 
@@ -7,7 +7,7 @@ from benchmarks.compile_time import FORMS, SPLITS
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opdock import Scheduler, ops
+from opdock import Graph, Pipeline, Scheduler, State, ops
 from opdock.backend import Arena, Step, View, barriers
 from opdock.dtypes import f32
 
@@ -46,6 +46,22 @@ def test_eight_times_the_matmuls_take_eight_times_the_work(form, devices, split)
         graph = FORMS[form](count)
         with Scheduler(*devices, split=SPLITS[split](graph)) as scheduler:
             return lines_run(scheduler.compile, graph)
+
+    assert work(320) < 8.3 * work(40)
+
+
+def test_eight_times_the_copies_through_the_host_take_eight_times_the_work_to_run():
+    def work(count):
+        graph, states = Graph(), [State("state", f32, (1,)) for _ in range(2)]
+        x = graph.input("x", f32, (1,))
+        for at in range(count):
+            x = x + graph.tensor(states[at % 2])
+        graph.output("y", x)
+        split = Pipeline([0, 1], [(state, [at]) for at, state in enumerate(states)])
+        with Scheduler("reference+lazy", "reference+lazy", split=split) as scheduler:
+            plan = scheduler.compile(graph)
+            assert f"copies between devices: {count - 1}," in plan.explain()
+            return lines_run(plan.run, {"x": [1]})
 
     assert work(320) < 8.3 * work(40)
 

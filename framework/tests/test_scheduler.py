@@ -288,7 +288,7 @@ MOVES = {
     "add": (lambda a, b: a + b, lambda a, b: a + b),
     "turned": (lambda a, b: a.transpose() - b, lambda a, b: a.T - b),
     "tanh": (lambda a, b: ops.unary("tanh", a), lambda a, b: np.tanh(a)),
-    "product": (lambda a, b: ops.matmul(a, b) / 16, lambda a, b: a @ b.T / 16),
+    "matmul": (lambda a, b: ops.matmul(a, b) / 16, lambda a, b: a @ b.T / 16),
     "softmax": (lambda a, b: ops.softmax(a), lambda a, b: ops.softmax.reference(a)),
     "write": (
         lambda a, b: ops.copy(b[1:3] * 0.5, out=a[:2]) and a,

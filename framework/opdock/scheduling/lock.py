@@ -32,7 +32,7 @@ class DeviceLock:
             raise DeviceLostError(refusal)
         lock = self._locks.setdefault(os.getpid(), threading.RLock())
         if timeout is None or _is_held(lock):
-            # On one line, so that not even a tracer can raise between the work and the release.
+            # A single line leaves no room for a tracer to raise between the work and the release.
             with lock: return work()  # fmt: skip  # noqa: E701
         try:
             try:

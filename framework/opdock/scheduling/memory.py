@@ -12,7 +12,7 @@ from opdock.storage import Storage
 
 
 @dataclass
-class Life:
+class Lifetime:
     """The first and last moment at which a storage is in use."""
 
     first: int = 0
@@ -21,28 +21,33 @@ class Life:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where some storages lie within some buffers."""
+
     sizes: tuple[int, ...]
-    """The buffers to allocate."""
+    """The size of each buffer to allocate."""
     places: Mapping[Storage, tuple[int, int]]
     """The buffer and offset of each storage."""
 
 
 def side_by_side(storages: Iterable[Storage], info: DeviceInfo) -> Layout:
-    return lay_out({storage: Life() for storage in storages}, info)
+    """Lay out storages that are all in use at once."""
+    return lay_out({storage: Lifetime() for storage in storages}, info)
 
 
-def lay_out(lives: Mapping[Storage, Life], info: DeviceInfo) -> Layout:
-    """First fit, in order of birth, in as few buffers as the device's largest allows."""
+def lay_out(lifetimes: Mapping[Storage, Lifetime], info: DeviceInfo) -> Layout:
+    """First fit, in order of first use, in as few buffers as the device's largest allows."""
     # The buffers lie in one address space, with gaps that keep a range from spanning two of them.
     stride = (info.max_buffer // info.alignment + 1) * info.alignment
     free = FreeList()
     sizes: list[int] = []
     places: dict[Storage, tuple[int, int]] = {}
-    living: list[tuple[int, int, int]] = []  # A heap of (last moment, start, stop).
-    for storage in sorted(lives, key=lambda storage: (lives[storage].first, -storage.nbytes)):
+    live: list[tuple[int, int, int]] = []  # A heap of (last moment, start, stop).
+    for storage in sorted(
+        lifetimes, key=lambda storage: (lifetimes[storage].first, -storage.nbytes)
+    ):
         check_size(storage, info)
-        while living and living[0][0] < lives[storage].first:
-            free.add(range(*heapq.heappop(living)[1:]))
+        while live and live[0][0] < lifetimes[storage].first:
+            free.add(range(*heapq.heappop(live)[1:]))
         size = max(storage.nbytes, 1)
         while (taken := free.take(size, info.alignment)) is None:
             start = len(sizes) * stride
@@ -50,7 +55,7 @@ def lay_out(lives: Mapping[Storage, Life], info: DeviceInfo) -> Layout:
             sizes.append(0)
         index, offset = places[storage] = divmod(taken.start, stride)
         sizes[index] = max(sizes[index], offset + size)
-        heapq.heappush(living, (lives[storage].last, taken.start, taken.stop))
+        heapq.heappush(live, (lifetimes[storage].last, taken.start, taken.stop))
     return Layout(tuple(sizes), places)
 
 
@@ -58,13 +63,13 @@ def lay_out_scratch(
     stages: Sequence[Stage], device: int, info: DeviceInfo, scratch: Collection[Storage]
 ) -> Layout:
     """Lay out `scratch` by its use on `device`. An output may take over a dying input."""
-    lives: dict[Storage, Life] = {}
-    lone: list[tuple[int, Placed]] = []
+    lifetimes: dict[Storage, Lifetime] = {}
+    ungrouped: list[tuple[int, Placed]] = []
     moment = 0
 
     def touch(storage: Storage) -> None:
         if storage in scratch:
-            lives.setdefault(storage, Life(moment)).last = moment
+            lifetimes.setdefault(storage, Lifetime(moment)).last = moment
 
     for stage in stages:
         moment += 1
@@ -76,32 +81,39 @@ def lay_out_scratch(
                 moment += call.group is None or call.group != group  # A group is one moment.
                 group = call.group
                 if group is None:
-                    lone.append((moment, call))
+                    ungrouped.append((moment, call))
                 for tensor in call.tensors():
                     touch(tensor.storage)
 
-    hosts: dict[Storage, Storage] = {}
-    own = {storage: Life(life.first, life.last) for storage, life in lives.items()}
-    for when, call in lone:
+    aliased: dict[Storage, Storage] = {}
+    own = {
+        storage: Lifetime(lifetime.first, lifetime.last) for storage, lifetime in lifetimes.items()
+    }
+    for when, call in ungrouped:
         if (dying := _dying_input(call, when, own)) is not None:
-            heir = call.node.outputs[0].storage
-            hosts[heir] = host = hosts.get(dying, dying)
-            lives[host].last = lives.pop(heir).last
-    layout = lay_out(lives, info)
-    heirs = {heir: layout.places[host] for heir, host in hosts.items()}
-    return Layout(layout.sizes, {**layout.places, **heirs})
+            output = call.node.outputs[0].storage
+            aliased[output] = original = aliased.get(dying, dying)
+            lifetimes[original].last = lifetimes.pop(output).last
+    layout = lay_out(lifetimes, info)
+    aliases = {output: layout.places[original] for output, original in aliased.items()}
+    return Layout(layout.sizes, {**layout.places, **aliases})
 
 
-def _dying_input(call: Placed, moment: int, lives: Mapping[Storage, Life]) -> Storage | None:
+def _dying_input(
+    call: Placed, moment: int, lifetimes: Mapping[Storage, Lifetime]
+) -> Storage | None:
     """An input of `call` that ends where its output begins, and can be that output exactly."""
     node = call.node
     if len(node.outputs) != 1 or not (out := node.outputs[0])._whole:
         return None
-    if out.storage not in lives or lives[out.storage].first != moment:
+    if out.storage not in lifetimes or lifetimes[out.storage].first != moment:
         return None
     allowed = [node.inputs[index] for index in node.op.in_place]
     for x in allowed:
-        dies = x.storage in lives and lives[x.storage].first < lives[x.storage].last == moment
+        dies = (
+            x.storage in lifetimes
+            and lifetimes[x.storage].first < lifetimes[x.storage].last == moment
+        )
         if dies and x._whole and (x.dtype, x.shape) == (out.dtype, out.shape):
             others = (other for other in node.reads() if other.storage is x.storage)
             if all(other in allowed and other._same_view(x) for other in others):

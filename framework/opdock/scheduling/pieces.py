@@ -29,7 +29,7 @@ class Piece(Storage):
 
     @property
     def form(self) -> Hashable:
-        """Tells the pieces of one weight apart, without keeping the weight alive."""
+        """A key that tells the pieces of one weight apart, and does not keep the weight alive."""
         return self.dtype, self.start, self.shape, self.packing
 
     def read(self) -> Bytes:

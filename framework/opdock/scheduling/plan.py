@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes
 from opdock.errors import InputError
+from opdock.scheduling.device_storage import Location
 from opdock.scheduling.lock import locked
 from opdock.scheduling.pieces import to_step
 from opdock.scheduling.queue import Allocation, Joint, Queue, Span, Ticket
-from opdock.scheduling.residence import Place
 from opdock.scheduling.runs import Action, Backlog, Leg, Run, raise_errors
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch, Stage, Transfer, devices_of, legs
@@ -28,7 +28,7 @@ class Plan:
         self,
         schedule: Schedule,
         queues: Sequence[Queue],
-        places: Sequence[Mapping[Storage, Place]],
+        places: Sequence[Mapping[Storage, Location]],
         backlog: Backlog,
     ) -> None:
         self.schedule: Schedule = schedule
@@ -40,19 +40,23 @@ class Plan:
 
         def action(stage: Stage) -> Action:
             if isinstance(stage, Launch):
-                return _launcher(stage, queues[stage.device], places[stage.device])
+                return _launch_action(stage, queues[stage.device], places[stage.device])
             if isinstance(stage, Transfer):
-                return _copier(span(stage.storage, stage.source), span(stage.storage, stage.target))
-            return _adder([span(part.storage, device) for device, part in stage.parts.items()])
+                return _copy_action(
+                    span(stage.storage, stage.source), span(stage.storage, stage.target)
+                )
+            return _all_reduce_action(
+                [span(part.storage, device) for device, part in stage.parts.items()]
+            )
 
         # Inputs are gathered on the host, so that each input buffer takes one write.
         staged: dict[int, dict[Allocation, Bytes]] = {}
         self._slots: dict[Storage, list[Array]] = {x: [] for x in schedule._inputs.values()}
         results: dict[Storage, Span] = {}
-        for device, share in enumerate(schedule._shares):
-            results |= {storage: span(storage, device) for storage in share.outputs.places}
+        for device, layout in enumerate(schedule._layouts):
+            results |= {storage: span(storage, device) for storage in layout.outputs.places}
             buffers = staged[device] = {}
-            for storage in share.inputs.places:
+            for storage in layout.inputs.places:
                 allocation, offset = places[device][storage]
                 if allocation not in buffers:
                     buffers[allocation] = np.zeros(allocation.size, np.uint8)
@@ -87,13 +91,13 @@ class Plan:
             raise InputError(f"the plan takes the inputs {list(declared)}, not {list(inputs)}")
         backlog = self._backlog
         for name, storage in declared.items():
-            values = storage._fitting(inputs[name])
+            values = storage._checked(inputs[name])
             for slot in self._slots[storage]:
                 slot[...] = values
         if self._outputs and self._last and (last := self._last()):
             last._finish()  # This run is about to reuse the buffers of its outputs.
         if backlog.runs:
-            backlog.make_way(self._first.devices)
+            backlog.wait_turn(self._first.devices)
         tickets: list[Ticket] = []
         self._first.start(tickets)
         run = Run(backlog, tickets, self._outputs, self._later)
@@ -101,7 +105,7 @@ class Plan:
         return run
 
 
-def _launcher(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> Action:
+def _launch_action(launch: Launch, queue: Queue, places: Mapping[Storage, Location]) -> Action:
     def locate(storage: Storage) -> tuple[Buffer, int]:
         allocation, offset = places[storage]
         return allocation.buffer, offset
@@ -112,20 +116,22 @@ def _launcher(launch: Launch, queue: Queue, places: Mapping[Storage, Place]) -> 
     return lambda tickets: tickets.append(queue.launch(executable))
 
 
-def _copier(source: Span, target: Span) -> Action:
+def _copy_action(source: Span, target: Span) -> Action:
     if (program := target.queue.device.compile_copy(source.region, target.region)) is not None:
         joint = Joint(program, [source], [target])
         return lambda tickets: tickets.extend(joint.launch())
 
     def copy(tickets: list[Ticket]) -> None:
         data = source.read()
+        # Forget the launches that succeeded, or a run with many copies would take quadratic time.
+        tickets[:] = [ticket for ticket in tickets if ticket.error or not ticket.done]
         raise_errors(tickets)
         target.write(data)
 
     return copy
 
 
-def _adder(parts: Sequence[Span]) -> Action:
+def _all_reduce_action(parts: Sequence[Span]) -> Action:
     regions = [part.region for part in parts]
     if (program := regions[0].device.compile_all_reduce(regions)) is not None:
         joint = Joint(program, [], parts)

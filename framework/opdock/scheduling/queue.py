@@ -44,7 +44,7 @@ class Executable:
 
 @dataclass(eq=False)
 class Ticket:
-    """One run. Whoever waits first hears of its error, so the error is kept for its owner."""
+    """The status of one launch. It keeps any error, since another caller may wait for it first."""
 
     queue: Queue
     done: bool = False
@@ -79,8 +79,8 @@ class Joint:
         written = frozenset(span.allocation for span in writes)
         uses = written | {span.allocation for span in reads}
         self._executable = Executable(_ClosedOnce(program), uses, written)
-        for queue in self._queues:  # Whichever collects first closes it before its own buffers.
-            queue._adopt(self._executable, self._executable.program)
+        for queue in self._queues:  # The first queue to collect it closes it, before any buffers.
+            queue._own(self._executable, self._executable.program)
 
     def launch(self) -> list[Ticket]:
         return _Launch(self._executable, self._queues).start()
@@ -88,7 +88,7 @@ class Joint:
 
 @dataclass(eq=False)
 class _Launch:
-    """The start of a run, which an interrupt can part from its fence.
+    """A launch in progress, whose fence an interrupt may lose.
 
     The device may then be running it, and only a later fence can tell when that is over. So the
     next use of the queue first runs it again. What it writes is undefined in any case.
@@ -103,7 +103,7 @@ class _Launch:
         for queue in self.queues:
             queue._make_room()
         for queue in self.queues:
-            if queue._fence_types != {Finished}:  # Or no run outlasts its launch.
+            if queue._fence_types != {Finished}:  # A synchronous device has no fence to lose.
                 queue._launching = self
         return self.run()
 
@@ -124,20 +124,22 @@ class _Launch:
 
 
 class Queue:
+    """One device's pending runs, and the buffers and programs that are open on it."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self._pending: deque[tuple[Ticket, Fence, Executable]] = deque()
         self._launching: _Launch | None = None
         self._fence_types: set[type[Fence]] = set()
-        # An owner can die in the middle of any call, so that only leaves a note for `collect`.
+        # An owner can be garbage collected during any call, so `collect` does the closing later.
         self._open: dict[weakref.ref[object], Program | Buffer] = {}
-        self._orphans: list[weakref.ref[object]] = []
+        self._unowned: list[weakref.ref[object]] = []
         self._closed = False
 
     def allocate(self, size: int, purpose: Purpose) -> Allocation:
         self._check_open()
         allocation = Allocation(self.device.allocate(size, purpose), size)
-        self._adopt(allocation, allocation.buffer)
+        self._own(allocation, allocation.buffer)
         return allocation
 
     def compile(self, steps: Sequence[Step], allocations: Collection[Allocation]) -> Executable:
@@ -146,7 +148,7 @@ class Queue:
         writes = frozenset(owners[id(view.buffer)] for step in steps for view in step.writes)
         reads = frozenset(owners[id(view.buffer)] for step in steps for view in step.reads)
         executable = Executable(self.device.compile(steps), reads | writes, writes)
-        self._adopt(executable, executable.program)
+        self._own(executable, executable.program)
         return executable
 
     def launch(self, executable: Executable) -> Ticket:
@@ -174,16 +176,16 @@ class Queue:
 
     def collect(self) -> None:
         """Close what nothing refers to any more, programs before the buffers that they bind."""
-        orphans = self._orphans.copy()
-        for key in sorted(orphans, key=lambda key: isinstance(self._open.get(key), Buffer)):
+        unowned = self._unowned.copy()
+        for key in sorted(unowned, key=lambda key: isinstance(self._open.get(key), Buffer)):
             if key in self._open:
                 self._open.pop(key).close()
-        del self._orphans[: len(orphans)]
+        del self._unowned[: len(unowned)]
 
     def close(self) -> None:
         self._closed = True
         self.drain()
-        self._orphans += self._open
+        self._unowned += self._open
         self.collect()
 
     def _retire(self, timeout: float | None = None) -> None:
@@ -208,7 +210,7 @@ class Queue:
     def _make_room(self) -> None:
         self._check_open()
         self._recover_fence()
-        if self._orphans:
+        if self._unowned:
             self.collect()
         if len(self._pending) >= MAX_PENDING:
             self._retire()
@@ -220,6 +222,7 @@ class Queue:
         return ticket
 
     def _settle(self, allocation: Allocation, *, writing: bool) -> None:
+        """Wait for the last pending run that a write or a read of `allocation` would race with."""
         self._check_open()
         self._recover_fence()
         for ticket, _, executable in reversed(self._pending):
@@ -227,8 +230,8 @@ class Queue:
                 self.wait(ticket)
                 return
 
-    def _adopt(self, owner: object, resource: Program | Buffer) -> None:
-        self._open[weakref.ref(owner, self._orphans.append)] = resource
+    def _own(self, owner: object, resource: Program | Buffer) -> None:
+        self._open[weakref.ref(owner, self._unowned.append)] = resource
 
     def _check_open(self) -> None:
         if self._closed:
@@ -249,7 +252,7 @@ class _ClosedOnce(Program):
 
 
 def without_frames(error: DeviceError) -> DeviceError:
-    """Frames would keep the run's memory for as long as the error lives, so they become a note."""
+    """`error` with its traceback turned into a note, since frames would keep the run's memory."""
     if error.__traceback__:
         error.add_note("".join(["First raised as:\n", *traceback.format_exception(error)]))
     error.__cause__ = error.__context__ = None

@@ -1,4 +1,4 @@
-"""Runs, and the order in which those that pass through several devices take their turns.
+"""Runs of plans, and how consecutive runs overlap in a pipeline of devices.
 
 A run is one or more legs, each of which ends where the next hands its result to another device.
 Only the first leg starts at once. The others start when the run's result is wanted, or when a later
@@ -21,10 +21,12 @@ from opdock.scheduling.queue import Allocation, Queue, Span, Ticket, without_fra
 from opdock.tensor import Tensor
 
 Action: TypeAlias = Callable[[list[Ticket]], None]
-"""Does its part of a run, given the tickets of the run so far."""
+"""One launch, copy or all-reduce. It adds to the run's tickets, and may drop those that passed."""
 
 
 class Leg(NamedTuple):
+    """The part of a run between two transfers to devices that it has not used yet."""
+
     devices: frozenset[int]
     uploads: Sequence[tuple[Queue, Allocation, Bytes]]
     actions: Sequence[Action]
@@ -36,7 +38,7 @@ class Leg(NamedTuple):
             action(tickets)
 
     def detached(self) -> Leg:
-        """With inputs of its own, which the plan's next run cannot change."""
+        """This leg with a copy of its inputs, which the plan's next run cannot change."""
         return self._replace(uploads=[(queue, to, data.copy()) for queue, to, data in self.uploads])
 
 
@@ -47,7 +49,7 @@ class Backlog:
         self.lock = lock
         self.runs: list[Run] = []
 
-    def make_way(self, devices: frozenset[int], before: Run | None = None) -> None:
+    def wait_turn(self, devices: frozenset[int], before: Run | None = None) -> None:
         """Advance the runs, or those older than `before`, until they are done with `devices`."""
         for run in list(self.runs):
             if run is before:
@@ -56,8 +58,8 @@ class Backlog:
                 self.advance(run)
 
     def advance(self, run: Run) -> None:
-        """Start its next leg. Whoever asks, an error is the run's own."""
-        self.make_way(run._legs[0].devices, run)
+        """Start the next leg of `run`. An error is stored on the run, and not raised."""
+        self.wait_turn(run._legs[0].devices, run)
         # The run counts as failed until the leg has started, which an interrupt may prevent.
         (leg, *later), cut_short = run._legs, DeviceError("the run was cut short")
         run._legs, run._error = [], cut_short
@@ -70,7 +72,7 @@ class Backlog:
         self._prune()
 
     def advance_all(self) -> None:
-        """Start a leg of each, so that a pipeline stays busy while it empties."""
+        """Start a leg of each run, so that a pipeline stays busy while it empties."""
         self._prune()
         for run in list(self.runs):
             if run._legs:
@@ -98,7 +100,7 @@ class Run:
         self._values: dict[str, Array] | None = None
         self._legs: list[Leg] = []
         self._error: DeviceError | None = None
-        """Of a leg that could not start."""
+        """Why a leg could not start, if one could not."""
         if later:
             self._legs += (leg.detached() for leg in later)
             backlog.runs.append(self)
@@ -117,7 +119,7 @@ class Run:
             while self._legs:
                 if deadline is None:
                     self._backlog.advance_all()
-                else:  # A hand-over through the host would wait with no limit.
+                else:  # A transfer through the host would wait with no limit.
                     self._wait(deadline)
                     self._backlog.advance(self)
             failed = self._wait(deadline) or self._error

@@ -22,8 +22,8 @@ from opdock.units import format_bytes
 
 
 @dataclass(frozen=True)
-class Share:
-    """What one device holds."""
+class DeviceLayout:
+    """What one device holds for a schedule."""
 
     info: DeviceInfo
     pieces: tuple[Piece, ...]
@@ -42,7 +42,8 @@ class Share:
             "output": sum(self.outputs.sizes),
         }
 
-    def without(self, other: Share) -> Share:
+    def without(self, other: DeviceLayout) -> DeviceLayout:
+        """This layout, less the weights and state that `other` has too."""
         loaded, kept = {(piece.weight, piece.form) for piece in other.pieces}, set(other.states)
         pieces = tuple(piece for piece in self.pieces if (piece.weight, piece.form) not in loaded)
         return replace(self, pieces=pieces, states=tuple(x for x in self.states if x not in kept))
@@ -54,7 +55,7 @@ class Schedule:
 
     _devices: tuple[Device, ...]
     _stages: tuple[Stage, ...]
-    _shares: tuple[Share, ...]
+    _layouts: tuple[DeviceLayout, ...]
     _inputs: Mapping[str, Storage]
     _outputs: Mapping[str, Tensor]
     notes: tuple[Note, ...]
@@ -67,26 +68,26 @@ class Schedule:
 
     @property
     def memory(self) -> tuple[dict[Purpose, int], ...]:
-        """For each device, the bytes by purpose, with what other plans may share."""
-        return tuple(share.memory for share in self._shares)
+        """For each device, the bytes by purpose, including those that other plans may use too."""
+        return tuple(layout.memory for layout in self._layouts)
 
     def memory_beside(self, other: Schedule) -> tuple[dict[Purpose, int], ...]:
         """`memory`, less the weights and state that a plan of `other` holds already."""
-        pairs = zip(self._shares, other._shares, strict=True)
+        pairs = zip(self._layouts, other._layouts, strict=True)
         return tuple(mine.without(theirs).memory for mine, theirs in pairs)
 
     def check_fits(self) -> None:
         """Raise `OutOfMemoryError` unless all of it fits the memory that was free."""
-        for share in self._shares:
-            check_fits(share.memory, share.info)
+        for layout in self._layouts:
+            check_fits(layout.memory, layout.info)
 
     def explain(self) -> str:
         lines: list[str] = []
-        for device, share in enumerate(self._shares):
+        for device, layout in enumerate(self._layouts):
             counts = Counter(map(_described, _calls_on(self._stages, device)))
-            if counts or share.states:
-                free = format_bytes(share.info.free_memory)
-                lines.append(f"{share.info.name}: {_sizes(share.memory)}; {free} free")
+            if counts or layout.states:
+                free = format_bytes(layout.info.free_memory)
+                lines.append(f"{layout.info.name}: {_sizes(layout.memory)}; {free} free")
                 lines += (f"  {n:5} x {call}" for call, n in counts.most_common())
         moved = {
             "copies between devices": [x.storage for x in self._stages if isinstance(x, Transfer)],
@@ -130,7 +131,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         if tensor.size and tensor.storage not in holders:
             raise GraphError(f"output {name!r} is never written")
 
-    shares = []
+    layouts = []
     for device, info in enumerate(infos):
         used = {t.storage: None for call in _calls_on(stages, device) for t in call.tensors()}
         for storage in (storage for each in stages for storage in exchanged(each, device)):
@@ -142,11 +143,11 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         kept = side_by_side((s for s in results if holders[s] == device), info)
         rest = used.keys() - {*pieces, *states, *inputs.places, *kept.places}
         scratch = lay_out_scratch(stages, device, info, rest)
-        shares.append(Share(info, pieces, states, scratch, inputs, kept))
+        layouts.append(DeviceLayout(info, pieces, states, scratch, inputs, kept))
     return Schedule(
         tuple(devices),
         tuple(stages),
-        tuple(shares),
+        tuple(layouts),
         dict(graph.inputs),
         outputs,
         tuple(lowering.notes),

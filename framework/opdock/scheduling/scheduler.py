@@ -1,4 +1,4 @@
-"""The scheduler: the owner of some devices' memory, and the maker and cache of their plans."""
+"""The scheduler, which owns some devices' memory, and compiles and caches their plans."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from opdock.dtypes import Array
 from opdock.errors import FallbackWarning, InputError, OutOfMemoryError
 from opdock.graph import Graph
 from opdock.registry import open_device
+from opdock.scheduling.device_storage import DeviceStorage
 from opdock.scheduling.lock import DeviceLock, locked
 from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
 from opdock.scheduling.queue import Queue
-from opdock.scheduling.residence import Residence
 from opdock.scheduling.runs import Backlog
-from opdock.scheduling.schedule import Schedule, Share, make_schedule
+from opdock.scheduling.schedule import DeviceLayout, Schedule, make_schedule
 from opdock.splitting.base import Split
 from opdock.storage import State
 
@@ -50,11 +50,12 @@ class Scheduler:
             )
             if len({id(device) for device in self.devices}) < len(self.devices):
                 raise InputError("a scheduler cannot use one device object twice; open it again")
-            self._residences = [Residence(Queue(device)) for device in self.devices]
-            for residence in self._residences:
-                stack.callback(residence.queue.close)
-            for residence in self._residences:  # Before any closes a program that others share.
-                stack.callback(residence.queue.drain)
+            self._storages = [DeviceStorage(Queue(device)) for device in self.devices]
+            for storage in self._storages:
+                stack.callback(storage.queue.close)
+            # All queues drain first, since closing one may close a joint program of the others.
+            for storage in self._storages:
+                stack.callback(storage.queue.drain)
             self._lock = DeviceLock(device.info for device in self.devices)
             self._backlog = Backlog(self._lock)
             stack.callback(self._backlog.flush)
@@ -80,15 +81,15 @@ class Scheduler:
         if schedule._devices != self.devices:
             raise InputError("this schedule was made for other devices")
         self._backlog.flush()
-        shares = list(zip(self._residences, schedule._shares, strict=True))
+        layouts = list(zip(self._storages, schedule._layouts, strict=True))
         try:
-            _check(shares)
+            _check(layouts)
         except OutOfMemoryError:
             self._plans.clear()  # They can be made again, and hold buffers of their own.
-            _check(shares)
+            _check(layouts)
         self._warn(schedule)
-        places = [residence.house(share) for residence, share in shares]
-        queues = [residence.queue for residence in self._residences]
+        places = [storage.allocate(layout) for storage, layout in layouts]
+        queues = [storage.queue for storage in self._storages]
         return Plan(schedule, queues, places, self._backlog)
 
     @locked
@@ -105,7 +106,7 @@ class Scheduler:
     @locked
     def write(self, state: State, values: ArrayLike) -> None:
         """Replace all of `state`, once the runs that use it are over."""
-        array = state._fitting(values)
+        array = state._checked(values)
         self._backlog.flush()
         for shard, index in self.split._shards(state):
             home = self._home(shard)
@@ -131,7 +132,7 @@ class Scheduler:
         self._plans = OrderedDict(
             (key, plan)
             for key, plan in self._plans.items()
-            if not any(x in plan.schedule._shares[x.device].states for x in homes)
+            if not any(x in plan.schedule._layouts[x.device].states for x in homes)
         )
         for shard, home in homes.items():
             home.release(shard)
@@ -158,23 +159,23 @@ class Scheduler:
     def _has_room_for_more_plans(self) -> bool:
         if not self._plan_bytes or len(self._plans) > 3 * self.max_plans:
             return False
-        by_device = zip(*(plan.schedule._shares for plan in self._plans.values()), strict=True)
+        by_device = zip(*(plan.schedule._layouts for plan in self._plans.values()), strict=True)
         taken = (sum(sum(x.inputs.sizes) + sum(x.outputs.sizes) for x in xs) for xs in by_device)
         return all(size <= most for size, most in zip(taken, self._plan_bytes, strict=True))
 
-    def _home(self, state: State) -> Residence:
+    def _home(self, state: State) -> DeviceStorage:
         if not 0 <= state.device < len(self.devices):
             raise InputError(f"state {state.name}: there is no device number {state.device}")
-        return self._residences[state.device]
+        return self._storages[state.device]
 
     def _warn(self, schedule: Schedule) -> None:
         costly = (note for note in schedule.notes if note.kind in ("fallback", "converted"))
         if new := [note for note in dict.fromkeys(costly) if note not in self._warned]:
             self._warned.update(new)
-            # Five frames up, past the lock's two, is the caller of `compile`.
+            # The caller of `compile` is five frames up, counting the lock's two.
             warnings.warn("\n".join(map(str, new)), FallbackWarning, stacklevel=5)
 
 
-def _check(shares: Iterable[tuple[Residence, Share]]) -> None:
-    for residence, share in shares:
-        residence.check(share)
+def _check(layouts: Iterable[tuple[DeviceStorage, DeviceLayout]]) -> None:
+    for storage, layout in layouts:
+        storage.check(layout)

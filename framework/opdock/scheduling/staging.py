@@ -1,4 +1,4 @@
-"""Cut placed calls into one program for each stay on a device, with copies between them."""
+"""Groups consecutive calls on one device into a program, with copies between the devices."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from opdock.storage import Input, State, Storage
 
 @dataclass(frozen=True)
 class Launch:
+    """Consecutive calls on one device, which become one program."""
+
     device: int
     calls: tuple[Placed, ...]
 
@@ -34,8 +36,8 @@ def stage(
 ) -> tuple[list[Stage], dict[Storage, int]]:
     """The stages in order, and the device that holds each written storage at the end."""
     stages: list[Stage] = []
-    current: dict[Storage, list[int]] = {}  # Who has the latest bytes, the last writer first.
-    stay: list[Placed] = []
+    current: dict[Storage, list[int]] = {}  # The devices that are up to date, the writer first.
+    pending: list[Placed] = []
 
     def fetch(storage: Storage, device: int) -> None:
         if isinstance(storage, Input | Piece) or not storage.nbytes:
@@ -44,14 +46,14 @@ def stage(
             storage, [storage.device if isinstance(storage, State) else device]
         )
         if device not in holders:
-            # From the last to get it, so that a pipeline's earlier devices are free to go on.
+            # Copy from the last device to get it, so that a pipeline's earlier ones can go on.
             stages.append(Transfer(storage, holders[-1], device))
             holders.append(device)
 
     def launch() -> None:
-        if stay:
-            stages.append(Launch(stay[0].device, _grouped(stay, devices[stay[0].device])))
-            stay.clear()
+        if pending:
+            stages.append(Launch(pending[0].device, _grouped(pending, devices[pending[0].device])))
+            pending.clear()
 
     for call in calls:
         if isinstance(call, AllReduce):
@@ -61,9 +63,9 @@ def stage(
                 current[part.storage] = [device]
             stages.append(call)
             continue
-        if stay and call.device != stay[0].device:
+        if pending and call.device != pending[0].device:
             launch()
-        stay.append(call)
+        pending.append(call)
         # Outputs are fetched too, as a call may write only part of its storage.
         for tensor in call.node.tensors():
             fetch(tensor.storage, call.device)
@@ -90,15 +92,15 @@ def exchanged(stage: Stage, device: int) -> list[Storage]:
 
 
 def legs(stages: Iterable[Stage]) -> list[list[Stage]]:
-    """The stages, cut before each hand-over to a device that the run has not used yet."""
-    cut: list[list[Stage]] = [[]]
+    """The stages, divided before each transfer to a device that the run has not used yet."""
+    divided: list[list[Stage]] = [[]]
     visited: set[int] = set()
     for stage in stages:
         if isinstance(stage, Transfer) and visited and stage.target not in visited:
-            cut.append([])
-        cut[-1].append(stage)
+            divided.append([])
+        divided[-1].append(stage)
         visited.update(devices_of(stage))
-    return cut
+    return divided
 
 
 def _grouped(calls: Sequence[Placed], device: Device) -> tuple[Placed, ...]:

@@ -11,53 +11,58 @@ from opdock.scheduling.lowering import check_size
 from opdock.scheduling.memory import Layout, side_by_side
 from opdock.scheduling.pieces import Piece
 from opdock.scheduling.queue import Allocation, Queue
-from opdock.scheduling.schedule import Share, check_fits
+from opdock.scheduling.schedule import DeviceLayout, check_fits
 from opdock.steps import View
 from opdock.storage import Constant, State, Storage, Weight
 
-Place = tuple[Allocation, int]
+Location = tuple[Allocation, int]
 
 
-class Residence:
+class DeviceStorage:
+    """Allocates one device's buffers, and keeps those that plans share."""
+
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
-        self._weights: WeakKeyDictionary[Weight, dict[Hashable, Place]] = WeakKeyDictionary()
+        self._weights: WeakKeyDictionary[Weight, dict[Hashable, Location]] = WeakKeyDictionary()
         self._states: WeakKeyDictionary[State, Allocation] = WeakKeyDictionary()
         self._released: WeakValueDictionary[State, Allocation] = WeakValueDictionary()
         # Programs run in order and leave nothing in scratch, so plans can use the same bytes.
         self._scratch: WeakSet[Allocation] = WeakSet()
 
-    def check(self, share: Share) -> None:
-        """Refuse a share whose new parts do not fit, before any of them is allocated."""
+    def check(self, layout: DeviceLayout) -> None:
+        """Refuse a layout whose new parts do not fit, before any of them is allocated."""
         self.queue.drain()
         self.queue.collect()
-        info, spare = self.queue.device.info, self._spare_scratch(share.scratch)
-        needs = share.memory
-        needs["weight"] = sum(side_by_side(self._absent(share), info).sizes)
-        needs["state"] = sum(state.nbytes for state in share.states if state not in self._states)
+        info, spare = self.queue.device.info, self._spare_scratch(layout.scratch)
+        needs = layout.memory
+        needs["weight"] = sum(side_by_side(self._unloaded(layout), info).sizes)
+        needs["state"] = sum(state.nbytes for state in layout.states if state not in self._states)
         needs["scratch"] = sum(
-            n for n, old in zip(share.scratch.sizes, spare, strict=True) if not old
+            n for n, old in zip(layout.scratch.sizes, spare, strict=True) if not old
         )
         check_fits(needs, info)
 
-    def house(self, share: Share) -> dict[Storage, Place]:
-        """A place for everything in `share`, with its weights loaded."""
-        places: dict[Storage, Place] = {state: (self.state(state), 0) for state in share.states}
-        spare = zip(self._spare_scratch(share.scratch), share.scratch.sizes, strict=True)
+    def allocate(self, layout: DeviceLayout) -> dict[Storage, Location]:
+        """Allocate all that `layout` needs and load its weights. Returns where each storage is."""
+        places: dict[Storage, Location] = {state: (self.state(state), 0) for state in layout.states}
+        spare = zip(self._spare_scratch(layout.scratch), layout.scratch.sizes, strict=True)
         scratch = [old or self.queue.allocate(size, "scratch") for old, size in spare]
         self._scratch.update(scratch)
-        places |= _places(share.scratch, scratch)
-        places |= self._allocate(share.inputs, "input") | self._allocate(share.outputs, "output")
-        absent = self._absent(share)
-        places |= self._load([p for p in absent if isinstance(p.weight, Constant)], share.info)
-        shared = [piece for piece in absent if piece not in places]
-        loaded = self._load(shared, share.info)  # If this fails halfway, none of it is kept.
+        places |= _places(layout.scratch, scratch)
+        places |= self._new_buffers(layout.inputs, "input") | self._new_buffers(
+            layout.outputs, "output"
+        )
+        unloaded = self._unloaded(layout)
+        places |= self._load([p for p in unloaded if isinstance(p.weight, Constant)], layout.info)
+        shared = [piece for piece in unloaded if piece not in places]
+        loaded = self._load(shared, layout.info)  # If this fails halfway, none of it is kept.
         for piece in shared:
             self._weights.setdefault(piece.weight, {})[piece.form] = loaded[piece]
-        resident = (piece for piece in share.pieces if piece not in places)
+        resident = (piece for piece in layout.pieces if piece not in places)
         return places | {piece: self._weights[piece.weight][piece.form] for piece in resident}
 
     def state(self, state: State) -> Allocation:
+        """The buffer of `state`, which is allocated on first use."""
         if held := self._released.get(state):  # A plan still binds it.
             self._states[state] = held
         if state not in self._states:
@@ -73,8 +78,8 @@ class Residence:
             self._released[state] = self._states[state]
             del self._states[state]
 
-    def _absent(self, share: Share) -> list[Piece]:
-        return [p for p in share.pieces if p.form not in self._weights.get(p.weight, ())]
+    def _unloaded(self, layout: DeviceLayout) -> list[Piece]:
+        return [p for p in layout.pieces if p.form not in self._weights.get(p.weight, ())]
 
     def _spare_scratch(self, layout: Layout) -> list[Allocation | None]:
         """For each buffer of `layout`, the smallest existing one that can serve."""
@@ -85,12 +90,12 @@ class Residence:
             spare.append(None if index is None else free.pop(index))
         return spare
 
-    def _allocate(self, layout: Layout, purpose: Purpose) -> dict[Storage, Place]:
+    def _new_buffers(self, layout: Layout, purpose: Purpose) -> dict[Storage, Location]:
         return _places(layout, [self.queue.allocate(size, purpose) for size in layout.sizes])
 
-    def _load(self, pieces: list[Piece], info: DeviceInfo) -> dict[Storage, Place]:
-        places = self._allocate(side_by_side(pieces, info), "weight")
-        # The largest first, so that no large copy in transit comes on top of all that is loaded.
+    def _load(self, pieces: list[Piece], info: DeviceInfo) -> dict[Storage, Location]:
+        places = self._new_buffers(side_by_side(pieces, info), "weight")
+        # Load the largest first, so that its host copy does not add to the peak of memory.
         for piece in sorted(pieces, key=lambda piece: -piece.nbytes):
             allocation, offset = places[piece]
             data = piece.read().reshape(-1)
@@ -102,5 +107,5 @@ class Residence:
         return places
 
 
-def _places(layout: Layout, buffers: list[Allocation]) -> dict[Storage, Place]:
+def _places(layout: Layout, buffers: list[Allocation]) -> dict[Storage, Location]:
     return {storage: (buffers[index], offset) for storage, (index, offset) in layout.places.items()}
