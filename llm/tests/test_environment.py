@@ -8,8 +8,8 @@ import typer
 
 from opdock import InputError, cli
 from opdock_llm.commands import COMMANDS, run, serve
+from opdock_llm.commands.flags import variables_of
 from opdock_llm.commands.unsupported import MODEL_RULES, SERVER_RULES, check_variables
-from opdock_llm.commands.variables import variables_of
 
 from .serving.running import in_process
 
@@ -52,6 +52,7 @@ def parsed(command, *words):
         ("DRAFT_MAX", "--spec-draft-n-max", "3", "16"),
         ("CHAT_TEMPLATE_FILE", "--chat-template-file", "a:b c", "d"),
         ("ALIAS", "-a", "a,b c", "d"),
+        ("N_PREDICT", "--n-predict", "9", "-1"),
         ("PORT", "--port", "0", "8080"),
     ],
 )
@@ -76,7 +77,7 @@ def test_a_variable_is_its_flag_unless_that_is_given(set_variables, variable, fl
         ({"NO_MMPROJ": "0"}, [], "use_mmproj", True),
         ({"CTX_SIZE": ""}, [], "context", 0),
         ({"MODEL": "a"}, ["b"], "model_flag", None),
-        ({"CACHE_TYPE_V": "q4_0"}, ["--kv-type", "f32"], "value_type", None),
+        ({"CACHE_TYPE_V": "q4_0"}, ["--kv-type", "f32"], "v_type", None),
     ],
 )
 def test_switches_and_overlapping_flags(set_variables, variables, words, field, expected):
@@ -99,8 +100,8 @@ def test_a_bad_value_is_refused_with_its_variable(set_variables, refused, tiny_l
     [
         *("SSL_KEY_FILE=k.pem", "SSL_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
         *("API_KEY=hunter2", "API_KEY=", "APIKEYS=hunter2", "NO_CORS_CREDENTIALS=1", "TOOLS=all"),
-        *("ENDPOINT_METRICS=0", "OFFLINE=1", "HF_REPO=a/b", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
-        *("ROPE_FREQ_BASE=5000", "YARN_ORIG_CTX=8", "THINK_BUDGET=0", "N_PREDICT=9"),
+        *("ENDPOINT_METRICS=0", "OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
+        *("ROPE_FREQ_BASE=5000", "YARN_ORIG_CTX=8", "THINK_BUDGET=0", "MODELS_DIR=a"),
     ],
 )
 def test_a_variable_that_cannot_be_ignored_stops_the_server(set_variables, setting):
@@ -111,13 +112,20 @@ def test_a_variable_that_cannot_be_ignored_stops_the_server(set_variables, setti
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_variable_for_a_download_yields_only_to_a_typed_model(set_variables):
+    set_variables(HF_REPO="a/b", MODEL="other.gguf", PORT=0)
+    for words in ["absent.gguf"], ["-m", "absent.gguf"], []:
+        with pytest.raises(InputError, match="no such file" if words else "HF_REPO is set"):
+            serve(**parsed("serve", *words))
+
+
 def test_a_misnamed_key_file_stops_the_server(refused):
     message = refused("serve", "absent.gguf", "--port", 0, LLAMA_API_KEY_FILE="keys")
     assert "LLAMA_API_KEY_FILE is set" in message
 
 
 def test_harmless_variables_stop_nothing(set_variables, monkeypatch):
-    harmless = {"ENDPOINT_METRICS": 1, "N_PREDICT": -1, "AGENT": "off", "SSL_KEY_FILE": ""}
+    harmless = {"ENDPOINT_METRICS": 1, "ROPE_FREQ_BASE": 0, "AGENT": "off", "SSL_KEY_FILE": ""}
     harmless |= {"FLASH_ATTN": "on", "NO_WEBUI": 1, "UI_MCP_PROXY": 0, "JINJA": 1, "NUMA": "x"}
     set_variables(**harmless, HOST="127.0.0.1", NO_PREFILL_ASSISTANT=1)
     monkeypatch.setenv("LLAMA_CLOUD_API_KEY", "another program's")
@@ -140,14 +148,20 @@ def test_run_reads_its_variables_and_not_the_servers(
 def test_a_server_is_set_up_by_variables_alone(set_variables, tiny_llama, tmp_path):
     (keys := tmp_path / "keys").write_text("one\n")
     set_variables(MODEL=tiny_llama(), DEVICE="cpu", ALIAS="mine", API_KEY_FILE=keys, NUMA="x")
-    with in_process("--no-warmup") as server:
-        assert server.call("/models")[0] == 401
+    set_variables(N_PREDICT=3)
+    with in_process("--no-warmup", key="two") as server:
+        answers = (server.complete(ignore_eos=True, max_tokens=x) for x in (None, 2, 5))
+        assert [answer["usage"]["completion_tokens"] for answer in answers] == [3, 2, 5]
+        assert server.call("/models", headers={})[0] == 401
         assert server.call("/models", headers={"X-Api-Key": "one"})[1]["data"][0]["id"] == "mine"
         assert "LLAMA_ARG_NUMA: no effect" in server.log
 
 
 def test_the_manual_has_every_variable():
-    pages = (Path(__file__).parents[2] / "docs" / page for page in ("flags.md", "drafting.md"))
+    pages = (
+        Path(__file__).parents[2] / "docs" / page
+        for page in ("flags.md", "drafting.md", "sampling.md")
+    )
     manual = set(re.findall(r"`([A-Z_]+)`", "".join(x.read_text("utf-8") for x in pages)))
     names = {name for command in COMMANDS for name in variables_of(command)}
     assert {re.sub("^LLAMA_ARG_(NO_)?", "", name) for name in names} <= manual

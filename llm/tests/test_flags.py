@@ -7,6 +7,7 @@ import pytest
 import typer
 
 from opdock import InputError, OutOfMemoryError
+from opdock_llm import Model
 from opdock_llm.commands import COMMANDS, serve
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import TemplateFlags
@@ -15,10 +16,12 @@ from .serving.running import in_process
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
+DOCS = Path(__file__).parents[2] / "docs"
 
-def opened(path, **flags):
-    with ModelFlags(model=str(path), **{"device": "cpu"} | flags).open() as parts:
-        return parts.runner
+
+def plan_of(path, **flags):
+    with ModelFlags(model=str(path), **{"device": "cpu"} | flags).plan() as planned:
+        return planned.plan
 
 
 def options_of(command):
@@ -33,9 +36,13 @@ def test_a_flag_has_the_same_spellings_in_every_command():
     assert sorted(names) == sorted(set(names))
 
 
+def test_every_flag_has_help():
+    assert all(x.help or x.hidden for command in COMMANDS for x in options_of(command))
+
+
 def test_the_manual_has_every_flag():
     options = options_of(serve)
-    pages = (Path(__file__).parents[2] / "docs" / page for page in ("flags.md", "drafting.md"))
+    pages = (DOCS / page for page in ("flags.md", "drafting.md", "sampling.md"))
     table = "".join(x.read_text("utf-8").split("\n## Flags")[1].split("\n## ")[0] for x in pages)
     rows = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
     names = {name for x in options for name in (*x.opts, *x.secondary_opts)}
@@ -48,17 +55,17 @@ def test_the_manual_has_every_flag():
         ({"draft_model": "d.gguf"}, "d.gguf: no such"),
         ({"draft_types": "draft-mtp"}, "--spec-type draft-mtp needs a drafter .* -md"),
         ({"draft_types": "ngram-mod,draft-eagle3"}, "--spec-type draft-eagle3 is not one of"),
-        ({"draft_least": 5, "draft_most": 4}, r"n-min\) is 5, .*--spec-draft-n-max\), 4"),
-        ({"draft_confidence": 1.5}, "--spec-draft-p-min.* from 0 to 1"),
+        ({"draft_min": 5, "draft_max": 4}, r"n-min\) is 5, .*--spec-draft-n-max\), 4"),
+        ({"draft_p_min": 1.5}, "--spec-draft-p-min.* from 0 to 1"),
         ({"gpu_layers": "most"}, "-ngl must be"),
-        ({"key_type": "q5_1"}, "-ctk must be one of"),
+        ({"k_type": "q5_1"}, "-ctk must be one of"),
         ({"model_flag": "other.gguf"}, "both name a model"),
         ({"parallel": 0}, "parallel must be"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(tiny_llama, flags, message):
     with pytest.raises(InputError, match=message):
-        opened(tiny_llama(), **flags)
+        plan_of(tiny_llama(), **flags)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +81,10 @@ def test_a_refusal_names_a_flag_that_fits(tiny_llama, monkeypatch, free, flags, 
     monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, free))
     path = tiny_llama({"context_length": 1 << 20})
     with pytest.raises(OutOfMemoryError, match=f"iB is free.*; {flag} .* would fit$") as caught:
-        opened(path, **flags)
+        plan_of(path, **flags)
     value = str(caught.value).split()[-3]
-    runner = opened(path, **flags | {field: int(value) if value.isdigit() else value})
-    assert sum(runner.fixed[0].values()) + runner.cache.budget <= free
+    budget = plan_of(path, **flags | {field: int(value) if value.isdigit() else value}).model.budget
+    assert budget.rooms.devices[0].model + budget.total <= free
 
 
 @pytest.mark.parametrize(
@@ -96,12 +103,12 @@ def test_a_bad_template_is_refused_before_any_model_loads(tmp_path, source, flag
     if source is not None:
         (tmp_path / "t.jinja").write_text(source)
     with pytest.raises(InputError, match=message):
-        TemplateFlags(tmp_path / "t.jinja", **flags).read()
+        TemplateFlags(chat_template_file=tmp_path / "t.jinja", **flags).read()
 
 
 def test_a_template_may_come_in_its_settings_file(tmp_path):
     (tmp_path / "t.json").write_text('{"bos_token": "<s>", "chat_template": "{{ messages }}"}')
-    assert TemplateFlags(tmp_path / "t.json").read().source == "{{ messages }}"
+    assert TemplateFlags(chat_template_file=tmp_path / "t.json").read().source == "{{ messages }}"
 
 
 @pytest.mark.parametrize(
@@ -117,10 +124,11 @@ def test_a_template_may_come_in_its_settings_file(tmp_path):
 def test_the_drafters_are_those_that_the_flags_name(tiny_llama, flags, drafters):
     path = str(tiny_llama())
     flags = {name: path if value is True else value for name, value in flags.items()}
-    with ModelFlags(model=path, device="cpu", **flags).open() as parts:
-        found = parts.speculator.drafters if parts.speculator else []
-        assert [type(each).__name__ for each in found] == drafters
-        assert ("draft model" in parts.runner.fixed[0]) == ("DraftModel" in drafters)
+    planned = ModelFlags(model=path, device="cpu", **flags).plan()
+    with Model(planned) as model:
+        speculator = model.engine._speculator
+        assert [type(x).__name__ for x in (speculator.drafters if speculator else [])] == drafters
+        assert bool(planned.plan.draft_model) == ("DraftModel" in drafters)
 
 
 def test_no_prefill_reaches_the_template_of_a_model_that_has_none(tiny_llama):

@@ -56,9 +56,18 @@ def test_a_file_that_gives_no_sure_key_is_refused(tmp_path, data, message):
     assert "hunter2" not in str(caught.value)
 
 
-def test_an_empty_variable_does_not_leave_the_server_open(refused):
-    message = refused("serve", "absent.gguf", "--port", 0, LLAMA_ARG_API_KEY_FILE="")
-    assert "must name a file" in message
+@pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+def test_an_empty_variable_is_skipped_unless_it_would_leave_the_server_open(monkeypatch, variable):
+    monkeypatch.setenv(variable, "")
+    assert KeyFlags(api_key=["k"]).read() == ["k"]
+    with pytest.raises(InputError, match=f"{variable} is empty"):
+        KeyFlags().read()
+
+
+@pytest.mark.parametrize("flag", ["api_key", "api_key_file"])
+def test_an_empty_flag_is_refused(flag):
+    with pytest.raises(InputError, match="empty"):
+        KeyFlags(**{flag: [""]}).read()
 
 
 @pytest.mark.usefixtures("needs_cpu")

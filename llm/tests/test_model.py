@@ -9,9 +9,10 @@ from opdock import DeviceError, FallbackWarning, InputError, OutOfMemoryError, o
 from opdock.backend import Declined
 from opdock.simulated import Cramped, Faulty, Wrapper
 from opdock_llm import Model
+from opdock_llm.engine.inputs import Feed
 from opdock_llm.files import read_gguf
 from opdock_llm.model import open_runner
-from opdock_llm.modeling.batch import Feed, bucket
+from opdock_llm.modeling.batch import bucket
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -192,6 +193,11 @@ def test_a_suppressed_token_is_never_generated(tiny_llama):
     path = tiny_llama(metadata={"tokenizer.ggml.suppress_tokens": [97]})
     with Model.load(path, "cpu") as model:
         assert "".join(model.generate("x", max_tokens=3, logit_bias={97: 999, 98: 99})) == "bbb"
+
+
+def test_a_misspelt_setting_is_named(tiny_llama):
+    with Model.load(tiny_llama(), "cpu") as model, pytest.raises(TypeError, match=r"'temp'.*top_k"):
+        model.generate("x", temp=0)
 
 
 def test_generation_stops_at_the_end_of_the_context(tiny_llama):

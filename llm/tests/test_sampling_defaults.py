@@ -1,7 +1,10 @@
 """A model's own sampling settings, which lie below flags, arguments and request fields."""
 
 import json
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -68,12 +71,19 @@ def test_every_key_of_a_gguf_has_its_field(gguf_with):
         ({"top_k": 20}, {"top_k": 0}, {"top_k": 0}),
         ({"top_k": "damaged"}, {"top_k": 5}, {"top_k": 5}),
         ({"repetition_penalty": 1.1}, {}, {"repeat_penalty": 1.1, "repeat_last_n": -1}),
+        ({"repetition_penalty": 1.1}, {"repeat_penalty": 1.2}, {"repeat_penalty": 1.2}),
+        (
+            {"repetition_penalty": 1.1},
+            {"repeat_last_n": 9},
+            {"repeat_penalty": 1.1, "repeat_last_n": 9},
+        ),
+        ({"top_k": 50.0}, {}, {"top_k": 50}),
     ],
 )
 def test_a_generation_config_means_what_it_does_in_transformers(
     folder_defaults, config, given, expected
 ):
-    assert folder_defaults(**config).under(**given) == Sampling(**expected)
+    assert folder_defaults(**config).under(given) == Sampling(**expected)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +103,17 @@ def test_a_damaged_value_spoils_only_generation(gguf_with):
 
 
 def test_what_cannot_be_applied_is_said(gguf_with, folder_defaults):
-    with pytest.warns(UserWarning, match="recommends typical_p = 0.9, num_beams = 4, which"):
-        folder_defaults(typical_p=0.9, num_beams=4)
+    with pytest.warns(UserWarning, match="recommends penalty_alpha = 0.9, num_beams = 4, which"):
+        folder_defaults(penalty_alpha=0.9, num_beams=4)
     with pytest.warns(UserWarning, match=r"sampling\.mirostat = 2, general\.sampling\.sequence"):
         SamplingDefaults(read_gguf(gguf_with(mirostat=2, sequence="temperature;top_k")))
     usual = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
     with warnings.catch_warnings(action="error"):
         folder_defaults(typical_p=1.0, num_beams=1, bad_words_ids=None)
         SamplingDefaults(read_gguf(gguf_with(mirostat=0, mirostat_tau=5.0, sequence=usual)))
+
+
+def test_the_manuals_page_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    generated = subprocess.check_output([sys.executable, docs / "generate_sampling.py"], text=True)
+    assert generated == (docs / "sampling.md").read_text("utf-8"), "see its first lines"

@@ -187,7 +187,7 @@ def test_an_unknown_flag_and_a_busy_port_are_refused_by_name(refused, path):
 def test_other_commands_load_nothing_of_the_server(opdock):
     loaded = opdock("devices", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "opdock_llm.commands.serving" in loaded
-    assert not re.findall("fastapi|uvicorn|starlette|llguidance|jinja2|tokenizers", loaded)
+    assert not re.findall("pydantic|fastapi|uvicorn|starlette|llguidance|jinja2|tokenizers", loaded)
 
 
 def test_a_short_soak():

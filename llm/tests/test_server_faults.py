@@ -175,9 +175,9 @@ def test_a_client_that_leaves_stops_its_template(server, monkeypatch):
     endless = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
     server.model.prompter.template = ChatTemplate(endless, server.model.prompter.vocabulary)
     connection = server.send("/v1/chat/completions", {"messages": HELLO})
-    eventually(lambda: server.service._in_hand)
+    eventually(lambda: server.service._in_flight)
     connection.close()
-    eventually(lambda: not server.service._in_hand)
+    eventually(lambda: not server.service._in_flight)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from opdock_llm.chat import ChatTemplate
+from opdock_llm.engine.sampling import SETTINGS
 from opdock_llm.server import images
 
 from .seeing.models import picture, saved, seeing_model, sizes
@@ -39,7 +40,6 @@ UNSUPPORTED = {
     "guided_grammar": ('root ::= "a"', ""),
     "include_reasoning": (False, True),
     "lora": ([{"id": 0, "scale": 1}], [{"id": 0, "scale": 0}]),
-    "min_keep": (5, 0),
     "mirostat": (2, 0),
     "modalities": (["text", "audio"], ["text"]),
     "n_cmpl": (2, 1),
@@ -50,19 +50,19 @@ UNSUPPORTED = {
     "reasoning_format": ("deepseek-legacy", "auto"),
     "response_fields": (["content"], []),
     "return_token_ids": (True, False),
-    "samplers": (["temperature", "top_k", "top_p", "min_p"], "edskypmxt"),
-    "store": (True, False),
     "t_max_predict_ms": (100, -1),
     "thinking_budget_tokens": (0, -1),
     "top_n_sigma": (1.5, -1),
-    "truncate_prompt_tokens": (2, None),
+    "truncate_prompt_tokens": (2, 2000),
     "typical_p": (0.9, 1.0),
     "use_beam_search": (True, False),
     "verbosity": ("low", "medium"),
     "web_search_options": ({}, None),
     "xtc_probability": (0.5, 0),
 }
+UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name not in SETTINGS}
 INERT = {
+    "store": True,
     "dry_base": 1.75,
     "dry_allowed_length": 2,
     "dry_penalty_last_n": -1,
@@ -131,7 +131,7 @@ def test_an_unsupported_field_is_refused_unless_it_is_neutral(server, route):
 
 def test_a_value_of_any_type_is_judged_without_a_server_error(server):
     for value in "a", [[]], [{}], {"a": []}, 0.5:
-        for name in UNSUPPORTED:
+        for name in *UNSUPPORTED, "samplers", "min_keep":
             body = BODIES[CHAT] | {name: value, "xtc_threshold": value, "max_tokens": 0}
             assert server.call(CHAT, body)[0] in (200, 400)
 
@@ -149,7 +149,6 @@ def said(**fields):
         (CHAT, {"reasoning_format": "none"}, "reasoning_format"),
         (CHAT, {"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex"),
         (CHAT, said(function_call={"name": "f"}), "messages[0].function_call"),
-        (CHAT, said(refusal="No."), "messages[0].refusal"),
         (CHAT, {"guided_json": {"type": "colour"}}, "guided_json"),
         (CHAT, {"guided_json": "{"}, "guided_json"),
         (CHAT, {"guided_json": "[" * 100_000}, "guided_json"),
@@ -160,11 +159,12 @@ def said(**fields):
         (COMPLETIONS, {"reasoning_effort": "low"}, "reasoning_effort"),
         (COMPLETIONS, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
         (COMPLETIONS, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
-        (
-            COMPLETIONS,
-            {"stream_options": {"continuous_usage_stats": True}},
-            "stream_options.continuous_usage_stats",
-        ),
+        (COMPLETIONS, {"samplers": ["temperature", "top_k", "top_p", "min_p"]}, "samplers"),
+        (COMPLETIONS, {"samplers": []}, "samplers"),
+        (COMPLETIONS, {"samplers": "kpmt", "repetition_penalty": 1.1}, "samplers"),
+        (COMPLETIONS, {"samplers": "k", "temperature": 0}, "samplers"),
+        (COMPLETIONS, {"min_keep": 5}, "min_keep"),
+        (COMPLETIONS, {"guided_regex": "abc", "stop_token_ids": [98]}, "stop_token_ids"),
         (COMPLETIONS, {"guided_regex": "(a"}, "guided_regex"),
         (COMPLETIONS, {"guided_regex": "\ud800"}, "guided_regex"),
         (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["b"]}, "guided_choice"),
@@ -185,6 +185,51 @@ def said(**fields):
 )
 def test_a_field_that_this_request_cannot_honour_is_named(server, route, fields, param):
     assert refused(server, route, fields) == param
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings"),
+    [
+        ({"samplers": "edskypmxt"}, {"repeat_penalty": 1.1}),
+        ({"samplers": ["min_p", "top-k", "temp"]}, {"top_p": 1, "min_p": 0}),
+        ({"samplers": ["temperature", "top_k"]}, {"temperature": 0}),
+        ({"samplers": []}, {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}),
+        ({"min_keep": 5}, {"top_p": 1, "min_p": 0}),
+        ({"stop_token_ids": [FIRST_ADDED]}, {"guided_regex": "abc"}),
+    ],
+)
+def test_a_field_passes_where_the_other_settings_leave_it_no_effect(server, fields, settings):
+    body = BODIES[COMPLETIONS] | settings
+    assert (
+        server.ok(COMPLETIONS, body | fields)["choices"] == server.ok(COMPLETIONS, body)["choices"]
+    )
+
+
+def test_every_setting_is_a_field_with_its_bounds(server):
+    for name, setting in SETTINGS.items():
+        assert refused(server, COMPLETIONS, {name: setting.min - 2}) == name
+        server.complete(max_tokens=1, **{name: setting.min})
+
+
+def test_each_chunk_can_have_its_choices_usage_so_far(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"max_tokens": 3, "n": 2, "logit_bias": {"97": 100}, "stream_options": options}
+    *chunks, last = server.chat(**fields, stream=True)
+    for index in range(2):
+        own = [x["usage"] for x in chunks if x["choices"][0]["index"] == index]
+        assert [usage["completion_tokens"] for usage in own] == [0, 1, 2, 3, 3]
+        assert {usage["prompt_tokens"] for usage in own} == {last["usage"]["prompt_tokens"]}
+    assert last["usage"]["completion_tokens"] == 6
+
+
+def test_a_refusal_is_content_and_reasoning_that_is_not_text_is_ignored(server):
+    def length(**fields):
+        return server.chat(**said(**fields), max_tokens=0)["usage"]["prompt_tokens"]
+
+    assert length(content=None, refusal="No.") == length(content="No.")
+    parts = [{"type": "text", "text": "a"}]
+    assert length(refusal="No.") == length(content=parts, refusal="No.") == length(content="a\nNo.")
+    assert length(reasoning={"text": "Hm."}) == length()
 
 
 def test_repetition_penalty_covers_the_whole_context_and_repeat_last_n_bounds_it(server):

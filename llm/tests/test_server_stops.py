@@ -46,6 +46,8 @@ def reply(server, **fields):
         (["\n<|im_end|>"], "x + 1next.py", 6),
         (["1next", "<|file_sep|>"], "x + 1", 3),
         (["1<|file_sep|>next", "1n"], "x + ", 4),
+        (["<|file_sep"], "x + 1", 3),
+        (["<|"], "x + 1", 3),
         # A control token stays hidden if the match fails, and from stop strings that lack its name.
         (["<|file_sep|>other"], WHOLE, 6),
         (["file", "|", "<"], WHOLE, 6),
@@ -83,3 +85,8 @@ def test_nothing_ends_a_reply_before_min_tokens(server):
     assert reply(server, min_tokens=5) == (WHOLE, 6)
     assert reply(server, min_tokens=6) == (WHOLE * 2, 11)
     assert reply(server, min_tokens=2, stop=["1", ".py"]) == ("x + 1next", 5)
+
+
+def test_a_stop_string_may_start_before_min_tokens(server):
+    assert reply(server, min_tokens=2, stop="1next") == ("x + ", 4)
+    assert reply(server, min_tokens=4, stop=["1next", "xt.p"]) == ("x + 1ne", 5)

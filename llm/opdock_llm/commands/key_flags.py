@@ -1,36 +1,31 @@
 """The flags that give the server its API keys. No message may show a key."""
 
-from dataclasses import dataclass
+import os
 from pathlib import Path
-from typing import Annotated
 
 from opdock import InputError
-from opdock_llm.commands.groups import comma_list
+from opdock_llm.commands.flags import FlagGroup, comma_list, flag
 from opdock_llm.commands.text_input import read_file
-from opdock_llm.commands.variables import cumulative
+
+_KEYS, _FILE = "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"
 
 
-@dataclass(frozen=True)
-class KeyFlags:
-    api_key: Annotated[
-        list[str] | None,
-        cumulative(
-            envvar="LLAMA_API_KEY", metavar="KEYS", help="Requests must have one of these keys."
-        ),
-    ] = None
-    api_key_file: Annotated[
-        list[str] | None,
-        cumulative(
-            envvar="LLAMA_ARG_API_KEY_FILE",
-            metavar="FILE",
-            help="More keys, one on each line. A line that starts with # is a comment.",
-        ),
-    ] = None
+class KeyFlags(FlagGroup):
+    # Typer would let a flag replace its variable, but in llama-server all keys count.
+    api_key: list[str] | None = flag("--api-key KEYS", env=_KEYS, envvar=None)
+    """Requests must have one of these keys."""
+    api_key_file: list[str] | None = flag("--api-key-file FILE", env=_FILE, envvar=None)
+    """More keys, one on each line. A line that starts with # is a comment."""
 
     def read(self) -> list[str]:
-        """The keys of every flag, variable and file together, as in llama-server."""
-        listed = (key for keys in self.api_key or () for key in comma_list("--api-key", keys))
-        return [*listed, *(key for name in self.api_key_file or () for key in _keys_in(name))]
+        """The keys of every flag, variable and file together."""
+        keys = comma_list(_KEYS, os.environ[_KEYS]) if os.environ.get(_KEYS) else []
+        keys += (key for each in self.api_key or () for key in comma_list("--api-key", each))
+        keys += _keys_in(os.environ[_FILE]) if os.environ.get(_FILE) else []
+        keys += (key for name in self.api_key_file or () for key in _keys_in(name))
+        if not keys and (empty := sorted({_KEYS, _FILE} & os.environ.keys())):
+            raise InputError(f"{empty[0]} is empty; give a key, or unset it for an open server")
+        return keys
 
 
 def _keys_in(name: str) -> list[str]:

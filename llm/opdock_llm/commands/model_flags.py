@@ -1,28 +1,68 @@
 """All the flags that `run`, `serve` and `plan` load a model with."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opdock import OpdockError, OutOfMemoryError
 from opdock_llm.commands.drafting_flags import DraftingFlags
-from opdock_llm.commands.groups import note
-from opdock_llm.commands.image_flags import ImageFlags
-from opdock_llm.commands.memory_flags import MemoryFlags
+from opdock_llm.commands.flags import OFF, ON, FlagGroup, among, flag, note, switch, yields_to
+from opdock_llm.commands.ignored_flags import IgnoredFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
-from opdock_llm.commands.source_flags import SourceFlags
 from opdock_llm.planning.drafting import Drafting
-from opdock_llm.planning.limits import Limits
+from opdock_llm.planning.limits import ALL_FREE, Limits
 
 if TYPE_CHECKING:
     from opdock_llm.model import PlannedModel
 
+_MAX_MEBIBYTES = 1 << 40
+_YIELDS = yields_to("kv_type")
 
-@dataclass(frozen=True, kw_only=True)
-class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceFlags):
+
+class MemoryFlags(FlagGroup, title="Memory and batches"):
+    context: int = flag("--ctx-size -c N", 0, env="CTX_SIZE", min=0)
+    """Tokens over all requests. 0 goes by the free memory."""
+    parallel: int = flag("--parallel -np N", Limits.parallel, env="N_PARALLEL", min=-1)
+    """Requests that run at once."""
+    cache_ram: int | None = flag("--cache-ram -cram MIB", env="CACHE_RAM", min=-1)
+    """Host memory for idle prefixes. -1 is all that is safely free."""
+    state_budget: int | None = flag("--state-budget MIB", min=-1)
+    """Memory for all state, whatever -c is. -1 is all that is safely free."""
+    fit: str = flag("--fit -fit on|off", "on", env="FIT", callback=among(ON + OFF))
+    """If memory is short, shorten the context and leave layers on the CPU."""
+    k_type: str | None = flag("--cache-type-k -ctk TYPE", env="CACHE_TYPE_K", callback=_YIELDS)
+    """--kv-type, for keys."""
+    v_type: str | None = flag("--cache-type-v -ctv TYPE", env="CACHE_TYPE_V", callback=_YIELDS)
+    """--kv-type, for values."""
+    chunk: int = flag("--ubatch-size -ub N", Limits.chunk, env="UBATCH", min=1)
+    """The most tokens in a step."""
+    batch: int = flag("--batch-size -b N", 2048, env="BATCH", min=1)
+    """Caps -ub."""
+    checkpoints: int | None = flag(
+        "--ctx-checkpoints --swa-checkpoints -ctxcp N", env="CTX_CHECKPOINTS SWA_CHECKPOINTS", min=0
+    )
+    """The most checkpoints within a prompt."""
+
+
+class ImageFlags(FlagGroup, title="Images"):
+    mmproj: str | None = flag("--mmproj -mm FILE", env="MMPROJ")
+    """The vision tower. By default, a folder's own."""
+    use_mmproj: bool = switch(
+        "--mmproj-auto/--no-mmproj /--no-mmproj-auto", True, env="MMPROJ_AUTO", opposite="NO_MMPROJ"
+    )
+    """Whether to load a vision tower."""
+    image_min_tokens: int | None = flag("--image-min-tokens N", env="IMAGE_MIN_TOKENS", min=1)
+    """Smaller images are scaled up."""
+    image_max_tokens: int | None = flag("--image-max-tokens N", env="IMAGE_MAX_TOKENS", min=1)
+    """Larger images are scaled down."""
+
+
+class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags):
     def plan(self) -> "PlannedModel":
         """The model on its devices, before its weights are loaded."""
         flags, drafting = replace(self, kv_type=self._one_kv_type()), self.drafting()
+        if not self.use_mmproj and self.mmproj is not None:
+            note("--mmproj: no effect, as --no-mmproj is given")
         try:
             planned = flags._plan(drafting, vet=True)
         except OutOfMemoryError as error:
@@ -40,8 +80,14 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
     def _plan(self, drafting: Drafting | None, *, vet: bool = False) -> "PlannedModel":
         from opdock_llm.model import PlannedModel
 
-        limits = replace(
-            self.limits,
+        limits = Limits(
+            state_budget=_bytes(self.state_budget),
+            context=self.context or None,
+            fit=self.fit in ON,
+            cache_ram=_bytes(self.cache_ram),
+            parallel=Limits.parallel if self.parallel == -1 else self.parallel,
+            chunk=min(self.batch, self.chunk),
+            checkpoints=self.checkpoints,
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
         )
@@ -54,7 +100,7 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
             drafting=drafting,
             limits=limits,
             placement=self.placement,
-            mmproj=self.projector,
+            mmproj=self.use_mmproj and (self.mmproj is None or self.mmproj),
             vet=vet,
         )
 
@@ -66,18 +112,24 @@ class ModelFlags(ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags, SourceF
             "--quant q4_0": {"quant": "q4_0"},
             "--device cpu": {"device": "cpu", "tensor_split": None},
         }
-        for flag, change in remedies.items():
+        for remedy, change in remedies.items():
             with contextlib.suppress(OpdockError), replace(self, **change)._plan(drafting):
-                return f"; {flag} would fit"
+                return f"; {remedy} would fit"
         return ""
 
     def _one_kv_type(self) -> str:
         from opdock_llm.planning.parts import KV_TYPES, type_among
 
         usual = type_among("--kv-type", self.kv_type, KV_TYPES)
-        asked = {"-ctk": self.key_type, "-ctv": self.value_type}
+        asked = {"-ctk": self.k_type, "-ctv": self.v_type}
         names = {str(type_among(x, name, KV_TYPES) if name else usual) for x, name in asked.items()}
         widest = min(names, key=KV_TYPES.index)
         if len(names) > 1:
             note(f"-ctk, -ctv: keys and values have one type, so both are {widest}")
         return widest
+
+
+def _bytes(mebibytes: int | None) -> int | None:
+    if mebibytes is None or mebibytes == ALL_FREE:
+        return mebibytes
+    return min(mebibytes, _MAX_MEBIBYTES) << 20

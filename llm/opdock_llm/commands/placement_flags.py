@@ -1,66 +1,47 @@
-"""The flags that say where a model runs."""
+"""The flags that say which model to load, and where it runs."""
 
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
 
 from opdock import InputError
 from opdock.backend import DeviceInfo
-from opdock_llm.commands.groups import note, panel
-from opdock_llm.commands.variables import AUTO
+from opdock_llm.commands.flags import AUTO, PREFIX, FlagGroup, flag, note, yields_to
 from opdock_llm.planning.placement import Placement, is_host
 
-_MOST_DIGITS = 18
+_MAX_DIGITS = 18
 _BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan"}
 _SPELLING = re.compile(rf"\b({'|'.join(_BACKENDS)})(\d+)\b")
 """llama-server's names for devices."""
 
-_flag = panel("Placement")
 
+class SourceFlags(FlagGroup, title="Model"):
+    """The flags of every command that takes a model."""
 
-def device_flag(help: str) -> Any:
-    help = f"{help} By default, the best GPU or else the CPU."
-    return _flag("--device", "-dev", envvar="LLAMA_ARG_DEVICE", metavar="D", help=help)
+    model: str | None = flag("MODEL")
+    """A GGUF file, a Hugging Face folder or a hub name."""
+    model_flag: str | None = flag("--model -m MODEL", env="MODEL", callback=yields_to("model"))
+    """The same as the argument."""
+    device: str | None = flag("--device -dev D", env="DEVICE")
+    """A device, or a comma list to share the model. By default, the best GPU or else the CPU."""
+    quant: str | None = flag("--quant TYPE")
+    """Convert the matrices to q8_0, q4_0, f16, bf16 or f32."""
+    kv_type: str = flag("--kv-type TYPE", "f16")
+    """The KV cache's type: f16, bf16, f32, q8_0 or q4_0."""
+    thread_count: int = flag("--threads -t N", -1, env="THREADS", min=-1)
+    """For work on the host. -1 is its physical cores."""
 
+    @property
+    def path(self) -> str:
+        if self.model and self.model_flag:
+            raise InputError(f"{self.model!r} and -m both name a model; give one")
+        if not (path := self.model or self.model_flag):
+            raise InputError("name a model, as MODEL or with -m")
+        return path
 
-@dataclass(frozen=True, kw_only=True)
-class PlacementFlags:
-    device: Annotated[
-        str | None,
-        device_flag("One device, or a comma list of them."),
-    ] = None
-    split_mode: Annotated[
-        str | None,
-        _flag(
-            "--split-mode",
-            "-sm",
-            envvar="LLAMA_ARG_SPLIT_MODE",
-            metavar="MODE",
-            help="layer (the default), tensor (or row), or none to use only the first device.",
-        ),
-    ] = None
-    tensor_split: Annotated[
-        str | None,
-        _flag(
-            "--tensor-split",
-            "-ts",
-            envvar="LLAMA_ARG_TENSOR_SPLIT",
-            metavar="SHARES",
-            help="Each device's share, as 24,12. By default, by free memory.",
-        ),
-    ] = None
-    gpu_layers: Annotated[
-        str,
-        _flag(
-            "--n-gpu-layers",
-            "--gpu-layers",
-            "-ngl",
-            envvar="LLAMA_ARG_N_GPU_LAYERS",
-            metavar="N",
-            help="The layers to take off the CPU: a number, all, or auto for those that fit.",
-        ),
-    ] = "auto"
+    @property
+    def model_is_typed(self) -> bool:
+        return bool(self.model) or self.model_flag not in (None, os.environ.get(f"{PREFIX}MODEL"))
 
     @property
     def devices(self) -> str | None:
@@ -69,9 +50,22 @@ class PlacementFlags:
         return self.device and _SPELLING.sub(lambda x: f"{_BACKENDS[x[1]]}:{x[2]}", self.device)
 
     @property
+    def threads(self) -> int | None:
+        return None if self.thread_count == -1 else self.thread_count
+
+
+class PlacementFlags(SourceFlags, title="Placement"):
+    split_mode: str | None = flag("--split-mode -sm MODE", env="SPLIT_MODE")
+    """layer (the default), tensor (or row), or none to use only the first device."""
+    tensor_split: str | None = flag("--tensor-split -ts SHARES", env="TENSOR_SPLIT")
+    """Each device's share, as 24,12. By default, by free memory."""
+    gpu_layers: str = flag("--n-gpu-layers --gpu-layers -ngl N", "auto", env="N_GPU_LAYERS")
+    """The layers to take off the CPU: a number, all, or auto for those that fit."""
+
+    @property
     def placement(self) -> Placement:
         given = self.gpu_layers
-        if not (given in ("all", *AUTO) or (given.isdecimal() and len(given) <= _MOST_DIGITS)):
+        if not (given in ("all", *AUTO) or (given.isdecimal() and len(given) <= _MAX_DIGITS)):
             raise InputError(f"-ngl must be a number of layers, all or auto, not {given!r:.40}")
         return Placement(
             split_mode=self.split_mode,

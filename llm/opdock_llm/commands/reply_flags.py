@@ -2,136 +2,62 @@
 
 import contextlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opdock import InputError
-from opdock_llm.commands.groups import among, panel
+from opdock_llm.commands.flags import AUTO, OFF, ON, FlagGroup, among, field_docs, flag, switch
 from opdock_llm.commands.text_input import argument_text, read_file
-from opdock_llm.commands.variables import AUTO, OFF, ON, switch
-from opdock_llm.engine.sampling import Sampling
+from opdock_llm.engine.sampling import SETTINGS, Sampling
 
 if TYPE_CHECKING:
     from opdock_llm.model.prompter import Prompter
 
-_sampling, _chat = panel("Sampling (by default, as the model recommends)"), panel("Chat")
+
+def _setting_flag(name: str, help: str) -> tuple[Any, Any]:
+    names, kind = SETTINGS[name].flags or f"--{name.replace('_', '-')}", SETTINGS[name].kind
+    return kind | None, flag(f"{names} {'N' if kind is int else 'X'}", env=name.upper(), help=help)
 
 
-@dataclass(frozen=True)
-class SamplingFlags:
-    """A flag that is None leaves the choice to the model's files."""
+_TABLE = {k: _setting_flag(k, help) for k, help in field_docs(Sampling).items() if k in SETTINGS}
 
-    temperature: Annotated[
-        float | None,
-        _sampling(
-            "--temp",
-            "--temperature",
-            envvar="LLAMA_ARG_TEMPERATURE",
-            metavar="T",
-            help="0 takes the likeliest token.",
-        ),
-    ] = None
-    top_k: Annotated[
-        int | None,
-        _sampling(
-            envvar="LLAMA_ARG_TOP_K", metavar="N", help="Keep this many tokens. 0 keeps all."
-        ),
-    ] = None
-    top_p: Annotated[
-        float | None,
-        _sampling(
-            envvar="LLAMA_ARG_TOP_P",
-            metavar="P",
-            help="Keep this share of the probability. 1 keeps all.",
-        ),
-    ] = None
-    min_p: Annotated[
-        float | None,
-        _sampling(
-            envvar="LLAMA_ARG_MIN_P",
-            metavar="P",
-            help="Keep tokens this likely, relative to the likeliest.",
-        ),
-    ] = None
-    presence_penalty: Annotated[
-        float | None,
-        _sampling(
-            envvar="LLAMA_ARG_PRESENCE_PENALTY",
-            metavar="X",
-            help="Comes off the logit of each token in the reply.",
-        ),
-    ] = None
-    frequency_penalty: Annotated[
-        float | None,
-        _sampling(
-            envvar="LLAMA_ARG_FREQUENCY_PENALTY",
-            metavar="X",
-            help="Comes off once for each time that it is there.",
-        ),
-    ] = None
-    repeat_penalty: Annotated[
-        float | None,
-        _sampling(
-            envvar="LLAMA_ARG_REPEAT_PENALTY",
-            metavar="X",
-            help="Scales down the logits of recent tokens.",
-        ),
-    ] = None
-    repeat_last_n: Annotated[
-        int | None, _sampling(metavar="N", help="How many tokens are recent. -1 is all of them.")
-    ] = None
 
+class LengthFlags(FlagGroup):
+    max_tokens: int = flag("--max-tokens --predict --n-predict -n N", -1, env="N_PREDICT", min=-1)
+    """The most tokens in a reply, unless a request says. -1 is no limit."""
+
+
+class SamplingFlags(FlagGroup, title="Sampling (by default, the model's own)", table=_TABLE):
     def read(self, seed: int | None = None) -> dict[str, Any]:
         """The fields of `Sampling` that are given. They are checked before any model opens."""
-        fields: dict[str, Any] = {**asdict(self), "seed": seed}
-        given = {name: value for name, value in fields.items() if value is not None}
+        values = {name: getattr(self, name) for name in SETTINGS} | {"seed": seed}
+        given: dict[str, Any] = {name: x for name, x in values.items() if x is not None}
         Sampling(**given)
         return given
 
 
-@dataclass(frozen=True)
-class TemplateFlags:
-    chat_template_file: Annotated[
-        Path | None,
-        _chat(
-            envvar="LLAMA_ARG_CHAT_TEMPLATE_FILE",
-            metavar="FILE",
-            help="A Jinja template, in place of the model's.",
-        ),
-    ] = None
-    chat_template_kwargs: Annotated[
-        str,
-        _chat(
-            envvar=["LLAMA_ARG_CHAT_TEMPLATE_KWARGS", "LLAMA_CHAT_TEMPLATE_KWARGS"],
-            metavar="JSON",
-            callback=argument_text,
-            help="An object of variables for the template.",
-        ),
-    ] = "{}"
-    reasoning: Annotated[
-        str,
-        _chat(
-            "--reasoning",
-            "-rea",
-            envvar="LLAMA_ARG_REASONING",
-            metavar="on|off|auto",
-            callback=among(ON + OFF + AUTO),
-            help="on or off sets the template's enable_thinking.",
-        ),
-    ] = "auto"
-    prefill_assistant: Annotated[
-        bool,
-        switch(
-            "--prefill-assistant/--no-prefill-assistant",
-            envvar="LLAMA_ARG_PREFILL_ASSISTANT",
-            help="Continue a last message that is the assistant's, or open a new turn.",
-            rich_help_panel="Chat",
-        ),
-    ] = True
+class TemplateFlags(FlagGroup, title="Chat"):
+    chat_template_file: Path | None = flag("--chat-template-file FILE", env="CHAT_TEMPLATE_FILE")
+    """A Jinja template, in place of the model's."""
+    chat_template_kwargs: str = flag(
+        "--chat-template-kwargs JSON",
+        "{}",
+        env="CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS",
+        callback=argument_text,
+    )
+    """An object of variables for the template."""
+    reasoning: str = flag(
+        "--reasoning -rea on|off|auto", "auto", env="REASONING", callback=among(ON + OFF + AUTO)
+    )
+    """on or off sets the template's enable_thinking."""
+    prefill_assistant: bool = switch(
+        "--prefill-assistant/--no-prefill-assistant", True, env="PREFILL_ASSISTANT"
+    )
+    """Continue a last message that is the assistant's, or open a new turn."""
 
     def read(self) -> "TemplateChoice":
-        """Whatever is wrong with them should not wait for a model to load."""
+        """The template and its options, which are checked before any model opens."""
         from opdock_llm.chat.template import RESERVED
 
         try:
@@ -144,7 +70,8 @@ class TemplateFlags:
         if self.reasoning not in AUTO:
             variables.setdefault("enable_thinking", self.reasoning in ON)
         source = _template_in(self.chat_template_file) if self.chat_template_file else None
-        return TemplateChoice(source, variables, self.prefill_assistant)
+        options = {"variables": variables, "prefill_assistant": self.prefill_assistant}
+        return TemplateChoice(source, options)
 
 
 def _template_in(path: Path) -> str:
@@ -163,18 +90,14 @@ def _template_in(path: Path) -> str:
     return source
 
 
-@dataclass(frozen=True)
-class TemplateChoice:
+class TemplateChoice(NamedTuple):
     source: str | None
-    variables: dict[str, Any]
-    prefill_assistant: bool
+    options: dict[str, Any]
+    """Fields of `ChatTemplate`, for whichever template is used."""
 
     def apply(self, prompter: "Prompter") -> None:
         from opdock_llm.chat import ChatTemplate
 
-        template = (
-            ChatTemplate(self.source, prompter.vocabulary) if self.source else prompter.template
-        )
-        prompter.template = template and replace(
-            template, variables=self.variables, prefill_assistant=self.prefill_assistant
-        )
+        if self.source:
+            prompter.template = ChatTemplate(self.source, prompter.vocabulary)
+        prompter.template = prompter.template and replace(prompter.template, **self.options)

@@ -5,18 +5,13 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 from opdock import InputError
-from opdock_llm.commands.groups import note, with_groups
+from opdock_llm.commands.flags import flag, note, with_flags
 from opdock_llm.commands.model_flags import ModelFlags
-from opdock_llm.commands.moot import MootFlags
-from opdock_llm.commands.reply_flags import SamplingFlags, TemplateFlags
+from opdock_llm.commands.reply_flags import LengthFlags, SamplingFlags, TemplateFlags
 from opdock_llm.commands.text_input import argument_text, input_lines, piped_text
 from opdock_llm.commands.unsupported import MODEL_RULES, check_variables
 
@@ -26,67 +21,47 @@ _CHARACTERS_PER_TOKEN = 32
 """Input with more, for each token of the context, is refused without being read to its end."""
 
 
-@with_groups
-def run(
-    flags: ModelFlags,
-    sampling: SamplingFlags,
-    template: TemplateFlags,
-    _moot: MootFlags,
-    prompt: Annotated[
-        str | None,
-        Option(
-            "--prompt",
-            "-p",
-            metavar="TEXT",
-            callback=argument_text,
-            help="Answer this, after any text that is piped in, and exit. Without it, chat.",
-        ),
-    ] = None,
-    max_tokens: Annotated[
-        int | None,
-        Option(
-            "--max-tokens",
-            "-n",
-            envvar="LLAMA_ARG_N_PREDICT",
-            metavar="N",
-            min=-1,
-            help="The most tokens in a reply. -1 is no limit.",
-        ),
-    ] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    images: Annotated[
-        list[str] | None,
-        Option("--image", metavar="FILE", help="An image before the first prompt. Repeatable."),
-    ] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
-) -> None:
+class RunFlags(LengthFlags):
+    prompt: str | None = flag("--prompt -p TEXT", callback=argument_text)
+    """Answer this, after any text that is piped in, and exit. Without it, chat."""
+    raw: bool = flag("--raw", False)
+    """Continue the text, with no chat template."""
+    images: list[str] | None = flag("--image FILE")
+    """An image before the first prompt. Repeatable."""
+    seed: int | None = flag("--seed N")
+    """Makes sampling repeatable."""
+
+
+@with_flags
+def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own: RunFlags) -> None:
     """Generate text to standard output. It takes llama-server's usual flags."""
     from opdock_llm.model import Model
 
-    check_variables(run, MODEL_RULES)
-    given, choice = sampling.read(seed), template.read()
+    check_variables(run, MODEL_RULES, model_is_typed=flags.model_is_typed)
+    settings, choice, prompt = sampling.read(own.seed), template.read(), own.prompt
+    if not own.images and flags.mmproj is None:
+        flags = replace(flags, use_mmproj=False)  # No image will come, so a folder's tower is left.
     _write_utf8_unless_on_a_terminal()
-    with (flags if images else flags.for_text()).plan() as planned, ExitStack() as stack:
-        if not raw:
+    with flags.plan() as planned:
+        if not own.raw:
             choice.apply(planned.prompter)
-        shown = planned.prompter.viewer.read(images or [])
-        settings = asdict(planned.sampling_defaults.under(**given))
+        images = planned.prompter.viewer.read(own.images or [])
+        planned.sampling_defaults.under(settings)  # A damaged value should not wait for weights.
         limit = _CHARACTERS_PER_TOKEN * planned.plan.model.budget.longest
-        files = [template.chat_template_file, *map(Path, images or [])]
+        files = [template.chat_template_file, *map(Path, own.images or [])]
         if prompt is not None and Path("/dev/stdin") not in files:
             prompt = _joined(piped_text(limit), prompt)
-        model = stack.enter_context(Model(planned))
-        generate: Generate = functools.partial(
-            model.generate, max_tokens=None if max_tokens == -1 else max_tokens, raw=raw, **settings
-        )
-        if prompt is not None:
-            _show(generate(prompt, images=shown))
-        else:
-            _chat(generate, input_lines(limit), shown, remember=not raw and model.has_chat_template)
-        if planned.plan.draft_rows:
-            note(
-                f"{model.engine.drafted:,} tokens were drafted, and {model.engine.accepted:,} kept"
-            )
+        with Model(planned) as model:
+            most = None if own.max_tokens == -1 else own.max_tokens
+            generate = functools.partial(model.generate, max_tokens=most, raw=own.raw, **settings)
+            if prompt is not None:
+                _show(generate(prompt, images=images))
+            else:
+                remember = not own.raw and model.has_chat_template
+                _chat(generate, input_lines(limit), images, remember=remember)
+            if planned.plan.draft_rows:
+                engine = model.engine
+                note(f"{engine.drafted:,} tokens were drafted, and {engine.accepted:,} kept")
 
 
 def _write_utf8_unless_on_a_terminal() -> None:

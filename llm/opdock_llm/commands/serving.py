@@ -3,101 +3,71 @@
 import ctypes
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
-
-from opdock_llm.commands.groups import comma_list, note, with_groups
+from opdock_llm.commands.flags import comma_list, flag, note, switch, with_flags
 from opdock_llm.commands.key_flags import KeyFlags
 from opdock_llm.commands.model_flags import ModelFlags
-from opdock_llm.commands.moot import MootFlags
-from opdock_llm.commands.reply_flags import SamplingFlags, TemplateFlags
+from opdock_llm.commands.reply_flags import LengthFlags, SamplingFlags, TemplateFlags
 from opdock_llm.commands.unsupported import MODEL_RULES, SERVER_RULES, check_variables
-from opdock_llm.commands.variables import switch
 
 _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
 _MCL_CURRENT = 1
 
 
-@with_groups
-def serve(
-    flags: ModelFlags,
-    sampling: SamplingFlags,
-    template: TemplateFlags,
-    keys: KeyFlags,
-    _moot: MootFlags,
-    host: Annotated[
-        str, Option(envvar="LLAMA_ARG_HOST", metavar="HOST", help="The address to listen on.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int,
-        Option(
-            envvar="LLAMA_ARG_PORT", metavar="N", min=0, max=65535, help="0 takes any free one."
-        ),
-    ] = 8080,
-    alias: Annotated[
-        str | None,
-        Option(
-            "--alias",
-            "-a",
-            envvar="LLAMA_ARG_ALIAS",
-            metavar="NAMES",
-            help="The model's names, as a comma list.",
-        ),
-    ] = None,
-    cache_prompt: Annotated[
-        bool,
-        switch(
-            "--cache-prompt/--no-cache-prompt",
-            envvar="LLAMA_ARG_CACHE_PROMPT",
-            help="Reuse the state of earlier prompts.",
-        ),
-    ] = True,
-    warmup: Annotated[bool, Option(help="Build the plans for decoding before listening.")] = True,
-    prio: Annotated[
-        int, Option(metavar="N", min=-1, max=3, help="The priority: -1 is low, 3 the highest.")
-    ] = 0,
-    mlock: Annotated[
-        bool,
-        switch("--mlock", envvar="LLAMA_ARG_MLOCK", help="Keep the weights from being swapped."),
-    ] = False,
-) -> None:
+class ServeFlags(KeyFlags, LengthFlags):
+    host: str = flag("--host HOST", "127.0.0.1", env="HOST")
+    """The address to listen on."""
+    port: int = flag("--port N", 8080, env="PORT", min=0, max=65535)
+    """0 takes any free one."""
+    alias: str | None = flag("--alias -a NAMES", env="ALIAS")
+    """The model's names, as a comma list."""
+    cache_prompt: bool = switch("--cache-prompt/--no-cache-prompt", True, env="CACHE_PROMPT")
+    """Reuse the state of earlier prompts."""
+    warmup: bool = flag("--warmup/--no-warmup", True)
+    """Build the plans for decoding before listening."""
+    prio: int = flag("--prio N", 0, min=-1, max=3)
+    """The priority: -1 is low, 3 the highest."""
+    mlock: bool = switch("--mlock", False, env="MLOCK")
+    """Keep the weights from being swapped."""
+
+
+@with_flags
+def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: ServeFlags) -> None:
     """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
     from opdock_llm import server
-    from opdock_llm.chat.template import CHATML
     from opdock_llm.model import Model
     from opdock_llm.planning.report import describe_memory
 
-    if unread := check_variables(serve, SERVER_RULES + MODEL_RULES):
+    rules = SERVER_RULES + MODEL_RULES
+    if unread := check_variables(serve, rules, model_is_typed=flags.model_is_typed):
         note(f"{', '.join(unread)}: no effect here")
-    names = comma_list("--alias", alias) if alias else [_name_of(flags.path)]
-    api_keys, given, choice = keys.read(), sampling.read(), template.read()
-    if prio:
-        _prioritize(prio)  # Before any thread starts, so that all of them inherit it.
-    with server.bind(host, port) as listener, flags.plan() as planned:
+    settings = server.Settings(
+        names=comma_list("--alias", own.alias) if own.alias else [_name_of(flags.path)],
+        api_keys=own.read(),
+        sampling=sampling.read(),
+        max_tokens=own.max_tokens,
+        template_options=(choice := chat.read()).options,
+        cache_prompt=own.cache_prompt,
+    )
+    if own.prio:
+        _prioritize(own.prio)  # Before any thread starts, so that all of them inherit it.
+    with server.bind(own.host, own.port) as listener, flags.plan() as planned:
         choice.apply(planned.prompter)
         if planned.prompter.template is None:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
-            replace(choice, source=CHATML).apply(planned.prompter)
-        settings = server.Settings(
-            names=names,
-            sampling=planned.sampling_defaults.under(**given),
-            api_keys=api_keys,
-            cache_prompt=cache_prompt,
-        )
+        planned.sampling_defaults.under(settings.sampling)  # A damaged value stops the start.
         print(describe_memory(planned.plan), file=sys.stderr)
         with Model(planned) as model:
-            if mlock:
+            if own.mlock:
                 _lock_memory()
-            if warmup:
+            if own.warmup:
                 model.engine.warm_up()
             server.serve(model, settings, listener)
 
 
 def _name_of(model: str) -> str:
-    """A client has no business with the server's folders."""
+    """The name that clients see, which leaves out the server's folders."""
     return Path(model).absolute().name if Path(model).exists() else model
 
 

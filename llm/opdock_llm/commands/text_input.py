@@ -16,7 +16,7 @@ from typing import cast
 from typer import BadParameter
 
 from opdock import InputError
-from opdock_llm.commands.groups import note
+from opdock_llm.commands.flags import note
 
 _STDIN = "standard input"
 _LINE_END = re.compile("\r\n?|\n")

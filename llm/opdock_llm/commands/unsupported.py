@@ -6,17 +6,16 @@ The rules match words in a name, so that they also catch a misspelt variable, or
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from opdock import InputError
-from opdock_llm.commands.variables import OFF, ON, variables_of
+from opdock_llm.commands.flags import OFF, ON, variables_of
 
 _NAME = re.compile("LLAMA_(ARG_|API_?KEY)", re.IGNORECASE)
 """Other programs also have variables that start with `LLAMA_`."""
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     pattern: str
     reason: str
     neutral: Collection[str] = ("",)
@@ -39,12 +38,13 @@ SERVER_RULES = (
 """For `serve` alone. The first rule that matches a name decides."""
 
 MODEL_RULES = (
-    Rule("ARG_(HF_|MODEL_URL|MODELS_(DIR|PRESET)|DOCKER_REPO)", "name the model as MODEL"),
+    Rule("ARG_MODELS_(DIR|PRESET)", "name the model as MODEL"),
     Rule("MMPROJ_URL", "name the projector's file with --mmproj"),
     Rule("OFFLINE", "HF_HUB_OFFLINE=1 keeps opdock off the network", _OFF),
     Rule("CHAT_TEMPLATE|NO_JINJA", "name a Jinja template with --chat-template-file"),
     Rule("JINJA", "templates are always Jinja", _ON),
     Rule("REASONING_(EFFORT|PRESERVE)", "use --chat-template-kwargs", ("", "default")),
+    Rule("ARG_ROPE_FREQ_(BASE|SCALE)$", _REPLIES, ("", "0", "0.0")),  # 0 is the model's own.
     Rule("ROPE|YARN|LORA|CONTROL_VECTOR|OVERRIDE_KV|GRAMMAR|JSON_SCHEMA|LOGIT_BIAS", _REPLIES),
     Rule("ARG_(TEMP|SEED|SAMPLER|TOP_|TYPICAL|REPEAT|DRY_|XTC_|MIROSTAT|DYNATEMP)", _REPLIES),
     Rule("PREDICT|(THINK|REASONING)_BUDGET$", _REPLIES, ("", "-1")),
@@ -52,9 +52,14 @@ MODEL_RULES = (
 )
 """For every command that generates text."""
 
+_SOURCE_RULE = Rule("ARG_(HF_|MODEL_URL|DOCKER_REPO)", "name the model as MODEL")
 
-def check_variables(command: Callable[..., None], rules: Sequence[Rule]) -> list[str]:
+
+def check_variables(
+    command: Callable[..., None], rules: Sequence[Rule], *, model_is_typed: bool = False
+) -> list[str]:
     """Refuse any variable that `command` does not read and that a rule names. Gives the others."""
+    rules = rules if model_is_typed else (*rules, _SOURCE_RULE)
     unread = sorted(set(filter(_NAME.match, os.environ)) - variables_of(command))
     for name in unread:
         rule = next((x for x in rules if re.search(x.pattern, name, re.IGNORECASE)), None)

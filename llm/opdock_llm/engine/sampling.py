@@ -1,74 +1,119 @@
-"""Choosing the next token from a row of logits."""
+"""The sampling settings, and the sampler that picks the next token from a row of logits."""
 
 import math
 from collections import Counter, OrderedDict, abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Annotated, Any, Protocol, Self, TypeAlias, get_origin
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opdock import InputError, OpdockError
 
-_FEWEST_COLUMNS = 1024
-_COLDEST = 1e-100
+_MIN_COLUMNS = 1024
+_MIN_TEMPERATURE = 1e-100
+_CHAIN = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
+"""llama.cpp's default order of samplers. Those that `Sampler` has, it applies in this order."""
+_CHAIN_ALIASES = dict(zip("edskypmxt", _CHAIN, strict=True))
+_CHAIN_ALIASES |= {"temp": "temperature", "nucleus": "top_p", "typical_p": "typ_p"}
 
 Ids: TypeAlias = NDArray[np.intp]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """Makes a field of `Sampling` a flag, a variable, a request field and a key of model files.
+
+    Each of those has the field's own name, as in `--top-k` and `LLAMA_ARG_TOP_K`, unless it is
+    given here. `sampler` is its name in llama.cpp's chain, and `off` the value that disables it.
+    """
+
+    min: float = 0
+    max: float = math.inf
+    off: float | None = None
+    flags: str = ""
+    gguf_key: str = ""
+    config_key: str = ""
+    sampler: str = ""
+    kind: type = float
+
+    @property
+    def bounds(self) -> str:
+        return f"{self.min} or more" if self.max == math.inf else f"from {self.min} to {self.max}"
+
+    def check(self, name: str, value: Any) -> None:
+        number, noun = (Integral, "a whole number") if self.kind is int else (Real, "a number")
+        if not isinstance(value, number) or not self.min <= value <= self.max or value == math.inf:
+            raise InputError(f"{name} must be {noun}, {self.bounds}, not {value!r:.40}")
+
+
+_PENALTY = Setting(min=-2, max=2, off=0, sampler="penalties")
+_REPEAT_PENALTY = replace(
+    _PENALTY, min=0.01, max=100, off=1, gguf_key="penalty_repeat", config_key="repetition_penalty"
+)
+_TEMPERATURE = Setting(off=1, flags="--temp --temperature", gguf_key="temp")
+
+
 @dataclass(frozen=True)
 class Sampling:
-    """As in llama.cpp: the bias and penalties, the filters in this order, and the temperature."""
+    """The settings of one reply. A field's docstring is its help, and its row in the docs."""
 
-    temperature: float = 0.8
-    """0 always takes the likeliest token."""
-    top_k: int = 40
+    temperature: Annotated[float, _TEMPERATURE] = 0.8
+    """Divides the logits that the filters leave. 0 always takes the likeliest token."""
+    top_k: Annotated[int, Setting(off=0)] = 40
     """Keep this many tokens. 0 keeps all."""
-    top_p: float = 0.95
+    top_p: Annotated[float, Setting(max=1, off=1)] = 0.95
     """Keep the fewest tokens that have this share of the probability left. 1 keeps all."""
-    min_p: float = 0.05
+    min_p: Annotated[float, Setting(max=1, off=0)] = 0.05
     """Keep tokens at least this likely, relative to the likeliest. 0 keeps all."""
+    presence_penalty: Annotated[float, _PENALTY] = 0.0
+    """Subtracted from the logit of each token that the reply already has."""
+    frequency_penalty: Annotated[float, _PENALTY] = 0.0
+    """Subtracted from a token's logit once for each time that the reply has it."""
+    repeat_penalty: Annotated[float, _REPEAT_PENALTY] = 1.0
+    """Scales down the logits of recent tokens, the prompt's among them."""
+    repeat_last_n: Annotated[int, Setting(min=-1, gguf_key="penalty_last_n")] = 64
+    """How many tokens are recent. -1 is the whole context, and 0 turns the repeat penalty off."""
     seed: int | None = None
     """None draws a new one for each sampler."""
-    presence_penalty: float = 0.0
-    """Comes off the logit of each token that the reply already has."""
-    frequency_penalty: float = 0.0
-    """Comes off once for each time that it has it."""
-    repeat_penalty: float = 1.0
-    """Scales down the logits of the last `repeat_last_n` tokens, the prompt's among them."""
-    repeat_last_n: int = 64
-    """-1 is the whole context, and 0 turns `repeat_penalty` off."""
     logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
     """Added to the logits of these tokens. -inf bans one."""
 
     def __post_init__(self) -> None:
-        _check("temperature", self.temperature, Real)
-        _check("top_k", self.top_k, Integral)
-        _check("top_p", self.top_p, Real, most=1)
-        _check("min_p", self.min_p, Real, most=1)
-        _check("presence_penalty", self.presence_penalty, Real, least=-2, most=2)
-        _check("frequency_penalty", self.frequency_penalty, Real, least=-2, most=2)
-        _check("repeat_penalty", self.repeat_penalty, Real, least=0.01, most=100)
-        _check("repeat_last_n", self.repeat_last_n, Integral, least=-1)
+        for name, setting in SETTINGS.items():
+            setting.check(name, getattr(self, name))
         if self.seed is not None:
-            _check("seed", self.seed, Integral)
+            Setting(kind=int).check("seed", self.seed)
+
+    @property
+    def active_samplers(self) -> list[str]:
+        """The samplers that can change the reply, in order. No filter changes a greedy one."""
+        chain = _CHAIN if self.temperature else ("penalties", "temperature")
+        on = [x.sampler or k for k, x in SETTINGS.items() if x.off not in (None, getattr(self, k))]
+        return [sampler for sampler in chain if sampler in on]
+
+    def agrees_with(self, samplers: abc.Iterable[str]) -> bool:
+        """Whether llama.cpp would sample alike with this chain, given by names or by letters."""
+        names = (_CHAIN_ALIASES.get(name := x.replace("-", "_"), name) for x in samplers)
+        active = self.active_samplers
+        return [name for name in names if name in active] == active
 
 
-def _check(name: str, value: float, kind: type, least: float = 0, most: float = math.inf) -> None:
-    if not isinstance(value, kind) or not least <= value <= most or value == math.inf:
-        noun = "a whole number" if kind is Integral else "a number"
-        span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-        raise InputError(f"{name} must be {noun}, {span}, not {value!r}")
+SETTINGS: dict[str, Setting] = {
+    name: replace(hint.__metadata__[0], kind=hint.__origin__)
+    for name, hint in Sampling.__annotations__.items()
+    if get_origin(hint) is Annotated
+}
 
 
 class Constraint(Protocol):
-    """What a reply may go on with."""
+    """Limits which token may come next, as a grammar does."""
 
     def allows(self, token: int) -> bool: ...
 
     def allowed(self) -> NDArray[np.bool_]:
-        """For each token of the vocabulary."""
+        """A mask over the vocabulary of the tokens that `allows` would accept."""
 
     def advance(self, token: int) -> None: ...
 
@@ -153,7 +198,7 @@ class Sampler:
         self._recent.add(token)
 
     def _shortlist(self, logits: NDArray[np.float32]) -> tuple[Ids, NDArray[np.float64]]:
-        """Ids in order, with all among them that can pass top-k, and their adjusted logits."""
+        """The ids of all tokens that may pass top-k, and their logits after bias and penalties."""
         sampling = self.sampling
         recent, counted = list(self._recent), list(self._counts)
         count = 1 if sampling.temperature == 0 else sampling.top_k or len(logits)
@@ -174,26 +219,27 @@ class Sampler:
         return ids, values
 
     def _draw(self, ids: Ids, values: NDArray[np.float64]) -> int:
+        """Apply the filters and the temperature to a shortlist, and draw one of its tokens."""
         sampling = self.sampling
         if (top := values[best := values.argmax()]) == -math.inf:
             raise InputError("every token that could come next is banned")
         if sampling.temperature == 0:
             return int(ids[best])
         drops = top - values
-        # The filters keep a prefix of the ranking, so min-p can go first and leave less to sort.
         if sampling.top_k:
             ranking = drops.argsort(kind="stable")[: sampling.top_k]
             total = (odds := np.exp(-drops[ranking])).sum()
-            odds = odds[odds >= sampling.min_p]
         else:
+            # Each filter keeps a prefix of the ranking, so only what min-p keeps needs sorting.
             total = (odds := np.exp(-drops)).sum()
             likely = (odds >= sampling.min_p).nonzero()[0]
             odds = odds[ranking := likely[drops[likely].argsort(kind="stable")]]
+        odds = odds[odds >= sampling.min_p]
         kept = ranking[: odds[:-1].cumsum().searchsorted(sampling.top_p * total) + 1]
         if len(kept) == 1:
-            return int(ids[best])
+            return int(ids[kept[0]])
         # The floor keeps the quotient finite, and is below any gap between two logits.
-        mass = np.exp(drops[kept] / -max(sampling.temperature, _COLDEST)).cumsum()
+        mass = np.exp(drops[kept] / -max(sampling.temperature, _MIN_TEMPERATURE)).cumsum()
         return int(ids[kept[mass.searchsorted(self._rng.random() * mass[-1])]])
 
 
@@ -208,7 +254,7 @@ def _contenders(logits: NDArray[np.float32], count: int) -> NDArray[np.bool_]:
     if count >= len(logits):
         return np.ones(len(logits), np.bool_)
     # Folded into columns, at least `count` logits reach that many of the columns' maxima.
-    columns = min(len(logits), max(_FEWEST_COLUMNS, 4 * count))
+    columns = min(len(logits), max(_MIN_COLUMNS, 4 * count))
     peaks = np.maximum.reduce(logits[: len(logits) // columns * columns].reshape(-1, columns))
     peaks.partition(-count)
     mask: NDArray[np.bool_] = logits >= peaks[-count]

@@ -12,10 +12,11 @@ from opdock.backend import Device, Step, View
 from opdock_conformance.audit import route_of
 from opdock_conformance.stepwise import Timed, signature
 from opdock_llm.engine.inputs import Feed
+from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.measuring.op_shapes import Load, Samples
 from opdock_llm.model import open_runner
 from opdock_llm.modeling.model_file import QUANT_TYPES
-from opdock_llm.planning.limits import ALL_FREE, Limits
+from opdock_llm.planning.limits import Limits
 from opdock_llm.planning.parts import KV_TYPES, type_among
 
 _WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
@@ -23,7 +24,7 @@ _WEIGHT_TYPES = ("f16", "q8_0", "q4_0")
 
 @dataclass(frozen=True)
 class Row:
-    """The figures are for one call."""
+    """One op's line in the report. The seconds, bytes and flops are those of one call."""
 
     phase: str
     op: str
@@ -38,64 +39,51 @@ class Row:
         return asdict(self) | {name: round(n / self.seconds / 1e9, 3) for name, n in rates.items()}
 
 
-def measure(
-    device: Device, model: str | None, *, kv_type: str, quant: str | None, **work: int
-) -> list[Row]:
-    """One step of each phase. A decode step comes after the prompt."""
-    prompt, depth, parallel = min(work["prompt"], Limits.chunk), work["depth"], work["parallel"]
-    loads = {"prefill": Load(1, prompt, depth), "decode": Load(parallel, 1, depth + prompt)}
-    loads = {
-        phase: x for (phase, x), n in zip(loads.items(), (prompt, work["gen"]), strict=True) if n
-    }
+def measure(device: Device, model: str | None, options: dict[str, Any], **work: int) -> list[Row]:
+    """Times one prefill step, and one decode step after it. `options` are for loading a model."""
+    prompt, depth, runs = min(work["prompt"], Limits.chunk), work["depth"], work["runs"]
+    loads = {"prefill": Load(1, prompt, depth)} if prompt else {}
+    loads |= {"decode": Load(work["parallel"], 1, depth + prompt)} if work["gen"] else {}
     if model is not None:
-        return list(_within(device, model, loads, work["runs"], kv_type, quant))
-    cache = type_among("kv_type", kv_type, KV_TYPES)
-    weights = [type_among("quant", x, QUANT_TYPES) for x in ([quant] if quant else _WEIGHT_TYPES)]
-    return [
-        row
-        for phase, load in loads.items()
-        for row in _alone(device, phase, Samples(load, weights, cache), work["runs"])
-    ]
+        with open_runner(model, timed := Timed(device), vet=False, **options) as (runner, _):
+            return [row for each in loads.items() for row in _in_model(runner, timed, *each, runs)]
+    cache = type_among("kv_type", options["kv_type"], KV_TYPES)
+    names = [options["quant"]] if options["quant"] else _WEIGHT_TYPES
+    weights = [type_among("quant", name, QUANT_TYPES) for name in names]
+    samples = ((phase, Samples(load, weights, cache)) for phase, load in loads.items())
+    return [row for each in samples for row in _alone(device, *each, runs)]
 
 
-def _within(
-    device: Device, model: str, loads: dict[str, Load], runs: int, kv_type: str, quant: str | None
-) -> abc.Iterator[Row]:
-    timed = Timed(device)
-    limits = Limits(state_budget=ALL_FREE)
-    opened = open_runner(model, timed, kv_type=kv_type, quant=quant, limits=limits, vet=False)
-    with opened as (runner, _):
-        cache = runner.cache
-        for phase, load in loads.items():
-            load = load._replace(tokens=min(load.tokens, runner.plan.chunk))
-            if load.depth + load.tokens > runner.architecture.context_length:
-                raise InputError("--depth and --prompt together exceed the model's context")
-            bases, logs = [runner.cache.begin() for _ in range(load.sequences)], []
-            for base in bases if load.depth else ():
-                runner.extend(base, [0] * load.depth)
-            tokens = [at % runner.architecture.vocab_size for at in range(load.tokens)]
-            for _ in range(1 + runs):
-                forks = [cache.fork(base) for base in bases]
-                for fork in forks:
-                    cache.reserve(fork, load.tokens, alone=True)  # Page copies are not timed.
-                timed.log.clear()
-                runner.step([Feed(fork, tokens) for fork in forks])
-                logs.append(list(timed.log))
-                for fork in forks:
-                    cache.release(fork)
-            alike: dict[str, list[tuple[Step, float]]] = {}
-            for entries in zip(*logs[1:], strict=True):
-                step, seconds = entries[0][0], statistics.median(x for _, x in entries)
-                alike.setdefault(signature(step), []).append((step, seconds))
-            rows = (
-                Row(phase, name, len(x), statistics.mean(s for _, s in x), *_work(x[0][0], load))
-                for name, x in alike.items()
-            )
-            yield from sorted(rows, key=lambda row: -row.calls * row.seconds)
+def _in_model(runner: ModelRunner, timed: Timed, phase: str, load: Load, runs: int) -> list[Row]:
+    cache, load = runner.cache, load._replace(tokens=min(load.tokens, runner.plan.chunk))
+    if load.depth + load.tokens > runner.architecture.context_length:
+        raise InputError("--depth and --prompt together exceed the model's context")
+    bases, logs = [cache.begin() for _ in range(load.sequences)], []
+    for base in bases if load.depth else ():
+        runner.extend(base, [0] * load.depth)
+    tokens = [at % runner.architecture.vocab_size for at in range(load.tokens)]
+    for _ in range(1 + runs):
+        forks = [cache.fork(base) for base in bases]
+        for fork in forks:
+            cache.reserve(fork, load.tokens, alone=True)  # Page copies are not timed.
+        timed.log.clear()
+        runner.step([Feed(fork, tokens) for fork in forks])
+        logs.append(list(timed.log))
+        for fork in forks:
+            cache.release(fork)
+    alike: dict[str, list[tuple[Step, float]]] = {}
+    for entries in zip(*logs[1:], strict=True):
+        step, seconds = entries[0][0], statistics.median(x for _, x in entries)
+        alike.setdefault(signature(step), []).append((step, seconds))
+    rows = (
+        Row(phase, name, len(x), statistics.mean(s for _, s in x), *_work(x[0][0], load))
+        for name, x in alike.items()
+    )
+    return sorted(rows, key=lambda row: -row.calls * row.seconds)
 
 
 def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Iterator[Row]:
-    """The ops take turns, so that each finds its weights out of the cache, as in a model."""
+    """Times each op with no model. They take turns, so that none finds its weights in a cache."""
     timed = Timed(device)
     with Scheduler(timed, "reference") as scheduler:
         graphs, plans = [], []
@@ -119,13 +107,11 @@ def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Itera
 
 
 def _work(call: Any, load: Load) -> tuple[int, int]:
-    """The bytes that a step or a graph's call must move, and the operations of its products."""
+    """The bytes that a step or a graph's call must move, and its multiply-adds times two."""
 
     def size(x: View | Tensor) -> int:
-        distinct = (
-            n if stride else min(n, 1) for n, stride in zip(x.shape, x.strides, strict=True)
-        )
-        return x.dtype.nbytes(math.prod(distinct))
+        axes = zip(x.shape, x.strides, strict=True)
+        return x.dtype.nbytes(math.prod(n if stride else min(n, 1) for n, stride in axes))
 
     first, rows, flops = call.inputs[0], 0, 0
     results = sum(math.prod(out.shape) for out in call.outputs)
@@ -138,10 +124,8 @@ def _work(call: Any, load: Load) -> tuple[int, int]:
             rows = min(sum(x.shape[0] for x in call.tables[0]), math.prod(first.shape[:2]))
             flops = 2 * results * first.shape[-1]
         case ops.attention:
-            rows, seen = (
-                load.sequences * (load.depth + load.tokens),
-                load.depth + (load.tokens + 1) / 2,
-            )
+            rows = load.sequences * (load.depth + load.tokens)
+            seen = load.depth + (load.tokens + 1) / 2
             flops = int(2 * (math.prod(first.shape) + results) * seen)
         case ops.causal_conv1d:
             rows, flops = 2 * load.sequences, 2 * results * call.inputs[1].shape[1]

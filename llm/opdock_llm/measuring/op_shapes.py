@@ -25,7 +25,7 @@ class Load(NamedTuple):
 
 
 class Samples:
-    """Operands and results are state, so that a run is the op and nothing else."""
+    """A graph for each op. Operands and results are state, so a run is the op and nothing else."""
 
     def __init__(self, load: Load, weights: abc.Sequence[DType], cache: DType) -> None:
         self.load, self._weights, self._cache = load, weights, cache
@@ -36,12 +36,8 @@ class Samples:
     def graphs(self) -> abc.Iterator[Graph]:
         (sequences, tokens, depth), state, call = self.load, self._state, self._call
         count = sequences * tokens
-        x, y, wide, vector = (
-            state(count, _WIDTH),
-            state(count, _WIDTH),
-            state(count, _HIDDEN),
-            state(_WIDTH),
-        )
+        x, y = state(count, _WIDTH), state(count, _WIDTH)
+        wide, vector = state(count, _HIDDEN), state(_WIDTH)
         sequence, position = np.divmod(np.arange(count), tokens)
 
         for dtype in self._weights:
@@ -52,9 +48,8 @@ class Samples:
         ids = self._ids(self._rng.integers(_EXPERTS, size=(count, _CHOSEN)))
         a = state(count, 1, _WIDTH)
         yield call(ops.matmul_experts, experts, a, ids, out=(count, _CHOSEN, _EXPERT_HIDDEN))
-        yield call(
-            ops.gather_rows, self._weight(dtype, _HIDDEN, _WIDTH), self._ids(position), out=x.shape
-        )
+        embedding = self._weight(dtype, _HIDDEN, _WIDTH)
+        yield call(ops.gather_rows, embedding, self._ids(position), out=x.shape)
 
         each = -(-(depth + tokens) // PAGE_SIZE)
         cells, q = sequences * each * PAGE_SIZE, state(count, _HEADS, _HEAD)
@@ -63,9 +58,8 @@ class Samples:
         spans = self._ids(np.stack([sequence, 0 * position, depth + position + 1], axis=1))
         attrs = {"page_size": PAGE_SIZE, "scale": _HEAD**-0.5}
         yield call(ops.attention, keys, values, q, pages, spans, out=q.shape, **attrs)
-        yield call(
-            ops.scatter_rows, keys, self._ids(np.arange(count)), state(count, _KV_HEADS, _HEAD)
-        )
+        new_keys = state(count, _KV_HEADS, _HEAD)
+        yield call(ops.scatter_rows, keys, self._ids(np.arange(count)), new_keys)
         turns = state(count, _HEAD // 2)
         yield call(ops.rope, q, turns, turns, pairs="halves", out=q.shape)
 
@@ -110,6 +104,5 @@ class Samples:
 
     def _weight(self, dtype: DType, *shape: int) -> Weight:
         rows = dtype.encode(0.02 * self._rng.standard_normal((_DISTINCT_ROWS, shape[-1])))
-        return Weight.from_bytes(
-            "sample", dtype, shape, np.resize(rows, (*shape[:-1], rows.shape[1]))
-        )
+        data = np.resize(rows, (*shape[:-1], rows.shape[1]))
+        return Weight.from_bytes("sample", dtype, shape, data)

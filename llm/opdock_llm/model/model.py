@@ -6,7 +6,8 @@ import os
 import weakref
 from collections import abc
 from contextlib import ExitStack
-from typing import Literal, Self
+from dataclasses import fields
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from opdock_llm.chat import Message
 from opdock_llm.engine.building import build
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
-from opdock_llm.engine.sampling import Sampler
+from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.model.devices import Devices
 from opdock_llm.model.loading import PlannedModel
 from opdock_llm.model.pictures import Source
@@ -30,7 +31,7 @@ from opdock_llm.tokenizer import Tokenizer
 
 
 class Model:
-    """Make one with `Model.load`. Threads may share it, and their requests are batched."""
+    """A loaded model, from `Model.load`. Threads may share it, and their requests are batched."""
 
     def __init__(self, planned: PlannedModel) -> None:
         """Load the weights of a planned model. Closing the result closes that too."""
@@ -102,7 +103,7 @@ class Model:
 
     @property
     def engine(self) -> Engine:
-        """For requests in tokens, many at once."""
+        """The engine, which takes prompts as tokens and runs many requests at once."""
         return self._engine
 
     @property
@@ -116,7 +117,7 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        """The one that its file states. `engine.context_length` is the one that fits."""
+        """The context that the model's file states. `engine.context_length` is what fits."""
         return self.planned.parts.architecture.context_length
 
     @property
@@ -124,7 +125,7 @@ class Model:
         return self.prompter.template is not None
 
     def image(self, source: Source) -> Image:
-        """From a path, a file's bytes or Pillow's image, what can stand among a prompt's tokens."""
+        """An image to put among a prompt's tokens, from a path, a file's bytes or Pillow."""
         return self.prompter.viewer.read([source])[0]
 
     def encode_chat(
@@ -145,16 +146,7 @@ class Model:
         max_tokens: int | None = None,
         raw: bool = False,
         prefill_assistant: bool = True,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        presence_penalty: float | None = None,
-        frequency_penalty: float | None = None,
-        repeat_penalty: float | None = None,
-        repeat_last_n: int | None = None,
-        logit_bias: abc.Mapping[int, float] | None = None,
+        **settings: Any,
     ) -> abc.Generator[str, None, None]:
         """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
 
@@ -163,21 +155,13 @@ class Model:
         assistant's, unless `prefill_assistant` is false. `images` come before the text of the last
         message that is not continued. Closing the generator ends the reply.
 
-        A sampling setting that is None has the value that the model's files recommend, or else
-        opdock's default.
+        `settings` are those of sampling.md, such as `temperature`, and `seed` and `logit_bias`. One
+        that is absent or None has the value that the model's files recommend, or opdock's default.
         """
-        sampling = self.planned.sampling_defaults.under(
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            seed=seed,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            repeat_penalty=repeat_penalty,
-            repeat_last_n=repeat_last_n,
-            logit_bias=logit_bias or {},
-        )
+        known = [each.name for each in fields(Sampling)]
+        if unknown := sorted(settings.keys() - known):
+            raise TypeError(f"generate() has no setting {unknown[0]!r}, only {', '.join(known)}")
+        sampling = self.planned.sampling_defaults.under(settings)
         if not all(id in range(self.vocab_size) for id in sampling.logit_bias):
             raise InputError(f"logit_bias has a token outside the vocabulary of {self.vocab_size}")
         prompter, continued = self.prompter, raw or not self.has_chat_template

@@ -32,13 +32,13 @@ class Completion(Exchange):
         elif request.content_pattern is not None:
             grammar = rules.grammar(rules.matching(request.content_pattern))
         prompts = list(map(self._tokens, self._prompts))
-        orders = service.orders(
+        params = service.orders(
             request, prompts, grammar=grammar, top_logprobs=request.logprobs, strip_space=False
         )
         for prompt in self._prompts:
             text = prompt if isinstance(prompt, str) else service.tokenizer.decode(prompt)
             self._texts += [text] * request.n
-        return orders
+        return params
 
     def opening(self, index: int) -> list[dict[str, Any]]:
         return [self._choice(Piece(index, self._texts[index]))] if self._asked.echo else []

@@ -91,7 +91,7 @@ def _invalid(error: RequestValidationError) -> ApiError:
 
 
 def _path(value: Any, location: tuple[str | int, ...], *, missing: bool) -> str:
-    """As in `messages[0].role`. Pydantic's own has the names of a union's members mixed in."""
+    """A field's path, as `messages[0].role`. Pydantic's has the names of union members in it."""
     path = ""
     for at, step in enumerate(location, 1):
         if isinstance(value, list) and isinstance(step, int) and step < len(value):

@@ -15,7 +15,6 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from opdock_llm.chat import sandbox
-from opdock_llm.model.viewer import length_of
 from opdock_llm.server import wire
 from opdock_llm.server.encoding import encoded
 from opdock_llm.server.errors import explained
@@ -34,7 +33,7 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response, ABC):
-    """A subclass turns its request into orders, and their pieces into OpenAI's choices."""
+    """The response to a request that generates. A subclass gives the format of its route."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -48,16 +47,17 @@ class Exchange(Response, ABC):
         self._generations: list[Generation] = []
         self._open: set[int] = set()
         self._over = threading.Event()
+        names = service.settings.names  # There is one model, which answers to any name.
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.name_for(request.model),
+            "model": request.model if request.model in names else names[0],
         }
 
     @abstractmethod
     def prepare(self) -> list[GenerationParams]:
-        """It may take long, so it runs in a thread."""
+        """The parameters of each choice. This may take long, so it runs in a thread."""
 
     @abstractmethod
     def opening(self, index: int) -> list[dict[str, Any]]:
@@ -65,14 +65,14 @@ class Exchange(Response, ABC):
 
     @abstractmethod
     def chunks(self, piece: Piece) -> list[dict[str, Any]]:
-        """Those of the chunks for one token."""
+        """The choices of the chunks that stream one token."""
 
     @abstractmethod
     def whole(self, piece: Piece) -> dict[str, Any]:
         """The choice for a piece that has a whole reply."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.service.places(self._choices):
+        with self.service.admit(self._choices):
             preparing = asyncio.get_running_loop().run_in_executor(
                 self.executor, contextvars.Context().run, self._prepare
             )
@@ -86,7 +86,7 @@ class Exchange(Response, ABC):
                 for index in list(self._open):
                     self._close(index, "cancelled")
                 self._over.set()
-                await asyncio.gather(preparing, return_exceptions=True)  # It keeps its places.
+                await asyncio.gather(preparing, return_exceptions=True)  # It counts until it ends.
         if not unfinished:
             work.result()
 
@@ -101,16 +101,15 @@ class Exchange(Response, ABC):
         receive: Receive,
         send: Send,
     ) -> None:
-        orders, mailbox = await asyncio.shield(preparing), Mailbox[Piece]()
-        backlog = MAX_BACKLOG * len(orders) if self._request.stream else sys.maxsize
+        choices, mailbox = await asyncio.shield(preparing), Mailbox[Piece]()
+        backlog = MAX_BACKLOG * len(choices) if self._request.stream else sys.maxsize
         # The client chooses only what follows its key's index, so it cannot reach another's cache.
         salt = f"{scope[KEY_INDEX]}:{self._request.cache_salt or ''}"
-        for index, order in enumerate(orders):
-            self._generations.append(
-                Generation(self.service.engine, order, index, mailbox, backlog, salt)
-            )
+        for index, params in enumerate(choices):
+            generation = Generation(self.service.engine, params, index, mailbox, backlog, salt)
+            self._generations.append(generation)
             self._open.add(index)
-            self._generations[index].start()
+            generation.start()
         if self._request.stream:
             await self._stream(mailbox, send)
         else:
@@ -120,14 +119,14 @@ class Exchange(Response, ABC):
     async def _collect(self, mailbox: Mailbox[Piece]) -> list[list[Piece]]:
         replies: list[list[Piece]] = [[] for _ in self._generations]
         while self._open:
-            for piece in map(self._noted, await mailbox.take_urgent()):
+            for piece in map(self._handle_end, await mailbox.take_urgent()):
                 replies[piece.index].append(piece)
         return replies
 
     def _body(self, replies: list[list[Piece]]) -> bytes:
-        """A choice at a time: with logprobs each is large, and encoding holds the GIL."""
+        """The JSON of a whole response, a choice at a time, since encoding one holds the GIL."""
         choices = b",".join(encoded(self.whole(_joined(pieces))) for pieces in replies)
-        head = {**self._head, "usage": self._usage(), **self._timings(0)}
+        head = {**self._head, "usage": self._total_usage(), **self._timings(0)}
         return b'%s,"choices":[%s]}' % (encoded(head)[:-1], choices)
 
     async def _stream(self, mailbox: Mailbox[Piece], send: Send) -> None:
@@ -137,9 +136,15 @@ class Exchange(Response, ABC):
             events.clear()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        with_usage = self._request.stream_options.include_usage
-        head = {**self._head, "usage": None} if with_usage else self._head
-        events = [{**head, "choices": [x]} for at in sorted(self._open) for x in self.opening(at)]
+        def add(choices: list[dict[str, Any]], piece: Piece, **more: Any) -> None:
+            if options.include_usage:
+                own, wanted = self._generations[piece.index], options.continuous_usage_stats
+                more["usage"] = _usage([own], piece.sampled) if wanted else None
+            events.extend({**self._head, **more, "choices": [choice]} for choice in choices)
+
+        options, events = self._request.stream_options, list[dict[str, Any]]()
+        for index in sorted(self._open):
+            add(self.opening(index), Piece(index))
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         due = time.monotonic() + KEEP_ALIVE_SECONDS
         try:
@@ -147,17 +152,18 @@ class Exchange(Response, ABC):
                 if events or time.monotonic() >= due:
                     await write()
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
-                for piece in map(self._noted, await mailbox.take_paced(due - time.monotonic())):
+                for piece in map(
+                    self._handle_end, await mailbox.take_paced(due - time.monotonic())
+                ):
                     if piece.end != "paused":
-                        timed = head | self._timings(piece.index)
-                        events += ({**timed, "choices": [x]} for x in self.chunks(piece))
-            if with_usage:
-                events.append({**head, "choices": [], "usage": self._usage()})
+                        add(self.chunks(piece), piece, **self._timings(piece.index))
+            if options.include_usage:
+                events.append({**self._head, "choices": [], "usage": self._total_usage()})
         except Exception as error:
             events.append(explained(error).body)
         await write(more=False)
 
-    def _noted(self, piece: Piece) -> Piece:
+    def _handle_end(self, piece: Piece) -> Piece:
         if isinstance(piece.end, BaseException):
             self._close(piece.index, "failed")
             raise explained(piece.end)
@@ -177,16 +183,19 @@ class Exchange(Response, ABC):
         asked = self._request.timings_per_token
         return {"timings": self._generations[index].timings()} if asked else {}
 
-    def _usage(self) -> dict[str, Any]:
+    def _total_usage(self) -> dict[str, Any]:
         firsts = self._generations[:: self._request.n]  # A prompt counts once.
-        prompt = sum(length_of(each.order.prompt) for each in firsts)
-        completion = sum(each.sampled for each in self._generations)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
-        }
+        return _usage(firsts, sum(each.sampled for each in self._generations))
+
+
+def _usage(prompts: list[Generation], completion_tokens: int) -> dict[str, Any]:
+    prompt_tokens = sum(each.prompt_tokens for each in prompts)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+    }
 
 
 def _joined(pieces: list[Piece]) -> Piece:

@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from opdock_llm.server.errors import ApiError, explained
 
 MAX_BODY, MAX_BODIES = 16 << 20, 512 << 20
-"""The bytes of one body, and of all that are in hand."""
+"""The most bytes of one body, and of the bodies of all requests in flight."""
 MAX_WITH_IMAGES = 64 << 20
-"""A body may be this long for a model that sees, if the rest is data URLs, which parse quickly."""
+"""A body may be this long for a vision model, if the rest is data URLs, which parse quickly."""
 MAX_BRACKETS = 1 << 18
 """Nothing else runs while a body is parsed, and arrays and objects are what takes the time."""
 BODY_SECONDS = 60
@@ -28,6 +28,8 @@ _LOCAL_ORIGIN = re.compile(
 
 
 class Gate:
+    """ASGI middleware that checks the API key, origin and body size, and answers any error."""
+
     def __init__(self, app: ASGIApp, api_keys: Sequence[str], images: bool) -> None:
         self._longest = MAX_WITH_IMAGES if images else MAX_BODY
         self._app, self._buffered = app, 0
@@ -89,7 +91,7 @@ class Gate:
                     body += piece
                     self._buffered += len(piece)
                     if piece and self._buffered > MAX_BODIES:
-                        raise ApiError(429, "too many large requests are in hand")
+                        raise ApiError(429, "too many large requests are in flight")
         except TimeoutError:
             cause = f"the body did not come within {BODY_SECONDS} s"
             raise ApiError(408, cause, headers={"Connection": "close"}) from None
@@ -105,7 +107,7 @@ class Gate:
 
 
 def _base64(body: bytearray) -> int:
-    """The bytes of its data URLs."""
+    """How many bytes of the body are data URLs."""
     total = end = 0
     for _ in range(_URLS_SOUGHT):
         if (start := body.find(b";base64,", end)) < 0 or (end := body.find(b'"', start)) < 0:

@@ -22,12 +22,12 @@ from opdock_llm.tokenizer import TextStream
 MAX_BACKLOG = 256
 """The tokens by which a choice may get ahead of a stream, before it gives up its place."""
 
-_IMPOSSIBLE = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationParams:
-    """All that one choice needs."""
+    """The prompt, sampler and stop conditions of one choice."""
 
     prompt: abc.Sequence[int | Image]
     max_tokens: int
@@ -56,46 +56,49 @@ class Scored(NamedTuple):
 
 @dataclass(slots=True)
 class Piece:
+    """What one token adds to a choice, or several pieces joined."""
+
     index: int
     text: str = ""
     scored: list[Scored] = field(default_factory=list)
     end: Literal["stop", "length", "paused"] | BaseException | None = None
+    sampled: int = 0
+    """How many tokens its choice had by then."""
 
 
 class Generation:
-    """The event loop starts and cancels it. All else happens in the engine's turns."""
+    """One choice in progress. The event loop starts and cancels it, and the engine drives it."""
 
     def __init__(
         self,
         engine: Engine,
-        order: GenerationParams,
+        params: GenerationParams,
         index: int,
         mailbox: Mailbox[Piece],
         backlog: int,
         cache_salt: str,
     ) -> None:
-        self.order, self._engine, self._index = order, engine, index
+        self.params, self._engine, self._index = params, engine, index
         self._mailbox, self._backlog, self._cache_salt = mailbox, backlog, cache_salt
-        self.sampled = self.cached_tokens = 0
+        self.prompt_tokens, self.cached_tokens, self.sampled = length_of(params.prompt), 0, 0
         self.prompt_seconds = self.reply_seconds = 0.0
         self._tokens: list[int] = []
         self._last_sampled: int | None = None
-        self._stops, self._length, self._released = StopStrings(order.stops), 0, 0
+        self._stops, self._length, self._released = StopStrings(params.stops), 0, 0
         self._scored: deque[Scored] = deque()
         self._request: Request | None = None
         self._first_token_at = math.nan
         self._over = False
 
     def start(self) -> None:
-        """Or resume. The sampler goes on as it was, and the cache usually has the state."""
-        order = self.order
+        """Submit it, or resume it after a pause. The cache then usually has its state."""
         self._request = self._engine.submit(
-            [*order.prompt, *self._tokens],
-            max_tokens=order.max_tokens - len(self._tokens),
+            [*self.params.prompt, *self._tokens],
+            max_tokens=self.params.max_tokens - len(self._tokens),
             sampler=self._sample,
-            stop_ids=order.end_ids,
-            listener=self._heard,
-            cache=order.cache,
+            stop_ids=self.params.end_ids,
+            listener=self._on_update,
+            cache=self.params.cache,
             cache_salt=self._cache_salt,
         )
 
@@ -108,7 +111,7 @@ class Generation:
         """Its counts and speeds so far, under llama-server's names."""
         timings: dict[str, float] = {"cache_n": self.cached_tokens}
         for phase, tokens, seconds in (
-            ("prompt", length_of(self.order.prompt) - self.cached_tokens, self.prompt_seconds),
+            ("prompt", self.prompt_tokens - self.cached_tokens, self.prompt_seconds),
             ("predicted", self.sampled, self.reply_seconds),
         ):
             timings |= {
@@ -121,23 +124,23 @@ class Generation:
 
     def _sample(self, logits: Array) -> int:
         allowed = logits
-        if self.sampled < self.order.min_tokens:
+        if self.sampled < self.params.min_tokens:
             allowed = logits.copy()
-            allowed[list(self.order.end_ids)] = -np.inf
-        token = self._last_sampled = self.order.sampler(allowed)
+            allowed[list(self.params.end_ids)] = -np.inf
+        token = self._last_sampled = self.params.sampler(allowed)
         self.sampled += 1
-        if self.order.top_logprobs is not None and token not in self.order.end_ids:
-            self._scored.append(self._score(logits, token, self.order.top_logprobs))
+        if self.params.top_logprobs is not None and token not in self.params.end_ids:
+            self._scored.append(self._score(logits, token, self.params.top_logprobs))
         return token
 
     def _score(self, logits: Array, token: int, count: int) -> Scored:
-        """By the model's own distribution, before any bias, filter or temperature."""
+        """A token's logprobs under the model itself, before any bias, filter or temperature."""
         shifted = logits.astype(np.float64) - logits.max()
         ids = [token, *(likeliest(logits, min(count, len(logits))).tolist() if count else ())]
-        own, *top = (shifted[ids] - np.log(np.exp(shifted).sum())).clip(_IMPOSSIBLE).tolist()
+        own, *top = (shifted[ids] - np.log(np.exp(shifted).sum())).clip(_MIN_LOGPROB).tolist()
         return Scored(token, own, list(zip(ids[1:], top, strict=True)), self._length)
 
-    def _heard(self, request: Request) -> None:
+    def _on_update(self, request: Request) -> None:
         if self._over:
             return
         try:
@@ -155,39 +158,30 @@ class Generation:
             return Piece(self._index, end=request.error)
         if request.finish_reason == "cancelled":
             return Piece(self._index, end="paused")
-        self._clock(request)
-        order, token = self.order, self._last_sampled
+        self._record_times(request)
+        params, token = self.params, self._last_sampled
         if token is None:  # With `max_tokens` of 0 nothing is sampled.
             return Piece(self._index, end="length")
         self._tokens.append(token)
-        end = "stop" if order.constraint and order.constraint.complete else request.finish_reason
-        text = order.text.push(token) if order.include_stop or token not in order.end_ids else ""
-        text += order.text.flush() if end else ""
+        end = "stop" if params.constraint and params.constraint.complete else request.finish_reason
+        text = params.text.push(token) if params.include_stop or token not in params.end_ids else ""
+        text += params.text.flush() if end else ""
         self._length += len(text)
 
-        text, stop = self._up_to_stop(text, order.hidden_name(token))
+        may_stop = self.sampled > params.min_tokens
+        text, stop = self._stops.push(text, params.hidden_name(token), may_stop=may_stop)
         whole = end and stop is None
-        text += self._stops.flush() if whole else ""
-        text += stop if stop and order.include_stop else ""
+        text += self._stops.held if whole else ""
+        text += stop if stop and params.include_stop else ""
         self._released += len(text)
-        piece = Piece(self._index, text)
+        piece = Piece(self._index, text, sampled=self.sampled)
         while self._scored and (whole or self._scored[0].offset < self._released):
             piece.scored.append(self._scored.popleft())
         if end or stop:
             piece.end = "length" if whole and end == "length" else "stop"
         return piece
 
-    def _up_to_stop(self, text: str, hidden_name: str) -> tuple[str, str | None]:
-        """The text that the latest token releases, and the stop string if it completes one."""
-        if self.sampled <= self.order.min_tokens:
-            return text, None
-        text, stop = self._stops.push(text)
-        if hidden_name and not stop:
-            more, stop = self._stops.push(hidden_name, shown=False)
-            text += more
-        return text, stop
-
-    def _clock(self, request: Request) -> None:
+    def _record_times(self, request: Request) -> None:
         now = time.monotonic()
         if not self._tokens:
             self._first_token_at, self.cached_tokens = now, request.cached_tokens

@@ -23,7 +23,7 @@ STALL_SECONDS = 30
 DRAIN_SECONDS = 600
 
 _SEND_BUFFER = 16 << 10
-"""The system's own would take megabytes of a stream before it showed that nobody is reading."""
+"""The default buffer would take megabytes of a stream before showing that nobody is reading."""
 _SWITCH_SECONDS = 0.0005
 """The engine needs the GIL between any two steps, also while a long prompt is being prepared."""
 _IDLE_SECONDS = 75
@@ -51,7 +51,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(model: Model, settings: Settings, listener: socket.socket) -> None:
-    """Answer requests until SIGTERM or SIGINT, and then those that are in hand."""
+    """Answer requests until SIGTERM or SIGINT, and then those that are in flight."""
     logging.basicConfig(format="opdock: %(message)s", level=logging.WARNING)
     log.setLevel(logging.INFO)
     server = Server(Service(model, settings))
@@ -95,7 +95,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
-            log.info("finishing the requests in hand; signal again to stop at once")
+            log.info("finishing the requests in flight; signal again to stop at once")
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -1,11 +1,11 @@
-"""What all routes share: the model, the user's settings, and the count of requests in hand."""
+"""What all routes share: the model, the user's settings, and the count of requests in flight."""
 
-import math
 import threading
 import time
 from collections import abc
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate
@@ -30,15 +30,16 @@ CHARACTERS_PER_TOKEN = 32
 MAX_HELD_LOGPROBS = 1 << 20
 """An unstreamed response holds its logprobs in memory, so it ends when it has this many."""
 
-_SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
-_PENALTIES = {"presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     names: abc.Sequence[str]
-    """Of the model. The first is the default."""
-    sampling: Sampling = field(default_factory=Sampling)
+    """The model's names. The first is the default."""
+    sampling: abc.Mapping[str, Any] = field(default_factory=dict)
+    """The sampling flags, which lie between a request's fields and the model's own defaults."""
+    max_tokens: int = -1
+    template_options: abc.Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the ChatML template that a model with no template of its own gets."""
     api_keys: abc.Sequence[str] = ()
     cache_prompt: bool = True
 
@@ -49,11 +50,12 @@ class Service:
         self.tokenizer, self.created = model.tokenizer, int(time.time())
         self.prompter = model.prompter
         self.vocabulary = self.prompter.vocabulary
-        self.prompter.template = self.prompter.template or ChatTemplate(CHATML, self.vocabulary)
+        chatml = ChatTemplate(CHATML, self.vocabulary, **settings.template_options)
+        self.prompter.template = self.prompter.template or chatml
         self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
         self._controls = self.vocabulary.controls.texts
-        self._in_hand = 0
-        self._indexed: Grammars | None = None
+        self._in_flight = 0
+        self._grammars: Grammars | None = None
         self._indexing = threading.Lock()
 
     @property
@@ -67,27 +69,21 @@ class Service:
         return self.tokenizer.piece(token) or self._controls.get(token, "").encode()
 
     def shown(self, token: int) -> bytes:
-        """A token's bytes in a reply."""
-        return (
-            self.spelled(token)
-            if self._controls.get(token) in MARKS
-            else self.tokenizer.piece(token)
-        )
-
-    def name_for(self, asked: str | None) -> str:
-        """There is one model, which answers to any name."""
-        return asked if asked and asked in self.settings.names else self.settings.names[0]
+        """A token's bytes in a reply, which spells out only the marks of thoughts and calls."""
+        is_mark = self._controls.get(token) in MARKS
+        return self.spelled(token) if is_mark else self.tokenizer.piece(token)
 
     @contextmanager
-    def places(self, count: int) -> abc.Iterator[None]:
-        if self._in_hand + count > self.engine.parallel + MAX_QUEUE:
+    def admit(self, count: int) -> abc.Iterator[None]:
+        """Counts a request's choices against the queue for as long as it is in flight."""
+        if self._in_flight + count > self.engine.parallel + MAX_QUEUE:
             cause = f"the queue is full: {MAX_QUEUE} choices may wait, beside those that run"
             raise ApiError(429, cause, code="queue_full")
-        self._in_hand += count
+        self._in_flight += count
         try:
             yield
         finally:
-            self._in_hand -= count
+            self._in_flight -= count
 
     def check_size(self, characters: int, param: str) -> None:
         if characters > CHARACTERS_PER_TOKEN * self.engine.context_length:
@@ -102,27 +98,31 @@ class Service:
         top_logprobs: int | None,
         strip_space: bool,
     ) -> list[GenerationParams]:
-        """The `n` choices of each prompt."""
+        """The parameters of each of the `n` choices of each prompt."""
         param = "messages" if isinstance(request, wire.ChatRequest) else "prompt"
         for prompt in prompts:
             if (length := length_of(prompt)) >= self.engine.context_length:
                 raise self._too_long(f"{length:,} tokens", param)
+            if 0 <= request.truncate_prompt_tokens < length:
+                raise _refusal("truncate_prompt_tokens", f"the prompt has {length:,} tokens")
             if not prompt:
                 raise ApiError(400, "the prompt is empty", param=param)
             self.check_known(max(text_ids(prompt), default=0), param)
-        limit = request.limit
+        limit = self.settings.max_tokens if request.limit < 0 else request.limit
         if top_logprobs is not None and not request.stream:
             most = MAX_HELD_LOGPROBS // (len(prompts) * request.n * (1 + top_logprobs))
             limit = most if limit < 0 else min(limit, most)
         sampling = self._sampling(request)
         end_ids = {id for id in self.tokenizer.end_ids if id < self.model.vocab_size}
-        banned = self.prompter.suppressed | (
-            end_ids if request.ignore_eos and not grammar else set()
-        )
+        ignore_eos = request.ignore_eos and not grammar
+        banned = self.prompter.suppressed.union(end_ids if ignore_eos else ())
+        self.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
+        if grammar and any(map(self.shown, set(request.stop_token_ids) - end_ids)):
+            fields = " or ".join(request.grammar_fields)
+            raise _refusal("stop_token_ids", f"a token with text may break {fields}")
         end_ids |= set(request.stop_token_ids)
         seed, spaced = sampling.seed, self.vocabulary.space_prefix
         include_stop = request.include_stop_str_in_output
-        self.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
         constraint = self._constraint(grammar, request) if grammar else None
         bytes_of = self.shown if request.skip_special_tokens else self.spelled
 
@@ -130,7 +130,7 @@ class Service:
             hidden = not bytes_of(token) or (token in end_ids and not include_stop)
             return self.spelled(token).decode(errors="replace") if hidden else ""
 
-        def order(prompt: abc.Sequence[int | Image], choice: int) -> GenerationParams:
+        def params(prompt: abc.Sequence[int | Image], choice: int) -> GenerationParams:
             room = self.engine.context_length - length_of(prompt)
             own = constraint and constraint.copy()
             seeded = replace(sampling, seed=None if seed is None else seed + choice)
@@ -149,36 +149,30 @@ class Service:
                 cache=self.settings.cache_prompt and request.cache_prompt is not False,
             )
 
-        return [order(prompt, choice) for prompt in prompts for choice in range(request.n)]
+        return [params(prompt, choice) for prompt in prompts for choice in range(request.n)]
 
     def _sampling(self, request: wire.Generating) -> Sampling:
-        given = request.model_dump(include=_SAMPLING | _PENALTIES, exclude_none=True)
-        if request.repetition_penalty is not None and request.repeat_penalty in (None, 1):
-            # vLLM's penalty is llama-server's, but over the whole context.
-            given = {"repeat_last_n": -1} | given | {"repeat_penalty": request.repetition_penalty}
-        if request.top_k == -1:
-            given["top_k"] = 0
-        if request.seed is not None and request.seed != -1:
-            given["seed"] = request.seed % 2**64
-        pairs = dict(request.logit_bias).items()
-        bias = {int(id): -math.inf if x is False or x == -100 else x for id, x in pairs}
-        self.check_known(max(bias, default=0), "logit_bias")
-        return replace(self.settings.sampling, **given, logit_bias=bias)
+        defaults = self.model.planned.sampling_defaults
+        sampling = defaults.under(request.sampling, self.settings.sampling)
+        self.check_known(max(sampling.logit_bias, default=0), "logit_bias")
+        active = sampling.active_samplers
+        if request.samplers is not None and not sampling.agrees_with(request.samplers):
+            raise _refusal("samplers", f"it must have {', '.join(active)}, in that order")
+        if request.min_keep > 1 and (cuts := set(active) - {"penalties", "top_k", "temperature"}):
+            raise _refusal("min_keep", f"it would change {min(cuts)}")
+        return sampling
 
     def _constraint(self, grammar: str, request: wire.Generating) -> GrammarConstraint:
+        with self._indexing:
+            if self._grammars is None:
+                pieces = list(map(self.shown, range(self.model.vocab_size)))
+                self._grammars = Grammars(self.vocabulary, pieces)
         try:
-            return self._grammars().constraint(grammar)
+            return self._grammars.constraint(grammar)
         except InputError as error:
             fields = request.grammar_fields
             param = fields[0] if len(fields) == 1 else None
             raise ApiError(400, f"{' or '.join(fields)}: {error}", param=param) from None
-
-    def _grammars(self) -> Grammars:
-        with self._indexing:
-            if self._indexed is None:
-                pieces = list(map(self.shown, range(self.model.vocab_size)))
-                self._indexed = Grammars(self.vocabulary, pieces)
-            return self._indexed
 
     def check_known(self, token: int, param: str) -> None:
         if token >= (size := self.model.vocab_size):
@@ -186,8 +180,10 @@ class Service:
             raise ApiError(400, cause, param=param)
 
     def _too_long(self, size: str, param: str) -> ApiError:
-        context = self.engine.context_length
-        cause = (
-            f"a prompt of {size} leaves no room for a reply in the context of {context:,} tokens"
-        )
+        context = f"the context of {self.engine.context_length:,} tokens"
+        cause = f"a prompt of {size} leaves no room for a reply in {context}"
         return ApiError(400, cause, param=param, code="context_length_exceeded")
+
+
+def _refusal(param: str, reason: str) -> ApiError:
+    return ApiError(400, f"{param} is not supported in this request: {reason}", param=param)

@@ -4,22 +4,22 @@ A null field is an absent one. A field that is named neither here nor in `unsupp
 """
 
 import json
+import math
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import (
     AfterValidator,
-    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    ModelWrapValidatorHandler,
-    StringConstraints,
     field_validator,
     model_validator,
 )
 
 from opdock_llm.chat.grammar import MAX_PATTERN
+from opdock_llm.engine.sampling import SETTINGS, Setting
 from opdock_llm.server import unsupported
 
 MAX_CHOICES = 32
@@ -29,7 +29,7 @@ MAX_STOP_TOKENS = 1024
 MAX_GUIDED_CHOICES = 4096
 MAX_DEPTH = 48
 MAX_PARTS = 1 << 15
-"""Messages, with the parts of their content and their tool calls."""
+"""The most messages, content parts and tool calls that a chat may have together."""
 
 
 class FieldError(ValueError):
@@ -57,23 +57,24 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
     raise ValueError(f"this is nested more than {MAX_DEPTH} deep")
 
 
+def _bounds(setting: Setting) -> Any:
+    return Field(ge=setting.min, le=None if setting.max == math.inf else setting.max)
+
+
 T = TypeVar("T")
 Some = Annotated[list[T], Field(fail_fast=True)]
-"""One error will do, however long the list."""
+"""A list whose validation stops at the first error, however long the list is."""
 JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
-TokenText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
+TokenText = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[  # Otherwise 0 would match False.
     Annotated[float, Field(ge=-100, le=100)] | Literal[False], Field(union_mode="left_to_right")
 ]
 BiasPair = Annotated[tuple[Token, Bias], Field(strict=False)]
 Limit = Annotated[int, Field(ge=-1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-RepeatPenalty = Annotated[float, Field(ge=0.01, le=100)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=1024)]
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 GuidedJson = Annotated[JsonObject, BeforeValidator(_parsed)]
 GuidedRegex = Annotated[str, Field(max_length=MAX_PATTERN)]
 GuidedChoices = Annotated[
@@ -91,24 +92,19 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_json_means_it(cls, fields: Any) -> Any:
+    def _normalized(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("this must be a JSON object")
         given = {name: value for name, value in fields.items() if value is not None}
-        for name, is_neutral in cls.refused.items():
-            if (
-                name in given
-                and name not in cls.model_fields
-                and not is_neutral(given[name], given)
-            ):
+        for name in sorted((cls.refused.keys() & given.keys()) - cls.model_fields.keys()):
+            if not cls.refused[name](given[name], given):
                 raise FieldError(name, "is not supported here, except at a value with no effect")
         return given | {k: int(x) for k, x in given.items() if type(x) is float and x.is_integer()}
 
 
 class StreamOptions(Body):
-    refused = unsupported.STREAM_OPTIONS
-
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class NamedSchema(Body):
@@ -141,7 +137,14 @@ class StructuredOutputs(Body):
     choice: GuidedChoices = []
 
 
-class Generating(Body):
+class _SamplingFields(Body):
+    """An optional field for each sampling setting."""
+
+    __annotations__ = {name: Annotated[x.kind, _bounds(x)] | None for name, x in SETTINGS.items()}
+    vars().update(dict.fromkeys(SETTINGS))
+
+
+class Generating(_SamplingFields):
     """What chats and completions have in common."""
 
     refused = unsupported.GENERATION
@@ -160,15 +163,12 @@ class Generating(Body):
     skip_special_tokens: bool = True
     ignore_eos: bool = False
     seed: int | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Limit | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repeat_penalty: RepeatPenalty | None = None
-    repetition_penalty: RepeatPenalty | None = None
-    repeat_last_n: Limit | None = None
+    """Unlike the flag, it may be -1, which keeps all tokens in vLLM."""
+    repetition_penalty: Annotated[float, _bounds(SETTINGS["repeat_penalty"])] | None = None
+    samplers: Stop | Annotated[Some[Stop], Field(max_length=64)] | None = None
+    min_keep: int = 0
+    truncate_prompt_tokens: Limit = -1
     logit_bias: Annotated[dict[TokenText, Bias], Field(fail_fast=True)] | Some[BiasPair] = {}
     response_format: ResponseFormat | None = None
     json_schema: JsonObject | None = None
@@ -183,7 +183,7 @@ class Generating(Body):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if len({self.repeat_penalty, self.repetition_penalty} - {None, 1}) > 1:
+        if len({vars(self)["repeat_penalty"], self.repetition_penalty} - {None, 1}) > 1:
             raise FieldError("repetition_penalty", "conflicts with repeat_penalty")
         if 0 <= self.limit < self.min_tokens:
             raise FieldError("min_tokens", f"is more than the limit of {self.limit} tokens")
@@ -199,6 +199,22 @@ class Generating(Body):
         if isinstance(biases, dict | list) and len(biases) > MAX_BIASES:
             raise ValueError(f"there may be at most {MAX_BIASES:,}")
         return biases
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The sampling settings that it gives, as `SamplingDefaults.under` takes them."""
+        given = self.model_dump(include={*SETTINGS, "repetition_penalty"}, exclude_none=True)
+        if "repetition_penalty" in given:
+            unused = given.get("repeat_penalty", 1) == 1
+            given.pop("repeat_penalty" if unused else "repetition_penalty", None)
+        biases = dict(self.logit_bias).items()
+        return given | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
+            "logit_bias": {
+                int(id): -math.inf if x is False or x == -100 else x for id, x in biases
+            },
+        }
 
     @property
     def limit(self) -> int:
@@ -297,9 +313,9 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Some[Part] = ""
     name: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
+    reasoning_content: str | None = None
+    reasoning: Any = Field(None, exclude=True)
+    refusal: str = Field("", exclude=True)
     tool_calls: Some[ToolCall] = []
     tool_call_id: str | None = None
 
@@ -308,7 +324,13 @@ class Message(Body):
         return [] if isinstance(self.content, str) else self.content
 
     @model_validator(mode="after")
-    def _has_content(self) -> Self:
+    def _with_content(self) -> Self:
+        if self.reasoning_content is None and isinstance(self.reasoning, str):
+            self.reasoning_content = self.reasoning
+        if self.refusal and self.parts:
+            self.content = [*self.parts, Part(type="text", text=self.refusal)]
+        elif self.refusal:
+            self.content = f"{self.content}\n{self.refusal}" if self.content else self.refusal
         if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self
@@ -328,7 +350,7 @@ class Tool(Body):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remembered(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _remembered(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
         tool = validate(fields)
         function = {key: x for key, x in fields["function"].items() if x is not None}
         tool._given = _shallow({**fields, "function": function})
@@ -336,7 +358,7 @@ class Tool(Body):
 
     @property
     def given(self) -> dict[str, Any]:
-        """For the template, with the client's own keys in the client's order."""
+        """The tool as the template gets it, with the client's own keys in the client's order."""
         return self._given
 
 
@@ -378,7 +400,7 @@ class ChatRequest(Generating):
     @field_validator("messages", mode="before")
     @classmethod
     def _few_enough(cls, messages: Any) -> Any:
-        """Counted first, since the event loop does nothing else while it validates them."""
+        """Counts them first, since the event loop does nothing else while it validates them."""
         listed = messages[: MAX_PARTS + 1] if isinstance(messages, list) else []
         fields = (x for each in listed if isinstance(each, dict) for x in each.values())
         if len(listed) + sum(len(x) for x in fields if isinstance(x, list)) > MAX_PARTS:

@@ -1,0 +1,168 @@
+"""How flags are declared: each is a field of a `FlagGroup`, whose docstring is the flag's help."""
+
+import ast
+import functools
+import inspect
+import itertools
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, dataclass_transform
+
+from typer import Argument, BadParameter, CallbackParam, Context, Option
+
+from opdock import InputError, OpdockError
+
+PREFIX = "LLAMA_ARG_"
+ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
+AUTO = ("auto", "-1")
+
+
+class Flag(NamedTuple):
+    usage: str
+    default: Any
+    variables: list[str]
+    options: dict[str, Any]
+
+    def for_typer(self, help: str, panel: str | None) -> Any:
+        names, last = re.findall(r"(?: /)?-\S+", self.usage), self.usage.split()[-1]
+        if self.variables and not self.options.get("envvar"):
+            help += f" Also from {self.variables[0]}."
+        options = {"metavar": None if "-" in last else last, "help": help, **self.options}
+        return Option(*names, rich_help_panel=panel, **options) if names else Argument(**options)
+
+
+def flag(usage: str, default: Any = None, *, env: str = "", **options: Any) -> Any:
+    """Declares a flag. `usage` has its spellings and then any value, as in `--ctx-size -c N`.
+
+    `env` has its variables, which may leave out `LLAMA_ARG_`. `options` go to Typer.
+    """
+    variables = [name if name.startswith("LLAMA_") else PREFIX + name for name in env.split()]
+    envvar = variables[0] if len(variables) == 1 else variables or None
+    return Flag(usage, default, variables, {"envvar": envvar, **options})
+
+
+def switch(usage: str, default: bool, *, env: str, opposite: str = "") -> Any:
+    """Declares a flag with no value, whose variable follows llama-server's rules and not Typer's.
+
+    If the flag has a `--no-` form, `LLAMA_ARG_NO_...` turns it off, whatever that is set to.
+    `opposite` is an older variable that turns it off by being on.
+    """
+    negation = f"NO_{env}" if "/" in usage else ""
+
+    def resolve(context: Context, parameter: CallbackParam, value: bool) -> bool:
+        if _is_typed(context, parameter.name):
+            return value
+        if (negation and PREFIX + negation in os.environ) or (opposite and _is_on(opposite, False)):
+            return False
+        return _is_on(env, value)
+
+    return flag(usage, default, env=f"{env} {negation} {opposite}", envvar=None, callback=resolve)
+
+
+@dataclass_transform(kw_only_default=True)
+class FlagGroup:
+    """A subclass is a frozen dataclass of flags, which `--help` shows under its `title`.
+
+    A `table` adds fields that are generated: the type and the flag for each name.
+    """
+
+    def __init_subclass__(cls, title: str | None = None, table: Mapping[str, Any] = {}) -> None:
+        written = {
+            name: (x, getattr(cls, name)) for name, x in inspect.get_annotations(cls).items()
+        }
+        hints, docs = {}, field_docs(cls) if written else {}
+        for name, (kind, each) in {**table, **written}.items():
+            hints[name] = Annotated[kind, each.for_typer(docs.get(name, ""), title)]
+            setattr(cls, name, field(default=each.default, metadata={"flag": each}))
+        cls.__annotations__ = hints
+        dataclass(frozen=True, kw_only=True, repr=False, eq=False)(cls)
+
+
+def field_docs(cls: type) -> dict[str, str]:
+    """The docstring under each field of a class. Python keeps those only in the source."""
+    source = Path(inspect.getfile(cls)).read_text("utf-8")
+    # Every command pays for this as it starts, so only the lines before any method are parsed.
+    head = re.search(rf"^class {cls.__name__}\b.*\n(\n|    (?!def |@).*\n)*", source, re.MULTILINE)
+    body = ast.parse(head[0]).body[0].body  # type: ignore[index, attr-defined]
+    return {
+        ast.unparse(declaration.target): " ".join(ast.literal_eval(below.value).split())
+        for declaration, below in itertools.pairwise(body)
+        if isinstance(declaration, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns a function of flag groups into one that takes each flag, as Typer needs."""
+    groups = _groups_of(command)
+
+    @functools.wraps(command)
+    def flattened(**given: Any) -> None:
+        try:
+            command(*(group(**{x.name: given[x.name] for x in fields(group)}) for group in groups))
+        except OpdockError:
+            # An error names a flag, which the user may never have typed.
+            if read := sorted(variables_of(command) & os.environ.keys()):
+                note(f"flags were also read from {', '.join(read)}")
+            raise
+
+    flat = [x for group in groups for x in inspect.signature(group).parameters.values()]
+    flattened.__annotations__ = {each.name: each.annotation for each in flat}
+    flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    return flattened
+
+
+def variables_of(command: Callable[..., None]) -> set[str]:
+    """The names of all the variables that a command's flags read."""
+    flags = (each.metadata["flag"] for group in _groups_of(command) for each in fields(group))
+    return {name for each in flags for name in each.variables}
+
+
+def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
+    """A callback that refuses any other value."""
+
+    def check(value: str | None) -> str | None:
+        if value is not None and value not in choices:
+            raise BadParameter(f"{value!r} is not one of {', '.join(choices)}")
+        return value
+
+    return check
+
+
+def yields_to(other: str) -> Callable[..., str | None]:
+    """A callback that drops a variable's value if `other`, which sets the same thing, is typed."""
+
+    # Click handles all that is on the command line before it reads any variable.
+    def resolve(context: Context, parameter: CallbackParam, value: str | None) -> str | None:
+        overridden = _is_typed(context, other) and not _is_typed(context, parameter.name)
+        return None if overridden else value
+
+    return resolve
+
+
+def comma_list(name: str, text: str) -> list[str]:
+    if not all(items := [item.strip() for item in text.split(",")]):
+        raise InputError(f"{name} has an empty entry")
+    return items
+
+
+def note(text: str) -> None:
+    print(f"opdock: note: {text}", file=sys.stderr)
+
+
+def _groups_of(command: Callable[..., None]) -> list[Any]:
+    return [x.annotation for x in inspect.signature(inspect.unwrap(command)).parameters.values()]
+
+
+def _is_typed(context: Context, parameter: str | None) -> bool:
+    source = context.get_parameter_source(parameter or "")
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _is_on(variable: str, default: bool) -> bool:
+    if (value := os.environ.get(name := PREFIX + variable)) and value not in ON + OFF:
+        raise InputError(f"{name} must be one of {', '.join(ON + OFF)}, not {value!r:.40}")
+    return value in ON if value else default
