@@ -28,7 +28,7 @@ def _no_llama_variables(monkeypatch):
 
 @pytest.fixture(scope="session")
 def lacking():
-    """Ends a test for want of a driver, a compiler or a model. CI must not pass by skipping."""
+    """Skips a test that lacks a tool, a driver or a model. In CI it fails the test instead."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
 
 

@@ -1,5 +1,5 @@
-# Source this from the repository's root. It installs the compilers, software drivers and checkers
-# that the tests need, with apt, pip and micromamba, and points the tests at them. They take 2.2 GB.
+# Source this from the repository's root. It installs the compilers, software drivers and oracles
+# that the tests need, with apt, pip and micromamba, and points the tests at them. They take 3.1 GB.
 
 export OPDOCK_GPU_TOOLS="${OPDOCK_GPU_TOOLS:-$PWD/build/gpu-tools}"
 
@@ -48,3 +48,7 @@ wheels cupy-rocm7 'cupy-rocm-7-0~=14.2.0'
 wheels nvrtc12 'nvidia-cuda-nvrtc-cu12==12.9.*'
 wheels nvrtc13 'nvidia-cuda-nvrtc==13.*'
 conda_forge hiprtc 'hip-runtime-amd=6.3'
+
+# The tests compare tokenizers, GGUF files, weight types and vision towers with llama.cpp's.
+conda_forge llama.cpp 'llama.cpp=9222=cpu*'
+export PATH="$PATH:$OPDOCK_GPU_TOOLS/llama.cpp/bin"

@@ -1,6 +1,8 @@
+import importlib.util
 import json
-import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -19,12 +21,22 @@ def shared():
     return folder
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    """Calls a function of architectures/oracle.py."""
-    if not (python := os.environ.get("OPDOCK_TRANSFORMERS_PYTHON")):
-        pytest.skip("OPDOCK_TRANSFORMERS_PYTHON names no interpreter with torch and transformers")
-    command, pipe = [python, Path(__file__).parent / "architectures" / "oracle.py"], subprocess.PIPE
+@pytest.fixture(scope="session")
+def llama_cpp_tool(lacking):
+    """Gives the path of one of llama.cpp's programs, such as `llama-quantize`."""
+    return lambda name: shutil.which(name) or lacking(f"llama.cpp's {name} is not on the PATH")
+
+
+@pytest.fixture(scope="session")
+def transformers(lacking):
+    """Calls a function of architectures/oracle.py.
+
+    That runs in a process of its own, which keeps torch's threads away from the tests that fork.
+    """
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        lacking("torch or transformers is missing; `make oracles` installs them")
+    script, pipe = Path(__file__).parent / "architectures" / "oracle.py", subprocess.PIPE
+    command = [sys.executable, script]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
 
         def call(*arguments):
@@ -95,7 +107,7 @@ def byte_level_metadata():
 
 @pytest.fixture(scope="session")
 def tiny_llama(write_gguf, byte_level_metadata):
-    """Writes a random llama GGUF with some settings or tensors changed. None takes one out."""
+    """Writes a random llama GGUF with some settings or tensors changed. None removes one."""
 
     def write(settings=(), tensors=(), **options):
         rng, width, vocab = np.random.default_rng(0), 64, 261

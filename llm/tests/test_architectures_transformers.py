@@ -1,8 +1,6 @@
-"""Every family against transformers, in float64, on random models. These tests are extras.
+"""Every family against transformers, in float64, on random models.
 
-transformers needs an older `tokenizers` than opdock does, so it runs in an environment of its own,
-whose interpreter OPDOCK_TRANSFORMERS_PYTHON names. With OPDOCK_RECORD=1, these tests rewrite the
-record that the others compare against.
+With OPDOCK_RECORD=1, these tests rewrite the recorded logits that the other tests compare against.
 """
 
 import json
@@ -20,7 +18,7 @@ from opdock_testing.running import TOKENS, TOLERANCE, distance, whole
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 LONGER = np.random.RandomState(3).randint(3, 90, 80).tolist()
-"""More than a page, and than the context before scaling."""
+"""More tokens than a page holds, and than the context length before RoPE scaling."""
 
 
 @pytest.fixture

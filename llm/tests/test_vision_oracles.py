@@ -1,12 +1,11 @@
-"""Images against transformers and llama.cpp, on random models. These tests are extras.
+"""Images against transformers and llama.cpp, on random models.
 
-With OPDOCK_RECORD=1 they rewrite the record that the others compare against.
+With OPDOCK_RECORD=1 these tests rewrite the recorded logits that the other tests compare against.
 """
 
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import numpy as np
@@ -98,9 +97,10 @@ def one_input_range(tensors):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4moe", "qwen35", "qwen35moe"])
-def test_llama_cpp_makes_the_same_embeddings(tmp_path, write_gguf, byte_level_metadata, name):
-    if not (tool := shutil.which("llama-mtmd-cli")):
-        pytest.skip("llama.cpp's llama-mtmd-cli is not on the PATH")
+def test_llama_cpp_makes_the_same_embeddings(
+    tmp_path, write_gguf, byte_level_metadata, llama_cpp_tool, name
+):
+    tool = llama_cpp_tool("llama-mtmd-cli")
     text = models.text_gguf(write_gguf, byte_level_metadata, CONFIGS[name])
     # Without this key, some builds give Gemma's tower another GELU than transformers does.
     mmproj = models.mmproj(write_gguf, CONFIGS[name], {"clip.use_gelu": True}, one_input_range)

@@ -7,6 +7,7 @@ import traceback
 
 import torch
 import transformers
+from PIL import Image, ImageOps
 
 
 def _load(folder, loader):
@@ -27,7 +28,7 @@ def logits(folder, tokens, loader):
 
 
 def assistant_logits(target, assistant, tokens, drafted):
-    """Those of a pass for each of `drafted`, after the target has read `tokens`."""
+    """The assistant's logits for each of `drafted`, after the target has read `tokens`."""
     target, assistant = (_load(each, "AutoModelForCausalLM") for each in (target, assistant))
     read = target(
         input_ids=torch.tensor([tokens]), output_hidden_states=True, return_shared_kv_states=True
@@ -47,12 +48,10 @@ def assistant_logits(target, assistant, tokens, drafted):
 
 
 def seen_logits(folder, prompt):
-    """Those after each item of `prompt`: a token, or the path of an image."""
-    from PIL import Image, ImageOps  # The other calls need no Pillow.
-
+    """The logits after each item of `prompt`, which is a token or the path of an image."""
     model = _load(folder, "AutoModelForImageTextToText")
     images = [ImageOps.exif_transpose(Image.open(item)) for item in prompt if isinstance(item, str)]
-    # Pillow's, where there is one: torchvision rounds some resized pixels the other way.
+    # opdock resizes with Pillow, and torchvision would round some pixels the other way.
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     inputs = dict(processor(images, return_tensors="pt"))
     inputs["pixel_values"] = inputs["pixel_values"].double()
@@ -80,6 +79,8 @@ def save_multimodal(folder, model_type, settings, original):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # The models are tiny, and the tests run side by side.
+    transformers.logging.disable_progress_bar()
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         try:
