@@ -146,7 +146,7 @@ def _attention(config: Config, at: int, layer_kind: str) -> _Shapes:
     shapes = _linear({"phi": "dense", "lfm2": "out_proj"}.get(kind, "o_proj"), width, query, bias)
     for part, outputs in parts.items():
         shapes |= _linear(f"{part}_proj", outputs, width, bias or kind == "qwen2")
-        if part != "v" and config.get("qk_layernorm", kind not in ("llama", "qwen2", "phi")):
+        if part != "v" and config.get("qk_layernorm", kind.startswith(("gemma", "lfm2", "qwen3"))):
             norm = "layernorm" if kind in ("phi", "lfm2") else "norm"
             shapes |= _norms(size, f"{part}_{norm}", bias=kind == "phi")
     return shapes
