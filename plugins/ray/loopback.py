@@ -22,7 +22,7 @@ QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "",  # Or the head would report that its reports are off.
     "RAY_AUTH_MODE": "token",
 }
-"""For every process that imports Ray."""
+"""The variables that keep Ray on the loopback. Every process that imports Ray needs them."""
 
 _TOKEN = secrets.token_hex()  # Ray reads it once in a process, which may join several clusters.
 
@@ -43,7 +43,7 @@ for _ in range(2):
         resources={"TPU": 0},  # Left to itself, Ray would ask a metadata server about a TPU.
     )
 print(cluster.address, flush=True)
-sys.stdin.read()  # So that it ends with its parent.
+sys.stdin.read()  # This returns when the parent ends.
 """
 
 
@@ -74,7 +74,7 @@ def cluster(**added: str) -> Iterator[dict[str, str]]:
 
 
 def _end(host: psutil.Process) -> None:
-    """`ray stop` would end other clusters too."""
+    """Kill this cluster's processes. `ray stop` would end other clusters too."""
     for process in host, *host.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

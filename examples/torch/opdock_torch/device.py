@@ -35,7 +35,7 @@ class TorchDevice(Device):
             name="torch",
             description="PyTorch's CPU tensors",
             driver=f"PyTorch {torch.__version__}",
-            kind="software",  # Never picked unasked.
+            kind="software",  # A software device is never the default.
             total_memory=total,
             free_memory=free,
             shares_host_memory=True,
@@ -64,7 +64,7 @@ class TorchDevice(Device):
 
 
 class Calls(Program):
-    """A program runs many times, so it binds each kernel's arguments once."""
+    """A list of kernel calls. A program runs many times, so their arguments are bound once."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.calls = [

@@ -52,7 +52,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def locate(table: Table, ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each segment's index, which of the ids fall in it, and its rows that they name."""
+    """For each segment: its index, a mask of the ids that fall in it, and their rows in it."""
     for index, segment in enumerate(table):
         start = index * len(table[0])
         chosen = (start <= ids) & (ids < start + len(segment))

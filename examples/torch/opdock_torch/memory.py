@@ -18,7 +18,7 @@ TYPES = {
 
 class Memory(Buffer):
     def __init__(self, size: int) -> None:
-        try:  # In whole words, or torch would not view the bytes as f32.
+        try:  # The size is rounded up to 4 bytes, or torch would not view them as f32.
             self.bytes = torch.empty(size + -size % 4, dtype=torch.uint8)
         except RuntimeError as error:
             raise OutOfMemoryError(str(error)) from error
@@ -56,7 +56,7 @@ class Q8:
 
 
 def bind(view: View) -> Tensor | Q8:
-    """The view's own memory, so that storing to the tensor stores to the buffer."""
+    """A tensor that shares the view's memory, so that storing to it stores to the buffer."""
     assert isinstance(view.buffer, Memory)
     if 0 in view.shape:  # Its offset and strides mean nothing.
         return torch.empty(view.shape, dtype=TYPES.get(view.dtype))

@@ -1,4 +1,4 @@
-"""The Ray actor. It is sent by value, so that it can report on a node whose opdock is not ours."""
+"""The Ray actor. It is pickled by value, so it starts even on a node with another opdock."""
 
 import hashlib
 import importlib.metadata
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def builds() -> dict[str, str]:
-    """What is installed here. Installs from git share a version, so a digest tells them apart."""
+    """The installed versions, with a digest of the sources, as installs from git share one."""
     found = {}
     for distribution in "opdock", "opdock-ray":
         spec = importlib.util.find_spec(distribution.replace("-", "_"))
@@ -21,15 +21,15 @@ def builds() -> dict[str, str]:
 
 
 class OpdockWorker:
-    """Ray names the process after this class."""
+    """The worker's actor. Ray names its process after this class."""
 
     def builds(self) -> dict[str, str]:
         return builds()
 
-    def start(self, beat: float) -> None:
+    def start(self, heartbeat: float) -> None:
         from opdock_ray.worker import Mailbox
 
-        self._mailbox = Mailbox(beat)
+        self._mailbox = Mailbox(heartbeat)
 
     def exchange(self, *pieces: bytes) -> list[object]:
         return self._mailbox.exchange(pieces)

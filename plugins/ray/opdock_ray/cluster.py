@@ -12,7 +12,7 @@ from typing import Any
 
 from opdock import InputError, UnavailableError
 
-_KNOCK_SECONDS = 5
+_CONNECT_SECONDS = 5
 _HEAD = "node:__internal_head__"
 
 FORKED = (
@@ -20,27 +20,27 @@ FORKED = (
     "use multiprocessing's spawn method"
 )
 
-_joining = threading.Lock()
-_member: int | None = None
-"""The process that joined the cluster."""
+_join_lock = threading.Lock()
+_joined_pid: int | None = None
+"""The id of the process that joined the cluster."""
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
-    """As in a device's name: `ray:1`."""
+    """The start of its devices' names, such as `ray:1`."""
     id: str
     host: str
     address: str
     local: bool
-    """Whether this process is on it."""
+    """Whether this process runs on that node."""
 
 
 def nodes() -> list[Node]:
     """The live nodes: the head, and then the others by address."""
-    if is_inherited():
+    if is_forked():
         raise UnavailableError(FORKED)
-    with _joining:
+    with _join_lock:
         _join()
     import ray
 
@@ -76,17 +76,17 @@ def find(which: str) -> Node:
     return found[0]
 
 
-def is_inherited() -> bool:
+def is_forked() -> bool:
     """Whether this is a forked child, which has its parent's sockets but none of Ray's threads."""
-    return _member not in (None, os.getpid())
+    return _joined_pid not in (None, os.getpid())
 
 
 def _join() -> None:
-    global _member
+    global _joined_pid
     import ray
 
     if ray.is_initialized():
-        _member = os.getpid()
+        _joined_pid = os.getpid()
         return
     address = os.environ.get("RAY_ADDRESS")
     if not address:
@@ -94,28 +94,29 @@ def _join() -> None:
             "set RAY_ADDRESS to the cluster's HOST:PORT, or to auto for the one on this machine"
         )
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        _member = os.getpid()
+        _joined_pid = os.getpid()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
-        _member = None
+        _joined_pid = None
         cause = f": {error.__cause__}" if error.__cause__ else ""
         raise UnavailableError(
             f"cannot join the Ray cluster at {address}: {error}{cause}"
         ) from error
     finally:
-        if signal.getsignal(signal.SIGTERM) is not on_terminate:  # That is the program's to handle.
+        # Ray installs its own handler for SIGTERM, but that signal is the program's to handle.
+        if signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
 
 
-def _knock(address: str) -> None:
-    """Ray would try an address where nothing listens for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fail at once if nothing listens at the address, which Ray would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) >= 1 << 16:
         raise InputError(f"RAY_ADDRESS must be HOST:PORT or auto, not {address!r}")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise UnavailableError(f"no Ray cluster answers at {address}: {error}") from error

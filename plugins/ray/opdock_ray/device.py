@@ -1,4 +1,4 @@
-"""The near side: a device whose buffers and programs are on a worker.
+"""The driver's side: a device whose buffers and programs are on a worker.
 
 A run takes one round trip. Its inputs travel with it, and its reply brings back whatever was read
 after that program's last run.
@@ -31,7 +31,7 @@ from opdock.backend import (
 )
 from opdock_ray.cluster import Node
 from opdock_ray.link import Link, Reply
-from opdock_ray.wire import PART_BYTES, Extent, Handle, rebound
+from opdock_ray.wire import PART_BYTES, Extent, Handle, rebind
 
 
 class RemoteDevice(Device):
@@ -60,22 +60,26 @@ class RemoteDevice(Device):
         return RemoteBuffer(self._link, self._link.call("allocate", size, purpose), purpose)
 
     def supports(self, step: Step) -> Supported | Declined:
-        if (obstacle := self._obstacle(step.op)) is not None:
-            return Declined(f"its worker cannot import the op ({obstacle})")
-        answer: Supported | Declined = self._link.ask("supports", _question(step, _numbering()))
+        if (problem := self._import_error(step.op)) is not None:
+            return Declined(f"its worker cannot import the op ({problem})")
+        answer: Supported | Declined = self._link.cached_call(
+            "supports", _anonymized(step, _numbering())
+        )
         return answer
 
     def packing(self, step: Step, weight: View) -> Packing | None:
-        if self._obstacle(step.op) is not None:
+        if self._import_error(step.op) is not None:
             return None
         number = _numbering()
-        question = _question(step, number), replace(weight, buffer=number(weight.buffer))
-        answer: Packing | None = self._link.ask("packing", *question)
+        arguments = _anonymized(step, number), replace(weight, buffer=number(weight.buffer))
+        answer: Packing | None = self._link.cached_call("packing", *arguments)
         return answer
 
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
         number = _numbering()
-        answer: tuple[range, ...] = self._link.ask("fuse", [_question(x, number) for x in steps])
+        answer: tuple[range, ...] = self._link.cached_call(
+            "fuse", [_anonymized(x, number) for x in steps]
+        )
         return answer
 
     def pack(self, data: Bytes, target: View) -> None:
@@ -86,7 +90,7 @@ class RemoteDevice(Device):
         self._link.call("pack", replace(target, buffer=buffer.handle))
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        sent = [rebound(step, lambda buffer: self._own(buffer).handle) for step in steps]
+        sent = [rebind(step, lambda buffer: self._own(buffer).handle) for step in steps]
         written = {self._own(view.buffer) for step in steps for view in step.writes}
         return RemoteProgram(self._link, self._link.call("compile", sent), written)
 
@@ -94,16 +98,16 @@ class RemoteDevice(Device):
         with contextlib.closing(self._link), contextlib.suppress(DeviceLostError):
             self._link.call("close")
 
-    def _obstacle(self, op: ops.Op) -> str | None:
-        """What keeps an op of another package from getting to the worker, if anything does."""
+    def _import_error(self, op: ops.Op) -> str | None:
+        """Why the worker cannot load an op of another package, or None if it can."""
         if op in ops.ALL:
             return None
         try:
             pickled = pickle.dumps(op)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             return str(error)
-        obstacle: str | None = self._link.ask("obstacle", pickled)
-        return obstacle
+        problem: str | None = self._link.cached_call("import_error", pickled)
+        return problem
 
     def _own(self, buffer: Buffer) -> RemoteBuffer:
         if not isinstance(buffer, RemoteBuffer) or buffer.link is not self._link:
@@ -115,7 +119,7 @@ class RemoteBuffer(Buffer):
     def __init__(self, link: Link, handle: Handle, purpose: Purpose) -> None:
         self.link, self.handle = link, handle
         self.last_run: RemoteRun | None = None
-        """The run that wrote to it, if nothing has since."""
+        """The run that last wrote to the buffer, unless the host has written to it since."""
         # The core keeps a weight or a state once its write returns, so it must hear of a failure.
         self._send = link.call if purpose in ("weight", "state") else link.defer
         self._closed = False
@@ -147,7 +151,7 @@ class RemoteProgram(Program):
     def __init__(self, link: Link, number: int, written: set[RemoteBuffer]) -> None:
         self._link, self._number, self._written = link, number, written
         self._reads: set[Extent] = set()
-        """What was read of its last run's results."""
+        """The ranges that were read after the last run, which the next run's reply will carry."""
         self._closed = False
 
     def run(self) -> Fence:
@@ -173,7 +177,7 @@ class RemoteRun(Fence):
         self._link.result(self._reply, timeout)
 
     def take(self, extent: Extent) -> Bytes | None:
-        """These bytes as the run left them, if its reply has them. The next run's reply will."""
+        """The bytes of this range, if the run's reply carried them. The next reply will."""
         self._reads.add(extent)
         fetched = self._reply.outcome
         return (
@@ -182,13 +186,13 @@ class RemoteRun(Fence):
 
 
 def _numbering() -> Callable[[Buffer], Handle]:
-    """Numbers placeholders as they appear, so that every layer of a model asks the same."""
+    """Numbers placeholder buffers as they appear, so that all layers share one cached call."""
     handles: dict[Buffer, Handle] = defaultdict(lambda: Handle(len(handles)))
     return handles.__getitem__
 
 
-def _question(step: Step, number: Callable[[Buffer], Handle]) -> Step:
-    return rebound(replace(step, label=""), number)
+def _anonymized(step: Step, number: Callable[[Buffer], Handle]) -> Step:
+    return rebind(replace(step, label=""), number)
 
 
 def _parts(size: int) -> Iterator[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The plugin's entry point. Every command imports it, so it leaves Ray alone until it is named."""
+"""The plugin's entry point. Every command imports it, so Ray is imported only on first use."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn

@@ -1,4 +1,4 @@
-"""What passes between a driver and its worker."""
+"""The messages between a driver and its worker."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from opdock.backend import Buffer, Bytes, Step, View
 # over 100 KiB, takes a detour through its object stores, which costs several more round trips.
 INLINE_BYTES = 10 << 20
 PART_BYTES = 4 << 20
-"""The most in one write or read, and in the chores that wait for a call."""
+"""The most bytes in one write or read, and in the queue of deferred calls."""
 _PIECE_BYTES = 96 << 10
 
 
 class Message(NamedTuple):
     """Calls of the worker's methods, each a pickled `(name, arguments)`. It gets one outcome."""
 
-    chores: Sequence[bytes]
-    """Calls with no result, which come first."""
+    deferred: Sequence[bytes]
+    """Calls with no result, which run before `call`."""
     call: bytes | None
 
     def pieces(self) -> list[bytes]:
@@ -45,7 +45,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Handle(Buffer):
-    """A buffer by its number on the worker, or a placeholder by its number in a question."""
+    """A buffer's number on the worker, or a placeholder's number within one planning call."""
 
     number: int
 
@@ -59,7 +59,7 @@ class Handle(Buffer):
         raise DeviceError("a buffer was closed before memory was planned")
 
 
-def rebound(step: Step, change: Callable[[Buffer], Buffer]) -> Step:
+def rebind(step: Step, change: Callable[[Buffer], Buffer]) -> Step:
     """The same step on other buffers."""
 
     def move(view: View) -> View:

@@ -1,4 +1,4 @@
-"""The far side: one real device, and the thread that does what the driver asks of it."""
+"""The worker's side: one real device, and the thread that runs the driver's calls on it."""
 
 import itertools
 import pickle
@@ -23,14 +23,14 @@ from opdock.backend import (
     Supported,
     View,
 )
-from opdock_ray.wire import Extent, Failure, Handle, Message, rebound
+from opdock_ray.wire import Extent, Failure, Handle, Message, rebind
 
 
 class Mailbox:
-    """Answers within a `beat` however long the work takes, so that silence means a dead worker."""
+    """Queues calls, and replies within `heartbeat` seconds, so that silence means a dead worker."""
 
-    def __init__(self, beat: float) -> None:
-        self._beat, self._worker, self._thread = beat, Worker(), ThreadPoolExecutor(1)
+    def __init__(self, heartbeat: float) -> None:
+        self._heartbeat, self._worker, self._thread = heartbeat, Worker(), ThreadPoolExecutor(1)
         self._pending: deque[Future[object]] = deque()
         self._failure: Failure | None = None
 
@@ -38,16 +38,16 @@ class Mailbox:
         """Take a message, if any, and give the outcomes that are ready, oldest first."""
         if pieces:
             self._pending.append(self._thread.submit(self._serve, Message.joined(pieces)))
-        wait(list(itertools.islice(self._pending, 1)), self._beat)
+        wait(list(itertools.islice(self._pending, 1)), self._heartbeat)
         outcomes = []
         while self._pending and self._pending[0].done():
             outcomes.append(self._pending.popleft().result())
         return outcomes
 
     def _serve(self, message: Message) -> object:
-        """A failed chore fails the next call instead, which might have read what it left."""
-        for chore in message.chores:
-            if isinstance(outcome := self._attempt(chore), Failure):
+        """Run a message. A deferred call's error goes to the next call, which may depend on it."""
+        for deferred in message.deferred:
+            if isinstance(outcome := self._attempt(deferred), Failure):
                 self._failure = self._failure or outcome
         if message.call is None:
             return None
@@ -83,8 +83,8 @@ class Worker:
     def info(self) -> DeviceInfo:
         return self._device.info
 
-    def obstacle(self, op: bytes) -> str | None:
-        """What keeps this pickled op from being imported here, if anything does."""
+    def import_error(self, op: bytes) -> str | None:
+        """Why this pickled op cannot be imported here, or None if it can."""
         try:
             pickle.loads(op)
         except Exception as error:
@@ -115,7 +115,7 @@ class Worker:
         self._buffers.pop(buffer).close()
 
     def stage(self, total: int, offset: int, data: Bytes) -> None:
-        """Take a part of the weight that the next `pack` stores."""
+        """Receive a part of the weight that the next `pack` stores."""
         if not offset:
             self._staged = np.empty(total, np.uint8)
         self._staged[offset : offset + data.size] = data
@@ -125,7 +125,7 @@ class Worker:
         self._device.pack(data, replace(target, buffer=self._buffers[target.buffer]))
 
     def compile(self, steps: Sequence[Step]) -> int:
-        number, bound = next(self._numbers), [rebound(x, self._buffers.__getitem__) for x in steps]
+        number, bound = next(self._numbers), [rebind(x, self._buffers.__getitem__) for x in steps]
         self._programs[number] = self._device.compile(bound)
         return number
 

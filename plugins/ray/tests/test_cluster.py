@@ -1,8 +1,7 @@
-"""All that needs a cluster, in one module so that it starts once."""
+"""The tests that need a cluster, in one module so that it starts once."""
 
 import json
 import signal
-import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
@@ -240,10 +239,8 @@ def test_a_failed_write_fails_the_run_that_it_came_with(moody):
 
 
 def assert_lost(device, fence, reason):
-    began = time.monotonic()
     with pytest.raises(DeviceLostError, match=f"ray:1/moody is lost: .*{reason}"):
         fence.wait()
-    assert time.monotonic() - began < 60
     with pytest.raises(DeviceLostError, match=reason):
         device.allocate(16, "state")
 

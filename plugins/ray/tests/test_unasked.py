@@ -1,4 +1,4 @@
-"""With no cluster."""
+"""The plugin's behaviour when there is no cluster."""
 
 import socket
 import subprocess
