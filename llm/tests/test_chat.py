@@ -1,5 +1,6 @@
 import json
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate
-from opdock_llm.files import open_model
+from opdock_llm.files import GgufFile, open_model
 from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
 BOS, EOS, USER = 259, 260, 261
@@ -161,6 +162,13 @@ def test_a_processors_template_serves_where_the_tokenizer_has_none(template, tmp
 def test_a_template_that_is_not_text(template):
     with pytest.raises(InputError, match="chat template is not text"):
         template(7)
+
+
+def test_a_byte_that_is_not_utf8_in_a_gguf_template_is_only_warned_of(template):
+    file = GgufFile(Path("model.gguf"), {"tokenizer.chat_template": b"plain{# caf\xe9 #}"}, {})
+    with pytest.warns(UserWarning, match="chat template has bytes that are not UTF-8"):
+        chat = ChatTemplate.from_file(file, template(TURNS).vocabulary)
+    assert chat.render(HELLO) == "plain"
 
 
 def test_smollm(smollm):

@@ -138,6 +138,15 @@ def test_the_reply_is_what_follows_the_prefill(server, message, script, fields, 
         assert (*texts, calls) == expected
 
 
+@pytest.mark.parametrize(
+    ("prefill", "rest"), [("</think>\n\n", "Four"), ("hmm</think>Fo", "ur"), ("Fo", "ur")]
+)
+def test_a_prefill_may_end_the_thought_that_the_template_opened(server, prefill, rest):
+    fields = {"chat_template_kwargs": {"enable_thinking": True}, "guided_regex": "Four"}
+    answer = speaking(server, "qwen35").chat([*HELLO, said(prefill)], max_tokens=9, **fields)
+    assert answer["choices"][0]["message"]["content"] == rest
+
+
 @pytest.fixture(scope="module")
 def sentencepiece(write_gguf):
     """A model whose vocabulary puts a space before a text, and whose token 260 is " a"."""

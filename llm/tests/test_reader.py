@@ -129,15 +129,12 @@ def test_the_cuts_between_tokens_change_nothing(template, pieces):
     assert read(template, pieces) == read(template, text) == read(template, [text])
 
 
-@given(st.lists(st.text("ab", min_size=1, max_size=4)), st.lists(st.text("abc", max_size=3)))
-def test_a_scanner_stops_at_the_first_mark_to_be_complete(marks, pieces):
-    scanner, text, passed = Scanner(marks), "".join(pieces), ""
+@given(st.text("ab", min_size=1, max_size=4), st.lists(st.text("abc", max_size=3)))
+def test_a_scanner_stops_at_the_first_mark(mark, pieces):
+    scanner, text, passed = Scanner(mark), "".join(pieces), ""
     for before, after in map(scanner.push, pieces):
         passed += before
         if after is not None:
             break
-    ends = range(len(text) + 1)
-    starts = (
-        end - len(x) for end in ends for x in sorted(marks, key=len)[::-1] if text[:end].endswith(x)
-    )
-    assert passed + scanner.flush() == text[: next(starts, None)]
+    assert passed + scanner.held == text.partition(mark)[0]
+    assert mark.startswith(scanner.held)

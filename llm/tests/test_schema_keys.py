@@ -7,13 +7,14 @@ from llguidance import LLMatcher, LLTokenizer
 
 from opdock import InputError
 from opdock_llm.chat.rules import Rules
+from opdock_llm.chat.schemas import resolve
 
 BYTES = LLTokenizer("byte")
 
 
-def allows(schema, value):
+def allows(schema, value, strict=True):
     rules, text = Rules(), value if isinstance(value, str) else json.dumps(value)
-    matcher = LLMatcher(BYTES, rules.grammar(rules.json(schema, strict=True)), log_level=0)
+    matcher = LLMatcher(BYTES, rules.grammar(rules.json(schema, strict=strict)), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     tokens = BYTES.tokenize_str(text)
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
@@ -84,7 +85,41 @@ def test_an_object_has_the_declared_keys_once_and_others_only_by_leave(case):
     assert [value for value in bad if allows(schema, value)] == []
 
 
-def test_a_schema_cannot_take_unbounded_work_to_close(monkeypatch):
-    monkeypatch.setattr("opdock_llm.chat.closed_objects._MAX_STEPS", 1000)
+LARGE = {"description": "a" * 50_000, "required": ["a"]}
+COSTLY = {
+    "many parts": {"allOf": [record(str(n)) for n in range(2000)]},
+    "many keys for each part": record(*map(str, range(3000)))
+    | {"anyOf": [record(f"x{n}") for n in range(3000)]},
+    "many copies": {"anyOf": [TO_A | record(str(n)) for n in range(3000)], "$defs": {"a": LARGE}},
+}
+
+
+@pytest.mark.parametrize("case", COSTLY)
+def test_a_schema_cannot_take_unbounded_work_to_close(case):
     with pytest.raises(InputError, match="combines too many"):
-        allows({"allOf": [record(str(n)) for n in range(100)]}, {})
+        allows(COSTLY[case], {})
+
+
+def test_a_requests_schemas_share_the_limit_on_work(monkeypatch):
+    monkeypatch.setattr("opdock_llm.chat.closed_objects._MAX_STEPS", 1000)
+    rules = Rules()
+    with pytest.raises(InputError, match="combines too many"):
+        [rules.json(record("a", "b"), strict=True) for _ in range(1000)]
+
+
+def test_a_reference_into_a_list_does_not_walk_the_list():
+    class Unwalked(list):
+        def __iter__(self):
+            pytest.fail("it walked the list")
+
+    root = {"l": Unwalked([A, B])}
+    assert [resolve(root, f"#/l/{x}") for x in ("1", "2", "01", "-1", "")] == [B, *[None] * 4]
+    parts = [{"$ref": "#/x-l/0"} for _ in range(250)]
+    assert allows({"x-l": [{} for _ in range(500)], "allOf": parts}, A)
+
+
+def test_an_anchor_with_peers_is_refused_only_if_strict():
+    schema = record("a") | {"allOf": [{"$ref": "#x"}], "$defs": {"x": {"$anchor": "x"}}}
+    with pytest.raises(InputError, match=r"reference '#x' .* must be a JSON pointer"):
+        allows(schema, A)
+    assert allows(schema, AB, strict=False)

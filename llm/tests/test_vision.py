@@ -1,18 +1,19 @@
 """From image files to logits: the towers, the files that hold them, and those that they read."""
 
 import base64
+import io
 
 import gguf
 import numpy as np
 import PIL.Image
 import PIL.PngImagePlugin
 import pytest
-from opdock_llm.vision import viewer
 
 from opdock import InputError
 from opdock_llm import Model
 from opdock_llm.chat import ChatTemplate
-from opdock_llm.model.pictures import MAX_PIXELS, MAX_SCANS
+from opdock_llm.model import viewer
+from opdock_llm.model.pictures import MAX_PIXELS, MAX_SCANS, Picture
 from opdock_llm.modeling.images import Image
 from opdock_testing.cases import summary
 from opdock_testing.running import TOKENS, TOLERANCE, distance
@@ -196,7 +197,11 @@ EXACTLY = {"PNG": {}, "WEBP": {"lossless": True}, "JPEG": {"quality": 100, "subs
 def test_exif_turns_an_image_upright(qwen, kind):
     for orientation, pixels in LYING.items():
         file = turned(PIL.Image.fromarray(pixels), orientation, kind, **EXACTLY[kind])
-        assert abs(qwen.image(file).pixels - UPRIGHT.astype(int)).max() <= 4 * (kind == "JPEG")
+        opened = PIL.Image.open(io.BytesIO(file))
+        for source in file, opened:
+            error = abs(qwen.image(source).pixels - UPRIGHT.astype(int)).max()
+            assert error <= 4 * (kind == "JPEG")
+        assert opened.getexif()[0x0112] == orientation
 
 
 def test_every_mode_looks_as_it_would_on_a_white_page(qwen):
@@ -324,25 +329,18 @@ def spelled(model, prompt):
 @pytest.mark.parametrize("family", ["qwen", "gemma"])
 def test_a_template_places_images_between_their_markers(request, family):
     model = request.getfixturevalue(family)
-    typed = model.prompter.viewer.encoder.markers.placeholder
+    seer, vocabulary = model.prompter.viewer, model.prompter.vocabulary
+    typed = seer.encoder.markers.placeholder
     wide, tall = picture(0, 32, 24), picture(1, 24, 32)
     content = [{"type": "text", "text": typed}, {"type": "image", "image": tall}]
-    chat, plain = (
-        [{"role": "user", "content": content}],
-        ChatTemplate(PLAIN, model.prompter.vocabulary),
-    )
-    prompt = model.prompter.viewer.chat(model.prompter.template, chat, [wide])
+    chat = [{"role": "user", "content": content}]
+    prompt = seer.chat(model.prompter.template, chat, [wide])
     assert spelled(model, prompt) == f"user\n(3x4){typed}(4x3)\nassistant\n"
-    prompt = model.prompter.viewer.chat(plain, chat, [wide])
+    prompt = seer.chat(ChatTemplate(PLAIN, vocabulary), chat, [wide])
     assert spelled(model, prompt) == f"user\n(3x4)\n{typed}\n(4x3)\nassistant"
-    assert (
-        spelled(model, model.prompter.viewer.text(model.prompter.vocabulary, "a", [wide], True))
-        == "(3x4)a"
-    )
+    assert spelled(model, seer.text(vocabulary, "a", [wide], True)) == "(3x4)a"
     with pytest.raises(InputError, match="drops"):
-        model.prompter.viewer.chat(
-            ChatTemplate("{{ messages[0].role }}", model.prompter.vocabulary), chat
-        )
+        seer.chat(ChatTemplate("{{ messages[0].role }}", vocabulary), chat)
 
 
 def test_a_chat_may_spell_an_image_as_openai_or_qwen_do(qwen, tmp_path):
@@ -350,14 +348,20 @@ def test_a_chat_may_spell_an_image_as_openai_or_qwen_do(qwen, tmp_path):
     url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
 
     def prompt(part):
-        return qwen.prompter.viewer.chat(
-            qwen.prompter.template, [{"role": "user", "content": [part]}]
-        )
+        return qwen.encode_chat([{"role": "user", "content": [part]}])
 
     for part in {"type": "image_url", "image_url": {"url": url}}, {"image": url}, {"image": path}:
         assert spelled(qwen, prompt(part)) == "user\n(3x4)\nassistant\n"
     with pytest.raises(InputError, match="no other is fetched"):
         prompt({"type": "image_url", "image_url": {"url": str(path)}})
+
+
+def test_low_detail_caps_the_longer_side(qwen):
+    encoder, source = qwen.prompter.viewer.encoder, picture(0, 96, 48)
+    capped = Picture(source, max_side=6 * encoder.side)
+    image = capped.resized_for(encoder)
+    assert (image.rows, image.columns, capped.tokens(encoder)) == (3, 6, 18)
+    assert np.array_equal(image.pixels, source.resize((48, 24), PIL.Image.Resampling.BICUBIC))
 
 
 def test_run_takes_images(opdock, refused, tmp_path, files, qwen):

@@ -44,12 +44,12 @@ def _finite(text: str) -> float:
 
 
 JSON = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
-"""Models write raw newlines in strings."""
+"""A decoder that takes raw newlines in strings, which models write, but no NaN or infinity."""
 
 
 class CallFormat(ABC):
     marks: ClassVar[Marks | None]
-    """What stands around each call. With none, calls are JSON that is the whole reply."""
+    """The marks around each call. With none, the whole reply is the JSON of its calls."""
 
     @abstractmethod
     def read(self, text: str, tools: Mapping[str, Tool]) -> list[Call]:
@@ -57,7 +57,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def rule(self, rules: Rules, tool: Tool) -> str:
-        """What stands between the marks in a call of `tool`."""
+        """The grammar of what stands between the marks in a call of `tool`."""
 
 
 class TaggedJson(CallFormat):
@@ -101,7 +101,7 @@ class TaggedParameters(CallFormat):
 
     def read(self, text: str, tools: Mapping[str, Tool]) -> list[Call]:
         if not (call := self._CALL.fullmatch(text.strip())):
-            return TaggedJson().read(text, tools)  # These models fall back on their elders' form.
+            return TaggedJson().read(text, tools)  # These models also write Qwen 3's format.
         name, body, at = call[1].strip(), call[2].rstrip(), 0
         schemas = tools[name].parameters.properties if name in tools else {}
         arguments = {}
@@ -132,7 +132,7 @@ class TaggedParameters(CallFormat):
         return rf'{opening} {rules.members(members, "")} "</function>\n"'
 
     def _value(self, text: str, schema: Schema | None) -> Any:
-        """Nothing marks a string, so the schema decides whether `12` is one."""
+        """A parameter's value. Nothing marks a string, so the schema decides if `12` is one."""
         if schema and schema.is_text:
             return text
         types = schema.types if schema else set()

@@ -6,6 +6,8 @@ each part would forbid the keys of the rest. So each part also lists the keys of
 other schemas that apply to the same value.
 """
 
+import functools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -23,18 +25,11 @@ _SHAPES = {*_DECLARATIONS, *_EXTRAS, *_ITEMS, "required", "minProperties", "cons
 _UNTOUCHED = {"const", "enum", "default", "examples", "not", "if", "then", "else", "x-guidance"}
 """Data, and schemas whose meaning would change in other ways if they were closed."""
 _MAX_STEPS = 1_000_000
+"""A step is a visit to a schema or a keyword, or a character that closing adds."""
 
 
-class _UnknownPeerError(Exception):
+class _UnknownPeerError(InputError):
     """A reference that is no JSON pointer has peers, so closing any of them could exclude it."""
-
-
-def close_objects(schema: Keywords) -> Keywords:
-    """A copy in which an object that declares keys has no others, unless it says that it may."""
-    try:
-        return _Closer(schema).closed()
-    except _UnknownPeerError:
-        return schema
 
 
 def has_open_record(schema: Any) -> bool:
@@ -47,27 +42,37 @@ def has_open_record(schema: Any) -> bool:
     return is_open or any(map(has_open_record, schema.values()))
 
 
-class _Closer:
-    def __init__(self, root: Keywords) -> None:
-        self._root, self._steps = root, 0
+class ObjectCloser:
+    """Closes the schemas of one request, within one limit on the work for all of them."""
+
+    _steps = 0
+
+    def closed(self, schema: Keywords, *, strict: bool) -> Keywords:
+        """A copy in which an object that declares keys has no others, unless it says it may."""
+        self._resolve = functools.cache(functools.partial(resolve, schema))
         self._copies: dict[tuple[int, frozenset[int]], str] = {}
         """The name of the copy of each definition, for each set of peers that it is used with."""
         self._pending: list[tuple[str, Any, list[Keywords]]] = []
-
-    def closed(self) -> Keywords:
-        root: Keywords = self._close(self._root, [])
-        while self._pending:
-            name, target, peers = self._pending.pop()
-            root["$defs"] = _mapping(root, "$defs") | {name: self._close(target, peers)}
-        return root
+        try:
+            root: Keywords = self._close(schema, [])
+            # Closing one copy may append more to the list.
+            copies = {name: self._close(target, peers) for name, target, peers in self._pending}
+        except _UnknownPeerError:
+            if strict:
+                raise
+            return schema
+        return root | {"$defs": _mapping(root, "$defs") | copies} if copies else root
 
     def _close(self, schema: Any, peers: list[Keywords]) -> Any:
         if not isinstance(schema, dict):
             return schema
-        self._count(1 + len(peers))
+        self._count(len(schema) + len(peers))
         closed = {key: self._close_keyword(schema, key, peers) for key in schema}
         if any(_mapping(schema, key) for key in _DECLARATIONS) and _EXTRAS[0] not in schema:
-            closed |= _closing(closed, [*peers, *self._flatten([schema])])
+            group = [*peers, *self._flatten([schema])]
+            keys = (key for x in group for key in (*_names(x), *_mapping(x, "patternProperties")))
+            self._count(sum(len(key) + 1 for key in keys))
+            closed |= _closing(closed, group)
         return closed
 
     def _close_keyword(self, schema: Keywords, key: str, peers: list[Keywords]) -> Any:
@@ -77,11 +82,12 @@ class _Closer:
         if key in _UNTOUCHED or not isinstance(value, dict | list):
             return value
         if key in _COMBINATORS and isinstance(value, list):
-            beside, parts = self._beside(schema, key, peers), []
-            for at, part in enumerate(value):
-                rest = [*value[:at], *value[at + 1 :]] if key == "allOf" else []
-                parts.append(self._close(part, beside + self._flatten(rest)))
-            return parts
+            beside, together = self._beside(schema, key, peers), value if key == "allOf" else []
+            self._count(len(value) * (len(beside) + len(together)))
+            return [
+                self._close(part, beside + self._flatten(x for x in together if x is not part))
+                for part in value
+            ]
         if key in ("$defs", "definitions") and isinstance(value, dict):
             return {name: self._close(part, []) for name, part in value.items()}
         if key not in _SHAPES:  # A reference may point into it, as into OpenAPI's `components`.
@@ -92,6 +98,7 @@ class _Closer:
             others.append(schema)  # Its own keywords overlap.
 
         def inner(part: Any, name: str | None = None) -> Any:
+            self._count(len(others))
             children = (x for other in others for x in _children(other, key in _ITEMS, name))
             return self._close(part, self._flatten(x for x in children if x is not part))
 
@@ -114,11 +121,13 @@ class _Closer:
         identity = id(target), frozenset(map(id, peers))
         if identity not in self._copies:
             self._copies[identity] = f"with-peers-{len(self._copies)}"
+            self._count(len(json.dumps(target)))
             self._pending.append((self._copies[identity], target, peers))
         return f"#/$defs/{self._copies[identity]}"
 
     def _applied(self, schema: Keywords, but: str = "") -> Iterator[Any]:
         """The schemas that this one applies, or may apply, to its own value."""
+        self._count(len(schema))
         for key, value in schema.items():
             if key == but:
                 continue
@@ -130,7 +139,7 @@ class _Closer:
                 yield value
 
     def _flatten(self, schemas: Iterable[Any]) -> list[Keywords]:
-        """Those that bear on keys, among these and all that they apply."""
+        """The schemas that bear on keys, among these and all that they apply."""
         found: dict[int, Keywords] = {}
         left = [*schemas][::-1]
         while left:
@@ -141,8 +150,11 @@ class _Closer:
         return [schema for schema in found.values() if _SHAPES & schema.keys()]
 
     def _target(self, reference: str) -> Any:
-        if (target := resolve(self._root, reference)) is None:
-            raise _UnknownPeerError
+        if (target := self._resolve(reference)) is None:
+            raise _UnknownPeerError(
+                f"the schema combines the reference {reference!r:.80} with other keywords, "
+                "so it must be a JSON pointer into the schema, such as #/$defs/name"
+            )
         return target
 
     def _count(self, steps: int) -> None:
@@ -169,7 +181,7 @@ def _closing(schema: Keywords, group: list[Keywords]) -> Keywords:
 
 
 def _children(schema: Keywords, of_array: bool, name: str | None) -> Iterator[Any]:
-    """What it may ask of an item, of the property `name`, or with no name of any property."""
+    """The schemas that it may apply to an item, to the property `name`, or else to any one."""
     if _is_literal(schema):
         yield schema  # A literal fixes all that is within it too.
     elif of_array:

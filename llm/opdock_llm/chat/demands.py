@@ -11,18 +11,20 @@ from opdock_llm.chat.rules import ANYTHING, GAP, Rules, either, literal
 
 @dataclass(frozen=True)
 class Demands:
+    """A request's constraints on its reply: structured output and tool choice."""
+
     schema: dict[str, Any] | None = None
-    """Of the content, which must then be JSON."""
+    """The JSON schema that the content must match."""
     strict: bool = True
     pattern: str | Sequence[str] | None = None
     """Instead of a schema: a regex that the content must match, or the texts that it may be."""
     tools: Sequence[Tool] = ()
-    """Those that it may call."""
+    """The tools that the reply may call."""
     must_call: bool = False
     several_calls: bool = True
 
     def grammar(self, dialect: Dialect, thought: Literal["open", "possible", "none"]) -> str | None:
-        """None if the model is free. A `thought` comes first, and may be any text."""
+        """The grammar in Lark, or None if any reply will do. A `thought` may be any text."""
         free_text = self.schema is None and self.pattern is None and not self.must_call
         if free_text and not any(tool.strict for tool in self.tools):
             return None

@@ -14,7 +14,7 @@ _GEMMA_TURN, _GEMMA_TURN_END = "<|turn>", "<turn|>"
 _OUTSIDE_TURNS = re.compile(rf"{re.escape(_GEMMA_TURN_END)}\s*+(?!{re.escape(_GEMMA_TURN)})")
 
 MARKS = frozenset({*_THINK, *calls.TAGS, *calls.GEMMA_TAGS, "<|channel>", "<channel|>", QUOTE})
-"""A reply must show these, even from a vocabulary in which they are control tokens."""
+"""The marks that a reply must show, even from a vocabulary that has them as control tokens."""
 
 
 @dataclass(frozen=True)

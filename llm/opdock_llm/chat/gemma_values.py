@@ -47,7 +47,7 @@ def rule(rules: Rules, schema: Schema, *, strict: bool, depth: int = 0) -> str:
         if schema.only("array", "items") and "items" in schema.keywords:
             item = rules.rule(inner(schema.part(schema.keywords["items"])))
             return f'"[" ({item} ("," {item})*)? "]"'
-        if _is_record(schema):
+        if schema.is_record and schema.properties and all(map(_is_bare, schema.properties)):
             members = [
                 (rules.rule(f"{literal(key + ':')} {inner(part)}"), key in schema.required)
                 for key, part in sorted(schema.properties.items())  # As the template has them.
@@ -56,10 +56,5 @@ def rule(rules: Rules, schema: Schema, *, strict: bool, depth: int = 0) -> str:
     return rules.json(schema.standalone(), strict=strict)
 
 
-def _is_record(schema: Schema) -> bool:
-    keys = schema.properties.keys()
-    return (
-        schema.is_record
-        and bool(keys)
-        and all(re.fullmatch(_KEY, key) and key == key.strip() for key in keys)
-    )
+def _is_bare(key: str) -> bool:
+    return bool(re.fullmatch(_KEY, key)) and key == key.strip()

@@ -2,6 +2,7 @@
 
 import re
 from collections import abc
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -12,8 +13,8 @@ from opdock_llm.tokenizer import Vocabulary
 
 MAX_GRAMMAR, MAX_REFERENCES, MAX_PATTERN = 512 << 10, 1000, 2000
 STACK_BYTES = 240 << 20
-"""llguidance recurses along references and patterns, and to overflow the stack ends the process.
-Within those limits this much is enough, for any thread that builds or follows a grammar."""
+"""The stack for any thread that builds or follows a grammar within those limits. llguidance
+recurses along references and patterns, and a stack overflow ends the process."""
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _REFERENCE, _PATTERN = re.compile(rf'"\$ref": {_STRING}'), re.compile(rf'"pattern": ({_STRING})')
@@ -45,18 +46,15 @@ class Grammars:
         return GrammarConstraint(matcher, self._library, self._textual, self._ends)
 
 
+@dataclass(frozen=True, eq=False)
 class GrammarConstraint:
-    """For one reply. Any end token may come once the grammar is satisfied, and none before."""
+    """One reply's place in a grammar. An end token may come only once that is satisfied."""
 
-    def __init__(
-        self,
-        matcher: LLMatcher,
-        library: LLTokenizer,
-        textual: NDArray[np.bool_],
-        ends: abc.Set[int],
-    ) -> None:
-        self._matcher, self._library = matcher, library
-        self._textual, self._ends = textual, ends
+    _matcher: LLMatcher
+    _library: LLTokenizer
+    _textual: NDArray[np.bool_]
+    """Whether each token has any text."""
+    _ends: abc.Set[int]
 
     @property
     def complete(self) -> bool:
@@ -64,9 +62,7 @@ class GrammarConstraint:
         return self._matcher.is_stopped()
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(
-            self._matcher.deep_copy(), self._library, self._textual, self._ends
-        )
+        return replace(self, _matcher=self._matcher.deep_copy())
 
     def allows(self, token: int) -> bool:
         if token in self._ends:
@@ -92,7 +88,7 @@ class GrammarConstraint:
 
 
 class _Spelling:
-    """What llguidance asks of a tokenizer. Its one end token is an extra that no model gives."""
+    """A vocabulary as llguidance takes it. Its one end token is an extra that no model gives."""
 
     bos_token_id = None
 

@@ -21,7 +21,7 @@ To use one, write a block like this, and its result will follow:
 
 
 def for_template(messages: Sequence[Message], source: str) -> list[Message]:
-    """For a template that knows of tools."""
+    """The messages for a template that supports tools."""
     names: dict[Any, str] = {}
     recast: list[Message] = []
     for message in messages:
@@ -37,7 +37,7 @@ def for_template(messages: Sequence[Message], source: str) -> list[Message]:
 
 
 def as_plain_chat(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template that does not: all of it becomes text, in the form of `TaggedJson`."""
+    """The messages for a template without tools: calls become text, in `TaggedJson`'s format."""
     plain: list[Message] = []
     for are_results, group in itertools.groupby(messages, lambda m: m["role"] == "tool"):
         if are_results:
@@ -62,22 +62,17 @@ def _recast(call: Message, textual: bool) -> Message:
             raise InputError(f"the arguments of a call of {name} are not JSON: {error}") from None
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of a call of {name} must be a JSON object")
-    return {
-        **call,
-        "function": {"name": name, "arguments": _dumps(arguments) if textual else arguments},
-    }
+    arguments = _dumps(arguments) if textual else arguments
+    return {**call, "function": {"name": name, "arguments": arguments}}
 
 
 @lru_cache(maxsize=16)
 def _wants_text(source: str) -> bool:
-    """Whether it writes a call's arguments rightly from JSON text, and not from an object."""
+    """Whether the template needs a call's arguments as JSON text, and not as an object."""
 
     def rendered(arguments: Any) -> str:
-        call = {
-            "id": "a" * 9,
-            "type": "function",
-            "function": {"name": "f", "arguments": arguments},
-        }
+        function = {"name": "f", "arguments": arguments}
+        call = {"id": "a" * 9, "type": "function", "function": function}
         reply = {"role": "assistant", "content": "", "tool_calls": [call]}
         return probe(source, [{"role": "user", "content": "a"}, reply])
 

@@ -10,13 +10,14 @@ from opdock_llm.tokenizer.roles import MARKUP, TAGS
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 _CUT = 9_999_999
-"""No character's code point."""
+"""In the place of a code point, which none is, this says to encode the two sides apart."""
 _LONGEST_NAME = 64
 
 
 class Mask:
-    """The first character of a control token becomes an unguessable number and its code point.
+    """Escapes control tokens in a template's inputs, and restores their text in its output.
 
+    A token's first character becomes an unguessable number and its code point.
     Digits come unchanged through trimming, changes of case, JSON and `repr`.
     """
 
@@ -28,7 +29,7 @@ class Mask:
         self._markup = [x for x in MARKUP | TAGS if library.token_to_id(x) is not None]
 
     def hide_message(self, message: Any) -> Any:
-        """A template must see the marks in an assistant's content, to strip its thoughts."""
+        """Leaves the marks in an assistant's content, as a template strips thoughts by them."""
         hidden = self.hide(message)
         own = isinstance(message, Mapping) and message.get("role") == "assistant"
         if own and "content" in message:
@@ -45,7 +46,7 @@ class Mask:
         return self._hide_controls(self._cut_marks(value) if marks else value, marks)
 
     def _cut_marks(self, text: str) -> str:
-        """Also one that the text only begins, as a template may join it to the next."""
+        """Cuts each mark in two, even one that is only begun: a template may join texts."""
         cut = f"<{self._key}{_CUT}"
         for mark in self._markup:
             text = text.replace(mark, cut + mark[1:])

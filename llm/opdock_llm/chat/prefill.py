@@ -9,7 +9,6 @@ from opdock_llm.chat.dialects import Dialect
 
 def is_continued(
     messages: Sequence[Any],
-    *,
     by_default: bool,
     continue_final_message: bool | None = None,
     add_generation_prompt: bool | None = None,

@@ -16,9 +16,10 @@ class Parts:
 
 
 class ReplyReader:
-    """White space beside a mark is dropped. What is no call of an offered tool is content.
+    """A streaming parser of one reply: a state machine whose states are methods.
 
-    Each state is a method, which takes text and gives back any that is for the next state.
+    A state takes text and returns any that is for the next state. White space beside a mark is
+    dropped, and a call of a tool that was not offered is content.
     """
 
     def __init__(self, dialect: Dialect, tools: Mapping[str, Tool], *, thinking: bool) -> None:
@@ -26,7 +27,7 @@ class ReplyReader:
         self._dialect, self._tools = dialect, tools
         self._marks = dialect.calls.marks if tools else None
         self._state: Callable[[str], str] = self._opening
-        self._scanner, self._parts = Scanner(()), Parts()
+        self._scanner, self._parts = Scanner(""), Parts()
         self._held = ""
         """Text that the next piece may yet show to be part of a mark or a call, or beside one."""
         self._after_mark = False
@@ -46,7 +47,7 @@ class ReplyReader:
             text = self._state(text)
         parts, self._parts = self._parts, Parts()
         if last:
-            rest = self._held + self._scanner.flush()
+            rest = self._held + self._scanner.held
             calls = self._calls_in(rest) if self._state in (self._call, self._bare_calls) else []
             if self._state == self._thought:
                 parts.thought += self._new(rest.rstrip())
@@ -56,14 +57,14 @@ class ReplyReader:
                 parts.content += self._new(rest)
         return parts
 
-    def _enter(self, state: Callable[[str], str], mark: str, *, after_mark: bool = False) -> None:
-        self._state, self._scanner = state, Scanner([mark])
-        self._held, self._after_mark = "", after_mark
+    def _enter(self, state: Callable[[str], str], mark: str = "") -> None:
+        self._state, self._scanner = state, Scanner(mark)
+        self._held, self._after_mark = "", False
 
-    def _pass_mark(self, state: Callable[[str], str], mark: str) -> None:
+    def _pass_mark(self, state: Callable[[str], str], mark: str = "") -> None:
         """Enters a state, and drops the held text, which was a mark or a call."""
-        self._enter(state, mark, after_mark=True)
-        self._prefilled = 0
+        self._enter(state, mark)
+        self._after_mark, self._prefilled = True, 0
 
     def _opening(self, text: str) -> str:
         self._held += text
@@ -74,20 +75,20 @@ class ReplyReader:
         if thought.opening.startswith(start):
             return ""
         text = self._held
-        self._enter(self._answer, "")
+        self._enter(self._answer)
         return text
 
     def _thought(self, text: str) -> str:
         before, after = self._scanner.push(text)
         self._parts.thought += self._new(self._trimmed(before))
         if after is not None:
-            self._pass_mark(self._answer, "")
+            self._pass_mark(self._answer)
         return after or ""
 
     def _answer(self, text: str) -> str:
         text = text.lstrip() if self._after_mark else text
         if self._tools and not self._marks and text.lstrip().startswith("{"):
-            self._enter(self._bare_calls, "")
+            self._enter(self._bare_calls)
         elif text:
             self._enter(self._content, self._marks.opening if self._marks else "")
         return text
@@ -135,12 +136,12 @@ class ReplyReader:
         return bool(calls) and all(call.name in self._tools for call in calls)
 
     def _new(self, text: str) -> str:
-        """Released text, without what the prefill had of it."""
+        """The part of some released text that was not in the prefill."""
         new, self._prefilled = text[self._prefilled :], max(self._prefilled - len(text), 0)
         return new
 
     def _trimmed(self, text: str) -> str:
-        """Without the white space that follows a mark, or that may precede one."""
+        """The text without white space that follows a mark, or that may precede one."""
         text = text.lstrip() if self._after_mark else self._held + text
         kept = text.rstrip()
         self._held, self._after_mark = text[len(kept) :], self._after_mark and not kept

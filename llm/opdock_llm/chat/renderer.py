@@ -24,16 +24,16 @@ _LONGEST_ERROR = 1000
 
 
 class _TemplateError(Exception):
-    """Its message follows the words "the chat template"."""
+    """An error whose message completes a sentence that starts with "the chat template"."""
 
 
 def main() -> None:
     for line in sys.stdin.buffer:
-        limits, source, variables = json.loads(line)
-        with _time_limit(limits["seconds"]):
+        (seconds, memory, length), source, variables = json.loads(line)
+        with _time_limit(seconds):
             try:
-                with _memory_limit(limits["memory"]):
-                    answer = _answer(source, variables, limits["length"])
+                with _memory_limit(memory):
+                    answer = _answer(source, variables, length)
             except MemoryError:
                 answer = {"exceeded": "memory"}
         sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def _answer(source: str, variables: dict[str, Any] | None, max_length: int) -> dict[str, str]:
-    """With no `variables`, the template is only compiled."""
+    """The template's output, or why there is none. With no `variables` it is only compiled."""
     try:
         template, pieces, length = _compile(source), [], 0
         for piece in () if variables is None else template.generate(variables):
@@ -84,7 +84,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would sort the keys and escape HTML."""
+    """The `tojson` filter. Jinja's own would sort the keys and escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

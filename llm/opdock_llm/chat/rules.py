@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from opdock import InputError
-from opdock_llm.chat.closed_objects import close_objects, has_open_record
+from opdock_llm.chat.closed_objects import ObjectCloser, has_open_record
 from opdock_llm.chat.grammar import MAX_GRAMMAR
 from opdock_llm.chat.schemas import Schema
 
 ANYTHING = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"
-"""Unbounded white space would let a model stall."""
+"""White space between the parts of a reply. If it were unbounded, a model could stall in it."""
 
 _JSON = {
     "whitespace_flexible": False,
@@ -22,7 +22,7 @@ _JSON = {
     "key_separator": ": ?",
     "coerce_one_of": True,
 }
-_NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_NO_UNICODE_ESCAPES: dict[str, Any] = {"json_allowed_escapes": 'nrbtf\\"'}
 _NEEDS_UNICODE_ESCAPE = re.compile(r"\\u00(?:[01][0-9a-f]|7f)")
 
 
@@ -30,19 +30,14 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def either(options: Sequence[str]) -> str:
+def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
-
-
-def without(text: str) -> str:
-    """For a terminal: whatever does not hold `text`."""
-    return f"~({ANYTHING} {literal(text)} {ANYTHING})"
 
 
 class Rules:
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._length = 0
+        self._length, self._closer = 0, ObjectCloser()
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -55,25 +50,22 @@ class Rules:
         self._lines.append(f"{name}{attributes}: {body}")
         return name
 
-    def terminal(self, body: str) -> str:
-        return self.rule(body, "TERMINAL")
-
     def through(self, mark: str) -> str:
         """Any text, up to and with the first `mark`."""
         return self.rule(f"{ANYTHING} {literal(mark)}", attributes="[lazy]")
 
     def json(self, schema: dict[str, Any], *, strict: bool) -> str:
-        """Unless `strict`, keywords that cannot be enforced are ignored and not refused."""
-        schema, options = close_objects(schema), _JSON | {"lenient": not strict}
+        """JSON that matches `schema`. Unless `strict`, what cannot be enforced is ignored."""
+        schema, options = self._closer.closed(schema, strict=strict), {"lenient": not strict}
         if has_open_record(schema) and not _NEEDS_UNICODE_ESCAPE.search(json.dumps(schema)):
             options |= _NO_UNICODE_ESCAPES  # llguidance takes "\u0061" for another key than "a".
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON | options})}")
 
     def matching(self, pattern: str | Sequence[str]) -> str:
         """Text that matches a regex, or that is one of some choices."""
         if isinstance(pattern, str):
-            return self.terminal(f"/{regex_to_lark(pattern, 'd')}/")
-        return self.terminal(either([*map(literal, pattern)]))
+            return self.rule(f"/{regex_to_lark(pattern, 'd')}/", "TERMINAL")
+        return self.rule(either(map(literal, pattern)), "TERMINAL")
 
     def text(self, schema: Schema, opening: str, closing: str) -> str:
         """A string that is written as it is, between two marks. The schema `is_text`."""
@@ -82,8 +74,11 @@ class Rules:
         least, most = schema.keywords.get("minLength", 0), schema.keywords.get("maxLength")
         if type(least) is not int or not (most is None or type(most) is int):
             raise InputError("minLength and maxLength must be whole numbers")
-        body = f"/(?s:.{{{least},{'' if most is None else most}}})/ & {without(closing.strip())}"
-        return self.terminal(f"{literal(opening)} ({body}) {literal(closing)}")
+        sized = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        unclosed = f"~({ANYTHING} {literal(closing.strip())} {ANYTHING})"
+        return self.rule(
+            f"{literal(opening)} ({sized} & {unclosed}) {literal(closing)}", "TERMINAL"
+        )
 
     def members(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
         """Each of these in order, unless it is not required, with `separator` between two."""

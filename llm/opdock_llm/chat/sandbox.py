@@ -16,7 +16,7 @@ import threading
 from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -25,7 +25,7 @@ from opdock import InputError, OpdockError
 T = TypeVar("T")
 
 MAX_SECONDS = 10
-"""Of the processor's time, so a busy machine fails no template."""
+"""The limit on a template's CPU time, which a busy machine does not use up."""
 MAX_WORKERS = 4
 
 # What any chat may take, and how much more for each byte of its variables as JSON.
@@ -43,35 +43,43 @@ class StoppedError(InputError):
     """A template was not allowed to finish."""
 
 
-class _Limits(TypedDict):
+class _Limits(NamedTuple):
     seconds: float
-    memory: int
-    """In bytes."""
-    length: int
-    """Of the output, in characters. It bounds the tokenizer's work too."""
+    memory_bytes: int
+    output_characters: int
+    """This limit bounds the tokenizer's work too."""
 
-
-def render(source: str, variables: Mapping[str, Any]) -> str:
-    return _run(source, variables)
+    def exceeded(self, limit: str) -> StoppedError:
+        causes = {
+            "seconds": f"ran for more than {self.seconds} s",
+            "memory": f"needs more than {self.memory_bytes >> 20:,} MiB of memory",
+            "length": f"wrote more than {self.output_characters:,} characters",
+        }
+        return StoppedError(f"the chat template {causes[limit]}")
 
 
 def check(source: str) -> None:
     """Raises an `InputError` unless the template compiles."""
-    _run(source, None)
+    render(source, None)
 
 
-def _run(source: str, variables: Mapping[str, Any] | None) -> str:
+def render(source: str, variables: Mapping[str, Any] | None) -> str:
+    """The template's output. With no `variables` it is only compiled."""
     try:
         data = json.dumps(variables, default=_as_json)
     except (TypeError, ValueError) as error:
         raise InputError(f"a chat must hold only what JSON can: {error}") from None
-    limits = _Limits(
-        seconds=MAX_SECONDS,
-        memory=_BASE_MEMORY + _MEMORY_PER_BYTE * len(data),
-        length=_BASE_LENGTH + _LENGTH_PER_BYTE * len(data),
-    )
+    memory = _BASE_MEMORY + _MEMORY_PER_BYTE * len(data)
+    limits = _Limits(MAX_SECONDS, memory, _BASE_LENGTH + _LENGTH_PER_BYTE * len(data))
     request = f"[{json.dumps(limits)}, {json.dumps(source)}, {data}]\n".encode()
-    answer = _pool.ask(request, limits)
+    worker = None
+    try:
+        while worker is None:
+            worker = _poll(_idle)
+        answer = worker.ask(request, limits)
+    finally:
+        if worker:
+            _idle.put(worker)
     if "error" in answer:
         raise InputError(f"the chat template {answer['error']}")
     return answer["text"]
@@ -85,8 +93,7 @@ def _as_json(value: Any) -> Any:
 class _Worker:
     """A renderer's process, which starts on first use and again after it was stopped."""
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+    _process: subprocess.Popen[bytes] | None = None
 
     def ask(self, request: bytes, limits: _Limits) -> dict[str, str]:
         try:
@@ -95,7 +102,7 @@ class _Worker:
                 self._process = _start_renderer()
             answer = _exchange(self._process, request, limits)
             if "exceeded" in answer:
-                raise _exceeded(answer["exceeded"], limits)
+                raise limits.exceeded(answer["exceeded"])
             return answer
         except BaseException:
             self.stop()  # Otherwise the next chat could get this one's prompt.
@@ -134,7 +141,7 @@ def _start_renderer() -> subprocess.Popen[bytes]:
 
 
 def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits) -> dict[str, str]:
-    """A thread does the talking, because Windows cannot wait on a pipe with a timeout."""
+    """The answer to a request. A thread waits for it, as Windows has no timeouts on pipes."""
     lines = queue.Queue[bytes]()
 
     def talk() -> None:
@@ -154,8 +161,8 @@ def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits)
     try:
         while (line := _poll(lines)) is None:
             with contextlib.suppress(psutil.Error):  # On macOS and Windows this is the only limit.
-                if psutil.Process(process.pid).memory_info().rss > limits["memory"]:
-                    raise _exceeded("memory", limits)
+                if psutil.Process(process.pid).memory_info().rss > limits.memory_bytes:
+                    raise limits.exceeded("memory")
     except BaseException:
         process.kill()
         talker.join()  # It must be done with the pipes before they are closed.
@@ -164,17 +171,8 @@ def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits)
         answer: dict[str, str] = json.loads(line)
         return answer
     if (status := process.wait()) == _TIMED_OUT:
-        raise _exceeded("seconds", limits)
+        raise limits.exceeded("seconds")
     raise StoppedError(f"the process that ran the chat template ended with status {status}")
-
-
-def _exceeded(limit: str, limits: _Limits) -> StoppedError:
-    causes = {
-        "seconds": f"ran for more than {limits['seconds']} s",
-        "memory": f"needs more than {limits['memory'] >> 20:,} MiB of memory",
-        "length": f"wrote more than {limits['length']:,} characters",
-    }
-    return StoppedError(f"the chat template {causes[limit]}")
 
 
 def _poll(items: queue.Queue[T]) -> T | None:
@@ -187,36 +185,20 @@ def _poll(items: queue.Queue[T]) -> T | None:
         return None
 
 
-class _Pool:
-    """The worker that was used last is used next, so more start only when chats overlap."""
-
-    def __init__(self) -> None:
-        self._workers = [_Worker() for _ in range(MAX_WORKERS)]
-        self.reset()
-
-    def ask(self, request: bytes, limits: _Limits) -> dict[str, str]:
-        worker = None
-        try:
-            while worker is None:
-                worker = _poll(self._idle)
-            return worker.ask(request, limits)
-        finally:
-            if worker:
-                self._idle.put(worker)
-
-    def reset(self) -> None:
-        """After a fork the processes are the parent's, and the threads that used them are gone."""
-        self._idle = queue.LifoQueue[_Worker]()
-        for worker in self._workers:
-            worker.disown()
-            self._idle.put(worker)
-
-    def stop(self) -> None:
-        for worker in self._workers:
-            worker.stop()
+def _reset() -> None:
+    """After a fork the processes are the parent's, and the threads that used them are gone."""
+    global _idle
+    _idle = queue.LifoQueue()
+    for worker in _WORKERS:
+        worker.disown()
+        _idle.put(worker)
 
 
-_pool = _Pool()
-atexit.register(_pool.stop)
+_WORKERS = [_Worker() for _ in range(MAX_WORKERS)]
+_idle: queue.LifoQueue[_Worker]
+"""The worker that was used last is used next, so more start only when chats overlap."""
+_reset()
+for _worker in _WORKERS:
+    atexit.register(_worker.stop)
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_pool.reset)
+    os.register_at_fork(after_in_child=_reset)

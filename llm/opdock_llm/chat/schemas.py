@@ -1,13 +1,15 @@
-"""What the formats of tool calls need to know of a JSON schema. It may be malformed anywhere."""
+"""Questions about a JSON schema, for the formats of tool calls. It may be malformed anywhere."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 _MAX_HOPS = 16
 
 
@@ -15,7 +17,7 @@ _MAX_HOPS = 16
 class Schema:
     keywords: dict[str, Any]
     root: dict[str, Any]
-    """What its references point into."""
+    """The whole schema, which its references point into."""
 
     @classmethod
     def of(cls, root: dict[str, Any]) -> Schema:
@@ -82,7 +84,7 @@ class Schema:
         return bool(self.choices) or self.only("string", "minLength", "maxLength")
 
     def standalone(self) -> dict[str, Any]:
-        """As a schema of its own, in which each reference still means what it did."""
+        """This schema apart from its root, with references that still mean what they did."""
         own = {key: x for key, x in self.keywords.items() if key not in ("$defs", "definitions")}
         moved: dict[str, Any] = _rebased(own)
         return own if moved == own else moved | {"$defs": {"root": _rebased(self.root)}}
@@ -97,10 +99,11 @@ def resolve(root: dict[str, Any], reference: str) -> Any:
     start, *path = unquote(reference).split("/")
     found: Any = root if start == "#" else None
     for step in path:
-        if isinstance(found, list):
-            found = {str(at): item for at, item in enumerate(found)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
+        if isinstance(found, list) and _INDEX.fullmatch(step) and int(step) < len(found):
+            found = found[int(step)]
+        else:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found.get(key) if isinstance(found, dict) else None
     return found
 
 

@@ -2,15 +2,17 @@
 
 import re
 import secrets
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self, TypeAlias
 
 from opdock import InputError
-from opdock_llm.chat import prefill, sandbox
+from opdock_llm.chat import sandbox
 from opdock_llm.chat.dialects import reopen_turns
 from opdock_llm.chat.mask import Mask
+from opdock_llm.chat.prefill import is_continued, joined, written
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.tokenizer import Vocabulary
 
@@ -35,33 +37,31 @@ class ChatTemplate:
     tool_source: str | None = field(default=None, repr=False)
     """Some models have a second template, for chats with tools."""
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For every chat that does not set them itself."""
+    """Default values for the template's variables."""
     prefill_assistant: bool = True
     """Whether the reply continues a last message that is the assistant's, unless a chat says."""
 
     @classmethod
     def from_file(cls, file: GgufFile | Folder, vocabulary: Vocabulary) -> Self | None:
         """The model's template, or None if it has none."""
-        source, tool_source = _sources(file)
-        if not all(isinstance(text, str | None) for text in (source, tool_source)):
-            raise InputError(f"{file.path}: its chat template is not text")
+        source, tool_source = (_checked(file, each) for each in _sources(file))
         return cls(source, vocabulary, tool_source) if source else None
 
     def source_for(self, tools: object) -> str:
         return self.tool_source if tools and self.tool_source else self.source
 
-    def continues(self, messages: Sequence[Message], **choices: bool | None) -> bool:
-        """Whether the reply continues the last message, given a request's `choices` about that."""
-        return prefill.is_continued(messages, by_default=self.prefill_assistant, **choices)
+    def prefill(self, messages: Sequence[Message], tools: object, **choices: Any) -> str | None:
+        """The text with which the last message starts the reply, or None if it is only history."""
+        continued = is_continued(messages, by_default=self.prefill_assistant, **choices)
+        return self._written(messages[-1], tools) if continued else None
 
-    def prefill_of(self, message: Message, tools: object = None) -> str:
-        """The text with which this message starts the reply, its thought included."""
+    def _written(self, message: Message, tools: object) -> str:
         source = self.source_for(tools)
         content = _with_usable_content(message, source).get("content") or ""
         thought, content = message.get("reasoning_content") or "", text_of(content, separator="")
         if not (isinstance(thought, str) and isinstance(content, str)):
             raise InputError("the assistant's last message can be continued only if it is text")
-        return prefill.written(thought, content, source)
+        return written(thought, content, source)
 
     def render(
         self,
@@ -97,14 +97,14 @@ class ChatTemplate:
     def _render_prefilled(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prefill does not go through the template, which may trim it or drop its thought."""
         history, tools = messages[:-1], variables.get("tools")
-        text, place = self.prefill_of(messages[-1], tools), str(secrets.randbits(128))
+        text, place = self._written(messages[-1], tools), str(secrets.randbits(128))
         if history and not text:
             return self.render(history, **variables)
         stand_in = {"role": "assistant", "content": place, "reasoning_content": ""}
         whole = self.render([*history, stand_in], add_generation_prompt=False, **variables)
         before, found, _ = whole.partition(place)
         prompt = self.render(history, **variables) if history else before
-        return prefill.joined(prompt, before if found else "", text, self.source_for(tools))
+        return joined(prompt, before if found else "", text, self.source_for(tools))
 
     def encode(self, messages: Sequence[Message], /, **kwargs: Any) -> list[int]:
         """The prompt as ids. Only the template can write control tokens; messages hold text."""
@@ -140,7 +140,7 @@ def text_of(content: Any, separator: str = "\n") -> Any:
 
 
 def _without_developer(messages: Sequence[Message]) -> list[Message]:
-    """OpenAI's newer name for "system". A template that does not know it may drop the text."""
+    """Renames OpenAI's role "developer" to "system", as an older template may drop its text."""
     renamed = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
     leading = next((at for at, m in enumerate(renamed) if m["role"] != "system"), len(renamed))
     texts = [text_of(message.get("content")) for message in renamed[:leading]]
@@ -164,6 +164,15 @@ def _reads_parts(source: str, role: str) -> bool:
     before = [] if role in ("system", "developer", "user") else [asking]
     text = probe(source, [*before, sample, *([] if role == "user" else [asking])])
     return "sample" in text and "unread" not in text
+
+
+def _checked(file: GgufFile | Folder, source: object) -> str | None:
+    if isinstance(source, bytes):  # The stray bytes are usually in a comment, and do no harm.
+        warnings.warn(f"{file.path}: its chat template has bytes that are not UTF-8", stacklevel=2)
+        return source.decode(errors="replace")
+    if not isinstance(source, str | None):
+        raise InputError(f"{file.path}: its chat template is not text")
+    return source
 
 
 def _sources(file: GgufFile | Folder) -> tuple[Any, Any]:

@@ -12,8 +12,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags
-from PIL.Image import Resampling, Transpose
+from PIL import ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
@@ -28,7 +27,7 @@ Source: TypeAlias = bytes | str | os.PathLike[str] | PIL.Image.Image
 
 MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 MAX_SCANS = 100
-"""Of a progressive JPEG. Encoders write about ten, and each is a pass over all the pixels."""
+"""The most scans in a progressive JPEG. Encoders write about ten. Each visits every pixel."""
 
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 _FORMATS: dict[bytes, Callable[[io.BytesIO], PIL.Image.Image]] = {
@@ -37,29 +36,22 @@ _FORMATS: dict[bytes, Callable[[io.BytesIO], PIL.Image.Image]] = {
     b"RIFF": WebPImageFile,
 }
 _SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
-"""Its marker, and a length that agrees with its count of channels."""
+"""The start of a JPEG's scan: its marker, and a length that agrees with its count of channels."""
 _EXTRAS = re.compile(rb"iCCP|[zi]TXt(?!Raw profile type exif)|acTL|fcTL|fdAT")
 """A PNG's chunks of compressed notes, and those that animate it."""
 _URL = re.compile(r"data:|\w+://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
-_UPRIGHT = {
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
-"""By EXIF's orientation."""
 
 
 class Picture:
     """An image of which only the header has been read, and found to be within the limits."""
 
-    def __init__(self, source: Source, name: str = "the image") -> None:
-        self._name = name
+    def __init__(
+        self, source: Source, name: str = "the image", max_side: int | None = None
+    ) -> None:
+        """`max_side` caps the longer side, in pixels, of what the model sees."""
+        self._name, self._max_side = name, max_side
         if isinstance(source, str) and _URL.match(source):
             source = _carried_by(source, name)
         elif isinstance(source, str | os.PathLike):
@@ -76,23 +68,33 @@ class Picture:
             )
 
     @classmethod
-    def from_url(cls, url: object, name: str = "the image") -> Self:
-        """Only from a data URL, so that whoever wrote it can have nothing opened."""
-        return cls(_carried_by(url, name), name)
+    def from_url(cls, url: object, name: str = "the image", max_side: int | None = None) -> Self:
+        """The image in a data URL. Nothing else is taken, so a client can have no file opened."""
+        return cls(_carried_by(url, name), name, max_side)
 
     def tokens(self, encoder: Encoder) -> int:
-        return math.prod(encoder.grid(self.height, self.width))
+        return math.prod(self._grid(encoder, self.height, self.width))
 
     def resized_for(self, encoder: Encoder) -> Image:
-        """Upright, in RGB, and on white where it is transparent."""
+        """The image as the model takes it: upright, in RGB, and on white where transparent."""
         with self._opened() as image:
             image.load()
-            transposition = _UPRIGHT.get(_orientation(image))
-            shown = _rgb(image) if transposition is None else _rgb(image).transpose(transposition)
-            rows, columns = encoder.grid(shown.height, shown.width)
+            with contextlib.suppress(Exception):  # As in viewers, broken EXIF is ignored.
+                if image is self._source:  # The caller's own image must not change.
+                    image = ImageOps.exif_transpose(image)
+                else:
+                    ImageOps.exif_transpose(image, in_place=True)
+            shown = _rgb(image)
+            rows, columns = self._grid(encoder, shown.height, shown.width)
             size = columns * encoder.side, rows * encoder.side
-            pixels = np.asarray(shown.resize(size, Resampling.BICUBIC))
+            pixels = np.asarray(shown.resize(size, PIL.Image.Resampling.BICUBIC))
         return Image(pixels, rows, columns, encoder.style)
+
+    def _grid(self, encoder: Encoder, height: int, width: int) -> tuple[int, int]:
+        rows, columns = encoder.grid(height, width)
+        longer = max(rows, columns)
+        most = min(longer, self._max_side // encoder.side) if self._max_side else longer
+        return max(1, rows * most // longer), max(1, columns * most // longer)
 
     def _screened(self, data: bytes) -> bytes:
         if data.startswith(_JPEG) and len(_SCAN.findall(data)) > MAX_SCANS:
@@ -110,7 +112,7 @@ class Picture:
             raise InputError(f"{self._name} is broken: {error}") from None
 
     def _header(self, data: bytes) -> PIL.Image.Image:
-        """Not by `Image.open`, whose own limit on pixels is a warning and a global setting."""
+        """Opens a file without `Image.open`, whose limit on pixels is a global setting."""
         for magic, kind in _FORMATS.items():
             if data.startswith(magic):
                 return kind(io.BytesIO(data))
@@ -137,9 +139,10 @@ def _read(path: Path) -> bytes:
 
 
 def _without_extras(png: bytes) -> bytes:
-    """Pillow refuses a file whose profile or text inflates past 1 MiB, as editors' XMP may.
+    """A PNG without its compressed notes and its animation.
 
-    Before version 13 it also fills an animation's whole canvas while it reads the header.
+    Pillow refuses a profile or a text that inflates past 1 MiB, as editors' XMP may. Before
+    version 13 it also fills an animation's whole canvas while it reads the header.
     """
     kept, start, at = [], 0, len(_PNG)
     while png[at + 4 : at + 8].isalpha():
@@ -149,13 +152,6 @@ def _without_extras(png: bytes) -> bytes:
             start = stop
         at = stop
     return b"".join([*kept, png[start:]])
-
-
-def _orientation(image: PIL.Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show an image whose EXIF is broken as it lies.
-        return 1
 
 
 def _rgb(image: PIL.Image.Image) -> PIL.Image.Image:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from opdock import InputError
@@ -21,7 +20,7 @@ class EncodedChat(NamedTuple):
 
 
 class Prompter:
-    """It reads the vocabulary on first use, so a file with none still gives logits."""
+    """Builds prompts. It reads the vocabulary on first use, so a file with none has logits."""
 
     def __init__(self, parts: ModelParts, context: int) -> None:
         self._file, self._vocab_size = parts.file, parts.architecture.vocab_size
@@ -33,7 +32,7 @@ class Prompter:
 
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
-        """The file's own, until another is assigned."""
+        """The file's chat template, until another is assigned."""
         return ChatTemplate.from_file(self._file, self.vocabulary)
 
     @functools.cached_property
@@ -54,9 +53,7 @@ class Prompter:
             raise InputError("the chat has no messages")
         if not self.template:
             raise InputError(f"{self._file.path} has no chat template, so the prompt must be text")
-        template = self.template
-        if not prefill_assistant:
-            template = replace(template, prefill_assistant=False)
-        tokens = [*self.viewer.chat(template, messages, images)]
-        prefilled = template.continues(messages) and bool(template.prefill_of(messages[-1]))
-        return EncodedChat(tokens, prefilled)
+        prefill = self.template.prefill(messages, tools=None) if prefill_assistant else None
+        variables = {"continue_final_message": prefill is not None}
+        tokens = self.viewer.chat(self.template, messages, images, variables)
+        return EncodedChat([*tokens], bool(prefill))

@@ -1,8 +1,10 @@
 """Prompts with images: where each goes among the tokens, with its family's markers around it."""
 
+import itertools
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from opdock import InputError
@@ -13,10 +15,10 @@ from opdock_llm.modeling.images import Image
 from opdock_llm.tokenizer import Vocabulary
 
 MAX_PROMPT_PIXELS = 4 * MAX_PIXELS
-"""Of all the images in a prompt, each as it comes or as it is resized, whichever is more."""
+"""The most pixels in a prompt's images. Each counts as resized, or as it came if larger."""
 
 _PLACE = -1
-"""Among a prompt's parts, the place of its next image."""
+"""Stands among a prompt's parts in the place of each image."""
 
 
 class TooLongError(InputError):
@@ -28,7 +30,7 @@ def text_ids(prompt: Sequence[int | Image]) -> list[int]:
 
 
 def length_of(prompt: Sequence[int | Image]) -> int:
-    """In tokens."""
+    """The length of a prompt in tokens."""
     return sum(len(item) if isinstance(item, Image) else 1 for item in prompt)
 
 
@@ -39,7 +41,7 @@ class Viewer:
         self.encoder, self._context = encoder, context
 
     def read(self, sources: Sequence[Source | Picture | Image]) -> list[Image]:
-        """None is decoded until the headers of all have shown that they are within the limits."""
+        """Decodes and resizes images, once their headers show that all are within the limits."""
         if not isinstance(sources, list | tuple):
             raise InputError(f"images must be a list, not {sources!r:.40}")
         opened = [x if isinstance(x, Picture | Image) else Picture(x) for x in sources]
@@ -80,24 +82,16 @@ class Viewer:
         template: ChatTemplate,
         messages: Sequence[Message],
         more: Sequence[Source | Image] = (),
-        variables: Mapping[str, Any] | None = None,
+        variables: Mapping[str, Any] = MappingProxyType({}),
     ) -> Sequence[int | Image]:
-        """Parts may be `{"type": "image", "image": source}` or OpenAI's.
-
-        `more` go in the last message that is not a prefill. Unless `variables` set
-        `continue_final_message`, the template decides whether there is one.
-        """
-        variables = dict(variables or {})
-        if "continue_final_message" not in variables:
-            variables["continue_final_message"] = template.continues(messages)
-        end = len(messages) - variables["continue_final_message"] or 1
+        """A chat's prompt. The images in `more` go in the last message that is not a prefill."""
+        end = len(messages) - variables.get("continue_final_message", False) or 1
         messages = [*_with_first(self.read(more), messages[:end]), *messages[end:]]
-        sources = [*map(_source_of, image_parts(messages))]
-        if not (images := self.read(sources)):
+        if not (images := self.read(image_sources(messages))):
             return template.encode(messages, **variables)
         parts = self._as_template_places(template, messages, variables)
         if parts.count(_PLACE) != len(images):
-            parts = _placed_as_text(template, messages, variables)
+            parts = _placed_as_text(template, messages, variables, len(images))
         return self._encoded(template.vocabulary, parts, images)
 
     @property
@@ -112,12 +106,12 @@ class Viewer:
     def _as_template_places(
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> list[str | int]:
-        """A template that knows of images writes a control token for each."""
+        """The prompt's parts, if the template writes a placeholder token for each image."""
         placeholder = self._encoder.markers.placeholder
         token, *_ = template.vocabulary.controls.split(placeholder)
         if isinstance(token, str) or placeholder not in template.source_for(variables.get("tools")):
             return []
-        bare = _with_images_as([{"type": "image"} for _ in image_parts(messages)], messages)
+        bare = _with_images_as(itertools.repeat({"type": "image"}), messages)
         return [_PLACE if part == token else part for part in template.parts(bare, **variables)]
 
     def _encoded(
@@ -133,19 +127,17 @@ class Viewer:
 
 
 def _placed_as_text(
-    template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+    template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any], count: int
 ) -> list[str | int]:
-    """Each image goes through the template as an unguessable number, and its own."""
-    key, count = str(10**30 + secrets.randbelow(10**30)), len(image_parts(messages))
-    texts = [{"type": "text", "text": f"{key}{number:07}"} for number in range(count)]
+    """The prompt's parts, with each image sent through the template as an unguessable number."""
+    key = str(10**30 + secrets.randbelow(10**30))
+    texts = ({"type": "text", "text": f"{key}{number:07}"} for number in range(count))
     parts: list[str | int] = []
     numbers: list[int] = []
     for part in template.parts(_with_images_as(texts, messages), **variables):
-        runs = re.split(key + "([0-9]{7})", part) if isinstance(part, str) else []
+        runs: list[Any] = re.split(key + "([0-9]{7})", part) if isinstance(part, str) else [part]
         numbers += map(int, runs[1::2])
-        parts += (
-            [_PLACE if at % 2 else run for at, run in enumerate(runs) if run] if runs else [part]
-        )
+        parts += (_PLACE if at % 2 else run for at, run in enumerate(runs) if run != "")
     if numbers != list(range(count)):
         raise InputError("the chat template drops, repeats or reorders this chat's images")
     return parts
@@ -157,7 +149,7 @@ def _parts(message: object) -> Sequence[Any]:
 
 
 def _is_image(part: object) -> bool:
-    """Any that a template may take for one, lest it write the markers around nothing."""
+    """Whether any template might take this part for an image, and write markers for it."""
     fields = part if isinstance(part, Mapping) else {}
     return any(x == fields.get("type") or fields.get(x) is not None for x in ("image", "image_url"))
 
@@ -168,14 +160,13 @@ def _source_of(part: Mapping[str, Any]) -> Any:
     return Picture.from_url(url.get("url") if isinstance(url, Mapping) else url)
 
 
-def image_parts(messages: Sequence[Message]) -> list[Any]:
-    return [part for message in messages for part in _parts(message) if _is_image(part)]
+def image_sources(messages: Sequence[Message]) -> list[Any]:
+    return [_source_of(part) for message in messages for part in _parts(message) if _is_image(part)]
 
 
-def _with_images_as(others: Sequence[Any], messages: Sequence[Message]) -> list[Message]:
-    left = iter(others)
+def _with_images_as(others: Iterator[Any], messages: Sequence[Message]) -> list[Message]:
     return [
-        {**message, "content": [next(left) if _is_image(x) else x for x in _parts(message)]}
+        {**message, "content": [next(others) if _is_image(x) else x for x in _parts(message)]}
         if _parts(message)
         else message
         for message in messages

@@ -1,29 +1,29 @@
 """From a chat request to its prompt, and to what it demands of the reply."""
 
+import functools
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from opdock_llm.chat import ChatTemplate, Message, history
+from opdock_llm.chat import Message, history
 from opdock_llm.chat.calls import Tool
 from opdock_llm.chat.demands import Demands
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.schemas import Schema
-from opdock_llm.chat.template import CHATML, RESERVED
-from opdock_llm.model.viewer import image_parts, text_ids
+from opdock_llm.chat.template import RESERVED
+from opdock_llm.model.viewer import image_sources, text_ids
 from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.images import picture_of
 from opdock_llm.server.service import Service
 
 _TAIL = 32
-"""Enough of a prompt's last tokens to spell a mark."""
+"""This many of a prompt's last tokens are enough to spell a mark."""
 
 
 class ChatPrompt:
     def __init__(self, service: Service, request: wire.ChatRequest, held: ExitStack) -> None:
         """Its images count against the server's memory until `held` closes."""
-        self._service = service
-        template = service.prompter.template or ChatTemplate(CHATML, service.vocabulary)
+        self._service, template, viewer = service, service.template, service.prompter.viewer
         self._source = template.source_for(request.tools)
         self.dialect, self.demands = Dialect.of(self._source), _demands(request)
 
@@ -36,42 +36,37 @@ class ChatPrompt:
             variables["tools"] = tools or None
         else:
             messages = history.as_plain_chat(given, tools)
-        continued = template.continues(
-            given,
-            continue_final_message=request.continue_final_message,
-            add_generation_prompt=request.add_generation_prompt,
-        )
-        variables["continue_final_message"] = continued
+        choices = request.model_dump(include={"continue_final_message", "add_generation_prompt"})
+        prefill = template.prefill(given, variables.get("tools"), **choices)
+        variables["continue_final_message"] = prefill is not None
         variables["add_generation_prompt"] = request.add_generation_prompt is not False
-        self.prefill = template.prefill_of(given[-1], variables.get("tools")) if continued else ""
+        self.prefill = prefill or ""
         """The text with which the prompt starts the reply."""
-        viewer, pictures = (
-            service.prompter.viewer,
-            [part["image"] for part in image_parts(messages)],
-        )
+        pictures = image_sources(messages)
         if len(pictures) != request.images:
-            raise ApiError(
-                400, "this template has no place for an image in a tool's result", param="messages"
-            )
+            cause = "this template has no place for an image in a tool's result"
+            raise ApiError(400, cause, param="messages")
         held.enter_context(service.image_memory.holding(viewer.measure(pictures)))
         self.tokens = viewer.chat(template, messages, variables=variables)
 
     @property
     def thought(self) -> Literal["open", "possible", "none"]:
-        """What the prompt leaves to the reply. A template may open a thought, or rule one out.
-
-        With a prefill, this is as things stand before it, so its own thought is yet to come.
-        """
+        """The state of the reply's thought, before any prefill. A template may open or end it."""
         opening, closing = self.dialect.thought
-        if self.prefill:
-            return "possible" if self.prefill.lstrip().startswith(opening) else "none"
-        tail = b"".join(map(self._service.spelled, text_ids(self.tokens[-_TAIL:]))).rstrip()
+        encode = functools.partial(self._service.tokenizer.encode, add_special=False)
+        last = self.tokens[-_TAIL - 4 * len(self.prefill) :]  # A character is at most 4 tokens.
+        tail = self._spelled(text_ids(last)).removesuffix(self._spelled(encode(self.prefill)))
         if tail.endswith(opening.encode()):
             return "open"
-        ids = self._service.tokenizer.encode(closing, add_special=False, parse_special=True)
-        learnt = len(ids) <= 2  # With any space.
+        if self.prefill:
+            return "possible" if self.prefill.lstrip().startswith(opening) else "none"
+        is_token = len(encode(closing, parse_special=True)) <= 2  # A space may come before it.
         over = tail.endswith(closing.encode())
-        return "possible" if learnt and closing in self._source and not over else "none"
+        return "possible" if is_token and closing in self._source and not over else "none"
+
+    def _spelled(self, ids: list[int]) -> bytes:
+        """The text of tokens without white space, which SentencePiece adds after a mark."""
+        return b"".join(b"".join(map(self._service.spelled, ids)).split())
 
 
 def _message(message: wire.Message, at: int) -> Message:
@@ -86,9 +81,7 @@ def _message(message: wire.Message, at: int) -> Message:
         elif part.type == "text":
             fields["content"][number] = {"type": "text", "text": part.text}
         else:
-            cause = (
-                f"this server takes only text and images, and not content of type {part.type!r:.40}"
-            )
+            cause = f"this server takes only text and images, not content of type {part.type!r:.40}"
             raise ApiError(400, cause, param=f"messages[{at}].content")
     if not message.tool_calls:
         del fields["tool_calls"]  # Llama 3's template tests for the key.

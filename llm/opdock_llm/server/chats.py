@@ -28,7 +28,7 @@ class Chat(Exchange):
         self.executor = DECODERS if request.images else None
         self._asked, self._readers = request, list[ReplyReader]()
         self._calls = [0] * request.n
-        """How many each choice has made."""
+        """How many tool calls each choice has made."""
         self._held = ExitStack()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,7 +42,7 @@ class Chat(Exchange):
         self._readers += (
             ReplyReader(dialect, tools, thinking=thought == "open") for _ in range(request.n)
         )
-        orders = self.service.orders(
+        choices = self.service.orders(
             request,
             [prompt.tokens],
             grammar=demands.grammar(dialect, thought),
@@ -50,14 +50,14 @@ class Chat(Exchange):
             strip_space=not prompt.prefill,  # After a prefill, a space is part of the text.
         )
         if prompt.prefill:
-            self._resume(orders, prompt.prefill)
-        return orders
+            self._resume(choices, prompt.prefill)
+        return choices
 
-    def _resume(self, orders: list[GenerationParams], prefill: str) -> None:
+    def _resume(self, choices: list[GenerationParams], prefill: str) -> None:
         """Each choice is read, and held to its grammar, as if it had written the prefill."""
-        for reader, order in zip(self._readers, orders, strict=True):
+        for reader, params in zip(self._readers, choices, strict=True):
             reader.resume(prefill)
-            if order.constraint and not order.constraint.resume(prefill):
+            if params.constraint and not params.constraint.resume(prefill):
                 cause = "the assistant's last message does not start a reply of the form required"
                 fields = " or ".join(self._asked.grammar_fields)
                 raise ApiError(400, f"{cause} by {fields}", param="messages")
