@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from opdock import InputError
 from opdock_llm import Drafting, Model
 from opdock_llm.files import locate
-from opdock_llm.modeling.architecture import open_checkpoint
+from opdock_llm.planning.parts import open_parts
 
 COMMIT = "c" * 40
 SETTINGS = ["config.json", "generation_config.json", "tokenizer.json"]
@@ -66,7 +66,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.serves_ranges = [], True
-        server.contents = {INDEX: index_of(*SHARDS[:2])}
+        server.contents = {INDEX: index_of(*SHARDS[:2]), "config.json": b"{}"}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -149,6 +149,7 @@ def test_offline_with_a_shard_missing(tmp_path, monkeypatch):
         locate("acme/sharded")
 
 
+AWQ = {"quant_method": "awq"}
 ROLES = {
     "model": lambda name, local: Model.load(name, "reference"),
     "drafter": lambda name, local: Model.load(local, "reference", drafting=Drafting(model=name)),
@@ -162,6 +163,7 @@ ROLES = {
     [
         ("model", {"model_type": "mamba"}, "unknown architecture 'mamba'"),
         ("model", {"model_type": "llava", "text_config": {"model_type": "x"}}, "unknown arch"),
+        ("model", {"model_type": "llama", "quantization_config": AWQ}, "its weights are quantized"),
         ("drafter", {"model_type": "mamba"}, "unknown architecture 'mamba'"),
         ("drafter", {"model_type": "x_assistant"}, "unknown drafter 'x_assistant'"),
         ("tower", {"model_type": "llava", "vision_config": {"depth": 1}}, "unknown projector"),
@@ -199,9 +201,9 @@ def test_an_unsupported_gguf_is_refused_by_its_first_bytes(
 
 def test_a_supported_gguf_downloads_and_is_then_not_read_from_the_hub(hub, tiny_llama):
     hub.contents["q4.gguf"] = tiny_llama().read_bytes()
-    assert open_checkpoint("acme/one").layers == 2
+    assert open_parts("acme/one").architecture.layer_count == 2
     hub.requests.clear()
-    assert open_checkpoint("acme/one").layers == 2
+    assert open_parts("acme/one").architecture.layer_count == 2
     assert hub.requests == ["/api/models/acme/one", "/acme/one/resolve/main/q4.gguf"]
 
 

@@ -28,7 +28,7 @@ _HEAD_BYTES = 256
 _CHUNK_BYTES = 1 << 21
 """How much of a weight is read at a time, so that it is checked while it is in the CPU's cache."""
 _MAY_BE_INFINITE = (".input_min", ".input_max", ".output_min", ".output_max", ".A_log")
-"""The bounds of a clamp, and a logarithm. The layers that use them check what they come to."""
+"""Tensors that may be infinite: a clamp's bounds, and a logarithm. Their layers check them."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class StoredType:
 
     dtype: DType
     block_bytes: int
-    """What a block of `dtype` takes in the file."""
+    """The size in the file of one block of `dtype`."""
     convert: Callable[[Bytes], Bytes] | None = None
-    """From the file's bytes to those of `dtype`. It may work in place."""
+    """Converts the file's bytes to those of `dtype`, perhaps in place."""
 
     def nbytes(self, elements: int) -> int:
         return elements // self.dtype.block * self.block_bytes

@@ -17,6 +17,7 @@ from opdock_llm.files.gguf_types import plain
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+QUANTIZED = "its weights are quantized (see quantization_config); use the original model or a GGUF"
 
 _FLOATS = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
 _TYPES = {name: StoredType(dtype, dtype.block_bytes) for name, dtype in _FLOATS.items()}
@@ -33,7 +34,7 @@ class Folder:
 
     def read_text(self, name: str) -> str | None:
         """The text of one of the folder's files, or None if there is no such file."""
-        return _read_text(self.path / name)
+        return DiskFile.at(path).read_text() if os.path.lexists(path := self.path / name) else None
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of the folder's files. It is empty if there is no such file."""
@@ -54,7 +55,7 @@ def read_folder(path: str | os.PathLike[str], *, weights: bool = True) -> Folder
     tensors = _read_tensors(path)
     unreadable = {name: kind for name, kind in tensors.items() if isinstance(kind, str)}
     if config.get("quantization_config") and unreadable:
-        raise InputError(f"{path}: its weights are quantized; use the original model or a GGUF")
+        raise InputError(f"{path}: {QUANTIZED}")
     for name, kind in unreadable.items():
         # A mask can be left out, but the model would run without a head or a bias, and be wrong.
         if kind.startswith("F") or name.endswith(".weight"):
@@ -125,14 +126,10 @@ def _hint(folder: Path) -> str:
     return ""
 
 
-def _read_text(path: Path) -> str | None:
-    return DiskFile.at(path).read_text() if os.path.lexists(path) else None
-
-
 def _read_json(path: Path) -> dict[str, Any]:
-    text = _read_text(path)
+    text = DiskFile.at(path).read_text() if os.path.lexists(path) else "{}"
     try:
-        value = {} if text is None else json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this is not valid JSON: {error}") from None
     if not isinstance(value, dict):

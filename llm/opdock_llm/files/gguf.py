@@ -30,10 +30,8 @@ def read_gguf(path: str | os.PathLike[str], *, weights: bool = True) -> GgufFile
     if _split_key(path, header, "no"):
         path = _sibling(path, header, 0)  # Only the first shard has the model's metadata.
         header = _read_shard(path, 0, weights=weights)
-    stored = _gather(path, header) if weights else []
-
     by_name: dict[str, Weight] = {}
-    for weight in stored:
+    for weight in _gather(path, header) if weights else ():
         if by_name.setdefault(weight.name, weight) is not weight:
             raise InputError(f"{path}: duplicate tensor {weight.name!r}; the file is damaged")
     return GgufFile(path, header.metadata, by_name)

@@ -3,11 +3,10 @@
 import contextlib
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from io import BytesIO
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,8 +30,7 @@ SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 STRING, ARRAY = 8, 9
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     metadata: dict[str, Any]
     weights: list[Weight]
     end: int
@@ -52,8 +50,7 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
                 cause += "; for a Hugging Face model, name its folder"
             raise file.error(TRUNCATED if file.size < len(MAGIC) else cause)
         reader = _Reader(file, stream)
-        reader.read_version()
-        tensor_count, key_count = reader.scalar("Q"), reader.scalar("Q")
+        tensor_count, key_count = reader.preamble()
         metadata = dict(reader.metadata(key_count))
         table = reader.tensors(tensor_count if weights else 0)
         header_end = stream.tell()
@@ -84,22 +81,17 @@ def leading_metadata(head: bytes) -> dict[str, Any]:
     if stream.read(len(MAGIC)) == MAGIC:
         with contextlib.suppress(InputError):
             reader = _Reader(DiskFile(Path(), len(head), modified=0), stream)
-            reader.read_version()
-            _, key_count = reader.scalar("Q"), reader.scalar("Q")
+            _, key_count = reader.preamble()
             metadata.update(reader.metadata(key_count))
     return metadata
 
 
-@dataclass(frozen=True)
-class _Tensor:
+class _Tensor(NamedTuple):
+    offset: int
+    nbytes: int
     name: str
     stored: StoredType
     shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.stored.nbytes(prod(self.shape))
 
 
 class _Reader:
@@ -110,15 +102,16 @@ class _Reader:
         self._left = min(file.size - stream.tell(), MAX_HEADER_BYTES)
         self._order = "<"
 
-    def read_version(self) -> None:
-        """Nothing marks a big-endian file but that its version makes sense that way round."""
+    def preamble(self) -> tuple[int, int]:
+        """Checks the version, and gives the counts of tensors and of keys."""
         raw = self._take(4)
-        if raw[:2] == bytes(2):
+        if raw[:2] == bytes(2):  # Only the byte order of its version marks a big-endian file.
             self._order = ">"
         (version,) = struct.unpack(self._order + "I", raw)
         if version not in VERSIONS:
             advice = "convert the model again" if version == 1 else "it is too new, or damaged"
             raise self._file.error(f"opdock reads GGUF versions 2 and 3, not {version}; {advice}")
+        return self._scalar("Q"), self._scalar("Q")
 
     def metadata(self, count: int) -> Iterator[tuple[str, Any]]:
         self._require(count * 13)  # At least a key's length, a type and one byte each.
@@ -127,13 +120,13 @@ class _Reader:
             if (key := self._name()) in seen:
                 raise self._file.error(f"duplicate key {key!r:.80}; the file is damaged")
             seen.add(key)
-            yield key, self._values(self.scalar("I"), 1)[0]
+            yield key, self._values(self._scalar("I"), 1)[0]
 
     def tensors(self, count: int) -> list[_Tensor]:
         self._require(count * 24)  # At least a name's length, a rank, a type and an offset each.
         return [self._tensor() for _ in range(count)]
 
-    def scalar(self, code: str) -> int:
+    def _scalar(self, code: str) -> int:
         form = self._order + code
         value: int = struct.unpack(form, self._take(struct.calcsize(form)))[0]
         return value
@@ -141,18 +134,18 @@ class _Reader:
     def _tensor(self) -> _Tensor:
         name = self._name()
         what = f"tensor {name!r:.80}"
-        rank = self.scalar("I")
+        rank = self._scalar("I")
         if rank > MAX_RANK:
             raise self._file.error(f"{what} has {rank} axes; the file is damaged")
-        shape = tuple(reversed([self.scalar("Q") for _ in range(rank)])) or (1,)
-        number = self.scalar("I")
+        shape = tuple(reversed([self._scalar("Q") for _ in range(rank)])) or (1,)
+        number = self._scalar("I")
         try:
             stored = stored_type(number, self._order)
         except ValueError as error:
             raise self._file.error(f"{what} has {error}") from None
         if shape[-1] % stored.dtype.block or prod(filter(None, shape)) > MAX_ELEMENTS:
             raise self._file.error(f"{what} of {stored.dtype} cannot have the shape {shape}")
-        return _Tensor(name, stored, shape, self.scalar("Q"))
+        return _Tensor(self._scalar("Q"), stored.nbytes(prod(shape)), name, stored, shape)
 
     def _values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind == STRING:
@@ -169,7 +162,7 @@ class _Reader:
         if depth == MAX_NESTING:
             raise self._file.error("its arrays nest too deeply; the file is damaged")
         self._require(count * 12)
-        return [self._values(self.scalar("I"), self.scalar("Q"), depth + 1) for _ in range(count)]
+        return [self._values(self._scalar("I"), self._scalar("Q"), depth + 1) for _ in range(count)]
 
     def _name(self) -> str:
         (name,) = self._strings(1)
@@ -178,7 +171,7 @@ class _Reader:
         return name
 
     def _strings(self, count: int) -> list[str | bytes]:
-        """A string that breaks the format by not being UTF-8 stays bytes and is never misread."""
+        """The next strings. One that breaks the format by not being UTF-8 stays bytes."""
         # A vocabulary passes through here 400,000 times, hence locals and no calls to `_take`.
         self._require(count * 8)
         read, to_int, left = self._stream.read, int.from_bytes, self._left
@@ -210,8 +203,5 @@ class _Reader:
             raise self._overrun()
 
     def _overrun(self) -> InputError:
-        if self._file.size > MAX_HEADER_BYTES:
-            return self._file.error(
-                f"its header is over {MAX_HEADER_BYTES >> 20} MiB, or {TRUNCATED}"
-            )
-        return self._file.error(TRUNCATED)
+        too_large = f"its header is over {MAX_HEADER_BYTES >> 20} MiB, or {TRUNCATED}"
+        return self._file.error(too_large if self._file.size > MAX_HEADER_BYTES else TRUNCATED)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from opdock import InputError
-from opdock_llm.files.folder import INDEX, SINGLE, Folder, read_folder, read_index
+from opdock_llm.files.folder import INDEX, QUANTIZED, SINGLE, Folder, read_folder, read_index
 from opdock_llm.files.gguf import GgufFile, shard_names
 from opdock_llm.files.gguf_header import leading_metadata
 from opdock_llm.files.repository import Repository
@@ -19,9 +19,9 @@ It sees no weights: only a folder's config.json, or the keys at the start of a G
 """
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(/(?P<file>.+\.gguf))?")
-# A model's vision part, its drafting heads, and the statistics that it was quantized with.
+# GGUF files that are not models: vision towers, drafting heads and importance matrices.
 _NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
-_HEAD_BYTES = 1 << 18  # Of a GGUF file. Its architecture comes before its vocabulary.
+_HEAD_BYTES = 1 << 18  # Enough of a GGUF file for its architecture, which precedes its vocabulary.
 _CONFIG = "config.json"
 _SETTINGS = (
     _CONFIG,
@@ -50,11 +50,8 @@ def locate(
             f"{name or repr(name)}: no such file or folder "
             "(a model on the hub is named owner/name, or owner/name/file.gguf)"
         )
-    return _fetch(Repository(hub["repo"]), hub["file"], weights, check)
-
-
-def _fetch(source: Repository, gguf: str | None, weights: bool, check: Check | None) -> Path:
-    """Many repositories hold the same weights in several forms, and only one is fetched."""
+    # Many repositories hold the same weights in several forms, and only one is fetched.
+    source, gguf = Repository(hub["repo"]), hub["file"]
     markers = {SINGLE, INDEX} if weights else {SINGLE, INDEX, "tokenizer.json"}
     if gguf is None and markers & source.files:
         return _fetch_folder(source, weights, check)
@@ -66,8 +63,11 @@ def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Pat
     if not settings or (weights and _CONFIG not in settings):
         raise source.error(f"there is no {_CONFIG}")
     folder = source.fetch(settings[0]).parent
+    config = read_folder(folder, weights=False).config if weights or check else {}
+    if weights and config.get("quantization_config"):
+        raise InputError(f"{source.name}: {QUANTIZED}")
     if check:
-        check(Folder(Path(source.name), read_folder(folder, weights=False).config, {}))
+        check(Folder(Path(source.name), config, {}))
     if weights and SINGLE in source.files:
         shards = [SINGLE]
     elif weights:
@@ -80,7 +80,7 @@ def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Pat
 
 
 def _fetch_gguf(source: Repository, gguf: str | None, weights: bool, check: Check | None) -> Path:
-    # One name for each model: its first shard.
+    # A split model goes by the name of its first shard.
     ggufs = [name for name in source.files if name.endswith(".gguf") and not _NO_MODEL.search(name)]
     models = sorted({shard_names(name)[0] for name in ggufs})
     choices = "".join(f"\n  {source.name}/{model}" for model in models)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from opdock import InputError
 
-_TIMEOUT = 15  # Seconds. After that the cache is the better bet.
+_TIMEOUT = 15  # The seconds to wait for the hub, before the cache stands in for it.
 
 
 class Repository:
     def __init__(self, name: str) -> None:
-        import huggingface_hub
+        from huggingface_hub import HfApi, snapshot_download
 
         self.name = name
         self._snapshot: Path | None = None
@@ -22,21 +22,17 @@ class Repository:
         self._outage: Exception | None = None
         """Why the hub gave no list of files, so that the cache stands in for it."""
         try:
-            info = huggingface_hub.HfApi().model_info(name, timeout=_TIMEOUT)
+            info = HfApi().model_info(name, timeout=_TIMEOUT)
             self.files, self._commit = {x.rfilename for x in info.siblings or ()}, info.sha
         except Exception as error:
             self._outage = error
             try:
                 # Asking for no files accepts a partial snapshot, which ours always are.
-                cache = Path(
-                    huggingface_hub.snapshot_download(
-                        name, local_files_only=True, allow_patterns=[]
-                    )
-                )
+                folder = snapshot_download(name, local_files_only=True, allow_patterns=[])
+                self._snapshot = cache = Path(folder)
                 self.files = {path.relative_to(cache).as_posix() for path in cache.rglob("*")}
             except (OSError, ValueError):
                 raise self._explain(error) from error
-            self._snapshot = cache
 
     def error(self, cause: str) -> InputError:
         """An error about its list of files. The cache's list is partial, so that blames the hub."""
@@ -81,12 +77,8 @@ class Repository:
         if isinstance(error, GatedRepoError):
             cause = "the repository is gated; accept its terms on the hub, then run `hf auth login`"
         elif isinstance(error, RepositoryNotFoundError):
-            cause = (
-                "no such folder, and no such model on the hub (if it is private: `hf auth login`)"
-            )
+            cause = "no such folder, and no such model on the hub (if private: `hf auth login`)"
         else:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            cause = (
-                f"no such folder or cached model, and its download from the hub failed: {reason}"
-            )
+            cause = f"no such folder or cached model; its download from the hub failed: {reason}"
         return InputError(f"{self.name}: {cause}")

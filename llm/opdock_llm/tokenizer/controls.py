@@ -7,7 +7,8 @@ ever given the text between them.
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,28 +21,24 @@ class Control:
     """Whether it swallows the white space after it."""
 
 
-@dataclass(slots=True)
-class _Node:
-    """A node in a trie of the control tokens. A regex would try Gemma's 6,000 one by one."""
-
-    next: dict[str, "_Node"] = field(default_factory=dict)
-    control: Control | None = None
+_END = "end"
+"""In a node of the trie, the key of the token that ends there. Any other key is a character."""
 
 
 class Controls:
-    """A vocabulary's control tokens."""
+    """A vocabulary's control tokens, in a trie. A regex would try Gemma's 6,000 one by one."""
 
     def __init__(self, controls: Iterable[Control]) -> None:
-        self._root = _Node()
+        self._root: dict[str, Any] = {}
         self.texts: dict[int, str] = {}
         """The text of each control token, by id."""
         for control in controls:
             self.texts[control.id] = control.text
             node = self._root
             for character in control.text:
-                node = node.next.get(character) or node.next.setdefault(character, _Node())
-            node.control = control
-        self._openers = re.compile("|".join(map(re.escape, self._root.next)) or "(?!)")
+                node = node.setdefault(character, {})
+            node[_END] = control
+        self._openers = re.compile("|".join(re.escape(x[0]) for x in self._root) or "(?!)")
 
     def split(self, text: str) -> list[str | int]:
         """The ids of the control tokens in `text`, and the runs of plain text between them."""
@@ -68,6 +65,6 @@ class Controls:
     def _follow(self, text: str, at: int) -> tuple[Control | None, int]:
         """The longest token at `at`, and where the text stops looking like the start of any."""
         node, longest = self._root, None
-        while child := node.next.get(text[at : at + 1]):
-            node, longest, at = child, child.control or longest, at + 1
+        while child := node.get(text[at : at + 1]):
+            node, longest, at = child, child.get(_END, longest), at + 1
         return longest, at

@@ -6,7 +6,8 @@ So every tokenizer is described to the library in that format.
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import tokenizers
@@ -33,16 +34,15 @@ class Encoder:
     def __init__(self, spec: Spec, newline_runs: Collection[str] = ()) -> None:
         """`newline_runs` skip the merges, which the library can do only for all words or none."""
         self._newline_runs = newline_runs
+        self._run: Callable[..., Any]
         try:
             library: Any = tokenizers.Tokenizer.from_str(json.dumps(spec, check_circular=False))
             if hasattr(library, "compile"):  # From version 1.0 on.
                 library = library.compile()
-                self._run = lambda text: library.encode(
-                    text, add_special_tokens=False, encode_special_tokens=True
-                )
+                self._run = partial(library.encode, encode_special_tokens=True)
             else:  # Before that, only a batch releases the GIL.
                 library.encode_special_tokens = True
-                self._run = lambda text: library.encode_batch_fast([text], False, False)[0]
+                self._run = lambda text, **options: library.encode_batch_fast([text], **options)[0]
         except Exception as error:  # Version 0.23 raises a bare `Exception`.
             raise ValueError(error) from None
         self.library = library
@@ -60,7 +60,7 @@ class Encoder:
     def _encode(self, text: str) -> list[int]:
         """A file's own regex can outgrow the regex engine's limits, at which 0.23 panics."""
         try:
-            ids: list[int] = self._run(text).ids
+            ids: list[int] = self._run(text, add_special_tokens=False).ids
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise

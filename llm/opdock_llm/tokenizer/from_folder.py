@@ -21,17 +21,11 @@ def from_folder(folder: Folder) -> Vocabulary:
         raise
     except ValueError as error:
         raise InputError(f"{folder.path / 'tokenizer.json'}: cannot use it: {error}") from None
-    ends = {*_configured_ids(folder, "eos"), *([eos.id] if eos else [])}
+    ends = vocabulary.end_ids.union(_configured_ids(folder, "eos"), [eos.id] if eos else [])
     suppressed = folder.read_json("generation_config.json").get("suppress_tokens") or []
     if not isinstance(suppressed, list) or not all(type(id) is int for id in suppressed):
         raise InputError(f"{folder.path}: suppress_tokens must list ints, not {suppressed!r:.40}")
-    return replace(
-        vocabulary,
-        bos=bos,
-        eos=eos,
-        end_ids=vocabulary.end_ids | ends,
-        suppressed=frozenset(suppressed),
-    )
+    return replace(vocabulary, bos=bos, eos=eos, end_ids=ends, suppressed=frozenset(suppressed))
 
 
 def _added_tokens(folder: Folder) -> dict[int, Spec]:
@@ -52,14 +46,8 @@ def _marker(folder: Folder, vocabulary: Vocabulary, name: str) -> Marker | None:
     text = settings.get(f"{name}_token")
     text = text.get("content") if isinstance(text, dict) else text
     named = vocabulary.encoder.library.token_to_id(text) if isinstance(text, str) else None
-    added = settings.get(f"add_{name}_token")
-    return marker_of(
-        vocabulary,
-        name,
-        -1 if named is None else named,
-        added if isinstance(added, bool) else None,
-        _configured_ids(folder, name),
-    )
+    added, others = settings.get(f"add_{name}_token"), _configured_ids(folder, name)
+    return marker_of(vocabulary, name, -1 if named is None else named, added, others)
 
 
 def _configured_ids(folder: Folder, name: str) -> Iterator[int]:

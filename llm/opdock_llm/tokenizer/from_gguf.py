@@ -38,7 +38,7 @@ def _embedded(keys: Keys, text: Any) -> Vocabulary:
 
     def marker(name: str) -> Marker | None:
         added = keys.get(f"add_{name}_token", False) if f"add_{name}_token" in keys else None
-        return marker_of(vocabulary, name, keys.get(f"{name}_token_id", -1), added)
+        return marker_of(vocabulary, name, keys.get(f"{name}_token_id", -1), added, ())
 
     ends = _end_ids(keys, len(vocabulary.pieces)) | vocabulary.end_ids
     return replace(vocabulary, bos=marker("bos"), eos=marker("eos"), end_ids=frozenset(ends))

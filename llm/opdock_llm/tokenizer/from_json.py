@@ -21,7 +21,7 @@ def from_json(text: str, listed: Mapping[int, Spec] | None = None) -> Vocabulary
     try:
         # Many files have padding and truncation left over from training.
         spec = json.loads(text) | {"padding": None, "truncation": None}
-        added = spec["added_tokens"] = spec.get("added_tokens") or []
+        added = spec["added_tokens"] = [x for x in spec.get("added_tokens") or () if x["content"]]
         added += _missing_tokens(spec, listed or {})
         for token in added:
             if token["content"] in (MARKUP if token.get("special") else END_OF_TURN):
@@ -40,12 +40,12 @@ def _vocabulary(spec: Spec) -> Vocabulary:
     controls = []
     for token in spec["added_tokens"]:
         text = token["content"]
-        if text and token.get("special"):
+        if token.get("special"):
             strips = (bool(token.get(side)) for side in ("lstrip", "rstrip"))
             controls.append(Control(text, ids[text], *strips))
             pieces[ids[text]] = b""
-        elif text and piece is spelling.byte_level_piece:
-            pieces[ids[text]] = text.encode()  # Added tokens are not in GPT-2's alphabet.
+        elif piece is spelling.byte_level_piece:  # Added tokens are not in GPT-2's alphabet.
+            pieces[ids[text]] = text.encode()
     return Vocabulary(
         encoder=encoder,
         later_encoder=_later_encoder(spec) or encoder,
@@ -57,20 +57,16 @@ def _vocabulary(spec: Spec) -> Vocabulary:
 
 
 def marker_of(
-    vocabulary: Vocabulary,
-    name: str,
-    named: int,
-    added: bool | None,
-    fallbacks: Iterable[int] = (),
+    vocabulary: Vocabulary, name: str, named: int, added: object, others: Iterable[int]
 ) -> Marker | None:
-    """The "bos" or "eos" token: the id `named` unless -1, else the file's own, else a fallback."""
+    """The "bos" or "eos" token: the id `named`, else the file's own, else one of `others`."""
     # The file's own is whatever its post-processor puts at that end of a text.
     library, end = vocabulary.encoder.library, slice(1) if name == "bos" else slice(-1, None)
     plain, framed = (library.encode("a", add_special_tokens=on).ids[end] for on in (False, True))
     framing = framed if framed != plain else []
-    for id in named, *framing, *fallbacks:
-        if 0 <= id < len(vocabulary.pieces) and (token := library.id_to_token(id)):
-            return Marker(id, token, id in framing if added is None else added)
+    for id in named, *framing, *others:
+        if id in range(len(vocabulary.pieces)) and (token := library.id_to_token(id)):
+            return Marker(id, token, added if isinstance(added, bool) else id in framing)
     return None
 
 
@@ -80,7 +76,7 @@ def _missing_tokens(spec: Spec, listed: Mapping[int, Spec]) -> list[Spec]:
         x if isinstance(x, str) else x[0] for x in spec["model"]["vocab"]
     }  # Unigram has pairs.
     known.update(token["content"] for token in spec["added_tokens"])
-    missing = {id: token for id, token in listed.items() if token["content"] not in known}
+    missing = {id: x for id, x in listed.items() if x["content"] and x["content"] not in known}
     ids = range(len(known), max(missing, default=-1) + 1)
     if len(ids) > _MAX_ADDED_IDS:
         raise ValueError(f"it has only {len(known):,} tokens, and its settings add id {ids[-1]:,}")
