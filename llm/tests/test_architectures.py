@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import types
 from pathlib import Path
 
@@ -11,12 +12,14 @@ import numpy as np
 import pytest
 
 from opdock import InputError, Registry, Weight, dtypes, ops
-from opdock_llm.engine.model_runner import first_graph
+from opdock_llm import architectures
 from opdock_llm.files import open_model
 from opdock_llm.model import open_runner
 from opdock_llm.modeling import weights
-from opdock_llm.modeling.architecture import KeyValues, architecture_of
+from opdock_llm.modeling.architecture import architecture_of
+from opdock_llm.modeling.cache_layout import KeyValues
 from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.planning.limits import Limits
 from opdock_testing import cases
 from opdock_testing.cases import FAMILIES, MODELS, SPELLINGS, changed, folder_of, gguf_of
 from opdock_testing.conversion import fuse_qkv, split_experts
@@ -62,9 +65,8 @@ def test_a_device_without_kernels_runs_every_part(tmp_path, family, device):
 
 @pytest.mark.parametrize("family", ["gemma4", "phi2", "qwen35moe"])
 def test_a_chunk_may_want_no_logits(tmp_path, family):
-    path = folder_of(tmp_path, FAMILIES[family])
-    with open_runner(path, "cpu", kv_type="f32", threads=1) as (runner, _):
-        runner.chunk = 16
+    path, limits = folder_of(tmp_path, FAMILIES[family]), Limits(chunk=16)
+    with open_runner(path, "cpu", kv_type="f32", threads=1, limits=limits) as (runner, _):
         np.testing.assert_array_equal(runner.extend(runner.cache.begin(), TOKENS), whole(path)[-1])
 
 
@@ -161,10 +163,24 @@ def test_the_text_part_of_a_multimodal_model(tmp_path, family, wrapper, text, he
     assert from_record(family, whole(tmp_path)) < TOLERANCE
 
 
-def test_the_manuals_plugin_adds_a_family(tmp_path, monkeypatch):
+def manuals_example():
     page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text("utf-8")
+    return page.split("```python")[1].split("```")[0]
+
+
+def test_one_new_file_adds_a_family(tmp_path, monkeypatch):
+    (tmp_path / "mistral.py").write_text(manuals_example().split("@hookimpl")[0])
+    monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
+    path = folder_of(tmp_path / "model", FAMILIES["llama"], {"model_type": "mistral"})
+    try:
+        assert from_record("llama", whole(path)) < TOLERANCE
+    finally:
+        sys.modules.pop("opdock_llm.architectures.mistral", None)
+
+
+def test_the_manuals_plugin_adds_a_family(tmp_path, monkeypatch):
     plugin = types.ModuleType("mistral")
-    exec(page.split("```python")[1].split("```")[0], vars(plugin))
+    exec(manuals_example(), vars(plugin))
     path = folder_of(tmp_path, FAMILIES["llama"], {"model_type": "mistral", "sliding_window": 30})
     monkeypatch.setattr(
         "opdock_llm.modeling.architecture.installed", lambda: Registry({"mistral": plugin})
@@ -196,7 +212,7 @@ def test_loading_reads_no_weight(tmp_path, monkeypatch, family):
 def test_quantizing_spares_the_small_and_sensitive(write_gguf, family):
     path = gguf_of(write_gguf, FAMILIES[family])
     with open_runner(path, "reference", quant="q4_0") as (runner, _):
-        nodes = first_graph(runner.architecture, runner.cache).nodes
+        nodes = runner.plan.graphs.graph(runner.plan.graphs.prefill_shape(1, 1)).nodes
     stored = open_model(path).weights
     read = {t.storage for node in nodes for t in node.reads() if t.storage.name in stored}
     assert {weight.name for weight in read} == set(stored) - {"rope_freqs.weight"}

@@ -7,7 +7,7 @@ from opdock_llm.modeling.architecture import Architecture, DraftHead
 
 
 def families() -> list[type[Architecture]]:
-    """Each text model in this folder that states the `names` which it goes by."""
+    """Each architecture in this folder that sets its own `names`, except for drafting heads."""
     modules = (
         importlib.import_module(x.name) for x in pkgutil.iter_modules(__path__, f"{__name__}.")
     )

@@ -45,28 +45,27 @@ S = TypeVar("S", bound=Sandwich)
 
 
 class Gemma(Transformer[S]):
-    def __init__(self, checkpoint: ModelFile) -> None:
-        c = checkpoint
-        if c.is_gguf:
-            c.number("rope.freq_base")  # The usual default would be a hundredth of Gemma's.
-        c.require(None, "hidden_activation", among=TANH_GELU)
-        c.require(None, "attn_logit_softcapping", among=(0,))
-        c.require(None, "use_bidirectional_attention", among=(False, "vision"))
-        self.softcap = c.optional_number("final_logit_softcapping", "final_logit_softcapping")
-        window = c.optional_count("attention.sliding_window", "sliding_window") or None
-        self.windows = [window if slides else None for slides in self.sliding(c)]
-        """By layer. None marks a global one."""
-        super().__init__(c)
+    def __init__(self, file: ModelFile) -> None:
+        if file.is_gguf:
+            file.number("rope.freq_base")  # The usual default would be a hundredth of Gemma's.
+        file.require(None, "hidden_activation", among=TANH_GELU)
+        file.require(None, "attn_logit_softcapping", among=(0,))
+        file.require(None, "use_bidirectional_attention", among=(False, "vision"))
+        self.softcap = file.optional_number("final_logit_softcapping", "final_logit_softcapping")
+        window = file.optional_count("attention.sliding_window", "sliding_window") or None
+        self.windows = [window if slides else None for slides in self.sliding(file)]
+        """Each layer's sliding window, or None for a global layer."""
+        super().__init__(file)
 
-    def sliding(self, c: ModelFile) -> list[bool]:
-        """By layer. Files list them, or give the period of the global ones."""
-        if kinds := c.kinds(None, "layer_types", among=("full_attention", "sliding_attention")):
+    def sliding(self, file: ModelFile) -> list[bool]:
+        """Whether each layer slides. Files list that, or give the period of the global layers."""
+        if kinds := file.kinds(None, "layer_types", among=("full_attention", "sliding_attention")):
             return [kind == "sliding_attention" for kind in kinds]
         keys = "attention.sliding_window_pattern", "sliding_window_pattern"
-        if isinstance(c.setting(*keys), list):
-            return c.kinds(*keys, among=(False, True))
-        period = c.count(*keys, default=6)
-        return [(at + 1) % period != 0 for at in range(c.layers)]
+        if isinstance(file.setting(*keys), list):
+            return file.kinds(*keys, among=(False, True))
+        period = file.count(*keys, default=6)
+        return [(at + 1) % period != 0 for at in range(file.layers)]
 
     def embed(self, batch: Batch) -> Tensor:
         return super().embed(batch) * math.sqrt(self.scope.width)

@@ -25,15 +25,15 @@ class Gemma3(Gemma[Sandwich]):
     )
 
     def layer(self, scope: Scope) -> Sandwich:
-        c, heads, window = scope.checkpoint, scope.heads(), self.windows[scope.index]
+        file, heads, window = scope.checkpoint, scope.heads(), self.windows[scope.index]
         # GGUF does not store this. It is the head size in every model but one.
-        usual = scope.width / heads.query if c.layers == _LAYERS_OF_27B else heads.size
+        usual = scope.width / heads.query if file.layers == _LAYERS_OF_27B else heads.size
         attention = Attention(
             scope,
             heads,
             window=window,
             local_rope=window is not None,
-            scale=c.number(None, "query_pre_attn_scalar", default=usual) ** -0.5,
+            scale=file.number(None, "query_pre_attn_scalar", default=usual) ** -0.5,
             qk_norm=scope.rms_norm,
         )
         return Sandwich(scope, attention, normed(scope, GatedFfn(scope, "gelu")))

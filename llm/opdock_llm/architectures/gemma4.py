@@ -51,7 +51,7 @@ class LayerInputs:
 
     def __call__(self, batch: Batch, embedded: Tensor, images: bool) -> Tensor:
         ids = batch.tokens
-        if images:  # Their tokens look up the padding token's.
+        if images:  # An image's tokens look up the padding token's row.
             ids = ops.where(ops.binary("lt", ids, 0), self.pad, ids)
         shape = (embedded.shape[0], *self.shape)
         projected = self.norm(self.project(embedded).reshape(*shape) / math.sqrt(self.width))
@@ -99,23 +99,22 @@ class Gemma4(Gemma[Gemma4Layer]):
         _DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256}, _NAMES
     )
 
-    def __init__(self, checkpoint: ModelFile) -> None:
-        c = checkpoint
-        size = c.optional_count("embedding_length_per_layer_input", "hidden_size_per_layer_input")
-        shared = c.optional_count("attention.shared_kv_layers", "num_kv_shared_layers")
-        self.input_size, self.storing = size, c.layers - shared
-        super().__init__(c)
+    def __init__(self, file: ModelFile) -> None:
+        keys = "embedding_length_per_layer_input", "hidden_size_per_layer_input"
+        size = file.optional_count(*keys)
+        shared = file.optional_count("attention.shared_kv_layers", "num_kv_shared_layers")
+        self.input_size, self.storing = size, file.layers - shared
+        super().__init__(file)
         self.inputs = LayerInputs(self.scope, size) if size else None
 
-    def sliding(self, c: ModelFile) -> list[bool]:
-        *layers, last = super().sliding(c)
-        return [*layers, last and c.is_gguf]  # transformers makes the last layer global.
+    def sliding(self, file: ModelFile) -> list[bool]:
+        *layers, last = super().sliding(file)
+        return [*layers, last and file.is_gguf]  # transformers makes the last layer global.
 
     def layer(self, scope: Scope) -> Gemma4Layer:
-        c, window = scope.checkpoint, self.windows[scope.index]
-        v_is_k = c.flag(
-            None, "attention_k_eq_v", default=c.is_gguf and "attn_v.weight" not in scope
-        )
+        file, window = scope.checkpoint, self.windows[scope.index]
+        lacks_v = file.is_gguf and "attn_v.weight" not in scope
+        v_is_k = file.flag(None, "attention_k_eq_v", default=lacks_v)
         heads = self._heads(scope) if window is None else scope.heads("_swa")
         attention = Attention(
             scope,
@@ -137,24 +136,24 @@ class Gemma4(Gemma[Gemma4Layer]):
         return x
 
     def _heads(self, scope: Scope) -> Heads:
-        """Those of a global layer. Before `per_layer_config`, config.json had keys for them."""
-        c, heads = scope.checkpoint, scope.heads()
-        if c.is_gguf or c.setting(None, "per_layer_config") is not None:
+        """A global layer's heads. Before `per_layer_config`, config.json had keys for them."""
+        file, heads = scope.checkpoint, scope.heads()
+        if file.is_gguf or file.setting(None, "per_layer_config") is not None:
             return heads
-        own = c.flag(None, "attention_k_eq_v")
-        key_value = own and c.optional_count(None, "num_global_key_value_heads")
-        return Heads(heads.query, key_value or heads.key_value, c.count(None, "global_head_dim"))
+        own = file.flag(None, "attention_k_eq_v")
+        key_value = own and file.optional_count(None, "num_global_key_value_heads")
+        return Heads(heads.query, key_value or heads.key_value, file.count(None, "global_head_dim"))
 
     def source(self, scope: Scope, heads: Heads) -> int | None:
-        """If a layer has no keys and values of its own, the last one of its kind that has."""
+        """The earlier layer whose KV cache this one reads, or None if it has its own."""
         if scope.index < self.storing:
             return None
-        c, window = scope.checkpoint, self.windows[scope.index]
+        file, window = scope.checkpoint, self.windows[scope.index]
         unused = "k.weight", "k.bias", "v.weight", "v.bias", "k_norm.weight"
-        c.skip(*(f"{scope.prefix}attn_{name}" for name in unused))
+        file.skip(*(f"{scope.prefix}attn_{name}" for name in unused))
         alike = [at for at in range(self.storing) if self.windows[at] == window]
         if not alike:
-            c.fail(f"layer {scope.index} shares keys and values, but none of its kind has any")
+            file.fail(f"layer {scope.index} shares keys and values, but none of its kind has any")
         return alike[-1]
 
 

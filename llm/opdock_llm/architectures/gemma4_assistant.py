@@ -33,13 +33,13 @@ class Clusters:
     """A head that scores only the tokens in the likeliest few of many equal clusters."""
 
     def __init__(self, scope: Scope, head: Weight) -> None:
-        c, self.head, vocab_size = scope.checkpoint, head, head.shape[0]
-        count = c.count(None, "num_centroids", default=2048)
-        self.used = c.count(None, "centroid_intermediate_top_k", default=32)
+        file, self.head, vocab_size = scope.checkpoint, head, head.shape[0]
+        count = file.count(None, "num_centroids", default=2048)
+        self.used = file.count(None, "centroid_intermediate_top_k", default=32)
         if vocab_size % count or self.used > count:
-            c.fail(f"it cannot use {self.used} of {count} equal clusters of {vocab_size} tokens")
+            file.fail(f"it cannot use {self.used} of {count} equal clusters of {vocab_size} tokens")
         self.centroids = scope.linear("masked_embd_centroids", count)
-        members = c.permutation("masked_embd_ordering", vocab_size)
+        members = file.permutation("masked_embd_ordering", vocab_size)
         self.members = Weight.from_array("the clusters", members.reshape(count, -1), dtypes.i32)
 
     def __call__(self, x: Tensor) -> dict[str, Tensor]:
@@ -60,30 +60,29 @@ class Gemma4Assistant(Gemma4, DraftHead):
         outer_settings=_OUTER_SETTINGS,
     )
 
-    def __init__(self, checkpoint: ModelFile, target: Architecture) -> None:
-        c = checkpoint
+    def __init__(self, file: ModelFile, target: Architecture) -> None:
         if not isinstance(target, Gemma4):
-            c.fail(f"this is an assistant of Gemma 4, and the model is a {target.names[0]}")
+            file.fail(f"this is an assistant of Gemma 4, and the model is a {target.names[0]}")
         self.target, width = target, target.scope.width
-        stated = c.count("embedding_length_out", "backbone_hidden_size", default=width)
+        stated = file.count("embedding_length_out", "backbone_hidden_size", default=width)
         if stated != width:
-            c.fail(f"it assists a model of width {stated}, and this one's is {width}")
-        c.setting("expert_count")  # Its tensors are dense, even if its settings name experts.
-        super().__init__(c)
+            file.fail(f"it assists a model of width {stated}, and this one's is {width}")
+        file.setting("expert_count")  # Its tensors are dense, even if its settings name experts.
+        super().__init__(file)
         if self.vocab_size != target.vocab_size:
-            c.fail(f"it has {self.vocab_size} tokens, and the model has {target.vocab_size}")
+            file.fail(f"it has {self.vocab_size} tokens, and the model has {target.vocab_size}")
         self.into = self.scope.linear("nextn.pre_projection", self.scope.width, 2 * width)
         self.out_of = self.scope.linear("nextn.post_projection", width)
-        clustered = c.flag(None, "use_ordered_embeddings")  # GGUF's form scores every token.
+        clustered = file.flag(None, "use_ordered_embeddings")  # GGUF's form scores every token.
         self.clusters = Clusters(self.scope, self.head.weight) if clustered else None
 
     def source(self, scope: Scope, heads: Heads) -> int:
-        c, target, window = scope.checkpoint, self.target, self.windows[scope.index]
-        wanted = KeyValues(heads.key_value, heads.size, heads.size, window)
+        file, target, window = scope.checkpoint, self.target, self.windows[scope.index]
+        needs = KeyValues(heads.key_value, heads.size, heads.size, window)
         alike = [at for at, cache in target.caches.items() if bool(cache.window) == bool(window)]
-        if not alike or target.caches[alike[-1]] != wanted:
+        if not alike or target.caches[alike[-1]] != needs:
             has = _described(target.caches[alike[-1]]) if alike else "no such layer"
-            c.fail(f"its layer {scope.index} reads {_described(wanted)}, and the model has {has}")
+            file.fail(f"its layer {scope.index} reads {_described(needs)}, and the model has {has}")
         return alike[-1]
 
     def embed(self, batch: Batch) -> Tensor:

@@ -18,14 +18,14 @@ from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 class ShortConvolution(Mixer):
     def __init__(self, layer: Scope) -> None:
-        c, self.width = layer.checkpoint, layer.width
-        taps = c.count("shortconv.l_cache", "conv_L_cache")
+        file, self.width = layer.checkpoint, layer.width
+        taps = file.count("shortconv.l_cache", "conv_L_cache")
         self.input = layer.linear("shortconv.in_proj", 3 * self.width)
         self.convolution = Convolution(layer, "shortconv.conv", self.width, taps)
         self.output = layer.linear("shortconv.out_proj", self.width)
         self.recurrences = self.convolution.recurrences
-        if c.flag(None, "conv_bias") and not self.convolution.bias:
-            c.fail("conv_bias is set in config.json, but it has no such biases")
+        if file.flag(None, "conv_bias") and not self.convolution.bias:
+            file.fail("conv_bias is set in config.json, but it has no such biases")
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         before, after, x = split(self.input(x), self.width, self.width, self.width)
@@ -67,8 +67,8 @@ class Lfm2(Transformer[PreNorm]):
         )
         return PreNorm(scope, mixer, GatedFfn(scope, "silu"))
 
-    def epsilon(self, c: ModelFile) -> float:
-        return c.number("attention.layer_norm_rms_epsilon", "norm_eps", default=1e-5)
+    def epsilon(self, file: ModelFile) -> float:
+        return file.number("attention.layer_norm_rms_epsilon", "norm_eps", default=1e-5)
 
     def last_norm(self, scope: Scope) -> Rowwise:
-        return scope.rms_norm("token_embd_norm")  # In spite of its name.
+        return scope.rms_norm("token_embd_norm")  # In spite of its name, it comes last.

@@ -10,11 +10,11 @@ class Llama(Transformer[PreNorm]):
     dialect = Dialect({"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32})
 
     def layer(self, scope: Scope) -> PreNorm:
-        c = scope.checkpoint
-        c.require(None, "hidden_act", among=SILU)
-        c.require("expert_count", among=(0,))  # Mixtral's files are named llama too.
-        if c.flag(None, "mlp_bias") and "ffn_up.bias" not in scope:
-            c.fail("mlp_bias is set in config.json, but it has no such biases")
+        file = scope.checkpoint
+        file.require(None, "hidden_act", among=SILU)
+        file.require("expert_count", among=(0,))  # Mixtral's files are named llama too.
+        if file.flag(None, "mlp_bias") and "ffn_up.bias" not in scope:
+            file.fail("mlp_bias is set in config.json, but it has no such biases")
         # GGUF permutes the rows of q and k, which brings the two members of a pair together.
-        attention = Attention(scope, pairs="adjacent" if c.is_gguf else "halves")
+        attention = Attention(scope, pairs="adjacent" if file.is_gguf else "halves")
         return PreNorm(scope, attention, GatedFfn(scope, "silu"))

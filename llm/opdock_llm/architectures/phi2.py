@@ -43,8 +43,8 @@ class Phi2(Transformer[Parallel]):
         scope.checkpoint.require(None, "hidden_act", among=TANH_GELU)
         return Parallel(scope)
 
-    def epsilon(self, c: ModelFile) -> float:
-        return c.number("attention.layer_norm_epsilon", "layer_norm_eps", default=1e-5)
+    def epsilon(self, file: ModelFile) -> float:
+        return file.number("attention.layer_norm_epsilon", "layer_norm_eps", default=1e-5)
 
     def last_norm(self, scope: Scope) -> Rowwise:
         return scope.layer_norm("output_norm")

@@ -32,15 +32,15 @@ class Qwen2(Transformer[PreNorm]):
         return GatedFfn(scope, "silu")
 
     def window(self, scope: Scope) -> int | None:
-        """Only config.json can ask for one."""
-        c = scope.checkpoint
-        kinds = c.kinds(None, "layer_types", among=("full_attention", "sliding_attention"))
-        if not c.flag(None, "use_sliding_window"):
+        """The layer's sliding window, which only config.json can ask for."""
+        file = scope.checkpoint
+        kinds = file.kinds(None, "layer_types", among=("full_attention", "sliding_attention"))
+        if not file.flag(None, "use_sliding_window"):
             if "sliding_attention" in kinds:
-                c.fail("layer_types has sliding layers, but use_sliding_window is not set")
+                file.fail("layer_types has sliding layers, but use_sliding_window is not set")
             return None
         slides = kinds[scope.index] == "sliding_attention" if kinds else self.slides(scope)
-        return (c.optional_count(None, "sliding_window") or None) if slides else None
+        return (file.optional_count(None, "sliding_window") or None) if slides else None
 
     def slides(self, scope: Scope) -> bool:
         return scope.index >= scope.checkpoint.optional_count(None, "max_window_layers")

@@ -33,9 +33,9 @@ class Qwen3Moe(Qwen3):
     def ffn(self, scope: Scope) -> Rowwise:
         if "ffn_gate.weight" in scope:  # As `mlp_only_layers` and `decoder_sparse_step` leave it.
             return super().ffn(scope)
-        c = scope.checkpoint
-        by_ollama = c.flag("norm_top_k_prob", default=True)
-        renormalize = c.flag("expert_weights_norm", "norm_topk_prob", default=by_ollama)
+        file = scope.checkpoint
+        by_ollama = file.flag("norm_top_k_prob", default=True)
+        renormalize = file.flag("expert_weights_norm", "norm_topk_prob", default=by_ollama)
         return Experts(scope, "silu", renormalize=renormalize)
 
     def slides(self, scope: Scope) -> bool:

@@ -64,21 +64,21 @@ def _convert(name: str, weight: Weight) -> Weight:
 
 class DeltaNet(Mixer):
     def __init__(self, layer: Scope) -> None:
-        c = layer.checkpoint
-        self.key_heads = c.count("ssm.group_count", "linear_num_key_heads")
-        self.value_heads = heads = c.count("ssm.time_step_rank", "linear_num_value_heads")
+        file = layer.checkpoint
+        self.key_heads = file.count("ssm.group_count", "linear_num_key_heads")
+        self.value_heads = heads = file.count("ssm.time_step_rank", "linear_num_value_heads")
         if heads % self.key_heads:
-            c.fail(f"its {heads} value heads cannot share {self.key_heads} key heads evenly")
-        self.key_size = c.count("ssm.state_size", "linear_key_head_dim")
-        inner = c.count("ssm.inner_size", default=heads * self.key_size)
-        value_size = c.count(None, "linear_value_head_dim", default=inner // heads or 1)
+            file.fail(f"its {heads} value heads cannot share {self.key_heads} key heads evenly")
+        self.key_size = file.count("ssm.state_size", "linear_key_head_dim")
+        inner = file.count("ssm.inner_size", default=heads * self.key_size)
+        value_size = file.count(None, "linear_value_head_dim", default=inner // heads or 1)
         self.widths = *[self.key_heads * self.key_size] * 2, heads * value_size
         # GGUF reorders the value heads, so that neighbours read different key heads.
-        reordered = c.flag("ssm.v_head_reordered", default=c.is_gguf)
+        reordered = file.flag("ssm.v_head_reordered", default=file.is_gguf)
         self.order = "interleaved" if reordered else "grouped"
 
         self.qkv = layer.linear("attn_qkv", sum(self.widths))
-        taps = c.count("ssm.conv_kernel", "linear_conv_kernel_dim")
+        taps = file.count("ssm.conv_kernel", "linear_conv_kernel_dim")
         self.convolution = Convolution(layer, "ssm_conv1d", sum(self.widths), taps)
         alpha = layer.weight("ssm_alpha.weight", heads, layer.width, exact=True)
         self.alpha = Linear(
@@ -116,11 +116,11 @@ class Qwen35(Transformer[PreNorm]):
     dialect = Dialect(_DEFAULTS, _NAMES, _convert)
 
     def layer(self, scope: Scope) -> PreNorm:
-        c = scope.checkpoint
-        c.require(None, "hidden_act", among=SILU)
-        c.require(None, "output_gate_type", among=SILU)
-        c.require(None, "attn_output_gate", among=(True,))
-        c.kinds(None, "layer_types", among=("full_attention", "linear_attention"))
+        file = scope.checkpoint
+        file.require(None, "hidden_act", among=SILU)
+        file.require(None, "output_gate_type", among=SILU)
+        file.require(None, "attn_output_gate", among=(True,))
+        file.kinds(None, "layer_types", among=("full_attention", "linear_attention"))
         # Files state a layer's kind in several ways, but its tensors always tell.
         mixer = (
             Attention(scope, qk_norm=scope.rms_norm, gated=True)

@@ -1,1 +1,1 @@
-"""What a family of models is written against."""
+"""The layers, settings and weights from which an architecture is built."""

@@ -1,6 +1,4 @@
-"""What a model's file is written against, and how one is found for a checkpoint."""
-
-from __future__ import annotations
+"""The base class of architectures, and how the right one is found for a model's file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -26,15 +24,15 @@ class Architecture(ABC):
     vocab_size: int
     context_length: int
     layer_count: int = 0
-    """The layers that `-ngl` counts."""
+    """The number of layers, as `-ngl` counts them."""
     caches: Mapping[int, KeyValues]
-    """What each attention layer keeps, by its index."""
+    """The shape of each attention layer's KV cache, by the layer's index."""
     recurrences: Mapping[str, tuple[int, int]] = MappingProxyType({})
-    """The shape of each f32 state that a sequence carries, as its op takes it, by any name."""
+    """The shape of each f32 recurrent state of a sequence, under a name that the family picks."""
     rotaries: tuple[Rotary, ...]
 
     @abstractmethod
-    def __init__(self, checkpoint: ModelFile) -> None:
+    def __init__(self, file: ModelFile) -> None:
         """Check the settings and find the weights, without reading them."""
 
     @abstractmethod
@@ -55,29 +53,25 @@ def _check_family(family: type[Architecture]) -> None:
         raise InputError(f"the names of {family.__name__} must be a tuple, not {family.names!r}")
 
 
-def family_of(checkpoint: ModelFile) -> type[Architecture]:
+def family_of(file: ModelFile) -> type[Architecture]:
     """The family that runs a model, which its settings tell without its weights."""
-    if checkpoint.is_assistant:
-        checkpoint.fail("this is a drafter, which runs only beside its model; give it with -md")
-    if checkpoint.architecture == "clip":
-        checkpoint.fail(
-            "this is a projector, which runs only beside its model; give it with --mmproj"
-        )
+    if file.is_assistant:
+        file.fail("this is a drafter, which runs only beside its model; give it with -md")
+    if file.architecture == "clip":
+        file.fail("this is a projector, which runs only beside its model; give it with --mmproj")
     families: list[type[Architecture]] = installed().collect("opdock_architectures", _check_family)
     known = {name: family for family in families for name in family.names}
-    if checkpoint.architecture not in known:
+    if file.architecture not in known:
         problems = installed().problems.items()
         broken = "".join(f"; plugin {name!r} is broken: {why}" for name, why in problems)
         names = ", ".join(sorted(known))
-        checkpoint.fail(
-            f"unknown architecture {checkpoint.architecture!r}; opdock runs {names}{broken}"
-        )
-    return known[checkpoint.architecture]
+        file.fail(f"unknown architecture {file.architecture!r}; opdock runs {names}{broken}")
+    return known[file.architecture]
 
 
-def architecture_of(checkpoint: ModelFile) -> Architecture:
-    family = family_of(checkpoint)
-    checkpoint = replace(checkpoint, dialect=family.dialect)
-    architecture = family(checkpoint)
-    checkpoint.refuse_unused()
+def architecture_of(file: ModelFile) -> Architecture:
+    family = family_of(file)
+    file = replace(file, dialect=family.dialect)
+    architecture = family(file)
+    file.refuse_unused()
     return architecture

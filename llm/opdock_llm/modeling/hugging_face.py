@@ -10,7 +10,7 @@ from opdock import InputError, Weight
 from opdock_llm.files import Folder
 from opdock_llm.modeling.weights import stacked
 
-_NAMES = {
+LLAMA_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
     "input_layernorm": "attn_norm",
@@ -28,6 +28,7 @@ _NAMES = {
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
 }
+"""GGUF's name for each module that is named as in Llama."""
 
 _EMBEDDING = "embed_tokens.weight"
 _LAYER = re.compile(r"layers\.(\d+)\.(.+)")
@@ -49,11 +50,11 @@ class Dialect:
     outer_names: Mapping[str, str] = field(default_factory=dict)
     """GGUF's whole names for tensors that it needs from outside the text model."""
     outer_settings: tuple[str, ...] = ()
-    """Those that it needs from outside `text_config`."""
+    """The settings that it needs from outside `text_config`."""
 
 
 def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
-    """A multimodal model keeps these under `text_config`, and often only the unusual ones."""
+    """The text model's settings, from `text_config` if there is one, over the family's defaults."""
     outer = folder.config
     text = outer.get("text_config") or outer
     if not isinstance(text, Mapping):
@@ -68,8 +69,8 @@ def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
 
 
 def text_weights(folder: Folder, dialect: Dialect) -> dict[str, Weight]:
-    """Vision and audio towers and multi-token heads lie outside the text model, and stay there."""
-    prefix, names = _text_prefix(folder), _NAMES | dict(dialect.names)
+    """The text model's weights, without any vision tower, audio tower or multi-token head."""
+    prefix, names = _text_prefix(folder), LLAMA_NAMES | dict(dialect.names)
     weights = _head(folder, prefix)
     weights |= {n: folder.weights[k] for k, n in dialect.outer_names.items() if k in folder.weights}
     experts: defaultdict[str, dict[int, Weight]] = defaultdict(dict)
@@ -99,7 +100,7 @@ def _text_prefix(folder: Folder) -> str:
 
 
 def _head(folder: Folder, prefix: str) -> dict[str, Weight]:
-    """The head lies beside the text model, or beside something that contains it."""
+    """The weights of `lm_head`, which lies beside the text model or a module that contains it."""
     parts = prefix.split(".")
     for depth in reversed(range(len(parts))):
         stem = ".".join([*parts[:depth], "lm_head"])

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from opdock.backend import Array
 
 FIRST_ROW = -2
-"""A step is fed an image's tokens as this and downwards. Padding is -1."""
+"""The id that a step is given for an image's first token. The rest count down. Padding is -1."""
 
 _INDEX_BITS = 32
 
@@ -26,17 +26,17 @@ class Style:
     """How a text model treats an image's tokens."""
 
     spatial: bool = False
-    """RoPE turns them by their row and column, and the image takes its longer side in positions."""
+    """Whether RoPE uses their rows and columns. An image then spans its longer side."""
     bidirectional: Literal["sliding", "all"] | None = None
-    """The layers in which they see their image's later ones. With `all`, no window hides any."""
+    """The layers in which they attend to their image's later tokens. `all` also ignores windows."""
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """Get one from `Model.image`. It is resized for that model, to `rows` x `columns` tokens."""
+    """An image from `Model.image`, resized for that model to `rows` x `columns` tokens."""
 
     pixels: Array = field(repr=False)
-    """As u8 `[height, width, 3]`."""
+    """The resized image, as u8 `[height, width, 3]`."""
     rows: int
     columns: int
     _style: Style = field(repr=False)
@@ -69,7 +69,7 @@ class Spans(tuple[Span, ...]):
 
     @classmethod
     def split(cls, prompt: Any) -> tuple[Any, Self]:
-        """What a prompt has beside its images, unchecked, and those."""
+        """A prompt's text tokens, which are not checked, and its images."""
         if not isinstance(prompt, list | tuple):
             return prompt, cls()
         text: list[Any] = []
@@ -99,7 +99,7 @@ class Spans(tuple[Span, ...]):
         return next((span for span in self if span.start <= position < span.stop), None)
 
     def outside(self, point: int, end: int) -> int:
-        """Where a checkpoint goes, in a prompt of `end` tokens: within an image it saves little."""
+        """Moves a checkpoint out of an image, where it saves little. The prompt ends at `end`."""
         if not (span := self.at(point)) or point == span.start:
             return point
         return span.stop if span.stop < end else span.start
@@ -107,7 +107,7 @@ class Spans(tuple[Span, ...]):
     def fed(
         self, done: int, tokens: abc.Sequence[int]
     ) -> tuple[abc.Sequence[int], abc.Sequence[int], list[tuple[int, int]]]:
-        """The ids and positions of a step's tokens, and any rows and columns that add to those."""
+        """The ids and positions of a step's tokens, and for spatial RoPE their rows and columns."""
         spatial = (x.image for x in self if x.image._style.spatial and x.stop <= done)
         position = done - sum(len(image) - max(image.rows, image.columns) for image in spatial)
         positions = range(position, position + len(tokens))
@@ -121,6 +121,6 @@ class Spans(tuple[Span, ...]):
         return ids, [position - indices[0]] * len(tokens), cells
 
     def sight(self, done: int, sliding: bool) -> tuple[bool, bool]:
-        """Whether all tokens of the step after `done` others see its last, and its first."""
+        """Whether every token of the step at position `done` attends to its last, and its first."""
         layers = span.image._style.bidirectional if (span := self.at(done)) else None
         return layers == "all" or (layers == "sliding" and sliding), layers == "all"

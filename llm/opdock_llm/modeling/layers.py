@@ -7,7 +7,7 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
@@ -90,9 +90,17 @@ class Scope:
     width: int
     eps: float
     rotary: Callable[[int, str, bool], Rotary]
-    """`Rotary.from_checkpoint`, with one result for all the layers that ask alike."""
+    """`Rotary.from_file`, cached so that the layers with the same RoPE share one."""
     prefix: str = ""
     index: int = -1
+
+    @classmethod
+    def of(cls, file: ModelFile, width: int, eps: float) -> Scope:
+        return cls(file, width, eps, functools.cache(functools.partial(Rotary.from_file, file)))
+
+    def layers(self) -> list[Scope]:
+        indices = range(self.checkpoint.layers)
+        return [replace(self, prefix=f"blk.{at}.", index=at) for at in indices]
 
     @property
     def is_last(self) -> bool:
@@ -123,17 +131,17 @@ class Scope:
 
     def heads(self, suffix: str = "") -> Heads:
         """`suffix` picks another of GGUF's head sizes, where the file has it."""
-        c, at = self.checkpoint, self.index
-        query = c.count_at(at, "attention.head_count", "num_attention_heads", default=None)
-        key_value = c.count_at(at, "attention.head_count_kv", "num_key_value_heads", default=query)
-        size = c.count_at(at, "attention.key_length", "head_dim", default=self.width // query)
-        size = c.count(f"attention.key_length{suffix}", default=size)
-        c.require(f"attention.value_length{suffix}", among=(size,))
-        return Heads(query, key_value, size)
+        file, at = self.checkpoint, self.index
+        query = file.count_at(at, "attention.head_count", "num_attention_heads", default=None)
+        shared = file.count_at(at, "attention.head_count_kv", "num_key_value_heads", default=query)
+        size = file.count_at(at, "attention.key_length", "head_dim", default=self.width // query)
+        size = file.count(f"attention.key_length{suffix}", default=size)
+        file.require(f"attention.value_length{suffix}", among=(size,))
+        return Heads(query, shared, size)
 
 
 class Mixer(ABC):
-    """The part of a layer in which tokens see earlier ones, and what it keeps of them."""
+    """A token mixer, such as attention, with the KV cache or recurrent state that it needs."""
 
     caches: Mapping[int, KeyValues] = MappingProxyType({})
     recurrences: Mapping[str, tuple[int, int]] = MappingProxyType({})
@@ -161,16 +169,17 @@ class Attention(Mixer):
         gated: bool = False,
         source: int | None = None,
     ) -> None:
-        """
+        """The less obvious options:
+
         qk_norm: loads the norm that each head of q and k gets before RoPE
         v_is_k: v is the projection of k, before its norm
         gated: each head of q is followed by a gate for that head's result
         source: an earlier layer whose keys and values to read, so that this one has none
         """
-        c = layer.checkpoint
+        file = layer.checkpoint
         self.heads = query, key_value, size = heads or layer.heads()
         if query % key_value:
-            c.fail(f"its {query} heads cannot share {key_value} key and value heads evenly")
+            file.fail(f"its {query} heads cannot share {key_value} key and value heads evenly")
         self.scale, self.gated, self.v_norm = scale or size**-0.5, gated, v_norm
         self.source = layer.index if source is None else source
 
@@ -181,15 +190,15 @@ class Attention(Mixer):
         if "attn_qkv.weight" in layer:
             fused = layer.linear("attn_qkv", sum(widths.values()) if source is None else None)
             if fused.outputs < widths["q"]:
-                c.fail(f"{layer.prefix}attn_qkv has too few rows for its heads")
+                file.fail(f"{layer.prefix}attn_qkv has too few rows for its heads")
             linears = fused.split(*widths.values())
         else:
             linears = [layer.linear(f"attn_{part}", width) for part, width in widths.items()]
         self.projections = dict(zip(widths, linears, strict=True))
         self.norms = {n: qk_norm(f"attn_{n}_norm", size) for n in widths if qk_norm and n != "v"}
         self.output = layer.linear("attn_output", layer.width, query * size)
-        if c.flag(None, "attention_bias") and not linears[0].bias:
-            c.fail("attention_bias is set in config.json, but it has no such biases")
+        if file.flag(None, "attention_bias") and not linears[0].bias:
+            file.fail("attention_bias is set in config.json, but it has no such biases")
         self.rotaries = (layer.rotary(size, pairs, local_rope),)
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
@@ -212,7 +221,7 @@ class Attention(Mixer):
 
 
 class Convolution:
-    """A causal filter along the tokens, for each channel apart."""
+    """A causal depthwise convolution along the tokens."""
 
     def __init__(self, layer: Scope, name: str, channels: int, taps: int) -> None:
         self.name = layer.prefix + name
@@ -242,14 +251,14 @@ class Experts:
     """Gated FFNs, of which a router picks a few for each token and weighs their results."""
 
     def __init__(self, layer: Scope, activation: str, *, renormalize: bool = True) -> None:
-        c, width = layer.checkpoint, layer.width
+        file, width = layer.checkpoint, layer.width
         self.activation, self.renormalize = activation, renormalize
-        stated = c.optional_count("expert_count", "num_experts", "num_local_experts")
+        stated = file.optional_count("expert_count", "num_experts", "num_local_experts")
         self.router = layer.linear("ffn_gate_inp", stated or None, exact=True)
         count = self.router.outputs
-        self.used = c.count("expert_used_count", "num_experts_per_tok", "top_k_experts")
+        self.used = file.count("expert_used_count", "num_experts_per_tok", "top_k_experts")
         if self.used > count:
-            c.fail(f"each token cannot use {self.used} of its {count} experts")
+            file.fail(f"each token cannot use {self.used} of its {count} experts")
         self.down = layer.weight("ffn_down_exps.weight", count, width, None)
         inner = self.down.shape[2]
         fused = "ffn_gate_up_exps.weight" in layer

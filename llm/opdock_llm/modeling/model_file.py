@@ -1,10 +1,10 @@
-"""One face on GGUF files and Hugging Face folders: checked settings, and GGUF's weight names."""
+"""`ModelFile`: the settings and weights of a GGUF file or a Hugging Face folder, read alike."""
 
 import functools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from opdock.backend import Array
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
 from opdock_llm.modeling.weights import converted, reshaped
+
+_Keys: TypeAlias = tuple[Any, ...]
+"""A setting's GGUF key or None, and then its keys in config.json."""
 
 QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
@@ -67,12 +70,15 @@ _OUTER_TENSORS = (
     *("position_embd.", "embed_positions.", "token_types.", "rope_factors_"),
     *("class_embd", "patch_embd.", "pre_ln.", "post_ln."),
 )
-"""How the tensors outside the layers start, of those that would change a model's output."""
+"""The prefixes of the tensors outside the layers that would change a model's output."""
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A setting has GGUF's key, without the architecture's prefix, and those of config.json."""
+    """A model's checked settings, and its weights by GGUF's names.
+
+    A setting is named by GGUF's key without the architecture's prefix, then by config.json's.
+    """
 
     file: GgufFile | Folder
     quant: DType | None = None
@@ -95,7 +101,7 @@ class ModelFile:
 
     @property
     def kind(self) -> str:
-        """What the whole file is, of which `architecture` may be the text model."""
+        """The type of the whole model. In a multimodal one, `architecture` is its text model's."""
         outer = None if isinstance(self.file, GgufFile) else self.file.config.get("model_type")
         return outer if isinstance(outer, str) else self.architecture
 
@@ -106,7 +112,7 @@ class ModelFile:
 
     @functools.cached_property
     def layers(self) -> int:
-        """Those of the main pass. GGUF also counts trailing blocks that predict further tokens."""
+        """The number of layers, without any trailing blocks for multi-token prediction."""
         blocks, further = self._blocks, self.optional_count("nextn_predict_layers")
         if blocks > len(self):
             self.fail(f"it has {blocks} layers by its settings, but only {len(self)} tensors")
@@ -126,7 +132,7 @@ class ModelFile:
         if self.is_gguf:
             if gguf:
                 self._used.add(gguf)
-            return gguf and self._settings.get(self._key(gguf, hugging_face))
+            return gguf and self._settings.get(self._key((gguf,)))
         for key in hugging_face:
             value: Any = self._settings
             for part in key.split("."):
@@ -138,19 +144,17 @@ class ModelFile:
         return None
 
     def number(self, gguf: str | None, *hugging_face: str, default: float | None = None) -> float:
-        value = self.setting(gguf, *hugging_face)
-        return self._positive(default if value is None else value, gguf, hugging_face)
+        return self._positive(self.setting(gguf, *hugging_face), default, (gguf, *hugging_face))
 
     def count(self, gguf: str | None, *hugging_face: str, default: int | None = None) -> int:
-        value = self.setting(gguf, *hugging_face)
-        return self._whole(default if value is None else value, gguf, hugging_face)
+        return self._whole(self.setting(gguf, *hugging_face), default, (gguf, *hugging_face))
 
     def optional_number(self, gguf: str | None, *hugging_face: str) -> float:
-        """0 where the setting is absent or 0."""
+        """A positive number, or 0 if the setting is absent or 0."""
         return self.number(gguf, *hugging_face) if self.setting(gguf, *hugging_face) else 0.0
 
     def optional_count(self, gguf: str | None, *hugging_face: str) -> int:
-        """0 where the setting is absent or 0."""
+        """A positive count, or 0 if the setting is absent or 0."""
         return self.count(gguf, *hugging_face) if self.setting(gguf, *hugging_face) else 0
 
     def flag(self, gguf: str | None, *hugging_face: str, default: bool = False) -> bool:
@@ -161,21 +165,21 @@ class ModelFile:
         """A count that files give once for all layers, or for each."""
         value = self.setting(gguf, hugging_face)
         if isinstance(value, list):
-            value = self._by_layer(value, gguf, (hugging_face,))[layer]
+            value = self._by_layer(value, (gguf, hugging_face))[layer]
         self._used.add(f"{layer}.{hugging_face}")
         value = self._overrides.get(layer, {}).get(hugging_face, value)
-        return self._whole(default if value is None else value, gguf, (hugging_face,))
+        return self._whole(value, default, (gguf, hugging_face))
 
     def kinds(self, gguf: str | None, *hugging_face: str, among: Collection[Any]) -> list[Any]:
         """A list with an entry for each layer, or an empty one if the setting is absent."""
-        value = self.setting(gguf, *hugging_face)
-        entries = [] if value is None else self._by_layer(value, gguf, hugging_face)
-        return [self._among(entry, among, gguf, hugging_face) for entry in entries]
+        value, keys = self.setting(gguf, *hugging_face), (gguf, *hugging_face)
+        entries = [] if value is None else self._by_layer(value, keys)
+        return [self._among(entry, among, keys) for entry in entries]
 
     def require(self, gguf: str | None, *hugging_face: str, among: Collection[Any] = ()) -> Any:
         """A setting, which is refused unless it is absent or has one of the implemented values."""
         value = self.setting(gguf, *hugging_face)
-        return None if value is None else self._among(value, among, gguf, hugging_face)
+        return None if value is None else self._among(value, among, (gguf, *hugging_face))
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
@@ -197,11 +201,9 @@ class ModelFile:
             for wanted, actual in zip(shape, extents, strict=True)
         )
         if not fits or weight.dtype is dtypes.i32:
+            found = f"tensor {weight.name} is {weight.dtype}{list(weight.shape)}"
             wanted = ", ".join(str(extent or "any") for extent in shape)
-            self.fail(
-                f"tensor {weight.name} is {weight.dtype}{list(weight.shape)}, "
-                f"but the model's settings call for [{wanted}]"
-            )
+            self.fail(f"{found}, but the model's settings call for [{wanted}]")
         if len(extents) < len(weight.shape):
             weight = reshaped(weight, *extents)
         if exact or len(shape) == 1:
@@ -265,7 +267,7 @@ class ModelFile:
 
     @functools.cached_property
     def _overrides(self) -> Mapping[int, Mapping[str, Any]]:
-        """The settings of single layers in config.json."""
+        """The settings that config.json gives to single layers, by layer."""
         try:
             given = self.setting(None, "per_layer_config") or {}
             return {int(layer): {**overrides} for layer, overrides in given.items()}
@@ -279,40 +281,35 @@ class ModelFile:
         self._used.add(name)
         return self._weights[name]
 
-    def _key(self, gguf: str | None, hugging_face: tuple[str, ...]) -> str:
+    def _key(self, keys: _Keys) -> str:
+        """A setting's name in this file."""
+        gguf, hugging_face = keys[0], keys[1:]
         if self.is_gguf:
-            keys = [f"{self.architecture}.{x}" for x in (gguf, _OLLAMA_KEYS.get(gguf or "", gguf))]
-            return next((key for key in keys if key in self._settings), keys[0])
+            names = [f"{self.architecture}.{x}" for x in (gguf, _OLLAMA_KEYS.get(gguf or "", gguf))]
+            return next((name for name in names if name in self._settings), names[0])
         given = (key for key in hugging_face if self.setting(None, key) is not None)
         return f"{next(given, hugging_face[0])} in config.json"
 
-    def _by_layer(self, value: Any, gguf: str | None, hugging_face: tuple[str, ...]) -> list[Any]:
-        key = self._key(gguf, hugging_face)
+    def _by_layer(self, value: Any, keys: _Keys) -> list[Any]:
         if not isinstance(value, list):
-            self.fail(f"{key} must be a list, not {value!r:.40}")
+            self.fail(f"{self._key(keys)} must be a list, not {value!r:.40}")
         if len(value) not in (self.layers, self._blocks):
-            self.fail(f"{key} has {len(value)} entries for {self.layers} layers")
+            self.fail(f"{self._key(keys)} has {len(value)} entries for {self.layers} layers")
         return value[: self.layers]
 
-    def _among(
-        self, value: Any, among: Collection[Any], gguf: str | None, hugging_face: tuple[str, ...]
-    ) -> Any:
+    def _among(self, value: Any, among: Collection[Any], keys: _Keys) -> Any:
         if value not in tuple(among):
             choices = f", only {' or '.join(map(repr, among))}" if among else ""
-            self.fail(f"{self._key(gguf, hugging_face)}: {value!r:.40} is not supported{choices}")
+            self.fail(f"{self._key(keys)}: {value!r:.40} is not supported{choices}")
         return value
 
-    def _whole(self, value: Any, gguf: str | None, hugging_face: tuple[str, ...]) -> int:
-        return int(self._positive(value, gguf, hugging_face, whole=True))
+    def _whole(self, value: Any, default: int | None, keys: _Keys) -> int:
+        return int(self._positive(value, default, keys, whole=True))
 
-    def _positive(
-        self, value: Any, gguf: str | None, hugging_face: tuple[str, ...], whole: bool = False
-    ) -> float:
-        if value is None:
-            self.fail(f"{self._key(gguf, hugging_face)} is missing")
+    def _positive(self, value: Any, default: Any, keys: _Keys, whole: bool = False) -> float:
+        if (value := default if value is None else value) is None:
+            self.fail(f"{self._key(keys)} is missing")
         if type(value) not in (int, float) or not 0 < value < _LARGEST or (whole and value % 1):
             noun = "whole number" if whole else "number"
-            self.fail(
-                f"{self._key(gguf, hugging_face)} must be a positive {noun}, not {value!r:.40}"
-            )
+            self.fail(f"{self._key(keys)} must be a positive {noun}, not {value!r:.40}")
         return float(value)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the frequencies that a checkpoint asks for."""
+"""Rotary position embeddings: the frequencies that a model's settings ask for."""
 
 import math
 from collections.abc import Mapping
@@ -13,48 +13,50 @@ from opdock_llm.modeling.model_file import ModelFile
 
 _UNSCALED = ("none", "default", "mrope")
 """For text, every section of a multimodal RoPE has the same position."""
+_LLAMA3_FACTORS = ("factor", "low_freq_factor", "high_freq_factor")
 _AHEAD = 64
 
 
+@dataclass(eq=False)
 class Rotary:
-    def __init__(
-        self,
-        frequencies: Array,
-        pairs: str,
-        gain: float = 1,
-        reach: int = 0,
-        sections: tuple[int, int] = (0, 0),
-    ) -> None:
-        """`sections` count the pairs that an image's rows and columns turn: every third one."""
-        self.frequencies, self.pairs = frequencies, pairs
-        self._spatial = np.zeros((2, len(frequencies)), int)
-        for axis, count in enumerate(sections):
+    """The frequencies of one RoPE, and the angles that they give at any position."""
+
+    frequencies: Array
+    pairs: str
+    gain: float = 1
+    """Multiplies whatever is rotated."""
+    reach: int = 0
+    """The context length that its scaling provides for, if that is stated."""
+    sections: tuple[int, int] = (0, 0)
+    """How many pairs an image's rows and columns rotate. Each takes every third pair."""
+
+    def __post_init__(self) -> None:
+        self._spatial = np.zeros((2, len(self.frequencies)), int)
+        for axis, count in enumerate(self.sections):
             self._spatial[axis, 1 + axis : 3 * count : 3] = 1
-        self.gain = gain
-        """Multiplies whatever is turned."""
-        self.reach = reach
-        """The context that its scaling provides for, if that is stated."""
         self._ahead_from, self._ahead = 0, self._computed(np.arange(0))
 
     @classmethod
-    def from_checkpoint(
-        cls, checkpoint: ModelFile, head_size: int, pairs: str, local: bool = False
-    ) -> Self:
+    def from_file(cls, file: ModelFile, head_size: int, pairs: str, local: bool) -> Self:
         """`local` asks for the RoPE that a family keeps apart for its sliding layers."""
-        c, rope = checkpoint, _Settings(checkpoint, local)
+        rope = _Settings(file, local)
         kind = rope.kind()
-        share = c.number(None, *rope.keys("partial_rotary_factor", top=True), default=1)
+        share = file.number(None, *rope.keys("partial_rotary_factor", top=True), default=1)
         width = rope.width(head_size, 1 if kind == "proportional" else share)
         base = rope.base()
         frequencies = base ** -(np.arange(0, width, 2) / width)
-        gain, reach = c.number(*rope.scaling("attn_factor", "attn_factor"), default=1), 0
+        gain, reach = file.number(*rope.scaling("attn_factor", "attn_factor"), default=1), 0
         if kind == "yarn":
-            factor, context = rope.yarn_stretch()
-            frequencies = _blend(frequencies, factor, _yarn_kept(rope, width, base, context))
-            gain, reach = gain * _yarn_gain(rope, factor), int(factor * context)
+            context = rope.original_context()
+            factor = rope.factor() or rope.context() / context
+            kept = rope.yarn_ramp(width, base, context)
+            frequencies *= kept + (1 - kept) / factor
+            gain, reach = gain * rope.yarn_gain(factor), int(factor * context)
         elif kind == "llama3":
-            factor = c.number(None, *rope.keys("factor"))
-            frequencies = _blend(frequencies, factor, _llama3_kept(rope, frequencies))
+            factor, low, high = (file.number(None, *rope.keys(name)) for name in _LLAMA3_FACTORS)
+            # The ramp is linear in the turns that a pair makes within the original context.
+            kept = np.interp(frequencies * rope.original_context() / math.tau, [low, high], [0, 1])
+            frequencies *= kept + (1 - kept) / factor
         elif kind not in _UNSCALED:
             frequencies /= rope.factor() or 1
         if kind == "proportional":  # Pairs span the whole head, but only the first ones turn.
@@ -67,7 +69,7 @@ class Rotary:
     ) -> Array:
         """The cosines and sines, as f32 `[positions, 2, pairs]`.
 
-        `cells` has the row and column of those that are an image's, by their index.
+        `cells` has the row and column of each image token, by its index in `positions`.
         """
         if cells:
             offsets = np.array([cells.get(at, (0, 0)) for at in range(len(positions))])
@@ -81,7 +83,7 @@ class Rotary:
         return self._ahead[at : at + 1]
 
     def _computed(self, positions: Array, offsets: Array | int = 0) -> Array:
-        angles = (positions[:, None] + offsets) * self.frequencies  # An f32 drifts far out.
+        angles = (positions[:, None] + offsets) * self.frequencies  # In f32, large ones drift.
         turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
         turns[:, 0], turns[:, 1] = self.gain * np.cos(angles), self.gain * np.sin(angles)
         return turns
@@ -91,11 +93,11 @@ class Rotary:
 class _Settings:
     """Where GGUF and the versions of transformers keep the settings of one RoPE."""
 
-    checkpoint: ModelFile
+    file: ModelFile
     local: bool
 
     def keys(self, *names: str, top: bool = False) -> list[str]:
-        """Those of config.json. With `top`, the setting may also stand outside any object."""
+        """A setting's keys in config.json. With `top`, it may also stand outside any object."""
         objects = "rope_scaling", "rope_parameters"
         places = [place for each in objects for place in (f"{each}.full_attention", each)]
         if self.local:
@@ -107,101 +109,79 @@ class _Settings:
         return None if self.local else f"rope.scaling.{gguf}", *self.keys(*names)
 
     def kind(self) -> str:
-        c, kinds = self.checkpoint, (*_UNSCALED, "linear", "yarn")
-        among = kinds if c.is_gguf else (*kinds, "llama3", "proportional")
-        return c.require(*self.scaling("type", "rope_type", "type"), among=among) or "linear"
+        file, kinds = self.file, (*_UNSCALED, "linear", "yarn")
+        among = kinds if file.is_gguf else (*kinds, "llama3", "proportional")
+        return file.require(*self.scaling("type", "rope_type", "type"), among=among) or "linear"
 
     def width(self, head_size: int, share: float) -> int:
-        c = self.checkpoint
-        width = c.count("rope.dimension_count", default=int(head_size * share) or 1)
+        width = self.file.count("rope.dimension_count", default=int(head_size * share) or 1)
         if self.local:
-            width = c.count("rope.dimension_count_swa", default=min(width, head_size))
+            width = self.file.count("rope.dimension_count_swa", default=min(width, head_size))
         if width % 2 or width > head_size:
-            c.fail(f"RoPE cannot turn {width} dimensions of a head of {head_size}")
+            self.file.fail(f"RoPE cannot turn {width} dimensions of a head of {head_size}")
         return width
 
     def base(self) -> float:
         gguf, older = "rope.freq_base", "rope_theta"
         if self.local:
             gguf, older = "rope.freq_base_swa", "rope_local_base_freq"
-        base = self.checkpoint.number(gguf, *self.keys("rope_theta"), older, default=10000)
+        base = self.file.number(gguf, *self.keys("rope_theta"), older, default=10000)
         if base <= 1:
-            self.checkpoint.fail(f"the base of RoPE must be more than 1, not {base}")
+            self.file.fail(f"the base of RoPE must be more than 1, not {base}")
         return base
 
     def factor(self) -> float:
-        """0 if there is none, which is also what GGUF files write."""
-        c, older = self.checkpoint, None if self.local else "rope.scale_linear"
-        return c.optional_number(*self.scaling("factor", "factor")) or c.optional_number(older)
+        """The scaling factor, or 0 if there is none, which is also what GGUF files write."""
+        older = self.file.optional_number(None if self.local else "rope.scale_linear")
+        return self.file.optional_number(*self.scaling("factor", "factor")) or older
 
     def original_context(self) -> int:
-        c, name = self.checkpoint, "original_max_position_embeddings"
+        file, name = self.file, "original_max_position_embeddings"
         gguf, *keys = self.scaling("original_context_length", name)
-        return c.optional_count(gguf, name, *keys) or self.context()
+        return file.optional_count(gguf, name, *keys) or self.context()
 
     def context(self) -> int:
-        return self.checkpoint.count("context_length", "max_position_embeddings")
-
-    def yarn_stretch(self) -> tuple[float, int]:
-        """The factor, and the context that it multiplies."""
-        original = self.original_context()
-        return self.factor() or self.context() / original, original
+        return self.file.count("context_length", "max_position_embeddings")
 
     def sections(self) -> tuple[int, int]:
-        """Those of the rows and the columns, with Qwen3.5's defaults."""
-        given = self.checkpoint.setting("rope.dimension_sections", *self.keys("mrope_section"))
+        """Multimodal RoPE's sections for rows and columns, with Qwen3.5's defaults."""
+        given = self.file.setting("rope.dimension_sections", *self.keys("mrope_section"))
         counts = given[1:3] if isinstance(given, list) else [] if given else [11, 10]
         if len(counts) != 2 or not all(type(count) is int and count >= 0 for count in counts):
-            self.checkpoint.fail(f"the sections of RoPE must be three counts, not {given!r:.40}")
+            self.file.fail(f"the sections of RoPE must be three counts, not {given!r:.40}")
         return counts[0], counts[1]
 
     def divisors(self, count: int) -> Array | float:
-        """GGUF bakes Llama 3's scaling and Gemma 4's still pairs into a tensor."""
-        c, name = self.checkpoint, "rope_freqs.weight"
-        if self.local or name not in c:
+        """The frequencies' divisors, by which GGUF gives Llama 3's and Gemma 4's scaling."""
+        file, name = self.file, "rope_freqs.weight"
+        if self.local or name not in file:
             return 1.0
-        divisors = dtypes.f32.decode(c.weight(name, count).read())
+        divisors = dtypes.f32.decode(file.weight(name, count).read())
         if not (divisors > 0).all():
-            c.fail(f"the entries of {name} must be positive")
+            file.fail(f"the entries of {name} must be positive")
         return divisors
 
+    def yarn_ramp(self, width: int, base: float, context: int) -> Array:
+        """How much of each frequency is kept: all at `beta_fast` turns, none at `beta_slow`."""
+        self.file.require(*self.scaling("yarn_ext_factor", "extrapolation_factor"), among=(1, -1))
 
-def _blend(frequencies: Array, factor: float, kept: Array) -> Array:
-    """Each frequency as it is where `kept` is 1, and slowed by `factor` where it is 0."""
-    blended: Array = frequencies * (kept + (1 - kept) / factor)
-    return blended
+        def pair_turning(beta: str, default: float) -> float:
+            turns = self.file.optional_number(*self.scaling(f"yarn_{beta}", beta)) or default
+            return width / 2 * math.log(context / (math.tau * turns), base)
 
+        first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
+        if self.file.flag(*self.scaling("yarn_truncate", "truncate"), default=True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, width - 1)
+        kept: Array = 1 - np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
+        return kept
 
-def _llama3_kept(rope: _Settings, frequencies: Array) -> Array:
-    """Linear in the number of turns that a pair makes within the original context."""
-    c = rope.checkpoint
-    low, high = (c.number(None, *rope.keys(f"{end}_freq_factor")) for end in ("low", "high"))
-    kept: Array = np.interp(frequencies * rope.original_context() / math.tau, [low, high], [0, 1])
-    return kept
-
-
-def _yarn_kept(rope: _Settings, width: int, base: float, context: int) -> Array:
-    """Linear in a pair's index, from the one that turns `beta_fast` times to `beta_slow`."""
-    c = rope.checkpoint
-    c.require(*rope.scaling("yarn_ext_factor", "extrapolation_factor"), among=(1, -1))
-
-    def pair_turning(beta: str, default: float) -> float:
-        turns = c.optional_number(*rope.scaling(f"yarn_{beta}", beta)) or default
-        return width / 2 * math.log(context / (math.tau * turns), base)
-
-    first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
-    if c.flag(*rope.scaling("yarn_truncate", "truncate"), default=True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
-    kept: Array = 1 - np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
-    return kept
-
-
-def _yarn_gain(rope: _Settings, factor: float) -> float:
-    """Sharpens attention, which the slower frequencies flatten."""
-    c, growth = rope.checkpoint, 0.1 * math.log(max(factor, 1))
-    above, below = (c.optional_number(None, *rope.keys(n)) for n in ("mscale", "mscale_all_dim"))
-    derived = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
-    stated = c.number(*rope.scaling("yarn_attn_factor", "attention_factor"), default=derived)
-    # Converters also put `attn_factor` under this key: a multiplier, which is below 1 in practice.
-    return stated * derived if c.is_gguf and stated < 1 else stated
+    def yarn_gain(self, factor: float) -> float:
+        """YaRN's attention factor, which sharpens the attention that slower frequencies flatten."""
+        file, growth = self.file, 0.1 * math.log(max(factor, 1))
+        above = file.optional_number(None, *self.keys("mscale"))
+        below = file.optional_number(None, *self.keys("mscale_all_dim"))
+        derived = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+        stated = file.number(*self.scaling("yarn_attn_factor", "attention_factor"), default=derived)
+        # Converters also put `attn_factor` under this key: a multiplier, in practice below 1.
+        return stated * derived if file.is_gguf and stated < 1 else stated

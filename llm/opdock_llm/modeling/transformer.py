@@ -1,8 +1,6 @@
-"""What every family here has around its layers: an embedding, a last norm and a head."""
+"""`Transformer`: the embedding, last norm and head that every family has around its layers."""
 
-import functools
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import Generic, TypeVar
 
 from opdock import Tensor, ops
@@ -10,7 +8,6 @@ from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.layers import Linear, Mixer, Rowwise, Scope
 from opdock_llm.modeling.model_file import ModelFile
-from opdock_llm.modeling.rotary import Rotary
 
 
 class Layer(ABC):
@@ -45,36 +42,32 @@ L = TypeVar("L", bound=Layer)
 
 
 class Transformer(Architecture, Generic[L]):
-    """A family defines `layer`, and overrides whatever else it does differently."""
+    """A decoder-only model. A family defines `layer`, and overrides whatever else differs."""
 
-    def __init__(self, checkpoint: ModelFile) -> None:
-        c = checkpoint
-        width = c.count("embedding_length", "hidden_size")
-        rotary = functools.cache(functools.partial(Rotary.from_checkpoint, c))
-        self.scope = scope = Scope(c, width, self.epsilon(c), rotary)
-        self.embedding = c.weight("token_embd.weight", None, width)
-        self.vocab_size, self.layer_count = self.embedding.shape[0], c.layers
-        self.layers = [
-            self.layer(replace(scope, prefix=f"blk.{at}.", index=at)) for at in range(c.layers)
-        ]
+    def __init__(self, file: ModelFile) -> None:
+        width = file.count("embedding_length", "hidden_size")
+        self.scope = scope = Scope.of(file, width, self.epsilon(file))
+        self.embedding = file.weight("token_embd.weight", None, width)
+        self.vocab_size, self.layer_count = self.embedding.shape[0], file.layers
+        self.layers = [self.layer(each) for each in scope.layers()]
         self.norm = self.last_norm(scope)
         self.head = Linear(self.embedding, scope.bias("output", self.vocab_size))
-        tied = c.flag(None, "tie_embedding", "tie_word_embeddings", default=True)
-        if "output.weight" in c or not tied:
+        tied = file.flag(None, "tie_embedding", "tie_word_embeddings", default=True)
+        if "output.weight" in file or not tied:
             self.head = scope.linear("output", self.vocab_size)
 
         mixers = [layer.mixer for layer in self.layers]
         self.caches = {at: cache for m in mixers for at, cache in m.caches.items()}
         self.recurrences = {name: shape for m in mixers for name, shape in m.recurrences.items()}
         self.rotaries = tuple(dict.fromkeys(each for m in mixers for each in m.rotaries))
-        stated = c.count("context_length", "max_position_embeddings", default=2048)
+        stated = file.count("context_length", "max_position_embeddings", default=2048)
         self.context_length = max([stated, *(each.reach for each in self.rotaries)])
 
     @abstractmethod
     def layer(self, scope: Scope) -> L: ...
 
-    def epsilon(self, c: ModelFile) -> float:
-        return c.number("attention.layer_norm_rms_epsilon", "rms_norm_eps", default=1e-6)
+    def epsilon(self, file: ModelFile) -> float:
+        return file.number("attention.layer_norm_rms_epsilon", "rms_norm_eps", default=1e-6)
 
     def last_norm(self, scope: Scope) -> Rowwise:
         return scope.rms_norm("output_norm")

@@ -1,4 +1,4 @@
-"""Weights made from others. Each is whole, so a device can pack it, and is read only on demand."""
+"""Weights derived from others. They are read on demand, and a device packs them like any other."""
 
 import math
 from collections.abc import Callable, Sequence

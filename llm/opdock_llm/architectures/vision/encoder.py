@@ -1,11 +1,7 @@
-"""What a family's vision tower is written against. Activations are `[patches, width]`."""
+"""The base class of vision towers. Activations are `[patches, width]`."""
 
-from __future__ import annotations
-
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,9 +10,8 @@ from opdock import Tensor, Weight
 from opdock.backend import Array
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.images import Image, Style
-from opdock_llm.modeling.layers import Heads, Scope
+from opdock_llm.modeling.layers import Heads, Linear, Scope
 from opdock_llm.modeling.model_file import ModelFile
-from opdock_llm.modeling.rotary import Rotary
 
 _BICUBIC = 3
 
@@ -41,7 +36,7 @@ class Block(ABC):
 
     @abstractmethod
     def keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        """Each is `[patches, heads, size]`."""
+        """The keys and the values, each `[patches, heads, size]`."""
 
     @abstractmethod
     def queries(self, x: Tensor, angles: Tensor) -> Tensor: ...
@@ -52,18 +47,18 @@ class Block(ABC):
 
 
 class Encoder(ABC):
-    """Each token comes from a square of `merge` x `merge` patches, which are consecutive rows."""
+    """A vision tower. A token comes from `merge` x `merge` patches, which are consecutive rows."""
 
     projector: ClassVar[str]
     """GGUF's `projector_type`."""
     model_types: ClassVar[tuple[str, ...]]
-    """Of config.json."""
+    """The `model_type` of the folders that have this tower."""
     family: ClassVar[type[Architecture]]
     """The text models that it feeds."""
     defaults: ClassVar[Mapping[str, Any]]
     """What transformers assumes where `vision_config` is silent."""
     names: ClassVar[Mapping[str, str]]
-    """From patterns for the ends of a folder's tensor names to GGUF's names, without `v.`."""
+    """GGUF's name, without `v.`, for each regex of a folder's tensor names."""
     markers: ClassVar[Markers]
 
     style: Style
@@ -73,20 +68,21 @@ class Encoder(ABC):
     max_tokens: int
     width: int
     output_width: int
+    patch_embedding: Linear
     places: Weight
     """The table of position embeddings."""
     blocks: Sequence[Block] = ()
     heads: Heads
     scale: float
-    """Of attention's scores."""
+    """The scale on attention's scores."""
     frequencies: Array
-    """Of RoPE along each axis."""
+    """RoPE's frequencies along each axis."""
     mean: Array
     deviation: Array
-    """With `mean`, by channel: what normalizes pixels that run from 0 to 1."""
+    """With `mean`, this normalizes each channel of pixels that run from 0 to 1."""
 
     @abstractmethod
-    def __init__(self, checkpoint: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
+    def __init__(self, file: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
         """Check the settings and find the weights. `text` is the model that it feeds."""
 
     @abstractmethod
@@ -97,21 +93,36 @@ class Encoder(ABC):
     def blend(self, cells: Array, grid: tuple[int, int]) -> tuple[Array, Array]:
         """The rows of `places` that each (row, column) of `grid` sums, and their shares."""
 
-    @abstractmethod
     def embed(self, patches: Tensor, places: Tensor) -> Tensor:
-        """From the pixels of each patch, in the order of `flatten`, and its position embedding."""
+        """The first layer's input, from the flattened patches and their position embeddings."""
+        return self.patch_embedding(patches) + places
 
     @abstractmethod
     def project(self, x: Tensor) -> Tensor:
         """From the last layer's stream to `[tokens, output_width]`."""
 
+    def read_common(self, file: ModelFile, width: int, mean: float, deviation: float) -> None:
+        """Reads the settings that all towers have. The last two are the family's defaults."""
+        eps = file.number("attention.layer_norm_epsilon", "rms_norm_eps", default=1e-6)
+        self.scope, self.width = Scope.of(file, width, eps), width
+        self.patch = file.count("patch_size", "patch_size")
+        self.mean, self.deviation = _normalization(file, mean, deviation)
+
+    def read_attention(self, file: ModelFile, heads: Heads, scale: float, base: float) -> None:
+        """Sets up RoPE, which rotates half of a head by each axis. No GGUF states its `base`."""
+        if heads.size % 4:
+            file.fail(f"RoPE cannot turn a vision head of {heads.size} along two axes")
+        base = file.number(None, "rope_parameters.rope_theta", "rope_theta", default=base)
+        self.heads, self.scale = heads, scale
+        self.frequencies = np.power(base, -np.arange(0, heads.size, 4) / heads.size)
+
     @property
     def side(self) -> int:
-        """Of a token's square, in pixels."""
+        """The side of a token's square, in pixels."""
         return self.patch * self.merge
 
     def angles(self, cells: Array) -> Array:
-        """Those of RoPE, as `[patches, pairs]`: the row's, then the column's."""
+        """RoPE's angles, as `[patches, pairs]`: the row's, then the column's."""
         return (cells[:, :, None] * self.frequencies).reshape(len(cells), -1)
 
     def flatten(self, patches: Array) -> Array:
@@ -131,37 +142,20 @@ class Encoder(ABC):
         return self.flatten((pixels - self.mean) / self.deviation)
 
 
-def scope_of(c: ModelFile, width: int) -> Scope:
-    eps = c.number("attention.layer_norm_epsilon", "rms_norm_eps", default=1e-6)
-    return Scope(c, width, eps, functools.partial(Rotary.from_checkpoint, c))
-
-
-def layer_scopes(scope: Scope) -> list[Scope]:
-    return [replace(scope, prefix=f"blk.{at}.", index=at) for at in range(scope.checkpoint.layers)]
-
-
-def axial_frequencies(c: ModelFile, head_size: int, base: float) -> Array:
-    """Half of a head turns by each axis. No GGUF file states the `base`."""
-    if head_size % 4:
-        c.fail(f"RoPE cannot turn a vision head of {head_size} along two axes")
-    base = c.number(None, "rope_parameters.rope_theta", "rope_theta", default=base)
-    return np.power(base, -np.arange(0, head_size, 4) / head_size)
-
-
-def normalization(c: ModelFile, mean: float, deviation: float) -> tuple[Array, Array]:
-    """The processor's, by channel, or else these."""
+def _normalization(file: ModelFile, mean: float, deviation: float) -> tuple[Array, Array]:
+    """The processor's mean and deviation for each channel, or else the ones given."""
 
     def channels(name: str, default: float, above: float) -> Array:
-        given = c.setting(name, f"processor.{name}")
+        given = file.setting(name, f"processor.{name}")
         values = given if isinstance(given, list) else [default if given is None else given] * 3
         if len(values) != 3 or not all(type(x) in (int, float) and above < x < 256 for x in values):
-            c.fail(f"its {name} must be three usable numbers, not {given!r:.40}")
+            file.fail(f"its {name} must be three usable numbers, not {given!r:.40}")
         return np.array(values, np.float32)
 
-    c.require(None, "processor.do_resize", among=(True,))
-    c.require(None, "processor.resample", among=(_BICUBIC,))
-    gain = c.number(None, "processor.rescale_factor", default=1 / 255) * 255
-    gain = gain if c.flag(None, "processor.do_rescale", default=True) else 255
-    if not c.flag(None, "processor.do_normalize", default=True):
+    file.require(None, "processor.do_resize", among=(True,))
+    file.require(None, "processor.resample", among=(_BICUBIC,))
+    gain = file.number(None, "processor.rescale_factor", default=1 / 255) * 255
+    gain = gain if file.flag(None, "processor.do_rescale", default=True) else 255
+    if not file.flag(None, "processor.do_normalize", default=True):
         return np.zeros(3, np.float32), np.full(3, 1 / gain, np.float32)
     return channels("image_mean", mean, -256) / gain, channels("image_std", deviation, 0) / gain

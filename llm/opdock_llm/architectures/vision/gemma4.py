@@ -1,6 +1,7 @@
 """Gemma 4's vision: a transformer whose patches are pooled. A unified model has no layers."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,34 +9,18 @@ import numpy as np
 from opdock import Tensor, Weight, dtypes, ops
 from opdock.backend import Array
 from opdock_llm.architectures.gemma4 import Gemma4
-from opdock_llm.architectures.vision.encoder import (
-    Block,
-    Encoder,
-    ImageTokens,
-    Markers,
-    axial_frequencies,
-    layer_scopes,
-    normalization,
-    scope_of,
-)
+from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Markers
 from opdock_llm.modeling import weights
+from opdock_llm.modeling.hugging_face import LLAMA_NAMES
 from opdock_llm.modeling.images import Style
-from opdock_llm.modeling.layers import TANH_GELU, Heads, LayerNorm, RmsNorm, Scope
+from opdock_llm.modeling.layers import TANH_GELU, Heads, RmsNorm, Scope
 from opdock_llm.modeling.model_file import ModelFile
 
-_LAYER_NAMES = {
+_LAYER_NAMES = LLAMA_NAMES | {
     "input_layernorm": "ln1",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_out",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
     "post_attention_layernorm": "attn_post_norm",
     "pre_feedforward_layernorm": "ln2",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
     "post_feedforward_layernorm": "ffn_post_norm",
 }
 _PROJECTION = {
@@ -57,7 +42,7 @@ class Clipped:
 
     @staticmethod
     def _bounds(scope: Scope, stem: str) -> dict[str, float]:
-        """The finite ones, by the kind of op that applies each."""
+        """The finite bounds, by the kind of op that applies each."""
         bounds = {}
         for kind, name, unbounded in ("max", "_min", -math.inf), ("min", "_max", math.inf):
             if stem + name in scope:
@@ -117,20 +102,18 @@ def _turned(x: Tensor, angles: Tensor) -> Tensor:
 
 
 class _Common(Encoder):
-    """An image is scaled, up or down, to as many tokens as it may take."""
+    """What Gemma 4's towers share. They scale an image up or down to the most tokens allowed."""
 
     family, markers = Gemma4, Markers("<|image>", "<|image|>", "<image|>")
 
     def __init__(
-        self, c: ModelFile, sizes: ImageTokens, width: int, table: Weight, axis: int
+        self, file: ModelFile, sizes: ImageTokens, width: int, table: Weight, axis: int
     ) -> None:
         """`table` has the position embeddings of the columns and the rows, along its `axis`."""
-        self.scope, self.width = scope_of(c, width), width
-        self.patch = c.count("patch_size", "patch_size")
-        self.merge = c.count("projector.scale_factor", "pooling_kernel_size", default=3)
-        self.max_tokens = sizes.most or c.count(None, "processor.max_soft_tokens", default=280)
-        self.mean, self.deviation = normalization(c, 0, 1)
-        self._longest, self._channels_last = table.shape[1 - axis], not c.is_gguf
+        self.read_common(file, width, mean=0, deviation=1)
+        self.merge = file.count("projector.scale_factor", "pooling_kernel_size", default=3)
+        self.max_tokens = sizes.most or file.count(None, "processor.max_soft_tokens", default=280)
+        self._longest, self._channels_last = table.shape[1 - axis], not file.is_gguf
         self._strides = (1, self._longest) if axis == 0 else (2, 1)
         self.places = weights.reshaped(table, 2 * self._longest, width)
         self.projection = self.scope.linear("mm.input_projection", None)
@@ -150,9 +133,8 @@ class _Common(Encoder):
         return cells[:, ::-1] * along + [0, across], np.ones(cells.shape)
 
     def flatten(self, patches: Array) -> Array:
-        return (
-            patches.reshape(len(patches), -1) if self._channels_last else super().flatten(patches)
-        )
+        stored = patches.reshape(len(patches), -1)
+        return stored if self._channels_last else super().flatten(patches)
 
     def project(self, x: Tensor) -> Tensor:
         return self.projection(ops.rms_norm(x, eps=self.scope.eps))
@@ -176,26 +158,23 @@ class Gemma4Vision(_Common):
         },
     }
 
-    def __init__(self, checkpoint: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
-        c, width = checkpoint, checkpoint.count("embedding_length", "hidden_size")
-        super().__init__(c, sizes, width, c.weight("position_embd.weight", 2, None, width), axis=0)
-        c.require(None, "hidden_activation", among=TANH_GELU)
+    def __init__(self, file: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
+        width = file.count("embedding_length", "hidden_size")
+        table = file.weight("position_embd.weight", 2, None, width)
+        super().__init__(file, sizes, width, table, axis=0)
+        file.require(None, "hidden_activation", among=TANH_GELU)
         self.mean, self.deviation = self.mean + self.deviation / 2, self.deviation / 2  # To ±1.
         self.patch_embedding = self.scope.linear("patch_embd", width, 3 * self.patch**2)
-        self.heads, self.scale = self._heads(c), 1
-        self.frequencies = axial_frequencies(c, self.heads.size, base=100)
-        self.blocks = [Gemma4Block(scope, self.heads) for scope in layer_scopes(self.scope)]
-        standardize = c.flag(None, "standardize", default="std_bias" in c)
-        self.standard = [c.weight(f"std_{x}", width) for x in ("bias", "scale") if standardize]
+        self.read_attention(file, self._heads(file), scale=1, base=100)
+        self.blocks = [Gemma4Block(scope, self.heads) for scope in self.scope.layers()]
+        standardize = file.flag(None, "standardize", default="std_bias" in file)
+        self.standard = [file.weight(f"std_{x}", width) for x in ("bias", "scale") if standardize]
         # GGUF does not say. The models with an input for each layer are the causal ones.
         if text.is_gguf:
             bidirectional = not text.optional_count("embedding_length_per_layer_input")
         else:
             bidirectional = text.setting(None, "use_bidirectional_attention") == "vision"
         self.style = Style(bidirectional="sliding" if bidirectional else None)
-
-    def embed(self, patches: Tensor, places: Tensor) -> Tensor:
-        return self.patch_embedding(patches) + places
 
     def project(self, x: Tensor) -> Tensor:
         square = self.merge**2
@@ -206,12 +185,12 @@ class Gemma4Vision(_Common):
             x = (x - bias) * scale
         return super().project(x)
 
-    def _heads(self, c: ModelFile) -> Heads:
-        query = c.count("attention.head_count", "num_attention_heads")
-        size = c.weight("blk.0.attn_q_norm.weight", None).shape[0]
-        key_value = c.weight("blk.0.attn_k.weight", None, self.width).shape[0] // size
+    def _heads(self, file: ModelFile) -> Heads:
+        query = file.count("attention.head_count", "num_attention_heads")
+        size = file.weight("blk.0.attn_q_norm.weight", None).shape[0]
+        key_value = file.weight("blk.0.attn_k.weight", None, self.width).shape[0] // size
         if not key_value or query % key_value:
-            c.fail(f"its {query} vision heads cannot share {key_value} key and value heads evenly")
+            file.fail(f"its {query} vision heads cannot share {key_value} KV heads evenly")
         return Heads(query, key_value, size)
 
 
@@ -225,17 +204,16 @@ class Gemma4UnifiedVision(_Common):
         _EMBEDDER + "pos_embedding": "position_embd.weight",
     }
 
-    def __init__(self, checkpoint: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
-        c, width = checkpoint, checkpoint.weight("patch_embd.bias", None).shape[0]
-        table = c.weight("position_embd.weight", *((2, None) if c.is_gguf else (None, 2)), width)
-        super().__init__(c, sizes, width, table, axis=0 if c.is_gguf else 1)
+    def __init__(self, file: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
+        width = file.weight("patch_embd.bias", None).shape[0]
+        axes = (2, None) if file.is_gguf else (None, 2)
+        table = file.weight("position_embd.weight", *axes, width)
+        super().__init__(file, sizes, width, table, axis=0 if file.is_gguf else 1)
         self.patch, self.merge = self.side, 1
         self.patch_embedding = self.scope.linear("patch_embd", width, inputs := 3 * self.patch**2)
-        norms = [
-            self.scope.layer_norm(f"patch_norm.{x}", n)
-            for x, n in ((1, inputs), (2, width), (3, width))
-        ]
-        self.norms = [LayerNorm(norm.weight, norm.bias, _TORCH_EPS) for norm in norms]
+        scope = replace(self.scope, eps=_TORCH_EPS)
+        sizes_by_name = {"patch_norm.1": inputs, "patch_norm.2": width, "patch_norm.3": width}
+        self.norms = [scope.layer_norm(name, size) for name, size in sizes_by_name.items()]
         causal = not text.is_gguf and text.setting(None, "use_bidirectional_attention") != "vision"
         self.style = Style(bidirectional=None if causal else "all")
 

@@ -33,41 +33,30 @@ def open_encoder(projector: Projector, text: Architecture, sizes: ImageTokens) -
         raise InputError(f"{projector}: no projector matches a model of {text.names[0]}")
     if not isinstance(text, Transformer) or projector is False:
         return None
-    try:
-        encoder = _encoder(None if projector is True else projector, text, sizes)
-    except InputError as error:
-        if projector is not True:
-            raise
-        warnings.warn(f"{error}; so the model loads without its vision tower", stacklevel=2)
-        return None
-    if not encoder:
-        return None
-    if encoder.output_width != text.scope.width:
-        model = text.scope.checkpoint.file.path
+    model, encoder = text.scope.checkpoint.file, None
+    if projector is not True:
+        file = open_model(projector, check=lambda settings: _matching_family(settings, text))
+        if not (encoder := _encoder(file, text, sizes)):
+            raise InputError(f"{file.path}: {_NO_ENCODER}")
+    elif _family(model):
+        try:
+            encoder = _encoder(model, text, sizes)
+        except InputError as error:
+            warnings.warn(f"{error}; so the model loads without its vision tower", stacklevel=2)
+    if encoder and encoder.output_width != text.scope.width:
         name = "its vision tower (see --no-mmproj)" if projector is True else projector
         widths = f"{encoder.output_width} wide, and the model's are {text.scope.width}"
-        raise InputError(f"{model}: {name} does not match it: its embeddings are {widths}")
+        raise InputError(f"{model.path}: {name} does not match it: its embeddings are {widths}")
     return encoder
 
 
-def _encoder(
-    projector: str | os.PathLike[str] | None, text: Transformer[Any], sizes: ImageTokens
-) -> Encoder | None:
-    model = text.scope.checkpoint
-    if projector is not None:
-        file = open_model(projector, check=lambda settings: _matching_family(settings, text))
-    elif _family(model.file):
-        file = model.file
-    else:
-        return None
+def _encoder(file: GgufFile | Folder, text: Transformer[Any], sizes: ImageTokens) -> Encoder | None:
+    """The file's vision encoder, or None if it has no weights for one."""
     family = _matching_family(file, text)
-    checkpoint = ModelFile(_vision_part(file, family))
-    if len(checkpoint) == 0:
-        if projector is None:
-            return None
-        raise InputError(f"{file.path}: {_NO_ENCODER}")
-    encoder = family(checkpoint, model, sizes)
-    checkpoint.refuse_unused()
+    if len(part := ModelFile(_vision_part(file, family))) == 0:
+        return None
+    encoder = family(part, text.scope.checkpoint, sizes)
+    part.refuse_unused()
     return encoder
 
 
@@ -94,7 +83,7 @@ def _family(file: GgufFile | Folder) -> type[Encoder] | None:
 def _kind(file: GgufFile | Folder) -> object:
     if isinstance(file, Folder):
         return file.config.get("model_type") if file.config.get("vision_config") else None
-    only = file.metadata.get("clip.projector_type")  # Of a file with no audio encoder.
+    only = file.metadata.get("clip.projector_type")  # A file with no audio encoder has this key.
     return file.metadata.get("clip.vision.projector_type", only)
 
 
@@ -123,7 +112,7 @@ def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | F
 
 
 def _flattened(weights: dict[str, Weight]) -> dict[str, Weight]:
-    """A convolution whose stride is its size is a matrix."""
+    """The patch embedding as a matrix, which a convolution whose stride is its size amounts to."""
     return weights | {
         name: reshaped(x, x.shape[0], math.prod(x.shape[1:]))
         for name, x in weights.items()

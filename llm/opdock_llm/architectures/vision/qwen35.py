@@ -9,22 +9,13 @@ from opdock import Tensor, Weight, ops
 from opdock.backend import Array
 from opdock.dtypes import Bytes, f32
 from opdock_llm.architectures.qwen35 import Qwen35
-from opdock_llm.architectures.vision.encoder import (
-    Block,
-    Encoder,
-    ImageTokens,
-    Markers,
-    axial_frequencies,
-    layer_scopes,
-    normalization,
-    scope_of,
-)
+from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Markers
 from opdock_llm.modeling.images import Style
 from opdock_llm.modeling.layers import TANH_GELU, Heads, Linear, Scope
 from opdock_llm.modeling.model_file import ModelFile
 
 MIN_TOKENS, MAX_TOKENS = 64, 4096
-"""The published processor allows 16,384, which would set aside over 1 GB."""
+"""The default bounds for an image. The published processor's 16,384 would reserve over 1 GB."""
 
 _VISUAL = r"(?:visual|vision_tower)\."
 _LAYER_NAMES = {
@@ -84,25 +75,24 @@ class Qwen35Vision(Encoder):
         },
     }
 
-    def __init__(self, checkpoint: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
-        c = checkpoint
-        c.require(None, "hidden_act", among=TANH_GELU)
-        if any(name.startswith("deepstack.") for name in c.file.weights):
-            c.fail("it has deepstack layers, so it is Qwen3-VL's projector and not Qwen3.5's")
-        self.style, self.width = Style(spatial=True), c.count("embedding_length", "hidden_size")
-        self.patch = c.count("patch_size", "patch_size")
-        self.merge = c.count("spatial_merge_size", "spatial_merge_size", default=2)
-        self.mean, self.deviation = normalization(c, 0.5, 0.5)
-        self._limit_sizes(c, sizes)
+    def __init__(self, file: ModelFile, text: ModelFile, sizes: ImageTokens) -> None:
+        file.require(None, "hidden_act", among=TANH_GELU)
+        if any(name.startswith("deepstack.") for name in file.file.weights):
+            file.fail("it has deepstack layers, so it is Qwen3-VL's projector and not Qwen3.5's")
+        width = file.count("embedding_length", "hidden_size")
+        self.read_common(file, width, mean=0.5, deviation=0.5)
+        self.style = Style(spatial=True)
+        self.merge = file.count("spatial_merge_size", "spatial_merge_size", default=2)
+        self._limit_sizes(file, sizes)
 
-        scope, heads = scope_of(c, self.width), c.count("attention.head_count", "num_heads")
+        scope, heads = self.scope, file.count("attention.head_count", "num_heads")
         if self.width % heads:
-            c.fail(f"its vision width of {self.width} does not divide among {heads} heads")
-        self.heads = Heads(heads, heads, size := self.width // heads)
-        self.scale, self.frequencies = size**-0.5, axial_frequencies(c, size, base=10000)
-        self.patch_embedding = Linear(self._still(c), scope.bias("patch_embd", self.width))
-        self.places = c.weight("position_embd.weight", None, self.width)
-        self.blocks = [Qwen35Block(layer, heads) for layer in layer_scopes(scope)]
+            file.fail(f"its vision width of {self.width} does not divide among {heads} heads")
+        size = self.width // heads
+        self.read_attention(file, Heads(heads, heads, size), scale=size**-0.5, base=10000)
+        self.patch_embedding = Linear(self._still(file), scope.bias("patch_embd", self.width))
+        self.places = file.weight("position_embd.weight", None, self.width)
+        self.blocks = [Qwen35Block(layer, heads) for layer in scope.layers()]
         merged = self.width * self.merge**2
         self.norm, self.up = scope.layer_norm("post_ln"), scope.linear("mm.0", merged, merged)
         self.down = scope.linear("mm.2", None, merged)
@@ -122,7 +112,7 @@ class Qwen35Vision(Encoder):
         return (long, short) if rows > columns else (short, long)
 
     def blend(self, cells: Array, grid: tuple[int, int]) -> tuple[Array, Array]:
-        """The table is a square, which is stretched over the image and read bilinearly."""
+        """Bilinear interpolation in the table, which is a square stretched over the image."""
         last = math.isqrt(self.places.shape[0]) - 1
         at = cells * last / np.maximum(np.array(grid) - 1, 1)
         near = np.minimum(at.astype(int)[..., None] + [0, 1], last)  # [patches, axis, 2]
@@ -130,31 +120,28 @@ class Qwen35Vision(Encoder):
         rows = near[:, 0, :, None] * (last + 1) + near[:, 1, None]
         return rows.reshape(-1, 4), (shares[:, 0, :, None] * shares[:, 1, None]).reshape(-1, 4)
 
-    def embed(self, patches: Tensor, places: Tensor) -> Tensor:
-        return self.patch_embedding(patches) + places
-
     def project(self, x: Tensor) -> Tensor:
         return self.down(_exact_gelu(self.up(self.norm(x).reshape(-1, self.up.outputs))))
 
-    def _limit_sizes(self, c: ModelFile, sizes: ImageTokens) -> None:
+    def _limit_sizes(self, file: ModelFile, sizes: ImageTokens) -> None:
         token = self.side**2
         most = "image_max_pixels", "processor.max_pixels", "processor.size.longest_edge"
         least = "image_min_pixels", "processor.min_pixels", "processor.size.shortest_edge"
-        usual = min(c.count(*most, default=MAX_TOKENS * token), MAX_TOKENS * token)
+        usual = min(file.count(*most, default=MAX_TOKENS * token), MAX_TOKENS * token)
         asked = token * (sizes.fewest or 0)
         self._max_pixels = token * sizes.most if sizes.most else max(usual, asked, token)
-        fewest = asked or c.count(*least, default=MIN_TOKENS * token)
+        fewest = asked or file.count(*least, default=MIN_TOKENS * token)
         self._min_pixels = min(fewest, self._max_pixels)
         self.max_tokens = self._max_pixels // token
 
-    def _still(self, c: ModelFile) -> Weight:
-        """A patch spans some frames of a video. A still image is in each, so their weights add."""
+    def _still(self, file: ModelFile) -> Weight:
+        """The patch embedding for a still image: the sum of those for each frame of a video."""
         area, name = self.patch**2, "patch_embd.weight"
-        if c.is_gguf:
-            parts = [c.weight(x, self.width, 3 * area, exact=True) for x in (name, f"{name}.1")]
+        if file.is_gguf:
+            parts = [file.weight(x, self.width, 3 * area, exact=True) for x in (name, f"{name}.1")]
         else:
-            frames = c.count(None, "temporal_patch_size", default=2)
-            parts = [c.weight(name, self.width, 3 * frames * area, exact=True)]
+            frames = file.count(None, "temporal_patch_size", default=2)
+            parts = [file.weight(name, self.width, 3 * frames * area, exact=True)]
 
         def source(start: int, stop: int) -> Bytes:
             rows = (
@@ -166,7 +153,7 @@ class Qwen35Vision(Encoder):
 
 
 def _exact_gelu(x: Tensor) -> Tensor:
-    """`ops.unary` has the tanh form, which is up to 5e-4 away."""
+    """GELU by the error function. `ops.unary` has the tanh form, which is up to 5e-4 away."""
     size = ops.unary("abs", x)
     t = 1 / (size * (_ERFC_STRETCH / math.sqrt(2)) + 1)
     series = t * _ERFC_TERMS[0]

@@ -20,7 +20,7 @@ _PAGE = 64
 
 
 class Tower:
-    """Its `embeddings` hold those of one image, from which the text model's steps gather theirs."""
+    """An encoder's graphs and state. `embeddings` holds one image's result for the text model."""
 
     def __init__(self, encoder: Encoder, kv_type: DType, context: int, max_buffer: int) -> None:
         self.encoder, self._max_buffer = encoder, max_buffer
