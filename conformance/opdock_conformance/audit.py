@@ -1,4 +1,4 @@
-"""Holds a device to the rules which no output shows."""
+"""Device wrappers that check the rules which no output shows, such as stray writes."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 GUARD_BYTES = 4096
 
-_FIRST_TAG = 40  # Operands take the low tags.
+_FIRST_TAG = 40  # Operands take the lower tags of `poison`.
 
 
 class Audited(Wrapper):
@@ -45,13 +45,13 @@ class Audited(Wrapper):
     def __init__(self, inner: Device) -> None:
         super().__init__(inner)
         self.precisions: set[Precision] = set()
-        """All that the device has declared."""
+        """Every precision that the device has declared."""
         self.buffers: dict[int, tuple[Buffer, int, Purpose]] = {}
         self._info = inner.info
 
     @property
     def info(self) -> DeviceInfo:
-        """As it was at the start. Asking for the free memory takes longer than most cases."""
+        """The info from the start. Asking for the free memory takes longer than most cases."""
         return self._info
 
     def supports(self, step: Step) -> Supported | Declined:
@@ -72,7 +72,7 @@ class Audited(Wrapper):
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         padded = min(size + GUARD_BYTES, self._info.max_buffer)
         with blame("`allocate`"):
-            buffer = _given(super().allocate(padded, purpose), Buffer, "allocate")
+            buffer = _check_type(super().allocate(padded, purpose), Buffer, "allocate")
         with blame("`write`"):
             buffer.write(0, poison(padded, _FIRST_TAG + len(self.buffers)))
         self.buffers[id(buffer)] = buffer, padded, purpose
@@ -104,17 +104,20 @@ class Audited(Wrapper):
 
     def compile(self, steps: Sequence[Step]) -> Program:
         with blame("`compile`"):
-            return self.relay(_given(self.inner.compile(steps), Program, "compile"), steps)
+            return self.relay(_check_type(self.inner.compile(steps), Program, "compile"), steps)
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
-        return _given(program.run(), Fence, "run")
+        return _check_type(program.run(), Fence, "run")
 
     def close(self) -> None:
-        """The inner device outlives its audits."""
+        """Leave the inner device open, since later cases use it."""
 
 
 class Watched(Audited):
-    """Also waits for each run, and lets it change only its outputs. No buffer may close early."""
+    """An audited device that also checks that each run changes only its outputs.
+
+    It reads every buffer around each run, so none may be closed before the last.
+    """
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
         before = [_read(buffer, size) for buffer, size, _ in self.buffers.values()]
@@ -127,7 +130,7 @@ class Watched(Audited):
         return Finished()
 
 
-def _given(answer: T, kind: type, method: str) -> T:
+def _check_type(answer: T, kind: type, method: str) -> T:
     if not isinstance(answer, kind):
         raise ViolationError(f"`{method}` gave {answer!r:.80}, not a {kind.__name__}")
     return answer

@@ -24,20 +24,20 @@ Results = dict[str, Array]
 class Call(Case):
     op: ops.Op
     operands: Operands
-    """By the op's parameter names, in the order of its reference. A table is a tuple."""
+    """The operands by parameter name, in the order of the op's reference. A table is a tuple."""
     outputs: tuple[Operand, ...]
-    """One that is also among the operands is written in place."""
+    """An output that is also among the operands is written in place."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     exact: bool = False
-    """Every intermediate is a small integer, so the result must match in any precision."""
+    """Whether all intermediates are small integers, so the result must match in any precision."""
     lossless: bool = False
-    """Rounding the activations to int8 changes none of them."""
+    """Whether rounding the activations to int8 changes none of them."""
     free_nans: bool = False
-    """Where the reference gives NaN, anything will do."""
+    """Whether any value is accepted where the reference gives NaN."""
 
     def check(self, device: Device) -> Outcome:
-        with Trial(device) as trial:
-            return trial.judge(self, trial.run(self))
+        with CallRunner(device) as runner:
+            return runner.judge(self, runner.run(self))
 
     def flat(self) -> dict[str, Operand]:
         """The operands, with each segment of a table on its own."""
@@ -66,7 +66,7 @@ class Call(Case):
         return "\n".join(lines)
 
 
-class Trial:
+class CallRunner:
     """Runs calls on a watched device. Operands with one parent keep one place in its memory."""
 
     def __init__(self, device: Device) -> None:
@@ -75,7 +75,8 @@ class Trial:
         self._states: dict[int, State] = {}
         self._weights: dict[tuple[int, tuple[int, ...]], Weight] = {}
         self._plans: dict[Call, Plan] = {}
-        self._attrs: dict[Call, Mapping[str, Any]] = {}  # As rounded for the kernels.
+        self._attrs: dict[Call, Mapping[str, Any]] = {}
+        """Each call's attributes, as the op rounded them for the kernels."""
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +114,8 @@ class Trial:
         precision = max(declared, key=lambda each: (each.block, each.kind != "f32"))
         allowed = Precision() if call.lossless and precision.kind == "int8" else precision
         bounds = None if call.exact else tolerance(call.op, operands, types, attrs, allowed)
-        sources = types if call.op is ops.copy else []  # Only its cases start with subnormals.
+        # Only the cases of `copy` have subnormal inputs, which may flush.
+        sources = types if call.op is ops.copy else []
         expected, worst = call.op.evaluate(operands, attrs), 0.0
         for at, (name, (first, *_)) in enumerate(call.targets().items()):
             bound, stored = bounds[at] if bounds else np.zeros(()), [first.dtype, *sources]
@@ -157,7 +159,7 @@ class Trial:
 
 
 def counting(size: int) -> Call:
-    """A sum of two i32 vectors."""
+    """A call that adds two i32 vectors, as the simplest check that a device works."""
     layout, ramp = Layout((size,), (1,), 0, size), i32.encode(np.arange(size))
     a, b, out = (Operand.holding(i32, layout, x, tag) for tag, x in enumerate((ramp, ramp, None)))
     return Call(ops.binary, {"a": a, "b": b}, (out,), {"kind": "add"})

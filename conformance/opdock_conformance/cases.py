@@ -31,11 +31,11 @@ class Outcome:
     route: Route = "native"
     precisions: tuple[str, ...] = ()
     worst: float = 0.0
-    """The largest error, as a share of its bound."""
+    """The largest error, as a fraction of its bound."""
 
 
 class ViolationError(Exception):
-    """The device did wrong. If it is `lost`, it must be opened anew."""
+    """The device broke the contract or was wrong. If it is `lost`, it must be opened anew."""
 
     def __init__(
         self, message: str, picture: Picture | None = None, lost: bool = False, hung: bool = False
@@ -68,7 +68,7 @@ class Case(Part, ABC):
     """All that one check needs, as plain data. Its `str` is what a failure shows."""
 
     patience: ClassVar[int] = 1
-    """Multiplies the time limit."""
+    """The factor by which this kind of case extends the time limit."""
     closes: ClassVar[bool] = False
     """Whether it closes the device."""
 
@@ -77,6 +77,7 @@ class Case(Part, ABC):
         """Raise a `ViolationError` if `device` gets it wrong."""
 
     def attempt(self, device: Device) -> Outcome | ViolationError:
+        """`check`, with a violation returned instead of raised."""
         try:
             with blame("a call"), warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore", FallbackWarning)
@@ -95,11 +96,11 @@ class Subject:
     name: str
     draw: Callable[[Drawer], Case]
     share: float
-    """Of the profile's number of cases. With 0 there is just one."""
+    """Its number of cases, as a multiple of the profile's. With 0 there is just one case."""
     op: str = ""
     dtype: str = ""
     native_only: bool = False
-    """It is cut short on a device that runs none of its first cases natively."""
+    """Whether it stops early on a device that runs none of its first cases natively."""
 
     def __str__(self) -> str:
         return f"{self.layer}/{self.name}"
@@ -107,7 +108,7 @@ class Subject:
 
 @contextmanager
 def blame(call: str) -> Iterator[None]:
-    """Any exception in `call` is the device's fault."""
+    """Turn any exception within the block into a violation, which names the device's `call`."""
     try:
         yield
     except (ViolationError, NotRunError):

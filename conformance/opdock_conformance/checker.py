@@ -21,38 +21,38 @@ from opdock_conformance.waivers import waiver_for
 
 
 class Progress:
-    """Hears how a run goes."""
+    """Callbacks for the progress of a run. These do nothing."""
 
     def ran(self, subject: Subject) -> None:
-        """A case of it passed."""
+        """Called when a case of `subject` has passed."""
 
     def ended(self, result: Result) -> None:
-        """A subject is done."""
+        """Called when a subject is done."""
 
 
-_UNHEARD = Progress()
+_SILENT = Progress()
 
 
-class _Watched(Isolated):
-    """Tells of each failing case at once. An examiner keeps them until it has done shrinking."""
+class _Reporting(Isolated):
+    """Reports each failing case at once, whereas `Examiner` reports one only after shrinking."""
 
     on_failure: Callable[[Failure], None]
 
     def begin(self, case: Case) -> Callable[[], Answer]:
         finish = super().begin(case)
 
-        def finish_and_tell() -> Answer:
+        def finish_and_report() -> Answer:
             if isinstance(answer := finish(), ViolationError):
                 self.on_failure(Failure.of(case, answer))
             return answer
 
-        return finish_and_tell
+        return finish_and_report
 
 
 class Checker:
     """Checks subjects on one device, saves what fails and applies the waivers.
 
-    `on_failure` hears of a subject's first failing case, before that is shrunk.
+    `on_failure` is called with a subject's first failing case, before that is shrunk.
     """
 
     def __init__(
@@ -62,15 +62,15 @@ class Checker:
         on_failure: Callable[[Report], object] = lambda _: None,
     ) -> None:
         with interrupts.allowed():
-            self._device = _Watched(device, settings.timeout)
+            self._device = _Reporting(device, settings.timeout)
         self.info, self.settings, self._on_failure = self._device.info, settings, on_failure
         self._examiner = Examiner(
             self._device, settings.profile, settings.seed, shrink=settings.cases is not None
         )
         self.stopped_by: BaseException | None = None
-        """What cut the last check short after it had found a failure, which it gave instead."""
+        """The exception that ended the last `check` after a failure, which it returned anyway."""
 
-    def check(self, subject: Subject, progress: Progress = _UNHEARD) -> Result:
+    def check(self, subject: Subject, progress: Progress = _SILENT) -> Result:
         waiver = waiver_for(self.settings.waivers, self.info.name, str(subject))
         so_far = Result(subject, waiver=waiver.reason if waiver else None)
 
@@ -109,7 +109,7 @@ class Checker:
 
 
 def _save_somewhere(saved: Saved, folder: Path) -> tuple[Path | None, str | None]:
-    """Where the case now is, if anywhere, and why that is not in `folder`."""
+    """Save a case in `folder`, or else a temporary one. Returns its path, and any error."""
     try:
         return save(saved, folder), None
     except OSError as error:
@@ -124,10 +124,10 @@ def run(
     device: str,
     subjects: Sequence[Subject],
     settings: Settings,
-    progress: Progress = _UNHEARD,
+    progress: Progress = _SILENT,
     on_failure: Callable[[Report], object] = lambda _: None,
 ) -> Report:
-    """Once a subject has failed it gives a report, whatever then cuts the run short."""
+    """Check `subjects`. Once one has failed, this returns a report whatever stops the run."""
     began = time.monotonic()
     try:
         checker = Checker(device, settings, on_failure)
@@ -155,18 +155,18 @@ def run(
 
 
 def record(device: str, report: Report, listed: DeviceInfo | None = None) -> Verdict | None:
-    """Any failure counts. Only a whole run, at least as deep as the last verdict's, undoes one.
+    """Store the report's verdict, or return the earlier verdict if that still stands.
 
-    If this run leaves an earlier verdict in place, it gives that. `listed` is the device as it was
-    listed before the run, since one that has been lost may be listed no more.
+    Any failure is stored. Only a complete run, at least as deep as the last verdict's, clears one.
+    `listed` is the device as it was listed before the run, since a lost one is listed no more.
     """
     if "+" in device:
         return None  # A simulation is not the device.
-    info = listed or installed().resolve(device)  # As listed, which is how a verdict is looked up.
+    info = listed or installed().resolve(device)  # A verdict is looked up by the listed info.
     old = installed().verdict(info)
     as_deep = not old or CASES[report.settings.profile] >= CASES.get(old.profile, 0)
-    news = report.status == "failed" and (not old or old.status != "failed")
-    if news or (as_deep and (report.complete or report.status == "failed")):
+    new_failure = report.status == "failed" and (not old or old.status != "failed")
+    if new_failure or (as_deep and (report.complete or report.status == "failed")):
         installed().record(info, report.verdict)
         return None
     return old

@@ -19,7 +19,7 @@ from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Layer, Pro
 
 FAILED, BAD_INPUT = 1, 2
 SIGNALLED = 128
-"""Plus the signal's number, as in a shell."""
+"""The exit status after a signal is this plus its number, as in a shell."""
 
 Timeout = Annotated[
     int, Option(min=1, max=10**6, help="Seconds after which a case counts as a hang.")
@@ -52,10 +52,10 @@ def conform(
     if self_test:
         if any((devices, op, layer, json, junit, html, waivers, fail_fast)):
             raise InputError("--self-test takes only --profile and --seed")
-        from opdock_conformance.selftest import self_test as hunt_all
+        from opdock_conformance.selftest import self_test as run_self_test
 
-        with _losing_nothing(), interrupts.allowed():
-            raise typer.Exit(0 if hunt_all(profile.value, seed) else FAILED)
+        with _keeping_results(), interrupts.allowed():
+            raise typer.Exit(0 if run_self_test(profile.value, seed) else FAILED)
 
     chosen = {ops.named(name).name for name in op or ()}
     listed = [name.strip() for each in devices or () for name in each.split(",")]
@@ -95,7 +95,7 @@ def conform(
     def failed() -> bool:
         return any(report.status == "failed" for report in reports)
 
-    with _losing_nothing(failed):
+    with _keeping_results(failed):
         try:
             for name in names:
                 if reports:  # The next device may take the whole machine down.
@@ -109,7 +109,7 @@ def conform(
 
 
 def _check_destinations(reports: Sequence[Path], cases: Path, waivers: Path | None) -> None:
-    """Before a run, so that a mistyped path does not waste it, or replace another file."""
+    """Check the paths before a run, so that a typo neither wastes it nor replaces another file."""
     places = [destinations.resolved(path) for path in reports]
     if any(a.is_relative_to(b) for a, b in itertools.permutations(places, 2)):
         raise InputError("each report needs a file of its own")
@@ -124,8 +124,8 @@ def _check_destinations(reports: Sequence[Path], cases: Path, waivers: Path | No
 
 
 @contextmanager
-def _losing_nothing(failed: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Here no signal or closed stream loses a result, and a failure decides the exit status."""
+def _keeping_results(failed: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """A block in which no signal or closed stream loses a result. A failure sets the status."""
     streams.guard()
     deferral = interrupts.Deferral()
     try:
@@ -159,7 +159,7 @@ def replay(
     name = saved.device if device is None else device
     with ExitStack() as stack:  # The answer is printed before the device closes, which may crash.
         if isolation:
-            stack.enter_context(_losing_nothing())
+            stack.enter_context(_keeping_results())
         else:  # Python's signal handlers could not run during a kernel that hangs in this process.
             streams.guard()
         print(f"{saved.subject} on {name}: {saved.case}")
@@ -179,7 +179,7 @@ def replay(
                 raise InputError(f"{name} did not run the case: it is {answer.route}")
             print(f"passed ({answer.route}; the worst error is {answer.worst:.2f} of its bound)")
             return
-        # If this second opinion cannot be had, the failure stands.
+        # Check the case against the ops' definitions. If that cannot be done, the failure stands.
         with (
             suppress(KeyboardInterrupt, OSError, ViolationError),
             interrupts.allowed(),
@@ -198,7 +198,7 @@ def new_backend(
     """Write an installable plugin to ./NAME, with the primitives in NumPy."""
     from opdock_conformance.scaffold import write_plugin
 
-    with _losing_nothing():
+    with _keeping_results():
         for path in write_plugin(name, Path(name)):
             print(f"wrote {path}")
         print(f"Next: pip install -e ./{name} && opdock conform {name} --profile quick")

@@ -13,21 +13,21 @@ from opdock import InputError
 
 _STANDARD_STREAMS = (1, 2)
 _IRREPLACEABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
-"""A writable file gives these if its folder is read-only, or if it is mounted in a container."""
+"""Replacing a writable file fails with these if its folder is read-only, or it is a bind mount."""
 
 
 def resolved(path: Path) -> Path:
-    """Unlike `Path.resolve` before Python 3.13, it leaves a loop of links for `open` to report."""
+    """The real path. Unlike `Path.resolve` before Python 3.13, it does not raise on a link loop."""
     return Path(os.path.realpath(path))
 
 
 def check_file(path: Path) -> None:
     """Raise `InputError` unless `write` can be expected to work. It changes nothing."""
-    with _refusing(f"cannot write {path}"):
+    with _as_input_error(f"cannot write {path}"):
         try:
             mode = path.stat().st_mode
         except (FileNotFoundError, NotADirectoryError):
-            _rehearse(resolved(path))
+            _dry_run(resolved(path))
             return
         if stat.S_ISDIR(mode):
             raise OSError(errno.EISDIR, "it is a folder")
@@ -37,8 +37,8 @@ def check_file(path: Path) -> None:
 
 def check_folder(folder: Path) -> None:
     """Raise `InputError` unless new files can be written in it. It changes nothing."""
-    with _refusing(f"cannot write in {folder}"):
-        _rehearse(resolved(folder) / "probe")
+    with _as_input_error(f"cannot write in {folder}"):
+        _dry_run(resolved(folder) / "probe")
 
 
 def is_stream(path: Path) -> bool:
@@ -50,7 +50,7 @@ def is_stream(path: Path) -> bool:
 
 
 def write(path: Path, data: bytes) -> None:
-    """A file keeps its old content unless all of `data` is written. Links and its mode stay too."""
+    """Write a file atomically where that is possible, and keep its links and its mode."""
     if not is_stream(path):
         try:
             _replace(resolved(path), data)
@@ -77,7 +77,7 @@ def _replace(path: Path, data: bytes) -> None:
         draft.replace(path)
 
 
-def _rehearse(path: Path) -> None:
+def _dry_run(path: Path) -> None:
     """Write the part of `path` that does not exist yet, but inside a temporary folder."""
     nearest = next(filter(os.path.lexists, path.parents))
     if not nearest.is_dir():
@@ -96,7 +96,7 @@ def _standard_stream(path: Path) -> int | None:
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _as_input_error(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -19,16 +19,16 @@ T = TypeVar("T")
 _ELEMENTS = 1 << 15
 """The usual limit on an operand, which keeps a case to a few milliseconds."""
 _LARGEST_EXTENT = 8200
-# Kernels change their ways at powers of two, so draw both sides of each.
+# Kernels switch code paths at powers of two, so draw both sides of each.
 _EDGES: list[int] = sorted({2**power + step for power in range(3, 14) for step in (-1, 0, 1)})
 _TILES = (64, 4, 16, 32, 128, 256)
 _CEILINGS = (100, 700, 2100, _LARGEST_EXTENT)
-_ODDLY_EMPTY = 24
+_EMPTY_ONE_IN = 24
 _RANK = 4
 
 
 def volume(shape: Sequence[int]) -> int:
-    """The elements of `shape`, were none of its axes empty. An empty view still has a parent."""
+    """The size of `shape` with empty axes counted as 1, since an empty view still has a parent."""
     return math.prod(max(1, extent) for extent in shape)
 
 
@@ -41,7 +41,7 @@ def _index(count: int) -> st.SearchStrategy[int]:
 
 
 class Drawer:
-    """Wraps one case's `draw`. Layouts are drawn apart from shapes, values and each other."""
+    """Draws the parts of one case. Layouts are independent of shapes, values and each other."""
 
     thin = False
     """Whether a strategy must keep small the sizes that it picks by itself."""
@@ -50,7 +50,7 @@ class Drawer:
     def __init__(self, draw: st.DrawFn) -> None:
         self._draw = draw
         self._tags, self._weighted = 0, False
-        # A kernel's fastest path asks much of all operands at once, which chance seldom gives.
+        # A kernel's fastest path needs all operands dense at once, which is rare by chance.
         self._dense = self.chance(6)
         self.real = False
         """Whether the call must look like one of a real model's."""
@@ -89,7 +89,7 @@ class Drawer:
         return self._draw(st.lists(st.builds(draw_one), min_size=1, max_size=most))
 
     def extent(self, most: int = _LARGEST_EXTENT) -> int:
-        if self.chance(_ODDLY_EMPTY):
+        if self.chance(_EMPTY_ONE_IN):
             return 0
         most = max(1, min(most, _LARGEST_EXTENT))
         kind = "round" if self.real else self.pick(["small", "edge", "any"])
@@ -173,7 +173,7 @@ class Drawer:
         return Operand.holding(dtype, self.layout(shape), None, self._tag())
 
     def segments(self, rows: int, multiple: int = 1) -> list[slice]:
-        """Cuts `rows` into a table's equal segments and its shorter last one."""
+        """Divide `rows` into a table's equal segments and its shorter last one."""
         units = rows // multiple
         each = -(-units // self.pick([1, 1, 2, 3, 7])) * multiple
         return [slice(at, min(at + each, rows)) for at in range(0, rows or 1, each or 1)]
@@ -201,7 +201,7 @@ class Thin(Drawer):
     def __init__(self, outer: Drawer, long: dict[int, int] | None = None) -> None:
         super().__init__(outer._draw)
         self.axes = 0
-        """How many it has drawn."""
+        """How many axes it has drawn."""
         self._long = long or {}
 
     def extent(self, most: int = _LARGEST_EXTENT) -> int:
@@ -214,5 +214,5 @@ class Thin(Drawer):
         return (self.pick([2, 1]) if self._long else self.extent()) * block
 
     def _strided(self) -> bool:
-        """More often than not: a strided kernel is the one that puts an axis on the grid."""
+        """Usually true, since it is the strided kernels that put an axis on the launch grid."""
         return self.pick([False, True, True, True])

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, let in only at the points where they cannot lose a result."""
+"""Ctrl-C, SIGTERM and SIGHUP, delivered only at the points where they cannot lose a result."""
 
 import signal
 import threading
@@ -47,7 +47,7 @@ def deferred() -> Iterator[Deferral]:
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """Here a signal raises `KeyboardInterrupt`, and so does one that was held back earlier."""
+    """A block in which a signal raises `KeyboardInterrupt`, as does one held back earlier."""
     try:
         _current.allowed = True
         poll()
@@ -63,13 +63,13 @@ def poll() -> None:
 
 
 def like_ctrl_c() -> AbstractContextManager[None]:
-    """Here SIGTERM and SIGHUP raise `KeyboardInterrupt` at any point."""
+    """A block in which SIGTERM and SIGHUP raise `KeyboardInterrupt` at any point."""
     return _handled_by(signal.default_int_handler)
 
 
 @contextmanager
 def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
-    """A signal that is ignored, as under `nohup`, or has someone else's handler, is left alone."""
+    """Install `handler`, except for signals that are ignored (`nohup`) or have a custom handler."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:

@@ -1,4 +1,4 @@
-"""Holds results to the reference, within the op's bound."""
+"""Compares results with the reference, within the op's bound."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -46,10 +46,10 @@ def tolerance(
         table, ids, rows = operands
         return op.evaluate([np.zeros_like(table), ids, _quantizing_error(rows, types[0])], attrs)
     first, *rest = op.tolerance(operands, attrs, precision)
-    product = op in (ops.matmul, ops.matmul_experts)
+    is_matmul = op in (ops.matmul, ops.matmul_experts)
 
     def effect(at: int, error: Array) -> Array:
-        """How far the result can move if an operand does."""
+        """How far the result can move if operand `at` is off by `error`."""
         if op is ops.attention:
             moved = [*operands[:at], operands[at] - error, *operands[at + 1 :]]
             change = abs(op.evaluate(moved, attrs)[0] - op.evaluate(operands, attrs)[0])
@@ -61,15 +61,18 @@ def tolerance(
     for at, (dtype, x) in enumerate(zip(types, operands, strict=True) if op.reads_tables else ()):
         if dtype is dtypes.f16 and (tiny := np.where(abs(x) < least_normal(dtype), x, 0)).any():
             first = first + effect(at, tiny)  # Subnormals may flush.
-        elif dtype.block > 1 and x.size and (product or dtype not in SIMPLE_BLOCKS):
+        elif dtype.block > 1 and x.size and (is_matmul or dtype not in SIMPLE_BLOCKS):
             # A scale and an offset may cancel. Neither term is much past the block's largest value.
             tops = abs(x).reshape(-1, dtype.block).max(axis=-1).repeat(dtype.block).reshape(x.shape)
-            first = first + (4 + product * x.shape[-1]) * _ULP * effect(at, 3 * tops)
+            first = first + (4 + is_matmul * x.shape[-1]) * _ULP * effect(at, 3 * tops)
     return (first, *rest)
 
 
 def _quantizing_error(rows: Array, dtype: DType) -> Array:
-    """Half a step, or a whole one where q4_0 has no quant of +8, and the rounding of the scale."""
+    """How far quantizing may move each value.
+
+    That is half a step, or a whole one where q4_0 has no quant of +8, plus the scale's rounding.
+    """
     top = 127 if dtype is dtypes.q8_0 else 8
     size = abs(rows).reshape(-1, dtype.block)
     step = size.max(axis=-1, keepdims=True) / top
@@ -87,7 +90,7 @@ def judge(
     *,
     free_nans: bool = False,
 ) -> float:
-    """The worst error as a share of its bound, or a `ViolationError` that says where it is past it.
+    """The worst error as a fraction of its bound. Past the bound, a `ViolationError` says where.
 
     `got` must be what some value within `bound` of `expected` rounds to in the first of `types`.
     A value that is subnormal in any of them may have been flushed to zero.
@@ -109,8 +112,8 @@ def judge(
         right &= np.isfinite(got) | ~np.isfinite(rounded(expected))  # No bound excuses an overflow.
         right |= np.isnan(expected) & (free_nans | np.isnan(got))
         demand(name, right, got, expected, bound)
-        shares = abs(got - rounded(expected)) / bound
-        return min(1.0, float(shares[np.isfinite(shares)].max(initial=0)))
+        fractions = abs(got - rounded(expected)) / bound
+        return min(1.0, float(fractions[np.isfinite(fractions)].max(initial=0)))
 
 
 def demand_same(name: str, got: Array, expected: Array, claim: str) -> None:
@@ -125,6 +128,7 @@ def demand_same(name: str, got: Array, expected: Array, claim: str) -> None:
 def demand(
     name: str, right: Array, got: Array, expected: Array, bound: Array | None = None
 ) -> None:
+    """Raise a `ViolationError` that locates the wrong values, unless all of them are `right`."""
     if right.all():
         return
     places = np.argwhere(~right)

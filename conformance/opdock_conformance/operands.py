@@ -61,9 +61,9 @@ class Operand(Part):
     dtype: DType
     layout: Layout
     parent: Bytes = field(repr=False)
-    """The view's values, amid poison."""
+    """The bytes that the view lies in. All but its own values are poison."""
     is_weight: bool = False
-    """Given as a weight, which a device may repack, and not as state."""
+    """Whether it is given as a weight, which a device may repack, or else as state."""
 
     @classmethod
     def holding(

@@ -1,6 +1,6 @@
 """Judges whole graphs, whose error no one op's bound describes.
 
-The oracle plays the graph with every result moved at random by one to two times its op's bound.
+The oracle runs the graph with every result perturbed at random by one to two times its op's bound.
 A device may be twice as far from the reference as that moves any element of an output.
 """
 
@@ -16,8 +16,8 @@ from opdock_conformance.judge import judge, tolerance
 
 Outputs = Mapping[str, Array]
 
-_SHAKES = (1, 32)
-"""One usually settles it. A failure needs the rest, so that a lucky shake cannot cause one."""
+_PERTURBED_RUNS = (1, 32)
+"""How many perturbed runs set the bound at first, and how many more before a failure stands."""
 _MARGIN = 2
 _LARGEST = 3e4
 """A graph with a larger intermediate is ill-scaled, and might overflow an f16 cache."""
@@ -32,7 +32,7 @@ class _Exact(Interpreter):
             raise NotRunError("empty")
 
 
-class _Shaken(Interpreter):
+class _Perturbed(Interpreter):
     def __init__(self, precisions: Collection[Precision], seed: int) -> None:
         super().__init__()
         self._rng = np.random.default_rng(seed)
@@ -44,17 +44,17 @@ class _Shaken(Interpreter):
         if self._int8.block and step.op.admits(self._int8, step.types):
             # The bound has every rounding of a long sum at its worst, which would hide too much.
             at = len(step.tables)
-            operands[at] = self._shake(operands[at], self._int8.activation_error(operands[at]))
+            operands[at] = self._perturb(operands[at], self._int8.activation_error(operands[at]))
         bounds = tolerance(step.op, operands, step.types, step.attrs, self._float)
         results = list(step.op.evaluate(operands, step.attrs))
         for at, (first, *_) in enumerate(step.results):
             if first.dtype is not dtypes.i32:
                 # A value that is slightly off may round to the next f16.
                 cast = _HALF.weight_error(results[at]) * (first.dtype is dtypes.f16)
-                results[at] = self._shake(results[at], bounds[at] + cast)
+                results[at] = self._perturb(results[at], bounds[at] + cast)
         step.store(bytes_of, results)
 
-    def _shake(self, x: Array, error: Array) -> Array:
+    def _perturb(self, x: Array, error: Array) -> Array:
         noise = self._rng.uniform(-1, 1, x.shape)
         return np.asarray(x + error * (noise + np.sign(noise)))
 
@@ -69,19 +69,21 @@ def hold_to(
     play: Callable[[Device], Outputs],
     precisions: Collection[Precision],
 ) -> float:
-    """The worst error as a share of its bound, or a `ViolationError`."""
-    moved, seeds = dict.fromkeys(expected, 0.0), iter(range(sum(_SHAKES)))
+    """Judge `got` against `expected`. Returns the worst error as a fraction of its bound."""
+    moved, seeds = dict.fromkeys(expected, 0.0), iter(range(sum(_PERTURBED_RUNS)))
 
-    def worst_after(shakes: int) -> float:
-        for _ in range(shakes):
-            for name, shaken in play(_Shaken(precisions, next(seeds))).items():
-                moved[name] = max(moved[name], float(abs(shaken - expected[name]).max(initial=0)))
+    def worst_after(runs: int) -> float:
+        for _ in range(runs):
+            for name, perturbed in play(_Perturbed(precisions, next(seeds))).items():
+                moved[name] = max(
+                    moved[name], float(abs(perturbed - expected[name]).max(initial=0))
+                )
         return max(
             judge(name, got[name], values, np.array(_MARGIN * moved[name]), [dtypes.f32])
             for name, values in expected.items()
         )
 
     try:
-        return worst_after(_SHAKES[0])
+        return worst_after(_PERTURBED_RUNS[0])
     except ViolationError:
-        return worst_after(_SHAKES[1])
+        return worst_after(_PERTURBED_RUNS[1])

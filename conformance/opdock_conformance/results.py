@@ -26,7 +26,7 @@ class Failure:
     path: Path | None = None
     """Where the case is saved."""
     save_error: str | None = None
-    """Why it is not in the folder for cases. It may be in a temporary one."""
+    """Why the case is not in the folder for cases. It may be in a temporary one."""
 
     @classmethod
     def of(cls, case: Case, violation: ViolationError) -> Self:
@@ -41,15 +41,15 @@ class Result:
     worst: float = 0.0
     seconds: float = 0.0
     failure: Failure | None = None
-    """The smallest that was found."""
+    """The smallest failure that was found."""
     first_picture: Picture | None = None
-    """Of the failure before it was shrunk, where a pattern is easier to see."""
+    """The picture of the failure before it was shrunk, where a pattern is easier to see."""
     waiver: str | None = None
     abandoned: bool = False
 
     @property
     def status(self) -> Literal["passed", "skipped", "failed", "waived", "not run"]:
-        """`skipped` is for what a device need not have, and `not run` follows its crashes."""
+        """`skipped` means an optional feature is missing, and `not run` follows many crashes."""
         if self.clean:
             return "passed" if self.cases else "skipped"
         return "waived" if self.waiver else "failed" if self.failure else "not run"
@@ -99,7 +99,7 @@ class Report:
 
     @property
     def counts(self) -> Counter[str]:
-        """Subjects by status."""
+        """The number of subjects with each status."""
         return Counter(result.status for result in self.results)
 
     @property

@@ -15,13 +15,13 @@ import numpy as np
 from opdock import DType, InputError, dtypes, ops
 from opdock_conformance import destinations
 from opdock_conformance.cases import Case, Part
-from opdock_conformance.layers.claims import stranger
+from opdock_conformance.layers.claims import unknown_op
 from opdock_conformance.operands import Operand
 from opdock_conformance.versions import check_version
 
 FORMAT, VERSION = "opdock-case", 1
 MAX_BYTES = 1 << 30
-"""Of a file, and of its arrays together."""
+"""The limit on the size of a file, and on its decompressed arrays together."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Saved:
 
 
 def save(saved: Saved, folder: Path) -> Path:
-    """Its name comes from its content, so that it replaces no other case."""
+    """Write a case to a file that is named by its content, so that it replaces no other case."""
     case = json.dumps(_Encoder().encode(saved.case))
     head = {"format": FORMAT, "version": VERSION, **vars(saved), "case": json.loads(case)}
     stem = re.sub(r"\W+", "-", f"{saved.device} {saved.subject}")
@@ -68,7 +68,7 @@ def load(path: Path) -> Saved:
 
 
 class _Encoder:
-    """An operand that appears twice is one piece of memory, so its second mention is a number."""
+    """Turns a case into JSON. A repeated operand is the same memory, so it becomes a reference."""
 
     def __init__(self) -> None:
         self._operands: list[Operand] = []
@@ -107,7 +107,7 @@ class _Decoder:
             case {"$": "type", "name": name}:
                 return dtypes.named(name)
             case {"$": "op", "name": name}:
-                return stranger if name == stranger.name else ops.named(name)
+                return unknown_op if name == unknown_op.name else ops.named(name)
             case {"$": "bytes", "zlib": text}:
                 inflater = zlib.decompressobj()
                 data = inflater.decompress(base64.b64decode(text), self._room + 1)

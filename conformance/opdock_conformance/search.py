@@ -67,7 +67,7 @@ def explore(subject: Subject, count: int, seed: int, visit: Callable[[Case], Non
 
     _Uniform.rng.seed(f"{seed} {subject}")
     with tempfile.TemporaryDirectory() as home:
-        set_hypothesis_home_dir(home)  # Else it leaves a folder wherever the command ran.
+        set_hypothesis_home_dir(home)  # By default it leaves a folder wherever the command ran.
         try:
             conforms()
         finally:

@@ -13,7 +13,9 @@ from opdock_conformance.runner import Examiner
 _TIMEOUT = 10.0
 
 
-def hunt(mutant: Mutant, profile: str, seed: int, *, thorough: bool = True) -> Result | None:
+def first_failure(
+    mutant: Mutant, profile: str, seed: int, *, thorough: bool = True
+) -> Result | None:
     """The first subject that the mutant fails. Unless `thorough`, only its suspects are tried."""
     suspects = [each for each in SUBJECTS if fnmatchcase(str(each), mutant.suspects)]
     others = [each for each in SUBJECTS if thorough and each not in suspects]
@@ -29,7 +31,7 @@ def self_test(profile: str, seed: int) -> bool:
     width, missed = max(map(len, MUTANTS)), 0
     print(f"{'fault':{width}}  {'layer':8}  subject")
     for name, mutant in MUTANTS.items():
-        result = hunt(mutant, profile, seed)
+        result = first_failure(mutant, profile, seed)
         where = f"{result.subject.layer:8}  {result.subject.name}" if result else "MISSED"
         print(f"{name:{width}}  {where}", flush=True)
         missed += not result

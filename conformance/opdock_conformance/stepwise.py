@@ -1,4 +1,4 @@
-"""Devices that run a program a step at a time, to time each step or to hold it to the reference."""
+"""Devices that run a program a step at a time, to time each step or to check its results."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from opdock_conformance.cases import ViolationError, blame
 from opdock_conformance.judge import judge, tolerance
 
 _ELEMENTS = 1 << 22
-"""The most of a weight to hold in float64 at once."""
+"""The most elements of a weight to hold in float64 at once."""
 
 
 class _Stepwise(Wrapper):
@@ -30,7 +30,7 @@ class _Stepwise(Wrapper):
         return _Units(self, [(self.inner.compile(each), each) for each in units])
 
     @abstractmethod
-    def play(self, program: Program, steps: Sequence[Step]) -> None:
+    def run_unit(self, program: Program, steps: Sequence[Step]) -> None:
         """Run one step, or one fusion group, to its end."""
 
 
@@ -41,7 +41,7 @@ class _Units(Program):
 
     def run(self) -> Fence:
         for program, steps in self.units:
-            self.device.play(program, steps)
+            self.device.run_unit(program, steps)
         return Finished()
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class Timed(_Stepwise):
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
         return ()
 
-    def play(self, program: Program, steps: Sequence[Step]) -> None:
+    def run_unit(self, program: Program, steps: Sequence[Step]) -> None:
         began = time.perf_counter()
         program.run().wait()
         self.log.append((steps[0], time.perf_counter() - began))
@@ -75,13 +75,13 @@ class Compared(_Stepwise):
         super().__init__(inner)
         self.steps, self.worst = 0, 0.0
         self._plain: dict[tuple[int, int], Bytes] = {}
-        self._landmark = ""
+        self._last_label = ""
 
     def pack(self, data: Bytes, target: View) -> None:
         self._plain[id(target.buffer), target.offset] = data.copy()
         super().pack(data, target)
 
-    def play(self, program: Program, steps: Sequence[Step]) -> None:
+    def run_unit(self, program: Program, steps: Sequence[Step]) -> None:
         before = [[*map(self._fetch, step.operands)] for step in steps]
         step = steps[0]
         try:
@@ -94,14 +94,14 @@ class Compared(_Stepwise):
                     if any(a.meets(b) for a in views for b in fresh):
                         operands[index] = self._fetch(views)
                 self.worst = max([self.worst, *self._judge(step, operands)])
-                self.steps, self._landmark = self.steps + 1, step.label or self._landmark
+                self.steps, self._last_label = self.steps + 1, step.label or self._last_label
         except ViolationError as violation:
-            where = f"with {step.label}" if step.label else f"after the op with {self._landmark}"
+            where = f"with {step.label}" if step.label else f"after the op with {self._last_label}"
             message = f"op {self.steps}, {signature(step)}, {where}\n{violation}"
             raise ViolationError(message, violation.picture) from None
 
     def _fetch(self, segments: Sequence[View]) -> Bytes:
-        """As `[..., row bytes]`."""
+        """An operand's bytes on the device, as `[..., row bytes]`."""
 
         def rows(view: View) -> Bytes:
             if view.packing:
@@ -145,7 +145,7 @@ def _pieces(
 
 
 def signature(step: Any) -> str:
-    """Of a step, or of a call in a graph."""
+    """The op, kinds and operand types of a step, or of a call in a graph, as text."""
     kinds = [value for value in step.attrs.values() if isinstance(value, str)]
     firsts = (*(table[0] for table in step.tables), *step.inputs)
     operands = (f"{x.dtype}{list(x.shape)}" for x in firsts)

@@ -14,7 +14,7 @@ def guard() -> None:
 
 class _Guarded:
     def __init__(self, stream: TextIO | None, fallback: _Guarded | None) -> None:
-        """Python gives None for a stream that was closed when the process started."""
+        """`stream` is None for one that was closed when the process started."""
         self._stream, self._fallback, self._broken = stream, fallback, False
 
     def write(self, text: str) -> int:

@@ -12,7 +12,7 @@ from opdock.backend import Array, Bytes
 Shape = tuple[int, ...]
 
 OUTLIER = 1e5
-"""Past the largest f16."""
+"""A value past the largest f16."""
 
 SIMPLE_BLOCKS = (dtypes.q8_0, dtypes.q4_0)
 """The types whose blocks are one f16 scale and then quants, any bytes of which are valid."""
@@ -29,7 +29,7 @@ def _outliers(rng: Generator, shape: Shape) -> Array:
 
 
 def _patchy(rng: Generator, shape: Shape) -> Array:
-    """Each run of 32 is ordinary, tiny or zero, which tries the guards of a quantizer."""
+    """Each run of 32 is ordinary, tiny or zero, which tests the guards of a quantizer."""
     scales = rng.choice([1, 1e-11, 0], (*shape[:-1], -(-shape[-1] // 32)))
     return np.asarray(rng.standard_normal(shape) * scales.repeat(32, axis=-1)[..., : shape[-1]])
 
@@ -105,7 +105,7 @@ def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
     if flavour == "integers":
         scales = rng.choice([1, -1, 2], (*count, 1))
     else:
-        powers = (-7, -4) if flavour in ("small", "sparse") else (-4, 0)  # Subnormal, or not.
+        powers = (-7, -4) if flavour in ("small", "sparse") else (-4, 0)  # The first are subnormal.
         scales = rng.choice([1, 1, -1, 0], (*count, 1)) * 10 ** rng.uniform(*powers, (*count, 1))
     data[..., :2] = dtypes.f16.encode(scales)
     return data.reshape(*shape[:-1], dtype.nbytes(shape[-1]))

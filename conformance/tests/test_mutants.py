@@ -22,7 +22,7 @@ def test_every_op_has_a_strategy():
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_mutant_is_caught(name):
-    result = selftest.hunt(MUTANTS[name], "standard", seed=0, thorough=False)
+    result = selftest.first_failure(MUTANTS[name], "standard", seed=0, thorough=False)
     assert result
     # Any other exception would be a slip in the mutant, and not its fault.
     assert not re.search(r"raised (?!Device|OutOfMemory)", result.failure.message)

@@ -9,7 +9,7 @@ import numpy as np
 
 from opdock import Tensor, dtypes, ops
 from opdock.backend import Array, Device, DeviceInfo
-from opdock_conformance.calls import Call, Trial
+from opdock_conformance.calls import Call, CallRunner
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.judge import demand_same
@@ -22,7 +22,7 @@ _REPEATS = 3
 _SMALLEST_MAX_BUFFER = 1 << 16
 
 
-class Stranger(ops.Op):
+class UnknownOp(ops.Op):
     """An op that no device knows, with a kind that they all do: `out = a - 2 b`."""
 
     name = "opdock_conformance.stranger"
@@ -37,13 +37,13 @@ class Stranger(ops.Op):
         ops.binary("sub", a, b + b, out=out)
 
 
-stranger = Stranger()
+unknown_op = UnknownOp()
 
 
 def _unknown(d: Drawer) -> Call:
     shape = d.shape()
     operands = {name: d.any_operand(shape, dtypes.f32, "integers") for name in "ab"}
-    return Call(stranger, operands, (d.output(shape),), {"kind": "add"}, exact=True)
+    return Call(unknown_op, operands, (d.output(shape),), {"kind": "add"}, exact=True)
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,13 @@ class Repeated(Case):
 
     def check(self, device: Device) -> Outcome:
         info = device.info
-        with Trial(device) as trial:
-            first = trial.run(self.call)
-            outcome = trial.judge(self.call, first)
+        with CallRunner(device) as runner:
+            first = runner.run(self.call)
+            outcome = runner.judge(self.call, first)
             for _ in range(_REPEATS):
-                again = trial.run(self.call)
+                again = runner.run(self.call)
                 if any(again[name].tobytes() != first[name].tobytes() for name in first):
-                    trial.judge(self.call, again)
+                    runner.judge(self.call, again)
                 for name in first if info.deterministic or info.batch_invariant else ():
                     claim = "it declares determinism, but a second run differs from the first"
                     demand_same(name, again[name], first[name], claim)
@@ -90,7 +90,7 @@ class Repeated(Case):
 
 @dataclass(frozen=True)
 class Sliced(Case):
-    """Some rows of a batch must give alone the bits that they give within it."""
+    """Rows of a batch must give the same bits when they run alone."""
 
     call: Call
     batched: tuple[str, ...]
@@ -102,19 +102,19 @@ class Sliced(Case):
             raise NotRunError("declined")
         if not self.cuts:
             raise NotRunError("empty")
-        with Trial(device) as trial:
-            whole = trial.run(self.call)["out"]
+        with CallRunner(device) as runner:
+            whole = runner.run(self.call)["out"]
             for start, stop in self.cuts:
                 part = self._rows(start, stop)
-                alone = trial.run(part)["out"]
+                alone = runner.run(part)["out"]
                 # A decomposition's tiles are the core's choice, and they depend on the batch.
-                if trial.route(self.call) != "decomposed":
+                if runner.route(self.call) != "decomposed":
                     claim = (
                         f"it declares batch invariance, but rows {start}:{stop} of "
                         f"{whole.shape[self.axis]} differ when they run alone"
                     )
                     demand_same("out", alone, whole.take(range(start, stop), self.axis), claim)
-            return Outcome(trial.route(self.call))
+            return Outcome(runner.route(self.call))
 
     def _rows(self, start: int, stop: int) -> Call:
         def cut(x: Operand | tuple[Operand, ...]) -> Operand:

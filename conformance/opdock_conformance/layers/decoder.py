@@ -1,4 +1,4 @@
-"""A tiny decoder with each kind of sequence state, for the `models` layer to play."""
+"""A tiny decoder with each kind of sequence state, for the `models` layer to run."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Feed(NamedTuple):
 
 
 class Decoder:
-    """Its weights depend on their names alone, and a sequence's tokens on their positions."""
+    """A decoder whose weights depend only on their names, and its tokens on their positions."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
@@ -52,7 +52,7 @@ class Decoder:
         )
 
     def inputs(self, feeds: Sequence[Feed], tokens: int) -> dict[str, Array]:
-        """For a graph of `tokens` rows, of which those past the feeds' are padding."""
+        """The inputs of a graph of `tokens` rows. Rows past those of `feeds` are padding."""
         rows, pages = np.full((tokens, 7), -1), self._pages.copy()
         rows[:, 5], positions = SEQUENCES, np.zeros(tokens)
         fed = ((feed, at) for feed in feeds for at in range(feed.start, feed.start + feed.length))
@@ -66,32 +66,32 @@ class Decoder:
             cell = pages[sequence, at // _PAGE] * _PAGE + at % _PAGE
             rows[row], positions[row] = (token, cell, sequence, first, at + 1, source, target), at
         angles = np.outer(positions, 0.7 ** np.arange(self._shapes.head_size // 2))
-        return {"rows": rows, "pages": pages, "turns": np.stack([np.cos(angles), np.sin(angles)])}
+        return {"rows": rows, "pages": pages, "cos_sin": np.stack([np.cos(angles), np.sin(angles)])}
 
     def graph(self, tokens: int, *, drafter: bool = False) -> Graph:
-        """A drafter has one layer of its own, which reads the last layer's cache."""
+        """One forward pass. A drafter has one layer of its own, on the last layer's cache."""
         graph = Graph()
         rows = graph.input("rows", i32, (tokens, 7))
         pages = graph.input("pages", i32, self._pages.shape)
-        turns = graph.input("turns", f32, (2, tokens, self._shapes.head_size // 2))
+        cos_sin = graph.input("cos_sin", f32, (2, tokens, self._shapes.head_size // 2))
         embedding = self._weight(graph, "embedding", VOCABULARY, _WIDTH)
         x = ops.gather_rows(embedding, rows[:, 0]) * _WIDTH**0.5
         for name in ["drafter"] if drafter else map(str, range(_LAYERS)):
             if self._shapes.kind == "recurrent" and name == "0":
-                x += self._recur(self._norm(x, f"{name} norm"), rows[:, 5:])
+                x += self._delta_net(self._norm(x, f"{name} norm"), rows[:, 5:])
             else:
-                x += self._attend(self._norm(x, f"{name} norm"), name, rows, pages, turns)
+                x += self._attend(self._norm(x, f"{name} norm"), name, rows, pages, cos_sin)
             x += self._feed_forward(self._norm(x, f"{name} second norm"), name, rows[:, 0])
         graph.output("logits", ops.matmul(self._norm(x, "last norm"), embedding))
         return graph
 
-    def _attend(self, x: Tensor, name: str, rows: Tensor, pages: Tensor, turns: Tensor) -> Tensor:
+    def _attend(self, x: Tensor, name: str, rows: Tensor, pages: Tensor, cos_sin: Tensor) -> Tensor:
         size, tokens, sliding = self._shapes.head_size, x.shape[0], self._shapes.kind == "sliding"
 
         def heads(part: str, count: int) -> Tensor:
             y = self._linear(x, f"{name} {part}", count * size).reshape(tokens, count, size)
             pairs = "halves" if sliding else "adjacent"
-            return y if part == "v" else ops.rope(y, turns[0], turns[1], pairs=pairs)
+            return y if part == "v" else ops.rope(y, cos_sin[0], cos_sin[1], pairs=pairs)
 
         q = heads("q", _KV_HEADS * self._shapes.group)
         owner = _LAYERS - 1 if name == "drafter" else name
@@ -104,7 +104,7 @@ class Decoder:
         mixed = ops.attention(keys, values, q, pages, rows[:, 2:5], **attrs)
         return self._linear(mixed.reshape(tokens, -1), f"{name} output", _WIDTH)
 
-    def _recur(self, x: Tensor, slots: Tensor) -> Tensor:
+    def _delta_net(self, x: Tensor, slots: Tensor) -> Tensor:
         graph, tokens, size, heads = x.graph, x.shape[0], 16, 4
         channels = 2 * heads * size
         history = self._state(graph, "history", f32, SEQUENCES, _TAPS - 1, channels)

@@ -1,4 +1,4 @@
-"""A state machine over a device's raw interface, held to the same actions on plain byte arrays.
+"""A state machine over a device's raw interface, compared with the same actions on byte arrays.
 
 Its programs are of i32 steps, which are exact on any bytes. It waits for a run only where the
 contract says that it must, so several are often pending.
@@ -23,14 +23,14 @@ from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.judge import demand_same
 
 _SLOTS = 4
-"""The places for operands in each buffer."""
+"""How many operands fit in each buffer."""
 _WRITABLE = ("state", "scratch", "output")
-_MOVES = (*["run"] * 3, "compile", "rebuild", "write", "read", "wait", "allocate", "close")
+_ACTION_KINDS = (*["run"] * 3, "compile", "rebuild", "write", "read", "wait", "allocate", "close")
 
 
 @dataclass(frozen=True)
 class Allocate(Part):
-    """And write all of it."""
+    """Allocate a buffer, and write all of it."""
 
     buffer: int
     size: int
@@ -53,7 +53,7 @@ class Read(Part):
 
 @dataclass(frozen=True)
 class Free(Part):
-    """Read all of it first."""
+    """Read all of a buffer, and close it."""
 
     buffer: int
 
@@ -86,7 +86,7 @@ class Run(Part):
 
 @dataclass(frozen=True)
 class Wait(Part):
-    """For the run that is `back` before the newest. With `poll`, first with a timeout of zero."""
+    """Wait for the run that is `back` before the newest. With `poll`, try a timeout of 0 first."""
 
     back: int
     poll: bool
@@ -108,12 +108,12 @@ class Dialogue(Case):
         sizes = [action.size for action in self.actions if isinstance(action, Allocate)]
         if max(sizes) > device.info.max_buffer or sum(sizes) > device.info.free_memory:
             raise NotRunError("too large")
-        with closing(_Player(Interpreter())) as model, closing(_Player(device)) as player:
+        with closing(_Executor(Interpreter())) as model, closing(_Executor(device)) as executor:
             reads = []
             for at, action in enumerate(self.actions):
                 with blame(f"action {at}, {action},"):
-                    reads.append((player.play(action, at), model.play(action, at)))
-            # Compared last, since what was read must be the caller's and stay as it was.
+                    reads.append((executor.execute(action, at), model.execute(action, at)))
+            # Compare last, to check that later actions leave the arrays that were read unchanged.
             for at, (got, expected) in enumerate(reads):
                 if expected is None:
                     continue
@@ -140,7 +140,7 @@ class Dialogue(Case):
         return "\n".join(["these actions", *lines])
 
 
-class _Player:
+class _Executor:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._buffers: dict[int, tuple[Buffer, int]] = {}
@@ -149,20 +149,20 @@ class _Player:
         self._over = 0
         """The number of runs known to have ended."""
 
-    def play(self, action: Action, seed: int) -> Bytes | None:
+    def execute(self, action: Action, seed: int) -> Bytes | None:
         match action:
             case Allocate(buffer, size, purpose):
                 self._buffers[buffer] = self._device.allocate(size, purpose), size
-                self.play(Write(buffer, 0, size), seed)
+                self.execute(Write(buffer, 0, size), seed)
             case Write(buffer, offset, size):
-                self._settle(
+                self._wait_for(
                     [p for p, steps in self._steps() if any(buffer in x.buffers for x in steps)]
                 )
                 data = np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8)
                 self._buffers[buffer][0].write(offset, data)
                 data[...] = 0
             case Read(buffer, offset, size):
-                self._settle(
+                self._wait_for(
                     [p for p, steps in self._steps() if any(buffer == x.out[0] for x in steps)]
                 )
                 return self._buffers[buffer][0].read(offset, size)
@@ -180,13 +180,13 @@ class _Player:
             case Wait(back, poll):
                 self._wait(len(self._runs) - 1 - back, poll)
             case Close(program):
-                self._settle([program])
+                self._wait_for([program])
                 self._programs.pop(program)[2].close()
         return None
 
     def close(self) -> None:
         for program in list(self._programs):
-            self.play(Close(program), 0)
+            self.execute(Close(program), 0)
         for buffer, _ in self._buffers.values():
             buffer.close()
 
@@ -200,7 +200,7 @@ class _Player:
         )
         return Step(ops.binary, (), (a, b), (out,), {"kind": x.kind})
 
-    def _settle(self, programs: list[int]) -> None:
+    def _wait_for(self, programs: list[int]) -> None:
         """Wait for the last run of `programs` alone. Runs are in order, so it covers the rest."""
         runs = [at for at, (_, program) in enumerate(self._runs) if program in programs]
         if runs and runs[-1] >= self._over:
@@ -219,7 +219,7 @@ class _Player:
         self._over = max(self._over, run + 1)
 
 
-class _Author:
+class _ActionDrawer:
     """Draws actions that the contract allows in the state so far."""
 
     def __init__(self, d: Drawer) -> None:
@@ -233,7 +233,7 @@ class _Author:
 
     def act(self) -> None:
         d = self._d
-        match d.pick(_MOVES):
+        match d.pick(_ACTION_KINDS):
             case "run" | "rebuild" | "compile" if not self._programs:
                 self._compile(tuple(d.several(self._sum, 6)))
             case "run":
@@ -290,7 +290,7 @@ class _Author:
             self._run(action.program)
 
     def _rebuild(self, old: Compile) -> None:
-        """The same steps but for one property of one of them."""
+        """Compile the same steps again, with one property of one step changed."""
         steps, other = list(old.steps), self._sum()
         at, name = self._d.integer(0, len(steps) - 1), self._d.pick(["kind", "length", "a", "out"])
         steps[at] = replace(steps[at], **{name: getattr(other, name)})
@@ -305,6 +305,6 @@ class _Author:
 
 
 def dialogue(d: Drawer) -> Dialogue:
-    author = _Author(d)
-    d.several(lambda: d.several(author.act, 8), 12)
-    return author.finish()
+    drawer = _ActionDrawer(d)
+    d.several(lambda: d.several(drawer.act, 8), 12)
+    return drawer.finish()

@@ -71,15 +71,15 @@ class Network(Case):
 
     def check(self, device: Device) -> Outcome:
         def play(other: Device) -> oracle.Outputs:
-            return self._play(other)[0]
+            return self._run(other)[0]
 
         expected, watched = oracle.reference(play), Watched(device)
         others = [Interpreter()] if self.elsewhere else []
-        got, route = self._play(_Without(watched, self.elsewhere), *others)
+        got, route = self._run(_Without(watched, self.elsewhere), *others)
         worst = oracle.hold_to(expected, got, play, watched.precisions)
         return Outcome(route, tuple(map(str, watched.precisions)), worst)
 
-    def _play(self, *devices: Device) -> tuple[oracle.Outputs, Route]:
+    def _run(self, *devices: Device) -> tuple[oracle.Outputs, Route]:
         graph, results = Graph(), dict[str, Array]()
         tensors = {name: _declare(graph, name, leaf) for name, leaf in self.leaves.items()}
         for line in self.lines:
@@ -128,7 +128,7 @@ class _Without(Wrapper):
         return Declined("by choice") if step.op.name in self._declined else super().supports(step)
 
 
-class _Sketch:
+class _GraphDrawer:
     """Draws a graph motif by motif. Each motif takes a matrix of `rows` rows and gives another."""
 
     def __init__(self, d: Drawer) -> None:
@@ -201,23 +201,23 @@ class _Sketch:
         return Ref(self._names[x.storage], Layout.of(x))
 
 
-def _elementwise(s: _Sketch, x: Tensor) -> Tensor:
+def _elementwise(s: _GraphDrawer, x: Tensor) -> Tensor:
     if s.d.chance(2):
         return s.call(ops.unary, kind=s.d.pick(["neg", "silu", "gelu", "relu", "tanh"]), x=x)
     a, b = (x, s.vector(x) if s.d.chance(2) else s.like(x))[:: s.d.pick([1, -1])]
     return s.call(ops.binary, kind=s.d.pick(["add", "mul", "sub"]), a=a, b=b)
 
 
-def _linear(s: _Sketch, x: Tensor, width: int = 0) -> Tensor:
+def _linear(s: _GraphDrawer, x: Tensor, width: int = 0) -> Tensor:
     y = s.call(ops.matmul, a=x, b=s.matrix(width or s.width(), x.shape[-1]))
     return _elementwise(s, y) if s.d.chance(3) else y
 
 
-def _products(s: _Sketch, x: Tensor) -> Tensor:
+def _matmul_chain(s: _GraphDrawer, x: Tensor) -> Tensor:
     return _linear(s, _linear(s, _linear(s, x)))
 
 
-def _norm(s: _Sketch, x: Tensor) -> Tensor:
+def _norm(s: _GraphDrawer, x: Tensor) -> Tensor:
     if s.d.chance(2):
         x = s.call(ops.binary, kind="add", a=x, b=s.like(x))
     if s.d.chance(3):
@@ -227,7 +227,7 @@ def _norm(s: _Sketch, x: Tensor) -> Tensor:
     return s.d.pick([_linear, _elementwise, _rotation])(s, y)
 
 
-def _gated(s: _Sketch, x: Tensor) -> Tensor:
+def _gated(s: _GraphDrawer, x: Tensor) -> Tensor:
     width, kind = s.width(), s.d.pick(ops.glu.kinds)
     if s.d.chance(3):
         both = s.call(ops.matmul, a=x, b=s.matrix(2 * width, x.shape[-1]))
@@ -241,14 +241,14 @@ def _gated(s: _Sketch, x: Tensor) -> Tensor:
     return _linear(s, y, x.shape[-1]) if s.d.chance(2) else y
 
 
-def _weighing(s: _Sketch, x: Tensor) -> Tensor:
+def _softmax_or_reduce(s: _GraphDrawer, x: Tensor) -> Tensor:
     if s.d.chance(2):
         return s.call(ops.softmax, x=_elementwise(s, x))
     top = s.call(ops.reduce, kind=s.d.pick(ops.reduce.kinds[::-1]), x=x)
     return s.call(ops.binary, kind="sub", a=x, b=top)
 
 
-def _rotation(s: _Sketch, x: Tensor) -> Tensor:
+def _rotation(s: _GraphDrawer, x: Tensor) -> Tensor:
     heads = x.reshape(s.rows, 1 if x.shape[1] % 4 else 2, -1)
     angles = s.normal(_RUNS, s.rows, heads.shape[2] // s.d.pick([2, 4]))
     cos, sin = (s.leaf("input", f32, part(angles)) for part in (np.cos, np.sin))
@@ -256,13 +256,13 @@ def _rotation(s: _Sketch, x: Tensor) -> Tensor:
     return (_cached(s, y) if s.d.chance(2) else y).reshape(*x.shape)
 
 
-def _cached(s: _Sketch, x: Tensor) -> Tensor:
+def _cached(s: _GraphDrawer, x: Tensor) -> Tensor:
     table = s.leaf("state", s.d.pick([f32, f16]), s.normal(s.rows + 2, *x.shape[1:]))
     s.call(ops.scatter_rows, table=table, ids=s.ids(s.rows + 2, s.rows), rows=x)
     return s.call(ops.gather_rows, table=table, ids=s.ids(s.rows + 2, s.rows))
 
 
-def _experts(s: _Sketch, x: Tensor) -> Tensor:
+def _experts(s: _GraphDrawer, x: Tensor) -> Tensor:
     ids, width = s.ids(4, s.rows, 2), s.width()
     gate, up = (
         s.call(ops.matmul_experts, experts=s.matrix(4, width, x.shape[1]), a=x[:, None], ids=ids)
@@ -273,22 +273,22 @@ def _experts(s: _Sketch, x: Tensor) -> Tensor:
     return s.call(ops.binary, kind="add", a=y[:, 0], b=y[:, 1])
 
 
-def _moved(s: _Sketch, x: Tensor) -> Tensor:
+def _copies(s: _GraphDrawer, x: Tensor) -> Tensor:
     if s.d.chance(2):
         return s.call(ops.copy, x=s.call(ops.copy, x=x, dtype=f16), dtype=f32)
     return s.call(ops.copy, x=s.call(ops.unary, kind="neg", x=x.transpose()).transpose())
 
 
-_MOTIFS: Sequence[Callable[[_Sketch, Tensor], Tensor]] = (
-    *(_elementwise, _linear, _products, _norm, _gated),
-    *(_weighing, _rotation, _cached, _experts, _moved),
+_MOTIFS: Sequence[Callable[[_GraphDrawer, Tensor], Tensor]] = (
+    *(_elementwise, _linear, _matmul_chain, _norm, _gated),
+    *(_softmax_or_reduce, _rotation, _cached, _experts, _copies),
 )
 
 
 def _network(d: Drawer, elsewhere: tuple[str, ...] = ()) -> Network:
-    sketch = _Sketch(d)
-    d.several(sketch.extend, 7)
-    return sketch.finish(elsewhere)
+    drawer = _GraphDrawer(d)
+    d.several(drawer.extend, 7)
+    return drawer.finish(elsewhere)
 
 
 def _mixed(d: Drawer) -> Network:

@@ -34,7 +34,7 @@ class Exchange(Case):
     sums: bool
     size: int
     offsets: tuple[int, ...]
-    """Of each device's region. The device under test has the first."""
+    """The offset of each device's region. The device under test has the first."""
     first_wait: int
     seed: int
 
@@ -55,7 +55,7 @@ class Exchange(Case):
             rng = np.random.default_rng(self.seed)
             for reused in True, False:
                 values = rng.integers(-_LARGEST_TERM, _LARGEST_TERM, (len(sides), words))
-                self._play(joint, sides, values.astype(np.float32).view(np.uint8), reused)
+                self._run(joint, sides, values.astype(np.float32).view(np.uint8), reused)
         return Outcome()
 
     def _compile(self, regions: Sequence[Region]) -> Program:
@@ -68,7 +68,7 @@ class Exchange(Case):
             raise NotRunError("declined")
         return program
 
-    def _play(self, joint: Program, sides: Sequence[_Side], before: Bytes, reused: bool) -> None:
+    def _run(self, joint: Program, sides: Sequence[_Side], before: Bytes, reused: bool) -> None:
         for side, data in zip(sides, before, strict=True):
             side.given.write(0, data)
             side.fill.run()
@@ -103,7 +103,10 @@ class Exchange(Case):
 
 
 class _Side:
-    """`fill` copies `given` to `shared`. `reuse` copies that to `kept`, and then spoils it."""
+    """One device's buffers and programs.
+
+    `fill` copies `given` to `shared`. `reuse` copies that to `kept`, and then overwrites it.
+    """
 
     def __init__(self, device: Device, words: int, stack: ExitStack) -> None:
         def allocate() -> Buffer:

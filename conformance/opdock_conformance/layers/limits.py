@@ -24,7 +24,7 @@ from opdock.backend import (
 from opdock.dtypes import i32
 from opdock.simulated import Wrapper
 from opdock_conformance.audit import with_workspace
-from opdock_conformance.calls import Call, Trial, counting
+from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.drawing import Drawer, Thin
 from opdock_conformance.layers.single import for_each_op
@@ -32,8 +32,8 @@ from opdock_conformance.strategies.base import Strategy
 
 _GRID = 1 << 16
 """One more than a launch grid's axis holds on most GPUs."""
-_REACHES = (1 << 33, 1 << 32, 1 << 31)
-"""In bytes: where an i32 count of f32 elements wraps, then a u32 and an i32 count of bytes."""
+_DISTANCES = (1 << 33, 1 << 32, 1 << 31)
+"""The byte offsets at which an i32 count of f32 elements wraps, and a u32 and an i32 of bytes."""
 _SPARE = 1 << 20
 _SMALL_DEVICE = 1 << 30
 
@@ -46,11 +46,11 @@ def _long(d: Drawer, strategy: Strategy) -> Call:
     call = strategy.build(thin, *variant)
     if thin.axes > first % 4:
         return call
-    # It has fewer axes than that, and now their number is known.
+    # The call has fewer axes than `first` assumed, so draw again with their real number.
     return strategy.build(Thin(d, dict(enumerate(extents, first % thin.axes))), *variant)
 
 
-def _spacious(device: Device) -> int:
+def _largest_fair_size(device: Device) -> int:
     """The largest buffer that the device can fairly be asked for."""
     info = device.info
     return min(info.max_buffer, info.free_memory // 2)
@@ -64,19 +64,21 @@ class Far(Case):
     patience = 4
 
     def check(self, device: Device) -> Outcome:
-        with Trial(device) as trial:
-            outcome = trial.judge(self.call, trial.run(self.call))
-        reach = next((each for each in _REACHES if each + _SPARE <= _spacious(device)), None)
-        if reach is None:
+        with CallRunner(device) as runner:
+            outcome = runner.judge(self.call, runner.run(self.call))
+        distance = next(
+            (each for each in _DISTANCES if each + _SPARE <= _largest_fair_size(device)), None
+        )
+        if distance is None:
             raise NotRunError("declined")
         if outcome.route == "decomposed":
             return outcome  # The primitives have subjects of their own.
         with blame("`allocate`"):
-            buffer = device.allocate(reach + _SPARE, "state")
+            buffer = device.allocate(distance + _SPARE, "state")
         with closing(buffer):
             for index in range(len(self.call.flat()) + len(self.call.outputs)):
                 for spread in False, True:
-                    far = _Relocated(device, self.call.op, index, buffer, reach, spread)
+                    far = _Relocated(device, self.call.op, index, buffer, distance, spread)
                     try:
                         self.call.check(far)
                     except NotRunError:
@@ -91,14 +93,14 @@ class Far(Case):
 
 
 class _Relocated(Wrapper):
-    """Shows the device one operand of `op` in a vast buffer, and copies it there and back."""
+    """Shows the device one operand of `op` in a huge buffer, and copies it there and back."""
 
     def __init__(
-        self, inner: Device, op: ops.Op, index: int, vast: Buffer, reach: int, spread: bool
+        self, inner: Device, op: ops.Op, index: int, huge: Buffer, distance: int, spread: bool
     ) -> None:
         super().__init__(inner)
         self._op, self._index = op, index
-        self._vast, self._reach, self._spread = vast, reach, spread
+        self._huge, self._distance, self._spread = huge, distance, spread
         self._packed: dict[View, Bytes] = {}
         self.moved = "no operand moved"
 
@@ -123,10 +125,10 @@ class _Relocated(Wrapper):
             data = next(x for view, x in self._packed.items() if _same_place(view, near))
             self.inner.pack(data, far)
         for here, there, size in parts:
-            self._vast.write(there, near.buffer.read(here, size))
+            self._huge.write(there, near.buffer.read(here, size))
         program.run().wait()
         for here, there, size in parts:
-            near.buffer.write(here, self._vast.read(there, size))
+            near.buffer.write(here, self._huge.read(there, size))
         return Finished()
 
     def _operand(self, step: Step) -> View:
@@ -143,10 +145,10 @@ class _Relocated(Wrapper):
         return step.map(lambda view: far if view == near else view)
 
     def _view(self, near: View) -> tuple[View, list[tuple[int, int, int]]]:
-        """The view in the vast buffer, and the near offset, far offset and size of each part."""
-        far, alignment = replace(near, buffer=self._vast), self.info.alignment
+        """The view in the huge buffer, and the near offset, far offset and size of each part."""
+        far, alignment = replace(near, buffer=self._huge), self.info.alignment
         if not self._spread:
-            offset = -(-self._reach // alignment) * alignment + near.offset % alignment
+            offset = -(-self._distance // alignment) * alignment + near.offset % alignment
             parts = [] if near.packing else [(near.offset, offset, near.end - near.offset)]
             return replace(far, offset=offset), parts
         movable = range(len(near.shape) - (near.dtype.block > 1))
@@ -155,7 +157,7 @@ class _Relocated(Wrapper):
             raise NotRunError("empty")
         axis = max(axes, key=near.strides.__getitem__)
         count, step = near.shape[axis], near.byte_strides[axis]
-        blocks = -(-self._reach // (count - 1) // near.dtype.block_bytes)
+        blocks = -(-self._distance // (count - 1) // near.dtype.block_bytes)
         strides = (*near.strides[:axis], blocks * near.dtype.block, *near.strides[axis + 1 :])
         far = replace(far, offset=0, strides=strides)
         size = near.end - near.offset - (count - 1) * step
@@ -170,7 +172,7 @@ def _same_place(a: View, b: View) -> bool:
 
 @dataclass(frozen=True)
 class Broad(Case):
-    """More elements than one axis of 256-wide workgroups covers, or than staging holds."""
+    """A call too large for one grid axis of 256-wide workgroups, or for a staging buffer."""
 
     patience = 4
 
@@ -190,7 +192,7 @@ class Largest(Case):
     patience = 4
 
     def check(self, device: Device) -> Outcome:
-        size = _spacious(device)
+        size = _largest_fair_size(device)
         data = np.random.default_rng(0).integers(256, size=1024, dtype=np.uint8)
         last = (size - data.size) // 4 * 4
         with blame(f"`allocate` of {format_bytes(size)}, within its stated limits,"):

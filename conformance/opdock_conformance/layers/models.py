@@ -1,4 +1,4 @@
-"""The `models` layer: tiny decoders end to end, also as they are used when things go wrong."""
+"""The `models` layer: tiny decoders end to end, in plain use and in scenarios that expose races."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from opdock_conformance.layers.decoder import CONTEXT, SEQUENCES, Decoder, Feed,
 
 Scenario = Literal["plain", "stale plans", "no waiting", "small buffers"]
 
-_STORIES = {
+_DESCRIPTIONS = {
     "plain": "one plan for each size of step",
     "stale plans": "a drafter that reads the cache builds and drops plans between the steps",
     "no waiting": "every step is submitted before any result is read",
@@ -39,14 +39,14 @@ class Generation(Case):
 
     def check(self, device: Device) -> Outcome:
         def play(other: Device) -> oracle.Outputs:
-            return self._play(other)[0]
+            return self._run(other)[0]
 
         audit = Watched if self.scenario == "plain" else Audited
         audited = audit(Cramped(device) if self.scenario == "small buffers" else device)
-        got, route = self._play(audited)
+        got, route = self._run(audited)
         worst = oracle.hold_to(oracle.reference(play), got, play, audited.precisions)
         if self.scenario == "plain" and device.info.batch_invariant:
-            for name, alone in self._one_by_one()._play(Audited(device))[0].items():
+            for name, alone in self._one_by_one()._run(Audited(device))[0].items():
                 claim = "it declares batch invariance, but a sequence differs when it runs alone"
                 demand_same(name, alone, got[name], claim)
         return Outcome(route, tuple(map(str, audited.precisions)), worst)
@@ -57,7 +57,7 @@ class Generation(Case):
             self, steps=tuple(tuple(row.tolist()) for row in np.diag(totals) if row.any())
         )
 
-    def _play(self, device: Device) -> tuple[oracle.Outputs, Route]:
+    def _run(self, device: Device) -> tuple[oracle.Outputs, Route]:
         decoder, lengths = Decoder(self.shapes), [0] * SEQUENCES
         plans: dict[int, Plan] = {}
         runs: list[tuple[str, list[Feed], Run]] = []
@@ -85,7 +85,7 @@ class Generation(Case):
 
     def __str__(self) -> str:
         return (
-            f"a decoder of {self.shapes}\nwhere {_STORIES[self.scenario]}\n"
+            f"a decoder of {self.shapes}\nwhere {_DESCRIPTIONS[self.scenario]}\n"
             f"and the {SEQUENCES} sequences add these numbers of tokens: {list(self.steps)}"
         )
 

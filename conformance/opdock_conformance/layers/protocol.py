@@ -16,7 +16,7 @@ from opdock import GraphError, format_bytes, ops
 from opdock.backend import Device, Step, View
 from opdock.dtypes import i32
 from opdock_conformance.audit import with_workspace
-from opdock_conformance.calls import Call, Trial, counting
+from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.layers.dialogue import dialogue
 from opdock_conformance.layers.single import for_each_op
@@ -31,11 +31,11 @@ class Rebuilt(Case):
 
     def check(self, device: Device) -> Outcome:
         for change, decoy in self._decoys():
-            with Trial(device) as trial:
+            with CallRunner(device) as runner:
                 with suppress(GraphError, NotRunError):  # Not every change leaves a valid call.
-                    trial.run(decoy, blank=decoy is self.call)
+                    runner.run(decoy, blank=decoy is self.call)
                 try:
-                    outcome = trial.judge(self.call, trial.run(self.call))
+                    outcome = runner.judge(self.call, runner.run(self.call))
                 except ViolationError as violation:
                     self.call.check(device)  # If it is wrong with no decoy, say just that.
                     violation.add(f"after the same call with {change}")

@@ -16,7 +16,7 @@ def _round_up(extent: int, tile: int) -> int:
     return -(-extent // tile) * tile
 
 
-@kernel("tails: a matrix-vector product stores a whole tile", ops.matmul, "ops/matmul *")
+@kernel("tails: a matvec stores a whole tile", ops.matmul, "ops/matmul *")
 def whole_tile_stored(step: Step) -> None:
     *outer, rows, columns = (out := step.outputs[0]).shape
     if rows == 1:
@@ -24,7 +24,7 @@ def whole_tile_stored(step: Step) -> None:
         poke(tile, offsets(tile), np.zeros(tile.shape))
 
 
-@kernel("tails: a product reads a whole tile", ops.matmul, "ops/matmul *")
+@kernel("tails: a matmul reads a whole tile", ops.matmul, "ops/matmul *")
 def whole_tile_read(step: Step) -> Array | None:
     if step.inputs[1].dtype.block > 1:
         return None
@@ -95,7 +95,7 @@ def two_passes(step: Step) -> Array | None:
     return STORED
 
 
-@kernel("zero size: an empty product is launched", ops.matmul, "ops/matmul *")
+@kernel("zero size: an empty matmul is launched", ops.matmul, "ops/matmul *")
 def empty_launch(step: Step) -> None:
     if 0 in step.inputs[0].shape:
         raise DeviceError("invalid work size")

@@ -16,14 +16,14 @@ _SUSPECTS = "ops/attention *"
 @dataclass(frozen=True)
 class Query:
     cells: Array
-    """Of each position of its sequence."""
+    """The cache cell of each position of its sequence."""
     seen: Array
     start: int
     batch: int
 
 
 class Tiled(Interpreter):
-    """Correct, so long as nothing is overridden."""
+    """Attention in steps that the mutants override. By itself it is correct."""
 
     def execute(self, step: Step) -> None:
         if step.op is not ops.attention:
@@ -40,7 +40,7 @@ class Tiled(Interpreter):
             if seen.any():
                 k, v = (table[cells].swapaxes(0, 1).astype(np.float64) for table in (keys, values))
                 grouped = q[token].reshape(len(k), q.shape[1] // len(k), q.shape[2])
-                scores = self.product(grouped, k) * step.attrs["scale"]
+                scores = self.scores(grouped, k) * step.attrs["scale"]
                 scores = softcap * np.tanh(scores / softcap) if softcap else scores
                 scores = np.where(seen, scores, -np.inf)
                 powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
@@ -51,7 +51,7 @@ class Tiled(Interpreter):
     def mask(self, query: Query) -> Array:
         return query.seen
 
-    def product(self, q: Array, k: Array) -> Array:
+    def scores(self, q: Array, k: Array) -> Array:
         return q @ k.mT
 
     def mix(self, powers: Array, v: Array, seen: Array) -> Array:
@@ -75,7 +75,7 @@ class NarrowSum(_Half):
 
 @mutant("range: attention's scores are f16", _SUSPECTS)
 class NarrowScores(_Half):
-    def product(self, q: Array, k: Array) -> Array:
+    def scores(self, q: Array, k: Array) -> Array:
         return half(q @ k.mT)
 
 

@@ -59,7 +59,7 @@ class SmallWorkspace(Interpreter):
 
 
 class Packer(Interpreter):
-    """Packs a product's weight with its rows reversed. Correct, unless something is overridden."""
+    """Packs a matmul's weight with its rows reversed. Correct, unless something is overridden."""
 
     def packing(self, step: Step, weight: View) -> Packing | None:
         wanted = step.op is ops.matmul and weight == step.inputs[1] and len(weight.shape) == 2
@@ -113,7 +113,7 @@ class UntypedExhaustion(Interpreter):
 
 
 class _TwoKernels(Interpreter):
-    """Has a second way to sum a product, in f32 and so within the bound, but with other bits."""
+    """Has a second way to sum a matmul, in f32 and so within the bound, but with other bits."""
 
     def other_way(self, step: Step) -> bool:
         raise NotImplementedError

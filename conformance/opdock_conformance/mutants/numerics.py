@@ -46,7 +46,7 @@ def cancelling_variance(step: Step) -> Array:
     return np.asarray((x - mean) / np.sqrt(variance + step.attrs["eps"]) * weight + bias)
 
 
-@kernel("precision: a long int8 product drops one term", ops.matmul, "ops/matmul q*", _INT8)
+@kernel("precision: a long int8 matmul drops one term", ops.matmul, "ops/matmul q*", _INT8)
 def term_dropped(step: Step) -> Array | None:
     a, b = map(load, step.inputs)
     if step.types[1].block == 1 or a.shape[-1] <= 256:

@@ -24,7 +24,7 @@ from opdock_conformance.mutants.base import kernel, mutant
 _DIALOGUE = "protocol/dialogue"
 
 
-@mutant("fusion: an undeclared pair of products runs row by row", "graphs/*")
+@mutant("fusion: an undeclared pair of matmuls runs row by row", "graphs/*")
 class UndeclaredFusion(Interpreter):
     def launch(self, steps: Sequence[Step]) -> Fence:
         rest = list(steps)

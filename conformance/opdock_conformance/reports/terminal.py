@@ -44,7 +44,7 @@ def _row(subject: Subject) -> str:
     return subject.op if subject.layer == "ops" else subject.layer
 
 
-class _Shown(Progress):
+class _ProgressDisplay(Progress):
     """A bar on a terminal, and elsewhere a line for each row of the table."""
 
     def __init__(self, bar: Bar, device: str, subjects: Sequence[Subject], profile: str) -> None:
@@ -71,11 +71,11 @@ class _Shown(Progress):
 def progress(device: str, subjects: Sequence[Subject], profile: str) -> Iterator[Progress]:
     console = _console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
-        yield _Shown(bar, device, subjects, profile)
+        yield _ProgressDisplay(bar, device, subjects, profile)
 
 
 def show(report: Report, standing: Verdict | None) -> None:
-    """`standing` is an earlier verdict that this run does not replace."""
+    """Print a report. `standing` is an earlier verdict that this run does not replace."""
     console, info, settings = _console(), report.info, report.settings
     console.print(
         f"{info.name}: {info.description}{f' ({info.driver})' * bool(info.driver)}; "
@@ -98,7 +98,7 @@ def show(report: Report, standing: Verdict | None) -> None:
         if waiver.concerns(info.name) and covered and not any(x.waiver for x in covered):
             console.print(f"The waiver for {waiver.subject!r} was not needed.", soft_wrap=True)
     if report.counts["not run"]:
-        console.print("After three crashes, hangs or lost devices, the like subjects were not run.")
+        console.print("After three crashes, hangs or lost devices, similar subjects were not run.")
     if standing and standing.status == "failed" and report.status != "failed":
         profile = standing.profile if standing.profile in [*Profile] else Profile.QUICK
         again = f"opdock conform {info.name} --profile {profile}"

@@ -18,7 +18,7 @@ _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
 @strategy(ops.attention, 1.1, (*CACHE_TYPES, (f16, "decode")), batched=("q", "spans"))
 def attention(d: Drawer, dtype: DType, phase: str = "") -> Call:
-    """Decoding has kernels of its own, which split a long context, so it has a subject too."""
+    """A call of attention. Decoding has its own subject, as its kernels split a long context."""
     if decode := phase == "decode" and not d.thin:
         d.like_a_model()
     width = d.pick(_HEAD_SIZES) if d.real or (not d.thin and d.chance(2)) else d.extent(40)
@@ -39,7 +39,7 @@ def attention(d: Drawer, dtype: DType, phase: str = "") -> Call:
     else:
         lengths = [d.axis(2 * d.room // cell // sequences)]
         lengths += [d.extent(2 * d.room // cell // sequences) for _ in range(sequences - 1)]
-    # Queries by positions by the elements of a cell set the time that the reference takes.
+    # The reference takes time in proportion to queries * positions * elements of a cell.
     most_queries = max(1, 64 * d.room // (sequences * group * cell * max(*lengths, 1)))
     most_queries = 1 if decode else most_queries
 
@@ -63,7 +63,7 @@ def attention(d: Drawer, dtype: DType, phase: str = "") -> Call:
     )
     viewers = _viewers(pages, spans, page_size, cells)
     keys[viewers == 0] = values[viewers == 0] = d.pick([np.nan, np.inf])
-    if d.chance(4):  # What spoils one query must not reach those from which it is masked.
+    if d.chance(4):  # A NaN that one query sees must not reach the queries that mask it.
         values[np.flatnonzero(viewers == 1)[-1:]] = np.nan
 
     cuts = d.segments(cells, page_size)

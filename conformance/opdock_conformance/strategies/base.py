@@ -18,7 +18,7 @@ from opdock_conformance.values import OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
 WEIGHT_TYPES = (*FLOATS, *SIMPLE_BLOCKS, *OTHER_BLOCKS)
 
 _LONGEST_EXACT_SUM = 8200
-"""Of int8 products, whose partial sums then stay below 2^24."""
+"""The most terms of an int8 matmul for which its partial sums stay below 2^24."""
 
 Variant = tuple[Any, ...]
 
@@ -29,10 +29,10 @@ class Strategy:
 
     op: ops.Op
     build: Callable[..., Call]
-    """Takes a `Drawer`, and then a variant."""
+    """Draws a call, given a `Drawer` and then the items of a variant."""
     share: float
     variants: tuple[Variant, ...]
-    """Its kinds and types."""
+    """Each combination of the op's kinds and types that has a subject."""
     batched: tuple[str, ...]
     """The operands that have an entry for each row of a batch."""
 
@@ -74,7 +74,7 @@ def row_ids(d: Drawer, shape: Shape, rows: int, *, distinct: bool = False) -> Op
 def activations(
     d: Drawer, shape: Shape, weights: DType
 ) -> tuple[Operand, str | None, tuple[bool, bool]]:
-    """A product's left side, the flavour for its weights, and whether it is exact and lossless."""
+    """A matmul's activations, the flavour of its weights, and whether it is exact and lossless."""
     if not d.chance(2):
         return d.any_operand(shape, f32), None, (False, False)
     if weights.block == 1:

@@ -15,7 +15,7 @@ def matmul_experts(d: Drawer, dtype: DType) -> Call:
     n = d.axis(4 * d.room // volume((count, k)))
     slots = d.extent(10)
     tokens = d.axis(min(300, 32 * d.room // volume((slots, max(n, 8), max(k, 8)))))
-    a, flavour, sureness = activations(d, (tokens, d.pick([1, slots]), k), dtype)
+    a, flavour, exactness = activations(d, (tokens, d.pick([1, slots]), k), dtype)
     flavour, weight = flavour or d.flavour(), d.weight() or d.weight()
     experts = tuple(
         d.any_operand((cut.stop - cut.start, n, k), dtype, flavour, weight=weight)
@@ -26,4 +26,4 @@ def matmul_experts(d: Drawer, dtype: DType) -> Call:
         unused = (ids.values() < 0) | (ids.values() >= count)
         a.layout.blocks(a.dtype, a.parent).view(np.float32)[unused] = np.nan
     operands: Operands = {"experts": experts, "a": a, "ids": ids}
-    return Call(ops.matmul_experts, operands, (d.output((tokens, slots, n)),), {}, *sureness)
+    return Call(ops.matmul_experts, operands, (d.output((tokens, slots, n)),), {}, *exactness)

@@ -137,10 +137,10 @@ def matmul(d: Drawer, dtype: DType) -> Call:
         n = d.axis(room // max(k, 1))
     single = not d.chance(2) if d.real else d.chance(6)
     m = 1 if single else d.axis(min(600, room // max(k, n, 1)))
-    a, flavour, sureness = activations(d, (*batch, m, k), dtype)
+    a, flavour, exactness = activations(d, (*batch, m, k), dtype)
     b_shape = (*(_broadcasts_to(d, batch) if batch else ()), n, k)
     b = d.any_operand(b_shape, dtype, flavour, weight=d.weight())
-    return Call(ops.matmul, {"a": a, "b": b}, (d.output((*batch, m, n)),), {}, *sureness)
+    return Call(ops.matmul, {"a": a, "b": b}, (d.output((*batch, m, n)),), {}, *exactness)
 
 
 @strategy(ops.top_k, 1.5)

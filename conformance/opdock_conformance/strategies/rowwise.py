@@ -48,11 +48,11 @@ def glu(d: Drawer, kind: str) -> Call:
 @strategy(ops.rope, 1.2, ops.rope.pairings, batched=("x", "cos", "sin"))
 def rope(d: Drawer, pairs: str) -> Call:
     tokens, _, width = shape = d.shape(3)
-    turned = (tokens, d.integer(0, width // 2) if d.chance(2) else width // 2)
+    rotated = (tokens, d.integer(0, width // 2) if d.chance(2) else width // 2)
     if exact := d.chance(3):
-        cos, sin = (d.values(turned, f32, "integers") for _ in "cs")
+        cos, sin = (d.values(rotated, f32, "integers") for _ in "cs")
     else:
-        angles = d.rng().uniform(-np.pi, np.pi, turned)
+        angles = d.rng().uniform(-np.pi, np.pi, rotated)
         cos, sin = np.cos(angles), np.sin(angles)
     x = d.any_operand(shape, f32, "integers" if exact else None)
     operands = {"x": x, "cos": d.operand(cos), "sin": d.operand(sin)}
