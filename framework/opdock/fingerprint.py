@@ -48,8 +48,9 @@ def _files(package: str) -> dict[str, Path]:
         spec = importlib.util.find_spec(package)
     except ValueError:  # It was made in memory, as `__main__` may be.
         return {}
-    roots = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return _within(Path(root) for root in roots if root)
+    if spec and spec.submodule_search_locations:
+        return _within(map(Path, spec.submodule_search_locations))
+    return _within([Path(spec.origin)] if spec and spec.origin else [])
 
 
 def _companions(module: Path, distribution: Distribution | None) -> dict[str, Path]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdock import DType
-from opdock.backend import Array, Bytes, Precision, Step
+from opdock.backend import Array, Bytes, Precision, Step, View
 from opdock_conformance.judge import judge, tolerance
 from opdock_conformance.workloads.operands import PERIOD, purpose
 from opdock_conformance.workloads.recipes import recipe_for
@@ -23,9 +23,8 @@ def judge_sample(
     """
     recipe = recipe_for(step)
     data, got = list(map(_joined, operands)), list(map(_joined, results))
-    # A second operand that is not a weight may be another step's result, which need not repeat.
     repeats = False
-    if (matrix := recipe.matrix) is not None and purpose(step.operands[matrix][0]) == "weight":
+    if (matrix := recipe.matrix) is not None and _repeats(step.operands[matrix][0], data[matrix]):
         data[matrix], repeats = data[matrix][..., :PERIOD, :, :], True
     data = recipe.condense(data)
     by_row = recipe.row_operands(step) if got[0].ndim > 2 else ()
@@ -49,6 +48,12 @@ def judge_sample(
         for name, actual, ideal, allowed in parts:
             worst = max(worst, judge(name, actual, ideal, allowed, [view.dtype], free_nans=True))
     return worst
+
+
+def _repeats(matrix: View, raw: Bytes) -> bool:
+    """Whether a matmul's matrix repeats its rows. One that an earlier step computed need not."""
+    later, earlier = raw[..., PERIOD:, :, :], raw[..., :-PERIOD, :, :]
+    return purpose(matrix) == "weight" or np.array_equal(later, earlier)
 
 
 def _distinct_rows(arrays: Sequence[Array]) -> tuple[Array, Array]:

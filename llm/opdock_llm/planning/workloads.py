@@ -64,11 +64,13 @@ def _shapes(plan: TextPlan) -> list[BatchShape]:
         return graphs.shape(*shape[:3], pages, (2,) * len(shape.segments))
 
     longest = plan.budget.longest
-    lengths = [min(1 << power, longest) for power in range(longest.bit_length() + 1)]
-    ends = [x for x in (*prompts, *mixed) if x.tokens in (_FEW_TOKENS, counts[-1])]
-    longer = [at_length(decodes[0], length) for length in lengths]
-    for length in min(_MIDDLE_CONTEXT, longest), longest:
-        longer += (at_length(shape, length) for shape in (decodes[-1], *ends))
+    longer = [at_length(decodes[0], longest)]
+    # Decomposed attention works in tiles, and that one decode already has the largest.
+    if ops.attention.name not in (x.op for x in plan.schedule(1).notes if x.kind == "decomposed"):
+        longer += (at_length(decodes[0], 1 << power) for power in range(longest.bit_length()))
+        ends = [x for x in (*prompts, *mixed) if x.tokens in (_FEW_TOKENS, counts[-1])]
+        for length in min(_MIDDLE_CONTEXT, longest), longest:
+            longer += (at_length(shape, length) for shape in (decodes[-1], *ends))
     return list(dict.fromkeys([*prompts, *decodes, *mixed, *longer]))
 
 

@@ -1,5 +1,7 @@
 """The check before a model's first use must reach every pipeline that the model's plans build."""
 
+import re
+
 import numpy as np
 import pytest
 from benchmarks.gpu_check import generated
@@ -73,3 +75,7 @@ def test_the_kernels_pass_on_the_samples(open_vulkan, path):
         samples = samples_of(model, device)
     stage = Stage(device)
     assert all(x.check(stage).route == "native" for x in rehearsals(samples))
+
+
+def test_a_verdict_can_tell_which_card_it_is_about(open_vulkan):
+    assert re.fullmatch("(?!0{8})[0-9a-f]{8}", open_vulkan().info.hardware_id)
