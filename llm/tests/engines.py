@@ -15,20 +15,22 @@ from hypothesis.stateful import (
 )
 
 from opdock import (
-    Scheduler,
     Weight,
     dtypes,
     open_device,
     ops,
 )
 from opdock.simulated import Lazy, Wrapper
-from opdock_llm.cache.manager import CacheManager
+from opdock_llm.engine.building import scheduler_for
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.cache_layout import KeyValues
 from opdock_llm.modeling.rotary import Rotary
 from opdock_llm.planning.limits import Limits
+from opdock_llm.planning.parts import ModelParts
+from opdock_llm.planning.placement import Placement
+from opdock_llm.planning.planner import plan_memory
 
 KINDS = ["full", "sliding", "recurrent"]
 VOCAB, WIDTH = 300, 32
@@ -99,6 +101,12 @@ class Discrete(Lazy):
         return dataclasses.replace(super().info, shares_host_memory=False)
 
 
+def plan_for(model, device, fallbacks, limits, kv="f16", page_size=64):
+    model = Toy(model) if isinstance(model, str) else model
+    parts = ModelParts(None, model, dtypes.named(kv), page_size=page_size)
+    return plan_memory(parts, [device], fallbacks, limits, Placement(gpu_layers="all"))
+
+
 @contextlib.contextmanager
 def engine_maker():
     with contextlib.ExitStack() as stack:
@@ -116,14 +124,15 @@ def engine_maker():
         ):
             device = stack.enter_context(Metered((wrap or Wrapper)(open_device("cpu", threads=1))))
             host = [] if device.info.shares_host_memory else ["reference"]
-            scheduler = stack.enter_context(Scheduler(device, *host, max_plans=plans))
-            model = Toy(model) if isinstance(model, str) else model
-            memory = CacheManager(
-                model, scheduler, dtypes.named(kv), Limits(state_budget=budget, **more), page_size
-            )
-            runner = ModelRunner(model, scheduler, memory)
-            runner.chunk = chunk or runner.plan.chunk
+            fallbacks = [stack.enter_context(open_device(name)) for name in host]
+            limits = Limits(state_budget=budget, **more)
+            plan = plan_for(model, device, fallbacks, limits, kv, page_size)
+            scheduler = stack.enter_context(scheduler_for(plan))
+            scheduler.max_plans = plans
+            text = dataclasses.replace(plan.model, chunk=chunk or plan.model.chunk)
+            runner = ModelRunner(text, scheduler)
             engine = Engine(runner, speculator and speculator(runner))
+            engine.plan = plan
             engine.device, engine.runner = device, runner
             return engine
 

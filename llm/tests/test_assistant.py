@@ -11,7 +11,6 @@ import pytest
 from opdock import InputError, TensorParallel
 from opdock_llm import Drafting, Model
 from opdock_llm.engine.inputs import Feed
-from opdock_llm.planning.parts import open_parts
 from opdock_testing.cases import FAMILIES, folder_of, gguf_of, summary
 from opdock_testing.running import TOLERANCE, distance
 
@@ -37,8 +36,8 @@ def folders(path, config, outer=()):
 def assistant_logits(target, assistant, text, device="cpu"):
     """A row for each of `DRAFT`, in which a token of no chosen cluster is as in transformers."""
     drafting = Drafting(model=assistant)
-    with open_parts(target, device, kv_type="f32", threads=1, drafting=drafting) as parts:
-        runner, (drafter,), rows = parts.runner, parts.speculator.drafters, []
+    with Model.load(target, device, kv_type="f32", threads=1, drafting=drafting) as model:
+        runner, (drafter,), rows = model.engine._runner, model.engine._speculator.drafters, []
         hidden = runner.run([Feed(sequence := runner.cache.begin(), text)])["hidden"]
         assert runner.cache.reserve(sequence, 1)
         for token in DRAFT:

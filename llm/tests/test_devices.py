@@ -52,13 +52,16 @@ class Metered(Lazy):
 
 
 @contextlib.contextmanager
-def placed(path, devices, **placement):
-    with open_runner(path, devices, threads=1, placement=Placement(**placement)) as (runner, _):
+def placed(path, devices, chunk=512, **placement):
+    options = {"limits": Limits(chunk=chunk), "placement": Placement(**placement)}
+    with open_runner(path, devices, threads=1, **options) as (runner, planned):
+        runner.planned = planned
         yield runner
 
 
-def layers_by_device(runner):
-    return {at: round(x * runner.architecture.layer_count) for at, x in runner.cache.shares.items()}
+def layers_by_device(model):
+    plan, layers = model.planned.plan, model.planned.parts.architecture.layer_count
+    return {at: round(share * layers) for at, share in plan.shares.items()}
 
 
 def replies(model, prompts, count=6):
@@ -181,7 +184,7 @@ def test_a_model_too_large_for_either_device_runs_on_the_pair(q4_k, mode, caps):
     with pytest.raises(OutOfMemoryError, match=rf"weight 2\d\.\d MiB.* {caps[0]}\.0 MiB is free"):
         Model.load(q4_k, names[0], gpu_layers="all")
     with Model.load(q4_k, names, split_mode=mode, threads=1) as model:
-        assert set(model.engine._runner.cache.shares) == {0, 1}
+        assert set(model.planned.plan.shares) == {0, 1}
         assert model.engine.context_length == 128
         replies(model, [[at] * 100 for at in range(2)], count=2)
     with pytest.raises(OutOfMemoryError, match=rf"capped={caps[1]}: needs .* {caps[1]}\.0 MiB is"):
@@ -252,7 +255,7 @@ def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeyp
 
     def used(devices=None, **placement):
         with placed(tiny_llama(), devices, **placement) as runner:
-            return [info.name for info in runner.devices]
+            return [info.name for info in runner.planned.plan.holders]
 
     assert used() == ["gpu:1"]
     assert used(tensor_split="1,1") == used(split_mode="tensor") == ["gpu:0", "gpu:1"]
@@ -312,7 +315,7 @@ def test_layers_make_way_for_a_draft_model(tmp_path, gpu_layers):
     path, draft = (folder_of(tmp_path / str(n), wide | {"num_hidden_layers": n}) for n in (12, 4))
     options = {"context": 128, "parallel": 1, "chunk": 16, "drafting": Drafting(model=draft)}
     with Model.load(path, ["cpu+capped=7"] * 2, gpu_layers=gpu_layers, **options) as model:
-        assert layers_by_device(model.engine._runner) == {0: 4, 1: 8}
+        assert layers_by_device(model) == {0: 4, 1: 8}
         replies(model, [TOKENS])
 
 
@@ -353,8 +356,7 @@ def test_prefill_chunks_overlap_on_the_devices(tmp_path):
         first, *others = (
             stack.enter_context(x(open_device("cpu"))) for x in (Watching, Lazy, Lazy)
         )
-        runner = stack.enter_context(placed(path, [first, *others], tensor_split="1,1,1"))
-        runner.chunk = 4
+        runner = stack.enter_context(placed(path, [first, *others], chunk=4, tensor_split="1,1,1"))
         runner.extend(runner.cache.begin(), TOKENS)
     assert overlaps[:5] == [0, 1, 2, 2, 2]
 
@@ -456,7 +458,7 @@ def test_no_more_layers_move_to_the_cpu_than_must(tmp_path):
     device, limits = "cpu+capped=3", Limits(context=256, chunk=1)
     with (
         pytest.warns(UserWarning, match="fit"),
-        open_runner(path, device, limits=limits) as (runner, _),
+        open_runner(path, device, limits=limits) as (runner, runner.planned),
     ):
         fitted = layers_by_device(runner)[0]
     with pytest.raises(OutOfMemoryError):

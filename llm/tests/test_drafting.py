@@ -16,6 +16,7 @@ from opdock_llm.engine.drafting.lookup import Lookup
 from opdock_llm.engine.drafting.speculator import Speculator
 from opdock_llm.engine.sampling import Sampler, Sampling
 from opdock_llm.modeling.batch import bucket
+from opdock_llm.planning.companions import draft_rows
 from opdock_testing.cases import FAMILIES, folder_of
 
 from .architectures.assistants import assistant_folder
@@ -50,7 +51,8 @@ class Peeker(ModelDrafter):
 
 
 def drafted_by(drafter, **settings):
-    return lambda runner: Speculator(runner, [drafter], Drafting(**{"adaptive": False} | settings))
+    drafting = Drafting(**{"adaptive": False} | settings)
+    return lambda runner: Speculator(runner, [drafter], drafting, draft_rows(runner.plan, drafting))
 
 
 @pytest.mark.parametrize("kind", KINDS)

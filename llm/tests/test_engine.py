@@ -15,17 +15,13 @@ from opdock import (
     InputError,
     OpdockError,
     OutOfMemoryError,
-    Scheduler,
-    dtypes,
     ops,
 )
 from opdock.scheduling.queue import Queue
 from opdock.simulated import Cramped, Faulty, Lazy, Wrapper
-from opdock_llm.cache.manager import CacheManager
 from opdock_llm.engine.job import CHECKPOINT_SPACING, TEMPLATE_TAIL
 from opdock_llm.modeling.cache_layout import KeyValues
-from opdock_llm.planning.limits import Limits
-from opdock_llm.planning.report import forecast
+from opdock_llm.planning.report import describe_memory
 
 from .engines import (
     KINDS,
@@ -64,9 +60,7 @@ def test_quantized_pages_survive_their_copies_and_the_host(engines, kv):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_requests_that_fit_only_singly_are_pre_empted_and_all_finish(engines, kind):
-    budget = CacheManager(
-        Toy(kind), Scheduler("reference"), dtypes.f16, Limits(state_budget=1 << 16), 4
-    ).footprint(420)
+    budget = engines(kind, budget=1 << 16, page_size=4).plan.model.budget.footprint(420)
     engine, cold = engines(kind, Lazy, budget, page_size=4), engines(kind, page_size=4)
     requests = [start(engine, text(5, seed), 300) for seed in range(4)]
     widths = []
@@ -221,8 +215,8 @@ def test_long_prompts_overflow_the_budget_and_not_the_memory(engines):
         assert process.memory_info().rss - warm <= 1.1 * budget
     assert 0.9 * budget < engine.device.peak <= budget
     entries = engine.runner.cache.prefixes._ages
-    held = [len(x.pages[sliding]) for x in entries if hasattr(x, "offset")]
-    assert window < max(held) * sliding.cells <= window + sliding.cells
+    held = [len(x.pages[sliding]) for x in entries if hasattr(x, "node")]
+    assert window < max(held) * sliding.layout.page_size <= window + sliding.layout.page_size
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -243,14 +237,14 @@ def test_a_cache_and_an_embedding_larger_than_any_buffer_change_no_logit(engines
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_budget_that_the_plan_advises_is_enough_and_little_more(engines, kind):
-    advice = forecast(engines(kind, budget=1 << 20, context=8 * 4000).runner)
+    advice = describe_memory(engines(kind, budget=1 << 20, context=8 * 4000).plan)
     budget = int(re.search(r"--state-budget (\d+)", advice)[1]) << 20
     engine = engines(kind, budget=budget)
     requests = [start(engine, text(3990, seed), 10) for seed in range(8)]
     while engine.step():
         assert not engine.waiting
     assert [len(request.tokens) for request in requests] == [10] * 8
-    assert budget - (1 << 20) < 1.1 * engine.runner.cache.footprint(4000, 8)
+    assert budget - (1 << 20) < 1.1 * engine.plan.model.budget.footprint(4000, 8)
     assert engine.device.peak <= budget
 
 

@@ -11,12 +11,12 @@ import pytest
 from opdock import DeviceError, open_device
 from opdock.simulated import Wrapper
 from opdock_llm import Model
-from opdock_llm.architectures.vision.tower import CHUNK
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.model.viewer import length_of
 from opdock_llm.modeling.images import Spans
+from opdock_llm.planning.companions import TOWER_CHUNK
 from opdock_llm.planning.drafting import Drafting
-from opdock_llm.planning.report import memory_plan
+from opdock_llm.planning.report import describe_memory
 from opdock_testing.running import TOLERANCE, distance
 
 from .architectures.assistants import assistant_gguf
@@ -177,7 +177,7 @@ def test_a_reply_gets_a_token_for_each_chunk_of_another_s_image(load):
     talking = start(model, text(5), 100)
     seeing = start(model, [picture(0, 256, 256), 1], 1)
     list(seeing)
-    assert len(talking.tokens) >= 4096 // CHUNK
+    assert len(talking.tokens) >= 4096 // TOWER_CHUNK
 
 
 @pytest.mark.parametrize(
@@ -247,9 +247,9 @@ def test_the_tower_takes_its_planned_memory_at_load_and_no_more(load, name):
         with Watched(open_device("cpu", threads=1)) as device:
             model = load(name, device, chunk=128, **options)
             taken.append(loaded := device.taken.copy())
-            if tower := model.prompter.viewer.tower:
-                planned = tower.memory[0]
-                assert "vision tower" in memory_plan(model.engine._runner)
+            if tower := model.engine._tower:
+                planned = tower.plan.memory[0]
+                assert "vision tower" in describe_memory(model.planned.plan)
                 for size in (120, 84), (1, 1), (900, 3):
                     sequence = Sequence(images=Spans.split([model.image(picture(0, *size))])[1])
                     while not tower.allows(sequence, TOKENS)[1]:

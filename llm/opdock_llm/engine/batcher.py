@@ -37,9 +37,9 @@ class Batcher:
         self.lost = False
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        """Oldest first."""
+        """The jobs in the batch, oldest first."""
         self.jobs: dict[Request, Job] = {}
-        """All that have not finished and been told so, oldest first."""
+        """Every job until it has finished and its listener has heard, oldest first."""
         self._torn = False
         """Whether a change is under way, or was cut short."""
         self._cache_is_void = False
@@ -97,9 +97,9 @@ class Batcher:
             raise
 
     def reserve(self, sequence: Sequence, most: int, owner: Job | None = None) -> int:
-        """Room for some tokens, at the cost of the newest requests.
+        """Reserve pages for up to `most` tokens, pre-empting the newest jobs, and say how many.
 
-        It is 0 if `owner` was one, or if the sequence has come to an image that must wait.
+        It gives 0 if `owner` was pre-empted, or if the sequence must wait for an image.
         """
         least, most = self._tower.allows(sequence, most) if self._tower else (1, most)
         if most < least:
@@ -190,7 +190,7 @@ class Batcher:
         return True
 
     def _feeds(self, batch: list[Job]) -> dict[Job, Feed]:
-        """A token for each request, and the rest of the chunk for the oldest prompts."""
+        """Give each job a token, and the oldest prompts the rest of the chunk."""
         feeds, spare = {}, self._runner.plan.chunk - len(batch)
         for job in batch:
             if job not in self.running:

@@ -58,12 +58,12 @@ class Engine:
 
     @property
     def drafted(self) -> int:
-        """The tokens that were drafted for all requests so far."""
+        """How many tokens have been drafted, over all requests."""
         return self._speculator.drafted if self._speculator else 0
 
     @property
     def accepted(self) -> int:
-        """Those of them that were kept."""
+        """How many of the drafted tokens were kept."""
         return self._speculator.accepted if self._speculator else 0
 
     @property
@@ -77,7 +77,7 @@ class Engine:
 
     @property
     def state_used(self) -> int:
-        """Those of them that requests and idle prefixes use."""
+        """The bytes of state that requests and idle prefixes hold."""
         return sum(cache.used_bytes for cache in self._caches)
 
     @property
@@ -170,7 +170,7 @@ class Engine:
         logits = np.empty((rows, self._runner.architecture.vocab_size), np.float32)
 
         def compute() -> None:
-            with suppress(DeviceError):  # Such an error is another's.
+            with suppress(DeviceError):  # That error belongs to an earlier step.
                 self._batcher.use_devices(self._cache.settle)
             self._batcher.use_devices(lambda: self._fill(logits, ids, images))
 

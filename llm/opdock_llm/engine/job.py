@@ -54,6 +54,7 @@ class Job:
     tokens: list[int]
     """The prompt, and then the reply so far."""
     longest: int
+    """The number of tokens at which it ends, with its prompt."""
     sampler: abc.Callable[[Array], int]
     stop: abc.Container[int]
     listener: abc.Callable[[Request], None] | None
@@ -66,9 +67,9 @@ class Job:
     suspect: bool = False
     """It was in a step that failed, so it has steps to itself until it has its next token."""
     drafts: bool = True
-    """Not after such a step, which a draft may have broken."""
+    """Whether it may have drafts. It has none after a failed step, as a draft may be the cause."""
     process: int = field(default_factory=os.getpid)
-    """The one that submitted it. A forked child calls neither its sampler nor its listener."""
+    """The process that submitted it. A forked child calls neither its sampler nor its listener."""
 
     def __post_init__(self) -> None:
         self._prompt_length, self._draw = len(self.tokens), _Draw(-1)
@@ -85,14 +86,14 @@ class Job:
         request.error, request.finish_reason, self._news = error, reason, [request]
 
     def plan_checkpoints(self, cache: CacheManager, seen: int) -> None:
-        """For the tokens that its sequence lacks, of which the cache has `seen` the first."""
+        """Choose where in its prompt to store its state. The cache has `seen` so many tokens."""
         done, end = len(self.sequence.tokens), len(self.tokens)
         if not self.cached or not cache.checkpointed:
             self.checkpoints = [end] if self.cached else []
             return
         # The most useful first. A repeat needs logits, so it can resume only before the last token.
         points = [end - 1 - TEMPLATE_TAIL, end - 1]
-        points += (span.stop for span in self.images[-1:])  # For another question about it.
+        points += (span.stop for span in self.images[-1:])  # The next question may be about it too.
         if seen - done >= _WORTH_A_CHECKPOINT:
             points.append(seen)  # Where two prompts part, as after a system prompt.
         points += reversed(range(0, end, CHECKPOINT_SPACING))

@@ -40,8 +40,8 @@ class ModelRunner:
     def compiled(self, key: abc.Hashable, build: abc.Callable[[], Graph | Schedule]) -> Plan:
         """The cached plan of any graph, split as the model is. Keys are this runner's own."""
         collecting = gc.isenabled()
-        gc.disable()  # Looking for cycles among a new plan's objects would double its cost.
         try:
+            gc.disable()  # Looking for cycles among a new plan's objects would double its cost.
             return self.scheduler.plan((self.cache, key), build)
         finally:
             if collecting:

@@ -16,13 +16,13 @@ class Request:
 
     def __init__(self, engine: Engine) -> None:
         self.tokens: list[int] = []
-        """Those generated so far, without the one that stopped it."""
+        """The reply so far, without the token that stopped it."""
         self.cached_tokens: int = 0
         """How many of the prompt's tokens came from the cache."""
         self.drafted: int = 0
         """How many tokens were drafted for it."""
         self.accepted: int = 0
-        """How many of those it kept."""
+        """How many of the drafted tokens it kept."""
         self.started: float | None = None
         """When it left the queue, by `time.monotonic`."""
         self.finish_reason: Finish | None = None

@@ -20,6 +20,8 @@ _SAFE_SHARE = 0.8
 _DEFAULT_CONTEXTS, _DEFAULT_BYTES, _DEFAULT_CACHE_RAM = 8, 1 << 30, 8 << 30
 _USUAL_LENGTH, _USUAL_CHECKPOINTS = 4096, 3
 """The pools share the budget as sequences of this length, with this many checkpoints, would."""
+_FEW_SEQUENCES = 4
+"""A budget that has no room for the tokens of so many is shared as for shorter sequences."""
 
 
 class CacheBudget:
@@ -74,6 +76,8 @@ class CacheBudget:
         It does not follow the traffic, since every plan binds every segment of every pool.
         """
         length = min(self.max_length, _USUAL_LENGTH)
+        while length > 1 and self.footprint(_FEW_SEQUENCES * length) > self.total:
+            length //= 2
         tokens = self.tokens or self.limits.parallel * length
         segments = dict.fromkeys(self.cache.pools, 1)
 

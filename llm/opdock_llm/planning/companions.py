@@ -10,6 +10,7 @@ from opdock import OutOfMemoryError, Schedule, ops
 from opdock.backend import Device
 from opdock_llm.architectures.vision.tower import Tower, columns_for
 from opdock_llm.modeling.architecture import Architecture, DraftHead
+from opdock_llm.planning.drafting import Drafting
 from opdock_llm.planning.limits import ALL_FREE, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
 from opdock_llm.planning.parts import ModelParts
@@ -73,8 +74,7 @@ def drafter_needs(
 ) -> DrafterNeeds:
     """What drafting takes beside the model that `sizer` has planned as `target`."""
     drafter, graphs, limits = sizer.parts.drafter, target.graphs, sizer.limits
-    each = 1 + sizer.parts.drafting.max_tokens
-    rows = min(target.max_logit_rows, target.parallel * each, max(_DRAFT_ROWS, each))
+    rows = draft_rows(target, sizer.parts.drafting)
     sizes: dict[str, list[int]] = {}
     draft_model = None
     if isinstance(drafter, DraftHead):
@@ -93,6 +93,11 @@ def drafter_needs(
     sizes[DRAFT_LOGITS] = _more_logits(target, rows)
     reserved = [dict(zip(sizes, x, strict=True)) for x in zip(*sizes.values(), strict=True)]
     return DrafterNeeds(reserved, rows, limits, draft_model)
+
+
+def draft_rows(target: TextPlan, drafting: Drafting) -> int:
+    each = 1 + drafting.max_tokens
+    return min(target.max_logit_rows, target.parallel * each, max(_DRAFT_ROWS, each))
 
 
 def _more_logits(target: TextPlan, rows: int) -> list[int]:

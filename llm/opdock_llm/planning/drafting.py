@@ -14,7 +14,7 @@ class Drafting:
     ngram: bool = False
     """Whether to draft what followed the last tokens where they came before."""
     max_tokens: int = 16
-    """Tokens in a draft."""
+    """The most tokens in a draft."""
     min_tokens: int = 0
     """A shorter draft is not checked."""
     min_probability: float = 0.0

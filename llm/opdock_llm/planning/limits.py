@@ -22,11 +22,11 @@ class Limits:
     cache_ram: int | None = 0
     """Bytes of host memory for idle prefixes, at most. None is as many as the device's pool has."""
     parallel: int = 8
-    """The requests that run at once."""
+    """The most requests that run at once."""
     chunk: int = 512
     """The most tokens in one step."""
     checkpoints: int | None = None
-    """The most that are taken within one prompt."""
+    """The most checkpoints that are taken within one prompt."""
     image_min_tokens: int | None = None
     image_max_tokens: int | None = None
     """An image is resized to take a number of tokens between these. By default, the model's."""

@@ -12,10 +12,10 @@ from opdock.backend import DeviceInfo
 
 SPLIT_MODES = ("layer", "tensor", "row", "none")
 HOSTS = ("cpu", "reference")
-"""They take, in this order, the ops that other devices decline and the layers that do not fit."""
+"""These take, in this order, the ops that other devices decline and the layers that do not fit."""
 
 _LEAST_SHARE = 1e-12
-"""A smaller one comes to nothing in any model, and dividing by it can overflow."""
+"""A smaller share comes to nothing in any model, and dividing by it can overflow."""
 
 
 def is_host(info: DeviceInfo) -> bool:
@@ -62,7 +62,7 @@ class Placement:
 
     @property
     def shares(self) -> tuple[float, ...] | None:
-        """They sum to 1."""
+        """`tensor_split` as fractions that sum to 1."""
         if (given := self.tensor_split) is None:
             return None
         try:

@@ -23,7 +23,7 @@ LEAST_CONTEXT = 4096
 """With no context asked for, layers move to the CPU until there is room for this many tokens."""
 
 _FULLNESS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.25, 0.0)
-"""How full of layers to make the devices, in turn. Only a trial tells what else they need."""
+"""How full of layers to make the devices, in turn. Only a candidate shows what else they need."""
 _LEVELS = 16
 """Free memory is told apart to one part in this many, so that like devices get like shares."""
 
@@ -130,7 +130,7 @@ class _Search:
         return self._candidate(graphs, shares, split)
 
     def _by_bytes(self, kept: int, devices: Sequence[int], size: Sizer) -> MemoryPlan:
-        """The trial that first shows where a drafter lies is made again, if that moves a layer."""
+        """Balance the layers by their bytes, and again if the drafter turns out to move one."""
 
         def counts() -> list[int]:
             return self._balanced(devices, size)[kept][1]
@@ -146,11 +146,11 @@ class _Search:
         return self._by_layer(kept, devices, counts())
 
     def _fitted(self, devices: Sequence[int], size: Sizer) -> MemoryPlan:
-        """With as few layers on the host as leave room for a useful context."""
+        """The plan with the fewest layers on the host that leaves room for a useful context."""
         trials: dict[int, MemoryPlan | OutOfMemoryError] = {}
 
         def room(kept: int) -> tuple[int, int]:
-            """The context that it leaves, up to the one that is wanted, and the chunk."""
+            """The context, up to the one that is wanted, and the chunk of such a candidate."""
             if kept not in trials:
                 try:
                     trials[kept] = self._by_bytes(kept, devices, size)

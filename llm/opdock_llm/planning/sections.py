@@ -9,13 +9,13 @@ from opdock import Graph, Pipeline, State, Weight
 from opdock_llm.planning.balancing import Sizer
 
 _LAYER = re.compile(r"(?:^|\.)(?:blk|layers)\.(\d{1,9})\.")
-"""In the name of a weight, as GGUF and Hugging Face have it."""
+"""Finds the layer's index in the name of a weight, as GGUF and Hugging Face write it."""
 
 
 @dataclass(frozen=True)
 class Sections:
     storages: Sequence[Sequence[Weight | State]]
-    """What each uses. A tied embedding is in two, and so is a cache that two layers read."""
+    """What each section uses. A tied embedding is in two, as is a cache that two layers read."""
 
     @classmethod
     def of(cls, graph: Graph, layers: int) -> Self:
@@ -32,7 +32,7 @@ class Sections:
         return cls([tuple(each) for each in used])
 
     def pipeline(self, owners: Sequence[int]) -> Pipeline:
-        """Given each layer's device. The embedding goes with the first, the head with the last."""
+        """The split for each layer's device. The embedding and the head go with the ends."""
         homes: dict[Weight | State, dict[int, None]] = {}
         for storages, device in zip(self.storages, [owners[0], *owners, owners[-1]], strict=True):
             for storage in storages:

@@ -17,9 +17,9 @@ class _Track:
     """What the draft model has of one job."""
 
     tokens: list[int] = field(default_factory=list)
-    """The job's, less its images and any that are outside this model's vocabulary."""
+    """The job's tokens, less its images and any that are outside this model's vocabulary."""
     read: int = 0
-    """How many of the job's that covers."""
+    """How many of the job's tokens have been copied to `tokens` or left out."""
     forks: list[Sequence] = field(default_factory=list)
     """Its state, and then that after each token of a draft, until the target has chosen one."""
 
@@ -76,7 +76,7 @@ class DraftModel(ModelDrafter):
         self.cache.reset()
 
     def _catching_up(self, jobs: list[Job]) -> dict[Job, Feed]:
-        """What it has not seen, up to one chunk, so that a long prompt holds up no reply."""
+        """Feed the tokens that it has not seen, up to a chunk, so that no reply is held up."""
         feeds, spare = {}, self._runner.plan.chunk - len(jobs)
         for job in jobs:
             track = self._track(job)

@@ -19,7 +19,7 @@ _RIVALS = 10
 
 
 class Drafter(ABC):
-    """It can only cost time: no token comes from a draft unless the request's sampler chose it."""
+    """Guesses tokens. A bad one only costs time, as the request's sampler chooses every token."""
 
     free = False
     """Whether a draft takes no time to speak of."""
@@ -36,15 +36,15 @@ class Drafter(ABC):
 
     @abstractmethod
     def observe(self, job: Job, drafted: int, kept: int, hidden: Array | None) -> None:
-        """A step gave `job` a token, from `hidden`, after it `kept` some of this one's draft."""
+        """Note that `job` kept so many of its drafted tokens, and got its next from `hidden`."""
 
     @abstractmethod
     def leave(self, job: Job) -> None:
-        """The job has stopped running, if only for now."""
+        """Note that the job has stopped running, if only for now."""
 
     @abstractmethod
     def reset(self) -> None:
-        """A step has failed, and so every job has stopped."""
+        """Forget every job, since a step has failed."""
 
     def load(self) -> None:  # noqa: B027
         """Load its weights."""
@@ -65,7 +65,7 @@ class Tally:
 
 
 class ModelDrafter(Drafter):
-    """Only a draft shows how well it guesses. Failures fade, so now and then it tries again."""
+    """A drafter that is judged by its recent drafts. Failures fade, so it is tried again."""
 
     def __init__(self, confidence: float) -> None:
         self._confidence = confidence

@@ -9,7 +9,7 @@ from opdock_llm.engine.drafting.drafter import Drafter, Tally
 from opdock_llm.engine.job import Job
 
 _SHORTEST, _LONGEST = 2, 32
-"""The tokens of a match. A longer one is no more to be trusted."""
+"""The most tokens of a match that count. A longer one is no more to be trusted."""
 _EVEN_ODDS = 4
 """Until a request shows otherwise, a match of this length goes on half of the time."""
 
@@ -36,7 +36,7 @@ class _Echo:
             self._search()
 
     def chance(self, ahead: int) -> float:
-        """That the match goes on, once it has for `ahead` more tokens."""
+        """The chance that the match goes on, once it has for `ahead` more tokens."""
         length = min(self.length + ahead, _LONGEST)
         return self._tallies[length.bit_length()].chance(length / (length + _EVEN_ODDS))
 
@@ -64,7 +64,7 @@ class Lookup(Drafter):
         return {job: self._sequel(job, length) for job, length in lengths.items()}
 
     def observe(self, job: Job, drafted: int, kept: int, hidden: Array | None) -> None:
-        """The job's tokens say it all."""
+        """It learns from the job's tokens alone."""
 
     def leave(self, job: Job) -> None:
         self._echoes.pop(job, None)
@@ -73,7 +73,7 @@ class Lookup(Drafter):
         self._echoes.clear()
 
     def _sequel(self, job: Job, length: int) -> list[int]:
-        """A match that runs into the present goes round again. An image ends it."""
+        """The tokens that followed a match, repeated if they run out, and up to any image."""
         source = self._echoes[job].source
         tokens = itertools.islice(itertools.cycle(job.tokens[source : source + length]), length)
         return list(itertools.takewhile(self._vocabulary.__contains__, tokens))

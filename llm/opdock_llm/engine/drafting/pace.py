@@ -15,11 +15,11 @@ from opdock_llm.engine.job import Job
 from opdock_llm.modeling.batch import bucket
 
 _ROW, _PASS = 0.2, 0.15
-"""Until they are measured: a further row in a step, and a pass of a drafter that is a model."""
+"""What a further row and a draft model's pass are taken to cost, until they are measured."""
 _NEW_PLAN = 64
-"""Twice what one takes to build beside a small model, as the gain so far may have been luck."""
+"""What a new plan must save: twice its cost for a small model, as a gain may have been luck."""
 _MARGIN = 1.05
-"""Less of a gain is within the error of the estimate."""
+"""The least speedup worth drafting for. A smaller one is within the error of the estimate."""
 _SAMPLES, _PRIORS, _STALE = 15, 5, 64
 _ALIKE = 16
 """After at most this many steps of one size, one goes without a draft, to show a row's cost."""
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class _Median:
-    """Of the last samples, so that a new plan or a busy machine moves it little."""
+    """The median of the last samples, which a new plan or a busy machine moves little."""
 
     def __init__(self, prior: float) -> None:
         self.value = self._prior = prior
@@ -59,13 +59,13 @@ class _Step(NamedTuple):
 
 class Pace:
     def __init__(self, rows: int) -> None:
-        """A step of `rows` has its plan already."""
+        """Drafts start in steps of `rows`, whose plan has been built already."""
         self._row = _Median(_ROW)
         self._passes: defaultdict[Drafter, _Median] = defaultdict(lambda: _Median(_PASS))
         self._earned = {rows}
         """The rows of the steps that drafts may fill."""
         self._forgone: defaultdict[int, float] = defaultdict(float)
-        """By rows: the time that other steps would have saved."""
+        """The time that each size of step that is not in use would have saved so far."""
         self._last: _Step | None = None
         self._sizes: set[tuple[int, int]] = set()
         self._alike = 0

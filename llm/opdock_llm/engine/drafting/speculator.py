@@ -13,11 +13,11 @@ from opdock_llm.modeling.batch import bucket
 from opdock_llm.planning.drafting import Drafting
 
 _FIRST_ROWS = 4
-"""Enough for most of what a CPU can gain, and few enough to pay for a doubtful draft."""
+"""The rows of the first drafts: most of what a CPU can gain, and cheap if they are wrong."""
 
 
 class Speculator:
-    """One of its `drafters` serves a step: the one that promises most, or else the first."""
+    """Runs steps with drafts, each from the drafter that promises most, or else the first."""
 
     def __init__(
         self, target: ModelRunner, drafters: abc.Sequence[Drafter], settings: Drafting, rows: int
@@ -26,9 +26,9 @@ class Speculator:
         self._target, self.drafters, self._settings = target, drafters, settings
         self.drafted = self.accepted = 0
         self._decoding: set[Job] = set()
-        """Those that have had a token since they last started to run."""
+        """The jobs that have had a token since they last started to run."""
         self._author: Drafter | None = None
-        """Of this step's drafts."""
+        """The drafter of this step's drafts."""
         self._rows, each = rows, 1 + settings.max_tokens
         first = max(_FIRST_ROWS, 1 + settings.min_tokens) if settings.adaptive else each
         self._first = bucket(min(first, each, self._rows))
@@ -102,12 +102,12 @@ class Speculator:
         return speedup, offer
 
     def _most(self, job: Job) -> int:
-        """The step gives a token beyond its draft, for which the reply must have room too."""
+        """Its longest draft. The step gives one token more, for which the reply needs room too."""
         left = job.longest - len(job.tokens) - 1
         return min(self._settings.max_tokens, self._rows - 1, left) if job.drafts else 0
 
     def _reserved(self, job: Job, draft: list[int]) -> list[int]:
-        """As much of it as the budget holds. A draft pre-empts nobody."""
+        """As much of a draft as the cache has room for. A draft pre-empts nobody."""
         while draft and len(draft) >= self._settings.min_tokens:
             if self._target.cache.reserve(job.sequence, len(draft), draft=True):
                 return draft
