@@ -1,6 +1,6 @@
 """Runs a few seeded cases of every op on a device: `python plugins/every_op.py DEVICE`.
 
-It is the GPU plugins' quick test, beside the slow ones that run the whole conformance suite. A
+It is the plugins' quick test, beside the slow ones that run the whole conformance suite. A
 software driver spends its time compiling, so the ops with large kernels get only some types.
 """
 

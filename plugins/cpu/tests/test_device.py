@@ -1,9 +1,12 @@
 import dataclasses
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -26,7 +29,21 @@ from opdock.backend import Declined, Step, View
 from opdock.dtypes import f32
 from opdock_cpu import host, native
 
+EVERY_OP = Path(__file__).parents[2] / "every_op.py"
 
+
+def test_every_op(isa):
+    done = subprocess.run([sys.executable, EVERY_OP, "cpu"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_default_build_conforms(needs_cpu, opdock):
+    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "models")]
+    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 3, *layers)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
 def test_it_conforms(isa, opdock, tmp_path, block_types):
     """The slower builds differ from the default one only in their kernels."""
     is_default = os.environ[native.ISA_VARIABLE] == native.instruction_sets()[0]
@@ -46,9 +63,12 @@ def test_it_conforms(isa, opdock, tmp_path, block_types):
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal+lazy"])
-def test_the_reference_and_the_decompositions_conform(device, opdock, needs_cpu):
+@pytest.mark.parametrize(
+    "names", ["models", pytest.param("ops graphs protocol", marks=pytest.mark.slow)]
+)
+def test_the_reference_and_the_decompositions_conform(device, names, opdock, needs_cpu):
     """The other layers try kernels and memory, as they do on `cpu` and on the NumPy template."""
-    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "models")]
+    layers = [f"--layer={name}" for name in names.split()]
     result = opdock("conform", device, "--profile", "quick", "--seed", 2, *layers)
     assert result.returncode == 0, result.stdout
 

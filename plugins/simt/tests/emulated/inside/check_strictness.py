@@ -1,7 +1,7 @@
 """The emulator must notice what a GPU would, or what it would get wrong only now and then."""
 
-import multiprocessing
 import signal
+import subprocess
 import sys
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from cupy.cuda import runtime
 
-from opdock import DeviceError, DeviceLostError
+from opdock import DeviceError, DeviceLostError, installed
 from opdock_simt.runtime import Launch
 from opdock_simt.source import THREADS, Kernel
 
@@ -40,12 +40,18 @@ def launch(device, body, blocks=1):
         return buffer.read(0, VALUES.nbytes).view(np.float32)
 
 
-def ending(function):
-    """The exit status of a copy of this process, since a kernel's fault spoils it for good."""
-    child = multiprocessing.get_context("fork").Process(target=function)
-    child.start()
-    child.join()
-    return child.exitcode
+def launch_in_a_child(backend, body):
+    """Runs this file as a script, since a kernel's fault spoils its process for good."""
+    return subprocess.run([sys.executable, __file__, backend, body], capture_output=True, text=True)
+
+
+def report_loss(backend, body):
+    with installed().open(backend, vet=False) as device:
+        with pytest.raises(DeviceLostError) as lost:
+            launch(device, body)
+        with pytest.raises(DeviceLostError):
+            _ = device.info
+    print(lost.value)
 
 
 def test_a_missing_barrier_changes_the_result(gpu):
@@ -66,16 +72,10 @@ def test_a_warp_has_the_width_of_its_target(gpu):
         ("if (thread_index() % 2) *x = warp_sum(x, 1);", "reached a shuffle"),
     ],
 )
-def test_divergence_loses_the_device_which_still_closes(gpu, body, cause):
-    def run():
-        with gpu() as device:
-            with pytest.raises(DeviceLostError, match=cause):
-                launch(device, body)
-            with pytest.raises(DeviceLostError):
-                _ = device.info
-        sys.exit(42)
-
-    assert ending(run) == 42
+def test_divergence_loses_the_device_which_still_closes(backend, body, cause):
+    done = launch_in_a_child(backend, body)
+    assert done.returncode == 0, done.stderr
+    assert cause in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_divergence_loses_the_device_which_still_closes(gpu, body, cause):
     [("x[THREADS] = 1;", signal.SIGSEGV), ("*x = AT(float4, x + 1).y;", signal.SIGILL)],
     ids=["out of bounds", "misaligned"],
 )
-def test_a_bad_access_is_fatal(gpu, body, fault):
-    assert ending(lambda: launch(gpu(), body)) == -fault
+def test_a_bad_access_is_fatal(backend, body, fault):
+    assert launch_in_a_child(backend, body).returncode == -fault
 
 
 def test_limits_are_enforced(gpu):
@@ -118,3 +118,7 @@ def test_a_wait_spoils_a_capture(gpu):
             stream.finish()
         with pytest.raises(runtime.CUDARuntimeError, match="invalidated"):
             runtime.streamEndCapture(stream.handle)
+
+
+if __name__ == "__main__":
+    report_loss(*sys.argv[1:])
