@@ -182,7 +182,10 @@ UNARY["neg"] = neg
     assert not re.search(r"<script|src=|https?:", page)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-16", *(pytest.param(x, marks=pytest.mark.slow) for x in ("utf-8", "utf-8-sig"))],
+)
 def test_a_waived_run_is_not_a_clean_pass(opdock, demo, tmp_path, encoding):
     demo(WRONG_TAIL)
     entry = '[[waiver]]\r\nsubject = "{}"\r\nreason = "driver 1.2 is wrong"\r\n'

@@ -20,7 +20,13 @@ def test_every_op_has_a_strategy():
     assert [strategy.op for strategy in STRATEGIES] == list(ops.ALL)
 
 
-@pytest.mark.parametrize("name", MUTANTS)
+# A quick run checks only the first mutant of each family of suspected subjects.
+QUICK = {x.suspects.partition(" ")[0]: x.name for x in reversed(MUTANTS.values())}.values()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in MUTANTS]
+)
 def test_a_mutant_is_caught(name):
     result = selftest.first_failure(MUTANTS[name], "standard", seed=0, thorough=False)
     assert result
@@ -31,9 +37,10 @@ def test_a_mutant_is_caught(name):
 @pytest.mark.parametrize(
     ("device", "subjects"),
     [
-        (attention.Tiled, "ops/attention *"),
+        (attention.Tiled, "ops/attention f16"),
+        pytest.param(attention.Tiled, "ops/attention *", marks=pytest.mark.slow),
         (programs.Queued, "protocol/dialogue"),
-        (programs.Queued, "models/*"),
+        pytest.param(programs.Queued, "models/*", marks=pytest.mark.slow),
         (claims.Packer, "claims/packing matmul"),
         (joint.Joined, "claims/copy between devices"),
         (joint.Joined, "claims/all-reduce"),
