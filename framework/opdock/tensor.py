@@ -171,10 +171,9 @@ class Tensor:
         """Whether they share an element. Where that is too hard to decide, they do."""
         if self.storage is not other.storage or not (self.size and other.size):
             return False
+        arrays = self._dummy_array(), other._dummy_array()
         try:
-            return np.shares_memory(
-                self._dummy_array(), other._dummy_array(), max_work=_OVERLAP_EFFORT
-            )  # type: ignore[arg-type]
+            return np.shares_memory(*arrays, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
