@@ -124,8 +124,8 @@ def test_llama_cpp_makes_the_same_embeddings(
 
     with Model.load(text, "cpu", mmproj=mmproj, kv_type="f32", image_max_tokens=tokens) as model:
         model.logits([model.image(image)])
-        tower = model.prompter.viewer.tower
-        ours = tower._scheduler.read(tower._embeddings[0])[:tokens]
+        runner = model.engine._tower
+        ours = runner._scheduler.read(runner.plan.tower.embeddings[0])[:tokens]
     # Some builds apply Gemma's last norm after its projection, which scales each row.
     rows = ours, ours / np.sqrt(np.mean(ours**2, axis=1, keepdims=True))
     printed = (np.r_[x[0, :16], x[0, -16:], x.std(), x.min(), x.max()] for x in rows)

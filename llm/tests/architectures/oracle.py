@@ -47,13 +47,23 @@ def assistant_logits(target, assistant, tokens, drafted):
     return rows
 
 
+def _image_processor(folder, config):
+    """The Pillow backend, as in opdock. torchvision would round some resized pixels differently."""
+    if config.model_type != "gemma4_unified":
+        return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    # Its own processor needs torchvision. That merges each pooled square of patches into one patch,
+    # which is what Gemma 4's processor gives for larger patches and no pooling.
+    side = config.vision_config.patch_size * config.vision_config.pooling_kernel_size
+    return transformers.Gemma4ImageProcessorPil.from_pretrained(
+        folder, patch_size=side, pooling_kernel_size=1
+    )
+
+
 def seen_logits(folder, prompt):
     """The logits after each item of `prompt`, which is a token or the path of an image."""
     model = _load(folder, "AutoModelForImageTextToText")
     images = [ImageOps.exif_transpose(Image.open(item)) for item in prompt if isinstance(item, str)]
-    # opdock resizes with Pillow, and torchvision would round some pixels the other way.
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
-    inputs = dict(processor(images, return_tensors="pt"))
+    inputs = dict(_image_processor(folder, model.config)(images, return_tensors="pt"))
     inputs["pixel_values"] = inputs["pixel_values"].double()
     if "image_grid_thw" in inputs:
         counts = iter(inputs["image_grid_thw"].prod(-1) // 4)
