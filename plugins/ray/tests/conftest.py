@@ -29,7 +29,10 @@ def cluster(tmp_path_factory):
     (strays := folder / "strays").touch()
     path = os.pathsep.join(map(str, (folder, Path(__file__).with_name("workers"))))
     with (
-        loopback.cluster(PYTHONPATH=path, OPDOCK_TEST_STRAYS=str(strays)) as variables,
+        # Ray would lower its workers' priority, and the tests beside these would then starve them.
+        loopback.cluster(
+            PYTHONPATH=path, OPDOCK_TEST_STRAYS=str(strays), RAY_worker_niceness="0"
+        ) as variables,
         pytest.MonkeyPatch.context() as patch,
     ):
         for name, value in variables.items():
