@@ -149,7 +149,8 @@ def test_named_routes_exist(page):
     source = "".join(x.read_text("utf-8") for x in ROOT.glob("llm/opdock_llm/server/**/*.py"))
     pattern = r"(?:(?:localhost|127\.0\.0\.1):\d+|`GET |`POST )(/[\w/.]*\w)"
     for route in re.findall(pattern, page.read_text("utf-8")):
-        assert route == "/openapi.json" or f'"{route}"' in source, route
+        # The first is the base URL for clients, and FastAPI adds the second.
+        assert route in ("/v1", "/openapi.json") or f'"{route}"' in source, route
 
 
 @each_page
