@@ -112,7 +112,7 @@ class _Triaged(Case, saved=False):
         if isinstance(answer := self.case.attempt(device), Outcome):
             return answer
         cause = answer.__cause__
-        frames = traceback.walk_tb(cause and cause.__traceback__)
+        frames = traceback.walk_tb(cause.__traceback__ if cause else None)
         on_host = any(frame.f_globals.get("__name__") in _HOST_MODULES for frame, _ in frames)
         if on_host or isinstance(cause, MemoryError | OutOfMemoryError):
             raise HostError(str(answer))
