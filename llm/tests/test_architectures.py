@@ -58,7 +58,10 @@ def test_token_by_token_has_the_bits_of_the_whole(write_gguf, family):
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal"])
-@pytest.mark.parametrize("family", ["gemma4", "gemma4moe", "lfm2", "phi2", "qwen35moe"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma4moe", "lfm2", "phi2", "qwen35moe", pytest.param("gemma4", marks=pytest.mark.slow)],
+)
 def test_a_device_without_kernels_runs_every_part(tmp_path, family, device):
     assert from_record(family, whole(folder_of(tmp_path, FAMILIES[family]), device)) < TOLERANCE
 

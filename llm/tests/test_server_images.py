@@ -128,7 +128,7 @@ def test_slow_images_hold_up_no_text(server, monkeypatch):
     monkeypatch.setattr(Picture, "resized_for", lambda *x: over.wait(PATIENCE) and resized(*x))
     body = {"messages": asking(saved(picture(0, 8, 8))), "max_tokens": 1}
     waiting = [server.send(CHAT, body) for _ in range(40)]  # More than the event loop's threads.
-    eventually(lambda: server.service._in_hand == len(waiting))
+    eventually(lambda: server.service._in_flight == len(waiting))
     server.chat(max_tokens=1)
     over.set()
     assert {answer_of(each)[0] for each in waiting} == {200}

@@ -71,7 +71,9 @@ def test_no_chunk_changes_a_bit(files, name):
     assert np.array_equal(whole, cut)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu+lazy+cramped", "cpu+minimal"])
+@pytest.mark.parametrize(
+    "device", ["reference", "cpu+lazy+cramped", pytest.param("cpu+minimal", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["gemma4moe", "qwen35"])
 def test_awkward_devices_see_the_same(files, name, device):
     """A cramped device holds the patches in segments, and takes them in short chunks."""
@@ -87,7 +89,7 @@ def test_a_tower_changes_no_logit_of_text(files, gemma):
         assert np.array_equal(gemma.logits(TOKENS), blind.logits(TOKENS))
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0"])
+@pytest.mark.parametrize("kind", ["F16", pytest.param("BF16", marks=pytest.mark.slow), "Q8_0"])
 @pytest.mark.parametrize("name", ["gemma4", "qwen35"])
 def test_an_mmproj_as_it_is_published(write_gguf, files, name, kind):
     """Its matrices are narrow where their rows allow, and it may hold an audio encoder too."""

@@ -10,7 +10,7 @@ from opdock_llm.tokenizer.roles import MARKUP, TAGS
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 _CUT = 9_999_999
-"""In the place of a code point, which none is, this says to encode the two sides apart."""
+"""A number that is no code point. It marks a cut, whose two sides are encoded apart."""
 _LONGEST_NAME = 64
 
 

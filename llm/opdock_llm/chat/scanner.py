@@ -1,13 +1,11 @@
-"""Finding a mark, such as `</think>` or a stop string, in text that arrives in pieces."""
-
-from collections.abc import Iterable
+"""Finding a mark, such as `</think>`, in text that arrives in pieces."""
 
 
 class Scanner:
     """Passes text on, but holds back an end that could yet become the mark."""
 
-    def __init__(self, mark: Iterable[str]) -> None:
-        self._mark, self.held = "".join(mark), ""
+    def __init__(self, mark: str) -> None:
+        self._mark, self.held = mark, ""
 
     def push(self, piece: str) -> tuple[str, str | None]:
         """The text that is now sure to precede the mark, and what follows the mark if it came."""

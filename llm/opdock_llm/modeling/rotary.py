@@ -12,7 +12,7 @@ from opdock.backend import Array
 from opdock_llm.modeling.model_file import ModelFile
 
 _UNSCALED = ("none", "default", "mrope")
-"""For text, every section of a multimodal RoPE has the same position."""
+"""The kinds with no scaling. For text, all sections of a multimodal RoPE have one position."""
 _LLAMA3_FACTORS = ("factor", "low_freq_factor", "high_freq_factor")
 _AHEAD = 64
 
@@ -132,8 +132,8 @@ class _Settings:
 
     def factor(self) -> float:
         """The scaling factor, or 0 if there is none, which is also what GGUF files write."""
-        older = self.file.optional_number(None if self.local else "rope.scale_linear")
-        return self.file.optional_number(*self.scaling("factor", "factor")) or older
+        stated = self.file.optional_number(*self.scaling("factor", "factor"))
+        return stated or self.file.optional_number(None if self.local else "rope.scale_linear")
 
     def original_context(self) -> int:
         file, name = self.file, "original_max_position_embeddings"
