@@ -2,14 +2,20 @@ import json
 
 import pytest
 
-from opdock import ops
+from opdock import InputError, OpdockError, cli, ops
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 QUESTION = "What is the capital of France?"
 
 
-@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+def call(name, *words):
+    """Runs a command in this process, which is far quicker than starting one."""
+    command = cli.application().commands[name]
+    command.invoke(command.make_context(name, list(map(str, words))))
+
+
+@pytest.mark.parametrize("quant", ["q8_0", pytest.param("q4_0", marks=pytest.mark.slow)])
 def test_a_real_model_answers(opdock, smollm, quant):
     flags = "--quant", quant, "--device", "cpu", "-n", 12, "--temp", 0
     result = opdock("run", smollm, "-p", QUESTION, *flags)
@@ -17,15 +23,26 @@ def test_a_real_model_answers(opdock, smollm, quant):
     assert "Paris" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_chat_remembers_its_turns(opdock, smollm):
     lines = "\N{BYTE ORDER MARK}My dog is called Biscuit.\r\n\r\nWhat is my dog called?"
     result = opdock("run", smollm, "--temp", 0, "-n", 16, stdin=lines)
     assert "Biscuit" in result.stdout.strip().splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_raw_text_is_continued(opdock, smollm):
     result = opdock("run", smollm, "--raw", "-p", "1, 2, 3, 4,", "-n", 5, "--temp", 0)
     assert result.stdout == " 5, 6\n"
+
+
+def test_a_chat_keeps_its_history_and_raw_text_skips_the_template(tiny_llama, monkeypatch):
+    template = "{{ raise_exception(messages | map(attribute='role') | join(' ')) if messages[1] }}x"
+    path = tiny_llama(metadata={"tokenizer.chat_template": template})
+    monkeypatch.setattr("opdock_llm.commands.running.input_lines", lambda _: ["a", "b"])
+    call("run", path, "-dev", "cpu", "-n", 1, "--raw")
+    with pytest.raises(InputError, match="user assistant user"):
+        call("run", path, "-dev", "cpu", "-n", 1)
 
 
 def test_run_counts_its_drafts(opdock, tiny_llama):
@@ -55,20 +72,22 @@ def test_bad_input_gives_one_message(refused, tiny_llama, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(good.read_bytes()[:-100])
     (tmp_path / "page.gguf").write_text("<!DOCTYPE html><html>Not found</html>")
     for arguments, cause in [
-        (["absent.gguf"], "no such file"),
-        (["cut.gguf"], "cut short"),
-        (["page.gguf"], "web page"),
+        ([tmp_path / "absent.gguf"], "no such file"),
+        ([tmp_path / "cut.gguf"], "cut short"),
+        ([tmp_path / "page.gguf"], "web page"),
         ([tiny_llama(architecture="mamba")], "unknown architecture 'mamba'"),
         ([good, "--device", "tpu"], "unknown device 'tpu'"),
         ([good, "--quant", "q3"], "quant must be one of"),
         ([good, "--temp", -1], "temperature must be"),
     ]:
-        message = refused("run", *arguments, "-p", "hello")
-        assert cause in message
-        assert message.count("\n") == 1
+        with pytest.raises(OpdockError, match=cause) as caught:
+            call("run", *arguments, "-p", "hello")
+        assert "\n" not in str(caught.value)
+    assert refused("run", "absent.gguf", "-p", "hello").count("\n") == 1
     assert "of KV cache" in refused("bench", good, "--depth", 10**12)
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_on_the_template(opdock, smollm, demo):
     demo()
     result = opdock("run", smollm, "--device", "demo", "-p", QUESTION, "-n", 8, "--temp", 0)

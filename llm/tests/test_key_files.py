@@ -75,10 +75,10 @@ def test_the_keys_of_flags_variables_and_files_all_work(tiny_llama, tmp_path, mo
     (tmp_path / "a").write_text("key-a\n# key-e\n")
     (tmp_path / "b").write_text("key-b")
     monkeypatch.setenv("LLAMA_ARG_API_KEY_FILE", str(tmp_path / "a"))
-    monkeypatch.setenv("LLAMA_API_KEY", "key-c")
+    monkeypatch.setenv("LLAMA_API_KEY", "key-c c")
     flags = "--api-key-file", tmp_path / "b", "--api-key", "key-d", "--device", "cpu"
     with in_process(tiny_llama(), "--no-warmup", *flags) as server:
-        keys = "key-a", "key-b", "key-c", "key-d", "# key-e", ""
+        keys = "key-a", "key-b", "key-c c", "key-d", "# key-e", "key-c", ""
         statuses = [server.call("/models", headers={"X-Api-Key": key})[0] for key in keys]
-        assert statuses == [200, 200, 200, 200, 401, 401]
+        assert statuses == [200, 200, 200, 200, 401, 401, 401]
         assert "key-" not in server.log

@@ -55,6 +55,7 @@ def prompts(tiny_llama, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_from_piped_notes(opdock, smollm):
     words = "-p", "What is the dog called?", "--temp", 0, "-n", 12
     result = opdock("run", smollm, *words, stdin="My dog is called Biscuit.\n")

@@ -168,15 +168,6 @@ def test_llama_servers_flags_have_their_meaning_and_sigterm_drains(path, tmp_pat
         assert "fail" not in server.process.stderr.read()
 
 
-def test_a_key_from_the_environment_is_whole(path, monkeypatch):
-    monkeypatch.setenv("LLAMA_API_KEY", "a b")
-    with in_process(path, "--device", "cpu", "--no-warmup") as server:
-        assert [server.call("/models", headers={"X-Api-Key": x})[0] for x in ("a", "a b")] == [
-            401,
-            200,
-        ]
-
-
 def test_an_unknown_flag_and_a_busy_port_are_refused_by_name(refused, path):
     assert "No such option: -tb" in refused("serve", path, "-tb", 4)
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -197,6 +188,7 @@ def test_a_short_soak():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_and_calls_a_tool(smollm):
     with in_process(smollm, "--device", "cpu", "-t", 1) as server:
         question = [{"role": "user", "content": "What is the capital of France?"}]

@@ -34,7 +34,7 @@ def test_a_key_reuses_only_its_own_prefixes_whatever_salt_another_chooses(
         one, two = clients_of(server)
         for salt in None, "a":
             assert [cached(one, cache_salt=salt) for _ in range(2)] == [0, len(SECRET) - 1]
-        for salt in None, "a", "one", "0", "0:", "0:a", ":a":
+        for salt in "a", "one", "0", "0:", "0:a", ":a", None:
             assert cached(two, cache_salt=salt) == 0
         assert cached(two) == len(SECRET) - 1
 

@@ -1,10 +1,13 @@
 """llama-server's command lines from real fault reports start `opdock serve`, and it answers."""
 
 import base64
+import itertools
 import re
 import shlex
 
 import pytest
+
+from opdock import cli
 
 from .architectures.assistants import assistant_gguf
 from .seeing import models as seeing
@@ -22,6 +25,7 @@ SETUPS = {
     "G5: Gemma 4 with experts, Vulkan": ("gemma4moe", "cpu"),
 }
 """The model and the devices that stand in for each report's."""
+QUICK = "G1: the same on two", "G2: LFM2 or Qwen3.5, integrated GPU"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +39,15 @@ def lines(shared):
     return {name: [line, *(f"{line} {x}" for x in more)] for name, (line, *more) in spans.items()}
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+def test_every_reported_line_is_parsed(lines):
+    serve = cli.application().commands["serve"]
+    for line in itertools.chain(*lines.values()):
+        serve.make_context("serve", shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    "setup", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in SETUPS]
+)
 def test_a_reported_line_starts_and_answers(
     lines, write_gguf, byte_level_metadata, tmp_path, setup
 ):

@@ -1,14 +1,13 @@
 """How flags are declared: each is a field of a `FlagGroup`, whose docstring is the flag's help."""
 
-import ast
 import functools
 import inspect
-import itertools
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, dataclass_transform
 
@@ -19,6 +18,8 @@ from opdock import InputError, OpdockError
 PREFIX = "LLAMA_ARG_"
 ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
 AUTO = ("auto", "-1")
+
+_DOCUMENTED_FIELD = re.compile(r'\n    (\w+): .*(?:\n    [ )].*)*\n    """([\s\S]*?)"""')
 
 
 class Flag(NamedTuple):
@@ -71,28 +72,26 @@ class FlagGroup:
     """
 
     def __init_subclass__(cls, title: str | None = None, table: Mapping[str, Any] = {}) -> None:
-        written = {
-            name: (x, getattr(cls, name)) for name, x in inspect.get_annotations(cls).items()
-        }
+        written = {k: (kind, getattr(cls, k)) for k, kind in inspect.get_annotations(cls).items()}
         hints, docs = {}, field_docs(cls) if written else {}
         for name, (kind, each) in {**table, **written}.items():
             hints[name] = Annotated[kind, each.for_typer(docs.get(name, ""), title)]
             setattr(cls, name, field(default=each.default, metadata={"flag": each}))
         cls.__annotations__ = hints
-        dataclass(frozen=True, kw_only=True, repr=False, eq=False)(cls)
+        # Generated methods would slow the start of every command, so all groups share `__init__`.
+        dataclass(frozen=True, init=False, repr=False, eq=False)(cls)
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
 
 
 def field_docs(cls: type) -> dict[str, str]:
     """The docstring under each field of a class. Python keeps those only in the source."""
     source = Path(inspect.getfile(cls)).read_text("utf-8")
-    # Every command pays for this as it starts, so only the lines before any method are parsed.
-    head = re.search(rf"^class {cls.__name__}\b.*\n(\n|    (?!def |@).*\n)*", source, re.MULTILINE)
-    body = ast.parse(head[0]).body[0].body  # type: ignore[index, attr-defined]
-    return {
-        ast.unparse(declaration.target): " ".join(ast.literal_eval(below.value).split())
-        for declaration, below in itertools.pairwise(body)
-        if isinstance(declaration, ast.AnnAssign) and isinstance(below, ast.Expr)
-    }
+    # Every command pays for this as it starts, and `ast` would take several times as long.
+    heads = f"class {cls.__name__}(", f"class {cls.__name__}:"
+    body = next(block for block in source.split("\n\n\n") if any(x in block for x in heads))
+    return {name: " ".join(doc.split()) for name, doc in _DOCUMENTED_FIELD.findall(body)}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -109,9 +108,10 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
                 note(f"flags were also read from {', '.join(read)}")
             raise
 
-    flat = [x for group in groups for x in inspect.signature(group).parameters.values()]
-    flattened.__annotations__ = {each.name: each.annotation for each in flat}
-    flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    flat = [each for group in groups for each in fields(group)]
+    parameters = [Parameter(x.name, Parameter.KEYWORD_ONLY, default=x.default) for x in flat]
+    flattened.__annotations__ = {each.name: each.type for each in flat}
+    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return flattened
 
 

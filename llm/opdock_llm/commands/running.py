@@ -53,7 +53,8 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
             prompt = _joined(piped_text(limit), prompt)
         with Model(planned) as model:
             most = None if own.max_tokens == -1 else own.max_tokens
-            generate = functools.partial(model.generate, max_tokens=most, raw=own.raw, **settings)
+            settings |= {"max_tokens": most, "raw": own.raw}
+            generate: Generate = functools.partial(model.generate, **settings)
             if prompt is not None:
                 _show(generate(prompt, images=images))
             else:

@@ -4,7 +4,7 @@ import math
 from collections import Counter, OrderedDict, abc
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Annotated, Any, Protocol, Self, TypeAlias, get_origin
+from typing import Annotated, Any, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,9 +42,10 @@ class Setting:
     def bounds(self) -> str:
         return f"{self.min} or more" if self.max == math.inf else f"from {self.min} to {self.max}"
 
-    def check(self, name: str, value: Any) -> None:
-        number, noun = (Integral, "a whole number") if self.kind is int else (Real, "a number")
+    def check(self, name: str, value: float) -> None:
+        number: type = Integral if self.kind is int else Real
         if not isinstance(value, number) or not self.min <= value <= self.max or value == math.inf:
+            noun = "a whole number" if self.kind is int else "a number"
             raise InputError(f"{name} must be {noun}, {self.bounds}, not {value!r:.40}")
 
 
@@ -103,7 +104,7 @@ class Sampling:
 SETTINGS: dict[str, Setting] = {
     name: replace(hint.__metadata__[0], kind=hint.__origin__)
     for name, hint in Sampling.__annotations__.items()
-    if get_origin(hint) is Annotated
+    if hasattr(hint, "__metadata__")
 }
 
 

@@ -72,11 +72,13 @@ class SamplingDefaults:
         value = self._values.get(key)
         if key == "top_k" and key in self._values and value in (None, -1):
             return 0  # These keep all tokens, in transformers and in llama.cpp and vLLM.
-        if type(value) is float and value.is_integer():
-            value = int(value)
+        if value is None:
+            return None
+        if type(value) not in (int, float):
+            raise self._error(key, f"it must be a number, not {value!r:.40}")
+        value = int(value) if value % 1 == 0 else value
         try:
-            if value is not None:
-                SETTINGS[_FIELDS[key]].check("it", str(value) if type(value) is bool else value)
+            SETTINGS[_FIELDS[key]].check("it", value)
         except InputError as error:
             raise self._error(key, str(error)) from None
         return value

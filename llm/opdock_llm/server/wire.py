@@ -93,11 +93,12 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _normalized(cls, fields: Any) -> Any:
+        """Drops null fields, refuses unsupported ones, and reads `1.0` as a whole number."""
         if not isinstance(fields, dict):
             raise ValueError("this must be a JSON object")
         given = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted((cls.refused.keys() & given.keys()) - cls.model_fields.keys()):
-            if not cls.refused[name](given[name], given):
+        for name in sorted(cls.refused.keys() & given.keys()):
+            if name not in cls.model_fields and not cls.refused[name](given[name], given):
                 raise FieldError(name, "is not supported here, except at a value with no effect")
         return given | {k: int(x) for k, x in given.items() if type(x) is float and x.is_integer()}
 
@@ -207,13 +208,11 @@ class Generating(_SamplingFields):
         if "repetition_penalty" in given:
             unused = given.get("repeat_penalty", 1) == 1
             given.pop("repeat_penalty" if unused else "repetition_penalty", None)
-        biases = dict(self.logit_bias).items()
+        pairs = dict(self.logit_bias).items()
         return given | {
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
-            "logit_bias": {
-                int(id): -math.inf if x is False or x == -100 else x for id, x in biases
-            },
+            "logit_bias": {int(id): -math.inf if x is False or x == -100 else x for id, x in pairs},
         }
 
     @property
