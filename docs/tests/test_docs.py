@@ -95,7 +95,8 @@ def test_python_examples_run(code, request, tmp_path):
     if SMOLLM in code:
         request.getfixturevalue("needs_cpu")
         request.getfixturevalue("smollm")
-    command = [sys.executable, "-W", "error::UserWarning", "-c", code]
+    # The warning "using cpu, as ..." says that this machine has GPU plugins but no GPU.
+    command = [sys.executable, "-W", "error::UserWarning", "-W", "ignore:using", "-c", code]
     subprocess.run(command, cwd=tmp_path, check=True)
 
 
