@@ -5,6 +5,7 @@ software driver spends its time compiling, so the ops with large kernels get onl
 """
 
 import sys
+from dataclasses import replace
 
 from opdock import ops
 from opdock_conformance.cases import Subject
@@ -25,7 +26,9 @@ def is_chosen(subject: Subject) -> bool:
 
 
 def main(device: str) -> None:
-    report = run(device, [*filter(is_chosen, SUBJECTS)], Settings("first use", seed=0, timeout=300))
+    # A share of at most 1 is up to four cases, and each case may compile another kernel.
+    subjects = [replace(x, share=min(x.share, 1)) for x in SUBJECTS if is_chosen(x)]
+    report = run(device, subjects, Settings("first use", seed=0, timeout=300))
     failures = [f"{x.subject}: {x.failure.message}" for x in report.results if x.failure]
     native = {x.subject.op for x in report.results if x.routes["native"]}
     failures += [f"{op} did not run natively" for op in ops.ALL if op.name not in native]

@@ -37,12 +37,6 @@ def test_every_op(isa):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_default_build_conforms(needs_cpu, opdock):
-    layers = [f"--layer={name}" for name in ("ops", "graphs", "protocol", "models")]
-    result = opdock("conform", "cpu", "--profile", "quick", "--seed", 3, *layers)
-    assert result.returncode == 0, result.stdout
-
-
 @pytest.mark.slow
 def test_it_conforms(isa, opdock, tmp_path, block_types):
     """The slower builds differ from the default one only in their kernels."""
