@@ -31,7 +31,8 @@ def check_first_use(device: str) -> Verdict:
 
 def check_workload(device: str, name: str, samples: Sequence[Sample]) -> Verdict:
     if samples:
-        print(f"opdock: checking {device} on the kernels of {name}, once", file=sys.stderr)
+        work = f"{len(samples)} steps, once; it may take a minute, and --device cpu skips it"
+        print(f"opdock: checking {device} on the kernels of {name} ({work})", file=sys.stderr)
     return _verdict("workload", partial(_rehearse, device, samples))
 
 

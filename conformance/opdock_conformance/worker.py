@@ -5,6 +5,8 @@ import faulthandler
 import os
 import pickle
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ def main(trace: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     stack = trace.open("w")
     faulthandler.enable(stack)
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
 
     def send(answer: object) -> None:
         faulthandler.cancel_dump_traceback_later()
@@ -43,6 +46,13 @@ def main(trace: Path) -> None:
             if case.closes:
                 return
     device.close()
+
+
+def _end_with_parent(parent: int) -> None:
+    """A worker in a hung case would otherwise hold its device after its parent was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -144,8 +144,13 @@ def application() -> TyperGroup:
     return group
 
 
+def _printable(message: object) -> str:
+    """A message may quote a model's files, which must not get to control the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda x: ascii(x[0])[1:-1], str(message))
+
+
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {_printable(message)}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.
     try:
@@ -153,5 +158,5 @@ def main() -> None:
         gc.freeze()  # Collecting the imported objects at exit is a fifth of a quick command.
         command(prog_name="opdock")
     except (OpdockError, MemoryError, OSError) as error:
-        print(f"opdock: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"opdock: {_printable(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(BAD_INPUT)

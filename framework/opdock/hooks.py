@@ -35,5 +35,5 @@ def opdock_first_check(device: str) -> Verdict | None:
 def opdock_check_workload(
     device: str, name: str, samples: Sequence[Sequence[Step]]
 ) -> Verdict | None:
-    """Check a GPU on the `Workload.samples` that it is about to run. Raise if it cannot."""
+    """Check a GPU on the samples of a `Workload` that have not passed yet. There may be none."""
     raise NotImplementedError

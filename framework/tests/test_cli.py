@@ -53,3 +53,9 @@ def test_help_shows_no_value_for_a_switch(opdock):
 def test_a_plugin_cannot_replace_a_command(opdock, install):
     install("greeter", GREETER.replace("greet", "devices"))
     assert "is broken: there is already a command named 'devices'" in opdock("devices").stdout
+
+
+def test_a_message_cannot_control_the_terminal(refused, install):
+    source = "import opdock\ndef odd():\n    raise opdock.InputError('a\\x1b[2Jb')\n"
+    install("odd", source + "opdock_commands = opdock.hookimpl(lambda: [odd])")
+    assert refused("odd") == "opdock: a\\x1b[2Jb\n"

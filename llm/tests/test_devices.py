@@ -120,8 +120,8 @@ def test_a_family_gives_the_logits_of_one_device(tmp_path, write_gguf, family):
 def test_tensor_mode_halves_every_family(write_gguf, family):
     path = gguf_of(write_gguf, FAMILIES[family], edit=fuse_qkv if family == "phi2" else dict)
     with placed(path, "cpu") as one, placed(path, "cpu,cpu", split_mode="tensor") as two:
-        (total, *_), halves = one.schedule(1).memory, two.schedule(1).memory[:2]
-        assert "copies between devices: 1," in two.schedule(1).explain()  # The logits.
+        (total, *_), halves = one.plan.schedule(1).memory, two.plan.schedule(1).memory[:2]
+        assert "copies between devices: 1," in two.plan.schedule(1).explain()  # The logits.
         assert all(half["weight"] < 0.58 * total["weight"] for half in halves)
         few = any(cache.heads == 1 for cache in one.architecture.caches.values())
         assert few or [half["state"] for half in halves] == [total["state"] // 2] * 2
@@ -250,8 +250,8 @@ def test_shares_without_devices_take_the_gpus_that_there_are(tiny_llama, monkeyp
         opdock_backends = staticmethod(hookimpl(lambda: [Gpus()]))
 
     registry = Registry({"gpu": Plugin(), "cpu": pytest.importorskip("opdock_cpu.plugin")})
-    monkeypatch.setattr("opdock_llm.model.loading.installed", lambda: registry)
-    monkeypatch.setattr("opdock_llm.model.loading.open_device", registry.open)
+    monkeypatch.setattr("opdock_llm.model.devices.installed", lambda: registry)
+    monkeypatch.setattr("opdock_llm.model.devices.open_device", registry.open)
 
     def used(devices=None, **placement):
         with placed(tiny_llama(), devices, **placement) as runner:

@@ -3,7 +3,9 @@
 import importlib
 import os
 import re
+import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -216,3 +218,14 @@ def test_run_says_that_a_gpu_plugin_failed_before_it_uses_the_cpu(
     assert "using cpu" in result.stderr
     assert reason in result.stderr
     assert reason not in opdock(*command, "--device", "cpu", CARD_FAULT="").stderr
+
+
+def test_a_hung_check_ends_with_the_command(card, q4_k_m, tmp_path):
+    card("hang", source=CARD.replace("time.sleep(600)", "(open('hung', 'w'), time.sleep(600))"))
+    arguments = [sys.executable, "-m", "opdock", "plan", q4_k_m, "-ub", "1"]
+    with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE) as command:
+        while not (tmp_path / "hung").exists() and command.poll() is None:
+            time.sleep(0.1)
+        assert command.poll() is None
+        command.terminate()
+        command.communicate(timeout=60)  # The worker holds the pipe for as long as it lives.

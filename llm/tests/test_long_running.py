@@ -65,3 +65,10 @@ def test_a_lookup_takes_hardly_more_work_among_ten_times_the_prompts(engines, ki
     calls_to_remember(range(100, 1000))
     assert calls_to_remember(range(1000, 1100)) < 1.5 * few
     assert len(cache.prefixes.restore(text(24, 7))[0].tokens) == 24
+
+
+def test_by_default_a_hybrid_keeps_many_short_chats(engines):
+    engine = engines("recurrent")
+    for seed in range(30):
+        finished(engine, text(30, seed))
+    assert finished(engine, text(30)).cached_tokens == 29

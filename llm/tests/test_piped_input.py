@@ -80,7 +80,9 @@ def test_any_unicode_is_read_alike_even_a_byte_at_a_time(prompts, encoding, line
 
 
 @pytest.mark.parametrize("words", [(), ("-p", "Who?")])
-@pytest.mark.parametrize("data", [NOTES.encode("cp1252"), b"caf\xc3", b"text\0\0\1"])
+@pytest.mark.parametrize(
+    "data", [NOTES.encode("cp1252"), b"caf\xc3", b"text\0\0\1", "Привет".encode("utf-16-le")]
+)
 def test_other_bytes_are_refused_with_the_encodings(prompts, data, words):
     with pytest.raises(InputError, match=r"standard input: .*UTF-8, UTF-16"):
         prompts(piped([data]), *words)

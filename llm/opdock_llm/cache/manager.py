@@ -16,13 +16,11 @@ from opdock import Run, Scheduler
 from opdock_llm.cache.page_mover import PageMover
 from opdock_llm.cache.pools import KeyValuePool, Pool, RecurrentPool, Sequence
 from opdock_llm.cache.prefix_tree import PrefixTree
-from opdock_llm.planning.budget import CacheBudget
+from opdock_llm.planning.budget import LONG_BATCH, CacheBudget
 
 Counts: TypeAlias = dict[Pool, int]
 
 _GROWTH = 4
-_LONG = 16 << 10
-"""Beside the time that so many tokens take, building the plans again costs little."""
 
 
 class CacheManager:
@@ -172,7 +170,7 @@ class CacheManager:
         """Whether the pools may hold these. Only a lone or a long batch may make one borrow."""
         segments = {pool: pool.layout.segments_for(count) for pool, count in pages.items()}
         within = all(n <= max(x.segments, self._planned[x]) for x, n in segments.items())
-        long = any(count * pool.layout.page_size >= _LONG for pool, count in pages.items())
+        long = any(count * pool.layout.page_size >= LONG_BATCH for pool, count in pages.items())
         return (within or alone or long) and self._affords(segments)
 
     def _rebalanced(self, pages: Counts) -> Counts:

@@ -20,6 +20,8 @@ from opdock_llm.commands.flags import note
 
 _STDIN = "standard input"
 _LINE_END = re.compile("\r\n?|\n")
+_NOT_TEXT = re.compile("[\0\3-\6]")
+"""No text has these, but UTF-16 in most alphabets does when it is read as UTF-8."""
 _BOM = "\N{BYTE ORDER MARK}"
 _MAX_PIPED_FILE = 16 << 20
 _SILENCE_SECONDS = 3
@@ -100,6 +102,7 @@ def _piped() -> Iterator[str]:
 def _decoded(stream: BufferedIOBase, name: str) -> Iterator[str]:
     """A stream's text, in pieces as it arrives."""
     not_text = f"{name}: this is not text in UTF-8, UTF-16 or UTF-32"
+    advice = "convert it, as with iconv, and give UTF-16 a byte order mark"
     # The encoding shows in four bytes, but the writer of a shorter line may be awaiting an answer.
     data = b""
     while len(data) < 4 and not data.endswith((b"\n", b"\r")) and (more := stream.read1()):
@@ -107,13 +110,13 @@ def _decoded(stream: BufferedIOBase, name: str) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
     try:
         while data:
-            if "\0" in (text := decoder.decode(data)):
-                raise InputError(f"{not_text}, as it has a NUL character")
+            if found := _NOT_TEXT.search(text := decoder.decode(data)):
+                raise InputError(f"{not_text}, as it has {found[0]!r}; {advice}")
             yield text
             data = stream.read1()
         yield decoder.decode(b"", final=True)
     except UnicodeError:
-        raise InputError(f"{not_text}; convert it, as with iconv") from None
+        raise InputError(f"{not_text}; {advice}") from None
 
 
 def _whole(pieces: Iterable[str], limit: int, problem: str) -> str:

@@ -12,16 +12,18 @@ from opdock_llm.planning.rooms import PageCounts, Room, Rooms
 
 SEGMENTS = 32
 """About how many segments make up the budget."""
+LONG_BATCH = 16 << 10
+"""A batch of so many tokens may borrow among the pools, as new plans cost little beside its work."""
 
 SegmentCounts: TypeAlias = abc.Mapping[PoolLayout, int]
 
 _SAFE_SHARE = 0.8
 """The share of the memory that is free beside the model which the state may take unasked."""
 _DEFAULT_CONTEXTS, _DEFAULT_BYTES, _DEFAULT_CACHE_RAM = 8, 1 << 30, 8 << 30
-_USUAL_LENGTH, _USUAL_CHECKPOINTS = 4096, 3
-"""The pools share the budget as sequences of this length, with this many checkpoints, would."""
 _FEW_SEQUENCES = 4
-"""A budget that has no room for the tokens of so many is shared as for shorter sequences."""
+"""In a budget too small for the tokens of so many sequences, they are taken to be shorter."""
+_SHORT_CHAT, _CHECKPOINTS = 256, 3
+"""No pool gets more idle room than chats of so many tokens, with so many checkpoints, can use."""
 
 
 class CacheBudget:
@@ -75,17 +77,23 @@ class CacheBudget:
 
         It does not follow the traffic, since every plan binds every segment of every pool.
         """
-        length = min(self.max_length, _USUAL_LENGTH)
+        pools, parallel = self.cache.pools, self.limits.parallel
+        length = min(self.max_length, LONG_BATCH // parallel + 1)
         while length > 1 and self.footprint(_FEW_SEQUENCES * length) > self.total:
             length //= 2
-        tokens = self.tokens or self.limits.parallel * length
-        segments = dict.fromkeys(self.cache.pools, 1)
+        running = {pool: self.pages(pool, self.tokens or parallel * length) for pool in pools}
+        # The rest goes to the pools in equal parts, which leaves any traffic half of it or more.
+        chat = {pool: pool.peak(_SHORT_CHAT) * self.page_bytes[pool] for pool in self.cache.paged}
+        part = min(chat.values(), default=1)
+        segments = dict.fromkeys(pools, 1)
 
         def served(pool: PoolLayout) -> float:
-            """The share of the running requests that it holds, plus the idle sequences."""
-            pages, running = segments[pool] * pool.segment_pages, self.pages(pool, tokens)
-            idle = pool.peak(length) if isinstance(pool, KeyValueLayout) else _USUAL_CHECKPOINTS
-            return pages / running if pages < running else 1 + (pages - running) / idle
+            """The share of the running requests that it holds, plus its idle room."""
+            pages, size = segments[pool] * pool.segment_pages, max(1, self.page_bytes[pool])
+            if pages < running[pool]:
+                return pages / running[pool]
+            weight = part if pool in chat else min(part, _CHECKPOINTS * size)
+            return 1 + (pages - running[pool]) * size / max(1, weight)
 
         growing = list(segments)
         while growing:

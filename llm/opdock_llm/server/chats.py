@@ -42,7 +42,7 @@ class Chat(Exchange):
         self._readers += (
             ReplyReader(dialect, tools, thinking=thought == "open") for _ in range(request.n)
         )
-        choices = self.service.orders(
+        choices = self.service.generation_params(
             request,
             [prompt.tokens],
             grammar=demands.grammar(dialect, thought),

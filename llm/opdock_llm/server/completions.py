@@ -32,7 +32,7 @@ class Completion(Exchange):
         elif request.content_pattern is not None:
             grammar = rules.grammar(rules.matching(request.content_pattern))
         prompts = list(map(self._tokens, self._prompts))
-        params = service.orders(
+        params = service.generation_params(
             request, prompts, grammar=grammar, top_logprobs=request.logprobs, strip_space=False
         )
         for prompt in self._prompts:

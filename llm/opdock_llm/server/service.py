@@ -89,7 +89,7 @@ class Service:
         if characters > CHARACTERS_PER_TOKEN * self.engine.context_length:
             raise self._too_long(f"{characters:,} characters", param)
 
-    def orders(
+    def generation_params(
         self,
         request: wire.Generating,
         prompts: abc.Sequence[abc.Sequence[int | Image]],
