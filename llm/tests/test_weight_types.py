@@ -143,6 +143,7 @@ def llama_quantize(tmp_path_factory):
 
 
 @every_kind
+@pytest.mark.slow
 def test_a_type_as_llama_cpp_writes_it(needs_cpu, llama_quantize, tmp_path, kind):
     name = kind.name.lower()
     path = llama_quantize(tmp_path / "model.gguf", "Q8_0", "--tensor-type", f"ffn_up={name}")
