@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 # The tests import little of the large packages, and compiling all of it takes longer than the rest.
 INSTALL_LARGE := $(INSTALL) --no-compile
-NATIVE := $(wildcard plugins/cpu/native/*)
+NATIVE := $(wildcard plugins/cpu/native/* framework/opdock/include/*)
 PLUGINS := $(patsubst plugins/%/pyproject.toml,.venv/plugin-%,$(wildcard plugins/*/pyproject.toml))
 KERNELS = $(shell find plugins -type f \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.comp' -o -name '*.glsl' \))
 MARKERS := not slow

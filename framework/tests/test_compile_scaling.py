@@ -1,7 +1,5 @@
 """Compiling and running take work, counted in lines of Python, in proportion to the graph."""
 
-import sys
-
 import pytest
 from benchmarks.compile_time import FORMS, SPLITS
 from hypothesis import given
@@ -10,22 +8,7 @@ from hypothesis import strategies as st
 from opdock import Graph, Pipeline, Scheduler, State, ops
 from opdock.backend import Arena, Step, View, barriers
 from opdock.dtypes import f32
-
-
-def lines_run(function, *arguments):
-    count, before = 0, sys.gettrace()
-
-    def trace(*_):
-        nonlocal count
-        count += 1
-        return trace
-
-    sys.settrace(trace)
-    try:
-        function(*arguments)
-    finally:
-        sys.settrace(before)
-    return count
+from opdock_testing.counting import lines_run
 
 
 @pytest.mark.usefixtures("needs_cpu")

@@ -168,23 +168,23 @@ def test_the_text_part_of_a_multimodal_model(tmp_path, family, wrapper, text, he
 
 def manuals_example():
     page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text("utf-8")
-    return page.split("```python")[1].split("```")[0]
+    return page.split("```python")[1].split("```")[0].replace('"mistral"', '"example"')
 
 
 def test_one_new_file_adds_a_family(tmp_path, monkeypatch):
-    (tmp_path / "mistral.py").write_text(manuals_example().split("@hookimpl")[0])
+    (tmp_path / "example.py").write_text(manuals_example().split("@hookimpl")[0])
     monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
-    path = folder_of(tmp_path / "model", FAMILIES["llama"], {"model_type": "mistral"})
+    path = folder_of(tmp_path / "model", FAMILIES["llama"], {"model_type": "example"})
     try:
         assert from_record("llama", whole(path)) < TOLERANCE
     finally:
-        sys.modules.pop("opdock_llm.architectures.mistral", None)
+        sys.modules.pop("opdock_llm.architectures.example", None)
 
 
 def test_the_manuals_plugin_adds_a_family(tmp_path, monkeypatch):
     plugin = types.ModuleType("mistral")
     exec(manuals_example(), vars(plugin))
-    path = folder_of(tmp_path, FAMILIES["llama"], {"model_type": "mistral", "sliding_window": 30})
+    path = folder_of(tmp_path, FAMILIES["llama"], {"model_type": "example", "sliding_window": 30})
     monkeypatch.setattr(
         "opdock_llm.modeling.architecture.installed", lambda: Registry({"mistral": plugin})
     )
@@ -285,7 +285,7 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
     ("family", "changes", "tensors", "message"),
     [
         ("llama", {"model_type": "mamba"}, {}, "unknown architecture 'mamba'; opdock runs gemma3"),
-        ("llama", {"text_config": {"model_type": "mistral"}}, {}, "unknown architecture 'mistral'"),
+        ("llama", {"text_config": {"model_type": "mamba"}}, {}, "unknown architecture 'mamba'"),
         ("llama", {"text_config": [1]}, {}, "text_config in config.json must be an object"),
         ("llama", {"hidden_act": "relu"}, {}, "hidden_act in config.json: 'relu' is not supported"),
         ("llama", {"rope_scaling": {"type": "dynamic"}}, {}, "rope_scaling.type .*'dynamic'"),

@@ -1,4 +1,3 @@
-import shutil
 import struct
 import subprocess
 import tracemalloc
@@ -241,10 +240,8 @@ def test_renamed_shards(shards):
         read_gguf(shards[0].rename(shards[0].with_name("model.gguf")))
 
 
-def test_what_llama_cpp_splits_and_merges(write_gguf, tmp_path):
-    tool = shutil.which("llama-gguf-split")
-    if not tool:
-        pytest.skip("llama.cpp's llama-gguf-split is not on the PATH")
+def test_what_llama_cpp_splits_and_merges(write_gguf, tmp_path, llama_cpp_tool):
+    tool = llama_cpp_tool("llama-gguf-split")
     whole = write_gguf(METADATA, TENSORS)
     subprocess.run([tool, "--split-max-tensors", "2", whole, tmp_path / "model"], check=True)
     shards = sorted(tmp_path.iterdir())

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import random
-import shutil
 import subprocess
 import unicodedata
 
@@ -165,10 +164,8 @@ def family(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def llama_tokenize():
-    tool = shutil.which("llama-tokenize")
-    if not tool:
-        pytest.skip("llama.cpp's llama-tokenize is not on the PATH")
+def llama_tokenize(llama_cpp_tool):
+    tool = llama_cpp_tool("llama-tokenize")
 
     def run(path, text, *flags):
         command = [tool, "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable", *flags]

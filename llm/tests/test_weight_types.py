@@ -1,6 +1,5 @@
 """Every weight type, from a GGUF file to a model's logits."""
 
-import shutil
 import subprocess
 import sys
 
@@ -114,10 +113,8 @@ def test_a_model_of_one_type(needs_cpu, tmp_path, kind):
 
 
 @pytest.fixture(scope="module")
-def llama_quantize(tmp_path_factory):
-    tool = shutil.which("llama-quantize")
-    if not tool:
-        pytest.skip("llama.cpp's llama-quantize is not on the PATH")
+def llama_quantize(tmp_path_factory, llama_cpp_tool):
+    tool = llama_cpp_tool("llama-quantize")
     folder, rng = tmp_path_factory.mktemp("source"), np.random.default_rng(0)
     matrices = {n: rng.normal(0, 0.06, (r, WIDTH)).astype(np.float32) for n, r in MATRICES.items()}
     source = write_llama(folder / "source.gguf", matrices)
@@ -142,8 +139,12 @@ def llama_quantize(tmp_path_factory):
     return run
 
 
-@every_kind
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    # llama.cpp takes seconds to build the tables of its smallest types.
+    [pytest.param(x, marks=[pytest.mark.slow] * (x.name[:3] in ("IQ1", "IQ2"))) for x in KINDS],
+    ids=lambda kind: kind.name,
+)
 def test_a_type_as_llama_cpp_writes_it(needs_cpu, llama_quantize, tmp_path, kind):
     name = kind.name.lower()
     path = llama_quantize(tmp_path / "model.gguf", "Q8_0", "--tensor-type", f"ffn_up={name}")

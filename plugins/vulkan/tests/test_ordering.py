@@ -1,9 +1,9 @@
 from typing import NamedTuple
 
-from framework.tests.test_compile_scaling import lines_run
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opdock_testing.counting import lines_run
 from opdock_vulkan.ordering import submissions, waves
 
 
