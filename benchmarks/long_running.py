@@ -1,6 +1,6 @@
 """Measure whether an engine stays as quick as it was, once its cache is full or large.
 
-It counts the plans that mixed requests build, and times a request after few and many cached prompts.
+It counts the plans that mixed requests build, and times one after few and many cached prompts.
 """
 
 import argparse

@@ -55,7 +55,8 @@ def test_a_lookup_takes_hardly_more_work_among_ten_times_the_prompts(engines, ki
         began = next(counter)
         for tokens in (text(24, seed) for seed in seeds):
             cache.release(counted(cache.prefixes.restore, tokens)[0])
-            assert cache.reserve(sequence := cache.begin(), 24)
+            sequence = cache.begin()
+            assert cache.reserve(sequence, 24)
             cache.commit(sequence, tokens)
             counted(cache.prefixes.store, sequence)
             cache.release(sequence)

@@ -13,7 +13,7 @@ from opdock_llm.planning.rooms import PageCounts, Room, Rooms
 SEGMENTS = 32
 """About how many segments make up the budget."""
 LONG_BATCH = 16 << 10
-"""A batch of so many tokens may borrow among the pools, as new plans cost little beside its work."""
+"""A batch of so many tokens may borrow among the pools, as new plans cost little beside it."""
 
 SegmentCounts: TypeAlias = abc.Mapping[PoolLayout, int]
 
