@@ -37,9 +37,9 @@ def mixed_requests(engine: Engine, count: int, seed: int) -> Iterator[None]:
     earlier: list[list[int]] = [[]]
     while count:
         requests = []
-        for _ in range(min(count, rng.integers(1, 9))):
+        for _ in range(min(count, int(rng.integers(1, 9)))):
             old = earlier[-1 - rng.integers(min(len(earlier), 30))]
-            kept = rng.choice([0, len(old), rng.integers(len(old) + 1)])
+            kept = rng.choice([0, len(old), int(rng.integers(len(old) + 1))])
             tail = rng.integers(VOCABULARY, size=rng.integers(not kept, 200)).tolist()
             prompt = (old[:kept] + tail)[:longest]
             requests.append((prompt, engine.submit(prompt, max_tokens=int(rng.integers(1, 24)))))

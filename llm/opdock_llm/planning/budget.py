@@ -78,7 +78,8 @@ class CacheBudget:
         It does not follow the traffic, since every plan binds every segment of every pool.
         """
         pools, parallel = self.cache.pools, self.limits.parallel
-        length = min(self.max_length, LONG_BATCH // parallel + 1)
+        # Unless the user has said more, a running request is taken to be halfway to its end.
+        length = min(self.max_length // 2, LONG_BATCH // parallel) + 1
         while length > 1 and self.footprint(_FEW_SEQUENCES * length) > self.total:
             length //= 2
         running = {pool: self.pages(pool, self.tokens or parallel * length) for pool in pools}
