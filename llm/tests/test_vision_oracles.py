@@ -38,7 +38,7 @@ def oracle(transformers, tmp_path_factory):
 @pytest.fixture
 def check(record_property):
     def compare(logits, expected):
-        record_property("furthest", furthest := abs(logits - expected).max())
+        record_property("furthest", furthest := float(abs(logits - expected).max()))
         assert furthest < 1e-3
         assert distance(logits, expected) < TOLERANCE
 
