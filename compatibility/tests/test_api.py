@@ -1,10 +1,16 @@
 """The Python names that the release documented still work, or the changelog says how to upgrade."""
 
+import ast
+import inspect
 import shutil
+from dataclasses import fields
 
 import pytest
 from compatibility import ROOT
 from compatibility.api import Break, find_breaks
+
+from opdock_llm import Model
+from opdock_llm.engine.sampling import Sampling
 
 
 def test_every_break_is_in_the_changelog(released):
@@ -66,3 +72,11 @@ def test_real_breaks_are_found_and_other_changes_are_not(released, tmp_path):
 def test_only_a_new_upgrade_step_that_names_a_break_accepts_it(heading, section, row, recorded):
     changelog = f"# Changelog\n\n## {heading}\n\n### {section}\n\n| {row} is gone | Drop it |\n"
     assert Break(("Model.load", "quant"), "removed").is_recorded_in(changelog) == recorded
+
+
+def test_generate_still_takes_each_keyword_of_the_release(released):
+    """griffe cannot see them, since they now come from the fields of `Sampling`."""
+    then = ast.parse((released / "llm/opdock_llm/model.py").read_text("utf-8"))
+    (generate,) = (x for x in ast.walk(then) if getattr(x, "name", None) == "generate")
+    now = {*inspect.signature(Model.generate).parameters, *(x.name for x in fields(Sampling))}
+    assert {argument.arg for argument in generate.args.kwonlyargs} <= now

@@ -98,11 +98,17 @@ def test_only_a_whole_run_that_is_as_deep_undoes_a_failed_verdict():
     ("fault", "symptom"),
     [
         ("__import__('ctypes').string_at(0)", "crashed with SIGSEGV"),
-        ("__import__('os')._exit(3)", "crashed with exit status 3"),
+        pytest.param(
+            "__import__('os')._exit(3)", "crashed with exit status 3", marks=pytest.mark.slow
+        ),
         ("__import__('time').sleep(1e6)", "hung: no answer in 2 s"),
         ("lose()", "DeviceLostError"),
         ("UNARY.clear() or BINARY.clear() or 1 / 0", "ZeroDivisionError"),
-        ("os.abort() if os.fork() else time.sleep(1e3)", "crashed with SIGABRT"),
+        pytest.param(
+            "os.abort() if os.fork() else time.sleep(1e3)",
+            "crashed with SIGABRT",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_run_outlives_its_device(opdock, demo, tmp_path, fault, symptom):

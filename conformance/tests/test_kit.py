@@ -7,6 +7,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_a_new_backend_installs_and_runs_its_own_tests(opdock, tmp_path):
     assert opdock("new-backend", "my-npu").returncode == 0
     site, project = tmp_path / "site", tmp_path / "my-npu"

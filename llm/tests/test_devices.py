@@ -133,6 +133,7 @@ def test_tensor_mode_halves_every_family(write_gguf, family):
     [(["cpu"] * 2, None), (["cpu+lazy"] * 2, "24,12"), (["cpu+lazy", "cpu", "cpu+lazy"], "1,5,2")],
 )
 @pytest.mark.parametrize("model", SAMPLES)
+@pytest.mark.slow
 def test_a_sample_gives_the_logits_of_one_device(shared, model, devices, shares, mode):
     path, tokens = shared / "models" / model / "model.gguf", _sample_tokens(shared, model)
     got = whole(path, devices, tokens, split_mode=mode, tensor_split=shares)
@@ -178,7 +179,7 @@ def test_without_int8_activations_cut_blocks_give_the_logits_of_whole_ones(q4_k)
 
 
 @MODES
-@pytest.mark.parametrize("caps", [(16, 16), (19, 11)])
+@pytest.mark.parametrize("caps", [pytest.param((16, 16), marks=pytest.mark.slow), (19, 11)])
 def test_a_model_too_large_for_either_device_runs_on_the_pair(q4_k, mode, caps):
     names = [f"cpu+capped={cap}" for cap in caps]
     with pytest.raises(OutOfMemoryError, match=rf"weight 2\d\.\d MiB.* {caps[0]}\.0 MiB is free"):
@@ -362,7 +363,7 @@ def test_prefill_chunks_overlap_on_the_devices(tmp_path):
 
 
 @MODES
-@pytest.mark.parametrize("family", ["gemma4", "qwen35"])
+@pytest.mark.parametrize("family", [pytest.param("gemma4", marks=pytest.mark.slow), "qwen35"])
 def test_state_that_is_forked_spilled_and_fetched_stays_right(tmp_path, family, mode):
     """Long chats through a small budget, on devices that refuse what they have no room for."""
     path, rng = folder_of(tmp_path, FAMILIES[family]), np.random.default_rng(0)

@@ -40,7 +40,10 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("wrap", [Lazy, functools.partial(Cramped, max_buffer=32 << 10)])
+@pytest.mark.parametrize(
+    "wrap",
+    [Lazy, pytest.param(functools.partial(Cramped, max_buffer=32 << 10), marks=pytest.mark.slow)],
+)
 def test_no_request_affects_another(engines, kind, wrap):
     traffic(engines, kind, wrap)
 
@@ -53,7 +56,7 @@ def test_without_the_cores_fence_wait_requests_do_affect_each_other(engines, kin
     assert "Arrays are not equal" in str(caught.getrepr())
 
 
-@pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("kv", ["q8_0", pytest.param("q4_0", marks=pytest.mark.slow)])
 def test_quantized_pages_survive_their_copies_and_the_host(engines, kv):
     traffic(engines, "sliding", Discrete, kv=kv, cache_ram=8 << 10)
 

@@ -181,6 +181,7 @@ def test_other_commands_load_nothing_of_the_server(opdock):
     assert not re.findall("pydantic|fastapi|uvicorn|starlette|llguidance|jinja2|tokenizers", loaded)
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     command = [sys.executable, script, "--rounds", "2", "--fault-rate", "0.01"]

@@ -104,6 +104,7 @@ def test_opdock_has_the_types_that_the_package_can_dequantize():
 
 
 @every_kind
+@pytest.mark.slow
 def test_a_model_of_one_type(needs_cpu, tmp_path, kind):
     rows = random_rows(kind, sum(MATRICES.values()), np.random.default_rng(0))
     matrices = dict(

@@ -8,7 +8,6 @@ the segments that were planned for them, and then stay as they are, whatever pag
 from __future__ import annotations
 
 import functools
-import operator
 from collections import abc
 from typing import TypeAlias
 
@@ -61,7 +60,7 @@ class CacheManager:
             more = (max(0, pool.layout.peak(n) - len(x.pages[pool])) for x, n in goals.items())
             return len({page for x in goals for page in x.pages[pool]}) + sum(more)
 
-        return self._permits({pool: pages(pool) for pool in self.pools}, alone=len(goals) == 1)
+        return self._permits({pool: pages(pool) for pool in self.pools})
 
     def begin(self) -> Sequence:
         return Sequence([], {pool: [] for pool in self.pools})
@@ -99,7 +98,7 @@ class CacheManager:
         """Bring back its spilled pages, if they fit. Each leaves room on the host for another."""
         for pool, pages in sequence.pages.items():
             for page in (page for page in pages if page.spilled is not None):
-                if not self._make_room(functools.partial(operator.is_, pool), alone):
+                if not self._make_room(functools.partial(_one_page_of, pool), alone):
                     return False
                 self.pending += self._mover.write(pool, page, pool.readmit(page))
         return True
@@ -139,7 +138,7 @@ class CacheManager:
         """Drop every idle prefix, and give the device back all that is then unused."""
         while self.prefixes.evict():
             pass
-        self._resize({pool: pool.layout.segments_for(pool.used) for pool in self.pools})
+        self._resize(_segments_for({pool: pool.used for pool in self.pools}))
 
     def reset(self) -> None:
         """Void every sequence, since after a failed run or an interrupt no page can be trusted."""
@@ -153,37 +152,49 @@ class CacheManager:
         """Whether each pool has, or can get, free places for the pages that it lacks."""
         while True:
             needed = {pool: pool.used + lacking(pool) for pool in self.pools}
-            if all(pages <= pool.capacity for pool, pages in needed.items()):
+            if not (short := [pool for pool, pages in needed.items() if pages > pool.capacity]):
                 return True
             if self.grow(needed):
                 continue
-            # Nothing is evicted in vain. An eviction can also spare a page its copy-on-write.
-            least = {x: pages - len(x.idle) - bool(lacking(x)) for x, pages in needed.items()}
-            if not self._permits(least, alone):
-                return False
-            if not (self._spill() or self.prefixes.evict()):
-                if not self._permits(needed, alone):
+            active = {pool: pages - len(pool.idle) for pool, pages in needed.items()}
+            if any(active[pool] > pool.capacity for pool in short):  # Its idle pages are too few.
+                if not self._permits(active, alone):
+                    # Only a lone sequence's last hope is worth the whole cache: with no other
+                    # holder, its last page needs no copy.
+                    if alone and self.prefixes.evict():
+                        continue
                     return False
-                self._resize(self._rebalanced(needed))
+                if self._affords(_segments_for(needed)):
+                    self._resize(self._rebalanced(needed))
+                    continue
+                short = list(self.pools)
+            if not (self._spill(short) or self.prefixes.evict()):
+                return False
 
-    def _permits(self, pages: Counts, alone: bool) -> bool:
-        """Whether the pools may hold these. Only a lone or a long batch may make one borrow."""
-        segments = {pool: pool.layout.segments_for(count) for pool, count in pages.items()}
+    def _permits(self, pages: Counts, alone: bool = False) -> bool:
+        """Whether the pools may hold these pages of running sequences.
+
+        A pool may borrow beyond its share only for a lone sequence, for a long batch, or to give
+        the room that the user asked for.
+        """
+        segments, budget = _segments_for(pages), self.budget
         within = all(n <= max(x.segments, self._planned[x]) for x, n in segments.items())
         long = any(count * pool.layout.page_size >= LONG_BATCH for pool, count in pages.items())
-        return (within or alone or long) and self._affords(segments)
+        tokens = budget.tokens
+        promised = tokens and all(n <= budget.pages(x.layout, tokens) for x, n in pages.items())
+        return bool(within or alone or long or promised) and self._affords(segments)
 
     def _rebalanced(self, pages: Counts) -> Counts:
         """Segments that hold these pages, as near the plan as can be. A borrower takes double."""
-        least = {pool: pool.layout.segments_for(count) for pool, count in pages.items()}
+        least = _segments_for(pages)
         goal = {x: 2 * n if n > self._planned[x] else self._planned[x] for x, n in least.items()}
         while not self._affords(goal):
             goal[max(goal, key=lambda pool: goal[pool] - least[pool])] -= 1
         return goal
 
-    def _spill(self) -> bool:
-        """Move the page that has been idle longest to the host, if that has room."""
-        oldest = [(pool, next(iter(pool.idle))) for pool in self.pools if pool.idle]
+    def _spill(self, pools: list[Pool]) -> bool:
+        """Move the page that has been idle longest in these pools to the host, if that has room."""
+        oldest = [(pool, next(iter(pool.idle))) for pool in pools if pool.idle]
         if not oldest:
             return False
         pool, page = min(oldest, key=lambda each: each[0].idle[each[1]])
@@ -204,3 +215,11 @@ class CacheManager:
                     for index in range(count, pool.segments):
                         self._scheduler.release(pool.layout.segment(name, index))
             pool.segments = count
+
+
+def _segments_for(pages: Counts) -> Counts:
+    return {pool: pool.layout.segments_for(count) for pool, count in pages.items()}
+
+
+def _one_page_of(wanted: Pool, pool: Pool) -> int:
+    return int(pool is wanted)

@@ -108,7 +108,7 @@ class Batcher:
             for count in (most >> halvings for halvings in range((most // least).bit_length())):
                 if self._cache.reserve(sequence, count):
                     return count
-            if self.running in ([], [owner]):
+            if all(job is owner for job in self.running):  # Nobody is left to pre-empt.
                 if self._cache.reserve(sequence, least, alone=True):
                     return least
                 budget = format_bytes(self._cache.budget.total)

@@ -188,9 +188,13 @@ class Engine:
 
     def warm_up(self) -> None:
         """Build the plans that a server's first requests would wait for."""
-        self._lock.run(self._runner.warm_up)
-        if self._speculator:
-            self._lock.run(self._speculator.warm_up)
+
+        def build_plans() -> None:
+            self._runner.warm_up()
+            if self._speculator:
+                self._speculator.warm_up()
+
+        self._lock.run(lambda: self._batcher.use_devices(build_plans))
 
     def close(self) -> None:
         """Wait for the devices, and free the weights and the state."""

@@ -26,6 +26,7 @@ class ModelRunner:
         """Load the weights, and take the scratch memory of the largest step."""
         for tokens, rows in (self.plan.chunk, self.plan.max_logit_rows), (1, 1):
             self._step_plan(self.plan.graphs.prefill_shape(tokens, rows))
+        self.plan.graphs.forget_schedules()
 
     def warm_up(self) -> None:
         """Build the plans that decode each number of requests, ahead of the first."""

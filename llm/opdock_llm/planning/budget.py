@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections import abc
+from types import MappingProxyType
 from typing import TypeAlias
 
 from opdock import OutOfMemoryError, format_bytes
@@ -29,8 +30,11 @@ _SHORT_CHAT, _CHECKPOINTS = 256, 3
 class CacheBudget:
     """Works out the amounts from the user's `limits`, and from what else each room holds."""
 
-    def __init__(self, cache: CacheLayout, context: int, limits: Limits, rooms: Rooms) -> None:
-        """`context` is the model's own."""
+    def __init__(
+        self, cache: CacheLayout, context: int, limits: Limits, rooms: Rooms, drafted: int = 0
+    ) -> None:
+        """`context` is the model's own, and `drafted` the most tokens of drafts in one step."""
+        self._drafted = drafted
         self.cache, self.limits, self.rooms, self._context = cache, limits, rooms, context
         self.max_length = min(context, limits.context or context)
         """The longest sequence that the model and the user allow."""
@@ -83,6 +87,10 @@ class CacheBudget:
         while length > 1 and self.footprint(_FEW_SEQUENCES * length) > self.total:
             length //= 2
         running = {pool: self.pages(pool, self.tokens or parallel * length) for pool in pools}
+        if recurrent := self.cache.recurrent:
+            # Even one chat keeps its checkpoints, and each drafted token has a state of its own.
+            drafts = min(self._drafted, self.total // 2 // max(1, self.page_bytes[recurrent]))
+            running[recurrent] = max(running[recurrent], 1 + _CHECKPOINTS) + drafts
         # The rest goes to the pools in equal parts, which leaves any traffic half of it or more.
         chat = {pool: pool.peak(_SHORT_CHAT) * self.page_bytes[pool] for pool in self.cache.paged}
         part = min(chat.values(), default=1)
@@ -104,18 +112,18 @@ class CacheBudget:
                 segments = more
             else:
                 growing.remove(pool)
-        return segments
+        return MappingProxyType(segments)
 
     def amounts(self, least: int = 0) -> tuple[int, int]:
         """The bytes on the devices and those on the host, whatever the size of a segment."""
-        running = self._stated()
+        running = self._requested_bytes()
         if running is None:
-            running = max(least, min(self._safe, self._preferred()))
+            running = max(least, min(self._safe, self._default_bytes()))
         host = self.rooms.host
         if self._all_on_host:  # Nothing needs to move, so the pools take that room too.
-            return running + self._idle(running, max(self._safe - running, 0)), 0
+            return running + self._idle_bytes(running, max(self._safe - running, 0)), 0
         host_spare = host.spare - self.most_in(host, running)
-        return running, self._idle(running, int(_SAFE_SHARE * host_spare))
+        return running, self._idle_bytes(running, int(_SAFE_SHARE * host_spare))
 
     def most_in(self, room: Room, total: int) -> int:
         """The most of `total` bytes that can be in `room`, however the pools divide them."""
@@ -155,7 +163,8 @@ class CacheBudget:
                 f"not enough memory on {full.name}: needs {format_bytes(full.model)} ({parts}) "
                 f"before any sequence state, but {format_bytes(full.free)} is free"
             )
-        total, least = format_bytes(self.total), self.needs(self._by_context * self.max_length or 1)
+        least = self.needs(self.max_length if self._by_context else 1)
+        total = format_bytes(self.total)
         asked = f"a state budget of {total}"
         if self.total > self._spare:
             advice = f"; --state-budget {self._safe >> 20} would fit" if self._safe >> 20 else ""
@@ -179,7 +188,7 @@ class CacheBudget:
         return min(whole, sequences * pool.peak(longest) + self.limits.chunk // pool.page_size)
 
     def for_tokens(self, tokens: int) -> int:
-        return self._covering(lambda pool: self.pages(pool, tokens))
+        return self._bytes_to_hold(lambda pool: self.pages(pool, tokens))
 
     @property
     def _by_context(self) -> bool:
@@ -190,25 +199,25 @@ class CacheBudget:
     def _all_on_host(self) -> bool:
         return self.rooms.host.page_bytes == self.page_bytes
 
-    def _covering(self, pages: abc.Callable[[PoolLayout], int]) -> int:
+    def _bytes_to_hold(self, pages: abc.Callable[[PoolLayout], int]) -> int:
         """A budget that holds these pages, whatever the size of its own segments."""
         total = sum(pages(pool) * size for pool, size in self.page_bytes.items())
         return -(-total * SEGMENTS // max(1, SEGMENTS - len(self.page_bytes)))
 
-    def _stated(self) -> int | None:
+    def _requested_bytes(self) -> int | None:
         if (budget := self.limits.state_budget) is not None:
             return None if budget == ALL_FREE else budget
         return self.for_tokens(self.tokens) if self.tokens else None
 
-    def _preferred(self) -> int:
+    def _default_bytes(self) -> int:
         if self.limits.state_budget == ALL_FREE:
             return self._safe
-        one = self._covering(lambda pool: pool.peak(self._context))
+        one = self._bytes_to_hold(lambda pool: pool.peak(self._context))
         if self.limits.cache_ram and self._all_on_host:
             return one  # The user has said how much more there may be.
         return max(one, min(_DEFAULT_CONTEXTS * one, _DEFAULT_BYTES))
 
-    def _idle(self, running: int, safe: int) -> int:
+    def _idle_bytes(self, running: int, safe: int) -> int:
         wanted = self.limits.cache_ram
         if wanted is None:
             wanted = min(running, _DEFAULT_CACHE_RAM) if self.limits.state_budget is None else 0

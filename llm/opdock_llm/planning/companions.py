@@ -10,7 +10,7 @@ from opdock import OutOfMemoryError, Schedule, ops
 from opdock.backend import Device
 from opdock_llm.architectures.vision.tower import Tower, columns_for
 from opdock_llm.modeling.architecture import Architecture, DraftHead
-from opdock_llm.planning.drafting import Drafting
+from opdock_llm.planning.drafting import Drafting, step_rows
 from opdock_llm.planning.limits import ALL_FREE, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
 from opdock_llm.planning.parts import ModelParts
@@ -21,8 +21,6 @@ TOWER_CHUNK = 512
 """The most patches in one run of a tower's stage."""
 DRAFT_LOGITS = "logits of drafts"
 
-_DRAFT_ROWS = 32
-"""The rows of a step, unless one draft is longer. More seldom pay, and plans hold their logits."""
 _RECURRENT_WEIGHT = 16
 """A recurrent state is in f32, and a draft has one for each of its tokens."""
 
@@ -96,8 +94,7 @@ def drafter_needs(
 
 
 def draft_rows(target: TextPlan, drafting: Drafting) -> int:
-    each = 1 + drafting.max_tokens
-    return min(target.max_logit_rows, target.parallel * each, max(_DRAFT_ROWS, each))
+    return min(target.max_logit_rows, step_rows(drafting, target.parallel))
 
 
 def _more_logits(target: TextPlan, rows: int) -> list[int]:

@@ -6,6 +6,9 @@ from numbers import Real
 
 from opdock import InputError
 
+_STEP_ROWS = 32
+"""The rows of a step, unless one draft is longer. More seldom pay, and plans hold their logits."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Drafting:
@@ -40,3 +43,9 @@ class Drafting:
             raise InputError(
                 f"min_probability (--spec-draft-p-min) must be from 0 to 1, not {chance!r:.40}"
             )
+
+
+def step_rows(drafting: Drafting, parallel: int) -> int:
+    """The most tokens in a step that checks the drafts of so many requests."""
+    each = 1 + drafting.max_tokens
+    return min(parallel * each, max(_STEP_ROWS, each))

@@ -10,6 +10,7 @@ from opdock_llm.modeling.architecture import Architecture, DraftHead
 from opdock_llm.modeling.batch import bucket
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
 from opdock_llm.planning.budget import SEGMENTS, CacheBudget
+from opdock_llm.planning.drafting import step_rows
 from opdock_llm.planning.limits import MAX_CHUNK, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
 from opdock_llm.planning.parts import ModelParts
@@ -173,7 +174,10 @@ class TextSizer:
                 for device, size in graphs.split.memory(pool.segment(name, 0)).items():
                     sizes[device] += size // pool.segment_pages
         rooms = rooms_of(self.infos, reserved, page_bytes)
-        return CacheBudget(graphs.cache, self.architecture.context_length, self.limits, rooms)
+        drafting, context = self.parts.drafting, self.architecture.context_length
+        drafts = drafting.ngram or drafting.model is not None
+        drafted = step_rows(drafting, self.limits.parallel) if drafts else 0
+        return CacheBudget(graphs.cache, context, self.limits, rooms, drafted)
 
 
 def room_for_logits(row_bytes: int, most_rows: int, usual_rows: int, free: int) -> int:

@@ -69,3 +69,6 @@ class StepGraphs:
 
     def graph_or_schedule(self, shape: BatchShape) -> Graph | Schedule:
         return self._schedules.get(shape) or self.graph(shape)
+
+    def forget_schedules(self) -> None:
+        self._schedules.clear()

@@ -76,7 +76,7 @@ def _shapes(plan: TextPlan) -> list[BatchShape]:
 
 def _page_copy(pool: PoolLayout) -> Graph:
     graph = Graph()
-    ids = graph.input("ids", i32, (2, 1))
+    ids = graph.input("ids", i32, (2, pool.page_size))
     for name in pool.rows:
         table = pool.table(graph, name, 1)
         ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))

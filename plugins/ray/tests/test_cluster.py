@@ -97,6 +97,7 @@ def test_another_version_on_the_worker_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("only", [("--op", "rope"), ("--layer", "protocol")], ids=lambda x: x[1])
+@pytest.mark.slow
 def test_a_part_of_the_suite_passes(opdock, tmp_path, only):
     quick = "--profile", "quick", "--seed", 1, "--timeout", 120, "--json", "report.json"
     result = opdock("conform", "ray:0/cpu", *only, *quick)
@@ -130,6 +131,7 @@ def test_tensor_mode_takes_two_round_trips_a_layer(pair, trips, tmp_path):
     assert distance(logits, whole(path)[2]) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_smollm_answers_over_two_workers(pair, smollm, trips):
     with Model.load(smollm, pair, context=64, parallel=1) as model:
         trips.clear()
@@ -259,6 +261,7 @@ def test_a_slow_worker_lives_and_a_frozen_one_is_lost(monkeypatch):
         assert_lost(device, program.run(), "silent for 3 s")
 
 
+@pytest.mark.slow
 def test_a_run_that_never_ends_loses_its_worker(monkeypatch):
     monkeypatch.setenv("OPDOCK_RAY_TIMEOUT", "10")
     with open_device("ray:1/moody") as device:

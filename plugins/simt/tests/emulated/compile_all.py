@@ -23,6 +23,8 @@ class Greedy(Kernel):
 
 
 kernels = [Greedy("greedy")] if "greedy" in sys.argv else [*planning.KERNELS, blas.REPAIR]
+if "each source" in sys.argv:
+    kernels = list({kernel.name: kernel for kernel in kernels}.values())
 logs = {}
 for kernel in kernels:
     code, logs[str(kernel)] = compiler.build(

@@ -10,8 +10,8 @@ from opdock_simt import planning
 
 SCRIPT = Path(__file__).with_name("compile_all.py")
 QUICK = "cuda13 sm_90", "rocm7 gfx1100"
-SLOW = "cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "rocm7 gfx90a", "rocm7 gfx1151"
-MACHINES = [*QUICK, *(pytest.param(machine, marks=pytest.mark.slow) for machine in SLOW)]
+OTHERS = "cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "rocm7 gfx90a", "rocm7 gfx1151"
+MACHINES = [QUICK[0], *(pytest.param(x, marks=pytest.mark.slow) for x in (*QUICK[1:], *OTHERS))]
 # AMD's compiler also counts scalar registers that it parks in vector ones, which touch no memory.
 SPILLS = re.compile(r"(\d+) bytes (?:stack frame|spill)|(?:VGPRs Spill|ScratchSize \S+): (\d+)")
 
@@ -46,6 +46,11 @@ def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
     logs = compile_on(machine)
     assert logs.keys() > set(map(str, planning.KERNELS))
     assert {str(x): logs[str(x)] for x in planning.HOT if spilled(logs[str(x)])} == {}
+
+
+def test_a_variant_of_each_source_compiles_for_amd(compile_on):
+    compiled = {name.split()[0] for name in compile_on(QUICK[1], "each source")}
+    assert compiled > {kernel.name for kernel in planning.KERNELS}
 
 
 @pytest.mark.parametrize("machine", QUICK)
