@@ -284,7 +284,12 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
 @pytest.mark.parametrize(
     ("family", "changes", "tensors", "message"),
     [
-        ("llama", {"model_type": "mamba"}, {}, "unknown architecture 'mamba'; opdock runs gemma3"),
+        (
+            "llama",
+            {"model_type": "mamba"},
+            {},
+            "unknown architecture 'mamba'; opdock runs .*gemma3",
+        ),
         ("llama", {"text_config": {"model_type": "mamba"}}, {}, "unknown architecture 'mamba'"),
         ("llama", {"text_config": [1]}, {}, "text_config in config.json must be an object"),
         ("llama", {"hidden_act": "relu"}, {}, "hidden_act in config.json: 'relu' is not supported"),

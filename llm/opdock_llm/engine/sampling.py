@@ -26,12 +26,13 @@ class Setting:
     """Makes a field of `Sampling` a flag, a variable, a request field and a key of model files.
 
     Each of those has the field's own name, as in `--top-k` and `LLAMA_ARG_TOP_K`, unless it is
-    given here. `sampler` is its name in llama.cpp's chain, and `off` the value that disables it.
+    given here. `flags` has every spelling, with spaces between. `sampler` is its name in llama.cpp's
+    chain. `off` is the value that disables it, or a test for the values that do.
     """
 
     min: float = 0
     max: float = math.inf
-    off: float | None = None
+    off: float | abc.Callable[[float], bool] | None = None
     flags: str = ""
     gguf_key: str = ""
     config_key: str = ""
@@ -41,6 +42,9 @@ class Setting:
     @property
     def bounds(self) -> str:
         return f"{self.min} or more" if self.max == math.inf else f"from {self.min} to {self.max}"
+
+    def is_on(self, value: float) -> bool:
+        return not self.off(value) if callable(self.off) else self.off not in (None, value)
 
     def check(self, name: str, value: float) -> None:
         number: type = Integral if self.kind is int else Real
@@ -91,7 +95,7 @@ class Sampling:
     def active_samplers(self) -> list[str]:
         """The samplers that can change the reply, in order. No filter changes a greedy one."""
         chain = _CHAIN if self.temperature else ("penalties", "temperature")
-        on = [x.sampler or k for k, x in SETTINGS.items() if x.off not in (None, getattr(self, k))]
+        on = [x.sampler or k for k, x in SETTINGS.items() if x.is_on(getattr(self, k))]
         return [sampler for sampler in chain if sampler in on]
 
     def agrees_with(self, samplers: abc.Iterable[str]) -> bool:
