@@ -26,8 +26,8 @@ class Setting:
     """Makes a field of `Sampling` a flag, a variable, a request field and a key of model files.
 
     Each of those has the field's own name, as in `--top-k` and `LLAMA_ARG_TOP_K`, unless it is
-    given here. `flags` has every spelling, with spaces between. `sampler` is its name in llama.cpp's
-    chain. `off` is the value that disables it, or a test for the values that do.
+    given here. `flags` has every spelling, with spaces between. `sampler` is its name in
+    llama.cpp's chain. `off` is the value that disables it, or a test for the values that do.
     """
 
     min: float = 0
