@@ -82,8 +82,10 @@ class Soak:
         }
         if len(self.resident) >= LONG:
             seen["spill to the host"] = self.counts["rounds with spill"]
-        if self.counts["failed"] > min(metrics["failed_steps_total"], self.counts["complete"]):
+        if self.counts["failed"] > metrics["failed_steps_total"]:
             self.problems.add("more requests failed than the faults explain")
+        if self.counts["failed"] > self.counts["complete"]:
+            self.problems.add("more requests failed than completed")
         self.problems |= {f"there was no {what}" for what, count in seen.items() if not count}
         cells = [
             self.name,

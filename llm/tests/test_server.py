@@ -184,7 +184,8 @@ def test_other_commands_load_nothing_of_the_server(opdock):
 @pytest.mark.slow
 def test_a_short_soak():
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    command = [sys.executable, script, "--rounds", "2", "--fault-rate", "0.01"]
+    # A retry allocates about 75 buffers, so at one fault in 100 half of all retries would fail.
+    command = [sys.executable, script, "--rounds", "2", "--fault-rate", "0.005"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
