@@ -17,9 +17,9 @@ from opdock import (
     open_device,
     ops,
 )
-from opdock.backend import Fence
 from opdock.dtypes import f32
 from opdock.simulated import Faulty, Lazy, Wrapper
+from opdock_testing.timeouts import Slow
 
 
 class Counting(Wrapper):
@@ -156,15 +156,6 @@ def test_a_failed_allocation_leaks_nothing_and_the_next_try_works(nth, device, s
 
 
 def test_a_run_that_timed_out_can_be_waited_for_again(state):
-    class Slow(Wrapper, Fence):
-        def launch(self, program, steps):
-            program.run()
-            return self
-
-        def wait(self, timeout=None):
-            if timeout is not None:
-                raise DeviceTimeoutError("not yet")
-
     with Scheduler(Slow(open_device("reference"))) as scheduler:
         scheduler.write(state, [0])
         run = scheduler.compile(accumulator(state, show=True)).submit({"x": [4]})

@@ -19,7 +19,7 @@ from opdock import (
     open_device,
     ops,
 )
-from opdock.backend import Backend, Fence
+from opdock.backend import Backend
 from opdock.dtypes import f32
 from opdock.simulated import Lazy, Wrapper
 from opdock_testing.interrupts import (
@@ -31,6 +31,7 @@ from opdock_testing.interrupts import (
     paused_at,
     points,
 )
+from opdock_testing.timeouts import Slow
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
@@ -42,18 +43,6 @@ def increment():
     graph = Graph()
     graph.output("y", graph.input("x", f32, (1,)) + 1)
     return graph
-
-
-class Slow(Wrapper, Fence):
-    """Its runs outlast any timeout."""
-
-    def launch(self, program, steps):
-        program.run()
-        return self
-
-    def wait(self, timeout=None):
-        if timeout is not None:
-            raise DeviceTimeoutError("not yet")
 
 
 def test_an_interrupt_at_any_line_of_a_run_leaves_the_scheduler_to_other_threads():

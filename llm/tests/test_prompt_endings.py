@@ -10,7 +10,7 @@ from opdock_llm.chat import ChatTemplate
 from opdock_llm.chat.template import CHATML
 
 from .serving.models import CONTROLS, END, FIRST_ADDED, MARKS, Reciter, random_model
-from .serving.running import HELLO, in_thread
+from .serving.running import HELLO, in_thread, reciting
 from .test_server_replies import TOOLS, prompt_of, prompt_text, speaking
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
@@ -36,9 +36,7 @@ def said(content="Once upon", **fields):
 
 @pytest.fixture(scope="module")
 def server(write_gguf, byte_level_metadata):
-    reciter = Reciter(write_gguf, byte_level_metadata, SCRIPTS)
-    with in_thread(reciter.path) as peer:
-        peer.cue = reciter.cue
+    with reciting(Reciter(write_gguf, byte_level_metadata, SCRIPTS)) as peer:
         yield peer
 
 

@@ -9,7 +9,7 @@ import pytest
 from opdock_llm.chat import ChatTemplate
 
 from .serving.models import END, FIRST_ADDED, Reciter, random_model
-from .serving.running import HELLO, in_thread
+from .serving.running import HELLO, in_thread, reciting
 from .serving.templates import TEMPLATES
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
@@ -41,9 +41,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS
 
 @pytest.fixture(scope="module")
 def reciter(write_gguf, byte_level_metadata):
-    reciter = Reciter(write_gguf, byte_level_metadata, SCRIPTS)
-    with in_thread(reciter.path) as peer:
-        peer.cue = reciter.cue
+    with reciting(Reciter(write_gguf, byte_level_metadata, SCRIPTS)) as peer:
         yield peer
 
 

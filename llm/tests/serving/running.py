@@ -108,3 +108,11 @@ def in_process(*arguments, key=None):
             yield peer
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def reciting(reciter):
+    """Serve a `Reciter`. The peer's `cue` gives the request fields that pick a script."""
+    with in_thread(reciter.path) as peer:
+        peer.cue = reciter.cue
+        yield peer
