@@ -15,6 +15,11 @@ RIGHT, WRONG, NOT_FINITE = ".", "x", "!"
 
 _PICTURE_SIZE = 48, 128
 _ULP = float(np.finfo(np.float32).eps)
+_LARGEST = {
+    dtypes.f32: (2 - 2.0**-23) * 2.0**127,
+    dtypes.f16: (2 - 2.0**-10) * 2.0**15,
+    dtypes.bf16: (2 - 2.0**-7) * 2.0**127,
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,50 @@ def _quantizing_error(rows: Array, dtype: DType) -> Array:
     return np.asarray(np.broadcast_to(error, size.shape)).reshape(rows.shape)
 
 
+@dataclass(frozen=True)
+class Accepted:
+    """The values that pass for each element of a result: an interval, and perhaps 0 or NaN."""
+
+    low: Array
+    high: Array
+    """Both ends belong to the interval. It is empty where they are NaN."""
+    zero: Array
+    """Where zero passes too, since a subnormal may flush."""
+    nan: Array
+    """Where NaN passes."""
+    bound: Array
+    """The bound that gave the interval, with what flushing adds to it."""
+
+    def holds(self, got: Array) -> Array:
+        inside = (self.low <= got) & (got <= self.high)
+        return np.asarray(inside | (self.zero & (got == 0)) | (self.nan & np.isnan(got)))
+
+
+def accepted(
+    expected: Array, bound: Array, types: Sequence[DType], *, free_nans: bool = False
+) -> Accepted:
+    """What any value within `bound` of `expected` rounds to in the first of `types`.
+
+    A value that is subnormal in any of them may have been flushed to zero. With `free_nans`,
+    anything passes where `expected` is NaN.
+    """
+    dtype, tiny = _rounding_type(types), least_normal(*types)
+    expected = expected.astype(np.float64, copy=False)
+    nan = np.isnan(expected)
+    if dtype is dtypes.i32:
+        return Accepted(expected, expected, np.zeros_like(nan), nan, np.zeros(()))
+    with np.errstate(all="ignore"):
+        subnormal = abs(expected) < tiny + bound
+        bound = np.where(subnormal & (bound > 0), bound + tiny, bound)
+        # No bound excuses an overflow.
+        limit = np.where(np.isfinite(_rounded(expected, dtype)), _LARGEST[dtype], np.inf)
+        low = np.maximum(_rounded(expected - bound, dtype), -limit)
+        high = np.minimum(_rounded(expected + bound, dtype), limit)
+    if free_nans:
+        low[nan], high[nan] = -np.inf, np.inf
+    return Accepted(low, high, subnormal, nan, bound)
+
+
 def judge(
     name: str,
     got: Array,
@@ -90,30 +139,28 @@ def judge(
     *,
     free_nans: bool = False,
 ) -> float:
-    """The worst error as a fraction of its bound. Past the bound, a `ViolationError` says where.
+    """The worst error as a fraction of its bound.
 
-    `got` must be what some value within `bound` of `expected` rounds to in the first of `types`.
-    A value that is subnormal in any of them may have been flushed to zero.
+    If `got` is not `accepted`, a `ViolationError` says where.
     """
-    dtype, tiny = dtypes.f32 if types[0].block > 1 else types[0], least_normal(*types)
+    dtype, allowed = _rounding_type(types), accepted(expected, bound, types, free_nans=free_nans)
     if dtype is dtypes.i32:
-        demand(name, got == expected, got, expected)
+        demand(name, allowed.holds(got), got, expected)
         return 0.0
     with np.errstate(all="ignore"):
-        got, expected = got.astype(np.float64), expected.astype(np.float64)
-
-        def rounded(x: Array) -> Array:
-            return dtype.decode(dtype.encode(x)).astype(np.float64)
-
-        subnormal = abs(expected) < tiny + bound
-        bound = np.broadcast_to(np.where(subnormal & (bound > 0), bound + tiny, bound), got.shape)
-        right = (rounded(expected - bound) <= got) & (got <= rounded(expected + bound))
-        right |= subnormal & (got == 0)
-        right &= np.isfinite(got) | ~np.isfinite(rounded(expected))  # No bound excuses an overflow.
-        right |= np.isnan(expected) & (free_nans | np.isnan(got))
-        demand(name, right, got, expected, bound)
-        fractions = abs(got - rounded(expected)) / bound
+        got, expected = got.astype(np.float64), expected.astype(np.float64, copy=False)
+        demand(name, allowed.holds(got), got, expected, np.broadcast_to(allowed.bound, got.shape))
+        fractions = abs(got - _rounded(expected, dtype)) / allowed.bound
         return min(1.0, float(fractions[np.isfinite(fractions)].max(initial=0)))
+
+
+def _rounding_type(types: Sequence[DType]) -> DType:
+    """The type that a result is rounded to. Blocks are judged by the f32 that they decode to."""
+    return dtypes.f32 if types[0].block > 1 else types[0]
+
+
+def _rounded(x: Array, dtype: DType) -> Array:
+    return dtype.decode(dtype.encode(x)).astype(np.float64)
 
 
 def demand_same(name: str, got: Array, expected: Array, claim: str) -> None:
