@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import get_args
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from compatibility import FROZEN
 
@@ -18,9 +19,11 @@ from opdock import InputError, Verdict, installed, open_device, verdicts
 from opdock.backend import DeviceInfo
 from opdock_conformance import saved, waivers
 from opdock_conformance.cases import RAN, Outcome, Part, Route
+from opdock_conformance.export import archive
+from opdock_conformance.file_commands import export
 from opdock_conformance.judge import Picture
 from opdock_conformance.layers import SUBJECTS
-from opdock_conformance.reports import document, files
+from opdock_conformance.reports import comparison, document, files, stored, wholeness
 from opdock_conformance.results import Failure, Report, Result, Settings
 
 SAMPLES = FROZEN / "samples"
@@ -64,6 +67,7 @@ def inflated(text):
     ("sample", "newest"),
     [
         ("cases-{}", saved.VERSION),
+        ("export-{}", archive.VERSION),
         ("report-{}.json", document.VERSION),
         ("verdict-{}", verdicts.FORMAT_VERSION),
         ("waivers-{}.toml", waivers.VERSION),
@@ -145,6 +149,31 @@ def test_a_report_still_gives_its_other_forms():
         assert "Driver 1.2 drops the sign." in page
 
 
+def test_a_report_is_checked_and_compared():
+    report = stored.load(SAMPLES / "report-1.json")
+    assert wholeness.problems([("sample", report)]) == [
+        "example: the run was partial or interrupted, and has only 12 subjects"
+    ]
+    found = comparison.compare(report, report)
+    assert (found.regressions, "  Still fail (2):" in found.lines()) == (0, True)
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("export-*/*.npz")), ids=lambda path: path.stem)
+def test_an_export_has_only_entries_that_are_still_written(path, tmp_path):
+    """Each sample is the export of the saved case of its subject. Bounds may change."""
+    with np.load(path) as old:
+        subject, precision = (old[key].item().decode() for key in ("subject", "precision"))
+        stem = re.sub(r"\W+", "-", subject)
+        export([*SAMPLES.glob(f"cases-1/example-{stem}-*.json")], tmp_path, precision)
+        with np.load(*tmp_path.glob("*.npz")) as new:
+            for key in old.keys() - {"version", "opdock", "origin"}:
+                assert (new[key].dtype, new[key].shape) == (old[key].dtype, old[key].shape), key
+                if key.endswith("/expected"):
+                    np.testing.assert_allclose(new[key], old[key], 1e-9)
+                elif not key.endswith(("/low", "/high", "/also")):
+                    np.testing.assert_array_equal(new[key], old[key], key)
+
+
 SPOILED = pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -159,8 +188,12 @@ SPOILED = pytest.mark.parametrize(
 @SPOILED
 @pytest.mark.parametrize(
     ("sample", "load"),
-    [(CASES[0], saved.load), (SAMPLES / "waivers-1.toml", waivers.load_waivers)],
-    ids=["case", "waivers"],
+    [
+        (CASES[0], saved.load),
+        (SAMPLES / "waivers-1.toml", waivers.load_waivers),
+        (SAMPLES / "report-1.json", stored.load),
+    ],
+    ids=["case", "waivers", "report"],
 )
 def test_a_spoiled_file_is_refused_by_name(sample, load, spoil, cause, tmp_path):
     (path := tmp_path / sample.name).write_text(spoil(sample.read_text()))

@@ -8,9 +8,16 @@ from opdock.backend import Step
 
 @hookimpl
 def opdock_commands() -> list[Callable[..., None]]:
-    from opdock_conformance import commands
+    from opdock_conformance import commands, file_commands
 
-    return [commands.conform, commands.replay, commands.new_backend]
+    return [
+        commands.conform,
+        commands.replay,
+        file_commands.check_report,
+        file_commands.compare_reports,
+        file_commands.export,
+        commands.new_backend,
+    ]
 
 
 @hookimpl

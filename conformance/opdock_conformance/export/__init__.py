@@ -1,0 +1,1 @@
+"""Single calls as `.npz` files, with their expected results, for a test bench with no Python."""
