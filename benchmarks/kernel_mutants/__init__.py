@@ -1,0 +1,1 @@
+"""Mutation testing of the real kernels. docs/kernel-mutants.md describes it."""
