@@ -112,9 +112,12 @@ class _Triaged(Case, saved=False):
     def check(self, device: Device) -> Outcome:
         if isinstance(answer := self.case.attempt(device), Outcome):
             return answer
-        cause = answer.__cause__
-        frames = traceback.walk_tb(cause.__traceback__ if cause else None)
-        on_host = any(frame.f_globals.get("__name__") in _HOST_MODULES for frame, _ in frames)
-        if on_host or isinstance(cause, MemoryError | OutOfMemoryError):
-            raise HostError(str(answer))
-        raise answer
+        raise HostError(str(answer)) if is_host_trouble(answer) else answer
+
+
+def is_host_trouble(violation: ViolationError) -> bool:
+    """Whether it came of a lack of memory or an error in the judge, and not of a wrong device."""
+    cause = violation.__cause__
+    frames = traceback.walk_tb(cause.__traceback__ if cause else None)
+    on_host = any(frame.f_globals.get("__name__") in _HOST_MODULES for frame, _ in frames)
+    return on_host or isinstance(cause, MemoryError | OutOfMemoryError)

@@ -27,6 +27,7 @@ Timeout = Annotated[
 
 
 def conform(
+    context: typer.Context,
     devices: Annotated[
         list[str] | None, Argument(help="By default, the best GPU or else the CPU.")
     ] = None,
@@ -46,8 +47,19 @@ def conform(
     self_test: Annotated[
         bool, Option("--self-test", help="Check the suite itself, on faulty backends.")
     ] = False,
+    model: Annotated[
+        str | None, Option(help="In place of the suite, check this model's steps on its weights.")
+    ] = None,
+    model_flags: Annotated[
+        str | None, Option(help='The flags that load the model, as "--quant q8_0 -c 8192".')
+    ] = None,
 ) -> None:
     """Check that devices compute what the reference does."""
+    if model is not None or model_flags is not None:
+        from opdock_conformance.real_models.command import conform_model
+
+        conform_model(context)
+        return
     seed = random.randrange(10**6) if seed is None else seed
     if self_test:
         if any((devices, op, layer, json, junit, html, waivers, fail_fast)):

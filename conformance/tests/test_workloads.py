@@ -80,7 +80,7 @@ def convolution(graph, tokens):
 @pytest.mark.parametrize("build", [matmul, attention, norm])
 def test_every_row_is_judged(build):
     assert not failures(build)
-    assert "out[255]" in failures(build, output=lambda out: out[255].fill(0))
+    assert "out[255, " in failures(build, output=lambda out: out[255].fill(0))
 
 
 def test_a_long_context_is_read_at_both_ends():

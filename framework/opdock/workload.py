@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
 from opdock.backend import Buffer, Device, Purpose
@@ -37,6 +37,10 @@ class Placeholder(Buffer):
     purpose: Purpose
     number: int
     """Tells apart the buffers of one purpose within a sample."""
+    name: str = field(default="", repr=False)
+    """The name of the real weight that `source` reads."""
+    source: Callable[[], Bytes] | None = field(default=None, repr=False, compare=False)
+    """Reads a weight's plain bytes, in a sample that was asked for with its weights."""
 
     def write(self, offset: int, data: Bytes) -> None:
         raise DeviceError("a placeholder has no memory to write")
@@ -73,23 +77,28 @@ class Workload:
             return None
         return _digest([version("opdock"), self._key, sorted(samples)])
 
-    def samples(self, device: Device) -> dict[str, tuple[Step, ...]]:
-        """Each distinct step and fusion group, on `Placeholder` buffers, by its digest."""
-        return _samples([*self._typical, *self._others()], device)
+    def samples(self, device: Device, *, weights: bool = False) -> dict[str, tuple[Step, ...]]:
+        """Each distinct step and fusion group, on `Placeholder` buffers, by its digest.
+
+        With `weights`, each can read the weights of its first use, and so cannot be pickled.
+        """
+        return _samples([*self._typical, *self._others()], device, weights)
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
-def _samples(schedules: Iterable[Schedule], device: Device) -> dict[str, tuple[Step, ...]]:
+def _samples(
+    schedules: Iterable[Schedule], device: Device, weights: bool = False
+) -> dict[str, tuple[Step, ...]]:
     """Samples that a device cannot tell apart have the same digest."""
     alignment, samples = device.info.alignment, dict[str, tuple[Step, ...]]()
     for schedule in schedules:
         for stage in schedule._stages:
             if isinstance(stage, Launch) and schedule._devices[stage.device] is device:
                 for calls in _alone_and_grouped(stage.calls):
-                    steps = _detached(calls)
+                    steps = _detached(calls, weights)
                     described = [_described(step, alignment) for step in steps]
                     precisions = [call.support.precision for call in calls]
                     samples.setdefault(_digest([described, precisions]), steps)
@@ -103,13 +112,15 @@ def _alone_and_grouped(calls: Sequence[Placed]) -> Iterator[Sequence[Placed]]:
         yield from (fused[at : at + _LONGEST_GROUP] for at in range(0, len(fused), _LONGEST_GROUP))
 
 
-def _detached(calls: Sequence[Placed]) -> tuple[Step, ...]:
-    """Steps that hold nothing of the model, and so can go to another process."""
+def _detached(calls: Sequence[Placed], weights: bool) -> tuple[Step, ...]:
+    """Steps that hold nothing of the model but, if asked, the means to read its `weights`."""
     counts: Counter[Purpose] = Counter()
 
     @functools.cache
     def locate(storage: Storage) -> tuple[Buffer, int]:
         counts[purpose := _purpose(storage)] += 1
+        if weights and isinstance(storage, Piece):
+            return Placeholder(purpose, counts[purpose], storage.name, storage.read), 0
         return Placeholder(purpose, counts[purpose]), 0
 
     return tuple(_with_short_state(to_step(call.node, locate)) for call in calls)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from opdock import hookimpl
 
 if TYPE_CHECKING:
+    from opdock_conformance.real_models.runtime import ModelOpener
     from opdock_llm.modeling.architecture import Architecture
 
 
@@ -23,3 +24,10 @@ def opdock_architectures() -> list[type[Architecture]]:
     from opdock_llm.architectures import families
 
     return families()
+
+
+@hookimpl
+def opdock_model_openers() -> list[ModelOpener]:
+    from opdock_llm.commands.conforming import open_for_conform
+
+    return [open_for_conform]

@@ -117,7 +117,7 @@ def test_diff_finds_a_fault_that_only_whole_programs_have(opdock, tiny_llama, de
     demo("NumpyDevice.compile = lambda self, steps: Calls([*steps[:-2], *steps[:-3:-1]])")
     result = opdock("diff", tiny_llama(), "--device", "demo")
     assert result.returncode == 1
-    assert "when it runs whole programs" in result.stdout
+    assert "at 2 steps as one program" in result.stdout
 
 
 def test_bench_times_a_models_ops(opdock, tiny_llama):

@@ -39,6 +39,11 @@ def purpose(view: View) -> str:
     return view.buffer.purpose
 
 
+def source_of(view: View) -> Callable[[], Bytes] | None:
+    """What reads the real weight that a sample's view is of, if it has one."""
+    return view.buffer.source if isinstance(view.buffer, Placeholder) else None
+
+
 def _periods(step: Step, position: int) -> dict[int, int]:
     """The axes along which an operand repeats, each with its period."""
     recipe, view = recipe_for(step), step.operands[position][0]
@@ -54,7 +59,9 @@ def _repeat(raw: Bytes, periods: Mapping[int, int], make: Callable[[values.Shape
     """Fill a corner of `raw` with one period on each axis, and copy that over the rest."""
     region = [slice(periods.get(axis)) for axis in range(raw.ndim)]
     corner = raw[*region]
-    corner[...] = make(corner.shape[:-1]).reshape(corner.shape)
+    # A whole period of rows is drawn even for fewer, so that small batches repeat larger ones.
+    whole = (periods.get(0, len(corner)), *corner.shape[1:])
+    corner[...] = make(whole[:-1]).reshape(whole)[: len(corner)]
     for axis, period in periods.items():
         region[axis] = slice(None)
         rows = np.moveaxis(raw[*region], axis, 0)

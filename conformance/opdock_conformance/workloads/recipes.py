@@ -160,7 +160,8 @@ def _merge_equal_sequences(operands: list[Bytes]) -> list[Bytes]:
     """Spans of sequences that have the same pages name the same sequence."""
     pages, spans = _ids(operands[3]), _ids(operands[4]).copy()
     distinct, numbers = np.unique(pages, axis=0, return_inverse=True)
-    spans[:, 0] = numbers.reshape(-1)[spans[:, 0]]
+    known = (spans[:, 0] >= 0) & (spans[:, 0] < len(pages))
+    spans[known, 0] = numbers.reshape(-1)[spans[known, 0]]
     return [*operands[:3], _raw(distinct), _raw(spans)]
 
 

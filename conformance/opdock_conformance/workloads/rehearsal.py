@@ -1,8 +1,8 @@
 """Runs a workload's samples on a device, in the layouts, packings and groups of the real plans."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -13,15 +13,17 @@ from opdock.backend import Buffer, Bytes, Device, Precision, Step, Supported, Vi
 from opdock.dtypes import i32
 from opdock.simulated import Wrapper
 from opdock_conformance.audit import Audited, check_changes
-from opdock_conformance.cases import Case, NotRunError, Outcome, blame
+from opdock_conformance.cases import Case, NotRunError, Outcome, ViolationError, blame
 from opdock_conformance.isolation import open_unvetted
 from opdock_conformance.operands import poison
-from opdock_conformance.stepwise import signature
-from opdock_conformance.workloads.judging import judge_sample
-from opdock_conformance.workloads.operands import fill, purpose
+from opdock_conformance.stepwise import grouped, overlap, signature, writes
+from opdock_conformance.workloads.judging import References, judge_step
+from opdock_conformance.workloads.operands import fill, purpose, source_of
 from opdock_conformance.workloads.recipes import LOSSLESS, Trial, recipe_for
 
 Sample: TypeAlias = Sequence[Step]
+Watch: TypeAlias = Callable[[], AbstractContextManager[object]]
+"""Gives the block within which the device compiles or runs, and the host only waits."""
 
 _LARGEST = 3e4
 """An operand that an earlier step made larger than this is ill-scaled, and says nothing."""
@@ -35,7 +37,7 @@ class Rehearsal(Case, saved=False):
 
     def check(self, device: Device) -> Outcome:
         assert isinstance(device, Stage)
-        return Outcome(worst=device.play(self.sample))
+        return device.play(self.sample)
 
     def __str__(self) -> str:
         label = self.sample[0].label
@@ -53,21 +55,31 @@ def rehearsals(samples: Iterable[Sample]) -> list[Rehearsal]:
 class Stage(Wrapper):
     """A device that keeps a sample's weights for the next, as they are slow to make and load."""
 
-    def __init__(self, inner: Device) -> None:
+    def __init__(self, inner: Device, watch: Watch = nullcontext) -> None:
         super().__init__(inner)
         self._key: Hashable = None
-        self._player = _Player(inner)
+        self._watch, self._player = watch, _Player(inner, watch)
 
     @classmethod
     def open(cls, name: str) -> Self:
         return cls(open_unvetted(name))
 
-    def play(self, sample: Sample) -> float:
-        """The worst error of several runs as a share of its bound, or a `ViolationError`."""
+    def play(self, sample: Sample) -> Outcome:
+        """Run a sample several times, and raise a `ViolationError` if it is ever wrong."""
         if (key := _weights_key(sample)) != self._key:
-            self._player.close()
-            self._key, self._player = key, _Player(self.inner)
-        return self._player.play(sample)
+            self.clear()
+            self._key = key
+        try:
+            return self._player.play(sample)
+        except ViolationError as violation:
+            if not violation.picture:  # It may have failed with its weights half loaded.
+                self._key = None
+            raise
+
+    def clear(self) -> None:
+        """Free the weights that it keeps."""
+        self._player.close()
+        self._key, self._player = None, _Player(self.inner, self._watch)
 
     def close(self) -> None:
         self._player.close()
@@ -77,26 +89,30 @@ class Stage(Wrapper):
 class _Player:
     """Runs samples that share their weights. Each device buffer has a copy on the host."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._rng = Audited(device), np.random.default_rng(0)
+    def __init__(self, device: Device, watch: Watch) -> None:
+        self._device, self._watch = Audited(device), watch
+        self._references: References = {}
         self._buffers: dict[Buffer, Buffer] = {}
         self._host: dict[Buffer, Bytes] = {}
         self._packed: dict[View, Bytes] = {}
         """The plain bytes of each packed weight."""
         self._weights = ExitStack()
 
-    def play(self, sample: Sample) -> float:
+    def play(self, sample: Sample) -> Outcome:
         with ExitStack() as stack:
             steps, precisions = self._prepared(sample)
             self._allocate(steps, stack)
-            program = stack.enter_context(closing(self._device.compile(self._bound(steps))))
+            with self._watch():
+                program = stack.enter_context(closing(self._device.compile(self._bound(steps))))
             worst = 0.0
             for number, flavour in enumerate(_flavours(steps)):
-                self._write_operands(steps, Trial(self._rng, number, flavour))
-                with blame("the run"):
+                self._write_operands(
+                    steps, Trial(np.random.default_rng(1 + number), number, flavour)
+                )
+                with blame("the run"), self._watch():
                     program.run().wait()
                 worst = max([worst, *self._judge(steps, precisions, flavour)])
-            return worst
+            return Outcome(precisions=tuple(map(str, precisions)), worst=worst)
 
     def close(self) -> None:
         self._weights.close()
@@ -111,10 +127,7 @@ class _Player:
             workspace = View.dense(Placeholder("scratch", -1 - at), 0, i32, (words,))
             steps.append(replace(step, workspace=workspace if words else None))
             precisions.append(answer.precision)
-        for group in self._device.fuse(steps):
-            for at in group:
-                steps[at] = replace(steps[at], group=group.start)
-        return steps, precisions
+        return grouped(steps, self._device.fuse(steps)), precisions
 
     def _allocate(self, steps: Sample, stack: ExitStack) -> None:
         """Weights stay for the later samples, and `stack` frees the rest."""
@@ -130,7 +143,7 @@ class _Player:
             _, size_with_guard, _ = self._device.buffers[id(buffer)]
             self._host[placeholder] = poison(size_with_guard, placeholder.number)
         weights = [x for x in fresh if x.purpose == "weight"]
-        self._write(steps, weights, Trial(self._rng, 0, "normal"))
+        self._write(steps, weights, Trial(np.random.default_rng(0), 0, "normal"))
 
     def _bound(self, steps: Sample) -> list[Step]:
         def bind(view: View) -> View:
@@ -150,10 +163,13 @@ class _Player:
         packed: dict[Buffer, View] = {}
         for at, step in enumerate(steps):
             for position, views in enumerate(step.operands):
-                if views[0].buffer in placeholders and not _overlap(views, _writes(steps[:at])):
+                if views[0].buffer in placeholders and not overlap(views, writes(steps[:at])):
                     packed |= {view.buffer: view for view in views if view.packing}
                     memory = {view: self._raw(view, self._host) for view in views}
-                    fill(trial, step, position, memory)
+                    if source_of(views[0]):
+                        self._read_weight(views)
+                    else:
+                        fill(trial, step, position, memory)
         for placeholder in placeholders:
             buffer = self._buffers[placeholder]
             if view := packed.get(placeholder):
@@ -163,9 +179,18 @@ class _Player:
                 with blame("`write`"):
                     buffer.write(0, self._host[placeholder])
 
+    def _read_weight(self, segments: Sequence[View]) -> None:
+        for view in segments:
+            source = source_of(view)
+            assert source
+            if view.packing:
+                self._packed[view] = source().reshape(self._packed[view].shape)
+            else:
+                self._host[view.buffer][: view.end] = source().reshape(-1)[: view.end]
+
     def _judge(self, steps: Sample, precisions: list[Precision], flavour: str) -> Iterator[float]:
         before, after, bound = self._host, dict(self._host), self._bound(steps)
-        for placeholder in {view.buffer for view in _writes(steps)}:
+        for placeholder in {view.buffer for view in writes(steps)}:
             assert isinstance(placeholder, Placeholder)
             buffer = self._buffers[placeholder]
             with blame("`read`"):
@@ -174,21 +199,21 @@ class _Player:
             check_changes(changed, buffer, placeholder.purpose, bound)
 
         for at, (step, precision) in enumerate(zip(steps, precisions, strict=True)):
-            earlier = _writes(steps[:at])
-            made = {n for n, views in enumerate(step.operands) if _overlap(views, earlier)}
+            earlier = writes(steps[:at])
+            made = {n for n, views in enumerate(step.operands) if overlap(views, earlier)}
             operands = [
                 [self._raw(view, after if n in made else before) for view in views]
                 for n, views in enumerate(step.operands)
             ]
             # Every step is also a sample on its own, so one that a group obscures is left out here.
-            overwritten = _overlap((*step.reads, *step.writes), _writes(steps[at + 1 :]))
+            overwritten = overlap((*step.reads, *step.writes), writes(steps[at + 1 :]))
             wild = any(_ill_scaled(step.operands[n][0], after) for n in made)
             if overwritten or wild or made & recipe_for(step).makers(step).keys():
                 continue
             if flavour in LOSSLESS and precision.kind == "int8" and not made:
                 precision = Precision()
             results = [[view.raw(after[view.buffer]) for view in x] for x in step.results]
-            yield judge_sample(step, operands, results, precision)
+            yield judge_step(step, operands, results, precision, references=self._references)
 
     def _raw(self, view: View, memory: dict[Buffer, Bytes]) -> Bytes:
         if not view.packing:
@@ -212,11 +237,3 @@ def _flavours(steps: Sample) -> Sequence[str]:
 
 def _ill_scaled(view: View, memory: dict[Buffer, Bytes]) -> bool:
     return view.dtype is not i32 and not (abs(view.load(memory[view.buffer])) < _LARGEST).all()
-
-
-def _writes(steps: Sample) -> list[View]:
-    return [view for step in steps for view in step.writes]
-
-
-def _overlap(views: Iterable[View], others: Sequence[View]) -> bool:
-    return any(view.meets(other) for view in views for other in others)

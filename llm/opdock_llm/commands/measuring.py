@@ -81,7 +81,7 @@ class DiffFlags(SourceFlags):
 
 @with_flags
 def diff(flags: DiffFlags) -> None:
-    """Name the first op of a model that departs from the reference, on one device."""
+    """Name each op of a model that departs from the reference, on one device."""
     from opdock_llm.measuring.diff import agrees
 
     model = flags.path

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opdock import OpdockError, OutOfMemoryError
+from opdock.backend import Device
 from opdock_llm.commands.drafting_flags import DraftingFlags
 from opdock_llm.commands.flags import OFF, ON, FlagGroup, among, flag, note, switch, yields_to
 from opdock_llm.commands.ignored_flags import IgnoredFlags
@@ -58,15 +59,17 @@ class ImageFlags(FlagGroup, title="Images"):
 
 
 class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags):
-    def plan(self) -> "PlannedModel":
-        """The model on its devices, before its weights are loaded."""
+    def plan(self, under_test: Device | None = None) -> "PlannedModel":
+        """The model on its devices, or on one that is `under_test`, before its weights load."""
         flags, drafting = replace(self, kv_type=self._one_kv_type()), self.drafting()
         if not self.use_mmproj and self.mmproj is not None:
             note("--mmproj: no effect, as --no-mmproj is given")
         try:
-            planned = flags._plan(drafting, vet=True)
+            planned = flags._plan(drafting, under_test, vet=under_test is None)
         except OutOfMemoryError as error:
-            advice = "" if str(error).endswith("would fit") else flags._advice(drafting)
+            if under_test or str(error).endswith("would fit"):
+                raise
+            advice = flags._advice(drafting)
             raise OutOfMemoryError(f"{error}{advice}") from None
         model = planned.plan.model
         self.note_placement(planned.plan.holders)
@@ -77,7 +80,9 @@ class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, Placement
             note(f"-c: cut to {most:,}, which is -np times the model's context of {each}")
         return planned
 
-    def _plan(self, drafting: Drafting | None, *, vet: bool = False) -> "PlannedModel":
+    def _plan(
+        self, drafting: Drafting | None, device: Device | None = None, *, vet: bool = False
+    ) -> "PlannedModel":
         from opdock_llm.model import PlannedModel
 
         limits = Limits(
@@ -93,7 +98,7 @@ class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, Placement
         )
         return PlannedModel(
             self.path,
-            self.devices,
+            device or self.devices,
             kv_type=self.kv_type,
             quant=self.quant,
             threads=self.threads,

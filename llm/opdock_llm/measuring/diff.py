@@ -5,17 +5,11 @@ import numpy as np
 from opdock import InputError, open_device
 from opdock.backend import Array, Device
 from opdock_conformance.cases import ViolationError
-from opdock_conformance.stepwise import Compared
-from opdock_llm.engine.model_runner import ModelRunner
-from opdock_llm.files import Folder, GgufFile
+from opdock_conformance.real_models.comparing import Compared, Findings
+from opdock_conformance.real_models.differences import describe
+from opdock_llm.measuring.batches import prompt_tokens
 from opdock_llm.model import open_runner
-from opdock_llm.tokenizer import Tokenizer, read_vocabulary
 
-_TEXT = (
-    "In 1687 Newton published three laws of motion. The second, F = ma, says that a body's "
-    "acceleration is proportional to the force on it. So a 2.5 kg mass pushed with 10 N gains"
-)
-_RANDOM_TOKENS = 40
 _LEEWAY = 4
 """Two correct runs on a device are about as far from each other as from the reference."""
 
@@ -23,25 +17,30 @@ _LEEWAY = 4
 def agrees(
     device: Device, model: str, prompt: str | None, *, kv_type: str, quant: str | None
 ) -> bool:
-    """Prefill a text and decode its last token, and print the first thing that is wrong."""
+    """Prefill a text and decode its last token, and print each distinct thing that is wrong."""
 
     def logits(on: Device) -> Array:
         with open_runner(model, on, kv_type=kv_type, quant=quant, vet=False) as (runner, planned):
-            *start, last = _tokens(runner, planned.parts.file, prompt)
+            *start, last = prompt_tokens(planned, prompt)
             sequence = runner.cache.begin()
             return np.stack([runner.extend(sequence, x) for x in (start, [last]) if x], dtype=float)
 
-    name, compared = device.info.name, Compared(device)
+    name, findings = device.info.name, Findings()
+    compared = Compared(device, findings)
     try:
         stepwise = logits(compared)
     except ViolationError as violation:
-        print(f"{name} departs from the reference at {violation}")
+        findings.lost(violation)
+    finally:  # What was found is shown even after Ctrl-C.
+        for paragraph in describe(findings.differences):
+            print(f"{name} departs from the reference at {paragraph}\n", flush=True)
+    if findings.differences:
         return False
     if not compared.steps:
         raise InputError(f"{name} declines every op of this model; see `opdock plan`")
     print(
         f"{name}: all {compared.steps:,} ops that it ran are within their bounds; "
-        f"the worst error is {compared.worst:.2f} of its bound",
+        f"the worst error is {findings.worst:.2f} of its bound",
         flush=True,
     )
     with open_device("reference") as reference:
@@ -61,18 +60,3 @@ def agrees(
 
 def _distance(got: Array, expected: Array) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
-
-
-def _tokens(runner: ModelRunner, file: GgufFile | Folder, prompt: str | None) -> list[int]:
-    size, context = runner.architecture.vocab_size, runner.architecture.context_length
-    try:
-        tokens = Tokenizer(read_vocabulary(file)).encode(_TEXT if prompt is None else prompt)
-    except InputError:
-        if prompt is not None:
-            raise
-        tokens = np.random.default_rng(0).integers(size, size=_RANDOM_TOKENS).tolist()
-    if not tokens:
-        raise InputError("the prompt is empty")
-    if prompt is not None and len(tokens) > context:
-        raise InputError(f"{len(tokens)} tokens exceed the model's context of {context}")
-    return tokens[:context]
