@@ -16,6 +16,7 @@ from .targets import Opener, Target
 
 _CODE = (
     "conformance/opdock_conformance/*.py",
+    "conformance/opdock_conformance/combinations/**/*.py",
     "conformance/opdock_conformance/layers/**/*.py",
     "conformance/opdock_conformance/strategies/**/*.py",
     "framework/opdock/**/*.py",

@@ -86,7 +86,8 @@ def test_the_cases_have_every_kind_of_part():
 def test_a_case_opens_whole_and_replays(path, tmp_path, needs_cpu):
     loaded = saved.load(path)
     again = saved.save(loaded, tmp_path)
-    assert holds(inflated(again.read_text()), inflated(path.read_text()))
+    old = inflated(path.read_text()) | {"version": saved.VERSION}
+    assert holds(inflated(again.read_text()), old)
     if type(loaded.case).__name__ not in COSTLY:
         with open_device("cpu+linked") as device:
             outcome = loaded.case.attempt(device)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from opdock import Graph, GraphError, OutOfMemoryError, Plan, Scheduler
+from opdock import DType, Graph, GraphError, OutOfMemoryError, Plan, Scheduler, ops
 from opdock.backend import (
     Buffer,
     Bytes,
@@ -46,6 +46,8 @@ class Audited(Wrapper):
         super().__init__(inner)
         self.precisions: set[Precision] = set()
         """Every precision that the device has declared."""
+        self.declared: set[tuple[ops.Op, tuple[DType, ...], Precision]] = set()
+        """The same, each with the op and the types that it was for."""
         self.buffers: dict[int, tuple[Buffer, int, Purpose]] = {}
         self._info = inner.info
 
@@ -67,6 +69,7 @@ class Audited(Wrapper):
             raise ViolationError(f"it declares {answer.precision} for {call}, which is not allowed")
         else:
             self.precisions.add(answer.precision)
+            self.declared.add((step.op, step.types, answer.precision))
         return answer
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
@@ -171,8 +174,9 @@ def plan_for(scheduler: Scheduler, graph: Graph) -> Plan:
         raise NotRunError("too large") from None
 
 
-def route_of(plan: Plan) -> Route:
-    kinds = {note.kind for note in plan.schedule.notes}
+def route_of(plan: Plan, op: ops.Op | None = None) -> Route:
+    """How the plan runs `op`, or else the furthest from native of all its ops."""
+    kinds = {note.kind for note in plan.schedule.notes if not op or note.op == op.name}
     return (
         "decomposed" if "decomposed" in kinds else "converted" if "converted" in kinds else "native"
     )

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from opdock import Graph, Plan, Scheduler, State, Tensor, Weight, ops
-from opdock.backend import Array, Device, Precision
+from opdock import DType, Graph, Plan, Scheduler, State, Tensor, Weight, ops
+from opdock.backend import Array, Bytes, Device, Precision
 from opdock.dtypes import i32
-from opdock_conformance.audit import Watched, plan_for, route_of
+from opdock_conformance.audit import Audited, Watched, plan_for, route_of
 from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
-from opdock_conformance.judge import judge, tolerance
-from opdock_conformance.operands import Layout, Operand
+from opdock_conformance.judge import judge
+from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
+from opdock_conformance.references import expect
 
 Operands = Mapping[str, Operand | tuple[Operand, ...]]
 Results = dict[str, Array]
+Expectations = dict[str, tuple[Array, Array]]
+"""Each result's values and their bounds, by name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,14 @@ class Call(Case):
         with CallRunner(device) as runner:
             return runner.judge(self, runner.run(self))
 
+    @property
+    def types(self) -> tuple[DType, ...]:
+        return tuple(segments[0].dtype for segments in self.segments())
+
+    def segments(self) -> list[tuple[Operand, ...]]:
+        """Each operand as a table. One that is no table has one segment."""
+        return [x if isinstance(x, tuple) else (x,) for x in self.operands.values()]
+
     def flat(self) -> dict[str, Operand]:
         """The operands, with each segment of a table on its own."""
         flat: dict[str, Operand] = {}
@@ -57,26 +68,87 @@ class Call(Case):
             return tables | {"out": self.outputs}
         return tables | {f"out{at}": (out,) for at, out in enumerate(self.outputs)}
 
-    def __str__(self) -> str:
+    def map(self, change: Callable[[Operand], Operand]) -> Call:
+        """The same call with each operand and output changed. Those that were one stay one."""
+        changed = {x: change(x) for x in dict.fromkeys([*self.flat().values(), *self.outputs])}
+        operands = {
+            name: tuple(changed[part] for part in x) if isinstance(x, tuple) else changed[x]
+            for name, x in self.operands.items()
+        }
+        return replace(self, operands=operands, outputs=tuple(changed[x] for x in self.outputs))
+
+    def add_to(self, tensor: Callable[[str, Operand], Tensor]) -> None:
+        """Call the op, given a function that gives each operand's parent in a graph."""
+
+        def view(name: str, x: Operand) -> Tensor:
+            return x.layout.within(tensor(name, x))
+
+        arguments: dict[str, Any] = {
+            name: [view(name, part) for part in x] if isinstance(x, tuple) else view(name, x)
+            for name, x in self.operands.items()
+        }
+        if outputs := tuple(view("out", out) for out in self.outputs):
+            arguments["out"] = outputs if len(outputs) > 1 else outputs[0]
+        self.op(**arguments, **self.attrs)
+
+    def graph(self) -> Graph:
+        """A graph whose one node is the call, with its broadcasts and its defaults filled in."""
+        graph, states = Graph(), dict[int, State]()
+        self.add_to(lambda name, x: graph.tensor(_state(states, name, x)))
+        return graph
+
+    def expectations(self, precision: Precision) -> Expectations:
+        """What a device that declares `precision` must give."""
+        allowed = Precision() if self.lossless and precision.kind == "int8" else precision
+        rows = [_joined([segment.rows() for segment in each]) for each in self.segments()]
+        attrs = self.graph().nodes[0].attrs
+        pairs = expect(self.op, self.types, rows, attrs, None if self.exact else allowed)
+        return dict(zip(self.targets(), pairs, strict=True))
+
+    def hold_to(self, expectations: Expectations, results: Results) -> float:
+        """Judge `results`. Returns the worst error as a fraction of its bound."""
+        return max(
+            judge(name, results[name], *expected, self.rounded_to(name), free_nans=self.free_nans)
+            for name, expected in expectations.items()
+        )
+
+    def rounded_to(self, name: str) -> list[DType]:
+        """The type of a result, and then any others in which a subnormal may have flushed."""
+        # Only the cases of `copy` have subnormal inputs.
+        return [self.targets()[name][0].dtype, *(self.types if self.op is ops.copy else ())]
+
+    def heading(self) -> str:
         arguments = [*self.operands, *(f"{name}={value!r}" for name, value in self.attrs.items())]
-        lines = [f"{self.op.name}({', '.join(arguments)})" + ", an exact case" * self.exact]
+        return f"{self.op.name}({', '.join(arguments)})" + ", an exact case" * self.exact
+
+    def __str__(self) -> str:
         names = {operand: name for name, operand in self.flat().items()}
-        lines += (f"{name}: {operand.show()}" for operand, name in names.items())
+        lines = [self.heading(), *(f"{name}: {operand.show()}" for operand, name in names.items())]
         lines += (f"out: {f'in place of {names[x]}' if x in names else x}" for x in self.outputs)
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    plan: Plan
+    operands: Sequence[Operand]
+    """One for each parent that is written before a run."""
+    inputs: Mapping[str, Operand]
+    declared: set[tuple[ops.Op, tuple[DType, ...], Precision]]
+    has_others: bool
 
 
 class CallRunner:
     """Runs calls on a watched device. Operands with one parent keep one place in its memory."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = Watched(device)
+    def __init__(self, device: Device, audit: type[Audited] = Watched) -> None:
+        self._device = audit(device)
         self._scheduler = Scheduler(self._device)
         self._states: dict[int, State] = {}
         self._weights: dict[tuple[int, tuple[int, ...]], Weight] = {}
-        self._plans: dict[Call, Plan] = {}
-        self._attrs: dict[Call, Mapping[str, Any]] = {}
-        """Each call's attributes, as the op rounded them for the kernels."""
+        self._compiled: dict[Call, _Compiled] = {}
+        self._after: dict[int, Bytes] = {}
+        """The parents that have been read since the last run."""
 
     def __enter__(self) -> Self:
         return self
@@ -84,78 +156,118 @@ class CallRunner:
     def __exit__(self, *_: object) -> None:
         self._scheduler.close()
 
-    def run(self, call: Call, *, blank: bool = False) -> Results:
-        """Write the operands, or with `blank` all ones, and run the call's one program."""
+    def compile(
+        self, call: Call, later: Sequence[Call] = (), buffers: Mapping[str, str] | None = None
+    ) -> Plan:
+        """Make the program of `call` and the `later` calls.
+
+        `buffers` has the kind of buffer of any operand or result that is not state or a weight.
+        """
         if not any(np.prod(x.layout.shape) for target in call.targets().values() for x in target):
             raise NotRunError("empty")  # The core sends no step with nothing to write.
-        if call not in self._plans:
-            graph = self._graph(call)
-            self._plans[call] = plan_for(self._scheduler, graph)
-            self._attrs[call] = graph.nodes[0].attrs
-        for x in {*call.flat().values(), *call.outputs}:
-            if not x.is_weight and x.layout.size and 0 not in x.layout.shape:
-                data = np.full_like(x.parent, 0xFF) if blank else x.parent
-                self._scheduler.write(self._state("", x), x.dtype.decode(data))
-        self._plans[call].run()
+        named = call.flat() | {name: each[0] for name, each in call.targets().items()}
+        kinds = {id(named[name].parent): kind for name, kind in (buffers or {}).items()}
+        graph, tensors, inputs = Graph(), dict[int, Tensor](), dict[str, Operand]()
+
+        def parent(name: str, x: Operand) -> Tensor:
+            if x.is_weight:
+                return graph.tensor(self._weight(name, x))
+            if (key := id(x.parent)) not in tensors:
+                if (kind := kinds.get(key, STATE) if _is_filled(x) else STATE) == INPUT:
+                    inputs[name], tensors[key] = x, graph.input(name, x.dtype, (x.layout.size,))
+                else:  # A temporary starts as a copy, so that it too has poison around it.
+                    state = graph.tensor(_state(self._states, name, x))
+                    tensors[key] = state if kind == STATE else ops.copy(state)
+            return tensors[key]
+
+        for each in call, *later:
+            each.add_to(parent)
+        for x in filter(_is_filled, call.outputs):
+            if kinds.get(key := id(x.parent)) == OUTPUT:
+                graph.output(str(key), tensors[key])
+            elif key in kinds:
+                ops.copy(tensors[key], out=graph.tensor(self._states[key]))
+        every = [x for each in (call, *later) for x in (*each.flat().values(), *each.outputs)]
+        written = {id(x.parent): x for x in every if _is_filled(x) and not x.is_weight}
+        operands = [x for key, x in written.items() if kinds.get(key) != INPUT]
+        self._device.declared.clear()
+        plan = plan_for(self._scheduler, graph)
+        compiled = _Compiled(plan, operands, inputs, set(self._device.declared), bool(later))
+        self._compiled |= dict.fromkeys([call, *later], compiled)
+        return plan
+
+    def run(self, call: Call, *, blank: bool = False) -> Results:
+        """Write the operands, or with `blank` all ones, and run the call's one program."""
+
+        def values(x: Operand) -> Array:
+            return x.dtype.decode(np.full_like(x.parent, 0xFF) if blank else x.parent)
+
+        if call not in self._compiled:
+            self.compile(call)
+        compiled = self._compiled[call]
+        for x in compiled.operands:
+            self._scheduler.write(self._states[id(x.parent)], values(x))
+        outputs = compiled.plan.run({name: values(x) for name, x in compiled.inputs.items()})
+        self._after = {int(key): x.view(np.uint8) for key, x in outputs.items()}
+        return self.results(call)
+
+    def results(self, call: Call) -> Results:
+        """What the last run left in the call's targets."""
         return {
-            name: np.concatenate([self._read(segment) for segment in target])
+            name: _joined([segment.values(self.parent_now(segment)) for segment in target])
             for name, target in call.targets().items()
         }
 
-    def route(self, call: Call) -> Route:
-        return route_of(self._plans[call])
+    def parent_now(self, x: Operand) -> Bytes:
+        if (key := id(x.parent)) not in self._after and _is_filled(x):
+            self._after[key] = x.dtype.encode(self._scheduler.read(self._states[key]))
+        return self._after.get(key, x.parent)
 
-    def judge(self, call: Call, results: Results) -> Outcome:
-        tables = [x if isinstance(x, tuple) else (x,) for x in call.operands.values()]
-        operands = [np.concatenate([segment.values() for segment in table]) for table in tables]
-        types = [table[0].dtype for table in tables]
-        attrs = self._attrs[call]
-        declared = {Precision(), *self._device.precisions}
-        precision = max(declared, key=lambda each: (each.block, each.kind != "f32"))
-        allowed = Precision() if call.lossless and precision.kind == "int8" else precision
-        bounds = None if call.exact else tolerance(call.op, operands, types, attrs, allowed)
-        # Only the cases of `copy` have subnormal inputs, which may flush.
-        sources = types if call.op is ops.copy else []
-        expected, worst = call.op.evaluate(operands, attrs), 0.0
-        for at, (name, (first, *_)) in enumerate(call.targets().items()):
-            bound, stored = bounds[at] if bounds else np.zeros(()), [first.dtype, *sources]
-            try:
-                got, free = results[name], call.free_nans
-                worst = max(worst, judge(name, got, expected[at], bound, stored, free_nans=free))
-            except ViolationError as violation:
-                for note in dict.fromkeys(self._plans[call].schedule.notes):
-                    violation.add(str(note))
-                raise
+    def route(self, call: Call) -> Route:
+        compiled = self._compiled[call]
+        # A note names only an op, so it may be about another call of the program.
+        is_native = compiled.has_others and self._declared_for(call)
+        return "native" if is_native else route_of(compiled.plan, call.op)
+
+    def precision(self, call: Call) -> Precision:
+        """The loosest that the device declared for the call's own steps."""
+        # If it does not run as written, any step may be one of its parts, bar a matmul of blocks.
+        parts = {each for *_, each in self._compiled[call].declared if not each.block}
+        candidates = self._declared_for(call) | (set() if self.route(call) == "native" else parts)
+        return max({Precision(), *candidates}, key=lambda each: (each.block, each.kind != "f32"))
+
+    def judge(
+        self, call: Call, results: Results, expectations: Expectations | None = None
+    ) -> Outcome:
+        precision = self.precision(call)
+        try:
+            worst = call.hold_to(expectations or call.expectations(precision), results)
+        except ViolationError as violation:
+            for note in dict.fromkeys(self._compiled[call].plan.schedule.notes):
+                violation.add(str(note))
+            raise
         return Outcome(self.route(call), (str(precision),), worst)
 
-    def _graph(self, call: Call) -> Graph:
-        graph = Graph()
-
-        def tensor(name: str, x: Operand) -> Tensor:
-            storage = self._weight(name, x) if x.is_weight else self._state(name, x)
-            return x.layout.within(graph.tensor(storage))
-
-        arguments: dict[str, Any] = {
-            name: [tensor(name, part) for part in x] if isinstance(x, tuple) else tensor(name, x)
-            for name, x in call.operands.items()
-        }
-        if outputs := tuple(tensor("out", out) for out in call.outputs):
-            arguments["out"] = outputs if len(outputs) > 1 else outputs[0]
-        call.op(**arguments, **call.attrs)
-        return graph
-
-    def _read(self, x: Operand) -> Array:
-        if 0 in x.layout.shape:
-            return x.values()
-        return x.values(x.dtype.encode(self._scheduler.read(self._state("", x))))
-
-    def _state(self, name: str, x: Operand) -> State:
-        return self._states.setdefault(id(x.parent), State(name, x.dtype, (x.layout.size,)))
+    def _declared_for(self, call: Call) -> set[Precision]:
+        declared = self._compiled[call].declared
+        return {each for op, types, each in declared if (op, types) == (call.op, call.types)}
 
     def _weight(self, name: str, x: Operand) -> Weight:
         shape = x.layout.shape if x.layout.plain else (x.layout.size,)
         weight = Weight.from_bytes(name, x.dtype, shape, x.parent)
         return self._weights.setdefault((id(x.parent), shape), weight)
+
+
+def _state(states: dict[int, State], name: str, x: Operand) -> State:
+    return states.setdefault(id(x.parent), State(name, x.dtype, (x.layout.size,)))
+
+
+def _is_filled(x: Operand) -> bool:
+    return bool(x.layout.size) and 0 not in x.layout.shape
+
+
+def _joined(segments: Sequence[Array]) -> Array:
+    return segments[0] if len(segments) == 1 else np.concatenate(segments)
 
 
 def counting(size: int) -> Call:

@@ -16,6 +16,7 @@ from opdock import DeviceLostError, DeviceTimeoutError, FallbackWarning
 from opdock.backend import Device
 
 if TYPE_CHECKING:
+    from opdock_conformance.combinations.rows import Rows
     from opdock_conformance.drawing import Drawer
     from opdock_conformance.judge import Picture
 
@@ -36,6 +37,11 @@ class Outcome:
 
 class ViolationError(Exception):
     """The device broke the contract or was wrong. If it is `lost`, it must be opened anew."""
+
+    also: str = ""
+    """Another subject that checks for this fault, and whose waiver therefore covers it."""
+    culprit: str = ""
+    """The subject of a neighbouring step, if that step is wrong even when it runs alone."""
 
     def __init__(
         self, message: str, picture: Picture | None = None, lost: bool = False, hung: bool = False
@@ -94,13 +100,17 @@ class Subject:
 
     layer: str
     name: str
-    draw: Callable[[Drawer], Case]
+    draw: Callable[[Drawer], Case] | Rows
     share: float
-    """Its number of cases, as a multiple of the profile's. With 0 there is just one case."""
+    """Its number of random cases, as a multiple of the profile's. With 0 there is just one."""
     op: str = ""
     dtype: str = ""
     native_only: bool = False
     """Whether it stops early on a device that runs none of its first cases natively."""
+    exclusive: bool = False
+    """Whether a case takes so much of the device's memory that no other may run beside it."""
+    cost: float = 1
+    """About how long a case takes, as a multiple of a small call's time. It paces the progress."""
 
     def __str__(self) -> str:
         return f"{self.layer}/{self.name}"

@@ -1,23 +1,33 @@
 """Runs the suite on a named device, and records the verdict."""
 
+import os
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from opdock import Verdict, installed
+import psutil
+
+from opdock import OpdockError, Verdict, installed
 from opdock.backend import DeviceInfo
 from opdock_conformance import interrupts
-from opdock_conformance.cases import Case, Subject, ViolationError
-from opdock_conformance.isolation import Answer, Isolated
+from opdock_conformance.cases import Subject, ViolationError
+from opdock_conformance.isolation import Isolated
 from opdock_conformance.layers.claims import DESCRIPTION
+from opdock_conformance.profiles import DEPTHS
 from opdock_conformance.results import Failure, Report, Result, Settings
-from opdock_conformance.runner import CASES, Examiner
+from opdock_conformance.runner import Examiner
 from opdock_conformance.saved import Saved, save
 from opdock_conformance.waivers import waiver_for
+
+_JOB_BYTES = 2 << 30
+"""The free memory that each job needs for its largest cases."""
 
 
 class Progress:
@@ -33,22 +43,6 @@ class Progress:
 _SILENT = Progress()
 
 
-class _Reporting(Isolated):
-    """Reports each failing case at once, whereas `Examiner` reports one only after shrinking."""
-
-    on_failure: Callable[[Failure], None]
-
-    def begin(self, case: Case) -> Callable[[], Answer]:
-        finish = super().begin(case)
-
-        def finish_and_report() -> Answer:
-            if isinstance(answer := finish(), ViolationError):
-                self.on_failure(Failure.of(case, answer))
-            return answer
-
-        return finish_and_report
-
-
 class Checker:
     """Checks subjects on one device, saves what fails and applies the waivers.
 
@@ -57,43 +51,51 @@ class Checker:
 
     def __init__(
         self,
-        device: str,
+        name: str,
         settings: Settings,
         on_failure: Callable[[Report], object] = lambda _: None,
     ) -> None:
-        with interrupts.allowed():
-            self._device = _Reporting(device, settings.timeout)
-        self.info, self.settings, self._on_failure = self._device.info, settings, on_failure
+        with ExitStack() as stack, interrupts.allowed():
+            device = stack.enter_context(Isolated(name, settings.timeout))
+            spares = _open_spares(name, _jobs(device.info, settings) - 1, settings.timeout, stack)
+            self._stack = stack.pop_all()
+        self._devices = [device, *spares]
+        self.info, self.settings, self._on_failure = device.info, settings, on_failure
         self._examiner = Examiner(
-            self._device, settings.profile, settings.seed, shrink=settings.cases is not None
+            device,
+            settings.profile,
+            settings.seed,
+            shrink=settings.cases is not None,
+            spares=spares,
+            is_waived=partial(waiver_for, settings.waivers, self.info.name),
         )
         self.stopped_by: BaseException | None = None
         """The exception that ended the last `check` after a failure, which it returned anyway."""
 
     def check(self, subject: Subject, progress: Progress = _SILENT) -> Result:
         waiver = waiver_for(self.settings.waivers, self.info.name, str(subject))
-        so_far = Result(subject, waiver=waiver.reason if waiver else None)
+        reason, failing = waiver.reason if waiver else None, list[Result]()
 
-        def failed(failure: Failure) -> None:
-            earlier, so_far.failure = so_far.failure, failure
-            if not earlier:
-                self._on_failure(Report(self.info, self.settings, [so_far], 0))
+        def failed(result: Result) -> None:
+            failing.append(result)
+            self._on_failure(Report(self.info, self.settings, [replace(result, waiver=reason)], 0))
 
         def passed() -> None:
             interrupts.poll()
             progress.ran(subject)
 
-        self._device.on_failure, self.stopped_by = failed, None
+        self.stopped_by = None
         try:
             with interrupts.allowed():
-                result = self._examiner.examine(subject, passed)
+                result = self._examiner.examine(subject, passed, failed)
         except (KeyboardInterrupt, Exception) as error:
-            self._device.__exit__(error)  # It may be in the middle of a case.
-            if not so_far.failure:
+            for device in self._devices:
+                device.__exit__(error)  # It may be in the middle of a case.
+            if not failing:
                 raise
-            result, self.stopped_by = so_far, error
+            result, self.stopped_by = failing[0], error
         if not result.clean:
-            result.waiver = so_far.waiver
+            result.waiver = reason
         if (failure := result.failure) and failure.case and self.settings.cases:
             saved = Saved(self.info.name, str(subject), failure.message, failure.case)
             path, problem = _save_somewhere(saved, self.settings.cases)
@@ -104,8 +106,29 @@ class Checker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        self._device.__exit__(*failure)
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
+
+
+def _jobs(info: DeviceInfo, settings: Settings) -> int:
+    """By default a job for each core, if the device computes on those. A GPU gets one."""
+    if settings.jobs or info.kind in ("gpu", "integrated") or not info.shares_host_memory:
+        return settings.jobs or 1
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    return max(1, min(cores or 1, info.free_memory // _JOB_BYTES))
+
+
+def _open_spares(name: str, count: int, timeout: float, stack: ExitStack) -> list[Isolated]:
+    """Open the device in `count` more processes, or in as many as it allows."""
+
+    def open_one(_: int) -> Isolated | None:
+        with suppress(OpdockError, ViolationError):
+            return stack.enter_context(Isolated(name, timeout))
+        return None
+
+    with ThreadPoolExecutor() as threads:
+        return list(filter(None, threads.map(open_one, range(count))))
 
 
 def _save_somewhere(saved: Saved, folder: Path) -> tuple[Path | None, str | None]:
@@ -164,7 +187,8 @@ def record(device: str, report: Report, listed: DeviceInfo | None = None) -> Ver
         return None  # A simulation is not the device.
     info = listed or installed().resolve(device)  # A verdict is looked up by the listed info.
     old = installed().verdict(info)
-    as_deep = not old or CASES[report.settings.profile] >= CASES.get(old.profile, 0)
+    depths = {name: depth.cases for name, depth in DEPTHS.items()}
+    as_deep = not old or depths[report.settings.profile] >= depths.get(old.profile, 0)
     new_failure = report.status == "failed" and (not old or old.status != "failed")
     if new_failure or (as_deep and (report.complete or report.status == "failed")):
         installed().record(info, report.verdict)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,19 @@ def conform(
     waivers: Annotated[Path | None, Option(help="A TOML file of known failures.")] = None,
     cases: Annotated[Path, Option(help="The folder for failing cases.")] = CASES_FOLDER,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    jobs: Annotated[
+        int | None,
+        Option(
+            "--jobs",
+            "-j",
+            min=1,
+            max=1024,
+            help="Processes that share the cases. By default one for each core, or one for a GPU.",
+        ),
+    ] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Run only the I-th of N parts. It needs --seed.")
+    ] = None,
     fail_fast: Annotated[
         bool, Option("--fail-fast", "-x", help="Stop each device at its first failure.")
     ] = False,
@@ -60,9 +74,10 @@ def conform(
 
         conform_model(context)
         return
+    part = _part(shard, seed)
     seed = random.randrange(10**6) if seed is None else seed
     if self_test:
-        if any((devices, op, layer, json, junit, html, waivers, fail_fast)):
+        if any((devices, op, layer, json, junit, html, waivers, fail_fast, jobs, shard)):
             raise InputError("--self-test takes only --profile and --seed")
         from opdock_conformance.selftest import self_test as run_self_test
 
@@ -88,11 +103,13 @@ def conform(
         raise InputError(
             "those layers do not check those ops one by one; leave out --op or --layer"
         )
+    if not (subjects := subjects[part]):
+        raise InputError(f"there are too few subjects for shard {shard} to have any")
     forms = (json, files.as_json), (junit, files.as_junit), (html, files.as_html)
     _check_destinations([path for path, _ in forms if path], cases, waivers)
     outputs = {path: render for path, render in forms if path}
     known = load_waivers(waivers) if waivers else ()
-    settings = Settings(profile.value, seed, timeout, known, cases, fail_fast)
+    settings = Settings(profile.value, seed, timeout, known, cases, fail_fast, jobs, shard)
     reports: list[Report] = []
 
     def check(name: str) -> None:
@@ -118,6 +135,18 @@ def conform(
             written = not reports or files.write_all(outputs, document(reports))
         if failed() or not written:
             raise typer.Exit(FAILED if failed() else BAD_INPUT)
+
+
+def _part(shard: str | None, seed: int | None) -> slice:
+    """The subjects of a shard. They are dealt out in turn, since neighbours take about as long."""
+    if shard is None:
+        return slice(None)
+    numbers = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", shard)
+    if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]):
+        raise InputError(f"--shard takes I/N, with I from 1 to N, such as 2/4; not {shard!r}")
+    if seed is None:
+        raise InputError("--shard needs --seed, since only shards of one seed make a whole run")
+    return slice(int(numbers[1]) - 1, None, int(numbers[2]))
 
 
 def _check_destinations(reports: Sequence[Path], cases: Path, waivers: Path | None) -> None:

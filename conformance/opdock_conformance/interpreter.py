@@ -75,6 +75,9 @@ class Script(Program):
 
 
 class Interpreter(Device):
+    opener: Callable[[], Device] | None = None
+    """Gives another handle like this one, where calling its class does not."""
+
     def __init__(self) -> None:
         total, free = host_memory()
         self._info = DeviceInfo(

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -69,6 +69,11 @@ class Isolated:
             return answer
 
         return finish
+
+    @property
+    def pending(self) -> Future[object] | None:
+        """The answer to the case that was begun, while there is any point in waiting for it."""
+        return self._worker.pending if self._worker else None
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +135,15 @@ class Isolated:
         return worker.stop(patiently) if worker else 0
 
 
+def first_to_answer(devices: Sequence[Isolated]) -> Isolated:
+    """Wait until one of these, each of which has begun a case, has answered or never will."""
+    while True:
+        answers = {device: device.pending for device in devices}
+        if ready := [device for device, answer in answers.items() if not answer]:
+            return ready[0]
+        wait(filter(None, answers.values()), _POLL_SECONDS, FIRST_COMPLETED)
+
+
 class _Worker:
     """The device's process. A thread uses its pipes, so that it can never block the caller."""
 
@@ -149,20 +163,32 @@ class _Worker:
         assert self._process.stdout
         self._requests, self._answers = self._process.stdin, self._process.stdout
         self._began, self._seconds = 0.0, 0.0
+        self._answer: Future[object] = Future()
 
     def send(self, request: object, seconds: float) -> None:
-        def write() -> None:
-            pickle.dump((request, seconds), self._requests)
-            self._requests.flush()
+        def exchange() -> object:
+            with contextlib.suppress(OSError):  # A dead worker shows in the answer.
+                pickle.dump((request, seconds), self._requests)
+                self._requests.flush()
+            return pickle.load(self._answers)
 
         self._began, self._seconds = time.monotonic(), seconds
-        with contextlib.suppress(OSError):  # A dead worker shows in the answer.
-            self._call(write)
+        self._answer = self._thread.submit(exchange)
+
+    @property
+    def pending(self) -> Future[object] | None:
+        # The worker ends itself on time, with a stack. The grace is for one that cannot.
+        is_late = time.monotonic() > self._began + self._seconds + _GRACE_SECONDS
+        is_over = self._answer.done() or is_late or self._process.poll() is not None
+        return None if is_over else self._answer
 
     def receive(self) -> object:
         """Its answer, or a `ViolationError` that says how it died."""
+        while wait([self._answer], _POLL_SECONDS).not_done:
+            if not self.pending and not self._answer.done():
+                self._kill()
         try:
-            return self._call(partial(pickle.load, self._answers))
+            return self._answer.result()
         except (EOFError, OSError, pickle.UnpicklingError):
             hung = time.monotonic() - self._began >= self._seconds
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -186,15 +212,6 @@ class _Worker:
         with contextlib.suppress(OSError), self._folder, self._process:
             pass
         return status
-
-    def _call(self, function: Callable[[], object]) -> object:
-        future = self._thread.submit(function)
-        # The worker ends itself on time, with a stack. The grace is for one that cannot.
-        deadline = self._began + self._seconds + _GRACE_SECONDS
-        while wait([future], _POLL_SECONDS).not_done:
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                self._kill()
-        return future.result()
 
     def _kill(self) -> int:
         if sys.platform != "win32":

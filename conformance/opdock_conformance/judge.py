@@ -143,15 +143,24 @@ def judge(
 
     If `got` is not `accepted`, a `ViolationError` says where.
     """
-    dtype, allowed = _rounding_type(types), accepted(expected, bound, types, free_nans=free_nans)
-    if dtype is dtypes.i32:
-        demand(name, allowed.holds(got), got, expected)
+    if np.array_equal(got, expected):
         return 0.0
+    dtype, bound = _rounding_type(types), np.broadcast_to(bound, got.shape)
+    expected = np.broadcast_to(expected, got.shape)
     with np.errstate(all="ignore"):
-        got, expected = got.astype(np.float64), expected.astype(np.float64, copy=False)
-        demand(name, allowed.holds(got), got, expected, np.broadcast_to(allowed.bound, got.shape))
-        fractions = abs(got - _rounded(expected, dtype)) / allowed.bound
-        return min(1.0, float(fractions[np.isfinite(fractions)].max(initial=0)))
+        # A finite value within its bound passes however it was rounded, which settles most.
+        error = abs(got - expected.astype(np.float64, copy=False))
+        right = error <= bound if dtype is not dtypes.i32 else error == 0
+        right &= np.isfinite(got)
+        if (rest := np.nonzero(~right))[0].size:
+            allowed = accepted(expected[rest], bound[rest], types, free_nans=free_nans)
+            right[rest], bound = allowed.holds(got[rest]), bound.astype(np.float64)
+            bound[rest] = allowed.bound
+            demand(name, right, got.astype(np.float64), expected, bound)
+        if dtype is dtypes.i32:
+            return 0.0
+        fractions = abs(got - dtype.decode(dtype.encode(expected))) / bound
+        return min(1.0, float(fractions.max(initial=0, where=np.isfinite(fractions))))
 
 
 def _rounding_type(types: Sequence[DType]) -> DType:

@@ -9,7 +9,17 @@ import numpy as np
 
 from opdock import DType, Tensor
 from opdock.backend import Array, Bytes
+from opdock.dtypes import i32
 from opdock_conformance.cases import Part
+
+STATE, WEIGHT, INPUT, TEMPORARY, OUTPUT = (
+    "state",
+    "a weight",
+    "an input",
+    "a temporary",
+    "an output",
+)
+"""The kinds of buffer that an operand may lie in."""
 
 
 def poison(size: int, tag: int) -> Bytes:
@@ -77,16 +87,28 @@ class Operand(Part):
 
     def values(self, parent: Bytes | None = None) -> Array:
         """The view's values at the start, or within a later copy of the parent."""
+        return self.dtype.decode(self.rows(parent))
+
+    def rows(self, parent: Bytes | None = None) -> Bytes:
+        """The bytes of those values, as `[..., row bytes]`."""
         blocks = self.layout.blocks(self.dtype, self.parent if parent is None else parent)
         data = np.ascontiguousarray(blocks).reshape(-1).view(np.uint8)
         *outer, row = self.layout.shape
-        return self.dtype.decode(data.reshape(*outer, self.dtype.nbytes(row)))
+        return data.reshape(*outer, self.dtype.nbytes(row))
 
     def cut(self, axis: int, start: int, stop: int) -> Operand:
         """A part of the view, within the same parent."""
         shape, offset = list(self.layout.shape), self.layout.offset
         shape[axis], offset = stop - start, offset + start * self.layout.strides[axis]
         return replace(self, layout=replace(self.layout, shape=tuple(shape), offset=offset))
+
+    def mirrored(self) -> Operand:
+        """A copy with its values in the reverse order. Integers stay, since they may be indices."""
+        parent = self.parent.copy()
+        if self.dtype is not i32:
+            blocks = self.layout.blocks(self.dtype, parent)
+            blocks[...] = np.flip(self.layout.blocks(self.dtype, self.parent))
+        return replace(self, parent=parent)
 
     def show(self) -> str:
         values = self.values()

@@ -10,6 +10,7 @@ from typing import Literal, Self
 from opdock import Verdict
 from opdock.backend import DeviceInfo
 from opdock_conformance.cases import RAN, Case, Outcome, Route, Subject, ViolationError
+from opdock_conformance.combinations.covering import Levels
 from opdock_conformance.judge import Picture
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.options import DEFAULT_TIMEOUT
@@ -23,14 +24,19 @@ class Failure:
     picture: Picture | None = None
     lost: bool = False
     hung: bool = False
+    culprit: str = ""
+    """The subject of a neighbouring step, if it is that step which is wrong."""
+    only_when: Sequence[str] | None = None
+    """The levels and extents that it needs, if a search found them."""
     path: Path | None = None
     """Where the case is saved."""
     save_error: str | None = None
     """Why the case is not in the folder for cases. It may be in a temporary one."""
 
     @classmethod
-    def of(cls, case: Case, violation: ViolationError) -> Self:
-        return cls(str(violation), case, violation.picture, violation.lost, violation.hung)
+    def of(cls, case: Case | None, violation: ViolationError) -> Self:
+        flags = violation.lost, violation.hung, violation.culprit
+        return cls(str(violation), case, violation.picture, *flags)
 
 
 @dataclass
@@ -46,6 +52,10 @@ class Result:
     """The picture of the failure before it was shrunk, where a pattern is easier to see."""
     waiver: str | None = None
     abandoned: bool = False
+    rows: Sequence[Levels] = ()
+    """The levels of each case that was planned, if its cases are rows."""
+    case_routes: dict[int, Route] = field(default_factory=dict)
+    """The route of each case that ended well, by its number."""
 
     @property
     def status(self) -> Literal["passed", "skipped", "failed", "waived", "not run"]:
@@ -68,7 +78,8 @@ class Result:
         least = 1 if self.subject.layer == "ops" and not self.cases else 10 * (self.cases + 1)
         return self.routes["too large"] >= least
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, outcome: Outcome, number: int = 0) -> None:
+        self.case_routes[number] = outcome.route
         self.routes[outcome.route] += 1
         self.precisions.update(outcome.precisions)
         self.worst = max(self.worst, outcome.worst)
@@ -83,6 +94,9 @@ class Settings:
     cases: Path | None = None
     """The folder for failing cases. Without one they are neither shrunk nor saved."""
     fail_fast: bool = False
+    jobs: int | None = 1
+    """How many processes have the device open. None leaves that to the kind of device."""
+    shard: str | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,11 @@ class Report:
     results: Sequence[Result]
     seconds: float
     interrupted: bool = False
+
+    @property
+    def planned(self) -> list[str]:
+        """The subjects of a whole run."""
+        return list(map(str, SUBJECTS))
 
     @property
     def complete(self) -> bool:

@@ -1,56 +1,70 @@
 """Runs subjects on a device, and keeps each one's tally and smallest failure."""
 
 import contextlib
-import itertools
-import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from hypothesis.errors import Flaky
 
-from opdock_conformance.cases import Case, Subject, ViolationError
-from opdock_conformance.isolation import Answer, Isolated
+from opdock_conformance import search
+from opdock_conformance.cases import Case, Outcome, Subject, ViolationError
+from opdock_conformance.combinations.narrowing import Narrower
+from opdock_conformance.isolation import Answer, Isolated, first_to_answer
 from opdock_conformance.results import Failure, Result
-from opdock_conformance.search import explore
+from opdock_conformance.search import Draw, RowDraw
 
-CASES = {"first use": 3, "quick": 14, "standard": 140, "deep": 700}
-"""For each profile, the cases of a subject whose share is 1."""
-
-_SHRINK_SECONDS = 20
-_NATIVE_TRIAL = 0.1
-"""The fraction of a `native_only` subject within which a case must run natively."""
+_SHRINK_SECONDS = 30
+_NATIVE_TRIAL = 0.05
+"""A `native_only` subject needs a native case among its first two and this share of the rest."""
 _MOST_LOSSES = 3
 
 
-def case_count(subject: Subject, profile: str) -> int:
-    """A subject's number of cases: its share, plus the simplest case, which Hypothesis adds."""
-    return 1 + math.ceil(CASES[profile] * subject.share)
-
-
-class _StopSearch(BaseException):
+class _OutOfTime(BaseException):
     """Stops a search. Hypothesis does not catch a `BaseException`."""
 
 
 class Examiner:
-    """Checks subjects on one device. A subject's cases depend only on the seed."""
+    """Checks subjects on one device. A subject's cases depend only on the seed.
 
-    def __init__(self, device: Isolated, profile: str, seed: int, *, shrink: bool = True) -> None:
+    `spares` are more processes with the same device open, which share each subject's cases.
+    """
+
+    def __init__(
+        self,
+        device: Isolated,
+        profile: str,
+        seed: int,
+        *,
+        shrink: bool = True,
+        spares: Sequence[Isolated] = (),
+        is_waived: Callable[[str], object] = lambda _: False,
+    ) -> None:
         self._device, self._profile, self._seed, self._shrinks = device, profile, seed, shrink
+        self._spares, self._is_waived = spares, is_waived
         self._failures = 0
+        self._wrong: set[str] = set()
+        """The subjects whose own steps have been seen to be wrong."""
         self._losses: Counter[str] = Counter()
         self._ever_passed = False
 
-    def examine(self, subject: Subject, on_case: Callable[[], object] = lambda: None) -> Result:
+    def examine(
+        self,
+        subject: Subject,
+        on_case: Callable[[], object] = lambda: None,
+        on_failure: Callable[[Result], object] = lambda _: None,
+    ) -> Result:
+        """`on_failure` gets the result at its first failure. Shrinking then changes it in place."""
         result, began = Result(subject), time.monotonic()
         # Each lost device costs seconds, and after a few alike the rest would tell nothing new.
         kind = subject.op or subject.layer
         if (self._losses[kind] if self._ever_passed else self._losses.total()) >= _MOST_LOSSES:
             result.abandoned = True
             return result
-        self._run_cases(result, on_case)
-        if result.failure and self._shrinks and not result.failure.hung:
-            self._shrink(result)
+        failing = self._run_cases(result, on_case, on_failure)
+        if failing and result.failure and self._shrinks and not result.failure.hung:
+            self._shrink(result, failing)
         if not result.failure and result.starved:
             result.failure = Failure("its stated memory limits leave almost no case that can run")
         if result.failure:
@@ -60,55 +74,95 @@ class Examiner:
         result.seconds = time.monotonic() - began
         return result
 
-    def _run_cases(self, result: Result, on_case: Callable[[], object]) -> None:
-        """Tally cases up to the first failure. Each is drawn while the one before it runs."""
-        subject, running = result.subject, list[tuple[Case, Callable[[], Answer]]]()
-        trial = 1 + case_count(subject, self._profile) * _NATIVE_TRIAL
+    def _run_cases(
+        self, result: Result, on_case: Callable[[], object], on_failure: Callable[[Result], object]
+    ) -> Draw | RowDraw | None:
+        """Tally cases up to the first failure, and give the draw that failed."""
+        subject, draws = result.subject, search.draws(result.subject, self._profile, self._seed)
+        result.rows = [each.row.levels for each in draws if isinstance(each, RowDraw)]
+        idle = [*(() if subject.exclusive else self._spares), self._device]
+        running: dict[Isolated, tuple[int, Callable[[], Answer]]] = {}
+        failed: int | None = None
 
         def tally() -> None:
-            case, finish = running.pop()
-            if isinstance(answer := finish(), ViolationError):
-                result.failure, result.first_picture = Failure.of(case, answer), answer.picture
-                raise _StopSearch
-            result.count(answer)
-            on_case()
-            if (
-                subject.native_only
-                and result.routes.total() > trial
-                and not result.routes["native"]
-            ):
-                raise _StopSearch
+            nonlocal failed
+            idle.append(device := first_to_answer(list(running)))
+            at, finish = running.pop(device)
+            if isinstance(answer := finish(), ViolationError) and self._is_known(answer):
+                answer = Outcome("empty")
+            if isinstance(answer, Outcome):
+                result.count(answer, at)
+                on_case()
+            elif failed is None or at < failed:  # So the order in which jobs end does not matter.
+                is_first, failed = failed is None, at
+                result.failure, result.first_picture = Failure.of(None, answer), answer.picture
+                self._wrong.add(answer.culprit or str(subject))
+                if is_first:
+                    on_failure(result)
+                result.failure = Failure.of(draws[at].case(), answer)
 
-        def start(case: Case) -> None:
-            if running:
+        for at, draw in enumerate(draws):
+            if subject.native_only and at == 2 + int(len(draws) * _NATIVE_TRIAL):
+                while running and not result.routes["native"]:
+                    tally()
+                if not result.routes["native"]:
+                    break
+            case = draw if isinstance(draw, RowDraw) else draw.case()
+            # The simplest case runs alone, so that a device which fails them all is lost only once.
+            if not idle or (at == 1 and running):
                 tally()
-            running.append((case, self._device.begin(case)))
-
-        with contextlib.suppress(_StopSearch):
-            self._explore(subject, start)
+            if failed is not None:
+                break
+            device = idle.pop()
+            running[device] = at, device.begin(case)
+        while running:
             tally()
+        return None if failed is None else draws[failed]
 
-    def _shrink(self, result: Result) -> None:
-        """Draw the same cases again, up to the one that failed, and let Hypothesis reduce it."""
-        passed, calls = result.routes.total(), itertools.count()
+    def _is_known(self, violation: ViolationError) -> bool:
+        """Whether it is another subject's fault, which is waived or has been reported already."""
+        others = filter(None, (violation.culprit, violation.also))
+        return violation.culprit in self._wrong or any(map(self._is_waived, others))
+
+    def _shrink(self, result: Result, draw: Draw | RowDraw) -> None:
+        """Narrow the failure's row, if it has one, and then let Hypothesis reduce the rest."""
         # Each failure gets less time to shrink than the last, so that a run stays short.
         deadline = time.monotonic() + _SHRINK_SECONDS / (1 + self._failures)
+        assert result.failure
+        culprit = result.failure.culprit
+
+        def violation_of(case: Case) -> ViolationError | None:
+            if time.monotonic() > deadline:
+                raise _OutOfTime
+            answer = self._device.attempt(case)
+            # A smaller case may meet another subject's fault, which would be no help with this one.
+            if isinstance(answer, ViolationError) and answer.culprit == culprit:
+                return answer
+            return None
+
+        def keep(case: Case, violation: ViolationError) -> None:
+            assert result.failure
+            result.failure = replace(
+                Failure.of(case, violation), only_when=result.failure.only_when
+            )
+
+        def fails(each: RowDraw) -> bool:
+            violation = violation_of(each)
+            if violation and narrowing:
+                keep(each.case(), violation)
+            return bool(violation)
 
         def check(case: Case) -> None:
-            if (call := next(calls)) < passed:
-                return
-            if call > passed:
-                if time.monotonic() > deadline:
-                    raise _StopSearch
-                if not isinstance(answer := self._device.attempt(case), ViolationError):
-                    return
-                result.failure = Failure.of(case, answer)
-            # Hypothesis sees the same error for every failure, so a shrink may change the symptom.
-            raise ViolationError("")
+            if violation := violation_of(case):
+                keep(case, violation)
+                # Hypothesis sees one error for every failure, so a shrink may change the symptom.
+                raise ViolationError("")
 
         # A device that fails only now and then is wrong all the same.
-        with contextlib.suppress(ViolationError, Flaky, _StopSearch):
-            self._explore(result.subject, check)
-
-    def _explore(self, subject: Subject, visit: Callable[[Case], None]) -> None:
-        explore(subject, case_count(subject, self._profile), self._seed, visit)
+        with contextlib.suppress(ViolationError, Flaky, _OutOfTime):
+            if isinstance(draw, RowDraw):
+                narrower, narrowing = Narrower(draw, fails), True
+                if narrower.narrow():
+                    narrowing, draw = False, narrower.draw
+                    result.failure = replace(result.failure, only_when=narrower.conditions())
+            search.shrink(draw.make, draw.key, check)

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from opdock import DType, InputError, dtypes, ops
+from opdock.backend import Bytes
 from opdock_conformance import destinations
 from opdock_conformance.cases import Case, Part
 from opdock_conformance.layers.claims import unknown_op
 from opdock_conformance.operands import Operand
 from opdock_conformance.versions import check_version
 
-FORMAT, VERSION = "opdock-case", 1
+FORMAT, VERSION = "opdock-case", 2
 MAX_BYTES = 1 << 30
 """The limit on the size of a file, and on its decompressed arrays together."""
 
@@ -68,22 +69,27 @@ def load(path: Path) -> Saved:
 
 
 class _Encoder:
-    """Turns a case into JSON. A repeated operand is the same memory, so it becomes a reference."""
+    """Turns a case into JSON. A repeated operand or array becomes a reference to the first."""
 
     def __init__(self) -> None:
-        self._operands: list[Operand] = []
+        self._operands: dict[Operand, int] = {}
+        self._arrays: dict[int, int] = {}
 
     def encode(self, value: Any) -> Any:
         match value:
             case Operand() if value in self._operands:
-                return {"$": "again", "operand": self._operands.index(value)}
+                return {"$": "again", "operand": self._operands[value]}
             case Part():
-                self._operands += [value] if isinstance(value, Operand) else []
+                if isinstance(value, Operand):
+                    self._operands[value] = len(self._operands)
                 fields = {name: self.encode(field) for name, field in vars(value).items()}
                 return {"$": type(value).__name__, **fields}
             case DType() | ops.Op():
                 return {"$": "type" if isinstance(value, DType) else "op", "name": value.name}
+            case np.ndarray() if id(value) in self._arrays:
+                return {"$": "again", "bytes": self._arrays[id(value)]}
             case np.ndarray():
+                self._arrays[id(value)] = len(self._arrays)
                 return {
                     "$": "bytes",
                     "zlib": base64.b64encode(zlib.compress(value.tobytes())).decode(),
@@ -98,12 +104,15 @@ class _Encoder:
 class _Decoder:
     def __init__(self) -> None:
         self._operands: list[Operand] = []
+        self._arrays: list[Bytes] = []
         self._room = MAX_BYTES
 
     def decode(self, value: Any) -> Any:
         match value:
             case {"$": "again", "operand": index}:
                 return self._operands[index]
+            case {"$": "again", "bytes": index}:
+                return self._arrays[index]
             case {"$": "type", "name": name}:
                 return dtypes.named(name)
             case {"$": "op", "name": name}:
@@ -114,7 +123,8 @@ class _Decoder:
                 self._room -= len(data)
                 if self._room < 0 or not inflater.eof:
                     raise ValueError("its arrays are cut short, or are over 1 GiB")
-                return np.frombuffer(bytearray(data), np.uint8)
+                self._arrays.append(np.frombuffer(bytearray(data), np.uint8))
+                return self._arrays[-1]
             case {"$": "map", "items": items}:
                 return {key: self.decode(x) for key, x in items}
             case {"$": kind, **fields}:

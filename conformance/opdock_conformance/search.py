@@ -1,9 +1,10 @@
-"""Hypothesis, set up so that a subject's cases depend on the seed and on nothing else."""
+"""Hypothesis, set up so that each case depends on its key and on nothing else."""
 
 import random
 import tempfile
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
@@ -11,8 +12,19 @@ from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
 
-from opdock_conformance.cases import Case, Subject
+from opdock.backend import Device
+from opdock_conformance.cases import Case, Outcome, Subject
+from opdock_conformance.combinations import rows
+from opdock_conformance.combinations.dimensions import VARIANT, Family, Row
 from opdock_conformance.drawing import Drawer
+from opdock_conformance.profiles import DEPTHS
+from opdock_conformance.strategies import STRATEGIES
+from opdock_conformance.strategies.base import Strategy
+
+T = TypeVar("T")
+
+SIMPLEST = ""
+"""The key for which every choice is the first."""
 
 _BACKEND = "opdock"
 
@@ -24,13 +36,14 @@ class _Uniform(PrimitiveProvider):
     constants from the source being edited, so that a seed would not outlive a fix.
     """
 
-    rng = random.Random()
+    fraction: Callable[[], float] = float
+    """Gives the place of each choice within its range, from 0 up to 1."""
 
     def draw_boolean(self, p: float = 0.5) -> bool:
-        return self.rng.random() < p
+        return _Uniform.fraction() >= 1 - p
 
     def draw_integer(self, min_value: Any = None, max_value: Any = None, **_: Any) -> int:
-        return self.rng.randint(min_value, max_value)
+        return int(min_value + int(_Uniform.fraction() * (max_value - min_value + 1)))
 
     def _unused(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("the suite draws only integers and booleans")
@@ -41,34 +54,131 @@ class _Uniform(PrimitiveProvider):
 AVAILABLE_PROVIDERS[_BACKEND] = _Uniform
 
 
+class _Drawn(BaseException):
+    """Carries a value out of a search. Hypothesis does not catch a `BaseException`."""
+
+
 @st.composite
-def _cases(draw: st.DrawFn, subject: Subject) -> Case:
-    return subject.draw(Drawer(draw))
+def _values(draw: st.DrawFn, make: Callable[[Drawer], Any], key: str) -> Any:
+    def restart(name: str) -> None:
+        _Uniform.fraction = float if key == SIMPLEST else random.Random(f"{key} {name}").random
+
+    # Hypothesis starts with an example of its own, of all first choices. This turns it away.
+    _Uniform.fraction = lambda: 0.99
+    if not draw(st.booleans()):
+        return None
+    restart("")
+    return make(Drawer(draw, restart))
 
 
-def explore(subject: Subject, count: int, seed: int, visit: Callable[[Case], None]) -> None:
-    """Visit the simplest case and then random ones. If a visit raises, shrink its case."""
+_SETTINGS = hypothesis.settings(
+    backend=_BACKEND,
+    max_examples=2,
+    phases=[Phase.generate, Phase.shrink],
+    suppress_health_check=list(HealthCheck),
+    database=None,
+    deadline=None,
+    derandomize=False,
+    report_multiple_bugs=False,
+    verbosity=Verbosity.quiet,
+)
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        backend=_BACKEND,
-        max_examples=count,
-        phases=[Phase.generate, Phase.shrink],
-        suppress_health_check=list(HealthCheck),
-        database=None,
-        deadline=None,
-        derandomize=False,
-        report_multiple_bugs=False,
-        verbosity=Verbosity.quiet,
-    )
-    @hypothesis.given(_cases(subject))
-    def conforms(case: Case) -> None:
-        visit(case)
 
-    _Uniform.rng.seed(f"{seed} {subject}")
+def _visit(make: Callable[[Drawer], T], key: str, visit: Callable[[T], object]) -> None:
+    @hypothesis.seed(0)
+    @_SETTINGS
+    @hypothesis.given(_values(make, key))
+    def conforms(value: T | None) -> None:
+        if value is not None:
+            visit(value)
+
+    conforms()
+
+
+def drawn(make: Callable[[Drawer], T], key: str) -> T:
+    """What `make` draws with this key."""
+
+    def keep(value: T) -> None:
+        raise _Drawn(value)
+
+    try:
+        _visit(make, key, keep)
+    except _Drawn as result:
+        value: T = result.args[0]
+        return value
+    raise AssertionError("Hypothesis drew nothing")
+
+
+def shrink(make: Callable[[Drawer], Case], key: str, visit: Callable[[Case], None]) -> None:
+    """Visit the case of this key. If that raises, visit smaller ones, and raise for the least."""
     with tempfile.TemporaryDirectory() as home:
         set_hypothesis_home_dir(home)  # By default it leaves a folder wherever the command ran.
         try:
-            conforms()
+            _visit(make, key, visit)
         finally:
             set_hypothesis_home_dir(None)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A case that is yet to be drawn."""
+
+    make: Callable[[Drawer], Case]
+    key: str
+
+    def case(self) -> Case:
+        return drawn(self.make, self.key)
+
+
+@dataclass(frozen=True)
+class RowDraw(Case, saved=False):
+    """A row's case. The device's process draws it, so that jobs draw side by side."""
+
+    op: str
+    row: Row
+    key: str
+
+    @property
+    def strategy(self) -> Strategy:
+        return next(each for each in STRATEGIES if each.op.name == self.op)
+
+    @property
+    def family(self) -> Family:
+        return self.strategy.families[self.row.levels[VARIANT]]
+
+    @property
+    def patience(self) -> int:  # type: ignore[override]
+        return 4 if self.family.is_long(self.row.levels) else 1
+
+    def make(self, d: Drawer) -> Case:
+        return rows.fill(self.strategy, self.row, d)
+
+    def case(self) -> Case:
+        return drawn(self.make, self.key)
+
+    def check(self, device: Device) -> Outcome:
+        return self.case().check(device)
+
+
+def draws(subject: Subject, profile: str, seed: int) -> list[Draw | RowDraw]:
+    """A subject's cases in order. The first is its simplest."""
+    depth, source = DEPTHS[profile], subject.draw
+
+    def key(at: int) -> str:
+        return f"{seed} {subject} {at}" if at else SIMPLEST
+
+    if not isinstance(source, rows.Rows):
+        return [Draw(source, key(at)) for at in range(depth.random_cases(subject.share))]
+    planned = source.plan(depth, subject.share, seed, str(subject))
+    return [RowDraw(source.strategy.op.name, row, key(at)) for at, row in enumerate(planned)]
+
+
+def cases(subject: Subject, profile: str, seed: int) -> Iterator[Case]:
+    return (each.case() for each in draws(subject, profile, seed))
+
+
+def estimate(subject: Subject, profile: str) -> int:
+    """About how many cases a subject has."""
+    if isinstance(subject.draw, rows.Rows):
+        return subject.draw.estimate(DEPTHS[profile], subject.share)
+    return DEPTHS[profile].random_cases(subject.share)

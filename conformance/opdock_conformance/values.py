@@ -87,9 +87,10 @@ def least_normal(*types: DType) -> float:
 
 def in_range(x: Array, dtype: DType) -> Array:
     """`x` without what `dtype` would turn into an infinity or a subnormal."""
-    narrow = dtype is dtypes.f16 or dtype.block > 1
-    largest = float(np.finfo(np.float16 if narrow else np.float32).max)
-    return np.where(abs(x) < least_normal(dtype), 0, np.clip(x, -largest, largest))
+    if dtype is not dtypes.f16 and dtype.block == 1:
+        return x  # No kind of value comes near the ends of an f32's range.
+    largest = float(np.finfo(np.float16).max)
+    return np.asarray(np.clip(x, -largest, largest) * (abs(x) >= least_normal(dtype)))
 
 
 def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -12,6 +13,10 @@ from typing import Any
 
 from opdock import OpdockError
 from opdock.backend import Device
+from opdock_conformance import handles
+
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
+"""At Python's default, collecting garbage takes a tenth of a run."""
 
 
 def main(trace: Path) -> None:
@@ -39,12 +44,16 @@ def main(trace: Path) -> None:
         send(error)
         return
     send(device.info)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             case = receive()
+            if case.closes:
+                handles.close_second(device)
             send(case.attempt(device))
             if case.closes:
                 return
+    handles.close_second(device)
     device.close()
 
 

@@ -7,16 +7,14 @@ import pytest
 from opdock import InputError, open_device
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.saved import Saved, load, save
-from opdock_conformance.search import explore
+from opdock_conformance.search import draws
 from opdock_conformance.waivers import load_waivers
 
 BY_NAME = {str(subject): subject for subject in SUBJECTS}
 
 
 def drawn(subject, seed=0, count=4):
-    cases = []
-    explore(BY_NAME[subject], count, seed, cases.append)
-    return cases
+    return [each.case() for each in draws(BY_NAME[subject], "quick", seed)[:count]]
 
 
 def test_a_seed_repeats_its_cases():
@@ -31,6 +29,7 @@ def test_a_seed_repeats_its_cases():
         *("graphs/two devices", "protocol/dialogue", "protocol/rebuilt rope", "protocol/leaks"),
         *("limits/far copy", "limits/out of memory", "claims/unknown op", "claims/matmul q4_k"),
         *("claims/repeats glu", "claims/batch invariance matmul", "models/experts"),
+        *("graphs/long programs", "protocol/handles", "ops/matmul f16", "ops/scatter_rows q8_0"),
     ],
 )
 def test_a_case_is_saved_whole(subject, tmp_path):

@@ -32,8 +32,8 @@ def neg(x, wrong=[]):
         pathlib.Path("pid").write_text(str(os.getpid()))
         os.rename("pid", "stalled")
         time.sleep(25)
-    wrong += [x] * (x.size > 8)
-    return np.full_like(x, 99) if wrong else -x
+    wrong.append(x)
+    return np.full_like(x, 99)
 UNARY["neg"] = neg
 """
 
@@ -76,7 +76,7 @@ def test_a_signal_keeps_a_failure_that_was_being_shrunk(start, demo, tmp_path, n
 
 
 def test_a_signal_before_any_failure_is_no_pass(start, demo, tmp_path):
-    demo(STALLS_WHILE_SHRINKING + 'UNARY["neg"], UNARY["exp"] = np.negative, lambda x: neg(x, [1])')
+    demo(STALLS_WHILE_SHRINKING + 'UNARY["neg"], UNARY["log"] = np.negative, lambda x: neg(x, [1])')
     process = start("opdock", *UNARY)
     worker = stalled_worker(process, tmp_path)
     process.terminate()

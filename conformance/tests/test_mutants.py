@@ -11,6 +11,7 @@ from opdock_conformance import selftest
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.isolation import Isolated
 from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.layers.claims import DESCRIPTION
 from opdock_conformance.mutants import MUTANTS, PREVENTED, attention, claims, joint, programs
 from opdock_conformance.runner import Examiner
 from opdock_conformance.strategies import STRATEGIES
@@ -66,6 +67,6 @@ def test_the_self_test_prints_the_layer_and_fails_on_a_miss(monkeypatch, capsys)
     monkeypatch.setattr(selftest, "MUTANTS", {name: MUTANTS[name]})
     assert selftest.self_test("quick", 0)
     assert f"{name}  protocol  dialogue" in capsys.readouterr().out
-    monkeypatch.setattr(selftest, "SUBJECTS", SUBJECTS[:1])
+    monkeypatch.setattr(selftest, "SUBJECTS", [DESCRIPTION])
     assert not selftest.self_test("quick", 0)
     assert "MISSED" in capsys.readouterr().out

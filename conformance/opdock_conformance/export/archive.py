@@ -11,8 +11,8 @@ import numpy as np
 from opdock import Tensor
 from opdock.backend import Array, Precision
 from opdock_conformance.calls import Call
-from opdock_conformance.export.expectations import Expectation, expectations, graph_of, segments
 from opdock_conformance.export.sources import Source
+from opdock_conformance.judge import accepted
 from opdock_conformance.operands import Operand
 
 FORMAT, VERSION = "opdock-export", 1
@@ -26,7 +26,7 @@ Entries = dict[str, Any]
 def encode(source: Source, declared: Precision) -> bytes:
     """The file for a call. Where its op may not declare that precision, it has f32's bounds."""
     call = source.call
-    types = [segments(operand)[0].dtype for operand in call.operands.values()]
+    types = call.types
     precision = declared if call.op.admits(declared, types) else Precision()
     entries: Entries = {
         "format": FORMAT,
@@ -39,16 +39,16 @@ def encode(source: Source, declared: Precision) -> bytes:
         "results": _names(call.targets()),
     }
     with np.errstate(all="ignore"):
-        for name, expectation in expectations(call, precision).items():
-            entries |= _under(f"results/{name}", _result(call, name, expectation))
+        for name, (expected, bound) in call.expectations(precision).items():
+            entries |= _under(f"results/{name}", _result(call, name, expected, bound))
     return _zipped(entries)
 
 
 def _step(call: Call) -> Entries:
     """The op with its attributes, each operand's view, and the memory that the views lie in."""
-    node = graph_of(call).nodes[0]
+    node = call.graph().nodes[0]
     parents = {id(x.parent): x.parent for x in (*call.flat().values(), *call.outputs)}
-    names = list(call.operands)
+    names, segments = list(call.operands), dict(zip(call.operands, call.segments(), strict=True))
     tables, inputs = names[: len(node.tables)], names[len(node.tables) :]
     outputs = [name for name in call.targets() if name not in tables]
 
@@ -76,10 +76,10 @@ def _step(call: Call) -> Entries:
     }
     for name, table in zip(tables, node.tables, strict=True):
         entries[f"tables/{name}/segments"] = len(table)
-        for at, pair in enumerate(zip(segments(call.operands[name]), table, strict=True)):
+        for at, pair in enumerate(zip(segments[name], table, strict=True)):
             entries |= _under(f"tables/{name}/{at}", view(*pair))
     for name, tensor in zip(inputs, node.inputs, strict=True):
-        (operand,) = segments(call.operands[name])
+        (operand,) = segments[name]
         entries |= _under(f"inputs/{name}", view(operand, tensor))
     for name, out, tensor in zip(outputs, call.outputs, node.outputs, strict=True):
         replaced = _names(each for each in inputs if call.operands[each] is out)
@@ -88,12 +88,13 @@ def _step(call: Call) -> Entries:
     return entries | {"memories": len(memories)} | _under("memories", memories)
 
 
-def _result(call: Call, name: str, expectation: Expectation) -> Entries:
-    count, passing = len(call.targets()[name]), expectation.accepted
+def _result(call: Call, name: str, expected: Array, bound: Array) -> Entries:
+    count = len(call.targets()[name])
+    passing = accepted(expected, bound, call.rounded_to(name), free_nans=call.free_nans)
     segment_views = (f"tables/{name}/{at}" for at in range(count))
     return {
         "views": _names(segment_views) if name in call.operands else f"outputs/{name}",
-        "expected": expectation.expected.astype(np.float64),
+        "expected": expected.astype(np.float64),
         "low": passing.low,
         "high": passing.high,
         "also": (passing.zero * ALSO_ZERO | passing.nan * ALSO_NAN).astype(np.uint8),

@@ -6,13 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from opdock import GraphError, InputError, ops
-from opdock_conformance import saved
+from opdock_conformance import saved, search
 from opdock_conformance.calls import Call
 from opdock_conformance.cases import Case, Subject
-from opdock_conformance.export.expectations import graph_of
+from opdock_conformance.combinations.scenarios import Scenario
 from opdock_conformance.layers import SUBJECTS
-from opdock_conformance.runner import case_count
-from opdock_conformance.search import explore
 
 
 @dataclass(frozen=True)
@@ -47,18 +45,18 @@ def choose_subjects(
 def drawn(subjects: Sequence[Subject], profile: str, seed: int) -> Iterator[Source]:
     """The single calls that `opdock conform` runs with this profile and seed."""
     for subject in subjects:
-        for number, case in enumerate(_cases(subject, profile, seed)):
-            if isinstance(case, Call) and _has_results(case):
-                yield Source(case, str(subject), f"profile {profile}, seed {seed}", number)
+        for number, case in enumerate(search.cases(subject, profile, seed)):
+            if isinstance(call := _bare(case), Call) and _has_results(call):
+                yield Source(call, str(subject), f"profile {profile}, seed {seed}", number)
 
 
 def from_file(path: Path) -> Source:
     """The call in a saved case."""
     loaded = saved.load(path)
-    if not isinstance(call := loaded.case, Call):
+    if not isinstance(call := _bare(loaded.case), Call):
         raise InputError(f"cannot export {path}: its case is not a single call of an op")
     try:
-        graph_of(call)
+        call.graph()
     except (GraphError, TypeError, AttributeError) as error:
         raise InputError(f"cannot use the case in {path}: {error}") from None
     if not _has_results(call):
@@ -66,10 +64,9 @@ def from_file(path: Path) -> Source:
     return Source(call, loaded.subject, f"a case saved on {loaded.device}")
 
 
-def _cases(subject: Subject, profile: str, seed: int) -> list[Case]:
-    cases: list[Case] = []
-    explore(subject, case_count(subject, profile), seed, cases.append)
-    return cases
+def _bare(case: Case) -> Case:
+    """A test bench runs one kernel, so what goes on around a call is left out."""
+    return case.call if isinstance(case, Scenario) else case
 
 
 def _has_results(call: Call) -> bool:

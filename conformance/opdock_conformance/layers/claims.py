@@ -7,14 +7,16 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from opdock import Tensor, dtypes, ops
+from opdock import Tensor, ops
 from opdock.backend import Array, Device, DeviceInfo
+from opdock.dtypes import f32
 from opdock_conformance.calls import Call, CallRunner
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
-from opdock_conformance.drawing import Drawer
+from opdock_conformance.combinations.dimensions import buffer_of, layout_of, offset_of
+from opdock_conformance.drawing import DENSE, OFFSETS, Drawer
 from opdock_conformance.judge import demand_same
 from opdock_conformance.layers.single import for_each_op, of_variant
-from opdock_conformance.operands import Operand
+from opdock_conformance.operands import WEIGHT, Operand
 from opdock_conformance.strategies import STRATEGIES
 from opdock_conformance.strategies.base import Strategy
 
@@ -41,9 +43,9 @@ unknown_op = UnknownOp()
 
 
 def _unknown(d: Drawer) -> Call:
-    shape = d.shape()
-    operands = {name: d.any_operand(shape, dtypes.f32, "integers") for name in "ab"}
-    return Call(unknown_op, operands, (d.output(shape),), {"kind": "add"}, exact=True)
+    layout = d.layout((d.extent(9), d.extent(300)))
+    a, b = (d.place(f32, layout, f32.encode(d.values(layout.shape, f32, "integers"))) for _ in "ab")
+    return Call(unknown_op, {"a": a, "b": b}, (d.place(f32, layout),), {"kind": "add"}, exact=True)
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,10 @@ def _sliced(d: Drawer, strategy: Strategy) -> Sliced:
 
 
 def _packable(d: Drawer, strategy: Strategy) -> Call:
-    d.whole_weights()
-    return strategy.any_call(d)
+    """A call whose weight is a whole one, which a device may pack."""
+    name = next(x for x, slot in strategy.signature.slots.items() if slot.role != "input")
+    given = {layout_of(name): DENSE, offset_of(name): OFFSETS[0], buffer_of(name): WEIGHT}
+    return strategy.any_call(d, given)
 
 
 _BATCHED = [each for each in STRATEGIES if each.batched]
@@ -163,6 +167,6 @@ SUBJECTS = [
         if variant not in each.common
     ),
     *for_each_op("claims", "packing", _packable, 0.4, _WEIGHTED),
-    *for_each_op("claims", "repeats", lambda d, each: Repeated(each.any_call(d)), 0.15),
+    *for_each_op("claims", "repeats", lambda d, each: Repeated(each.any_call(d)), 0.08),
     *for_each_op("claims", "batch invariance", _sliced, 0.3, _BATCHED),
 ]

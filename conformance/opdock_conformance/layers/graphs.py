@@ -14,12 +14,16 @@ from opdock.dtypes import f16, f32, i32
 from opdock.simulated import Wrapper
 from opdock_conformance import oracle
 from opdock_conformance.audit import Watched, plan_for, route_of
+from opdock_conformance.calls import Call
 from opdock_conformance.cases import Case, Outcome, Part, Route, Subject
+from opdock_conformance.combinations.chains import long_chain
+from opdock_conformance.combinations.scenarios import Scenario
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.operands import Layout
 
 _RUNS = 2
+_PROGRAM_LENGTHS = (70, 140, 280, 280, 540, 540, 1100)
 _WIDTHS = (32, 64, 96, 256, 8, 40, 130)
 
 
@@ -295,4 +299,16 @@ def _mixed(d: Drawer) -> Network:
     return _network(d, (d.pick([ops.binary, ops.unary, ops.matmul, ops.copy]).name,))
 
 
-SUBJECTS = [Subject("graphs", "chains", _network, 2), Subject("graphs", "two devices", _mixed, 0.6)]
+def _long_program(d: Drawer) -> Scenario:
+    """Each step is judged by itself, so the program can be as long as a model's."""
+    layout = d.layout((d.pick([1, 2, 17]), d.pick([32, 64, 40])))
+    x = d.place(f32, layout, f32.encode(d.values(layout.shape)))
+    first = Call(ops.copy, {"x": x}, (d.place(f32, layout),))
+    return Scenario(first, followers=long_chain(d, first, d.pick(_PROGRAM_LENGTHS)))
+
+
+SUBJECTS = [
+    Subject("graphs", "chains", _network, 2, cost=2),
+    Subject("graphs", "two devices", _mixed, 0.6, cost=2),
+    Subject("graphs", "long programs", _long_program, 0.05, cost=40),
+]

@@ -26,8 +26,13 @@ from opdock.simulated import Wrapper
 from opdock_conformance.audit import with_workspace
 from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
-from opdock_conformance.drawing import Drawer, Thin
-from opdock_conformance.layers.single import for_each_op
+from opdock_conformance.combinations import sizes
+from opdock_conformance.combinations.dimensions import MEANWHILE, SIZE, name_of
+from opdock_conformance.combinations.filling import SEGMENTS
+from opdock_conformance.combinations.rows import Rows
+from opdock_conformance.drawing import Drawer
+from opdock_conformance.layers.single import for_each_op, share_of
+from opdock_conformance.strategies import STRATEGIES
 from opdock_conformance.strategies.base import Strategy
 
 _GRID = 1 << 16
@@ -38,16 +43,19 @@ _SPARE = 1 << 20
 _SMALL_DEVICE = 1 << 30
 
 
-def _long(d: Drawer, strategy: Strategy) -> Call:
-    """A thin call with one axis past the grid, or with two whose product is."""
-    variant, first = d.pick(strategy.common), d.integer(0, 11)
-    extents = [d.pick([257, 300])] * 2 if d.chance(4) else [_GRID + d.pick([1, 0, 37, 4464])]
-    thin = Thin(d, dict(enumerate(extents, first % 4)))
-    call = strategy.build(thin, *variant)
-    if thin.axes > first % 4:
-        return call
-    # The call has fewer axes than `first` assumed, so draw again with their real number.
-    return strategy.build(Thin(d, dict(enumerate(extents, first % thin.axes))), *variant)
+def _long(strategy: Strategy) -> Subject:
+    """The rows with an axis, or a product of two, at the limit of a 16-bit integer or a grid."""
+    rows = Rows(strategy, [name_of(variant) for variant in strategy.common], long=True)
+    name, share = f"long {strategy.op}", 0.08 * share_of(strategy)
+    return Subject("limits", name, rows, share, strategy.op.name, cost=2.5)
+
+
+def _far(d: Drawer, strategy: Strategy) -> Far:
+    """A tiny call. Each segment of a table would be moved in turn, so it has at most two."""
+    given = {SIZE: sizes.NO_LIMIT.name, MEANWHILE.name: sizes.TINY}
+    if SEGMENTS in strategy.signature.choices:
+        given[SEGMENTS] = d.pick(["one", "two"])
+    return Far(strategy.any_call(d, given, d.pick(strategy.common)))
 
 
 def _largest_fair_size(device: Device) -> int:
@@ -244,10 +252,8 @@ class Exhaustion(Case):
 
 
 SUBJECTS = [
-    *for_each_op("limits", "long", _long, 0.08),
-    *for_each_op(
-        "limits", "far", lambda d, each: Far(each.build(Thin(d), *d.pick(each.common))), 0.03
-    ),
+    *map(_long, STRATEGIES),
+    *(replace(x, exclusive=True, cost=6) for x in for_each_op("limits", "far", _far, 0.03)),
     Subject("limits", "many elements", lambda d: Broad(), 0),
     Subject("limits", "largest buffer", lambda d: Largest(), 0),
     Subject("limits", "out of memory", lambda d: Exhaustion(), 0),

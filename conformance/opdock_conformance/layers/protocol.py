@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import gc
 import statistics
-from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -15,12 +14,13 @@ import psutil
 from opdock import GraphError, format_bytes, ops
 from opdock.backend import Device, Step, View
 from opdock.dtypes import i32
+from opdock_conformance import handles
 from opdock_conformance.audit import with_workspace
 from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
+from opdock_conformance.combinations.decoys import near_misses
 from opdock_conformance.layers.dialogue import dialogue
 from opdock_conformance.layers.single import for_each_op
-from opdock_conformance.operands import Operand
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Rebuilt(Case):
     call: Call
 
     def check(self, device: Device) -> Outcome:
-        for change, decoy in self._decoys():
+        for change, decoy in [("other values", self.call), *near_misses(self.call)]:
             with CallRunner(device) as runner:
                 with suppress(GraphError, NotRunError):  # Not every change leaves a valid call.
                     runner.run(decoy, blank=decoy is self.call)
@@ -42,39 +42,8 @@ class Rebuilt(Case):
                     raise
         return outcome
 
-    def _decoys(self) -> Iterator[tuple[str, Call]]:
-        call = self.call
-        yield "other values", call
-        for name, value in call.attrs.items():
-            if other := _neighbour(call.op, value):
-                yield f"{name}={other!r}", replace(call, attrs={**call.attrs, name: other})
-        inputs = {name: x for name, x in call.operands.items() if isinstance(x, Operand)}
-        for name, x in inputs.items():
-            if x.layout.shape[0] > 1 and x.layout.strides[0] and x.dtype is not i32:
-                layout = replace(x.layout, strides=(0, *x.layout.strides[1:]))
-                operands = {**call.operands, name: replace(x, layout=layout)}
-                yield f"other strides for {name}", replace(call, operands=operands)
-        width = next(iter(inputs.values())).layout.shape[-1]
-        block = max(x.dtype.block for x in inputs.values())
-        if half := width // block // 2 * block:
-            halves = {
-                name: x.cut(-1, 0, half)
-                for name, x in inputs.items()
-                if x.layout.shape[-1] == width
-            }
-            yield "shorter input rows", replace(call, operands={**call.operands, **halves})
-
     def __str__(self) -> str:
         return f"after calls that differ from it in one way, {self.call}"
-
-
-def _neighbour(op: ops.Op, value: object) -> object:
-    """Another value for an attribute, which leaves every shape as it is."""
-    if isinstance(value, str):
-        lists = (getattr(op, name, ()) for name in ("kinds", "pairings", "orders"))
-        choices = [choice for each in lists for choice in each]
-        return choices[choices.index(value) - 1]
-    return 2 * value + 1 if isinstance(value, float) else None
 
 
 @dataclass(frozen=True)
@@ -130,6 +99,28 @@ class Churn(Case):
 
 
 @dataclass(frozen=True)
+class Handles(Case):
+    """Opening, using and closing one handle must not disturb another's buffers and programs."""
+
+    patience = 4
+
+    def check(self, device: Device) -> Outcome:
+        call = counting(100)
+        with CallRunner(device) as runner:
+            outcome = runner.judge(call, runner.run(call))
+            with handles.open_another(device) as other:
+                counting(300).check(other)
+                runner.judge(call, runner.run(call))
+                counting(200).check(other)
+            runner.judge(call, runner.run(call))
+        counting(400).check(device)
+        return outcome
+
+    def __str__(self) -> str:
+        return "sums on one handle, while another is opened, used and closed"
+
+
+@dataclass(frozen=True)
 class Closing(Case):
     closes = True
 
@@ -145,7 +136,8 @@ class Closing(Case):
 
 SUBJECTS = [
     Subject("protocol", "dialogue", dialogue, 2),
-    *for_each_op("protocol", "rebuilt", lambda d, each: Rebuilt(each.any_call(d)), 0.08),
+    *for_each_op("protocol", "rebuilt", lambda d, each: Rebuilt(each.any_call(d)), 0.05),
+    Subject("protocol", "handles", lambda d: Handles(), 0),
     Subject("protocol", "leaks", lambda d: Churn(), 0),
     Subject("protocol", "close", lambda d: Closing(), 0),
 ]

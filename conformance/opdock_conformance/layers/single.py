@@ -2,23 +2,30 @@
 
 from collections.abc import Callable, Iterable
 
+from opdock.dtypes import f16
 from opdock_conformance.cases import Case, Subject
+from opdock_conformance.combinations import sizes
+from opdock_conformance.combinations.dimensions import (
+    CIRCUMSTANCES,
+    MEANWHILE,
+    PLACE,
+    SIZE,
+    name_of,
+)
+from opdock_conformance.combinations.rows import Rows
+from opdock_conformance.combinations.signatures import Variant, type_of
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.strategies import STRATEGIES
-from opdock_conformance.strategies.base import Strategy, Variant, type_of
+from opdock_conformance.strategies.attention import attention
+from opdock_conformance.strategies.base import Strategy
 
 
 def of_variant(layer: str, strategy: Strategy, variant: Variant, scale: float = 1) -> Subject:
+    """The subject of a variant. The long rows of a common one belong to the `limits` layer."""
     rare = variant not in strategy.common
-
-    def draw(d: Drawer) -> Case:
-        # A device may take a rare type only as models use it, so the first case must be like that.
-        if rare and not d.chance(2):
-            d.like_a_model()
-        return strategy.build(d, *variant)
-
+    rows = Rows(strategy, [name_of(variant)], None if rare else False, optional=rare)
     name, share = " ".join(map(str, (strategy.op, *variant))), strategy.share * scale
-    return Subject(layer, name, draw, share, strategy.op.name, type_of(variant).name, rare)
+    return Subject(layer, name, rows, share, strategy.op.name, type_of(variant).name, rare)
 
 
 def for_each_op(
@@ -28,13 +35,31 @@ def for_each_op(
     scale: float,
     strategies: Iterable[Strategy] = STRATEGIES,
 ) -> list[Subject]:
-    """A subject for each op. One with more variants has more cases, though not in proportion."""
+    """A subject for each op, of calls that are drawn at random."""
 
     def subject(each: Strategy) -> Subject:
-        name, share = f"{topic} {each.op}", scale * (each.share * len(each.common)) ** 0.5
+        name, share = f"{topic} {each.op}", scale * share_of(each)
         return Subject(layer, name, lambda d: draw(d, each), share, each.op.name)
 
     return list(map(subject, strategies))
 
 
+def share_of(strategy: Strategy) -> float:
+    """An op with more variants has more cases, though not in proportion."""
+    return float((strategy.share * len(strategy.common)) ** 0.5)
+
+
+def _decoding() -> Subject:
+    """Decoding has a subject of its own, as its kernels split a long context."""
+    given = {
+        MEANWHILE.name: [sizes.DECODE],
+        SIZE: ["context from 1,025 to 8,192"],
+        PLACE.name: [sizes.RAGGED, sizes.RAGGED, sizes.TILED, sizes.HIGHEST],
+        **{each.name: [each.plain] for each in CIRCUMSTANCES},
+    }
+    rows = Rows(attention, [f16.name], given=given)
+    return Subject("ops", "attention f16 decode", rows, 0.4, attention.op.name, f16.name, cost=3)
+
+
 SUBJECTS = [of_variant("ops", each, variant) for each in STRATEGIES for variant in each.common]
+SUBJECTS.insert(max(at for at, x in enumerate(SUBJECTS) if x.op == "attention") + 1, _decoding())

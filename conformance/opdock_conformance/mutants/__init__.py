@@ -1,6 +1,7 @@
 """Backends with one fault each, of the kinds that real ones have shipped. They test the suite."""
 
 from opdock.backend import Device
+from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.mutants import addressing, attention, claims, joint, numerics, programs
 from opdock_conformance.mutants.base import Mutant
 
@@ -30,4 +31,7 @@ PREVENTED = {
 
 
 def open_mutant(name: str) -> Device:
-    return MUTANTS[name].make()
+    device = MUTANTS[name].make()
+    if isinstance(device, Interpreter):
+        device.opener = MUTANTS[name].make
+    return device

@@ -8,7 +8,7 @@ from enum import Enum
 
 from opdock_conformance.reports.stored import StoredInfo, StoredReport, StoredRun, StoredSubject
 
-_CASES_DEPEND_ON = ("profile", "seed", "opdock", "interface", "hypothesis", "numpy")
+_CASES_DEPEND_ON = ("profile", "seed", "opdock", "interface", "hypothesis", "covertable", "numpy")
 _ERROR_FACTOR, _LEAST_ERROR_RISE = 4, 0.1
 """An error is much larger if it grew by this factor, and by this share of its bound."""
 _STANDARD_ERRORS = 4

@@ -13,6 +13,7 @@ from typing import Any
 from opdock import installed
 from opdock.backend import INTERFACE
 from opdock_conformance.cases import RAN, Route
+from opdock_conformance.reports.pairs import pairs_of
 from opdock_conformance.results import Report, Result, Settings
 
 FORMAT, VERSION = "opdock-report", 1
@@ -29,8 +30,9 @@ def document(reports: Sequence[Report]) -> Document:
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "profile": reports[0].settings.profile,
         "seed": reports[0].settings.seed,
+        "shard": reports[0].settings.shard,
         "versions": {
-            **{name: version(name) for name in ("opdock", "numpy", "hypothesis")},
+            **{name: version(name) for name in ("opdock", "numpy", "hypothesis", "covertable")},
             "interface": "{}.{}".format(*INTERFACE),
             "python": platform.python_version(),
             "platform": platform.platform(),
@@ -43,7 +45,13 @@ def explain(result: Result, device: str, settings: Settings) -> str:
     """What went wrong, with the case and the commands that show it again."""
     if not (failure := result.failure):
         return "it was not run, as the device had crashed, hung or been lost too often"
-    lines = [failure.message, *([f"The shrunk case: {failure.case}"] if failure.case else [])]
+    lines = [failure.message]
+    if failure.only_when:
+        lines.append(f"It fails only when {' and '.join(failure.only_when)}.")
+    elif failure.only_when is not None:
+        lines.append("It fails at any size, with nothing unusual in the call or around it.")
+    if failure.case:
+        lines.append(f"The shrunk case: {failure.case}")
     if failure.save_error:
         lines.append(f"The case could not be saved in {settings.cases}: {failure.save_error}")
     if failure.path:
@@ -74,6 +82,8 @@ def _device(report: Report) -> Document:
             {"op": op, "type": dtype or None, **_cell(list(results))}
             for (op, dtype), results in itertools.groupby(of_ops, key=cell)
         ],
+        "pairs": [asdict(each) for each in pairs_of(report.results)],
+        "planned": report.planned,
         "subjects": [_subject(result, report) for result in report.results],
     }
 

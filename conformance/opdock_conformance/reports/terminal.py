@@ -1,14 +1,16 @@
 """A run as a person sees it: progress, each failure, and a table."""
 
 import textwrap
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import get_args
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn
 from rich.progress import Progress as Bar
 from rich.table import Table
 from rich.text import Text
@@ -18,9 +20,11 @@ from opdock_conformance.cases import Route, Subject
 from opdock_conformance.checker import Progress
 from opdock_conformance.options import Profile
 from opdock_conformance.reports.document import explain
+from opdock_conformance.reports.pairs import Pairs, pairs_of
 from opdock_conformance.results import Report, Result
-from opdock_conformance.runner import case_count
+from opdock_conformance.search import estimate
 
+_SECONDS_TO_SET_A_PACE = 3
 _SHOWN_WHOLE = 12
 """Failures after these take one line each, as do all but the first of an op."""
 _STYLES = {"passed": "green", "waived": "bold yellow", "failed": "bold red", "not run": "bold red"}
@@ -48,19 +52,32 @@ class _ProgressDisplay(Progress):
     """A bar on a terminal, and elsewhere a line for each row of the table."""
 
     def __init__(self, bar: Bar, device: str, subjects: Sequence[Subject], profile: str) -> None:
-        *starts, self._total = accumulate((case_count(x, profile) for x in subjects), initial=0)
-        self._starts = dict(zip(subjects, starts, strict=True))
-        self._bar, self._device, self._task = bar, device, bar.add_task(device, total=self._total)
+        *starts, self._total = accumulate(
+            (estimate(x, profile) * x.cost for x in subjects), initial=0.0
+        )
+        self._spans = dict(zip(subjects, pairwise([*starts, self._total]), strict=True))
+        self._bar, self._device = bar, device
+        self._task = bar.add_task(device, total=self._total, left="")
         self._last: Subject | None = None
+        self._done, self._worked, self._began = 0.0, 0.0, time.monotonic()
 
     def ran(self, subject: Subject) -> None:
-        if subject is not self._last:
-            start, console = self._starts[subject], self._bar.console
-            self._bar.update(self._task, description=f"{subject!s:40}", completed=start)
-            if not console.is_terminal and (not self._last or _row(self._last) != _row(subject)):
-                console.print(f"[{start / self._total:4.0%}] {self._device}: {_row(subject)}")
+        (start, end), console = self._spans[subject], self._bar.console
+        self._done = min(max(self._done, start) + subject.cost, end)
+        self._worked += subject.cost
+        left = self._time_left()
+        self._bar.update(self._task, description=f"{subject!s:40}", completed=self._done, left=left)
+        if not console.is_terminal and (not self._last or _row(self._last) != _row(subject)):
+            line = f"[{start / self._total:4.0%}] {self._device}: {_row(subject)}"
+            console.print(f"{line} ({left})" if left else line)
         self._last = subject
-        self._bar.advance(self._task)
+
+    def _time_left(self) -> str:
+        """The rest at the pace so far. Cases that were left out took no time, and set no pace."""
+        if (elapsed := time.monotonic() - self._began) < _SECONDS_TO_SET_A_PACE:
+            return ""
+        seconds = (self._total - self._done) * elapsed / self._worked
+        return f"about {f'{seconds:.0f} s' if seconds < 90 else f'{seconds / 60:.0f} min'} left"
 
     def ended(self, result: Result) -> None:
         if result.status == "failed":
@@ -70,7 +87,8 @@ class _ProgressDisplay(Progress):
 @contextmanager
 def progress(device: str, subjects: Sequence[Subject], profile: str) -> Iterator[Progress]:
     console = _console(stderr=True)
-    with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
+    columns = "{task.description}", BarColumn(), TaskProgressColumn(), "{task.fields[left]}"
+    with Bar(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         yield _ProgressDisplay(bar, device, subjects, profile)
 
 
@@ -93,6 +111,8 @@ def show(report: Report, standing: Verdict | None) -> None:
         console.print(f"\n{_MARKS[result.status]} {result.subject}", style=_STYLES[result.status])
         console.print(textwrap.indent(text, "  "), soft_wrap=True)
     console.print("", _table(report.results))
+    if pairs := list(pairs_of(report.results)):
+        console.print(_pairs_line(pairs), soft_wrap=True)
     for waiver in settings.waivers:
         covered = [x for x in report.results if waiver.covers(str(x.subject))]
         if waiver.concerns(info.name) and covered and not any(x.waiver for x in covered):
@@ -105,6 +125,14 @@ def show(report: Report, standing: Verdict | None) -> None:
         console.print(f"An earlier failure stands until all of `{again}` passes.", soft_wrap=True)
     console.print()
     console.print(_summary(report), style=_STYLES[report.status], soft_wrap=True)
+
+
+def _pairs_line(pairs: Sequence[Pairs]) -> str:
+    line = f"Pairs of levels that passed natively: {sum(x.covered for x in pairs):,}."
+    if declined := [f"{each.op} {len(each.declined):,}" for each in pairs if each.declined]:
+        line += f" Levels and pairs that never ran natively: {', '.join(declined)}."
+        line += " The JSON and HTML reports list them."
+    return line
 
 
 def _summary(report: Report) -> str:

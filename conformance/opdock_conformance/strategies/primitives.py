@@ -1,20 +1,41 @@
 """Cases of the primitives."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from opdock import DType, ops
 from opdock.dtypes import CACHE_TYPES, FLOATS, f32, i32
 from opdock_conformance import values
-from opdock_conformance.calls import Call, Operands
-from opdock_conformance.drawing import Drawer, volume
+from opdock_conformance.calls import Call
+from opdock_conformance.combinations.filling import Filler, segmented
+from opdock_conformance.combinations.signatures import (
+    HEADS,
+    TOKENS,
+    WIDTH,
+    Axis,
+    Choice,
+    Signature,
+    Slot,
+    Variant,
+    output,
+    type_of,
+)
 from opdock_conformance.strategies.base import (
+    IDS,
+    MASKS,
+    SPECIALS,
     WEIGHT_TYPES,
     activations,
-    maybe_masked,
+    masked,
     row_ids,
+    special,
     strategy,
 )
 from opdock_conformance.values import OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
+
+ROWS = "... rows columns"
+MATRIX = {"rows": TOKENS, "columns": WIDTH}
 
 _CASTS = [
     *((i32, target) for target in (i32, f32)),
@@ -22,132 +43,182 @@ _CASTS = [
     *((source, f32) for source in OTHER_BLOCKS),
 ]
 _BINARY = [(k, t) for k in ops.binary.kinds for t in (f32, i32) if (k, t) != ("div", i32)]
+_TABLE = {
+    "rows": Axis((64, 256, 1024, 4096), may_be_empty=True),
+    "heads": replace(HEADS, most=1100),
+    "columns": WIDTH,
+}
 
 
-@strategy(ops.copy, 0.3, _CASTS)
-def copy(d: Drawer, source: DType, target: DType) -> Call:
-    shape = d.shape(block=source.block)
-    if source in FLOATS and d.chance(2):
-        x = d.operand(values.special(d.rng(), d.values(shape, source)), source)
+def _stored_as(variant: Variant) -> DType:
+    return i32 if type_of(variant) is i32 else f32
+
+
+def _binary_result(variant: Variant) -> DType:
+    return i32 if variant[0] in ops.binary.comparisons else type_of(variant)
+
+
+_COPY = Signature(
+    MATRIX, {"x": Slot(ROWS, type_of, "weight"), "out": output(ROWS, lambda x: x[1])}, SPECIALS
+)
+
+
+@strategy(ops.copy, _COPY, 0.3, _CASTS)
+def copy(f: Filler, source: DType, target: DType) -> Call:
+    f.size()
+    x = f.any_operand("x") if source.block > 1 else f.operand("x", special(f, f.values("x")))
+    return Call(ops.copy, {"x": x}, (f.output(),))
+
+
+def _row_shape(f: Filler) -> Shape:
+    """A table's row is a vector or a matrix."""
+    heads, columns = f.extents["heads"], f.extents["columns"]
+    return (columns,) if heads == 1 and not f.d.chance(4) else (heads, columns)
+
+
+_GATHER = Signature(
+    _TABLE | {"ids": TOKENS},
+    {
+        "table": Slot("rows heads columns", type_of, "table"),
+        "ids": Slot("ids", i32),
+        "out": output("ids heads columns", _stored_as),
+    },
+    IDS | segmented("rows"),
+)
+
+
+@strategy(ops.gather_rows, _GATHER, 0.6, (*WEIGHT_TYPES, i32))
+def gather_rows(f: Filler, dtype: DType) -> Call:
+    rows, count, row = f.size()["rows"], f.extents["ids"], _row_shape(f)
+    table, ids = f.any_table("table", shape=(rows, *row)), row_ids(f, (count,), rows)
+    return Call(ops.gather_rows, {"table": table, "ids": ids}, (f.output("out", (count, *row)),))
+
+
+_SCATTER = Signature(
+    _TABLE | {"rows": Axis(_TABLE["rows"].real), "ids": replace(TOKENS, within="rows")},
+    {
+        "table": Slot("rows heads columns", type_of, "state", repeats=False),
+        "ids": Slot("ids", i32, repeats=False),
+        "rows": Slot("ids heads columns", _stored_as),
+    },
+    IDS | SPECIALS | segmented("rows"),
+)
+
+
+@strategy(ops.scatter_rows, _SCATTER, 0.6, (*CACHE_TYPES, i32))
+def scatter_rows(f: Filler, dtype: DType) -> Call:
+    rows, count, row = f.size()["rows"], f.extents["ids"], _row_shape(f)
+    table = f.table("table", f.values("table", "normal", (rows, *row)))
+    ids, new = row_ids(f, (count,), rows, distinct=True), f.values("rows", shape=(count, *row))
+    if exact := dtype.block > 1 and f.d.chance(2):
+        new = dtype.decode(dtype.encode(values.in_range(new, dtype)))
     else:
-        x = d.any_operand(shape, source)
-    return Call(ops.copy, {"x": x}, (d.output(shape, target),))
-
-
-@strategy(ops.gather_rows, 0.6, (*WEIGHT_TYPES, i32))
-def gather_rows(d: Drawer, dtype: DType) -> Call:
-    rows, *row = d.shape(d.integer(2, 3), block=dtype.block)
-    weight, flavour = d.weight(), d.flavour()
-    table = tuple(
-        d.any_operand((cut.stop - cut.start, *row), dtype, flavour, weight=weight)
-        for cut in d.segments(rows)
-    )
-    count = d.axis(d.room // volume(row))
-    operands: Operands = {"table": table, "ids": row_ids(d, (count,), rows)}
-    return Call(ops.gather_rows, operands, (d.output((count, *row), i32 if dtype is i32 else f32),))
-
-
-@strategy(ops.scatter_rows, 0.6, (*CACHE_TYPES, i32))
-def scatter_rows(d: Drawer, dtype: DType) -> Call:
-    rows, *row = d.shape(d.integer(2, 3), dtype.block)
-    before, source = d.values((rows, *row), dtype, "normal"), i32 if dtype is i32 else f32
-    table = tuple(d.operand(before[cut], dtype, repeats=False) for cut in d.segments(rows))
-    count = d.pick([rows, d.axis(rows + 2)])
-    ids, new = row_ids(d, (count,), rows, distinct=True), d.values((count, *row), source)
-    exact = dtype.block > 1 and d.chance(2)
-    if dtype.block > 1:
-        new = values.in_range(new, dtype)
-        new = dtype.decode(dtype.encode(new)) if exact else new
-    elif source is f32 and d.chance(3):
-        new = values.special(d.rng(), new)
-    given = d.operand(new, source, repeats=not exact)
+        new = values.in_range(new, dtype) if dtype.block > 1 else special(f, new)
+    given = f.operand("rows", new, whole_rows=exact)
     return Call(ops.scatter_rows, {"table": table, "ids": ids, "rows": given}, (), exact=exact)
 
 
-@strategy(ops.unary, 0.5, ops.unary.kinds, batched=("x",))
-def unary(d: Drawer, kind: str) -> Call:
-    data = d.values(d.shape())
+_UNARY = Signature(MATRIX, {"x": Slot(ROWS), "out": output(ROWS, f32, "x")})
+
+
+@strategy(ops.unary, _UNARY, 0.5, ops.unary.kinds, batched=("x",))
+def unary(f: Filler, kind: str) -> Call:
+    f.size()
+    data = f.values("x")
     if kind in ("sqrt", "rsqrt", "log"):
         data = abs(data)
-    x = d.operand(maybe_masked(d, data) if kind == "exp" else data)
-    return Call(ops.unary, {"x": x}, (d.output(data.shape, f32, x),), {"kind": kind})
+    elif kind == "exp" and f.d.chance(2):
+        data = values.masked(f.d.rng(), data)
+    return Call(ops.unary, {"x": f.operand("x", data)}, (f.output(),), {"kind": kind})
 
 
-def _broadcasts_to(d: Drawer, shape: Shape) -> Shape:
-    if not d.chance(2):
-        return shape
-    return tuple(1 if d.chance(2) else n for n in shape[d.integer(0, len(shape) - 1) :])
+_TWO = {"a": Slot(ROWS, type_of), "b": Slot(ROWS, type_of)}
 
 
-@strategy(ops.binary, 0.4, _BINARY)
-def binary(d: Drawer, kind: str, dtype: DType) -> Call:
-    shape = d.shape()
-    shapes = (shape, _broadcasts_to(d, shape))[:: d.pick([1, -1])]
-    exact = kind != "div" and d.chance(4)
-    flavour = "integers" if exact else d.pick([None, None, "one sign"])
-    first, second = (d.values(each, dtype, flavour) for each in shapes)
+@strategy(
+    ops.binary,
+    Signature(MATRIX, _TWO | {"out": output(ROWS, _binary_result, "a b")}, MASKS),
+    0.4,
+    _BINARY,
+)
+def binary(f: Filler, kind: str, dtype: DType) -> Call:
+    f.size()
+    exact = f.exact and kind != "div"
+    first, second = f.values("a"), f.values("b", f.flavour if exact else f.other_flavour())
     if kind == "div":
         second = np.where(second == 0, 1, second)
     elif dtype is f32 and kind != "mul":
-        first = maybe_masked(d, first)
-    a, b = d.operand(first, dtype), d.operand(second, dtype)
-    if (
-        a.layout.shape == b.layout.shape
-        and np.isfinite(first).all()
-        and first.all()
-        and d.chance(8)
-    ):
-        b = a
-    out = d.output(shape, i32 if kind in ops.binary.comparisons else dtype, a, b)
+        first = masked(f, first)
+    a, b = f.operand("a", first), f.operand("b", second)
+    out = f.output()
+    if f.is_plain("b") and out is not b and np.isfinite(first).all() and first.all():
+        b = a if f.d.chance(4) else b
     return Call(ops.binary, {"a": a, "b": b}, (out,), {"kind": kind}, exact=exact)
 
 
-@strategy(ops.where, 0.6, (f32, i32))
-def where(d: Drawer, dtype: DType) -> Call:
-    shape = d.shape()
-    condition = d.operand(d.values(shape, i32) * d.rng().integers(2, size=shape), i32)
-    choices = [d.values(_broadcasts_to(d, shape), dtype) for _ in "ab"]
-    if dtype is f32 and d.chance(2):
-        choices = [values.special(d.rng(), x) for x in choices]
-    a, b = (d.operand(x, dtype) for x in choices)
-    out = d.output(shape, dtype, condition, a, b)
-    return Call(ops.where, {"condition": condition, "a": a, "b": b}, (out,))
+_WHERE = Signature(
+    MATRIX,
+    {"condition": Slot(ROWS, i32), **_TWO, "out": output(ROWS, type_of, "condition a b")},
+    SPECIALS,
+)
 
 
-@strategy(ops.reduce, 1, ops.reduce.kinds, batched=("x",))
-def reduce(d: Drawer, kind: str) -> Call:
-    shape, exact = d.shape(), d.chance(3)
-    data = d.values(shape, f32, "integers" if exact else None)
-    x = d.operand(maybe_masked(d, data) if kind == "max" else data)
-    return Call(ops.reduce, {"x": x}, (d.output((*shape[:-1], 1)),), {"kind": kind}, exact=exact)
+@strategy(ops.where, _WHERE, 0.6, (f32, i32))
+def where(f: Filler, dtype: DType) -> Call:
+    f.size()
+    flags = f.values("condition") * f.d.rng().integers(2, size=f.shape("condition"))
+    operands = {"condition": f.operand("condition", flags)}
+    operands |= {name: f.operand(name, special(f, f.values(name))) for name in "ab"}
+    return Call(ops.where, operands, (f.output(),))
 
 
-@strategy(ops.matmul, 2, WEIGHT_TYPES, batched=("a",))
-def matmul(d: Drawer, dtype: DType) -> Call:
-    batch = tuple(d.axis(4) for _ in range(d.pick([0, 0, 0, 1, 2])))
-    room = 4 * d.room * (2 if dtype.block > 32 else 1) // volume(batch)
-    if not d.thin and not batch and d.chance(5):  # Large and odd, as a vocabulary is.
-        n = d.integer(1, 2100)
-        k = d.axis(room // n, dtype.block)
-    elif d.chance(2):
-        n = d.axis(room // dtype.block)
-        k = d.axis(room // max(n, 1), dtype.block)
-    else:
-        k = d.axis(room, dtype.block)
-        n = d.axis(room // max(k, 1))
-    single = not d.chance(2) if d.real else d.chance(6)
-    m = 1 if single else d.axis(min(600, room // max(k, n, 1)))
-    a, flavour, exactness = activations(d, (*batch, m, k), dtype)
-    b_shape = (*(_broadcasts_to(d, batch) if batch else ()), n, k)
-    b = d.any_operand(b_shape, dtype, flavour, weight=d.weight())
-    return Call(ops.matmul, {"a": a, "b": b}, (d.output((*batch, m, n)),), {}, *exactness)
+_REDUCE = Signature(
+    MATRIX | {"columns": replace(WIDTH, may_be_empty=True)},
+    {"x": Slot(ROWS), "out": output("... rows _")},
+    MASKS,
+)
 
 
-@strategy(ops.top_k, 1.5)
-def top_k(d: Drawer) -> Call:
-    *outer, width = shape = d.shape()
-    k, data = min(width, d.extent(width)), maybe_masked(d, d.values(shape))
-    if d.chance(6):
-        data = np.where(d.rng().random(shape) < 0.2, np.nan, data)
-    outputs = d.output((*outer, k)), d.output((*outer, k), i32)
-    return Call(ops.top_k, {"x": d.operand(data)}, outputs, {"k": k})
+@strategy(ops.reduce, _REDUCE, 1, ops.reduce.kinds, batched=("x",))
+def reduce(f: Filler, kind: str) -> Call:
+    f.size()
+    data = f.values("x")
+    x = f.operand("x", masked(f, data) if kind == "max" else data)
+    out = f.output("out", (*data.shape[:-1], 1))
+    return Call(ops.reduce, {"x": x}, (out,), {"kind": kind}, exact=f.exact)
+
+
+_MATMUL = Signature(
+    {"M": TOKENS, "N": Axis(WIDTH.real), "K": replace(WIDTH, may_be_empty=True)},
+    {"a": Slot("... M K"), "b": Slot("... N K", type_of, "weight"), "out": output("... M N")},
+    {"the matrices of b": Choice(("one for each of a", "one for all"))},
+    work="... M N K",
+)
+
+
+@strategy(ops.matmul, _MATMUL, 2, WEIGHT_TYPES, batched=("a",))
+def matmul(f: Filler, dtype: DType) -> Call:
+    f.size()
+    a, flavour, exactness = activations(f, f.shape("a"), dtype)
+    shape = f.shape("b")[-2 if f.levels["the matrices of b"] == "one for all" else 0 :]
+    b = f.any_operand("b", flavour, shape)
+    return Call(ops.matmul, {"a": a, "b": b}, (f.output(),), {}, *exactness)
+
+
+_TOP_K = Signature(
+    MATRIX | {"k": Axis((1, 2, 8, 40), most=2100, within="columns")},
+    {"x": Slot(ROWS), "out0": output("... rows k"), "out1": output("... rows k", i32)},
+    {"the masking": Choice(("none", "some -inf", "some -inf and NaN"))},
+    work="... rows columns k",  # A kernel may take a round for each of the k.
+    effort=8,
+)
+
+
+@strategy(ops.top_k, _TOP_K, 1.5)
+def top_k(f: Filler) -> Call:
+    k = min(f.size()["k"], f.extents["columns"])
+    data = masked(f, f.values("x"))
+    if f.levels["the masking"].endswith("NaN"):
+        data = np.where(f.d.rng().random(data.shape) < 0.2, np.nan, data)
+    outputs = tuple(f.output(name, (*data.shape[:-1], k)) for name in ("out0", "out1"))
+    return Call(ops.top_k, {"x": f.operand("x", data)}, outputs, {"k": k})

@@ -1,0 +1,108 @@
+"""Judges the later steps of a program, each on the operands that the device really had."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opdock import ops
+from opdock.backend import Array, Device, Precision
+from opdock.dtypes import f32
+from opdock_conformance.calls import Call, CallRunner, Expectations
+from opdock_conformance.cases import ViolationError
+from opdock_conformance.operands import Operand
+
+_TAME = 1e-11, 1e8
+"""The magnitudes of the operands for which the contract fixes a result, besides 0."""
+_TAME_IN_BLOCKS = 6e4
+"""A larger value may overflow the f16 scale of a block that stores it."""
+_ULP = float(np.finfo(np.float32).eps)
+
+
+def judge_followers(
+    runner: CallRunner, device: Device, first: Call, expected: Expectations, later: Sequence[Call]
+) -> None:
+    """Hold each of the `later` calls to its bound. `device` is for running a wrong one alone."""
+    sources = _sources(first, expected)
+    for number, call in enumerate(later, 2):
+        precision, results = runner.precision(call), runner.results(call)
+        actual = _as_it_ran(runner, call, sources, 0)
+        expected = actual.expectations(precision)
+        # NaN does not carry through a ranking, so one of wild values cannot be judged in part.
+        if call.op is not ops.top_k or not np.isnan(actual.flat()["x"].values()).any():
+            try:
+                try:
+                    actual.hold_to(expected, results)
+                except ViolationError:
+                    moved = [_as_it_ran(runner, call, sources, sign) for sign in (-1, 1)]
+                    actual.hold_to(_widened(expected, moved, precision), results)
+            except ViolationError as violation:
+                if isinstance(alone := actual.attempt(device), ViolationError):
+                    alone.culprit = _subject_of(call)
+                    alone.add(f"in step {number}, {call.heading()}, which is wrong alone too")
+                    raise alone from None
+                violation.add(f"in step {number}, {call.heading()}, which is right alone")
+                raise
+        sources |= _sources(call, expected)
+
+
+def _sources(call: Call, expected: Expectations) -> dict[int, tuple[Operand, Array | None]]:
+    """By its parent's id, each place that the call writes, with its bound if it is an output."""
+    return {
+        id(x.parent): (x, expected[name][1] if x in call.outputs else None)
+        for name, target in call.targets().items()
+        for x in target
+    }
+
+
+def _as_it_ran(
+    runner: CallRunner, call: Call, sources: dict[int, tuple[Operand, Array | None]], sign: int
+) -> Call:
+    """The call on what earlier steps stored, moved by `sign` times their bounds.
+
+    A wild value becomes NaN, which leaves open every result that depends on it.
+    """
+    in_blocks = call.op.writes_tables and call.types[0].block > 1
+    largest = _TAME_IN_BLOCKS if in_blocks else _TAME[1]
+
+    def stored(x: Operand) -> Operand:
+        if id(x.parent) not in sources:
+            return x
+        (source, bound), parent = sources[id(x.parent)], runner.parent_now(x).copy()
+        if x.dtype.numpy is not None and x.dtype.numpy.kind == "f" and 0 not in source.layout.shape:
+            view = source.layout.blocks(x.dtype, parent).view(x.dtype.numpy)
+            least = max(_TAME[0], float(np.finfo(view.dtype).smallest_normal))
+            size = abs(view.astype(np.float32))
+            wild = ~(size <= largest) | ((size < least) & (size > 0))
+            view[wild.any(axis=-1) if in_blocks else wild] = np.nan  # Values share their scales.
+            if sign and bound is not None and x.dtype is f32:
+                view += sign * (bound + 2 * _ULP * size)
+        return replace(x, parent=parent)
+
+    return replace(call.map(stored), free_nans=True)
+
+
+def _widened(expected: Expectations, moved: Sequence[Call], precision: Precision) -> Expectations:
+    """A fused kernel may use a result before it rounds it, as a fused multiply-add does."""
+    others = [call.expectations(precision) for call in moved]
+    return {
+        name: (
+            x,
+            bound + np.nan_to_num(np.max([abs(each[name][0] - x) for each in others], axis=0)),
+        )
+        for name, (x, bound) in expected.items()
+    }
+
+
+def _subject_of(call: Call) -> str:
+    """The name of the subject that checks such a call by itself."""
+    kinds = [value for value in call.attrs.values() if isinstance(value, str)]
+    first, *others = call.types
+    if call.op is ops.copy:
+        types = [first, call.outputs[0].dtype]
+    elif call.op is ops.matmul:
+        types = others
+    else:
+        has_table = any(isinstance(x, tuple) for x in call.operands.values())
+        types = [first] if has_table or call.op is ops.binary else []
+    return f"ops/{' '.join(map(str, [call.op, *kinds, *types]))}"

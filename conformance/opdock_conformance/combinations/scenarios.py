@@ -1,0 +1,167 @@
+"""A call with all that goes on around it: in its program, before it, and on other threads."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from opdock import GraphError
+from opdock.backend import Device
+from opdock_conformance import handles
+from opdock_conformance.audit import Audited
+from opdock_conformance.calls import Call, CallRunner, Results
+from opdock_conformance.cases import Case, NotRunError, Outcome, ViolationError
+from opdock_conformance.combinations.decoys import twins
+from opdock_conformance.combinations.following import judge_followers
+from opdock_conformance.combinations.padding import Padded
+
+T = TypeVar("T")
+
+FIRST, DEEP = "first in a long program", "deep in a long program"
+RERUN, ELSEWHERE, FREED, OTHER_SHAPES, SAME_BUFFERS = HISTORIES = (
+    "a run with other values",
+    "the same shapes at other addresses",
+    "the same shapes in memory that was then freed",
+    "other shapes",
+    "another program on the same buffers",
+)
+HANDED_OVER, SECOND_HANDLE, RACED = CONCURRENCIES = (
+    "a new thread for each call",
+    f"a second handle, with {handles.THREADS} threads",
+    "a second handle that runs meanwhile",
+)
+
+_RACED_RUNS = 3
+_SWITCH_SECONDS = 1e-4
+_SHOWN_STEPS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario(Case):
+    call: Call
+    buffers: Mapping[str, str] = field(default_factory=dict)
+    """The kind of buffer of each operand or result that is not state or a weight."""
+    followers: tuple[Call, ...] = ()
+    """The later steps of its program. Their operands may be the results of earlier ones."""
+    padding: tuple[int, int] = (0, 0)
+    """How many other steps its program has before and after these."""
+    history: str = ""
+    decoy: Call | None = None
+    """The call that ran before it, for the histories in which that is no copy of this one."""
+    compiled_first: bool = False
+    """Whether its own program had run once before the history."""
+    concurrency: str = ""
+
+    @property
+    def patience(self) -> int:  # type: ignore[override]
+        return 1 + len(self.followers) // 100
+
+    def check(self, device: Device) -> Outcome:
+        try:
+            return self._play(device)
+        except NotRunError as skip:
+            if self.followers and skip.route == "declined":  # Perhaps only a follower was.
+                return replace(self, followers=()).check(device)
+            raise
+        except ViolationError as violation:
+            if not violation.lost and not violation.culprit:
+                self.call.check(device)  # If it is wrong by itself, say just that.
+                if self.history or self.followers:
+                    rebuilt = f"protocol/rebuilt {self.call.op}"
+                    violation.also = rebuilt if self.history else "graphs/chains"
+            raise
+
+    def _play(self, first_handle: Device) -> Outcome:
+        device = handles.second(first_handle) if self.concurrency == SECOND_HANDLE else first_handle
+        perform = _on_a_new_thread if self.concurrency == HANDED_OVER else lambda work: work()
+        with ExitStack() as stack:
+            if self.history == FREED:
+                with CallRunner(device) as earlier:
+                    self._run_twins(earlier)
+            if any(self.padding):
+                device = Padded(device, *self.padding, stack)
+            runner = stack.enter_context(CallRunner(device))
+            if self.compiled_first or self.history == RERUN:
+                runner.compile(self.call, self.followers, self.buffers)
+                runner.run(self.call, blank=True)
+            perform(lambda: self._run_history(runner))
+            rival = stack.enter_context(self._rival(first_handle))
+            if not self.compiled_first and self.history != RERUN:
+                perform(lambda: runner.compile(self.call, self.followers, self.buffers))
+            rival.wait()
+            outcome, judged = Outcome(), None
+            for _ in range(_RACED_RUNS if self.concurrency == RACED else 1):
+                results: Results = perform(lambda: runner.run(self.call))
+                if (data := [x.tobytes() for x in results.values()]) != judged:
+                    expectations = self.call.expectations(runner.precision(self.call))
+                    outcome, judged = runner.judge(self.call, results, expectations), data
+                    judge_followers(runner, first_handle, self.call, expectations, self.followers)
+            return outcome
+
+    def _run_history(self, runner: CallRunner) -> None:
+        if self.history == ELSEWHERE:
+            self._run_twins(runner)
+        elif self.decoy:
+            with suppress(GraphError, NotRunError):  # Not every change leaves a valid call.
+                runner.run(self.decoy)
+
+    def _run_twins(self, runner: CallRunner) -> None:
+        first, *later = twins([self.call, *self.followers])
+        runner.compile(first, later, self.buffers)
+        runner.run(first)
+
+    @contextmanager
+    def _rival(self, device: Device) -> Iterator[threading.Event]:
+        """Keep a twin of the call running on a second handle. The event says that it has begun."""
+        begun, over = threading.Event(), threading.Event()
+        if self.concurrency != RACED:
+            begun.set()
+            yield begun
+            return
+        handle, (twin,) = handles.second(device), twins([self.call])
+
+        def run() -> None:
+            with ExitStack() as stack:
+                stack.callback(begun.set)
+                runner = stack.enter_context(CallRunner(handle, Audited))
+                plan = runner.compile(twin)
+                runner.run(twin)
+                begun.set()
+                while not over.is_set():
+                    plan.run()
+
+        with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+            stack.callback(over.set)
+            # A backend in Python would otherwise finish a whole step before the threads switch.
+            stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            rival = thread.submit(copy_context().run, run)
+            yield begun
+        rival.result()
+
+    def __str__(self) -> str:
+        lines = [str(self.call), *(f"{name} is {kind}" for name, kind in self.buffers.items())]
+        for number, call in enumerate(self.followers[:_SHOWN_STEPS], 2):
+            operands = "; ".join(f"{name}: {x}" for name, x in call.flat().items())
+            lines.append(f"step {number} is {call.heading()}, of {operands}")
+        if len(self.followers) > _SHOWN_STEPS:
+            lines.append(f"and so on to step {len(self.followers) + 1}")
+        if any(self.padding):
+            lines.append("its program has {} more steps before and {} after".format(*self.padding))
+        if self.history:
+            lines.append(f"after {'a first run and then ' * self.compiled_first}{self.history}")
+        if self.decoy:
+            operands = "; ".join(f"{name}: {x}" for name, x in self.decoy.flat().items())
+            lines.append(f"  {self.decoy.heading()}, of {operands}")
+        return "\n".join([*lines, *[f"with {self.concurrency}"] * bool(self.concurrency)])
+
+
+def _on_a_new_thread(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(copy_context().run, work).result()
