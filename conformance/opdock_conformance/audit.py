@@ -75,7 +75,13 @@ class Audited(Wrapper):
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         padded = min(size + GUARD_BYTES, self._info.max_buffer)
         with blame("`allocate`"):
-            buffer = _check_type(super().allocate(padded, purpose), Buffer, "allocate")
+            try:
+                buffer = _check_type(super().allocate(padded, purpose), Buffer, "allocate")
+            except OutOfMemoryError:
+                # The core knows nothing of the guards, nor of what other programs have taken since.
+                if padded + self._info.alignment > self.inner.info.free_memory:
+                    raise NotRunError("too large") from None
+                raise
         with blame("`write`"):
             buffer.write(0, poison(padded, _FIRST_TAG + len(self.buffers)))
         self.buffers[id(buffer)] = buffer, padded, purpose

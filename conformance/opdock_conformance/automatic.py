@@ -9,7 +9,7 @@ from functools import partial
 
 from opdock import OutOfMemoryError, UnavailableError, Verdict
 from opdock.backend import Device
-from opdock_conformance import judge, oracle
+from opdock_conformance import judge, oracle, references
 from opdock_conformance.cases import RAN, Case, Outcome, ViolationError
 from opdock_conformance.isolation import Answer, HostError, Isolated
 from opdock_conformance.layers import SUBJECTS
@@ -20,7 +20,9 @@ from opdock_conformance.workloads.rehearsal import Sample, Stage, rehearsals
 TIMEOUT = 180
 """Seconds for one case or sample. Nobody can raise it, and a driver may have kernels to compile."""
 
-_HOST_MODULES = {module.__name__ for module in (judge, oracle, judging, operands, recipes)}
+_HOST_MODULES = {
+    module.__name__ for module in (judge, oracle, references, judging, operands, recipes)
+}
 """These never call the device, so an exception in one of them is not its fault."""
 
 

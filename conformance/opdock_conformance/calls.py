@@ -233,7 +233,8 @@ class CallRunner:
         """The loosest that the device declared for the call's own steps."""
         # If it does not run as written, any step may be one of its parts, bar a matmul of blocks.
         parts = {each for *_, each in self._compiled[call].declared if not each.block}
-        candidates = self._declared_for(call) | (set() if self.route(call) == "native" else parts)
+        is_whole = route_of(self._compiled[call].plan, call.op) == "native"
+        candidates = self._declared_for(call) | (set() if is_whole else parts)
         return max({Precision(), *candidates}, key=lambda each: (each.block, each.kind != "f32"))
 
     def judge(

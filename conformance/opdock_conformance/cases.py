@@ -33,6 +33,8 @@ class Outcome:
     precisions: tuple[str, ...] = ()
     worst: float = 0.0
     """The largest error, as a fraction of its bound."""
+    declined: str = ""
+    """A level of its row that the device does not allow, and without which the case ran."""
 
 
 class ViolationError(Exception):
@@ -109,6 +111,8 @@ class Subject:
     """Whether it stops early on a device that runs none of its first cases natively."""
     exclusive: bool = False
     """Whether a case takes so much of the device's memory that no other may run beside it."""
+    large: bool = False
+    """Whether all of its cases are large, so that a small device may run none of them."""
     cost: float = 1
     """About how long a case takes, as a multiple of a small call's time. It paces the progress."""
 

@@ -67,7 +67,7 @@ class Checker:
             settings.seed,
             shrink=settings.cases is not None,
             spares=spares,
-            is_waived=partial(waiver_for, settings.waivers, self.info.name),
+            waiver_for=partial(waiver_for, settings.waivers, self.info.name),
         )
         self.stopped_by: BaseException | None = None
         """The exception that ended the last `check` after a failure, which it returned anyway."""
@@ -95,7 +95,7 @@ class Checker:
                 raise
             result, self.stopped_by = failing[0], error
         if not result.clean:
-            result.waiver = reason
+            result.waiver = reason or result.waiver
         if (failure := result.failure) and failure.case and self.settings.cases:
             saved = Saved(self.info.name, str(subject), failure.message, failure.case)
             path, problem = _save_somewhere(saved, self.settings.cases)

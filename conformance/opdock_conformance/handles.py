@@ -1,6 +1,6 @@
 """More handles on the device under test."""
 
-from opdock import OutOfMemoryError, UnavailableError, installed
+from opdock import OpdockError, installed
 from opdock.backend import Device
 from opdock_conformance.cases import NotRunError, blame
 from opdock_conformance.interpreter import Interpreter
@@ -14,25 +14,23 @@ _seconds: dict[int, tuple[Device, Device | None]] = {}
 
 def open_another(device: Device) -> Device:
     """A new handle on the same hardware. A device that allows only one declines the case."""
-    if isinstance(device, Interpreter):
-        return (device.opener or type(device))()
     with blame("opening another handle"):
         try:
+            if isinstance(device, Interpreter):
+                return (device.opener or type(device))()
             return installed().open(device.info.name, threads=THREADS, vet=False)
-        except (UnavailableError, OutOfMemoryError):
+        except OpdockError:
             raise NotRunError("declined") from None
 
 
-def second(device: Device) -> Device:
-    """A second handle. It stays open for later cases, since it may have kernels to compile."""
+def second(device: Device) -> Device | None:
+    """A second handle, if it allows one. That stays open, since it may have kernels to compile."""
     if id(device) not in _seconds:
         try:
             _seconds[id(device)] = device, open_another(device)
         except NotRunError:
             _seconds[id(device)] = device, None
-    if (handle := _seconds[id(device)][1]) is None:
-        raise NotRunError("declined")
-    return handle
+    return _seconds[id(device)][1]
 
 
 def close_second(device: Device) -> None:

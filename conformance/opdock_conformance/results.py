@@ -51,11 +51,13 @@ class Result:
     first_picture: Picture | None = None
     """The picture of the failure before it was shrunk, where a pattern is easier to see."""
     waiver: str | None = None
+    waived_as: str = ""
+    """The other subject whose waiver covers its failure, if that is why it is waived."""
     abandoned: bool = False
     rows: Sequence[Levels] = ()
     """The levels of each case that was planned, if its cases are rows."""
-    case_routes: dict[int, Route] = field(default_factory=dict)
-    """The route of each case that ended well, by its number."""
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    """The outcome of each case that ended well, by its number."""
 
     @property
     def status(self) -> Literal["passed", "skipped", "failed", "waived", "not run"]:
@@ -76,10 +78,10 @@ class Result:
     def starved(self) -> bool:
         """Whether the device's stated memory kept almost every case from running."""
         least = 1 if self.subject.layer == "ops" and not self.cases else 10 * (self.cases + 1)
-        return self.routes["too large"] >= least
+        return self.routes["too large"] >= least and not self.subject.large
 
     def count(self, outcome: Outcome, number: int = 0) -> None:
-        self.case_routes[number] = outcome.route
+        self.outcomes[number] = outcome
         self.routes[outcome.route] += 1
         self.precisions.update(outcome.precisions)
         self.worst = max(self.worst, outcome.worst)

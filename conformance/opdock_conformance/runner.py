@@ -14,6 +14,7 @@ from opdock_conformance.combinations.narrowing import Narrower
 from opdock_conformance.isolation import Answer, Isolated, first_to_answer
 from opdock_conformance.results import Failure, Result
 from opdock_conformance.search import Draw, RowDraw
+from opdock_conformance.waivers import Waiver
 
 _SHRINK_SECONDS = 30
 _NATIVE_TRIAL = 0.05
@@ -39,13 +40,13 @@ class Examiner:
         *,
         shrink: bool = True,
         spares: Sequence[Isolated] = (),
-        is_waived: Callable[[str], object] = lambda _: False,
+        waiver_for: Callable[[str], Waiver | None] = lambda _: None,
     ) -> None:
         self._device, self._profile, self._seed, self._shrinks = device, profile, seed, shrink
-        self._spares, self._is_waived = spares, is_waived
+        self._spares, self._waiver_for = spares, waiver_for
         self._failures = 0
         self._wrong: set[str] = set()
-        """The subjects whose own steps have been seen to be wrong."""
+        """The subjects whose faults have been reported, which others need not report again."""
         self._losses: Counter[str] = Counter()
         self._ever_passed = False
 
@@ -67,6 +68,8 @@ class Examiner:
             self._shrink(result, failing)
         if not result.failure and result.starved:
             result.failure = Failure("its stated memory limits leave almost no case that can run")
+        if failing and result.failure and not self._waiver_for(str(subject)):
+            self._wrong.add(result.failure.culprit or str(subject))
         if result.failure:
             self._failures += 1
             self._losses[kind] += result.failure.lost
@@ -83,23 +86,30 @@ class Examiner:
         idle = [*(() if subject.exclusive else self._spares), self._device]
         running: dict[Isolated, tuple[int, Callable[[], Answer]]] = {}
         failed: int | None = None
+        excused: dict[int, tuple[ViolationError, Waiver]] = {}
+        """The cases that met another subject's waived fault. The run goes on past them."""
 
         def tally() -> None:
             nonlocal failed
             idle.append(device := first_to_answer(list(running)))
             at, finish = running.pop(device)
-            if isinstance(answer := finish(), ViolationError) and self._is_known(answer):
-                answer = Outcome("empty")
-            if isinstance(answer, Outcome):
+            if isinstance(answer := finish(), Outcome):
                 result.count(answer, at)
                 on_case()
+            elif (other := answer.culprit or answer.also) and (waiver := self._waiver_for(other)):
+                excused[at] = answer, waiver
+            elif answer.culprit in self._wrong:
+                result.count(Outcome("empty"), at)
             elif failed is None or at < failed:  # So the order in which jobs end does not matter.
                 is_first, failed = failed is None, at
                 result.failure, result.first_picture = Failure.of(None, answer), answer.picture
-                self._wrong.add(answer.culprit or str(subject))
+                try:  # If the suite cannot draw the case, this raises, and no device is blamed.
+                    result.failure = Failure.of(draws[at].case(), answer)
+                except KeyboardInterrupt:
+                    on_failure(result)
+                    raise
                 if is_first:
                     on_failure(result)
-                result.failure = Failure.of(draws[at].case(), answer)
 
         for at, draw in enumerate(draws):
             if subject.native_only and at == 2 + int(len(draws) * _NATIVE_TRIAL):
@@ -117,12 +127,11 @@ class Examiner:
             running[device] = at, device.begin(case)
         while running:
             tally()
+        if failed is None and excused:
+            violation, waiver = excused[min(excused)]
+            result.failure = Failure.of(draws[min(excused)].case(), violation)
+            result.waiver, result.waived_as = waiver.reason, violation.culprit or violation.also
         return None if failed is None else draws[failed]
-
-    def _is_known(self, violation: ViolationError) -> bool:
-        """Whether it is another subject's fault, which is waived or has been reported already."""
-        others = filter(None, (violation.culprit, violation.also))
-        return violation.culprit in self._wrong or any(map(self._is_waived, others))
 
     def _shrink(self, result: Result, draw: Draw | RowDraw) -> None:
         """Narrow the failure's row, if it has one, and then let Hypothesis reduce the rest."""
@@ -146,9 +155,8 @@ class Examiner:
                 Failure.of(case, violation), only_when=result.failure.only_when
             )
 
-        def fails(each: RowDraw) -> bool:
-            violation = violation_of(each)
-            if violation and narrowing:
+        def fails_and_is_kept(each: RowDraw) -> bool:
+            if violation := violation_of(each):
                 keep(each.case(), violation)
             return bool(violation)
 
@@ -161,8 +169,9 @@ class Examiner:
         # A device that fails only now and then is wrong all the same.
         with contextlib.suppress(ViolationError, Flaky, _OutOfTime):
             if isinstance(draw, RowDraw):
-                narrower, narrowing = Narrower(draw, fails), True
+                narrower = Narrower(draw, fails_and_is_kept)
                 if narrower.narrow():
-                    narrowing, draw = False, narrower.draw
-                    result.failure = replace(result.failure, only_when=narrower.conditions())
+                    draw = narrower.draw
+                    only_when = Narrower(draw, lambda each: bool(violation_of(each))).conditions()
+                    result.failure = replace(result.failure, only_when=only_when)
             search.shrink(draw.make, draw.key, check)

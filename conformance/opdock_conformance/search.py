@@ -15,7 +15,7 @@ from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, Primit
 from opdock.backend import Device
 from opdock_conformance.cases import Case, Outcome, Subject
 from opdock_conformance.combinations import rows
-from opdock_conformance.combinations.dimensions import VARIANT, Family, Row
+from opdock_conformance.combinations.dimensions import SIZE, VARIANT, Family, Row
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.profiles import DEPTHS
 from opdock_conformance.strategies import STRATEGIES
@@ -148,7 +148,8 @@ class RowDraw(Case, saved=False):
 
     @property
     def patience(self) -> int:  # type: ignore[override]
-        return 4 if self.family.is_long(self.row.levels) else 1
+        size = self.family.sizes[self.row.levels[SIZE]]
+        return 20 if size.vast else 4 if size.long else 1
 
     def make(self, d: Drawer) -> Case:
         return rows.fill(self.strategy, self.row, d)

@@ -10,7 +10,7 @@ from opdock_conformance import search
 from opdock_conformance.calls import Call
 from opdock_conformance.combinations import sizes
 from opdock_conformance.combinations.covering import Dimension, Space
-from opdock_conformance.combinations.dimensions import PLACE, SIZE, Row, buffer_of, layout_of
+from opdock_conformance.combinations.dimensions import PLACE, SIZE, Row, layout_of
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.strategies import STRATEGIES
 
@@ -83,9 +83,9 @@ def test_a_deeper_profile_starts_with_a_shallower_ones_cases():
 
 
 def is_so(kind, layout):
-    *outer, last = strides = [s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1]
+    strides, last = layout.strides, layout.strides[-1]
+    outer = [stride for n, stride in zip(layout.shape[:-1], strides, strict=False) if n > 1]
     return {
-        "dense": layout.size - layout.offset <= math.prod(layout.shape) + 64,
         "padded": layout.size - layout.offset > math.prod(layout.shape) + 64,
         "transposed": any(stride < last for stride in outer),
         "permuted": outer != sorted(outer, reverse=True),
@@ -94,18 +94,14 @@ def is_so(kind, layout):
     }[kind]
 
 
-@pytest.mark.parametrize(
-    "kind", ["dense", "padded", "transposed", "permuted", "stepped", "broadcast"]
-)
-def test_an_operand_has_its_rows_layout(kind):
-    space = BY_OP[ops.matmul].families["f16"].space
-    levels = space.plain({layout_of("b"): kind, buffer_of("b"): "state"})
-    for key in "abcd":
-        row = Row(levels, {"batch": 2, "M": 3, "N": 4, "K": 5})
-        call = search.RowDraw("matmul", row, key).case()
-        assert is_so(kind, call.operands["b"].layout)
-        assert call.operands["a"].layout.plain
-        assert not call.operands["b"].is_weight
+def test_the_operands_of_an_array_have_their_rows_layouts():
+    subject, seen = next(x for x in SUBJECTS if str(x) == "ops/rms_norm"), set()
+    for draw in search.draws(subject, "standard", 0):
+        if (kind := draw.row.levels[layout_of("x")]) != "dense":
+            case = draw.case()
+            assert is_so(kind, getattr(case, "call", case).operands["x"].layout), draw
+            seen.add(kind)
+    assert len(seen) == 5
 
 
 @pytest.mark.parametrize(

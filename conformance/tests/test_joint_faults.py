@@ -103,7 +103,7 @@ def slow(*values):
         slow(FUSED_BIAS_TAKEN_FOR_A_ROW, "top_k", "the consumer is an add"),
         slow(SKIPS_THE_STEP_AFTER_A_FLUSH, "top_k", "the position is deep in a long program"),
         slow(CACHED_BY_SHAPES, "top_k", "the history is the same shapes at other addresses"),
-        slow(CONTEXT_OF_THE_OPENING_THREAD, "top_k", "the concurrency is a new thread"),
+        slow(CONTEXT_OF_THE_OPENING_THREAD, "top_k", "the concurrency is another thread"),
         slow(SCRATCH_THAT_HANDLES_SHARE, "top_k", "a second handle that runs meanwhile"),
         slow(
             INPUT_BUFFERS_LOSE_THEIR_OFFSET,
@@ -146,6 +146,7 @@ def test_a_waiver_covers_its_fault_in_other_subjects_too(opdock, demo, tmp_path,
     assert conform(opdock, *flags).returncode == 1
     result = conform(opdock, *flags, *waive(tmp_path, *subjects))
     assert result.returncode == 0, result.stdout
+    assert "its failures are WAIVED" in result.stdout
 
 
 def test_the_report_lists_the_levels_and_pairs_that_were_declined(opdock, demo, tmp_path):

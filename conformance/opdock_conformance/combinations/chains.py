@@ -15,6 +15,7 @@ from opdock_conformance.operands import Operand
 from opdock_conformance.values import Shape
 
 _ROOM = 1 << 16
+"""The most elements of a weight that a chain adds, and of a result that it goes on from."""
 _WIDEST_TOP_K = 8
 
 

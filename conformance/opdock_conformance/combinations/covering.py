@@ -86,7 +86,7 @@ class Space:
             for level in largest.levels:
                 rows += self._pairwise({largest.name: level}, rng)
             rows += self._top_up(rows, 3, rng)
-        return rows
+        return list({tuple(row.values()): row for row in rows}.values())
 
     def missing(self, rows: Sequence[Levels], strength: int) -> Iterator[tuple[Level, ...]]:
         """The valid combinations of `strength` levels that none of `rows` has."""

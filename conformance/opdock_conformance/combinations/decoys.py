@@ -1,9 +1,10 @@
 """Calls that are nearly another, which a device that remembers too much may mistake for it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from opdock import ops
+from opdock import GraphError, ops
 from opdock.backend import Bytes
 from opdock.dtypes import i32
 from opdock_conformance.calls import Call
@@ -23,7 +24,14 @@ def twins(calls: Sequence[Call]) -> list[Call]:
 
 
 def near_misses(call: Call) -> Iterator[tuple[str, Call]]:
-    """Calls on the same memory that differ in one way, each with that way. Some are not valid."""
+    """Calls on the same memory that differ in one way, each with that way."""
+    for change, decoy in _changed(call):
+        with suppress(GraphError):  # Not every change leaves a valid call.
+            decoy.graph()
+            yield change, decoy
+
+
+def _changed(call: Call) -> Iterator[tuple[str, Call]]:
     for name, value in call.attrs.items():
         if other := _neighbour(call.op, value):
             yield f"{name}={other!r}", replace(call, attrs={**call.attrs, name: other})

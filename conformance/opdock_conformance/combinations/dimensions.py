@@ -13,7 +13,7 @@ from opdock_conformance.operands import INPUT, OUTPUT, STATE, TEMPORARY, WEIGHT
 
 VARIANT, SIZE = "the variant", "the size"
 PLACE = Dimension("its place in that range", sizes.PLACES)
-MEANWHILE = Dimension("the other axes", sizes.MEANWHILE)
+OTHER_AXES = Dimension("the other axes", sizes.MEANWHILE)
 BATCH_AXES = Dimension("the batch axes", ("as few as needed", "as few as needed", "one", "two"))
 VALUES = Dimension("the values", tuple(x for x in values.FLAVOURS if x != "patchy"))
 CONSUMER = Dimension("the consumer", ("none", *chains.CONSUMERS))
@@ -80,14 +80,15 @@ class Family:
             Dimension(VARIANT, tuple(self.variants)),
             Dimension(SIZE, tuple(self.sizes)),
             PLACE,
-            MEANWHILE,
-            *[BATCH_AXES] * signature.batched,
+            OTHER_AXES,
+            *[BATCH_AXES] * signature.has_batch,
             VALUES,
             *(Dimension(name, choice.levels) for name, choice in signature.choices.items()),
             *(x for name, slot in signature.slots.items() for x in self._of_slot(name, slot)),
             # An array is no longer for this, and more of its rows are cheap.
             *(each.padded(max(len(variants), len(CONSUMER.levels))) for each in CIRCUMSTANCES),
         ]
+        self._plain = {each.name: each.plain for each in dimensions}
         self.space = Space(dimensions, self._clash, self._costly)
 
     def is_long(self, levels: Levels) -> bool:
@@ -98,7 +99,9 @@ class Family:
     ) -> Levels:
         """A random row with the `given` levels. `long` says whether its size is a long one."""
         if SIZE not in given:
-            names = [name for name, size in self.sizes.items() if size.long == long]
+            names = [
+                name for name, size in self.sizes.items() if size.long == long and not size.vast
+            ]
             names = [name for name in names if self.space.allows([*given.items(), (SIZE, name)])]
             given = {**given, SIZE: pick(names)}
         return self.space.complete(given, pick)
@@ -107,7 +110,7 @@ class Family:
         dtype = slot.type_in(next(iter(self.variants.values())))
         lacks = {
             *[TRANSPOSED] * (slot.rank < 2 or dtype.block > 1),
-            *[PERMUTED] * (slot.rank < 3 and not slot.batched),
+            *[PERMUTED] * (slot.rank < 3 and not slot.has_batch),
             *[BROADCAST] * (not slot.repeats),
         }
         yield Dimension(layout_of(name), (DENSE, DENSE, *(x for x in LAYOUTS if x not in lacks)))
@@ -124,12 +127,18 @@ class Family:
     def _clash(self, first: Level, second: Level) -> bool:
         (dimension, level), (other, other_level) = first, second
         if dimension == VARIANT:
+            if (
+                other == SIZE
+                and self.sizes[other_level].vast
+                and level != next(iter(self.variants))
+            ):
+                return True
             if other == SIZE:
                 return not self.sizers[level].can_be(self.sizes[other_level])
             return other in self._slots and self._wrong_type(self.variants[level], *second)
         if dimension == SIZE:
             return self._wrong_size(self.sizes[level], *second)
-        if dimension == MEANWHILE.name:
+        if dimension == OTHER_AXES.name:
             return level in IN_MODELS and self._in_no_model(*second)
         if dimension in self._slots and other_level.startswith(IN_PLACE):
             if (slot := self._slots[dimension]) == self._slots[other]:
@@ -138,7 +147,7 @@ class Family:
         return False
 
     def _costly(self, first: Level, second: Level) -> bool:
-        is_wide = second[0] == MEANWHILE.name and second[1] != sizes.TINY
+        is_wide = second[0] == OTHER_AXES.name and second[1] != sizes.TINY
         return first[0] == SIZE and self.sizes[first[1]].least > _COSTLY and is_wide
 
     def _wrong_type(self, variant: Variant, dimension: str, level: str) -> bool:
@@ -149,7 +158,9 @@ class Family:
         return level in (INPUT, TEMPORARY, OUTPUT) and dtype.numpy is None
 
     def _wrong_size(self, size: Size, dimension: str, level: str) -> bool:
-        if dimension == MEANWHILE.name:
+        if size.vast:
+            return level != self._plain[dimension]
+        if dimension == OTHER_AXES.name:
             if level == sizes.DECODE:
                 axes = self.signature.all_axes
                 return any(axes[x].tokens and y.start > 1 << 8 for x, y in size.bands.items())

@@ -12,7 +12,7 @@ from opdock_conformance.combinations import dimensions
 from opdock_conformance.combinations.dimensions import Family, Row, buffer_of, layout_of, offset_of
 from opdock_conformance.combinations.signatures import BATCH, OUTER, Choice
 from opdock_conformance.combinations.sizes import Extents
-from opdock_conformance.drawing import DENSE, OFFSETS, PERMUTED, Drawer
+from opdock_conformance.drawing import DENSE, OFFSETS, PADDED, PERMUTED, TRANSPOSED, Drawer
 from opdock_conformance.operands import WEIGHT, Operand
 from opdock_conformance.references import LARGE
 from opdock_conformance.values import Shape
@@ -21,13 +21,16 @@ SEGMENTS, MANY = "the segments", "more than 16"
 
 _SEGMENT_COUNTS = {"one": 1, "two": 2, "a few": 7, MANY: 18}
 _DISTINCT_ROWS = 251
+_ANY_EXTENT = range(1 << 31)
+_NEEDED = {DENSE: (), PADDED: (-2,), TRANSPOSED: (-2, -1), PERMUTED: (-3, -2)}
+"""The axes on which a layout shows. For the others it is the last that has a stride."""
 _FLAVOURS = {"sparse": ["sparse", "patchy"], "normal": ["normal", "integers"]}
 """The levels that stand for more than one kind. Exact cases show what a long sum's bound hides."""
 
 
 def segmented(axis: str = "") -> dict[str, Choice]:
     """The dimension of an op that has tables. `axis` is that of their rows, if they have one."""
-    limits = {level: {axis: range(n, 1 << 31)} for level, n in _SEGMENT_COUNTS.items() if n > 1}
+    limits = {level: {axis: _ANY_EXTENT[n:]} for level, n in _SEGMENT_COUNTS.items() if n > 1}
     return {SEGMENTS: Choice(("one", "one", *_SEGMENT_COUNTS), 4, limits if axis else {})}
 
 
@@ -56,11 +59,14 @@ class Filler:
             for name, choice in signature.choices.items()
             for axis, extents in choice.limits.get(self.levels[name], {}).items()
         }
-        absent = [OUTER, BATCH][: 2 - self._batch_rank()] if signature.batched else []
+        for axis in self._axes_that_layouts_need() - {x for x, y in size.bands.items() if 0 in y}:
+            allowed = limits.get(axis, _ANY_EXTENT)
+            limits[axis] = range(max(2, allowed.start), allowed.stop)
+        absent = [OUTER, BATCH][: 2 - self._batch_rank()] if signature.has_batch else []
         limits |= dict.fromkeys(absent, range(1, 2))
         self.d.restart("size")
         sizer = self._family.sizers[self.levels[dimensions.VARIANT]]
-        place, meanwhile = (self.levels[x.name] for x in (dimensions.PLACE, dimensions.MEANWHILE))
+        place, meanwhile = (self.levels[x.name] for x in (dimensions.PLACE, dimensions.OTHER_AXES))
         extents = dict(
             self._row.extents or sizer.draw(self.d, size, place, meanwhile, limits, padded)
         )
@@ -129,6 +135,16 @@ class Filler:
         return all(
             self.levels[x(name)] == wanted[x(name)] for x in (layout_of, offset_of, buffer_of)
         )
+
+    def _axes_that_layouts_need(self) -> set[str]:
+        """An axis of one element has no stride to speak of, so these must be longer."""
+        needed = set()
+        for name, slot in self._slots.items():
+            kind, axes = self.levels[layout_of(name)], slot.shape.replace("...", BATCH).split()
+            is_blocked = self.dtype(name).block > 1
+            for at in _NEEDED.get(kind, (-2,) if is_blocked or axes[-1] == "_" else (-1,)):
+                needed.add(axes[max(at, -len(axes))].partition("*")[0])
+        return needed - {"_"}
 
     def _batch_rank(self) -> int:
         asked = {"one": 1, "two": 2}.get(self.levels[dimensions.BATCH_AXES.name], 0)

@@ -1,7 +1,8 @@
 """Judges the later steps of a program, each on the operands that the device really had."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from opdock.dtypes import f32
 from opdock_conformance.calls import Call, CallRunner, Expectations
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.operands import Operand
+
+Direction = Callable[[Array, int], Array | int]
+"""Gives a sign for each column of the operand with this position."""
 
 _TAME = 1e-11, 1e8
 """The magnitudes of the operands for which the contract fixes a result, besides 0."""
@@ -26,7 +30,7 @@ def judge_followers(
     sources = _sources(first, expected)
     for number, call in enumerate(later, 2):
         precision, results = runner.precision(call), runner.results(call)
-        actual = _as_it_ran(runner, call, sources, 0)
+        actual = _as_it_ran(runner, call, sources)
         expected = actual.expectations(precision)
         # NaN does not carry through a ranking, so one of wild values cannot be judged in part.
         if call.op is not ops.top_k or not np.isnan(actual.flat()["x"].values()).any():
@@ -34,7 +38,7 @@ def judge_followers(
                 try:
                     actual.hold_to(expected, results)
                 except ViolationError:
-                    moved = [_as_it_ran(runner, call, sources, sign) for sign in (-1, 1)]
+                    moved = (_as_it_ran(runner, call, sources, x) for x in _directions(call))
                     actual.hold_to(_widened(expected, moved, precision), results)
             except ViolationError as violation:
                 if isinstance(alone := actual.attempt(device), ViolationError):
@@ -55,10 +59,22 @@ def _sources(call: Call, expected: Expectations) -> dict[int, tuple[Operand, Arr
     }
 
 
+def _directions(call: Call) -> Iterator[Direction]:
+    """Ways to move operands, such that any two values of a row, or of two operands, part in one."""
+    yield lambda columns, operand: 1
+    yield lambda columns, operand: -1
+    yield lambda columns, operand: (-1) ** operand
+    for bit in range(max(x.layout.shape[-1] for x in call.flat().values()).bit_length()):
+        yield partial(lambda bit, columns, operand: (-1) ** (columns >> bit & 1), bit)
+
+
 def _as_it_ran(
-    runner: CallRunner, call: Call, sources: dict[int, tuple[Operand, Array | None]], sign: int
+    runner: CallRunner,
+    call: Call,
+    sources: dict[int, tuple[Operand, Array | None]],
+    direction: Direction | None = None,
 ) -> Call:
-    """The call on what earlier steps stored, moved by `sign` times their bounds.
+    """The call on what earlier steps stored, each value moved in `direction` by its bound.
 
     A wild value becomes NaN, which leaves open every result that depends on it.
     """
@@ -75,23 +91,22 @@ def _as_it_ran(
             size = abs(view.astype(np.float32))
             wild = ~(size <= largest) | ((size < least) & (size > 0))
             view[wild.any(axis=-1) if in_blocks else wild] = np.nan  # Values share their scales.
-            if sign and bound is not None and x.dtype is f32:
-                view += sign * (bound + 2 * _ULP * size)
+            if direction and bound is not None and x.dtype is f32:
+                signs = direction(np.arange(view.shape[-1]), [*call.flat().values()].index(x))
+                view += signs * (bound + 2 * _ULP * size)
         return replace(x, parent=parent)
 
     return replace(call.map(stored), free_nans=True)
 
 
-def _widened(expected: Expectations, moved: Sequence[Call], precision: Precision) -> Expectations:
+def _widened(expected: Expectations, moved: Iterable[Call], precision: Precision) -> Expectations:
     """A fused kernel may use a result before it rounds it, as a fused multiply-add does."""
-    others = [call.expectations(precision) for call in moved]
-    return {
-        name: (
-            x,
-            bound + np.nan_to_num(np.max([abs(each[name][0] - x) for each in others], axis=0)),
-        )
-        for name, (x, bound) in expected.items()
-    }
+    effects: dict[str, Array] = {name: np.zeros(x.shape) for name, (x, _) in expected.items()}
+    for call in moved:
+        for name, (x, _) in call.expectations(precision).items():
+            effects[name] = np.fmax(effects[name], abs(x - expected[name][0]))
+    # Many values may be off at once, of which each direction has only half the worse way.
+    return {name: (x, bound + 2 * effects[name]) for name, (x, bound) in expected.items()}
 
 
 def _subject_of(call: Call) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opdock_conformance.combinations.dimensions import (
     BATCH_AXES,
-    MEANWHILE,
+    OTHER_AXES,
     PLACE,
     SIZE,
     VARIANT,
@@ -18,7 +18,7 @@ from opdock_conformance.search import SIMPLEST, RowDraw, drawn
 _FILLS = 3
 """How many cases of a row must pass before the change that made it is taken to matter."""
 _LADDER = sorted({*range(1, 7), *EDGES, 48, 96, 192, 2**15, 2**15 + 1, 2**16, 2**16 + 1})
-_OF_SIZE = SIZE, PLACE.name, MEANWHILE.name, BATCH_AXES.name
+_OF_SIZE = SIZE, PLACE.name, OTHER_AXES.name, BATCH_AXES.name
 
 
 class Narrower:

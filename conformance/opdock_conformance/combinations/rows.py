@@ -12,7 +12,7 @@ from opdock_conformance.combinations.covering import Levels
 from opdock_conformance.combinations.decoys import near_misses
 from opdock_conformance.combinations.dimensions import (
     CIRCUMSTANCES,
-    MEANWHILE,
+    OTHER_AXES,
     VARIANT,
     Family,
     Row,
@@ -76,7 +76,7 @@ class Rows:
         family = self.strategy.families[variant]
         given = {VARIANT: variant, **{name: rng.choice(x) for name, x in self.given.items()}}
         if self.optional and (at < 2 or rng.random() < 0.5):
-            given[MEANWHILE.name] = sizes.IN_MODELS[at % 2]
+            given[OTHER_AXES.name] = sizes.IN_MODELS[at % 2]
         if not at and not self.long:
             return family.space.plain(given)
         if not depth.circumstances:
@@ -125,5 +125,5 @@ def _decoy(d: Drawer, strategy: Strategy, row: Row, call: Call, history: str) ->
     if history != scenarios.OTHER_SHAPES:
         return None
     variant = row.levels[VARIANT]
-    levels = {VARIANT: variant, MEANWHILE.name: d.pick(sizes.MEANWHILE)}
+    levels = {VARIANT: variant, OTHER_AXES.name: d.pick(sizes.MEANWHILE)}
     return strategy.call(d.apart("decoy"), Row(strategy.families[variant].space.plain(levels)))

@@ -11,7 +11,6 @@ from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from opdock import GraphError
 from opdock.backend import Device
 from opdock_conformance import handles
 from opdock_conformance.audit import Audited
@@ -32,7 +31,7 @@ RERUN, ELSEWHERE, FREED, OTHER_SHAPES, SAME_BUFFERS = HISTORIES = (
     "another program on the same buffers",
 )
 HANDED_OVER, SECOND_HANDLE, RACED = CONCURRENCIES = (
-    "a new thread for each call",
+    "another thread for each stage",
     f"a second handle, with {handles.THREADS} threads",
     "a second handle that runs meanwhile",
 )
@@ -63,22 +62,41 @@ class Scenario(Case):
         return 1 + len(self.followers) // 100
 
     def check(self, device: Device) -> Outcome:
+        if self.concurrency in (SECOND_HANDLE, RACED) and not handles.second(device):
+            return replace(replace(self, concurrency="").check(device), declined=self.concurrency)
         try:
             return self._play(device)
         except NotRunError as skip:
-            if self.followers and skip.route == "declined":  # Perhaps only a follower was.
-                return replace(self, followers=()).check(device)
+            # A store to a cache of an optional type cannot be converted, and nothing reads it.
+            kept = tuple(x for x in self.followers if not x.op.writes_tables or x.types[0].numpy)
+            if skip.route == "declined" and len(kept) < len(self.followers):
+                return replace(self, followers=kept).check(device)
             raise
         except ViolationError as violation:
             if not violation.lost and not violation.culprit:
-                self.call.check(device)  # If it is wrong by itself, say just that.
-                if self.history or self.followers:
-                    rebuilt = f"protocol/rebuilt {self.call.op}"
-                    violation.also = rebuilt if self.history else "graphs/chains"
+                with suppress(NotRunError):
+                    self.call.check(device)  # If it is wrong by itself, say just that.
+                violation.also = self._other_subject(device)
             raise
 
+    def _other_subject(self, device: Device) -> str:
+        """The subject for faults of history or of fusion, if the failure needs one of those."""
+        changes = {
+            f"protocol/rebuilt {self.call.op}": self.history
+            and replace(self, history="", decoy=None, compiled_first=False),
+            "graphs/chains": self.followers and replace(self, followers=()),
+        }
+        for subject, without in changes.items():
+            if isinstance(without, Scenario) and self.concurrency != RACED:  # A race may just pass.
+                with suppress(ViolationError, NotRunError):
+                    without._play(device)
+                    return subject
+        return ""
+
     def _play(self, first_handle: Device) -> Outcome:
-        device = handles.second(first_handle) if self.concurrency == SECOND_HANDLE else first_handle
+        device = (
+            self.concurrency == SECOND_HANDLE and handles.second(first_handle)
+        ) or first_handle
         perform = _on_a_new_thread if self.concurrency == HANDED_OVER else lambda work: work()
         with ExitStack() as stack:
             if self.history == FREED:
@@ -98,7 +116,9 @@ class Scenario(Case):
             outcome, judged = Outcome(), None
             for _ in range(_RACED_RUNS if self.concurrency == RACED else 1):
                 results: Results = perform(lambda: runner.run(self.call))
-                if (data := [x.tobytes() for x in results.values()]) != judged:
+                later = (x for call in self.followers for x in runner.results(call).values())
+                raced = [*results.values(), *later] if self.concurrency == RACED else []
+                if (data := [x.tobytes() for x in raced]) != judged:
                     expectations = self.call.expectations(runner.precision(self.call))
                     outcome, judged = runner.judge(self.call, results, expectations), data
                     judge_followers(runner, first_handle, self.call, expectations, self.followers)
@@ -108,7 +128,8 @@ class Scenario(Case):
         if self.history == ELSEWHERE:
             self._run_twins(runner)
         elif self.decoy:
-            with suppress(GraphError, NotRunError):  # Not every change leaves a valid call.
+            with suppress(NotRunError):
+                runner.compile(self.decoy, (), self.buffers if self.history == SAME_BUFFERS else {})
                 runner.run(self.decoy)
 
     def _run_twins(self, runner: CallRunner) -> None:
@@ -120,11 +141,11 @@ class Scenario(Case):
     def _rival(self, device: Device) -> Iterator[threading.Event]:
         """Keep a twin of the call running on a second handle. The event says that it has begun."""
         begun, over = threading.Event(), threading.Event()
-        if self.concurrency != RACED:
+        if self.concurrency != RACED or not (handle := handles.second(device)):
             begun.set()
             yield begun
             return
-        handle, (twin,) = handles.second(device), twins([self.call])
+        (twin,) = twins([self.call])
 
         def run() -> None:
             with ExitStack() as stack:

@@ -11,7 +11,8 @@ from opdock.dtypes import f32
 Variant = tuple[Any, ...]
 """A combination of an op's kinds and types."""
 
-LONGEST = 70_000
+LONGEST, VAST = 70_000, (1 << 21) + 1
+"""An axis that kernels cut into tiles may be vast, so that the count of tiles is past 16 bits."""
 BATCH, OUTER = "batch", "outer"
 """The axes that `...` stands for. A call has neither, the first, or both."""
 
@@ -38,7 +39,7 @@ class Axis:
 
 
 TOKENS = Axis((16, 32, 64, 128, 256, 512), tokens=True)
-WIDTH = Axis((64, 128, 256, 576, 1024, 2048, 4096), blocked=True)
+WIDTH = Axis((64, 128, 256, 576, 1024, 2048, 4096), VAST, blocked=True)
 HEAD_SIZE = Axis((64, 72, 80, 128, 256, 512), blocked=True)
 HEADS = Axis((1, 2, 3, 4, 8, 32))
 
@@ -62,13 +63,13 @@ class Slot:
         return [name for name in names if name != "_"]
 
     @property
-    def batched(self) -> bool:
+    def has_batch(self) -> bool:
         return self.shape.startswith("...")
 
     @property
     def rank(self) -> int:
         """Its number of axes, without those of the batch."""
-        return len(self.shape.split()) - self.batched
+        return len(self.shape.split()) - self.has_batch
 
     def type_in(self, variant: Variant) -> DType:
         return self.dtype if isinstance(self.dtype, DType) else self.dtype(variant)
@@ -105,9 +106,9 @@ class Signature:
     """Whether it has a kernel for each width of row, so that every case like a model's has room."""
 
     @cached_property
-    def batched(self) -> bool:
-        return any(slot.batched for slot in self.slots.values())
+    def has_batch(self) -> bool:
+        return any(slot.has_batch for slot in self.slots.values())
 
     @cached_property
     def all_axes(self) -> Mapping[str, Axis]:
-        return {**self.axes, **({BATCH: HEADS, OUTER: HEADS} if self.batched else {})}
+        return {**self.axes, **({BATCH: HEADS, OUTER: HEADS} if self.has_batch else {})}

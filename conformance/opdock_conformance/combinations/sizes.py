@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from opdock_conformance.combinations.signatures import (
     LONGEST,
     OUTER,
+    VAST,
     Axis,
     Signature,
     Slot,
@@ -33,18 +34,20 @@ LOWEST, HIGHEST, TILED, RAGGED = PLACES = "the lowest", "the highest", "whole ti
 
 _TILE = 16
 _GRID = 1 << 16
+_LONG = 8192
 _LIMITS = (
     0,
     _TILE,
     128,  # A signed byte, and a usual workgroup.
     256,  # An unsigned byte.
     1024,  # The largest workgroup.
-    _LONG := 8192,  # Rows that no longer fit in shared memory.
+    _LONG,  # Rows that no longer fit in shared memory.
     _GRID // 2,  # A signed 16-bit integer.
     _GRID,  # An unsigned one, and an axis of a launch grid.
     LONGEST,
 )
 _BANDS = (range(1), *(range(low + 1, high + 1) for low, high in itertools.pairwise(_LIMITS)))
+_VAST = range(VAST, VAST + 1)
 _FACTOR = 280
 """The most that the shorter axis is, of two whose product is past the grid."""
 _DECODE_TOKENS = (1, 1, 1, 2, 4, 8)
@@ -75,6 +78,11 @@ class Size:
     def long(self) -> bool:
         return self.least > _LONG
 
+    @property
+    def vast(self) -> bool:
+        """Whether it leaves room for nothing but the plainest call."""
+        return _VAST in self.bands.values()
+
 
 NO_LIMIT = Size("at no limit", {})
 
@@ -85,6 +93,8 @@ def sizes_of(signature: Signature) -> Iterator[Size]:
     for (name, axis), band in itertools.product(axes.items(), _BANDS):
         if band.start <= axis.most and (band.start or axis.may_be_empty):
             yield Size(f"{name} {_band_name(band)}", {name: band})
+    for name in (name for name, axis in axes.items() if axis.most >= _VAST.start):
+        yield Size(f"{name} past {_VAST.start - 1:,}", {name: _VAST})
     for a, b in itertools.combinations(axes, 2):
         if any({a, b} <= {*slot.axes} for slot in signature.slots.values()):
             shorter, longer = sorted((a, b), key=lambda name: (axes[name].most, axes[name].blocked))
@@ -178,7 +188,7 @@ class Sizer:
             floors[name] = max(least[name], self._whole(name, floors[name] // 2))
         room = _ROOM * d.pick([*[1] * 11, 8] if meanwhile == ANY else [*[1] * 11, 4, 4, 4, 4, 16])
         if meanwhile == TINY:
-            room = max(_ROOM, 2 * _volume(extents, extents))
+            room = max(_ROOM, (1 if size.vast else 2) * _volume(extents, extents))
         order = d.shuffled(rest)
         if meanwhile in IN_MODELS and (self._wide or d.chance(2)):
             # A kernel is often chosen by a row's width, so that has the first claim to the room.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -27,7 +27,7 @@ from opdock_conformance.audit import with_workspace
 from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.combinations import sizes
-from opdock_conformance.combinations.dimensions import MEANWHILE, SIZE, name_of
+from opdock_conformance.combinations.dimensions import OTHER_AXES, SIZE, name_of
 from opdock_conformance.combinations.filling import SEGMENTS
 from opdock_conformance.combinations.rows import Rows
 from opdock_conformance.drawing import Drawer
@@ -47,12 +47,12 @@ def _long(strategy: Strategy) -> Subject:
     """The rows with an axis, or a product of two, at the limit of a 16-bit integer or a grid."""
     rows = Rows(strategy, [name_of(variant) for variant in strategy.common], long=True)
     name, share = f"long {strategy.op}", 0.08 * share_of(strategy)
-    return Subject("limits", name, rows, share, strategy.op.name, cost=2.5)
+    return Subject("limits", name, rows, share, strategy.op.name, large=True, cost=2.5)
 
 
 def _far(d: Drawer, strategy: Strategy) -> Far:
     """A tiny call. Each segment of a table would be moved in turn, so it has at most two."""
-    given = {SIZE: sizes.NO_LIMIT.name, MEANWHILE.name: sizes.TINY}
+    given = {SIZE: sizes.NO_LIMIT.name, OTHER_AXES.name: sizes.TINY}
     if SEGMENTS in strategy.signature.choices:
         given[SEGMENTS] = d.pick(["one", "two"])
     return Far(strategy.any_call(d, given, d.pick(strategy.common)))
@@ -66,7 +66,7 @@ def _largest_fair_size(device: Device) -> int:
 
 @dataclass(frozen=True)
 class Far(Case):
-    """Each operand in turn lies gigabytes into a buffer, and then has its rows spread over it."""
+    """Each operand in turn lies gigabytes into a buffer, and then has an axis spread over it."""
 
     call: Call
     patience = 4
@@ -85,7 +85,7 @@ class Far(Case):
             buffer = device.allocate(distance + _SPARE, "state")
         with closing(buffer):
             for index in range(len(self.call.flat()) + len(self.call.outputs)):
-                for spread in False, True:
+                for spread in None, max, min:
                     far = _Relocated(device, self.call.op, index, buffer, distance, spread)
                     try:
                         self.call.check(far)
@@ -104,8 +104,15 @@ class _Relocated(Wrapper):
     """Shows the device one operand of `op` in a huge buffer, and copies it there and back."""
 
     def __init__(
-        self, inner: Device, op: ops.Op, index: int, huge: Buffer, distance: int, spread: bool
+        self,
+        inner: Device,
+        op: ops.Op,
+        index: int,
+        huge: Buffer,
+        distance: int,
+        spread: Callable[..., int] | None,
     ) -> None:
+        """`spread` picks the axis to spread, by its stride. With None the operand moves whole."""
         super().__init__(inner)
         self._op, self._index = op, index
         self._huge, self._distance, self._spread = huge, distance, spread
@@ -132,11 +139,14 @@ class _Relocated(Wrapper):
         if near.packing:
             data = next(x for view, x in self._packed.items() if _same_place(view, near))
             self.inner.pack(data, far)
-        for here, there, size in parts:
-            self._huge.write(there, near.buffer.read(here, size))
+        for part, there in parts:
+            self._huge.write(there, near.buffer.read(part.offset, part.end - part.offset))
         program.run().wait()
-        for here, there, size in parts:
-            near.buffer.write(here, self._huge.read(there, size))
+        for part, there in parts:  # Parts may interleave, so only its own elements come back.
+            own, size = replace(part, offset=0), part.end - part.offset
+            memory = near.buffer.read(part.offset, size)
+            own.raw(memory)[...] = own.raw(self._huge.read(there, size))
+            near.buffer.write(part.offset, memory)
         return Finished()
 
     def _operand(self, step: Step) -> View:
@@ -152,25 +162,26 @@ class _Relocated(Wrapper):
         self.moved = f"operand {self._index} at byte {far.offset:,}, strides {list(far.strides)}"
         return step.map(lambda view: far if view == near else view)
 
-    def _view(self, near: View) -> tuple[View, list[tuple[int, int, int]]]:
-        """The view in the huge buffer, and the near offset, far offset and size of each part."""
+    def _view(self, near: View) -> tuple[View, list[tuple[View, int]]]:
+        """The view in the huge buffer, and each part of `near` with its offset there."""
         far, alignment = replace(near, buffer=self._huge), self.info.alignment
         if not self._spread:
             offset = -(-self._distance // alignment) * alignment + near.offset % alignment
-            parts = [] if near.packing else [(near.offset, offset, near.end - near.offset)]
+            parts = [] if near.packing else [(near, offset)]
             return replace(far, offset=offset), parts
         movable = range(len(near.shape) - (near.dtype.block > 1))
         axes = [axis for axis in movable if near.shape[axis] > 1 and near.strides[axis]]
-        if near.packing or not axes:
+        if near.packing or len(axes) < (2 if self._spread is min else 1):
             raise NotRunError("empty")
-        axis = max(axes, key=near.strides.__getitem__)
+        axis = self._spread(axes, key=near.strides.__getitem__)
         count, step = near.shape[axis], near.byte_strides[axis]
         blocks = -(-self._distance // (count - 1) // near.dtype.block_bytes)
         strides = (*near.strides[:axis], blocks * near.dtype.block, *near.strides[axis + 1 :])
         far = replace(far, offset=0, strides=strides)
-        size = near.end - near.offset - (count - 1) * step
+        part = replace(near, shape=(*near.shape[:axis], 1, *near.shape[axis + 1 :]))
         return far, [
-            (near.offset + at * step, at * far.byte_strides[axis], size) for at in range(count)
+            (replace(part, offset=near.offset + at * step), at * far.byte_strides[axis])
+            for at in range(count)
         ]
 
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import psutil
 
-from opdock import GraphError, format_bytes, ops
+from opdock import format_bytes, ops
 from opdock.backend import Device, Step, View
 from opdock.dtypes import i32
 from opdock_conformance import handles
@@ -32,7 +32,7 @@ class Rebuilt(Case):
     def check(self, device: Device) -> Outcome:
         for change, decoy in [("other values", self.call), *near_misses(self.call)]:
             with CallRunner(device) as runner:
-                with suppress(GraphError, NotRunError):  # Not every change leaves a valid call.
+                with suppress(NotRunError):
                     runner.run(decoy, blank=decoy is self.call)
                 try:
                     outcome = runner.judge(self.call, runner.run(self.call))

@@ -7,7 +7,7 @@ from opdock_conformance.cases import Case, Subject
 from opdock_conformance.combinations import sizes
 from opdock_conformance.combinations.dimensions import (
     CIRCUMSTANCES,
-    MEANWHILE,
+    OTHER_AXES,
     PLACE,
     SIZE,
     name_of,
@@ -52,13 +52,15 @@ def share_of(strategy: Strategy) -> float:
 def _decoding() -> Subject:
     """Decoding has a subject of its own, as its kernels split a long context."""
     given = {
-        MEANWHILE.name: [sizes.DECODE],
+        OTHER_AXES.name: [sizes.DECODE],
         SIZE: ["context from 1,025 to 8,192"],
         PLACE.name: [sizes.RAGGED, sizes.RAGGED, sizes.TILED, sizes.HIGHEST],
         **{each.name: [each.plain] for each in CIRCUMSTANCES},
     }
     rows = Rows(attention, [f16.name], given=given)
-    return Subject("ops", "attention f16 decode", rows, 0.4, attention.op.name, f16.name, cost=3)
+    return Subject(
+        "ops", "attention f16 decode", rows, 0.4, attention.op.name, f16.name, large=True, cost=3
+    )
 
 
 SUBJECTS = [of_variant("ops", each, variant) for each in STRATEGIES for variant in each.common]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from opdock_conformance.cases import Outcome
 from opdock_conformance.combinations.covering import Level
 from opdock_conformance.results import Result
 
@@ -33,12 +34,12 @@ def _pairs(op: str, results: Sequence[Result]) -> Pairs:
     for result in results:
         for at, row in enumerate(result.rows):
             # A clean subject stops early only if the device runs none of it natively.
-            route = result.case_routes.get(at, "declined" if result.clean else "empty")
-            if route != "empty":
+            outcome = result.outcomes.get(at, Outcome("declined" if result.clean else "empty"))
+            if outcome.route != "empty":
                 for level in row.items():
-                    cases[level] |= 1 << number
-                native |= (route == "native") << number
-                number += 1
+                    cases[level] |= 1 << (number + (level[1] == outcome.declined))
+                native |= (outcome.route == "native") << number
+                number += 2  # The second bit is for a level that the case ran without.
     declined = [[level] for level, mask in cases.items() if not mask & native]
     covered = 0
     for a, b in itertools.combinations(sorted(x for x in cases if cases[x] & native), 2):

@@ -114,7 +114,9 @@ def show(report: Report, standing: Verdict | None) -> None:
     if pairs := list(pairs_of(report.results)):
         console.print(_pairs_line(pairs), soft_wrap=True)
     for waiver in settings.waivers:
-        covered = [x for x in report.results if waiver.covers(str(x.subject))]
+        covered = [
+            x for x in report.results if any(map(waiver.covers, (str(x.subject), x.waived_as)))
+        ]
         if waiver.concerns(info.name) and covered and not any(x.waiver for x in covered):
             console.print(f"The waiver for {waiver.subject!r} was not needed.", soft_wrap=True)
     if report.counts["not run"]:

@@ -8,11 +8,12 @@ from opdock import DType, ops
 from opdock.backend import Array
 from opdock.dtypes import CACHE_TYPES, i32
 from opdock_conformance.calls import Call, Operands
-from opdock_conformance.combinations.dimensions import MEANWHILE
+from opdock_conformance.combinations.dimensions import OTHER_AXES
 from opdock_conformance.combinations.filling import MANY, SEGMENTS, Filler, segmented
 from opdock_conformance.combinations.signatures import (
     HEAD_SIZE,
     TOKENS,
+    VAST,
     Axis,
     Choice,
     Signature,
@@ -34,7 +35,7 @@ _WITH_LARGE_PAGES = {"queries": range(8400), "heads": range(64), "sequences": ra
 _SIGNATURE = Signature(
     {
         "queries": TOKENS,
-        "context": Axis((64, 128, 512, 2048, 4096), may_be_empty=True, padded=16),
+        "context": Axis((64, 128, 512, 2048, 4096), VAST, may_be_empty=True, padded=16),
         "sequences": Axis((1, 1, 2, 4, 8), most=270),
         "heads": Axis((1, 2, 8), most=140),
         "group": Axis((1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32), most=140),
@@ -143,7 +144,7 @@ def _spans(f: Filler, lengths: Array) -> Array:
     count = total if total <= 2 * _REAL_QUERIES else _REAL_QUERIES
     # The longest sequence and the last one get a query first. In a decode step each gets one.
     firsts = list(dict.fromkeys([int(lengths.argmax()), *range(len(lengths))[::-1]]))
-    is_decode = f.levels[MEANWHILE.name] == DECODE
+    is_decode = f.levels[OTHER_AXES.name] == DECODE
     rest = np.resize(firsts, count) if is_decode else rng.choice(firsts[: d.pick([1, 2, 9])], count)
     sequence = np.sort(np.concatenate([firsts, rest])[:count])
     from_last = np.searchsorted(sequence, sequence, side="right") - 1 - np.arange(count)

@@ -23,7 +23,7 @@ from opdock_conformance.strategies.base import IDS, WEIGHT_TYPES, activations, r
 _SIGNATURE = Signature(
     {
         "experts": Axis((2, 4, 8, 32, 128), most=1100, may_be_empty=True),
-        "N": Axis(WIDTH.real),
+        "N": replace(WIDTH, blocked=False),
         "K": replace(WIDTH, may_be_empty=True),
         "tokens": TOKENS,
         "slots": Axis((1, 2, 4, 8), most=140),

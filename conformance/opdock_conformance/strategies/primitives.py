@@ -8,6 +8,7 @@ from opdock import DType, ops
 from opdock.dtypes import CACHE_TYPES, FLOATS, f32, i32
 from opdock_conformance import values
 from opdock_conformance.calls import Call
+from opdock_conformance.combinations.dimensions import layout_of
 from opdock_conformance.combinations.filling import Filler, segmented
 from opdock_conformance.combinations.signatures import (
     HEADS,
@@ -21,6 +22,7 @@ from opdock_conformance.combinations.signatures import (
     output,
     type_of,
 )
+from opdock_conformance.drawing import PERMUTED
 from opdock_conformance.strategies.base import (
     IDS,
     MASKS,
@@ -189,9 +191,8 @@ def reduce(f: Filler, kind: str) -> Call:
 
 
 _MATMUL = Signature(
-    {"M": TOKENS, "N": Axis(WIDTH.real), "K": replace(WIDTH, may_be_empty=True)},
+    {"M": TOKENS, "N": replace(WIDTH, blocked=False), "K": replace(WIDTH, may_be_empty=True)},
     {"a": Slot("... M K"), "b": Slot("... N K", type_of, "weight"), "out": output("... M N")},
-    {"the matrices of b": Choice(("one for each of a", "one for all"))},
     work="... M N K",
 )
 
@@ -200,7 +201,8 @@ _MATMUL = Signature(
 def matmul(f: Filler, dtype: DType) -> Call:
     f.size()
     a, flavour, exactness = activations(f, f.shape("a"), dtype)
-    shape = f.shape("b")[-2 if f.levels["the matrices of b"] == "one for all" else 0 :]
+    is_shared = f.levels[layout_of("b")] != PERMUTED and f.d.chance(2)  # One matrix for the batch.
+    shape = f.shape("b")[-2 if is_shared else 0 :]
     b = f.any_operand("b", flavour, shape)
     return Call(ops.matmul, {"a": a, "b": b}, (f.output(),), {}, *exactness)
 

@@ -27,7 +27,12 @@ _SLOTS = Slot("tokens _", i32, repeats=False)
 _SPARE_SLOTS = 3
 
 _CONV = Signature(
-    {"tokens": TOKENS, "channels": WIDTH, "taps": Axis((3, 4), most=20), "runs": _RUNS},
+    {
+        "tokens": TOKENS,
+        "channels": WIDTH,
+        "taps": Axis((3, 4), most=20),
+        "runs": _RUNS,
+    },
     {
         "states": Slot("runs taps channels", f32, "state", repeats=False),
         "x": Slot("tokens channels"),
