@@ -149,7 +149,7 @@ class RowDraw(Case, saved=False):
     @property
     def patience(self) -> int:  # type: ignore[override]
         size = self.family.sizes[self.row.levels[SIZE]]
-        return 20 if size.vast else 4 if size.long else 1
+        return 20 if size.alone else 4 if size.long else 1
 
     def make(self, d: Drawer) -> Case:
         return rows.fill(self.strategy, self.row, d)

@@ -1,6 +1,5 @@
 """Devices that are unusual but right must pass whatever goes on around a call."""
 
-
 import numpy as np
 import pytest
 

@@ -100,7 +100,7 @@ class Family:
         """A random row with the `given` levels. `long` says whether its size is a long one."""
         if SIZE not in given:
             names = [
-                name for name, size in self.sizes.items() if size.long == long and not size.vast
+                name for name, size in self.sizes.items() if size.long == long and not size.alone
             ]
             names = [name for name in names if self.space.allows([*given.items(), (SIZE, name)])]
             given = {**given, SIZE: pick(names)}
@@ -129,7 +129,7 @@ class Family:
         if dimension == VARIANT:
             if (
                 other == SIZE
-                and self.sizes[other_level].vast
+                and self.sizes[other_level].alone
                 and level != next(iter(self.variants))
             ):
                 return True
@@ -158,7 +158,7 @@ class Family:
         return level in (INPUT, TEMPORARY, OUTPUT) and dtype.numpy is None
 
     def _wrong_size(self, size: Size, dimension: str, level: str) -> bool:
-        if size.vast:
+        if size.alone:
             return level != self._plain[dimension]
         if dimension == OTHER_AXES.name:
             if level == sizes.DECODE:

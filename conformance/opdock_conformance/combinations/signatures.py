@@ -11,8 +11,9 @@ from opdock.dtypes import f32
 Variant = tuple[Any, ...]
 """A combination of an op's kinds and types."""
 
-LONGEST, VAST = 70_000, (1 << 21) + 1
-"""An axis that kernels cut into tiles may be vast, so that the count of tiles is past 16 bits."""
+LONGEST, PAST_THE_GRID = 70_000, (1 << 16) + 1
+VAST = (1 << 21) + 1
+"""An extent at which even the count of an axis's tiles is past 16 bits."""
 BATCH, OUTER = "batch", "outer"
 """The axes that `...` stands for. A call has neither, the first, or both."""
 
@@ -26,6 +27,8 @@ class Axis:
     real: tuple[int, ...]
     """Its extents in models, in rising order."""
     most: int = LONGEST
+    alone: int = 0
+    """A greater extent, which it has only in the plainest call."""
     blocked: bool = False
     """Whether it is in whole blocks of the variant's type."""
     tokens: bool = False
@@ -39,7 +42,7 @@ class Axis:
 
 
 TOKENS = Axis((16, 32, 64, 128, 256, 512), tokens=True)
-WIDTH = Axis((64, 128, 256, 576, 1024, 2048, 4096), VAST, blocked=True)
+WIDTH = Axis((64, 128, 256, 576, 1024, 2048, 4096), blocked=True, alone=VAST)
 HEAD_SIZE = Axis((64, 72, 80, 128, 256, 512), blocked=True)
 HEADS = Axis((1, 2, 3, 4, 8, 32))
 

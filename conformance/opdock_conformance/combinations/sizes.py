@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from opdock_conformance.combinations.signatures import (
     LONGEST,
     OUTER,
-    VAST,
     Axis,
     Signature,
     Slot,
@@ -47,7 +46,6 @@ _LIMITS = (
     LONGEST,
 )
 _BANDS = (range(1), *(range(low + 1, high + 1) for low, high in itertools.pairwise(_LIMITS)))
-_VAST = range(VAST, VAST + 1)
 _FACTOR = 280
 """The most that the shorter axis is, of two whose product is past the grid."""
 _DECODE_TOKENS = (1, 1, 1, 2, 4, 8)
@@ -69,6 +67,8 @@ class Size:
 
     name: str
     bands: Mapping[str, range]
+    alone: bool = False
+    """Whether it leaves room for nothing but the plainest call."""
 
     @property
     def least(self) -> int:
@@ -77,11 +77,6 @@ class Size:
     @property
     def long(self) -> bool:
         return self.least > _LONG
-
-    @property
-    def vast(self) -> bool:
-        """Whether it leaves room for nothing but the plainest call."""
-        return _VAST in self.bands.values()
 
 
 NO_LIMIT = Size("at no limit", {})
@@ -93,8 +88,8 @@ def sizes_of(signature: Signature) -> Iterator[Size]:
     for (name, axis), band in itertools.product(axes.items(), _BANDS):
         if band.start <= axis.most and (band.start or axis.may_be_empty):
             yield Size(f"{name} {_band_name(band)}", {name: band})
-    for name in (name for name, axis in axes.items() if axis.most >= _VAST.start):
-        yield Size(f"{name} past {_VAST.start - 1:,}", {name: _VAST})
+    for name, extent in ((name, axis.alone) for name, axis in axes.items() if axis.alone):
+        yield Size(f"{name} of {extent:,}", {name: range(extent, extent + 1)}, alone=True)
     for a, b in itertools.combinations(axes, 2):
         if any({a, b} <= {*slot.axes} for slot in signature.slots.values()):
             shorter, longer = sorted((a, b), key=lambda name: (axes[name].most, axes[name].blocked))
@@ -132,7 +127,7 @@ class Sizer:
     def options(self, size: Size, name: str, limits: Iterable[range] = ()) -> range:
         """The extents within an axis's band that suit the type and the `limits`."""
         band, unit = size.bands[name], self.unit(name)
-        ranges = [band, range(self._axes[name].most + 1), *limits]
+        ranges = [band] if size.alone else [band, range(self._axes[name].most + 1), *limits]
         start, stop = max(x.start for x in ranges), min(x.stop for x in ranges)
         return range(-(-start // unit) * unit, stop, unit)
 
@@ -148,7 +143,9 @@ class Sizer:
     def fits(self, extents: Mapping[str, int], room: int = _LARGEST) -> bool:
         """Whether a case may be this large. An axis that is left out is as short as it can be."""
         whole = {name: extents.get(name, self.unit(name)) for name in self._axes}
-        too_long = any(n > max(self._axes[x].most, self.unit(x)) for x, n in whole.items())
+        too_long = any(
+            n > max(self._axes[x].most, self._axes[x].alone, self.unit(x)) for x, n in whole.items()
+        )
         whole = {name: max(n, self._axes[name].padded) for name, n in whole.items()}
         return not too_long and not self._crowded(whole, room)
 
@@ -188,7 +185,7 @@ class Sizer:
             floors[name] = max(least[name], self._whole(name, floors[name] // 2))
         room = _ROOM * d.pick([*[1] * 11, 8] if meanwhile == ANY else [*[1] * 11, 4, 4, 4, 4, 16])
         if meanwhile == TINY:
-            room = max(_ROOM, (1 if size.vast else 2) * _volume(extents, extents))
+            room = max(_ROOM, (1 if size.alone else 2) * _volume(extents, extents))
         order = d.shuffled(rest)
         if meanwhile in IN_MODELS and (self._wide or d.chance(2)):
             # A kernel is often chosen by a row's width, so that has the first claim to the room.

@@ -39,7 +39,9 @@ _GRID = 1 << 16
 """One more than a launch grid's axis holds on most GPUs."""
 _DISTANCES = (1 << 33, 1 << 32, 1 << 31)
 """The byte offsets at which an i32 count of f32 elements wraps, and a u32 and an i32 of bytes."""
-_SPARE = 1 << 20
+_SPARE = 1 << 22
+_MOST_PARTS = 64
+"""The longest axis that is spread. Each of its slices takes a transfer, and touches new pages."""
 _SMALL_DEVICE = 1 << 30
 
 
@@ -51,8 +53,11 @@ def _long(strategy: Strategy) -> Subject:
 
 
 def _far(d: Drawer, strategy: Strategy) -> Far:
-    """A tiny call. Each segment of a table would be moved in turn, so it has at most two."""
-    given = {SIZE: sizes.NO_LIMIT.name, OTHER_AXES.name: sizes.TINY}
+    """A small call. Each segment of a table would be moved in turn, so it has at most two."""
+    given = {
+        SIZE: sizes.NO_LIMIT.name,
+        OTHER_AXES.name: d.pick([sizes.TINY, *sizes.IN_MODELS, sizes.TINY]),
+    }
     if SEGMENTS in strategy.signature.choices:
         given[SEGMENTS] = d.pick(["one", "two"])
     return Far(strategy.any_call(d, given, d.pick(strategy.common)))
@@ -174,6 +179,8 @@ class _Relocated(Wrapper):
         if near.packing or len(axes) < (2 if self._spread is min else 1):
             raise NotRunError("empty")
         axis = self._spread(axes, key=near.strides.__getitem__)
+        if near.shape[axis] > _MOST_PARTS:
+            raise NotRunError("empty")
         count, step = near.shape[axis], near.byte_strides[axis]
         blocks = -(-self._distance // (count - 1) // near.dtype.block_bytes)
         strides = (*near.strides[:axis], blocks * near.dtype.block, *near.strides[axis + 1 :])

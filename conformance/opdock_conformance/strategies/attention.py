@@ -12,6 +12,7 @@ from opdock_conformance.combinations.dimensions import OTHER_AXES
 from opdock_conformance.combinations.filling import MANY, SEGMENTS, Filler, segmented
 from opdock_conformance.combinations.signatures import (
     HEAD_SIZE,
+    PAST_THE_GRID,
     TOKENS,
     VAST,
     Axis,
@@ -35,11 +36,11 @@ _WITH_LARGE_PAGES = {"queries": range(8400), "heads": range(64), "sequences": ra
 _SIGNATURE = Signature(
     {
         "queries": TOKENS,
-        "context": Axis((64, 128, 512, 2048, 4096), VAST, may_be_empty=True, padded=16),
+        "context": Axis((64, 128, 512, 2048, 4096), alone=VAST, may_be_empty=True, padded=16),
         "sequences": Axis((1, 1, 2, 4, 8), most=270),
-        "heads": Axis((1, 2, 8), most=140),
-        "group": Axis((1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32), most=140),
-        "width": replace(HEAD_SIZE, most=1100),
+        "heads": Axis((1, 2, 8), most=140, alone=PAST_THE_GRID),
+        "group": Axis((1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32), most=140, alone=PAST_THE_GRID),
+        "width": replace(HEAD_SIZE, most=1100, alone=PAST_THE_GRID),
     },
     {
         "keys": _CELLS,

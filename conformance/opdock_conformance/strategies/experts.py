@@ -9,6 +9,7 @@ from opdock.dtypes import i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.combinations.filling import Filler, segmented
 from opdock_conformance.combinations.signatures import (
+    PAST_THE_GRID,
     TOKENS,
     WIDTH,
     Axis,
@@ -22,7 +23,7 @@ from opdock_conformance.strategies.base import IDS, WEIGHT_TYPES, activations, r
 
 _SIGNATURE = Signature(
     {
-        "experts": Axis((2, 4, 8, 32, 128), most=1100, may_be_empty=True),
+        "experts": Axis((2, 4, 8, 32, 128), most=1100, alone=PAST_THE_GRID, may_be_empty=True),
         "N": replace(WIDTH, blocked=False),
         "K": replace(WIDTH, may_be_empty=True),
         "tokens": TOKENS,

@@ -12,6 +12,7 @@ from opdock_conformance.combinations.dimensions import layout_of
 from opdock_conformance.combinations.filling import Filler, segmented
 from opdock_conformance.combinations.signatures import (
     HEADS,
+    PAST_THE_GRID,
     TOKENS,
     WIDTH,
     Axis,
@@ -47,7 +48,7 @@ _CASTS = [
 _BINARY = [(k, t) for k in ops.binary.kinds for t in (f32, i32) if (k, t) != ("div", i32)]
 _TABLE = {
     "rows": Axis((64, 256, 1024, 4096), may_be_empty=True),
-    "heads": replace(HEADS, most=1100),
+    "heads": replace(HEADS, most=1100, alone=PAST_THE_GRID),
     "columns": WIDTH,
 }
 

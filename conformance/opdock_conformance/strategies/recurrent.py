@@ -10,6 +10,7 @@ from opdock.dtypes import f32, i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.combinations.filling import Filler, segmented
 from opdock_conformance.combinations.signatures import (
+    PAST_THE_GRID,
     TOKENS,
     WIDTH,
     Axis,
@@ -68,8 +69,8 @@ _GATED_DELTA = Signature(
         "tokens": replace(TOKENS, most=270),
         "heads": Axis((1, 2, 4, 16)),
         "group": Axis((1, 2), most=20),
-        "D": Axis((64, 128), most=300),
-        "E": Axis((64, 128), most=1100),
+        "D": Axis((64, 128), most=300, alone=PAST_THE_GRID),
+        "E": Axis((64, 128), most=1100, alone=PAST_THE_GRID),
         "runs": replace(_RUNS, most=140),
     },
     {
