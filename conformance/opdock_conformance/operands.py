@@ -115,7 +115,7 @@ class Operand(Part):
         text = np.array2string(
             values if values.dtype.kind == "i" else values.astype(np.float32),
             max_line_width=92,
-            threshold=72,
+            threshold=72 if math.prod(values.shape[:-1]) <= 12 else 0,
             edgeitems=2,
             separator=", ",
         )

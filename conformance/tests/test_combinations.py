@@ -61,12 +61,11 @@ def rows_of(op, profile, seed=0):
     [pytest.param(x, marks=() if x is ops.softmax else pytest.mark.slow) for x in ops.ALL],
     ids=str,
 )
-def test_standard_runs_every_valid_pair_and_no_other(op):
+def test_standard_runs_every_valid_pair(op):
     draws = rows_of(op, "standard")
     for family in set(BY_OP[op].families.values()):
         rows = [each.row.levels for each in draws if each.family is family]
         assert not list(family.space.missing(rows, 2))
-        assert all(family.space.allows(row.items()) for row in rows)
     assert list(family.space.missing(rows[:100], 2))
 
 

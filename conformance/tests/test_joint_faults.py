@@ -103,8 +103,8 @@ def slow(*values):
         slow(FUSED_BIAS_TAKEN_FOR_A_ROW, "top_k", "the consumer is an add"),
         slow(SKIPS_THE_STEP_AFTER_A_FLUSH, "top_k", "the position is deep in a long program"),
         slow(CACHED_BY_SHAPES, "top_k", "the history is the same shapes at other addresses"),
-        slow(CONTEXT_OF_THE_OPENING_THREAD, "top_k", "the concurrency is another thread"),
-        slow(SCRATCH_THAT_HANDLES_SHARE, "top_k", "a second handle that runs meanwhile"),
+        slow(CONTEXT_OF_THE_OPENING_THREAD, "top_k", "the thread is another"),
+        slow(SCRATCH_THAT_HANDLES_SHARE, "top_k", "the handle is raced"),
         slow(
             INPUT_BUFFERS_LOSE_THEIR_OFFSET,
             "top_k",

@@ -84,7 +84,7 @@ def test_a_device_with_one_handle_runs_the_rest_of_a_row():
 
     (device := Interpreter()).opener = refuse
     (answer,) = answers(
-        device, ops.softmax, "", {"the concurrency": RACED}, {"rows": 2, "columns": 3}, 1
+        device, ops.softmax, "", {"the handle": RACED}, {"rows": 2, "columns": 3}, 1
     )
     assert (answer.route, answer.declined) == ("native", RACED)
 

@@ -16,7 +16,8 @@ from opdock_conformance.values import Shape
 
 _ROOM = 1 << 16
 """The most elements of a weight that a chain adds, and of a result that it goes on from."""
-_WIDEST_TOP_K = 8
+_RECENT = 3
+_WIDEST_TOP_K = _MOST_TERMS = 8
 
 
 class Chain:
@@ -38,6 +39,11 @@ class Chain:
 
     def add(self, x: Operand) -> Operand:
         """A bias or a residual, or a sum of several, as a mixture of experts has."""
+        if len(x.layout.shape) == 3 and 1 < x.layout.shape[1] <= _MOST_TERMS and self.d.chance(2):
+            x, *terms = _slices(x)
+            for term in terms:
+                x = self._call(ops.binary, x.layout.shape, a=x, b=term, kind="add")
+            return x
         for _ in range(self.d.pick([1, 1, 1, 2, 4])):
             x = self._binary(self.d.pick(["add", "add", "add", "sub"]), x)
         return x
@@ -50,7 +56,7 @@ class Chain:
         return self._call(ops.unary, x.layout.shape, x=x, kind=kind)
 
     def scale(self, x: Operand) -> Operand:
-        return self.activation(x) if self.d.chance(2) else self.mul(x)
+        return self.activation(x) if self.d.chance(3) else self.mul(x)
 
     def gate(self, x: Operand) -> Operand:
         """A GLU. After a matmul its other half is a second one of the same activations."""
@@ -79,8 +85,10 @@ class Chain:
         *outer, width = shape = x.layout.shape
         kind = self.d.pick(["softmax", "softmax", "sum", "max", "top_k"])
         if kind == "softmax":
-            return self._call(ops.softmax, shape, x=x)
-        if kind != "top_k":
+            x = self._call(ops.softmax, shape, x=x)
+            if not self.d.chance(2):
+                return x
+        elif kind != "top_k":
             return self._call(ops.reduce, (*outer, 1), x=x, kind=kind)
         k = self.d.integer(1, min(width, _WIDEST_TOP_K))
         outputs = self._new((*outer, k)), self._new((*outer, k), i32)
@@ -125,11 +133,17 @@ class Chain:
         return result
 
     def _binary(self, kind: str, x: Operand) -> Operand:
-        """The other operand is as large, a row, a column or a number. It may come first."""
+        """The other operand is an earlier one, or as large, a row, a column or a number."""
         *outer, width = shape = x.layout.shape
-        other_shape = self.d.pick([shape, (width,), shape, (width,), (*outer, 1), (1,)])
-        other = self._side(other_shape, weight=len(other_shape) == 1)
-        a, b = (x, x if self.d.chance(12) else other)[:: self.d.pick([1, 1, -1])]
+        calls = [self._first, *self.calls][-_RECENT:]
+        earlier = [y for call in calls for y in (*call.flat().values(), *call.outputs)]
+        earlier = [y for y in earlier if (y.dtype, y.layout.shape) == (f32, shape)]
+        if self.d.chance(4):
+            other = self.d.pick([x, *earlier])
+        else:
+            other_shape = self.d.pick([shape, (width,), shape, (width,), (*outer, 1), (1,)])
+            other = self._side(other_shape, weight=len(other_shape) == 1)
+        a, b = (x, other)[:: self.d.pick([1, 1, -1])]
         return self._call(ops.binary, shape, a=a, b=b, kind=kind)
 
     def _call(self, op: ops.Op, shape: Shape, dtype: DType = f32, /, **arguments: Any) -> Operand:
@@ -148,7 +162,7 @@ class Chain:
         return self.d.place(dtype, self.d.layout(x.shape), dtype.encode(x), weight=weight)
 
     def _new(self, shape: Shape, dtype: DType = f32, *, dense: bool = False) -> Operand:
-        kinds = [DENSE] * 16 + [kind for kind in LAYOUTS if kind != BROADCAST and not dense]
+        kinds = [DENSE] * 12 + [kind for kind in LAYOUTS if kind != BROADCAST and not dense]
         return self.d.place(dtype, self.d.layout(shape, self.d.pick(kinds)))
 
 
@@ -166,9 +180,16 @@ CONSUMERS: dict[str, Link] = {
 
 _NEXT: dict[Link, Sequence[Link]] = {
     Chain.add: (Chain.norm, Chain.scale, Chain.reduction, Chain.towards_a_cache, Chain.gate),
-    Chain.scale: (Chain.add, Chain.scale, Chain.towards_a_cache, Chain.matmul, Chain.reduction),
+    Chain.scale: (
+        Chain.add,
+        Chain.add,
+        Chain.scale,
+        Chain.towards_a_cache,
+        Chain.matmul,
+        Chain.reduction,
+    ),
     Chain.gate: (Chain.matmul, Chain.scale),
-    Chain.norm: (Chain.scale, Chain.towards_a_cache, Chain.matmul, Chain.add),
+    Chain.norm: (Chain.scale, Chain.scale, Chain.towards_a_cache, Chain.matmul, Chain.add),
     Chain.reduction: (Chain.reduction, Chain.matmul, Chain.scale),
     Chain.towards_a_cache: (Chain.add,),
     Chain.matmul: (Chain.add, Chain.scale, Chain.towards_a_cache),
@@ -187,13 +208,23 @@ def followers(d: Drawer, call: Call, consumer: str) -> tuple[Call, ...]:
 
 
 def long_chain(d: Drawer, call: Call, steps: int) -> tuple[Call, ...]:
-    """At least `steps` calls, of which most read the one before. A norm keeps the values tame."""
-    chain, links = Chain(Seeded(d), call), list(CONSUMERS.values())
+    """At least `steps` calls, in runs like those of models. A norm after each keeps values tame."""
+    chain = Chain(Seeded(d), call)
     x = chain.start()
     while len(chain.calls) < steps:
-        result = chain.d.pick(links)(chain, x)
+        link, result = chain.d.pick([Chain.norm, *CONSUMERS.values()]), x
+        for _ in range(chain.d.integer(1, 4)):
+            result, link = link(chain, result), chain.d.pick(_NEXT[link])
         x = chain.norm(result if result.layout.shape == x.layout.shape else x)
     return tuple(chain.calls)
+
+
+def _slices(x: Operand) -> list[Operand]:
+    """`x[:, 0]`, `x[:, 1]` and so on."""
+    (rows, count, width), (outer, step, inner) = x.layout.shape, x.layout.strides
+    first = replace(x.layout, shape=(rows, width), strides=(outer, inner))
+    layouts = (replace(first, offset=first.offset + at * step) for at in range(count))
+    return [replace(x, layout=layout) for layout in layouts]
 
 
 def _with_rank(x: Operand, rank: int) -> Operand:

@@ -1,5 +1,6 @@
 """The dimensions of a case. They are declared here once, and an op's signature fits them to it."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,10 +20,12 @@ VALUES = Dimension("the values", tuple(x for x in values.FLAVOURS if x != "patch
 CONSUMER = Dimension("the consumer", ("none", *chains.CONSUMERS))
 POSITION = Dimension("the position", ("alone", scenarios.FIRST, scenarios.DEEP))
 HISTORY = Dimension("the history", ("none", *scenarios.HISTORIES))
-CONCURRENCY = Dimension("the concurrency", ("none", *scenarios.CONCURRENCIES))
-CIRCUMSTANCES = CONSUMER, POSITION, HISTORY, CONCURRENCY
+HANDLE = Dimension("the handle", ("the first", *scenarios.HANDLES))
+THREAD = Dimension("the thread", ("the same", *["another for each stage"] * 2))
+CIRCUMSTANCES = CONSUMER, POSITION, HISTORY, HANDLE, THREAD
 """What goes on around the call."""
 
+_TOO_LONG_TO_REPEAT = 1 << 15
 _COSTLY = 4096
 """Past this extent, a row whose other axes are not tiny is run only for the sake of that pair."""
 
@@ -93,6 +96,19 @@ class Family:
 
     def is_long(self, levels: Levels) -> bool:
         return self.sizes[levels[SIZE]].long
+
+    def near_a_model(self, rng: random.Random) -> Iterator[Levels]:
+        """Rows that are a model's step in all but one operand's layout or offset.
+
+        A fast path checks most of what it assumes. Pairs alone would seldom leave the rest as is.
+        """
+        for level in self.space.levels:
+            if level[0] in self._slots and level[0] != buffer_of(self._slots[level[0]]):
+                for phase in IN_MODELS * 2 if level[1] != self._plain[level[0]] else ():
+                    given = {SIZE: sizes.NO_LIMIT.name, OTHER_AXES.name: phase}
+                    given |= {x.name: x.plain for x in CIRCUMSTANCES if x is not CONSUMER}
+                    given |= {name: self._plain[name] for name in self._slots}
+                    yield {**self.space.complete(given, rng.choice), level[0]: level[1]}
 
     def any_levels(
         self, given: Levels, pick: Callable[[Sequence[str]], str], *, long: bool
@@ -165,9 +181,10 @@ class Family:
                 axes = self.signature.all_axes
                 return any(axes[x].tokens and y.start > 1 << 8 for x, y in size.bands.items())
             return size.long and level in (sizes.ANY, sizes.TILES)  # They have no room to vary.
-        if dimension in (CONSUMER.name, HISTORY.name, CONCURRENCY.name):
-            # Each of these runs a case several times over.
-            return level != "none" and not any(x.can_repeat(size) for x in self.sizers.values())
+        if dimension in (HISTORY.name, HANDLE.name):  # Most of these run a case several times over.
+            return level != self._plain[dimension] and size.least > _TOO_LONG_TO_REPEAT
+        if dimension == CONSUMER.name:
+            return level != "none" and not any(x.is_modest(size) for x in self.sizers.values())
         if choice := self.signature.choices.get(dimension):
             limits = choice.limits.get(level, {})
             return any(

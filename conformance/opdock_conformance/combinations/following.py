@@ -82,9 +82,8 @@ def _as_it_ran(
     largest = _TAME_IN_BLOCKS if in_blocks else _TAME[1]
 
     def stored(x: Operand) -> Operand:
-        if id(x.parent) not in sources:
-            return x
-        (source, bound), parent = sources[id(x.parent)], runner.parent_now(x).copy()
+        source, bound = sources.get(id(x.parent), (x, None))
+        parent = (runner.parent_now(x) if id(x.parent) in sources else x.parent).copy()
         if x.dtype.numpy is not None and x.dtype.numpy.kind == "f" and 0 not in source.layout.shape:
             view = source.layout.blocks(x.dtype, parent).view(x.dtype.numpy)
             least = max(_TAME[0], float(np.finfo(view.dtype).smallest_normal))

@@ -99,7 +99,7 @@ class Narrower:
         unit, passes = self._sizer.unit(axis), 0
         for extent in sorted({-(-n // unit) * unit for n in _LADDER}):
             if extent >= self._extents[axis] or self._adopt(
-                self._sized(axis, extent), self._keys(1)
+                self._sized(axis, extent), self._keys(_FILLS if extent <= 2 * unit else 1)
             ):
                 break
             passes = extent

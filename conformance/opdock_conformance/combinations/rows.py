@@ -24,6 +24,8 @@ from opdock_conformance.operands import INPUT, OUTPUT, TEMPORARY
 from opdock_conformance.profiles import DEPTHS, Depth
 from opdock_conformance.strategies.base import Strategy
 
+_NEAR_A_MODEL = 24
+"""About how many rows each operand adds to an array."""
 _PROGRAM_LIMITS = (*(32, 64, 100, 128, 256) * 6, 512, 1024)
 """The numbers of steps after which a backend may start a new command buffer, or wrap a pool."""
 
@@ -61,7 +63,9 @@ class Rows:
             own_share = len(family.variants.keys() & {*self.variants}) / len(family.variants)
             widths = sorted(len(each.levels) for each in family.space.dimensions.values())
             rows = 1.25 * own_sizes * widths[-2] * (1.2 * widths[-3] if depth.strength > 2 else 1)
-            count += rows * own_share
+            count += (
+                rows + _NEAR_A_MODEL * len(family.signature.slots) * (not self.long)
+            ) * own_share
         return round(count)
 
     def _families(self) -> list[Family]:
@@ -86,20 +90,22 @@ class Rows:
 
 @functools.cache
 def _array(family: Family, strength: int, seed: str) -> list[Levels]:
-    return family.space.cover(strength, seed)
+    pairs = family.space.cover(2, seed)
+    deeper = family.space.cover(strength, seed)[len(pairs) :] if strength > 2 else []
+    return [*pairs, *family.near_a_model(random.Random(seed)), *deeper]
 
 
 def fill(strategy: Strategy, row: Row, d: Drawer) -> Case:
     """The case of a row: its call, within all that the row puts around it."""
     call, levels = strategy.call(d, row), row.levels
-    consumer, position, history, concurrency = (
+    consumer, position, history, handle, thread = (
         levels[each.name] if levels[each.name] != each.plain else "" for each in CIRCUMSTANCES
     )
     buffers = {name: levels[buffer_of(name)] for name in strategy.signature.slots}
     buffers = {name: kind for name, kind in buffers.items() if kind in (INPUT, TEMPORARY, OUTPUT)}
-    if not (buffers or consumer or position or history or concurrency):
+    if not (buffers or consumer or position or history or handle or thread):
         return call
-    scenario = Scenario(call, buffers, history=history, concurrency=concurrency)
+    scenario = Scenario(call, buffers, history=history, handle=handle, changes_threads=bool(thread))
     if consumer and all(0 not in x.layout.shape for x in call.outputs):
         d.restart("consumer")
         scenario = replace(scenario, followers=chains.followers(d, call, consumer))

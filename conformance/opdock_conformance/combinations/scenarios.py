@@ -30,10 +30,9 @@ RERUN, ELSEWHERE, FREED, OTHER_SHAPES, SAME_BUFFERS = HISTORIES = (
     "other shapes",
     "another program on the same buffers",
 )
-HANDED_OVER, SECOND_HANDLE, RACED = CONCURRENCIES = (
-    "another thread for each stage",
-    f"a second handle, with {handles.THREADS} threads",
-    "a second handle that runs meanwhile",
+SECOND_HANDLE, RACED = HANDLES = (
+    f"a second one ({handles.THREADS} threads)",
+    "raced by a second one",
 )
 
 _RACED_RUNS = 3
@@ -55,15 +54,17 @@ class Scenario(Case):
     """The call that ran before it, for the histories in which that is no copy of this one."""
     compiled_first: bool = False
     """Whether its own program had run once before the history."""
-    concurrency: str = ""
+    handle: str = ""
+    changes_threads: bool = False
+    """Whether its history, its compiling and each of its runs have a thread of their own."""
 
     @property
     def patience(self) -> int:  # type: ignore[override]
-        return 1 + len(self.followers) // 100
+        return 1 + len(self.followers) // 100 + sum(self.padding) // 1000
 
     def check(self, device: Device) -> Outcome:
-        if self.concurrency in (SECOND_HANDLE, RACED) and not handles.second(device):
-            return replace(replace(self, concurrency="").check(device), declined=self.concurrency)
+        if self.handle and not handles.second(device):
+            return replace(replace(self, handle="").check(device), declined=self.handle)
         try:
             return self._play(device)
         except NotRunError as skip:
@@ -87,17 +88,15 @@ class Scenario(Case):
             "graphs/chains": self.followers and replace(self, followers=()),
         }
         for subject, without in changes.items():
-            if isinstance(without, Scenario) and self.concurrency != RACED:  # A race may just pass.
+            if isinstance(without, Scenario) and self.handle != RACED:  # A race may just pass.
                 with suppress(ViolationError, NotRunError):
                     without._play(device)
                     return subject
         return ""
 
     def _play(self, first_handle: Device) -> Outcome:
-        device = (
-            self.concurrency == SECOND_HANDLE and handles.second(first_handle)
-        ) or first_handle
-        perform = _on_a_new_thread if self.concurrency == HANDED_OVER else lambda work: work()
+        device = (self.handle == SECOND_HANDLE and handles.second(first_handle)) or first_handle
+        perform = _on_a_new_thread if self.changes_threads else lambda work: work()
         with ExitStack() as stack:
             if self.history == FREED:
                 with CallRunner(device) as earlier:
@@ -114,10 +113,10 @@ class Scenario(Case):
                 perform(lambda: runner.compile(self.call, self.followers, self.buffers))
             rival.wait()
             outcome, judged = Outcome(), None
-            for _ in range(_RACED_RUNS if self.concurrency == RACED else 1):
+            for _ in range(_RACED_RUNS if self.handle == RACED else 1):
                 results: Results = perform(lambda: runner.run(self.call))
                 later = (x for call in self.followers for x in runner.results(call).values())
-                raced = [*results.values(), *later] if self.concurrency == RACED else []
+                raced = [*results.values(), *later] if self.handle == RACED else []
                 if (data := [x.tobytes() for x in raced]) != judged:
                     expectations = self.call.expectations(runner.precision(self.call))
                     outcome, judged = runner.judge(self.call, results, expectations), data
@@ -141,7 +140,7 @@ class Scenario(Case):
     def _rival(self, device: Device) -> Iterator[threading.Event]:
         """Keep a twin of the call running on a second handle. The event says that it has begun."""
         begun, over = threading.Event(), threading.Event()
-        if self.concurrency != RACED or not (handle := handles.second(device)):
+        if self.handle != RACED or not (handle := handles.second(device)):
             begun.set()
             yield begun
             return
@@ -174,13 +173,14 @@ class Scenario(Case):
         if len(self.followers) > _SHOWN_STEPS:
             lines.append(f"and so on to step {len(self.followers) + 1}")
         if any(self.padding):
-            lines.append("its program has {} more steps before and {} after".format(*self.padding))
+            lines.append("these steps come after {} others, and before {}".format(*self.padding))
         if self.history:
             lines.append(f"after {'a first run and then ' * self.compiled_first}{self.history}")
         if self.decoy:
             operands = "; ".join(f"{name}: {x}" for name, x in self.decoy.flat().items())
             lines.append(f"  {self.decoy.heading()}, of {operands}")
-        return "\n".join([*lines, *[f"with {self.concurrency}"] * bool(self.concurrency)])
+        lines += [f"its handle is {self.handle}"] * bool(self.handle)
+        return "\n".join([*lines, *["each stage has a thread of its own"] * self.changes_threads])
 
 
 def _on_a_new_thread(work: Callable[[], T]) -> T:

@@ -41,9 +41,9 @@ class Axis:
     """An axis that is at least as long."""
 
 
-TOKENS = Axis((16, 32, 64, 128, 256, 512), tokens=True)
+TOKENS = Axis((16, 32, 37, 64, 100, 128, 256, 512), tokens=True)
 WIDTH = Axis((64, 128, 256, 576, 1024, 2048, 4096), blocked=True, alone=VAST)
-HEAD_SIZE = Axis((64, 72, 80, 128, 256, 512), blocked=True)
+HEAD_SIZE = Axis((64, 64, 72, 80, 96, 128, 128, 128, 256, 512), blocked=True)
 HEADS = Axis((1, 2, 3, 4, 8, 32))
 
 

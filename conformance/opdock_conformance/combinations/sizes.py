@@ -51,6 +51,7 @@ _FACTOR = 280
 _DECODE_TOKENS = (1, 1, 1, 2, 4, 8)
 _ROOM = 1 << 15
 """The usual limit on an operand's elements, which keeps a case to a few milliseconds."""
+_WIDE = 32 * _ROOM
 _NARROWEST = 64
 """The shortest row that models have."""
 _LARGEST = LONGEST * _NARROWEST
@@ -136,8 +137,8 @@ class Sizer:
         longest = {name: each[-1] for name, each in options.items() if each}
         return len(longest) == len(options) and self.fits(longest, room)
 
-    def can_repeat(self, size: Size) -> bool:
-        """Whether its smallest case is small enough to run several times over."""
+    def is_modest(self, size: Size) -> bool:
+        """Whether its smallest case leaves time for more steps after it."""
         return self.can_be(size, _LARGEST // 8)
 
     def fits(self, extents: Mapping[str, int], room: int = _LARGEST) -> bool:
@@ -186,13 +187,24 @@ class Sizer:
         room = _ROOM * d.pick([*[1] * 11, 8] if meanwhile == ANY else [*[1] * 11, 4, 4, 4, 4, 16])
         if meanwhile == TINY:
             room = max(_ROOM, (1 if size.alone else 2) * _volume(extents, extents))
-        order = d.shuffled(rest)
-        if meanwhile in IN_MODELS and (self._wide or d.chance(2)):
-            # A kernel is often chosen by a row's width, so that has the first claim to the room.
-            order.sort(key=lambda name: not self._axes[name].blocked)
-            wide = d.pick([2, 4]) * _NARROWEST * _volume(extents, extents)
-            room = max(room, min(wide, 32 * _ROOM))
-        for name in order:
+        if meanwhile in IN_MODELS:
+            if self._wide or d.chance(2):
+                room = max(
+                    room, min(d.pick([2, 4]) * _NARROWEST * _volume(extents, extents), _WIDE)
+                )
+            room = max(room, _ROOM * d.pick([2, 4, 8, 8]) if size is NO_LIMIT else 0)
+            extents |= {x: max(floors[x], self._real(d, x, meanwhile, most[x])) for x in rest}
+            while over := [
+                x
+                for x in self._crowded(taken(extents), room)
+                if x in rest and extents[x] > floors[x]
+            ]:
+                # A kernel is often chosen by a row's width, so that is the last to give way.
+                name = d.pick([x for x in over for _ in range(1 if self._axes[x].blocked else 3)])
+                shorter = [n for n in self._axes[name].real if self._whole(name, n) < extents[name]]
+                extents[name] = self._whole(name, max([floors[name], *shorter]))
+            return extents
+        for name in d.shuffled(rest):
             others = taken(extents) | {name: 1}
             spare = min(room * k // _volume(others, xs) for xs, k in self._budgets if name in xs)
             extent = _meanwhile(d, self._axes[name], meanwhile, min(spare, most[name]))
@@ -201,6 +213,11 @@ class Sizer:
                 extent = min(extent, spare) // self.unit(name) * self.unit(name)
             extents[name] = self._whole(name, max(extent, floors[name]))
         return extents
+
+    def _real(self, d: Drawer, name: str, phase: str, most: int) -> int:
+        axis = self._axes[name]
+        options = _DECODE_TOKENS if phase == DECODE and axis.tokens else axis.real
+        return self._whole(name, d.pick([n for n in options if n <= most] or [1]))
 
     def _crowded(self, extents: Mapping[str, int], room: int) -> list[str]:
         """The axes of each product that is past its limit."""
@@ -244,10 +261,7 @@ def _meanwhile(d: Drawer, axis: Axis, meanwhile: str, most: int) -> int:
         return d.extent(most)
     if meanwhile == TINY:  # An extent of 1 hides a layout, so it is the least likely.
         return min(most, d.pick([2, 3, 2, 3, 1]))
-    if meanwhile == DECODE and axis.tokens:
-        return min(most, d.pick(_DECODE_TOKENS))
-    if meanwhile == TILES and axis.real[0] >= _TILE:
+    if axis.real[0] >= _TILE:
         tile = d.pick([64, _TILE, 32, 128, 256])
         return tile * d.integer(1, min(most // tile, 12)) if tile <= most else 1
-    real = [extent for extent in axis.real if extent <= most] or [1]
-    return real[-1] if d.chance(4) else d.pick(real)
+    return d.pick([extent for extent in axis.real if extent <= most] or [1])

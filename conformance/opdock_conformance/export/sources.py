@@ -53,7 +53,7 @@ def drawn(subjects: Sequence[Subject], profile: str, seed: int) -> Iterator[Sour
 def from_file(path: Path) -> Source:
     """The call in a saved case."""
     loaded = saved.load(path)
-    if not isinstance(call := _bare(loaded.case), Call):
+    if not isinstance(call := loaded.case, Call):
         raise InputError(f"cannot export {path}: its case is not a single call of an op")
     try:
         call.graph()

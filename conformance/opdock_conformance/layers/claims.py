@@ -166,7 +166,7 @@ SUBJECTS = [
         for variant in each.variants
         if variant not in each.common
     ),
-    *for_each_op("claims", "packing", _packable, 0.4, _WEIGHTED),
+    *for_each_op("claims", "packing", _packable, 0.2, _WEIGHTED),
     *for_each_op("claims", "repeats", lambda d, each: Repeated(each.any_call(d)), 0.08),
-    *for_each_op("claims", "batch invariance", _sliced, 0.3, _BATCHED),
+    *for_each_op("claims", "batch invariance", _sliced, 0.2, _BATCHED),
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,7 +23,9 @@ from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.operands import Layout
 
 _RUNS = 2
-_PROGRAM_LENGTHS = (70, 140, 280, 280, 540, 540, 1100)
+_MANY_STEPS = 8300, 1
+"""Before and after a chain. A deep model with decomposed ops has programs this long."""
+_PROGRAM_LENGTHS = (*[70, 140] * 6, 280, 540, 1100)
 _WIDTHS = (32, 64, 96, 256, 8, 40, 130)
 
 
@@ -301,7 +303,7 @@ def _mixed(d: Drawer) -> Network:
 
 def _long_program(d: Drawer) -> Scenario:
     """Each step is judged by itself, so the program can be as long as a model's."""
-    layout = d.layout((d.pick([1, 2, 17]), d.pick([32, 64, 40])))
+    layout = d.layout((d.pick([2, 1, 1, 4, 17, 32]), d.pick([32, 8, 64, 128, 256, 40])))
     x = d.place(f32, layout, f32.encode(d.values(layout.shape)))
     first = Call(ops.copy, {"x": x}, (d.place(f32, layout),))
     return Scenario(first, followers=long_chain(d, first, d.pick(_PROGRAM_LENGTHS)))
@@ -310,5 +312,6 @@ def _long_program(d: Drawer) -> Scenario:
 SUBJECTS = [
     Subject("graphs", "chains", _network, 2, cost=2),
     Subject("graphs", "two devices", _mixed, 0.6, cost=2),
-    Subject("graphs", "long programs", _long_program, 0.05, cost=40),
+    Subject("graphs", "long programs", _long_program, 0.25, cost=20),
+    Subject("graphs", "many steps", lambda d: replace(_long_program(d), padding=_MANY_STEPS), 0),
 ]

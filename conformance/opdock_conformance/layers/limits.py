@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from opdock.backend import (
     Fence,
     Finished,
     Program,
+    Purpose,
     Step,
     Supported,
     View,
@@ -42,6 +44,7 @@ _DISTANCES = (1 << 33, 1 << 32, 1 << 31)
 _SPARE = 1 << 22
 _MOST_PARTS = 64
 """The longest axis that is spread. Each of its slices takes a transfer, and touches new pages."""
+_MARGIN = 4096
 _SMALL_DEVICE = 1 << 30
 
 
@@ -240,6 +243,42 @@ class Largest(Case):
 
 
 @dataclass(frozen=True)
+class Transfer(Case):
+    """A write and a read that are too long for a staging buffer, in a buffer of each purpose."""
+
+    size: int
+    offset: int
+    patience = 4
+
+    def check(self, device: Device) -> Outcome:
+        total = self.offset + self.size + _MARGIN
+        if total > _largest_fair_size(device):
+            raise NotRunError("declined")
+        rng = np.random.default_rng(0)
+        before, data = (np.frombuffer(rng.bytes(size), np.uint8) for size in (total, self.size))
+        after = np.concatenate([before[: self.offset], data, before[-_MARGIN:]])
+        for purpose in get_args(Purpose):
+            with closing(device.allocate(total, purpose)) as buffer:
+                buffer.write(0, before)
+                buffer.write(self.offset, data)
+                for start, expected in (0, after), (self.offset, data):
+                    if (wrong := buffer.read(start, expected.size) != expected).any():
+                        raise ViolationError(
+                            f"a read from byte {start:,} of a buffer for {purpose} is wrong, "
+                            f"first at byte {start + wrong.argmax():,}"
+                        )
+        return Outcome()
+
+    def __str__(self) -> str:
+        return f"a write of {self.size:,} bytes at byte {self.offset:,}, and then reads"
+
+
+def _transfer(d: Drawer) -> Transfer:
+    size = (d.pick([4, 1, 4, 16, 16, 16, 64]) << 20) + d.pick([4, 1, 4096, 70_001])
+    return Transfer(size, d.pick([256, 0, 1, 4, 1 << 20]))
+
+
+@dataclass(frozen=True)
 class Exhaustion(Case):
     patience = 4
 
@@ -272,6 +311,7 @@ class Exhaustion(Case):
 SUBJECTS = [
     *map(_long, STRATEGIES),
     *(replace(x, exclusive=True, cost=6) for x in for_each_op("limits", "far", _far, 0.03)),
+    Subject("limits", "transfers", _transfer, 0.04, exclusive=True, cost=20),
     Subject("limits", "many elements", lambda d: Broad(), 0),
     Subject("limits", "largest buffer", lambda d: Largest(), 0),
     Subject("limits", "out of memory", lambda d: Exhaustion(), 0),

@@ -74,7 +74,8 @@ class _ProgressDisplay(Progress):
 
     def _time_left(self) -> str:
         """The rest at the pace so far. Cases that were left out took no time, and set no pace."""
-        if (elapsed := time.monotonic() - self._began) < _SECONDS_TO_SET_A_PACE:
+        elapsed = time.monotonic() - self._began
+        if elapsed < _SECONDS_TO_SET_A_PACE or self._worked < self._total / 50:
             return ""
         seconds = (self._total - self._done) * elapsed / self._worked
         return f"about {f'{seconds:.0f} s' if seconds < 90 else f'{seconds / 60:.0f} min'} left"

@@ -22,6 +22,8 @@ from opdock_conformance.values import OTHER_BLOCKS, SIMPLE_BLOCKS, Shape
 WEIGHT_TYPES = (*FLOATS, *SIMPLE_BLOCKS, *OTHER_BLOCKS)
 
 MASKS = {"the masking": Choice(("none", "some -inf"))}
+ORDER = {"the order of a row": Choice(("any", "any", "rising", "falling"))}
+"""For an op whose result a few values decide. In a rising row those are at the highest indices."""
 SPECIALS = {"the extremes": Choice(("none", "ties, infinities and NaN"))}
 IDS = {"the ids": Choice(("in range", "crowded", "partly out of range"))}
 
@@ -84,6 +86,11 @@ def strategy(
 ) -> Callable[[Callable[..., Call]], Strategy]:
     each = tuple(variant if isinstance(variant, tuple) else (variant,) for variant in variants)
     return lambda build: Strategy(op, signature, build, share, each, batched)
+
+
+def ordered(f: Filler, x: Array) -> Array:
+    level = f.levels["the order of a row"]
+    return x if level == "any" else np.sort(x)[..., :: 1 if level == "rising" else -1]
 
 
 def masked(f: Filler, x: Array) -> Array:

@@ -27,10 +27,12 @@ from opdock_conformance.drawing import PERMUTED
 from opdock_conformance.strategies.base import (
     IDS,
     MASKS,
+    ORDER,
     SPECIALS,
     WEIGHT_TYPES,
     activations,
     masked,
+    ordered,
     row_ids,
     special,
     strategy,
@@ -178,14 +180,14 @@ def where(f: Filler, dtype: DType) -> Call:
 _REDUCE = Signature(
     MATRIX | {"columns": replace(WIDTH, may_be_empty=True)},
     {"x": Slot(ROWS), "out": output("... rows _")},
-    MASKS,
+    MASKS | ORDER,
 )
 
 
 @strategy(ops.reduce, _REDUCE, 1, ops.reduce.kinds, batched=("x",))
 def reduce(f: Filler, kind: str) -> Call:
     f.size()
-    data = f.values("x")
+    data = ordered(f, f.values("x"))
     x = f.operand("x", masked(f, data) if kind == "max" else data)
     out = f.output("out", (*data.shape[:-1], 1))
     return Call(ops.reduce, {"x": x}, (out,), {"kind": kind}, exact=f.exact)
@@ -211,7 +213,7 @@ def matmul(f: Filler, dtype: DType) -> Call:
 _TOP_K = Signature(
     MATRIX | {"k": Axis((1, 2, 8, 40), most=2100, within="columns")},
     {"x": Slot(ROWS), "out0": output("... rows k"), "out1": output("... rows k", i32)},
-    {"the masking": Choice(("none", "some -inf", "some -inf and NaN"))},
+    {"the masking": Choice(("none", "some -inf", "some -inf and NaN"))} | ORDER,
     work="... rows columns k",  # A kernel may take a round for each of the k.
     effort=8,
 )
@@ -220,7 +222,7 @@ _TOP_K = Signature(
 @strategy(ops.top_k, _TOP_K, 1.5)
 def top_k(f: Filler) -> Call:
     k = min(f.size()["k"], f.extents["columns"])
-    data = masked(f, f.values("x"))
+    data = masked(f, ordered(f, f.values("x")))
     if f.levels["the masking"].endswith("NaN"):
         data = np.where(f.d.rng().random(data.shape) < 0.2, np.nan, data)
     outputs = tuple(f.output(name, (*data.shape[:-1], k)) for name in ("out0", "out1"))

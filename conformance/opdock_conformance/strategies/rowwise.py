@@ -17,7 +17,7 @@ from opdock_conformance.combinations.signatures import (
     Slot,
     output,
 )
-from opdock_conformance.strategies.base import MASKS, masked, strategy
+from opdock_conformance.strategies.base import MASKS, ORDER, masked, ordered, strategy
 from opdock_conformance.strategies.primitives import MATRIX, ROWS
 
 _EPSILONS = {"eps": Choice(("1e-5", "1e-6", "1e-12", "0.5"))}
@@ -50,10 +50,12 @@ def layer_norm(f: Filler) -> Call:
     return Call(ops.layer_norm, operands, (f.output(),), {"eps": float(f.levels["eps"])})
 
 
-@strategy(ops.softmax, Signature(MATRIX, _X | _OUT, MASKS), 1.5, batched=("x",))
+@strategy(ops.softmax, Signature(MATRIX, _X | _OUT, MASKS | ORDER), 1.5, batched=("x",))
 def softmax(f: Filler) -> Call:
     f.size()
-    return Call(ops.softmax, {"x": f.operand("x", masked(f, f.values("x")))}, (f.output(),))
+    return Call(
+        ops.softmax, {"x": f.operand("x", masked(f, ordered(f, f.values("x"))))}, (f.output(),)
+    )
 
 
 _GLU = Signature(
