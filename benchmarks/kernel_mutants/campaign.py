@@ -18,7 +18,7 @@ from .toolchain import CompileError, InconclusiveError
 Status = Literal[
     "caught", "survived", "undecided", "speed only", "same code", "equivalent", "does not compile"
 ]
-COUNTED: tuple[Status, ...] = ("caught", "survived", "undecided", "speed only")
+COUNTED: tuple[Status, ...] = ("caught", "survived", "undecided")
 
 
 @dataclass

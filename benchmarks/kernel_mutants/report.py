@@ -30,7 +30,7 @@ def of_mutants(document: Document) -> Iterator[str]:
                 mutant["detail"],
                 "",
             )
-    columns = *COUNTED, "same code", "equivalent", "does not compile"
+    columns = *COUNTED, "speed only", "same code", "equivalent", "does not compile"
     yield "  ".join([" " * 11, *columns, "share caught"])
     for name, counts in document["tally"].items():
         cells = (f"{counts.get(column, 0):{len(column)}}" for column in columns)

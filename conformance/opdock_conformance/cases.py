@@ -44,6 +44,8 @@ class ViolationError(Exception):
     """Another subject that checks for this fault, and whose waiver therefore covers it."""
     culprit: str = ""
     """The subject of a neighbouring step, if that step is wrong even when it runs alone."""
+    smaller: Case | None = None
+    """The part of the case that this message is about, if that fails by itself."""
 
     def __init__(
         self, message: str, picture: Picture | None = None, lost: bool = False, hung: bool = False

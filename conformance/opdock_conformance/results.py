@@ -36,7 +36,7 @@ class Failure:
     @classmethod
     def of(cls, case: Case | None, violation: ViolationError) -> Self:
         flags = violation.lost, violation.hung, violation.culprit
-        return cls(str(violation), case, violation.picture, *flags)
+        return cls(str(violation), violation.smaller or case, violation.picture, *flags)
 
 
 @dataclass

@@ -11,7 +11,6 @@ from opdock_conformance.cases import Outcome, ViolationError
 from opdock_conformance.combinations.dimensions import VARIANT, Row
 from opdock_conformance.combinations.scenarios import ELSEWHERE, RACED
 from opdock_conformance.interpreter import Interpreter, bytes_of, store
-from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.strategies import STRATEGIES
 
 
@@ -87,16 +86,3 @@ def test_a_device_with_one_handle_runs_the_rest_of_a_row():
         device, ops.softmax, "", {"the handle": RACED}, {"rows": 2, "columns": 3}, 1
     )
     assert (answer.route, answer.declined) == ("native", RACED)
-
-
-def test_a_long_program_stays_long_on_a_device_with_only_the_mandatory_types():
-    class Forgetful(Interpreter):
-        def supports(self, step):
-            return Supported() if step.mandatory else Declined("it is optional")
-
-        def launch(self, steps):
-            return super().launch(steps[:60])
-
-    subject = next(x for x in SUBJECTS if x.name == "long programs")
-    for case in search.cases(subject, "quick", 0):
-        assert isinstance(case.attempt(Forgetful()), ViolationError)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from opdock import ops
-from opdock.backend import Array, Device, Precision
+from opdock.backend import Array, Bytes, Device, Precision
 from opdock.dtypes import f32
 from opdock_conformance.calls import Call, CallRunner, Expectations
 from opdock_conformance.cases import ViolationError
@@ -20,7 +20,15 @@ _TAME = 1e-11, 1e8
 """The magnitudes of the operands for which the contract fixes a result, besides 0."""
 _TAME_IN_BLOCKS = 6e4
 """A larger value may overflow the f16 scale of a block that stores it."""
+_EXCERPTS = 2, 3, 4, 6
 _ULP = float(np.finfo(np.float32).eps)
+
+
+class FollowerError(Exception):
+    """A later step is wrong. `excerpts` are the last few steps up to it, each as a program."""
+
+    def __init__(self, violation: ViolationError, excerpts: Sequence[Sequence[Call]]) -> None:
+        self.violation, self.excerpts = violation, excerpts
 
 
 def judge_followers(
@@ -46,8 +54,23 @@ def judge_followers(
                     alone.add(f"in step {number}, {call.heading()}, which is wrong alone too")
                     raise alone from None
                 violation.add(f"in step {number}, {call.heading()}, which is right alone")
-                raise
+                steps = [first, *later][:number]
+                ends = [_excerpt(runner, steps, n) for n in _EXCERPTS if n < number]
+                raise FollowerError(violation, ends) from None
         sources |= _sources(call, expected)
+
+
+def _excerpt(runner: CallRunner, steps: Sequence[Call], count: int) -> list[Call]:
+    """The last `count` steps, whose operands hold what the steps before them stored."""
+    written = (x for call in steps[:-count] for each in call.targets().values() for x in each)
+    earlier, parents = {id(x.parent) for x in written}, dict[int, Bytes]()
+
+    def filled(x: Operand) -> Operand:
+        if id(x.parent) not in earlier:
+            return x
+        return replace(x, parent=parents.setdefault(id(x.parent), runner.parent_now(x)))
+
+    return [call.map(filled) for call in steps[-count:]]
 
 
 def _sources(call: Call, expected: Expectations) -> dict[int, tuple[Operand, Array | None]]:

@@ -17,7 +17,7 @@ from opdock_conformance.audit import Audited
 from opdock_conformance.calls import Call, CallRunner, Results
 from opdock_conformance.cases import Case, NotRunError, Outcome, ViolationError
 from opdock_conformance.combinations.decoys import twins
-from opdock_conformance.combinations.following import judge_followers
+from opdock_conformance.combinations.following import FollowerError, judge_followers
 from opdock_conformance.combinations.padding import Padded
 
 T = TypeVar("T")
@@ -73,6 +73,18 @@ class Scenario(Case):
             if skip.route == "declined" and len(kept) < len(self.followers):
                 return replace(self, followers=kept).check(device)
             raise
+        except FollowerError as error:
+            is_long = len(self.followers) > _SHOWN_STEPS
+            for first, *later in error.excerpts if is_long else ():
+                excerpt = Scenario(first, followers=tuple(later))
+                try:
+                    with suppress(ViolationError, NotRunError):
+                        excerpt._play(device)
+                except FollowerError as again:
+                    again.violation.also, again.violation.smaller = "graphs/chains", excerpt
+                    raise again.violation from None
+            error.violation.also = self._other_subject(device)
+            raise error.violation from None
         except ViolationError as violation:
             if not violation.lost and not violation.culprit:
                 with suppress(NotRunError):
@@ -89,7 +101,7 @@ class Scenario(Case):
         }
         for subject, without in changes.items():
             if isinstance(without, Scenario) and self.handle != RACED:  # A race may just pass.
-                with suppress(ViolationError, NotRunError):
+                with suppress(ViolationError, FollowerError, NotRunError):
                     without._play(device)
                     return subject
         return ""
