@@ -8,7 +8,8 @@ from opdock_conformance import values
 from opdock_conformance.combinations import chains, scenarios, sizes
 from opdock_conformance.combinations.covering import Dimension, Level, Levels, Space
 from opdock_conformance.combinations.signatures import Signature, Slot, Variant
-from opdock_conformance.combinations.sizes import IN_MODELS, Size, Sizer, sizes_of
+from opdock_conformance.combinations.sizer import Sizer
+from opdock_conformance.combinations.sizes import IN_MODELS, Size, sizes_of
 from opdock_conformance.drawing import BROADCAST, DENSE, LAYOUTS, OFFSETS, PERMUTED, TRANSPOSED
 from opdock_conformance.operands import INPUT, OUTPUT, STATE, TEMPORARY, WEIGHT
 

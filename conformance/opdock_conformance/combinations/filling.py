@@ -11,7 +11,7 @@ from opdock_conformance import values
 from opdock_conformance.combinations import dimensions
 from opdock_conformance.combinations.dimensions import Family, Row, buffer_of, layout_of, offset_of
 from opdock_conformance.combinations.signatures import BATCH, OUTER, Choice
-from opdock_conformance.combinations.sizes import Extents
+from opdock_conformance.combinations.sizer import Extents
 from opdock_conformance.drawing import DENSE, OFFSETS, PADDED, PERMUTED, TRANSPOSED, Drawer
 from opdock_conformance.operands import WEIGHT, Operand
 from opdock_conformance.references import LARGE

@@ -94,17 +94,19 @@ class Scenario(Case):
 
     def _other_subject(self, device: Device) -> str:
         """The subject for faults of history or of fusion, if the failure needs one of those."""
-        changes = {
-            f"protocol/rebuilt {self.call.op}": self.history
-            and replace(self, history="", decoy=None, compiled_first=False),
-            "graphs/chains": self.followers and replace(self, followers=()),
-        }
-        for subject, without in changes.items():
-            if isinstance(without, Scenario) and self.handle != RACED:  # A race may just pass.
-                with suppress(ViolationError, FollowerError, NotRunError):
-                    without._play(device)
-                    return subject
-        return ""
+        calm = replace(self, handle="") if self.handle == RACED else self  # A race may just pass.
+        if calm is not self and calm._passes(device):
+            return ""
+        forgetful = replace(calm, history="", decoy=None, compiled_first=False)
+        if self.history and forgetful._passes(device):
+            return f"protocol/rebuilt {self.call.op}"
+        is_fusion = self.followers and replace(calm, followers=())._passes(device)
+        return "graphs/chains" if is_fusion else ""
+
+    def _passes(self, device: Device) -> bool:
+        with suppress(ViolationError, FollowerError, NotRunError):
+            return bool(self._play(device))
+        return False
 
     def _play(self, first_handle: Device) -> Outcome:
         device = (self.handle == SECOND_HANDLE and handles.second(first_handle)) or first_handle

@@ -54,7 +54,7 @@ def _decoding() -> Subject:
     given = {
         OTHER_AXES.name: [sizes.DECODE],
         SIZE: ["context from 1,025 to 8,192"],
-        PLACE.name: [sizes.RAGGED, sizes.RAGGED, sizes.TILED, sizes.HIGHEST],
+        PLACE.name: [sizes.RAGGED, sizes.RAGGED, sizes.ROUND, sizes.HIGHEST],
         **{each.name: [each.plain] for each in CIRCUMSTANCES},
     }
     rows = Rows(attention, [f16.name], given=given)
