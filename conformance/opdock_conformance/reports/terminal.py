@@ -25,6 +25,7 @@ from opdock_conformance.results import Report, Result
 from opdock_conformance.search import estimate
 
 _SECONDS_TO_SET_A_PACE = 3
+_QUIET_SECONDS = 60
 _SHOWN_WHOLE = 12
 """Failures after these take one line each, as do all but the first of an op."""
 _STYLES = {"passed": "green", "waived": "bold yellow", "failed": "bold red", "not run": "bold red"}
@@ -49,7 +50,7 @@ def _row(subject: Subject) -> str:
 
 
 class _ProgressDisplay(Progress):
-    """A bar on a terminal, and elsewhere a line for each row of the table."""
+    """A bar on a terminal, and elsewhere a line for each row of the table, or each minute."""
 
     def __init__(self, bar: Bar, device: str, subjects: Sequence[Subject], profile: str) -> None:
         *starts, self._total = accumulate(
@@ -59,7 +60,8 @@ class _ProgressDisplay(Progress):
         self._bar, self._device = bar, device
         self._task = bar.add_task(device, total=self._total, left="")
         self._last: Subject | None = None
-        self._done, self._worked, self._began = 0.0, 0.0, time.monotonic()
+        self._done = self._worked = 0.0
+        self._began = self._said = time.monotonic()
 
     def ran(self, subject: Subject) -> None:
         (start, end), console = self._spans[subject], self._bar.console
@@ -67,8 +69,10 @@ class _ProgressDisplay(Progress):
         self._worked += subject.cost
         left = self._time_left()
         self._bar.update(self._task, description=f"{subject!s:40}", completed=self._done, left=left)
-        if not console.is_terminal and (not self._last or _row(self._last) != _row(subject)):
-            line = f"[{start / self._total:4.0%}] {self._device}: {_row(subject)}"
+        is_new = not self._last or _row(self._last) != _row(subject)
+        if not console.is_terminal and (is_new or time.monotonic() > self._said + _QUIET_SECONDS):
+            done, self._said = (start if is_new else self._done) / self._total, time.monotonic()
+            line = f"[{done:4.0%}] {self._device}: {_row(subject) if is_new else subject}"
             console.print(f"{line} ({left})" if left else line)
         self._last = subject
 
