@@ -10,7 +10,7 @@ import numpy as np
 
 from opdock import DType, Graph, Plan, Scheduler, State, Tensor, Weight, ops
 from opdock.backend import Array, Bytes, Device, Precision
-from opdock.dtypes import i32
+from opdock.dtypes import f32, i32
 from opdock_conformance.audit import Audited, Watched, plan_for, route_of
 from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
 from opdock_conformance.judge import judge
@@ -214,14 +214,18 @@ class CallRunner:
     def results(self, call: Call) -> Results:
         """What the last run left in the call's targets."""
         return {
-            name: _joined([segment.values(self.parent_now(segment)) for segment in target])
+            name: _joined([self.now(segment).values() for segment in target])
             for name, target in call.targets().items()
         }
 
-    def parent_now(self, x: Operand) -> Bytes:
-        if (key := id(x.parent)) not in self._after and _is_filled(x):
-            self._after[key] = x.dtype.encode(self._scheduler.read(self._states[key]))
-        return self._after.get(key, x.parent)
+    def now(self, x: Operand) -> Operand:
+        """An operand as the last run left it. Blocks come as f32, since the core decodes them."""
+        if not _is_filled(x):
+            return x
+        dtype = x.dtype if x.dtype.block == 1 else f32
+        if (key := id(x.parent)) not in self._after:
+            self._after[key] = dtype.encode(self._scheduler.read(self._states[key]))
+        return replace(x, dtype=dtype, parent=self._after[key])
 
     def route(self, call: Call) -> Route:
         compiled = self._compiled[call]

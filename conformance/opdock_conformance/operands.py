@@ -85,13 +85,12 @@ class Operand(Part):
             blocks[...] = np.ascontiguousarray(data).view(blocks.dtype)
         return cls(dtype, layout, parent, is_weight)
 
-    def values(self, parent: Bytes | None = None) -> Array:
-        """The view's values at the start, or within a later copy of the parent."""
-        return self.dtype.decode(self.rows(parent))
+    def values(self) -> Array:
+        return self.dtype.decode(self.rows())
 
-    def rows(self, parent: Bytes | None = None) -> Bytes:
-        """The bytes of those values, as `[..., row bytes]`."""
-        blocks = self.layout.blocks(self.dtype, self.parent if parent is None else parent)
+    def rows(self) -> Bytes:
+        """The bytes of its values, as `[..., row bytes]`."""
+        blocks = self.layout.blocks(self.dtype, self.parent)
         data = np.ascontiguousarray(blocks).reshape(-1).view(np.uint8)
         *outer, row = self.layout.shape
         return data.reshape(*outer, self.dtype.nbytes(row))

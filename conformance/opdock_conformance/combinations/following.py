@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from opdock import ops
-from opdock.backend import Array, Bytes, Device, Precision
+from opdock.backend import Array, Device, Precision
 from opdock.dtypes import f32
 from opdock_conformance.calls import Call, CallRunner, Expectations
 from opdock_conformance.cases import ViolationError
@@ -63,12 +63,10 @@ def judge_followers(
 def _excerpt(runner: CallRunner, steps: Sequence[Call], count: int) -> list[Call]:
     """The last `count` steps, whose operands hold what the steps before them stored."""
     written = (x for call in steps[:-count] for each in call.targets().values() for x in each)
-    earlier, parents = {id(x.parent) for x in written}, dict[int, Bytes]()
+    earlier = {id(x.parent) for x in written}
 
     def filled(x: Operand) -> Operand:
-        if id(x.parent) not in earlier:
-            return x
-        return replace(x, parent=parents.setdefault(id(x.parent), runner.parent_now(x)))
+        return runner.now(x) if id(x.parent) in earlier else x
 
     return [call.map(filled) for call in steps[-count:]]
 
@@ -106,7 +104,9 @@ def _as_it_ran(
 
     def stored(x: Operand) -> Operand:
         source, bound = sources.get(id(x.parent), (x, None))
-        parent = (runner.parent_now(x) if id(x.parent) in sources else x.parent).copy()
+        position = [*call.flat().values(), x].index(x)
+        x = runner.now(x) if id(x.parent) in sources else x
+        parent = x.parent.copy()
         if x.dtype.numpy is not None and x.dtype.numpy.kind == "f" and 0 not in source.layout.shape:
             view = source.layout.blocks(x.dtype, parent).view(x.dtype.numpy)
             least = max(_TAME[0], float(np.finfo(view.dtype).smallest_normal))
@@ -114,7 +114,7 @@ def _as_it_ran(
             wild = ~(size <= largest) | ((size < least) & (size > 0))
             view[wild.any(axis=-1) if in_blocks else wild] = np.nan  # Values share their scales.
             if direction and bound is not None and x.dtype is f32:
-                signs = direction(np.arange(view.shape[-1]), [*call.flat().values()].index(x))
+                signs = direction(np.arange(view.shape[-1]), position)
                 view += signs * (bound + 2 * _ULP * size)
         return replace(x, parent=parent)
 

@@ -139,7 +139,9 @@ Status enqueue(Stream *stream, Task task) {
 
 Status outside_capture(Stream *stream) {
     for (auto &[each, owner] : streams) {
-        if (each->capturing && (!stream || each == stream)) {
+        const bool concerned =
+            stream ? each == stream : each->capturer == std::this_thread::get_id();
+        if (each->capturing && concerned) {
             each->invalidated = true;
             return refuse(CAPTURE_UNSUPPORTED, "this call is illegal during a capture");
         }

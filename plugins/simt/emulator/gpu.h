@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 // CUDA and HIP number these alike.
@@ -68,6 +69,7 @@ struct Stream : std::enable_shared_from_this<Stream> {
     std::deque<Task> tasks;
     size_t queued = 0, started = 0;
     bool capturing = false, invalidated = false;
+    std::thread::id capturer;
     std::vector<Task> captured;
 
     void run_until(size_t total);
@@ -78,5 +80,6 @@ void delete_stream(Stream *stream);
 // A live stream of the current device. The default stream is refused.
 Status check_stream(Stream *stream);
 Status enqueue(Stream *stream, Task task);
-// For a call that is illegal while `stream`, or with null any stream, is being captured.
+// For a call that is illegal while `stream` is being captured, or with null while this thread
+// captures any. A capture in the relaxed mode leaves other threads free.
 Status outside_capture(Stream *stream);

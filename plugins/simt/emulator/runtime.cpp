@@ -275,6 +275,7 @@ Status cudaStreamBeginCapture(Stream *stream, int) {
     TRY(check_stream(stream));
     TRY(outside_capture(stream));
     stream->capturing = true;
+    stream->capturer = std::this_thread::get_id();
     stream->invalidated = has_fault("capture-fails");
     return OK;
 }
