@@ -149,6 +149,7 @@ def test_a_waiver_covers_its_fault_in_other_subjects_too(opdock, demo, tmp_path,
     assert "its failures are WAIVED" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_report_lists_the_levels_and_pairs_that_were_declined(opdock, demo, tmp_path):
     demo("""
 from opdock import ops

@@ -26,7 +26,6 @@ THREAD = Dimension("the thread", ("the same", *["another for each stage"] * 2))
 CIRCUMSTANCES = CONSUMER, POSITION, HISTORY, HANDLE, THREAD
 """What goes on around the call."""
 
-_TOO_LONG_TO_REPEAT = 1 << 15
 _COSTLY = 4096
 """Past this extent, a row whose other axes are not tiny is run only for the sake of that pair."""
 
@@ -183,7 +182,7 @@ class Family:
                 return any(axes[x].tokens and y.start > 1 << 8 for x, y in size.bands.items())
             return size.long and level in (sizes.ANY, sizes.TILES)  # They have no room to vary.
         if dimension in (HISTORY.name, HANDLE.name):  # Most of these run a case several times over.
-            return level != self._plain[dimension] and size.least > _TOO_LONG_TO_REPEAT
+            return level != self._plain[dimension] and size.long
         if dimension == CONSUMER.name:
             return level != "none" and not any(x.is_modest(size) for x in self.sizers.values())
         if choice := self.signature.choices.get(dimension):

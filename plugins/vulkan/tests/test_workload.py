@@ -61,7 +61,7 @@ def test_the_samples_reach_every_pipeline_of_a_busy_engine(open_vulkan, path, mo
     monkeypatch.setattr(
         "opdock_conformance.workloads.rehearsal._flavours", lambda steps: ["normal"]
     )
-    monkeypatch.setattr("opdock_conformance.workloads.rehearsal.judge_sample", lambda *_: 0)
+    monkeypatch.setattr("opdock_conformance.workloads.rehearsal.judge_step", lambda *_, **__: 0)
     stage = Stage(device)
     for rehearsal in rehearsals(samples):
         rehearsal.check(stage)
