@@ -15,7 +15,7 @@ from opdock_conformance.audit import Audited, Watched, plan_for, route_of
 from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
 from opdock_conformance.judge import judge
 from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
-from opdock_conformance.references import expect
+from opdock_conformance.references import expect, joined
 
 Operands = Mapping[str, Operand | tuple[Operand, ...]]
 Results = dict[str, Array]
@@ -100,7 +100,7 @@ class Call(Case):
     def expectations(self, precision: Precision) -> Expectations:
         """What a device that declares `precision` must give."""
         allowed = Precision() if self.lossless and precision.kind == "int8" else precision
-        rows = [_joined([segment.rows() for segment in each]) for each in self.segments()]
+        rows = [joined([segment.rows() for segment in each]) for each in self.segments()]
         attrs = self.graph().nodes[0].attrs
         pairs = expect(self.op, self.types, rows, attrs, None if self.exact else allowed)
         return dict(zip(self.targets(), pairs, strict=True))
@@ -214,7 +214,7 @@ class CallRunner:
     def results(self, call: Call) -> Results:
         """What the last run left in the call's targets."""
         return {
-            name: _joined([self.now(segment).values() for segment in target])
+            name: joined([self.now(segment).values() for segment in target])
             for name, target in call.targets().items()
         }
 
@@ -269,10 +269,6 @@ def _state(states: dict[int, State], name: str, x: Operand) -> State:
 
 def _is_filled(x: Operand) -> bool:
     return bool(x.layout.size) and 0 not in x.layout.shape
-
-
-def _joined(segments: Sequence[Array]) -> Array:
-    return segments[0] if len(segments) == 1 else np.concatenate(segments)
 
 
 def counting(size: int) -> Call:

@@ -41,6 +41,11 @@ def expect(
     return pairs if columns is None else [(x[..., columns], y[..., columns]) for x, y in pairs]
 
 
+def joined(segments: Sequence[Array]) -> Array:
+    """A table's segments as one array. A single one is not copied."""
+    return segments[0] if len(segments) == 1 else np.concatenate(segments)
+
+
 def _elements(dtype: DType, data: Bytes) -> int:
     return data.size // dtype.block_bytes * dtype.block
 

@@ -91,7 +91,7 @@ class Family:
             # An array is no longer for this, and more of its rows are cheap.
             *(each.padded(max(len(variants), len(CONSUMER.levels))) for each in CIRCUMSTANCES),
         ]
-        self._plain = {each.name: each.plain for each in dimensions}
+        self.plain = {each.name: each.plain for each in dimensions}
         self.space = Space(dimensions, self._clash, self._costly)
 
     def is_long(self, levels: Levels) -> bool:
@@ -104,10 +104,10 @@ class Family:
         """
         for level in self.space.levels:
             if level[0] in self._slots and level[0] != buffer_of(self._slots[level[0]]):
-                for phase in IN_MODELS * 2 if level[1] != self._plain[level[0]] else ():
+                for phase in IN_MODELS * 2 if level[1] != self.plain[level[0]] else ():
                     given = {SIZE: sizes.NO_LIMIT.name, OTHER_AXES.name: phase}
                     given |= {x.name: x.plain for x in CIRCUMSTANCES if x is not CONSUMER}
-                    given |= {name: self._plain[name] for name in self._slots}
+                    given |= {name: self.plain[name] for name in self._slots}
                     yield {**self.space.complete(given, rng.choice), level[0]: level[1]}
 
     def any_levels(
@@ -143,14 +143,10 @@ class Family:
     def _clash(self, first: Level, second: Level) -> bool:
         (dimension, level), (other, other_level) = first, second
         if dimension == VARIANT:
-            if (
-                other == SIZE
-                and self.sizes[other_level].alone
-                and level != next(iter(self.variants))
-            ):
-                return True
             if other == SIZE:
-                return not self.sizers[level].can_be(self.sizes[other_level])
+                size = self.sizes[other_level]
+                is_crowded_out = size.alone and level != self.plain[VARIANT]
+                return is_crowded_out or not self.sizers[level].can_be(size)
             return other in self._slots and self._wrong_type(self.variants[level], *second)
         if dimension == SIZE:
             return self._wrong_size(self.sizes[level], *second)
@@ -175,14 +171,14 @@ class Family:
 
     def _wrong_size(self, size: Size, dimension: str, level: str) -> bool:
         if size.alone:
-            return level != self._plain[dimension]
+            return level != self.plain[dimension]
         if dimension == OTHER_AXES.name:
             if level == sizes.DECODE:
                 axes = self.signature.all_axes
                 return any(axes[x].tokens and y.start > 1 << 8 for x, y in size.bands.items())
             return size.long and level in (sizes.ANY, sizes.TILES)  # They have no room to vary.
         if dimension in (HISTORY.name, HANDLE.name):  # Most of these run a case several times over.
-            return level != self._plain[dimension] and size.long
+            return level != self.plain[dimension] and size.long
         if dimension == CONSUMER.name:
             return level != "none" and not any(x.is_modest(size) for x in self.sizers.values())
         if choice := self.signature.choices.get(dimension):

@@ -1,7 +1,6 @@
 """Fills in a row: draws the extents, operands and values that its levels leave open."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -131,10 +130,8 @@ class Filler:
 
     def is_plain(self, name: str) -> bool:
         """Whether the row asks nothing of this operand."""
-        wanted: Mapping[str, str] = self._family.space.plain({})
-        return all(
-            self.levels[x(name)] == wanted[x(name)] for x in (layout_of, offset_of, buffer_of)
-        )
+        own = layout_of(name), offset_of(name), buffer_of(name)
+        return all(self.levels[each] == self._family.plain[each] for each in own)
 
     def _axes_that_layouts_need(self) -> set[str]:
         """An axis of one element has no stride to speak of, so these must be longer."""

@@ -15,6 +15,7 @@ from opdock.dtypes import f32, i32
 from opdock_conformance.audit import with_workspace
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
 from opdock_conformance.drawing import Drawer
+from opdock_conformance.handles import open_another
 from opdock_conformance.interpreter import Interpreter
 
 _WORD = 4
@@ -129,7 +130,7 @@ class _Side:
 def _others(device: Device, stack: ExitStack) -> Iterator[Device]:
     """Each other device of its backend that opens. With none, a second handle on itself."""
     if isinstance(device, Interpreter):
-        yield from (type(device)() for _ in range(_MOST_DEVICES))
+        yield from (open_another(device) for _ in range(_MOST_DEVICES))
         return
     own, plus, simulations = device.info.name.partition("+")
     listing = next(x for x in installed().listings() if x.backend == own.partition(":")[0])

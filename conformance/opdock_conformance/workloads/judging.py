@@ -9,6 +9,7 @@ from opdock import DType, Placeholder
 from opdock.backend import Array, Bytes, Precision, Step, View
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.judge import judge, tolerance
+from opdock_conformance.references import joined
 from opdock_conformance.workloads.operands import PERIOD, purpose, source_of
 from opdock_conformance.workloads.recipes import recipe_for
 
@@ -42,9 +43,9 @@ def judge_step(
     With `most_rows`, a result that has more is judged on that many, and on any that is not finite.
     """
     recipe = recipe_for(step)
-    data = list(map(_joined, operands))
+    data = list(map(joined, operands))
     views = [segments[0] for segments in step.results]
-    got = [decoded(view.dtype, _joined(x)) for view, x in zip(views, results, strict=True)]
+    got = [decoded(view.dtype, joined(x)) for view, x in zip(views, results, strict=True)]
     columns: Array | slice = slice(None)
     matrix = None if recipe.matrix is None else step.operands[recipe.matrix][0]
     if recipe.matrix is not None and matrix and _repeats(matrix, data[recipe.matrix]):
@@ -89,7 +90,7 @@ def judge_step(
 
 def evaluate(step: Step, operands: Raw) -> list[Array]:
     """The reference's results."""
-    data = recipe_for(step).condense(list(map(_joined, operands)))
+    data = recipe_for(step).condense(list(map(joined, operands)))
     return _side_by_side([step.op.evaluate(values, step.attrs) for values in _parts(step, data)])
 
 
@@ -167,7 +168,3 @@ def _distinct(keys: Iterable[Hashable]) -> tuple[Array, Array]:
     kinds: dict[Hashable, int] = {}
     numbers = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
     return np.unique(numbers, return_index=True)[1], numbers
-
-
-def _joined(segments: Sequence[Bytes]) -> Bytes:
-    return segments[0] if len(segments) == 1 else np.concatenate(segments)
