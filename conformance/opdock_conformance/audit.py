@@ -67,6 +67,11 @@ class Audited(Wrapper):
             raise ViolationError(f"`supports` gave {answer!r}, not a Supported or a Declined")
         elif not step.op.admits(answer.precision, step.types):
             raise ViolationError(f"it declares {answer.precision} for {call}, which is not allowed")
+        elif answer.precision.narrow and (since := step.op.narrow_since or (1, 0)) > self.interface:
+            raise ViolationError(
+                f"it declares {answer.precision} for {call}, which is not allowed "
+                "before interface {}.{}".format(*since)
+            )
         else:
             self.precisions.add(answer.precision)
             self.declared.add((step.op, step.types, answer.precision))

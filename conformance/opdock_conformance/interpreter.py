@@ -8,16 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from opdock import OutOfMemoryError
 from opdock.backend import (
     Array,
     Buffer,
-    Bytes,
     Declined,
     Device,
     DeviceInfo,
     Fence,
     Finished,
+    NumpyBuffer,
     Program,
     Purpose,
     Step,
@@ -26,27 +25,7 @@ from opdock.backend import (
     host_memory,
 )
 
-
-class Memory(Buffer):
-    def __init__(self, size: int) -> None:
-        try:
-            self.bytes = np.zeros(size, np.uint8)
-        except (MemoryError, ValueError):
-            raise OutOfMemoryError(f"cannot allocate {size:,} bytes") from None
-
-    def write(self, offset: int, data: Bytes) -> None:
-        self.bytes[offset : offset + data.size] = data
-
-    def read(self, offset: int, size: int) -> Bytes:
-        return self.bytes[offset : offset + size].copy()
-
-    def close(self) -> None:
-        del self.bytes
-
-
-def bytes_of(buffer: Buffer) -> Bytes:
-    assert isinstance(buffer, Memory)
-    return buffer.bytes
+bytes_of = NumpyBuffer.bytes_of
 
 
 def load(view: View) -> Array:
@@ -96,7 +75,7 @@ class Interpreter(Device):
         return self._info
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return Memory(size)
+        return NumpyBuffer(size)
 
     def supports(self, step: Step) -> Supported | Declined:
         return Supported()

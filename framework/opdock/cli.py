@@ -61,7 +61,12 @@ def devices(
                 f"free, largest buffer {format_bytes(info.max_buffer)}, alignment {info.alignment}"
                 + (", batch-invariant" if info.batch_invariant else "")
             )
-            print(f"  conformance: {registry.verdict(info) or 'not checked'}")
+            if info.accelerator:
+                print("  an accelerator, which leaves some ops to the next device")
+            verdict = registry.verdict(info)
+            print(f"  conformance: {verdict or 'not checked'}")
+            for declared in verdict.numerics if verdict else ():
+                print(f"    {declared}")
     print("\nplugins:")
     for name, source in registry.plugins.items():
         problem = registry.problems.get(name)

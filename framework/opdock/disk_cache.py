@@ -7,11 +7,13 @@ from pathlib import Path
 from opdock import home
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_LARGEST = 64 << 20
+_LARGEST, _FOLDER_BYTES = 64 << 20, 1 << 30
 
 
 class DiskCache:
     """Entries of up to 64 MiB in `folder`, under `$OPDOCK_HOME` or else the user's cache folder.
+
+    The oldest make way once the folder holds 1 GiB.
 
     A key is any text, and must stand for all that its entry depends on. An entry that is damaged
     or cannot be written is just missing, so a driver is never handed bytes that would crash it.
@@ -34,6 +36,15 @@ class DiskCache:
         if len(data) <= _LARGEST:
             with suppress(OSError):
                 home.write(self._path(key), hashlib.sha256(data).digest() + data)
+                _trim(self._path(key).parent)
 
     def _path(self, key: str) -> Path:
         return home.cache_folder() / self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _trim(folder: Path) -> None:
+    entries = {path: path.stat() for path in folder.iterdir() if path.is_file()}
+    total = 0
+    for path in sorted(entries, key=lambda path: -entries[path].st_mtime_ns):
+        if (total := total + entries[path].st_size) > _FOLDER_BYTES:
+            path.unlink(missing_ok=True)

@@ -323,6 +323,8 @@ def _flaw(info: DeviceInfo, backend: str, index: int) -> str | None:
         return f"named {' or '.join(map(repr, names))}"
     if info.kind not in kinds:
         return f"of a kind among {', '.join(kinds)}, not {info.kind!r}"
+    if not all(type(size) is int and size > 0 for size in info.batch_sizes):
+        return f"asking for batch sizes that are whole numbers above 0, not {info.batch_sizes!r}"
     return None
 
 

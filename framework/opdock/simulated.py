@@ -30,7 +30,8 @@ __all__ = ["Capped", "Cramped", "Faulty", "Lazy", "Linked", "Minimal", "Wrapper"
 class Wrapper(Device):
     """Passes calls on to `inner`, which it owns. Subclasses override some of them.
 
-    It offers none of the inner device's joint programs, whose runs would get round `launch`.
+    It offers none of the inner device's joint or stored programs, whose runs would get round
+    `launch`.
     """
 
     suffix: str = ""
@@ -70,6 +71,9 @@ class Wrapper(Device):
 
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
         return self.inner.fuse(steps)
+
+    def program_memory(self, steps: Sequence[Step]) -> int:
+        return self.inner.program_memory(steps)
 
     def close(self) -> None:
         self.inner.close()
@@ -212,6 +216,9 @@ class _Relay(Program):
 
     def run(self) -> Fence:
         return self.launch(self.inner, self.steps)
+
+    def memory_used(self) -> int:
+        return self.inner.memory_used()
 
     def close(self) -> None:
         self.inner.close()

@@ -117,7 +117,7 @@ class Step:
 
     @property
     def mandatory(self) -> bool:
-        """Whether every device must accept it."""
+        """Whether every device but an accelerator must accept it."""
         types = (*self.types, *(view.dtype for view in self.outputs))
         return self.op.primitive and all(dtype in MANDATORY_TYPES for dtype in types)
 
@@ -131,6 +131,12 @@ class Step:
         """Its outputs, the tables that it updates and its workspace."""
         tables = self._segments if self.op.writes_tables else ()
         return (*tables, *self.outputs, *([self.workspace] if self.workspace else []))
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Since 1.1. Each segment of its tables, its inputs, its outputs and its workspace."""
+        workspace = [self.workspace] if self.workspace else []
+        return (*self._segments, *self.inputs, *self.outputs, *workspace)
 
     @property
     def results(self) -> tuple[tuple[View, ...], ...]:

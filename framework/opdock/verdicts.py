@@ -4,7 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -17,6 +17,7 @@ SAMPLES_FORMAT, SAMPLES_FORMAT_VERSION = "opdock-passed-samples", 1
 T = TypeVar("T")
 
 Status = Literal["passed", "waived", "failed"]
+Level = Literal["full", "accelerator"]
 
 _WORDS = {"passed": "passed", "waived": "failed only where waived", "failed": "FAILED"}
 
@@ -32,9 +33,14 @@ class Verdict:
     date: str
     reason: str = ""
     """The first failure, in a line, if it was an automatic check that found it."""
+    level: Level = "full"
+    """An `accelerator` was judged only on the steps that it accepts."""
+    numerics: tuple[str, ...] = ()
+    """What it declared other than plain f32, as `op: precision`."""
 
     def __str__(self) -> str:
-        return f"{_WORDS[self.status]} ({self.profile}, seed {self.seed}, {self.date})"
+        run = f"{self.profile}, seed {self.seed}, {self.date}"
+        return f"{_WORDS[self.status]} ({run}) at the {self.level} level"
 
 
 def load(info: DeviceInfo, plugin: str, **scope: str) -> Verdict | None:
@@ -98,7 +104,7 @@ def _parse_verdict(stored: Any) -> Verdict:
     verdict = Verdict(**{name: stored["verdict"][name] for name in known})
     if verdict.status not in _WORDS:
         raise ValueError(f"its status is {verdict.status!r:.40}")
-    return verdict
+    return replace(verdict, numerics=tuple(verdict.numerics))
 
 
 def _parse_samples(stored: Any) -> set[str]:

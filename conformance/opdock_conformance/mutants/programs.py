@@ -10,10 +10,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opdock import DeviceLostError, ops
-from opdock.backend import Array, Buffer, Bytes, Fence, Finished, Program, Purpose, Step, View
+from opdock.backend import (
+    Array,
+    Buffer,
+    Bytes,
+    Fence,
+    Finished,
+    NumpyBuffer,
+    Program,
+    Purpose,
+    Step,
+    View,
+)
 from opdock_conformance.interpreter import (
     Interpreter,
-    Memory,
     Script,
     bytes_of,
     evaluate,
@@ -176,7 +186,7 @@ class OutOfOrder(Queued):
 
 @mutant("lifetime: an upload is queued without a copy", _DIALOGUE)
 class LateUpload(Interpreter):
-    class _Memory(Memory):
+    class _Memory(NumpyBuffer):
         _upload: tuple[int, Bytes] | None = None
 
         def write(self, offset: int, data: Bytes) -> None:
@@ -204,7 +214,7 @@ class LateUpload(Interpreter):
 
 @mutant("lifetime: a read gives a view of the buffer", _DIALOGUE)
 class BorrowedRead(Interpreter):
-    class _Memory(Memory):
+    class _Memory(NumpyBuffer):
         def read(self, offset: int, size: int) -> Bytes:
             return self.bytes[offset : offset + size]
 
@@ -214,13 +224,13 @@ class BorrowedRead(Interpreter):
 
 @mutant("views: a write to a weight transfers all the rest of it", _DIALOGUE)
 class WholeTransfer(Interpreter):
-    class _Memory(Memory):
+    class _Memory(NumpyBuffer):
         def write(self, offset: int, data: Bytes) -> None:
             self.bytes[offset:] = 0
             super().write(offset, data)
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return (self._Memory if purpose == "weight" else Memory)(size)
+        return (self._Memory if purpose == "weight" else NumpyBuffer)(size)
 
 
 def _is_odd(step: Step) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from opdock.dtypes import Array, DType, f32, i32
 from opdock.errors import GraphError
 from opdock.graph import Node
 from opdock.ops.sharding import Sharding
-from opdock.precision import Precision
+from opdock.precision import LARGEST, Precision
 from opdock.tensor import Tensor
 
 Table: TypeAlias = Tensor | Sequence[Tensor]
@@ -39,6 +40,13 @@ class Op(ABC):
     """
     primitive: ClassVar[bool] = False
     """Whether every backend that knows the call must run it. Any other call is decomposed."""
+    narrow_since: ClassVar[tuple[int, int] | None] = None
+    """The interface version from which a device may compute it in a narrower float than f32.
+
+    Its `bound` must then allow for that. An op that only moves or selects values has None.
+    """
+    compute_bound: ClassVar[bool] = False
+    """Whether a call does much arithmetic for each byte, so that it is worth a transfer."""
     in_place: ClassVar[tuple[int, ...]] = ()
     """The inputs that the output may alias exactly."""
     reads_tables: ClassVar[bool] = True
@@ -106,7 +114,7 @@ class Op(ABC):
 
     def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
         """Whether a device may declare `precision` for tables and inputs of these types."""
-        return precision.kind == "f32"
+        return precision.kind != "int8" and (self.narrow_since is not None or not precision.narrow)
 
     def evaluate(self, operands: Sequence[Array], attrs: Mapping[str, Any]) -> tuple[Array, ...]:
         """`reference` on arrays of any type, with an entry for each result."""
@@ -117,11 +125,14 @@ class Op(ABC):
     def tolerance(
         self, operands: Sequence[Array], attrs: Mapping[str, Any], precision: Precision
     ) -> tuple[Array, ...]:
-        """`bound` on arrays of any type, with an entry for each result."""
+        """`bound` on arrays of any type, with an entry for each result and its last rounding."""
         with np.errstate(all="ignore"):
             bound = self.bound(precision, *map(_widen, operands), **attrs)
+            bounds = bound if isinstance(bound, tuple) else (bound,)
+            if precision.narrow:
+                results = zip(self.evaluate(operands, attrs), bounds, strict=True)
+                bounds = tuple(_stored(precision, *each) for each in results)
         # Where a bound is not finite, neither is the result.
-        bounds = bound if isinstance(bound, tuple) else (bound,)
         return tuple(np.where(np.isfinite(each), each, 0.0) for each in bounds)
 
     def emit(
@@ -244,6 +255,27 @@ class Rowwise(Op):
 def loaded(dtype: DType) -> DType:
     """The type in which arithmetic sees values stored as `dtype`."""
     return i32 if dtype is i32 else f32
+
+
+def on_rounded(
+    precision: Precision, value: Callable[..., Array], error: Callable[..., Array], *operands: Array
+) -> Array:
+    """The bound of an elementwise `value`, given its `error` on operands that are not rounded."""
+    if not precision.rounds_operands:
+        return error(*operands)
+    ends = ((x - moved, x + moved) for x in operands for moved in [precision.operand_error(x)])
+    exact, worst = value(*operands), error(*operands)
+    for corner in itertools.product(*ends):
+        worst = np.fmax(worst, abs(value(*corner) - exact) + error(*corner))
+    return worst
+
+
+def _stored(precision: Precision, result: Array, bound: Array | float) -> Array | float:
+    """`bound` with the rounding of the result. A narrow type may leave no digit of a finite one."""
+    if result.dtype.kind != "f":
+        return bound
+    bound = np.minimum(bound + precision.result_error(abs(result) + bound), LARGEST)
+    return np.where(np.isfinite(result), bound, 0.0)
 
 
 def _widen(array: Array) -> Array:

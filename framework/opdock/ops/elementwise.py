@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from opdock.dtypes import Array, f32, i32
-from opdock.ops.base import Elementwise
-from opdock.precision import TINY, ULP, Precision
+from opdock.ops.base import Elementwise, on_rounded
+from opdock.precision import Precision
 from opdock.tensor import Tensor
 
 DIVISION_ULPS = 3
@@ -24,7 +25,9 @@ def exp_ulps(x: Array) -> Array:
 class Function(NamedTuple):
     value: Callable[[Array], Array]
     ulps: Callable[[Array, Array], Array | float]
-    """The absolute error in units of 2^-23, given the argument and the value."""
+    """The absolute error in ULPs of 1, given the argument and the value."""
+    inherited: Callable[[Precision, Array], Array | float] = lambda precision, x: 0
+    """What it adds to that from the functions that it is composed of."""
 
 
 def _sigmoid(x: Array) -> Array:
@@ -38,9 +41,20 @@ def _gelu(x: Array) -> Array:
 
 
 def _sigmoid_ulps(x: Array, y: Array) -> Array:
-    # The second term allows for a divisor above 2^126, which may give zero.
-    ulps: Array = y * (exp_ulps(x) + 1 + DIVISION_ULPS) + 2 * TINY / ULP
+    ulps: Array = y * (exp_ulps(x) + 1 + DIVISION_ULPS)
     return ulps
+
+
+def _silu_inherited(precision: Precision, x: Array) -> Array:
+    error: Array = abs(x) * (2 * precision.tiny + precision.function_error("sigmoid", _sigmoid(x)))
+    return error
+
+
+def _gelu_inherited(precision: Precision, x: Array) -> Array:
+    """It is `x` times a sigmoid, or half of `x` times 1 plus a tanh. Neither is past 1."""
+    errors = (precision.function_error(name, np.ones(1)) for name in ("sigmoid", "tanh"))
+    error: Array = abs(x) * sum(errors)
+    return error
 
 
 class Unary(Elementwise):
@@ -48,6 +62,7 @@ class Unary(Elementwise):
 
     name = "unary"
     primitive = True
+    narrow_since = (1, 1)
     in_place = (0,)
 
     # The allowances admit what Vulkan, OpenCL and CUDA promise, and the usual ways to compose it.
@@ -60,11 +75,14 @@ class Unary(Elementwise):
         "exp": Function(np.exp, lambda x, y: exp_ulps(x) * y),
         "log": Function(np.log, lambda x, y: 4 + 4 * abs(y)),
         "tanh": Function(np.tanh, lambda x, y: np.full_like(x, TANH_ULPS)),
-        "sigmoid": Function(_sigmoid, _sigmoid_ulps),
+        # A divisor too large for its reciprocal to be a normal number may give zero.
+        "sigmoid": Function(_sigmoid, _sigmoid_ulps, lambda precision, x: 2 * precision.tiny),
         "silu": Function(
-            lambda x: x * _sigmoid(x), lambda x, y: abs(x) * _sigmoid_ulps(x, _sigmoid(x)) + abs(y)
+            lambda x: x * _sigmoid(x),
+            lambda x, y: abs(x) * _sigmoid_ulps(x, _sigmoid(x)) + abs(y),
+            _silu_inherited,
         ),
-        "gelu": Function(_gelu, lambda x, y: TANH_ULPS * abs(x) + 4 * abs(y)),
+        "gelu": Function(_gelu, lambda x, y: TANH_ULPS * abs(x) + 4 * abs(y), _gelu_inherited),
         "softplus": Function(lambda x: np.logaddexp(x, 0), lambda x, y: 8 + 8 * y),
     }
     kinds = tuple(_functions)
@@ -76,8 +94,18 @@ class Unary(Elementwise):
     def reference(self, x: Array, *, kind: str) -> Array:
         return self._functions[kind].value(x)
 
-    def bound(self, precision: Precision, x: Array, *, kind: str) -> Array | float:
-        return self._functions[kind].ulps(x, self.reference(x, kind=kind)) * ULP
+    def bound(self, precision: Precision, x: Array, *, kind: str) -> Array:
+        error = partial(self.error, precision, kind=kind)
+        return on_rounded(precision, self._functions[kind].value, error, x)
+
+    def error(self, precision: Precision, x: Array, *, kind: str) -> Array:
+        """`bound` for an operand that is not rounded."""
+        function, y = self._functions[kind], self.reference(x, kind=kind)
+        error = np.asarray(function.ulps(x, y) * precision.ulp + function.inherited(precision, x))
+        if any(each.function == kind for each in precision.approximations):
+            # A mask relies on `exp(-inf)` being zero.
+            error = error + np.where(np.isfinite(x), precision.function_error(kind, y), 0)
+        return error
 
 
 class _Broadcasting(Elementwise):
@@ -104,10 +132,12 @@ class _Broadcasting(Elementwise):
 class Binary(_Broadcasting):
     """`out = kind(a, b)` on two f32 or two i32 operands.
 
-    Comparisons give i32 zeros and ones. Integers wrap around and have no `div`.
+    Comparisons give i32 zeros and ones, and are exact in any precision. Integers wrap around and
+    have no `div`.
     """
 
     name = "binary"
+    narrow_since = (1, 1)
     in_place = (0, 1)
 
     _functions: ClassVar[dict[str, np.ufunc]] = {
@@ -139,8 +169,12 @@ class Binary(_Broadcasting):
         return result if result.dtype.kind == "f" else result.astype(np.int32)
 
     def bound(self, precision: Precision, a: Array, b: Array, *, kind: str) -> Array | float:
-        ulps = {"add": 1, "sub": 1, "mul": 1, "div": DIVISION_ULPS}.get(kind, 0)
-        return ulps * ULP * abs(self.reference(a, b, kind=kind)) if a.dtype.kind == "f" else 0.0
+        if a.dtype.kind != "f" or kind in self.comparisons:
+            return 0.0
+        value = self._functions[kind]
+        relative = precision.ulp * {"add": 1, "sub": 1, "mul": 1, "div": DIVISION_ULPS}.get(kind, 0)
+        relative += precision.approximation("reciprocal").relative * (kind == "div")
+        return on_rounded(precision, value, lambda a, b: relative * abs(value(a, b)), a, b)
 
     def is_linear(self, partial: Sequence[bool], /, **attrs: Any) -> bool:
         if attrs["kind"] == "mul":

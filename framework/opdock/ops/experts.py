@@ -23,6 +23,8 @@ class MatmulExperts(Op):
     """
 
     name = "matmul_experts"
+    narrow_since = (1, 0)
+    compute_bound = True
 
     def __call__(
         self, experts: Table, a: Tensor, ids: Tensor, *, out: Tensor | None = None

@@ -6,7 +6,7 @@ from opdock.dtypes import Array, f32
 from opdock.ops.base import Rowwise
 from opdock.ops.elementwise import DIVISION_ULPS, binary, unary
 from opdock.ops.reductions import reduce
-from opdock.precision import TINY, ULP, Precision, roundings
+from opdock.precision import TINY, Precision
 from opdock.tensor import Tensor
 
 _SMALLEST_EPS = 1e-20
@@ -14,6 +14,7 @@ _SMALLEST_EPS = 1e-20
 
 
 class _Norm(Rowwise):
+    narrow_since = (1, 1)
     in_place = (0,)
 
     def _vector(self, name: str, x: Tensor, given: Tensor | None, default: float) -> Tensor:
@@ -29,12 +30,31 @@ def _mean(x: Array) -> Array:
     return mean
 
 
-def _scaling_error(width: int) -> float:
+def _scaling_error(precision: Precision, width: int) -> float:
     """The relative error of scaling a row by its RMS.
 
     The root halves the error of the sum. The rest is the mean, rsqrt and two multiplications.
     """
-    return roundings(width / 2 + 16)
+    functions = (precision.approximation(name) for name in ("rsqrt", "sqrt", "reciprocal"))
+    approximated = 2 * sum(each.relative for each in functions)
+    return (1 + precision.roundings(width / 2 + 16)) * (1 + approximated) - 1
+
+
+def _scaled_range(
+    precision: Precision, size: Array, drift: Array, weight: Array, eps: float
+) -> tuple[Array, Array]:
+    """The magnitudes of a scaled and weighted row, and the most that they can be.
+
+    `size` has the row's own magnitudes, each of which may be off by its `drift`.
+    """
+    # The deviation is a norm, so it moves by at most the norm of the drift.
+    deviation, most = np.sqrt(_mean(size**2) + eps), size + drift
+    least = np.maximum(deviation - np.sqrt(_mean(drift**2)), np.sqrt(eps))
+    if precision.accumulator == "f16":  # The squares may leave its range at either end.
+        saturated = precision.saturation_error((most**2).sum(axis=-1, keepdims=True) + eps)
+        least = np.sqrt(np.maximum(least**2 - 3 * precision.tiny - saturated, TINY))
+    most = most / least * (1 + _scaling_error(precision, size.shape[-1])) + precision.tiny
+    return size / deviation * abs(weight), most * (abs(weight) + precision.operand_error(weight))
 
 
 class RmsNorm(_Norm):
@@ -56,8 +76,11 @@ class RmsNorm(_Norm):
         return result
 
     def bound(self, precision: Precision, x: Array, weight: Array, *, eps: float) -> Array:
+        if precision.rounds_operands:
+            exact, most = _scaled_range(precision, abs(x), precision.operand_error(x), weight, eps)
+            return most - exact
         result = abs(self.reference(x, weight, eps=eps))
-        return _scaling_error(x.shape[-1]) * result + TINY * abs(weight)
+        return _scaling_error(precision, x.shape[-1]) * result + TINY * abs(weight)
 
     def decompose(self, x: Tensor, weight: Tensor, *, eps: float, out: Tensor, **_: int) -> None:
         mean = reduce("sum", x * x) / x.shape[-1]
@@ -93,14 +116,16 @@ class LayerNorm(_Norm):
         self, precision: Precision, x: Array, weight: Array, bias: Array, *, eps: float
     ) -> Array:
         width, centred = x.shape[-1], abs(x - _mean(x))
-        drift = roundings(width + DIVISION_ULPS) * _mean(abs(x)) + ULP * centred + TINY
-        # The deviation is a norm, so it moves by at most the norm of the centring errors.
-        deviation = np.sqrt(_mean(centred**2) + eps)
-        least = np.maximum(deviation - np.sqrt(_mean(drift**2)), np.sqrt(eps))
-        most = (centred + drift) / least * (1 + _scaling_error(width))
-        bound: Array = (most - centred / deviation + TINY) * abs(weight) + ULP * (
-            most * abs(weight) + abs(bias)
-        )
+        of_mean = precision.roundings(width + DIVISION_ULPS)
+        of_mean += precision.approximation("reciprocal").relative
+        drift = of_mean * _mean(abs(x)) + precision.ulp * centred + precision.tiny
+        if precision.rounds_operands:
+            moved = precision.operand_error(x)
+            saturated = precision.saturation_error(abs(x).sum(axis=-1, keepdims=True))
+            drift = drift + moved + _mean(moved) + saturated
+        exact, most = _scaled_range(precision, centred, drift, weight, eps)
+        of_bias = precision.ulp * (most + abs(bias)) + precision.operand_error(bias)
+        bound: Array = most - exact + of_bias
         return bound
 
     def decompose(

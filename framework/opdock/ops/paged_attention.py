@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock.dtypes import CACHE_TYPES, Array, DType, f32, i32
+from opdock.dtypes import CACHE_TYPES, Array, f32, i32
 from opdock.ops.base import Op, Table
 from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul, reduce
-from opdock.ops.rowwise import LOWEST, softmax_term_error, softmax_weights
+from opdock.ops.rowwise import LOWEST, softmax_range, softmax_weights
 from opdock.ops.sharding import ShardAxis, Sharding
-from opdock.precision import TINY, ULP, Precision, roundings
+from opdock.precision import TINY, Precision
 from opdock.tensor import Tensor
 
 
@@ -36,6 +36,8 @@ class Attention(Op):
     """
 
     name = "attention"
+    narrow_since = (1, 0)
+    compute_bound = True
 
     def __call__(
         self,
@@ -77,9 +79,6 @@ class Attention(Op):
             softcap=self.number("softcap", softcap, 1e-30) if softcap else 0.0,
         )
 
-    def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
-        return precision.kind != "int8"
-
     def reference(self, *operands: Array, page_size: int, scale: float, softcap: float) -> Array:
         out = _zeros(*operands)
         for token, q, k, v in _queries(*operands, page_size=page_size):
@@ -90,7 +89,8 @@ class Attention(Op):
     def bound(
         self, precision: Precision, *operands: Array, page_size: int, scale: float, softcap: float
     ) -> Array:
-        out = _zeros(*operands)
+        out, reciprocal = _zeros(*operands), precision.approximation("reciprocal").relative
+        of_tanh = (TANH_ULPS + 4) * precision.ulp + precision.function_error("tanh", np.ones(()))
         for token, q, k, v in _queries(*operands, page_size=page_size):
             raw = scale * q @ k.mT
             scores = _capped(raw, softcap)
@@ -98,11 +98,11 @@ class Attention(Op):
             error = np.maximum(
                 scale * precision.product_error(q, k), precision.product_error(scale * q, k)
             )
-            error += 4 * ULP * abs(raw) + softcap * (TANH_ULPS + 4) * ULP
-            low, high = _weight_range(scores, error + softmax_term_error(scores))
+            error += (4 * precision.ulp + reciprocal) * abs(raw) + softcap * of_tanh
+            low, high = softmax_range(precision, scores, error)
             weights = softmax_weights(scores)
             shift = np.maximum(high - weights, weights - low) + TINY
-            of_rescaling = roundings(2 * k.shape[1] + DIVISION_ULPS) * high
+            of_rescaling = (precision.roundings(2 * k.shape[1] + DIVISION_ULPS) + reciprocal) * high
             total = (shift + of_rescaling) @ abs(v) + precision.product_error(high, v.mT)
             out[token] = total.reshape(out.shape[1:])
         return out
@@ -166,16 +166,6 @@ def _queries(
         if len(cells):
             grouped = q[token].reshape(groups, q.shape[1] // groups, q.shape[2])
             yield int(token), grouped, keys[cells].swapaxes(0, 1), values[cells].swapaxes(0, 1)
-
-
-def _weight_range(scores: Array, error: Array) -> tuple[Array, Array]:
-    """The least and most that each softmax weight can be, if each score is off by its `error`."""
-    top = (scores + error).max(axis=-1, keepdims=True)
-    low, high = np.exp(scores - error - top), np.exp(scores + error - top)
-    others_low = low.sum(-1, keepdims=True) - low
-    others_high = high.sum(-1, keepdims=True) * (1 + 1e-15) - high
-    total = high + others_low
-    return low / (low + others_high), np.where(total > 0, high / total, 1)
 
 
 def _cells(pages: Tensor, spans: Tensor, columns: slice, page_size: int, page_count: int) -> Tensor:

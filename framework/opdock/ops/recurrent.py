@@ -12,7 +12,7 @@ from opdock.ops.elementwise import binary, exp_ulps, unary, where
 from opdock.ops.movement import copy, gather_rows, scatter_rows
 from opdock.ops.reductions import matmul
 from opdock.ops.sharding import ShardAxis, Sharding
-from opdock.precision import TINY, ULP, Precision, roundings
+from opdock.precision import Precision
 from opdock.tensor import Tensor
 
 CONTINUE = -1
@@ -29,6 +29,7 @@ _SLOTS = """
 
 
 class _Recurrence(Op):
+    narrow_since = (1, 1)
     writes_tables = True
 
     def __init_subclass__(cls) -> None:
@@ -92,10 +93,14 @@ class CausalConv1d(_Recurrence):
 
     def bound(
         self, precision: Precision, states: Array, x: Array, weight: Array, slots: Array
-    ) -> tuple[float, Array]:
-        taps = weight.shape[1]
-        _, magnitude = self.reference(abs(states), abs(x), abs(weight), slots)
-        return 0.0, roundings(taps + 1) * magnitude + taps * TINY
+    ) -> tuple[Array | float, Array]:
+        def outputs(*operands: Array) -> Array:
+            return self.reference(*operands, slots=slots)[1]  # type: ignore[misc]
+
+        bound = precision.sum_error(weight.shape[1] + 1, outputs, states, x, weight)
+        if not precision.rounds_operands:
+            return 0.0, bound
+        return precision.operand_error(self.reference(states, x, weight, slots)[0]), bound
 
     def decompose(
         self,
@@ -187,7 +192,12 @@ class GatedDelta(_Recurrence):
         A bound on each element apart would double with every token.
         """
         q, k, v, decay, beta = _by_value_head(*inputs[:-1], heads=heads)
-        shape = v.shape[1], q.shape[3], v.shape[3]
+        shape, ulp, tiny = (v.shape[1], q.shape[3], v.shape[3]), precision.ulp, precision.tiny
+        moved_k, moved_v, moved_decay, moved_beta = map(
+            precision.operand_error, (k, v, decay, beta)
+        )
+        of_decay = np.exp(decay) * np.expm1(moved_decay)
+        of_decay += precision.function_error("exp", np.exp(decay + moved_decay)) + tiny
 
         def norm(x: Array, axis: int) -> Array:
             return np.sqrt((x * x).sum(axis, keepdims=True))  # type: ignore[no-any-return]
@@ -197,17 +207,20 @@ class GatedDelta(_Recurrence):
             state, error = old * kept, errors.max(axis=1, keepdims=True, initial=0) * kept
             # A chunked kernel takes each decay as a difference of running sums.
             running = abs(decay[max(0, t - _CHUNK) : t + 1]).sum(axis=0)
-            error += ((exp_ulps(running) + 1) * ULP * kept + TINY) * norm(old, 1)
+            error += ((exp_ulps(running) + 1) * ulp * kept + of_decay[t]) * norm(old, 1)
             size, recalled = abs(state) + error, k[t] @ state
-            change = abs(beta[t]) * (abs(v[t]) + abs(recalled) + norm(k[t], 2) * error)
-            delta_error = (
-                abs(beta[t]) * precision.product_error(k[t], size.mT) + roundings(4) * change
-            )
+            missing = abs(v[t]) + abs(recalled) + norm(k[t], 2) * error
+            change = abs(beta[t]) * missing
+            delta_error = abs(beta[t]) * precision.product_error(k[t], size.mT)
+            delta_error += precision.roundings(4) * change
             state = state + k[t].mT * (beta[t] * (v[t] - recalled))
             error *= np.maximum(1, abs(1 - beta[t] * norm(k[t], 2) ** 2))
-            error += (
-                norm(k[t], 2) * (delta_error + TINY) + ULP * norm(state, 1) + 2 * shape[1] * TINY
-            )
+            if precision.rounds_operands:
+                delta_error += abs(beta[t]) * moved_v[t] + moved_beta[t] * (missing + moved_v[t])
+                error += norm(moved_k[t], 2) * (change + delta_error)
+                error += norm(precision.operand_error(old), 1) * kept
+            error += norm(k[t], 2) * (delta_error + tiny) + ulp * norm(state, 1)
+            error += 2 * shape[1] * tiny
             total = norm(q[t], 2) * error + precision.product_error(q[t], (abs(state) + error).mT)
             return np.stack([state, np.broadcast_to(error, shape)]).reshape(both.shape), total[:, 0]
 

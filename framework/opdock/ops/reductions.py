@@ -7,7 +7,7 @@ import numpy as np
 from opdock.dtypes import Array, DType, f32, i32
 from opdock.ops.base import Op, Rowwise
 from opdock.ops.sharding import Sharding, whole_weight
-from opdock.precision import TINY, Precision, roundings
+from opdock.precision import Precision
 from opdock.tensor import Tensor
 
 
@@ -16,6 +16,7 @@ class Reduce(Rowwise):
 
     name = "reduce"
     primitive = True
+    narrow_since = (1, 1)
     kinds = ("sum", "max")
 
     def __call__(self, kind: str, x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -28,11 +29,10 @@ class Reduce(Rowwise):
         return result
 
     def bound(self, precision: Precision, x: Array, *, kind: str) -> Array | float:
-        if kind == "max":
-            return 0.0
-        terms = x.shape[-1]
-        bound: Array = roundings(terms) * abs(x).sum(axis=-1, keepdims=True) + terms * TINY
-        return bound
+        if kind == "sum":
+            return precision.sum_error(x.shape[-1], lambda x: x.sum(axis=-1, keepdims=True), x)
+        # Rounding keeps the order, so the largest operand is still the largest.
+        return precision.operand_error(self.reference(x, kind=kind))
 
 
 class Matmul(Op):
@@ -43,6 +43,8 @@ class Matmul(Op):
 
     name = "matmul"
     primitive = True
+    narrow_since = (1, 0)
+    compute_bound = True
 
     def __call__(self, a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         self.operand("a", a, f32, ranks=(2, 3, 4))

@@ -1,20 +1,24 @@
 """Fused ops that map each row to a row: softmax, gates and rotations."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opdock.dtypes import Array, f32
-from opdock.ops.base import Elementwise, Op, Rowwise
+from opdock.ops.base import Elementwise, Op, Rowwise, on_rounded
 from opdock.ops.elementwise import DIVISION_ULPS, binary, exp_ulps, unary
 from opdock.ops.movement import copy
 from opdock.ops.reductions import reduce
 from opdock.ops.sharding import Sharding
-from opdock.precision import TINY, ULP, Precision, roundings
+from opdock.precision import MAX_SUM_ERROR, TINY, Precision
 from opdock.tensor import Tensor
 
 LOWEST = float(np.finfo(np.float32).min)
 """Stands in for the maximum of a wholly masked row, where -inf - -inf would be NaN."""
+
+_APPROXIMATED_EXPS = 4
+"""A ceiling on how many approximated factors an online softmax may give one term."""
 
 
 def softmax_weights(x: Array) -> Array:
@@ -23,11 +27,29 @@ def softmax_weights(x: Array) -> Array:
     return weights
 
 
-def softmax_term_error(x: Array) -> Array:
+def softmax_range(precision: Precision, x: Array, moved: Array | float) -> tuple[Array, Array]:
+    """The least and most that each weight can be before the division, if scores are `moved`."""
+    error = moved + _term_error(precision, x)
+    top = (x + error).max(axis=-1, keepdims=True, initial=LOWEST)
+    low, high = np.exp(x - error - top), np.exp(x + error - top)
+    others_low = low.sum(-1, keepdims=True) - low
+    others_high = high.sum(-1, keepdims=True) * (1 + 1e-15) - high
+    if (absolute := precision.approximation("exp").absolute + precision.tiny) > TINY:
+        # Against the largest term, which is at most 1 here, each may be off by this much more.
+        together = min(x.shape[-1] * absolute, MAX_SUM_ERROR)
+        low, high = np.maximum(low - absolute, 0), high + absolute * np.isfinite(x)
+        others_low, others_high = np.maximum(others_low - together, 0), others_high + together
+    least, most = low + others_high, high + others_low
+    return np.where(least > 0, low / least, 0), np.where(most > 0, high / most, np.isfinite(x))
+
+
+def _term_error(precision: Precision, x: Array) -> Array:
     """The relative error of each `exp(x - max)` in the sum, even if every term raises the max."""
+    terms = x.shape[-1]
     below = np.where(np.isfinite(x), x.max(axis=-1, keepdims=True, initial=LOWEST) - x, 0)
-    rescales = x.shape[-1] * (exp_ulps(np.zeros(1)) + 2)
-    error: Array = (below + exp_ulps(below) + rescales) * ULP
+    rescales = precision.ulps(terms * (float(exp_ulps(np.zeros(()))) + 2))
+    approximated = min(terms, _APPROXIMATED_EXPS) * precision.approximation("exp").relative
+    error: Array = (below + exp_ulps(below)) * precision.ulp + (rescales - np.log1p(-approximated))
     return error
 
 
@@ -38,6 +60,7 @@ class Softmax(Rowwise):
     """
 
     name = "softmax"
+    narrow_since = (1, 1)
     in_place = (0,)
 
     def __call__(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -47,10 +70,16 @@ class Softmax(Rowwise):
         return softmax_weights(x)
 
     def bound(self, precision: Precision, x: Array) -> Array:
-        weights, error = softmax_weights(x), softmax_term_error(x)
+        weights = softmax_weights(x)
+        of_division = (DIVISION_ULPS + 1) * precision.ulp
+        if precision.rounds_operands or precision.approximations:
+            low, high = softmax_range(precision, x, precision.operand_error(x))
+            of_division += precision.approximation("reciprocal").relative
+            return np.asarray(np.maximum(high - weights, weights - low) + of_division * high)
+        # In f32 the errors are small enough to add, which is quicker.
+        error = _term_error(precision, x)
         of_sum = (weights * error).sum(-1, keepdims=True)
-        bound: Array = weights * np.expm1(error + of_sum + (DIVISION_ULPS + 1) * ULP)
-        return bound
+        return np.asarray(weights * np.expm1(error + of_sum + of_division))
 
     def decompose(self, x: Tensor, *, out: Tensor, **_: int) -> None:
         powers = unary("exp", x - binary("max", reduce("max", x), LOWEST))
@@ -62,6 +91,7 @@ class Glu(Elementwise):
     """`out = kind(gate) * up`, on f32 operands of one shape."""
 
     name = "glu"
+    narrow_since = (1, 1)
     in_place = (0, 1)
     kinds = ("silu", "gelu", "sigmoid", "relu")
 
@@ -74,8 +104,13 @@ class Glu(Elementwise):
         return unary.reference(gate, kind=kind) * up
 
     def bound(self, precision: Precision, gate: Array, up: Array, *, kind: str) -> Array:
-        of_gate = unary.bound(precision, gate, kind=kind) + TINY
-        return of_gate * abs(up) + ULP * abs(self.reference(gate, up, kind=kind))
+        value = partial(self.reference, kind=kind)
+
+        def error(gate: Array, up: Array) -> Array:
+            of_gate = unary.error(precision, gate, kind=kind) + precision.tiny
+            return np.asarray(of_gate * abs(up) + precision.ulp * abs(value(gate, up)))
+
+        return on_rounded(precision, value, error, gate, up)
 
     def decompose(self, gate: Tensor, up: Tensor, *, kind: str, out: Tensor, **_: int) -> None:
         binary("mul", unary(kind, gate), up, out=out)
@@ -90,6 +125,7 @@ class Rope(Op):
     """
 
     name = "rope"
+    narrow_since = (1, 1)
     in_place = (0,)
     pairings = ("adjacent", "halves")
 
@@ -113,10 +149,12 @@ class Rope(Op):
 
     def bound(self, precision: Precision, x: Array, cos: Array, sin: Array, *, pairs: str) -> Array:
         first, second = _members(pairs, cos.shape[1])
-        a, b, cos, sin = map(abs, (x[..., first], x[..., second], cos[:, None], sin[:, None]))
-        bound = np.zeros_like(x)
-        bound[..., first] = roundings(2) * (a * cos + b * sin) + 2 * TINY
-        bound[..., second] = roundings(2) * (a * sin + b * cos) + 2 * TINY
+        a, b, cos, sin = x[..., first], x[..., second], cos[:, None], sin[:, None]
+        bound = precision.operand_error(x)
+        for members, turn in (first, (cos, sin)), (second, (sin, cos)):
+            bound[..., members] = precision.sum_error(
+                2, lambda a, b, p, q: a * p + b * q, a, b, *turn
+            )
         return bound
 
     def decompose(

@@ -29,8 +29,8 @@ class DeviceStorage:
         # Programs run in order and leave nothing in scratch, so plans can use the same bytes.
         self._scratch: WeakSet[Allocation] = WeakSet()
 
-    def check(self, layout: DeviceLayout) -> None:
-        """Refuse a layout whose new parts do not fit, before any of them is allocated."""
+    def check(self, layout: DeviceLayout) -> tuple[dict[str, int], DeviceInfo]:
+        """Refuse a layout whose new parts do not fit. Returns their bytes, and what is free."""
         self.queue.drain()
         self.queue.collect()
         info, spare = self.queue.device.info, self._spare_scratch(layout.scratch)
@@ -41,6 +41,7 @@ class DeviceStorage:
             n for n, old in zip(layout.scratch.sizes, spare, strict=True) if not old
         )
         check_fits(needs, info)
+        return needs, info
 
     def allocate(self, layout: DeviceLayout) -> dict[Storage, Location]:
         """Allocate all that `layout` needs and load its weights. Returns where each storage is."""

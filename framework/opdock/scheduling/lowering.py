@@ -1,9 +1,10 @@
-"""Placement: give each call to a device, whole, with converted weights, or decomposed."""
+"""Lowering: give each call to a device, whole, with converted weights, or decomposed."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, TypeVar
 
@@ -24,7 +25,7 @@ TILE_BYTES = 32 << 20
 """The most that a decomposition may put in one temporary, unless an operand is larger."""
 MAX_DEPTH = 16
 
-NoteKind: TypeAlias = Literal["decomposed", "converted", "split", "fallback"]
+NoteKind: TypeAlias = Literal["decomposed", "converted", "split", "fallback", "moved"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Placed:
     device: int
     support: Supported
     workspace: Tensor | None
+    written: Node
+    """The call as it was written, with its weights whole."""
     group: int | None = None
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -75,6 +78,10 @@ def check_size(storage: Storage, info: DeviceInfo) -> None:
         )
 
 
+class _NoDeviceError(GraphError):
+    """Every device that was asked declines a call."""
+
+
 class Lowering:
     """Places calls one by one, and keeps them in `placed`."""
 
@@ -84,6 +91,7 @@ class Lowering:
         self._devices, self._infos = devices, infos
         self._pieces: dict[tuple[Weight, Hashable], Piece] = {}
         self._graph = Graph()  # Decompositions are written here, and so share their constants.
+        self._cannot_decompose: set[tuple[int, str]] = set()
 
     def place(self, node: Node | AllReduce) -> None:
         """Place a call, preferably where a split put it, or with its state, or on device 0."""
@@ -101,23 +109,77 @@ class Lowering:
             raise GraphError(f"the split names device number {home}, which the scheduler lacks")
         self._place(node, sorted(range(len(self._devices)), key=lambda device: device != home), 0)
 
+    def elsewhere(self, call: Placed, devices: Iterable[int]) -> dict[int, Placed]:
+        """The same call on each other of `devices` that runs it as it is, and is not slow."""
+        found = {}
+        for device in devices:
+            if device != call.device and self._infos[device].kind != "reference":
+                with suppress(OutOfMemoryError):
+                    parts = self._offer(call.written, device)
+                    if isinstance(parts, list) and len(parts) == 1:
+                        found[device] = parts[0]
+        return found
+
+    def note_move(self, before: Placed, after: Placed) -> None:
+        first, chosen = (self._infos[call.device].name for call in (before, after))
+        why = f"the copies to and from {first} would cost more than they save"
+        self._note("moved", before.node, f"runs on {chosen} with its neighbours: {why}")
+
     def _place(self, node: Node, order: Sequence[int], depth: int) -> None:
         refusals: list[str] = []
         for at, device in enumerate(order):
-            name = self._infos[device].name
-            reason = self._native(node, device)
-            known = node.op._version(node.attrs) <= self._devices[device].interface
-            if reason is not None and not (node.op.primitive and known):
-                self._note("decomposed", node, f"is decomposed on {name}: {reason}")
-                for part in self._decompose(node, device, depth):
-                    self._place(part, order[at:], depth + 1)
-            elif reason is not None:
-                refusals.append(f"{name}: {reason}")
-                continue
+            reason, later = self._native(node, device), order[at + 1 :]
+            if reason is not None:
+                refusal = f"{self._infos[device].name}: {reason}"
+                if not self._decomposes(node, device):
+                    refusals.append(refusal)
+                    continue
+                if not (later and self._try_decomposed(node, device, reason, depth)):
+                    # Its parts would pass back and forth, with their temporaries.
+                    if (whole := self._whole_on_any(node, later)) is not None:
+                        device = whole
+                        refusals.append(f"{refusal}, and it lacks some of the parts too")
+                    else:
+                        self._place_parts(node, order[at:], reason, depth)
             if refusals:
+                name = self._infos[device].name
                 self._note("fallback", node, f"falls back to {name} ({'; '.join(refusals)})")
             return
-        raise GraphError(f"no device runs {node} ({'; '.join(refusals)})")
+        lack = "" if node.op.primitive else ", and it has no decomposition"
+        raise _NoDeviceError(f"no device runs {node} ({'; '.join(refusals)}){lack}")
+
+    def _decomposes(self, node: Node, device: int) -> bool:
+        """Whether a call that `device` declines has parts to offer it."""
+        if node.op.primitive:
+            return node.op._version(node.attrs) > self._devices[device].interface
+        return type(node.op).decompose is not ops.Op.decompose
+
+    def _place_parts(self, node: Node, order: Sequence[int], reason: str, depth: int) -> None:
+        self._note("decomposed", node, f"is decomposed on {self._infos[order[0]].name}: {reason}")
+        for part in self._decompose(node, order[0], depth):
+            self._place(part, order, depth + 1)
+
+    def _try_decomposed(self, node: Node, device: int, reason: str, depth: int) -> bool:
+        """Place the parts of `node`, if `device` takes every one."""
+        # A long decomposition is slow to make, and each layer of a model would make it again.
+        key = device, repr((node.op, node.attrs, [(x, x.strides) for x in node.tensors()]))
+        if key in self._cannot_decompose:
+            return False
+        placed, notes = len(self.placed), len(self.notes)
+        try:
+            self._place_parts(node, [device], reason, depth)
+        except _NoDeviceError:
+            del self.placed[placed:], self.notes[notes:]
+            self._cannot_decompose.add(key)
+        return key not in self._cannot_decompose
+
+    def _whole_on_any(self, node: Node, devices: Sequence[int]) -> int | None:
+        """Place `node` on the first of `devices` that has it whole.
+
+        The reference has every op, but is slower than the parts on any other device.
+        """
+        fast = [device for device in devices if self._infos[device].kind != "reference"]
+        return next((at for at in fast or devices if self._native(node, at) is None), None)
 
     def _native(self, node: Node, device: int) -> str | None:
         """Place `node` on `device`, widening its weights if that helps. Otherwise say why not."""
@@ -130,13 +192,22 @@ class Lowering:
         return None
 
     def _attempt(self, node: Node, device: int, *, widen: bool) -> str | None:
+        if isinstance(answer := self._offer(node, device, widen=widen), str):
+            return answer
+        if len(answer) > 1 or len(answer[0].node.tensors()) > len(node.tensors()):
+            name = self._infos[device].name
+            self._note("split", node, f"reads a weight in pieces, to fit the buffers of {name}")
+        self.placed += answer
+        return None
+
+    def _offer(self, node: Node, device: int, *, widen: bool = False) -> list[Placed] | str:
+        """The calls by which `device` would run `node`, or its reason for declining."""
         target, info, placed = self._devices[device], self._infos[device], []
         types = [t.dtype for t in node.tensors() if not (widen and isinstance(t.storage, Weight))]
         version = max(node.op._version(node.attrs), *(dtype.since for dtype in (f32, *types)))
         if version > target.interface:
             return "its plugin predates interface {}.{}".format(*version)
-        parts, split = self._with_pieces(node, device, widen)
-        for part in parts:
+        for part in self._with_pieces(node, device, widen):
             answer = target.supports(to_step(part))
             if isinstance(answer, Declined):
                 return answer.reason
@@ -145,19 +216,14 @@ class Lowering:
             space = None
             if words := -(-answer.workspace // i32.block_bytes):
                 space = self._graph.tensor(Storage(f"the workspace of {node}", i32, (words,)))
-            placed.append(Placed(part, device, answer, space))
+            placed.append(Placed(part, device, answer, space, node))
         # Check sizes now, since a long decomposition may come before memory is planned.
         for tensor in (tensor for call in placed for tensor in call.tensors()):
             check_size(tensor.storage, info)
-        if split:
-            self._note(
-                "split", node, f"reads a weight in pieces, to fit the buffers of {info.name}"
-            )
-        self.placed += placed
-        return None
+        return placed
 
-    def _with_pieces(self, node: Node, device: int, widen: bool) -> tuple[list[Node], bool]:
-        """`node` reading pieces instead of weights, and whether a weight had to be split."""
+    def _with_pieces(self, node: Node, device: int, widen: bool) -> list[Node]:
+        """`node` reading pieces instead of weights. It is several calls if an input is split."""
 
         def pieces(tensor: Tensor, *, divisible: bool = False) -> tuple[Tensor, ...]:
             if not isinstance(tensor.storage, Weight):
@@ -166,7 +232,7 @@ class Lowering:
             return tuple(self._weight_pieces(node, device, tensor, dtype, divisible))
 
         if not any(isinstance(tensor.storage, Weight) for tensor in node.reads()):
-            return [node], False
+            return [node]
         node = node._map(copy.copy)  # One tensor may be two operands, each with its own packing.
         # A table takes the pieces as segments. A matmul fills its output with a call for each.
         one_table = [len(table) for table in node.tables] == [1]
@@ -178,13 +244,13 @@ class Lowering:
         inputs = [pieces(x, divisible=index == at) for index, x in enumerate(node.inputs)]
         call = replace(node, tables=tables, inputs=tuple(first for first, *_ in inputs))
         if at is None:
-            return [call], one_table and len(tables[0]) > 1
+            return [call]
         calls, done = [], 0
         for piece in inputs[at]:
             rows = range(done, done := done + piece.shape[0])
             outputs = tuple(narrow(out, axis, rows) for out in node.outputs)
             calls.append(replace(call, inputs=put(call.inputs, at, piece), outputs=outputs))
-        return calls, len(calls) > 1
+        return calls
 
     def _weight_pieces(
         self, node: Node, device: int, tensor: Tensor, dtype: DType, divisible: bool

@@ -12,9 +12,10 @@ from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes
 from opdock.errors import InputError
 from opdock.scheduling.device_storage import Location
+from opdock.scheduling.liveness import Liveness
 from opdock.scheduling.lock import locked
 from opdock.scheduling.pieces import to_step
-from opdock.scheduling.queue import Allocation, Joint, Queue, Span, Ticket
+from opdock.scheduling.queue import Allocation, Executable, Joint, Queue, Span, Ticket
 from opdock.scheduling.runs import Action, Backlog, Leg, Run, raise_errors
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch, Stage, Transfer, devices_of, legs
@@ -34,13 +35,22 @@ class Plan:
         self.schedule: Schedule = schedule
         self._backlog, self._lock = backlog, backlog.lock
         self._last: weakref.ref[Run] | None = None
+        self.memory: tuple[dict[str, int], ...] = tuple(
+            sizes | {"program": 0} for sizes in schedule.memory
+        )
+        """The schedule's `memory`, with what the compiled programs say that they hold."""
+        liveness = Liveness(schedule._stages, {x.storage for x in schedule._outputs.values()})
 
         def span(storage: Storage, device: int) -> Span:
             return Span(queues[device], *places[device][storage], storage.nbytes)
 
         def action(stage: Stage) -> Action:
             if isinstance(stage, Launch):
-                return _launch_action(stage, queues[stage.device], places[stage.device])
+                queue = queues[stage.device]
+                executable = _compile(stage, queue, places[stage.device], liveness)
+                if queue.device.interface >= (1, 1):
+                    self.memory[stage.device]["program"] += executable.program.memory_used()
+                return lambda tickets: tickets.append(queue.launch(executable))
             if isinstance(stage, Transfer):
                 return _copy_action(
                     span(stage.storage, stage.source), span(stage.storage, stage.target)
@@ -105,15 +115,18 @@ class Plan:
         return run
 
 
-def _launch_action(launch: Launch, queue: Queue, places: Mapping[Storage, Location]) -> Action:
+def _compile(
+    launch: Launch, queue: Queue, places: Mapping[Storage, Location], liveness: Liveness
+) -> Executable:
     def locate(storage: Storage) -> tuple[Buffer, int]:
         allocation, offset = places[storage]
         return allocation.buffer, offset
 
     steps = [to_step(call.node, locate, call.workspace, call.group) for call in launch.calls]
     used = {places[tensor.storage][0] for call in launch.calls for tensor in call.tensors()}
-    executable = queue.compile(steps, used)
-    return lambda tickets: tickets.append(queue.launch(executable))
+    if queue.device.interface < (1, 1):
+        return queue.compile(steps, used)
+    return queue.compile(liveness.dataflow(launch, steps, locate), used)
 
 
 def _copy_action(source: Span, target: Span) -> Action:

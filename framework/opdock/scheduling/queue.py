@@ -18,8 +18,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from opdock.backend import Buffer, Device, Fence, Finished, Program, Purpose, Region
+from opdock.dataflow import Dataflow
 from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OpdockError
+from opdock.scheduling.stored_programs import StoredPrograms
 from opdock.steps import Step
 
 MAX_PENDING = 64
@@ -135,6 +137,7 @@ class Queue:
         self._open: dict[weakref.ref[object], Program | Buffer] = {}
         self._unowned: list[weakref.ref[object]] = []
         self._closed = False
+        self._stored = StoredPrograms(device) if StoredPrograms.suit(device) else None
 
     def allocate(self, size: int, purpose: Purpose) -> Allocation:
         self._check_open()
@@ -147,7 +150,11 @@ class Queue:
         owners = {id(allocation.buffer): allocation for allocation in allocations}
         writes = frozenset(owners[id(view.buffer)] for step in steps for view in step.writes)
         reads = frozenset(owners[id(view.buffer)] for step in steps for view in step.reads)
-        executable = Executable(self.device.compile(steps), reads | writes, writes)
+        if self._stored and isinstance(steps, Dataflow):
+            program = self._stored.compile(steps)
+        else:
+            program = self.device.compile(steps)
+        executable = Executable(program, reads | writes, writes)
         self._own(executable, executable.program)
         return executable
 

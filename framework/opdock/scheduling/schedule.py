@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opdock import ops
-from opdock.backend import Device, DeviceInfo, Purpose
+from opdock.backend import Device, DeviceInfo
 from opdock.dtypes import f32, i32
 from opdock.errors import GraphError, OutOfMemoryError
 from opdock.graph import Graph, Node
+from opdock.precision import Precision
 from opdock.scheduling.lowering import Lowering, Note, Placed, check_size, needed
 from opdock.scheduling.memory import Layout, lay_out_scratch, side_by_side
-from opdock.scheduling.pieces import Piece
+from opdock.scheduling.pieces import Piece, to_step
+from opdock.scheduling.placement import improved
 from opdock.scheduling.staging import Launch, Stage, Transfer, exchanged, stage
 from opdock.splitting.base import AllReduce, Split
 from opdock.storage import Input, State, Storage
@@ -31,15 +33,18 @@ class DeviceLayout:
     scratch: Layout
     inputs: Layout
     outputs: Layout
+    program_bytes: int
+    """The most that its programs will hold."""
 
     @property
-    def memory(self) -> dict[Purpose, int]:
+    def memory(self) -> dict[str, int]:
         return {
             "weight": sum(side_by_side(self.pieces, self.info).sizes),
             "state": sum(state.nbytes for state in self.states),
             "scratch": sum(self.scratch.sizes),
             "input": sum(self.inputs.sizes),
             "output": sum(self.outputs.sizes),
+            "program": self.program_bytes,
         }
 
     def without(self, other: DeviceLayout) -> DeviceLayout:
@@ -59,7 +64,7 @@ class Schedule:
     _inputs: Mapping[str, Storage]
     _outputs: Mapping[str, Tensor]
     notes: tuple[Note, ...]
-    """Each decomposition, conversion, split and fallback, once for every call that it concerns."""
+    """Each decomposition, conversion, split, fallback and move, once for each call."""
 
     @staticmethod
     def of(graph: Graph, devices: Sequence[Device], split: Split | None = None) -> Schedule:
@@ -67,11 +72,14 @@ class Schedule:
         return make_schedule(graph, devices, split or Split())
 
     @property
-    def memory(self) -> tuple[dict[Purpose, int], ...]:
-        """For each device, the bytes by purpose, including those that other plans may use too."""
+    def memory(self) -> tuple[dict[str, int], ...]:
+        """For each device, the bytes by purpose, including those that other plans may use too.
+
+        The purposes are those of buffers, and `program` for what compiled programs hold.
+        """
         return tuple(layout.memory for layout in self._layouts)
 
-    def memory_beside(self, other: Schedule) -> tuple[dict[Purpose, int], ...]:
+    def memory_beside(self, other: Schedule) -> tuple[dict[str, int], ...]:
         """`memory`, less the weights and state that a plan of `other` holds already."""
         pairs = zip(self._layouts, other._layouts, strict=True)
         return tuple(mine.without(theirs).memory for mine, theirs in pairs)
@@ -88,6 +96,10 @@ class Schedule:
             if counts or layout.states:
                 free = format_bytes(layout.info.free_memory)
                 lines.append(f"{layout.info.name}: {_sizes(layout.memory)}; {free} free")
+                if (
+                    runs := sum(isinstance(x, Launch) and x.device == device for x in self._stages)
+                ) > 1:
+                    lines[-1] += f"; {runs} programs"
                 lines += (f"  {n:5} x {call}" for call, n in counts.most_common())
         moved = {
             "copies between devices": [x.storage for x in self._stages if isinstance(x, Transfer)],
@@ -103,7 +115,7 @@ class Schedule:
         return "\n".join(lines)
 
 
-def check_fits(needs: Mapping[Purpose, int], info: DeviceInfo) -> None:
+def check_fits(needs: Mapping[str, int], info: DeviceInfo) -> None:
     if sum(needs.values()) > info.free_memory:
         free = format_bytes(info.free_memory)
         raise OutOfMemoryError(
@@ -126,7 +138,10 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
     lowering = Lowering(devices, infos)
     for call in calls if calls is nodes else needed(calls, results):
         lowering.place(call)
-    stages, holders = stage(lowering.placed, devices)
+    placed: Sequence[Placed | AllReduce] = lowering.placed
+    if calls is nodes:  # A split has made its own choices.
+        placed = improved([call for call in placed if isinstance(call, Placed)], lowering)
+    stages, holders = stage(placed, devices)
     for name, tensor in outputs.items():
         if tensor.size and tensor.storage not in holders:
             raise GraphError(f"output {name!r} is never written")
@@ -143,7 +158,8 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         kept = side_by_side((s for s in results if holders[s] == device), info)
         rest = used.keys() - {*pieces, *states, *inputs.places, *kept.places}
         scratch = lay_out_scratch(stages, device, info, rest)
-        layouts.append(DeviceLayout(info, pieces, states, scratch, inputs, kept))
+        programs = _program_bytes(stages, device, devices[device])
+        layouts.append(DeviceLayout(info, pieces, states, scratch, inputs, kept, programs))
     return Schedule(
         tuple(devices),
         tuple(stages),
@@ -165,6 +181,16 @@ def _pinned(nodes: Sequence[Node]) -> bool:
     return True
 
 
+def _program_bytes(stages: Sequence[Stage], at: int, device: Device) -> int:
+    if device.interface < (1, 1) or type(device).program_memory is Device.program_memory:
+        return 0
+    launches = (x.calls for x in stages if isinstance(x, Launch) and x.device == at)
+    programs = (
+        [to_step(x.node, workspace=x.workspace, group=x.group) for x in xs] for xs in launches
+    )
+    return sum(map(device.program_memory, programs))
+
+
 def _calls_on(stages: Sequence[Stage], device: int) -> Iterator[Placed]:
     for launch in stages:
         if isinstance(launch, Launch) and launch.device == device:
@@ -176,9 +202,9 @@ def _described(call: Placed) -> str:
     types = sorted(map(str, {tensor.dtype for tensor in call.node.tensors()} - {f32, i32}))
     stored = f" on {' and '.join(types)}" if types else ""
     precision = call.support.precision
-    return call.node.op.name + stored + f" (precision {precision})" * (precision.kind != "f32")
+    return call.node.op.name + stored + f" (precision {precision})" * (precision != Precision())
 
 
-def _sizes(memory: Mapping[Purpose, int]) -> str:
+def _sizes(memory: Mapping[str, int]) -> str:
     parts = ", ".join(f"{purpose} {format_bytes(size)}" for purpose, size in memory.items() if size)
     return f"needs {format_bytes(sum(memory.values()))} ({parts})"

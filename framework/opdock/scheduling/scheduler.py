@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -22,7 +22,7 @@ from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
 from opdock.scheduling.queue import Queue
 from opdock.scheduling.runs import Backlog
-from opdock.scheduling.schedule import DeviceLayout, Schedule, make_schedule
+from opdock.scheduling.schedule import Schedule, check_fits, make_schedule
 from opdock.splitting.base import Split
 from opdock.storage import State
 
@@ -32,8 +32,8 @@ class Scheduler:
 
     It opens and closes the devices given by name, or the default one if there are none. A device
     serves one scheduler at a time. `split` says how the devices share each graph. The cache behind
-    `plan` keeps `max_plans`, or up to three times as many while their inputs and outputs together
-    take no more than `plan_bytes` on each device.
+    `plan` keeps `max_plans`, or up to three times as many while their inputs, outputs and programs
+    together take no more than `plan_bytes` on each device.
     """
 
     def __init__(
@@ -83,14 +83,18 @@ class Scheduler:
         self._backlog.flush()
         layouts = list(zip(self._storages, schedule._layouts, strict=True))
         try:
-            _check(layouts)
+            needs = [storage.check(layout) for storage, layout in layouts]
         except OutOfMemoryError:
-            self._plans.clear()  # They can be made again, and hold buffers of their own.
-            _check(layouts)
+            self._plans.clear()  # They can be made again, and hold memory of their own.
+            needs = [storage.check(layout) for storage, layout in layouts]
         self._warn(schedule)
         places = [storage.allocate(layout) for storage, layout in layouts]
         queues = [storage.queue for storage in self._storages]
-        return Plan(schedule, queues, places, self._backlog)
+        plan = Plan(schedule, queues, places, self._backlog)
+        # Its programs may hold more than their devices foresaw.
+        for (sizes, info), actual in zip(needs, plan.memory, strict=True):
+            check_fits(sizes | {"program": actual["program"]}, info)
+        return plan
 
     @locked
     def plan(self, key: Hashable, build: Callable[[], Graph | Schedule]) -> Plan:
@@ -159,8 +163,8 @@ class Scheduler:
     def _has_room_for_more_plans(self) -> bool:
         if not self._plan_bytes or len(self._plans) > 3 * self.max_plans:
             return False
-        by_device = zip(*(plan.schedule._layouts for plan in self._plans.values()), strict=True)
-        taken = (sum(sum(x.inputs.sizes) + sum(x.outputs.sizes) for x in xs) for xs in by_device)
+        by_device = zip(*(plan.memory for plan in self._plans.values()), strict=True)
+        taken = (sum(x["input"] + x["output"] + x["program"] for x in xs) for xs in by_device)
         return all(size <= most for size, most in zip(taken, self._plan_bytes, strict=True))
 
     def _home(self, state: State) -> DeviceStorage:
@@ -174,8 +178,3 @@ class Scheduler:
             self._warned.update(new)
             # The caller of `compile` is five frames up, counting the lock's two.
             warnings.warn("\n".join(map(str, new)), FallbackWarning, stacklevel=5)
-
-
-def _check(layouts: Iterable[tuple[DeviceStorage, DeviceLayout]]) -> None:
-    for storage, layout in layouts:
-        storage.check(layout)

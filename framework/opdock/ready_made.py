@@ -1,0 +1,94 @@
+"""Parts that most backends would otherwise write alike."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from opdock.dtypes import Array, Bytes
+from opdock.errors import DeviceError, OutOfMemoryError, describe
+from opdock.interface import Backend, Buffer, Device, DeviceInfo, Fence, Finished, Options, Program
+from opdock.steps import View
+
+
+class SingleDeviceBackend(Backend):
+    """Since 1.1. A backend with one device. A subclass gives `name`, `interface` and `device`.
+
+    Listing the device opens a handle for a moment. Override `devices` if that is slow, or if the
+    hardware allows only one handle.
+    """
+
+    @abstractmethod
+    def device(self, options: Options) -> Device:
+        """A new handle, or an `UnavailableError` that says why there is no device."""
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        with self.device(Options()) as device:
+            return [device.info]
+
+    def open(self, index: int, options: Options) -> Device:
+        return self.device(options)
+
+
+class CallList(Program):
+    """Since 1.1. A program that calls functions in order. Their errors become `DeviceError`s."""
+
+    def __init__(
+        self,
+        calls: Iterable[Callable[[], object]],
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """Each run enters a new `within()`, such as a library's inference mode."""
+        self._calls, self._within = list(calls), within
+
+    def run(self) -> Fence:
+        try:
+            with self._within():
+                for call in self._calls:
+                    call()
+        except DeviceError:
+            raise
+        except MemoryError as error:
+            raise OutOfMemoryError(describe(error)) from error
+        except Exception as error:
+            raise DeviceError(describe(error)) from error
+        return Finished()
+
+    def close(self) -> None:
+        self._calls.clear()
+
+
+class NumpyBuffer(Buffer):
+    """Since 1.1. A buffer in the host's memory."""
+
+    bytes: Bytes
+    """All of it, as a flat array."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self.bytes = np.zeros(size, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {size:,} bytes") from None
+
+    @staticmethod
+    def bytes_of(buffer: Buffer) -> Bytes:
+        """The `bytes` of such a buffer, as `Step.load` and `Step.store` ask for them."""
+        assert isinstance(buffer, NumpyBuffer)
+        return buffer.bytes
+
+    @staticmethod
+    def array(view: View) -> Array:
+        """The memory of an f32, f16 or i32 view of such a buffer, as an array with no copy."""
+        assert view.dtype.numpy is not None, f"NumPy has no {view.dtype}: use view.load or view.raw"
+        memory = NumpyBuffer.bytes_of(view.buffer)
+        return np.ndarray(view.shape, view.dtype.numpy, memory, view.offset, view.byte_strides)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self.bytes[offset : offset + data.size] = data
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return self.bytes[offset : offset + size].copy()
+
+    def close(self) -> None:
+        del self.bytes

@@ -1,0 +1,47 @@
+"""Keeps a device's compiled programs on disk, so that a later process need not compile them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+
+from opdock.dataflow import Dataflow
+from opdock.disk_cache import DiskCache
+from opdock.errors import DeviceError
+from opdock.fingerprint import fingerprint
+from opdock.interface import Device, Program
+
+
+class StoredPrograms:
+    def __init__(self, device: Device) -> None:
+        self._device, self._cache, info = device, DiskCache("programs"), device.info
+        code = fingerprint(type(device).__module__, None)
+        self._maker = repr((version("opdock"), code, info.description, info.driver, info.features))
+
+    @staticmethod
+    def suit(device: Device) -> bool:
+        return device.interface >= (1, 1) and type(device).deserialize is not Device.deserialize
+
+    def compile(self, steps: Dataflow) -> Program:
+        key = "\n".join([self._maker, *_description(steps)])
+        if (data := self._cache.load(key)) is not None:
+            with suppress(DeviceError):  # The device may refuse what it wrote.
+                return self._device.deserialize(steps, data)
+        program = self._device.compile(steps)
+        with suppress(DeviceError):
+            if (data := program.serialize()) is not None:
+                self._cache.store(key, data)
+        return program
+
+
+def _description(steps: Dataflow) -> Iterator[str]:
+    """All that a program may depend on. Buffers and values go by the order of their first use."""
+    numbers = {value: number for number, value in enumerate(steps.values)}
+    buffers: dict[int, int] = {}
+    for value in numbers:
+        whole, flags = value.whole, (value.live_in, value.live_out, value.constant)
+        buffer = buffers.setdefault(id(whole.buffer), len(buffers))
+        yield repr((buffer, whole.offset, whole.dtype, whole.shape, whole.packing, flags))
+    for step in steps:
+        views = [(numbers[steps.value(x)], x.offset, x.shape, x.strides) for x in step.views]
+        counts = [*map(len, step.tables)], len(step.inputs), len(step.outputs)
+        yield repr((step.op.name, sorted(step.attrs.items()), step.group, counts, views))
