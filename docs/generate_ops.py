@@ -49,6 +49,8 @@ def section(op: ops.Op) -> str:
         facts.append(f"`out` may be {' or '.join(f'`{inputs[at]}`' for at in op.in_place)}.")
     if kinds := getattr(op, "kinds", ()):
         facts.append(f"Kinds: {', '.join(f'`{kind}`' for kind in kinds)}.")
+    for added, (major, minor) in op.additions.items():
+        facts.append(f"`{added if isinstance(added, str) else added[1]}` is since {major}.{minor}.")
     # A docstring lists operands line by line, which Markdown would run together.
     text = re.sub(r"^(?=[a-z, ]+: )", "- ", inspect.getdoc(op) or "", flags=re.MULTILINE)
     call = f"`ops.{op.name}{inspect.Signature(parameters)}`"

@@ -117,7 +117,7 @@ class Step:
 
     @property
     def mandatory(self) -> bool:
-        """Whether every device but an accelerator must accept it."""
+        """Whether every device but an accelerator must accept it, if its interface has the call."""
         types = (*self.types, *(view.dtype for view in self.outputs))
         return self.op.primitive and all(dtype in MANDATORY_TYPES for dtype in types)
 

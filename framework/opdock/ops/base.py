@@ -223,7 +223,7 @@ class Op(ABC):
         outputs: Sequence[Tensor],
         attrs: Mapping[str, Any],
     ) -> None:
-        if self.additions:
+        if any(name in self.additions for name in attrs):
             parameters = inspect.signature(self.__call__).parameters
             attrs = {
                 name: value

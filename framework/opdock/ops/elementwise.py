@@ -16,6 +16,11 @@ DIVISION_ULPS = 3
 TANH_ULPS = 8
 """The error of tanh is in ULPs of 1, and not of the result, because drivers build it from exp."""
 
+# Abramowitz and Stegun's 7.1.26: for x >= 0, erfc(x) is within 1.5e-7 of exp(-x^2) times a
+# polynomial in t = 1 / (1 + stretch * x). The terms are those of t^5 down to t.
+_ERFC_STRETCH = 0.3275911
+_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
 
 def exp_ulps(x: Array) -> Array:
     """Fast exponentials round `x * log2(e)` first, so that their error grows with `x`."""
@@ -40,6 +45,20 @@ def _gelu(x: Array) -> Array:
     return result
 
 
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
+
+
+def _erf_ulps(x: Array, y: Array) -> Array:
+    """OpenCL allows 16 ULPs of the result, and CUDA 2. The polynomial loses up to 32 of erfc.
+
+    Those are 14 through `t`, 10 from its terms and their roundings, 5 from the exponential and its
+    product, and 3 from the formula and the last subtraction, which do not shrink with erfc.
+    """
+    ulps: Array = 16 * abs(y) + 32 * (1 - abs(y))
+    return ulps
+
+
 def _sigmoid_ulps(x: Array, y: Array) -> Array:
     ulps: Array = y * (exp_ulps(x) + 1 + DIVISION_ULPS)
     return ulps
@@ -62,6 +81,7 @@ class Unary(Elementwise):
 
     name = "unary"
     primitive = True
+    additions: ClassVar = {("kind", "erf"): (1, 1)}
     narrow_since = (1, 1)
     in_place = (0,)
 
@@ -84,6 +104,7 @@ class Unary(Elementwise):
         ),
         "gelu": Function(_gelu, lambda x, y: TANH_ULPS * abs(x) + 4 * abs(y), _gelu_inherited),
         "softplus": Function(lambda x: np.logaddexp(x, 0), lambda x, y: 8 + 8 * y),
+        "erf": Function(_erf, _erf_ulps),
     }
     kinds = tuple(_functions)
 
@@ -106,6 +127,16 @@ class Unary(Elementwise):
             # A mask relies on `exp(-inf)` being zero.
             error = error + np.where(np.isfinite(x), precision.function_error(kind, y), 0)
         return error
+
+    def decompose(self, x: Tensor, *, kind: str, out: Tensor, tile_bytes: int) -> None:
+        assert kind == "erf", "every interface has the other kinds"
+        size = self("abs", x)
+        t = 1 / (size * _ERFC_STRETCH + 1)
+        series = t * _ERFC_TERMS[0]
+        for term in _ERFC_TERMS[1:]:
+            series = (series + term) * t
+        erfc = series * self("exp", size * self("neg", size))
+        where(binary("lt", x, 0), erfc - 1, 1 - erfc, out=out)
 
 
 class _Broadcasting(Elementwise):

@@ -10,6 +10,27 @@ static vf by_lane(float (*function)(float), vf x) {
     return vf_load(lanes);
 }
 
+// The polynomial in x with these terms, from the highest power down.
+OD_INLINE vf horner(const float *terms, int count, vf x) {
+    vf sum = vf_splat(terms[0]);
+    for (int i = 1; i < count; i++) sum = vf_fma(sum, x, vf_splat(terms[i]));
+    return sum;
+}
+
+// Abramowitz and Stegun's 7.1.26. Near zero its difference cancels, and Taylor's series is better.
+static vf vf_erf(vf x) {
+    static const float tail[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f,
+                                 0.254829592f};
+    static const float taylor[] = {-1 / 1320.f, 1 / 216.f, -1 / 42.f, 1 / 10.f, -1 / 3.f, 1};
+    const float stretch = 0.3275911f, two_by_sqrt_pi = 1.128379167f;
+    vf one = vf_splat(1), size = vf_abs(x), square = vf_mul(x, x);
+    vf t = vf_div(one, vf_fma(size, vf_splat(stretch), one));
+    vf rest = vf_mul(vf_mul(t, horner(tail, 5, t)), vf_exp(vf_sub(vf_zero(), square)));
+    vf far = vf_if_less(x, vf_zero(), vf_sub(rest, one), vf_sub(one, rest));
+    vf small = vf_mul(vf_mul(x, vf_splat(two_by_sqrt_pi)), horner(taylor, 6, square));
+    return vf_if_less(size, vf_splat(0.5f), small, far);
+}
+
 OD_INLINE vf apply(int kind, vf x) {
     const float sqrt_8_by_pi = 1.595769122f, cubic = 0.044715f;
     switch (kind) {
@@ -27,6 +48,7 @@ OD_INLINE vf apply(int kind, vf x) {
         vf slope = vf_fma(vf_mul(x, x), vf_splat(sqrt_8_by_pi * cubic), vf_splat(sqrt_8_by_pi));
         return vf_times_sigmoid(x, vf_mul(x, slope));
     }
+    case OD_erf: return vf_erf(x);
     default: return by_lane(softplus, x);
     }
 }

@@ -42,8 +42,8 @@
 #define OD_TYPES(X) X(f32) X(f16) X(bf16) X(i32) OD_BLOCK_TYPES(X)
 #define OD_KINDS(X)                                                                                \
     X(neg) X(abs) X(relu) X(sqrt) X(rsqrt) X(exp) X(log) X(tanh) X(sigmoid) X(silu) X(gelu)        \
-    X(softplus) X(add) X(sub) X(mul) X(div) X(max) X(min) X(eq) X(lt) X(le) X(sum) X(adjacent)     \
-    X(halves) X(grouped) X(interleaved)
+    X(softplus) X(erf) X(add) X(sub) X(mul) X(div) X(max) X(min) X(eq) X(lt) X(le) X(sum)          \
+    X(adjacent) X(halves) X(grouped) X(interleaved)
 #define OD_KERNELS(X)                                                                              \
     X(copy) X(gather_rows) X(scatter_rows) X(unary) X(binary) X(where) X(reduce) X(matmul)         \
     X(top_k) X(rms_norm) X(layer_norm) X(softmax) X(glu) X(rope) X(attention) X(matmul_experts)    \

@@ -9,7 +9,7 @@ from opdock_cpu import device, native, reference
 
 class ReferenceBackend(Backend):
     name = "reference"
-    interface = (1, 0)
+    interface = (1, 1)
 
     def devices(self) -> Sequence[DeviceInfo]:
         return [reference.ReferenceDevice().info]
@@ -20,7 +20,7 @@ class ReferenceBackend(Backend):
 
 class CpuBackend(Backend):
     name = "cpu"
-    interface = (1, 0)
+    interface = (1, 1)
 
     def devices(self) -> Sequence[DeviceInfo]:
         return [device.CpuDevice(native.load()).info]

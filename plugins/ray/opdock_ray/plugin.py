@@ -9,7 +9,7 @@ from opdock.backend import Backend, Device, DeviceInfo, Options
 
 class RayBackend(Backend):
     name = "ray"
-    interface = (1, 0)
+    interface = (1, 1)
 
     def devices(self) -> Sequence[DeviceInfo]:
         _unlisted()

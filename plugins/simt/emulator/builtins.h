@@ -23,6 +23,7 @@ static inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(floa
 
 static inline float exp(float x) { return __builtin_expf(x); }
 static inline float log(float x) { return __builtin_logf(x); }
+static inline float erf(float x) { return __builtin_erff(x); }
 static inline float tanh(float x) { return __builtin_tanhf(x); }
 static inline float sqrt(float x) { return __builtin_sqrtf(x); }
 static inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }

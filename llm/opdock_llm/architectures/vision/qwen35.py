@@ -26,9 +26,6 @@ _LAYER_NAMES = {
     "mlp.linear_fc1": "ffn_up",
     "mlp.linear_fc2": "ffn_down",
 }
-_ERFC_STRETCH = 0.3275911
-_ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
-"""Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
 
 
 class Qwen35Block(Block):
@@ -154,9 +151,4 @@ class Qwen35Vision(Encoder):
 
 def _exact_gelu(x: Tensor) -> Tensor:
     """GELU by the error function. `ops.unary` has the tanh form, which is up to 5e-4 away."""
-    size = ops.unary("abs", x)
-    t = 1 / (size * (_ERFC_STRETCH / math.sqrt(2)) + 1)
-    series = t * _ERFC_TERMS[0]
-    for term in _ERFC_TERMS[1:]:
-        series = (series + term) * t
-    return ops.unary("relu", x) - size * series * ops.unary("exp", x * x * -0.5) * 0.5
+    return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)

@@ -3,7 +3,7 @@
 #include "views.h"
 
 enum { UNARY, GLU, BINARY_FLOAT, BINARY_INTEGER, WHERE };
-enum { NEG, ABS, RELU, SQRT, RSQRT, EXP, LOG, TANH, SIGMOID, SILU, GELU, SOFTPLUS };
+enum { NEG, ABS, RELU, SQRT, RSQRT, EXP, LOG, TANH, SIGMOID, SILU, GELU, SOFTPLUS, ERF };
 enum { ADD, SUB, MUL, DIV, LARGER, SMALLER, EQ, LT, LE };
 
 // Twice sqrt(2 / pi), since 1 + tanh(y) is 2 sigmoid(2 y).
@@ -25,6 +25,7 @@ DEVICE float unary(i32 kind, float x) {
     case SIGMOID: return sigmoid(x);
     case SILU: return x * sigmoid(x);
     case GELU: return x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x * x * x));
+    case ERF: return erf(x);
     default: return fmax(x, 0.0f) + log(1.0f + exp(-fabs(x)));
     }
 }

@@ -16,7 +16,7 @@ KERNELS = (ELEMENTWISE,)
 _UNARY, _GLU, _BINARY_FLOAT, _BINARY_INTEGER, _WHERE = range(5)
 _FUNCTIONS = (
     *("neg", "abs", "relu", "sqrt", "rsqrt", "exp"),
-    *("log", "tanh", "sigmoid", "silu", "gelu", "softplus"),
+    *("log", "tanh", "sigmoid", "silu", "gelu", "softplus", "erf"),
 )
 _OPERATORS = ("add", "sub", "mul", "div", "max", "min", "eq", "lt", "le")
 

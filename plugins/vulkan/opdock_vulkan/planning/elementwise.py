@@ -6,7 +6,7 @@ from opdock_vulkan.planning.dispatch import Kernel, Plan, Table, type_id, with_h
 # In the order of functions.glsl and binary.comp.
 _FUNCTIONS = (
     *("neg", "abs", "relu", "sqrt", "rsqrt", "exp", "log", "tanh"),
-    *("sigmoid", "silu", "gelu", "softplus"),
+    *("sigmoid", "silu", "gelu", "softplus", "erf"),
 )
 _OPERATORS = ("add", "sub", "mul", "div", "max", "min", "eq", "lt", "le")
 
