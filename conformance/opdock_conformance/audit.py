@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from opdock import DType, Graph, GraphError, OutOfMemoryError, Plan, Scheduler, ops
+from opdock import Graph, GraphError, OutOfMemoryError, Plan, Scheduler, ops
 from opdock.backend import (
     Buffer,
     Bytes,
@@ -17,7 +17,6 @@ from opdock.backend import (
     Fence,
     Finished,
     Packing,
-    Precision,
     Program,
     Purpose,
     Step,
@@ -26,7 +25,9 @@ from opdock.backend import (
 )
 from opdock.dtypes import i32
 from opdock.simulated import Wrapper
-from opdock_conformance.cases import NotRunError, Route, ViolationError, blame
+from opdock_conformance.cases import NotRunError, Outcome, Route, ViolationError, blame
+from opdock_conformance.interpreter import Companion
+from opdock_conformance.numerics import Declaration
 from opdock_conformance.operands import poison
 
 T = TypeVar("T")
@@ -44,10 +45,10 @@ class Audited(Wrapper):
 
     def __init__(self, inner: Device) -> None:
         super().__init__(inner)
-        self.precisions: set[Precision] = set()
-        """Every precision that the device has declared."""
-        self.declared: set[tuple[ops.Op, tuple[DType, ...], Precision]] = set()
-        """The same, each with the op and the types that it was for."""
+        self.declared: set[Declaration] = set()
+        """Every precision that the device has declared, with the op and types that it was for."""
+        self.programs = 0
+        """How many it has compiled."""
         self.buffers: dict[int, tuple[Buffer, int, Purpose]] = {}
         self._info = inner.info
 
@@ -61,7 +62,7 @@ class Audited(Wrapper):
             answer = super().supports(step)
         call = f"{step.op} of {', '.join(map(str, step.types))}"
         if isinstance(answer, Declined):
-            if step.mandatory:
+            if step.mandatory and not self._info.accelerator:
                 raise ViolationError(f"it declines {call}, which is mandatory: {answer.reason}")
         elif not isinstance(answer, Supported):
             raise ViolationError(f"`supports` gave {answer!r}, not a Supported or a Declined")
@@ -73,8 +74,7 @@ class Audited(Wrapper):
                 "before interface {}.{}".format(*since)
             )
         else:
-            self.precisions.add(answer.precision)
-            self.declared.add((step.op, step.types, answer.precision))
+            self.declared.add(Declaration(step.op, step.types, answer.precision))
         return answer
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
@@ -118,10 +118,28 @@ class Audited(Wrapper):
 
     def compile(self, steps: Sequence[Step]) -> Program:
         with blame("`compile`"):
-            return self.relay(_check_type(self.inner.compile(steps), Program, "compile"), steps)
+            program = _check_type(self.inner.compile(steps), Program, "compile")
+        self.programs += 1
+        if self.interface >= (1, 1):
+            with blame("`memory_used`"):
+                used = _check_type(program.memory_used(), int, "memory_used")
+            if used and not 0 < used <= (foreseen := self.program_memory(steps)):
+                raise ViolationError(
+                    f"a program holds {used:,} bytes, where `program_memory` gave {foreseen:,}"
+                )
+        return self.relay(program, steps)
+
+    def program_memory(self, steps: Sequence[Step]) -> int:
+        with blame("`program_memory`"):
+            return _check_type(super().program_memory(steps), int, "program_memory")
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
         return _check_type(program.run(), Fence, "run")
+
+    def outcome(self, route: Route, worst: float) -> Outcome:
+        """That of a graph, unless an accelerator ran none of it."""
+        precisions = tuple({str(each.precision) for each in self.declared})
+        return Outcome(route, precisions, worst) if self.programs else Outcome("declined")
 
     def close(self) -> None:
         """Leave the inner device open, since later cases use it."""
@@ -175,6 +193,11 @@ def check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Seque
     )
 
 
+def companions(device: Device) -> list[Device]:
+    """What must be beside a device for any graph to run."""
+    return [Companion()] if device.info.accelerator else []
+
+
 def plan_for(scheduler: Scheduler, graph: Graph) -> Plan:
     """A plan on audited devices, unless the core finds that they cannot take the graph."""
     try:
@@ -193,10 +216,17 @@ def route_of(plan: Plan, op: ops.Op | None = None) -> Route:
     )
 
 
+def declines(device: Device, step: Step) -> bool:
+    """Whether the device declines a mandatory step, as only an accelerator may."""
+    return isinstance(device.supports(step), Declined) and device.info.accelerator
+
+
 def with_workspace(device: Device, step: Step, stack: ExitStack) -> Step:
     """A mandatory step, ready to compile. `stack` closes its workspace."""
     answer = device.supports(step)
     if isinstance(answer, Declined):
+        if device.info.accelerator:
+            raise NotRunError("declined")
         raise ViolationError(f"it declines {step.op} of i32, which is mandatory: {answer.reason}")
     if not (words := -(-answer.workspace // i32.block_bytes)):
         return step

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from opdock import OutOfMemoryError, UnavailableError, Verdict
+from opdock import OutOfMemoryError, UnavailableError, Verdict, installed
 from opdock.backend import Device
 from opdock_conformance import judge, oracle, references
 from opdock_conformance.cases import RAN, Case, Outcome, ViolationError
 from opdock_conformance.isolation import Answer, HostError, Isolated
 from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.results import level_of
 from opdock_conformance.runner import Examiner
 from opdock_conformance.workloads import judging, operands, recipes
 from opdock_conformance.workloads.rehearsal import Sample, Stage, rehearsals
@@ -28,17 +29,17 @@ _HOST_MODULES = {
 
 def check_first_use(device: str) -> Verdict:
     print(f"opdock: checking {device} before its first use", file=sys.stderr)
-    return _verdict("first use", partial(_examine, device))
+    return _verdict(device, "first use", partial(_examine, device))
 
 
 def check_workload(device: str, name: str, samples: Sequence[Sample]) -> Verdict:
     if samples:
         work = f"{len(samples)} steps, once; it may take a minute, and --device cpu skips it"
         print(f"opdock: checking {device} on the kernels of {name} ({work})", file=sys.stderr)
-    return _verdict("workload", partial(_rehearse, device, samples))
+    return _verdict(device, "workload", partial(_rehearse, device, samples))
 
 
-def _verdict(profile: str, check: Callable[[], None]) -> Verdict:
+def _verdict(device: str, profile: str, check: Callable[[], None]) -> Verdict:
     """`check` raises a `ViolationError` at its first failure."""
     try:
         check()
@@ -53,11 +54,13 @@ def _verdict(profile: str, check: Callable[[], None]) -> Verdict:
         seed=0,
         date=datetime.date.today().isoformat(),
         reason=failure or "",
+        level=level_of(installed().resolve(device)),
     )
 
 
 def _examine(device: str) -> None:
-    subjects = [x for x in SUBJECTS if x.layer in ("ops", "graphs") or x.name == "dialogue"]
+    others = "dialogue", "queued runs", "description"
+    subjects = [x for x in SUBJECTS if x.layer in ("ops", "graphs") or x.name in others]
     starved = False
     with _Unattended(device, TIMEOUT) as isolated:
         examiner = Examiner(isolated, "first use", seed=0, shrink=False)

@@ -8,12 +8,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from opdock import DType, Graph, Plan, Scheduler, State, Tensor, Weight, ops
+from opdock import (
+    DType,
+    Graph,
+    GraphError,
+    OutOfMemoryError,
+    Plan,
+    Schedule,
+    Scheduler,
+    State,
+    Tensor,
+    Weight,
+    ops,
+)
 from opdock.backend import Array, Bytes, Device, Precision
 from opdock.dtypes import f32, i32
-from opdock_conformance.audit import Audited, Watched, plan_for, route_of
+from opdock_conformance.audit import Audited, Watched, companions, plan_for, route_of
 from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
 from opdock_conformance.judge import judge
+from opdock_conformance.numerics import Declaration, of_op, of_parts, without_int8
 from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
 from opdock_conformance.references import expect, joined
 
@@ -97,12 +110,31 @@ class Call(Case):
         self.add_to(lambda name, x: graph.tensor(_state(states, name, x)))
         return graph
 
+    def runs_on(self, device: Device) -> bool:
+        """Whether the device runs it with no other's help, whole or as parts."""
+        graph, storages = Graph(), dict[int, State | Weight]()
+
+        def parent(name: str, x: Operand) -> Tensor:
+            storage = _weight(name, x) if x.is_weight else State(name, x.dtype, (x.layout.size,))
+            return graph.tensor(storages.setdefault(id(x.parent), storage))
+
+        try:
+            self.add_to(parent)
+            Schedule.of(graph, [device])
+        except (GraphError, OutOfMemoryError):
+            return False
+        return True
+
     def expectations(self, precision: Precision) -> Expectations:
         """What a device that declares `precision` must give."""
-        allowed = Precision() if self.lossless and precision.kind == "int8" else precision
+        allowed = without_int8(precision) if self.lossless else precision
+        # Narrow arithmetic does not hold every integer that a sum passes through.
+        exact = self.exact and precision.accumulator == "f32"
         rows = [joined([segment.rows() for segment in each]) for each in self.segments()]
         attrs = self.graph().nodes[0].attrs
-        pairs = expect(self.op, self.types, rows, attrs, None if self.exact else allowed)
+        pairs = expect(self.op, self.types, rows, attrs, None if exact else allowed)
+        if exact and precision.narrow:
+            pairs = [(x, precision.result_error(x.astype(np.float64))) for x, _ in pairs]
         return dict(zip(self.targets(), pairs, strict=True))
 
     def hold_to(self, expectations: Expectations, results: Results) -> float:
@@ -134,7 +166,7 @@ class _Compiled:
     operands: Sequence[Operand]
     """One for each parent that is written before a run."""
     inputs: Mapping[str, Operand]
-    declared: set[tuple[ops.Op, tuple[DType, ...], Precision]]
+    declared: set[Declaration]
     has_others: bool
 
 
@@ -143,7 +175,7 @@ class CallRunner:
 
     def __init__(self, device: Device, audit: type[Audited] = Watched) -> None:
         self._device = audit(device)
-        self._scheduler = Scheduler(self._device)
+        self._scheduler = Scheduler(self._device, *companions(self._device))
         self._states: dict[int, State] = {}
         self._weights: dict[tuple[int, tuple[int, ...]], Weight] = {}
         self._compiled: dict[Call, _Compiled] = {}
@@ -191,13 +223,22 @@ class CallRunner:
         written = {id(x.parent): x for x in every if _is_filled(x) and not x.is_weight}
         operands = [x for key, x in written.items() if kinds.get(key) != INPUT]
         self._device.declared.clear()
-        plan = plan_for(self._scheduler, graph)
+        programs, plan = self._device.programs, plan_for(self._scheduler, graph)
+        if self._device.programs == programs and len(self._scheduler.devices) > 1:
+            raise NotRunError("declined")
         compiled = _Compiled(plan, operands, inputs, set(self._device.declared), bool(later))
         self._compiled |= dict.fromkeys([call, *later], compiled)
         return plan
 
     def run(self, call: Call, *, blank: bool = False) -> Results:
         """Write the operands, or with `blank` all ones, and run the call's one program."""
+        inputs = self.write(call, blank=blank)
+        outputs = self._compiled[call].plan.run(inputs)
+        self._after = {int(key): x.view(np.uint8) for key, x in outputs.items()}
+        return self.results(call)
+
+    def write(self, call: Call, *, blank: bool = False) -> dict[str, Array]:
+        """Write the operands that are state, and give those that are inputs."""
 
         def values(x: Operand) -> Array:
             return x.dtype.decode(np.full_like(x.parent, 0xFF) if blank else x.parent)
@@ -207,9 +248,8 @@ class CallRunner:
         compiled = self._compiled[call]
         for x in compiled.operands:
             self._scheduler.write(self._states[id(x.parent)], values(x))
-        outputs = compiled.plan.run({name: values(x) for name, x in compiled.inputs.items()})
-        self._after = {int(key): x.view(np.uint8) for key, x in outputs.items()}
-        return self.results(call)
+        self._after = {}
+        return {name: values(x) for name, x in compiled.inputs.items()}
 
     def results(self, call: Call) -> Results:
         """What the last run left in the call's targets."""
@@ -235,11 +275,12 @@ class CallRunner:
 
     def precision(self, call: Call) -> Precision:
         """The loosest that the device declared for the call's own steps."""
-        # If it does not run as written, any step may be one of its parts, bar a matmul of blocks.
-        parts = {each for *_, each in self._compiled[call].declared if not each.block}
-        is_whole = route_of(self._compiled[call].plan, call.op) == "native"
-        candidates = self._declared_for(call) | (set() if is_whole else parts)
-        return max({Precision(), *candidates}, key=lambda each: (each.block, each.kind != "f32"))
+        compiled, candidates = self._compiled[call], self._declared_for(call)
+        if (route := route_of(compiled.plan, call.op)) == "decomposed":
+            candidates.add(of_parts(compiled.declared))  # Any step may be one of its parts.
+        elif route == "converted":
+            candidates.add(of_op(call.op, compiled.declared, ()))
+        return candidates.pop() if len(candidates) == 1 else Precision.loosest(candidates)
 
     def judge(
         self, call: Call, results: Results, expectations: Expectations | None = None
@@ -258,9 +299,13 @@ class CallRunner:
         return {each for op, types, each in declared if (op, types) == (call.op, call.types)}
 
     def _weight(self, name: str, x: Operand) -> Weight:
-        shape = x.layout.shape if x.layout.plain else (x.layout.size,)
-        weight = Weight.from_bytes(name, x.dtype, shape, x.parent)
-        return self._weights.setdefault((id(x.parent), shape), weight)
+        weight = _weight(name, x)
+        return self._weights.setdefault((id(x.parent), weight.shape), weight)
+
+
+def _weight(name: str, x: Operand) -> Weight:
+    shape = x.layout.shape if x.layout.plain else (x.layout.size,)
+    return Weight.from_bytes(name, x.dtype, shape, x.parent)
 
 
 def _state(states: dict[int, State], name: str, x: Operand) -> State:

@@ -35,6 +35,8 @@ class Outcome:
     """The largest error, as a fraction of its bound."""
     declined: str = ""
     """A level of its row that the device does not allow, and without which the case ran."""
+    unmet: frozenset[str] = frozenset()
+    """The dimensions in which the case was changed to one that an accelerator accepts."""
 
 
 class ViolationError(Exception):
@@ -45,7 +47,7 @@ class ViolationError(Exception):
     culprit: str = ""
     """The subject of a neighbouring step, if that step is wrong even when it runs alone."""
     smaller: Case | None = None
-    """The part of the case that this message is about, if that fails by itself."""
+    """The case that this message is about, if that is a part of the drawn one, or fitted to it."""
 
     def __init__(
         self, message: str, picture: Picture | None = None, lost: bool = False, hung: bool = False

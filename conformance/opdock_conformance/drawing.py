@@ -1,8 +1,10 @@
 """The draws that cases are made of. Each shrinks to small, dense and plain."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
@@ -12,6 +14,9 @@ from opdock.backend import Array, Bytes
 from opdock_conformance import values
 from opdock_conformance.operands import Layout, Operand
 from opdock_conformance.values import Shape
+
+if TYPE_CHECKING:
+    from opdock_conformance.accelerators.menus import Fitting
 
 T = TypeVar("T")
 
@@ -38,14 +43,18 @@ _integers = functools.cache(st.integers)
 class Drawer:
     """Draws the parts of one case."""
 
-    def __init__(self, draw: st.DrawFn, restart: Callable[[str], None]) -> None:
+    def __init__(
+        self, draw: st.DrawFn, restart: Callable[[str], None], fitting: Fitting | None = None
+    ) -> None:
         self._draw, self._tags = draw, 0
+        self.fitting = fitting
+        """If the case is for an accelerator, this keeps its calls to those that it accepts."""
         self.restart = restart
         """Makes the next draws depend on this name, and not on how many came before them."""
 
-    def apart(self, prefix: str) -> "Drawer":
+    def apart(self, prefix: str) -> Drawer:
         """A drawer for a second call, whose draws do not repeat those of the same names here."""
-        return Drawer(self._draw, lambda name: self.restart(f"{prefix} {name}"))
+        return Drawer(self._draw, lambda name: self.restart(f"{prefix} {name}"), self.fitting)
 
     def pick(self, options: Sequence[T]) -> T:
         return options[self.integer(0, len(options) - 1)]
@@ -66,6 +75,10 @@ class Drawer:
     def several(self, draw_one: Callable[[], T], most: int) -> list[T]:
         """One or more of something, any of which a shrink may drop."""
         return self._draw(st.lists(st.builds(draw_one), min_size=1, max_size=most))
+
+    def tokens(self, usual: Sequence[int]) -> int:
+        """A number of rows, which is one that an accelerator asks for if it does."""
+        return self.pick((self.fitting and self.fitting.menus.batch_sizes) or usual)
 
     def extent(self, most: int = _LARGEST_EXTENT) -> int:
         most = max(1, min(most, _LARGEST_EXTENT))
@@ -131,8 +144,22 @@ class Seeded(Drawer):
     """Makes all of its choices from one, for a case with more of them than Hypothesis allows."""
 
     def __init__(self, outer: Drawer) -> None:
-        super().__init__(outer._draw, outer.restart)
+        super().__init__(outer._draw, outer.restart, outer.fitting)
         self._rng = outer.rng()
 
     def integer(self, low: int, high: int) -> int:
         return int(self._rng.integers(low, high + 1))
+
+
+class Plainest(Drawer):
+    """Makes the first of every choice, with no help from Hypothesis. `seed` gives its values."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._tags, self._seed, self.fitting = 0, seed, None
+        self.restart = lambda name: None
+
+    def integer(self, low: int, high: int) -> int:
+        return low
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng([self._seed, self._tags])

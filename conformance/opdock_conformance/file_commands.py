@@ -16,8 +16,7 @@ from opdock_conformance.options import Layer, Profile
 EXPORT_FOLDER = Path("opdock-export")
 
 _PRECISIONS = {
-    "f32": Precision(),
-    "f16": Precision("f16"),
+    **{kind: Precision(kind) for kind in ("f32", "tf32", "f16", "bf16")},
     "int8": Precision("int8", 32),
     **{f"int8/{block}": Precision("int8", block) for block in (32, 64, 128, 256)},
 }

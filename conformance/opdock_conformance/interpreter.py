@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -90,3 +90,11 @@ class Interpreter(Device):
 
     def execute(self, step: Step) -> None:
         execute(step)
+
+
+class Companion(Interpreter):
+    """Runs what an accelerator declines. As a reference, it is given nothing else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._info = replace(self._info, kind="reference")

@@ -64,8 +64,9 @@ def tolerance(
         return np.where(np.isfinite(change), change, 0)
 
     for at, (dtype, x) in enumerate(zip(types, operands, strict=True) if op.reads_tables else ()):
-        if dtype is dtypes.f16 and (tiny := np.where(abs(x) < least_normal(dtype), x, 0)).any():
-            first = first + effect(at, tiny)  # Subnormals may flush.
+        if dtype is dtypes.f16 and precision.flushes:
+            if (tiny := np.where(abs(x) < least_normal(dtype), x, 0)).any():
+                first = first + effect(at, tiny)
         elif dtype.block > 1 and x.size and (is_matmul or dtype not in SIMPLE_BLOCKS):
             # A scale and an offset may cancel. Neither term is much past the block's largest value.
             tops = abs(x).reshape(-1, dtype.block).max(axis=-1).repeat(dtype.block).reshape(x.shape)

@@ -4,15 +4,18 @@ The oracle runs the graph with every result perturbed at random by one to two ti
 A device may be twice as far from the reference as that moves any element of an output.
 """
 
+import functools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from opdock import dtypes
+from opdock import Note, dtypes
 from opdock.backend import Array, Device, Precision, Step
 from opdock_conformance.cases import NotRunError, ViolationError
 from opdock_conformance.interpreter import Interpreter, bytes_of, load
 from opdock_conformance.judge import judge, tolerance
+from opdock_conformance.numerics import Declaration, of_op
 
 Outputs = Mapping[str, Array]
 
@@ -33,19 +36,28 @@ class _Exact(Interpreter):
 
 
 class _Perturbed(Interpreter):
-    def __init__(self, precisions: Collection[Precision], seed: int) -> None:
+    def __init__(
+        self, declared: Collection[Declaration], decomposed: Collection[str], seed: int
+    ) -> None:
         super().__init__()
         self._rng = np.random.default_rng(seed)
-        self._float = _HALF if _HALF in precisions else Precision()
-        self._int8 = max(precisions, key=lambda precision: precision.block, default=Precision())
+        self._float = functools.cache(lambda op: of_op(op, declared, decomposed))
+        block = max((each.precision.block for each in declared), default=0)
+        self._int8 = Precision("int8", block) if block else None
 
     def execute(self, step: Step) -> None:
-        operands = step.load(bytes_of)
-        if self._int8.block and step.op.admits(self._int8, step.types):
-            # The bound has every rounding of a long sum at its worst, which would hide too much.
+        operands, precision = step.load(bytes_of), self._float(step.op)
+        # The bound has every rounding of a long sum at its worst, which would hide too much when
+        # operands are as coarse as int8 or bf16. So those are perturbed in its place.
+        if self._int8 and step.op.admits(self._int8, step.types):
             at = len(step.tables)
             operands[at] = self._perturb(operands[at], self._int8.activation_error(operands[at]))
-        bounds = tolerance(step.op, operands, step.types, step.attrs, self._float)
+        if step.op.compute_bound and (precision.kind, precision.accumulator) == ("bf16", "f32"):
+            for at, x in enumerate(operands):
+                if x.dtype.kind == "f":
+                    operands[at] = self._perturb(x, precision.operand_error(x))
+            precision = replace(precision, kind="f32")
+        bounds = tolerance(step.op, operands, step.types, step.attrs, precision)
         results = list(step.op.evaluate(operands, step.attrs))
         for at, (first, *_) in enumerate(step.results):
             if first.dtype is not dtypes.i32:
@@ -67,14 +79,19 @@ def hold_to(
     expected: Outputs,
     got: Outputs,
     play: Callable[[Device], Outputs],
-    precisions: Collection[Precision],
+    declared: Collection[Declaration],
+    notes: Collection[Note],
 ) -> float:
-    """Judge `got` against `expected`. Returns the worst error as a fraction of its bound."""
+    """Judge `got`, which came from plans with these `notes`.
+
+    Returns the worst error as a fraction of its bound.
+    """
+    decomposed = {note.op for note in notes if note.kind == "decomposed"}
     moved, seeds = dict.fromkeys(expected, 0.0), iter(range(sum(_PERTURBED_RUNS)))
 
     def worst_after(runs: int) -> float:
         for _ in range(runs):
-            for name, perturbed in play(_Perturbed(precisions, next(seeds))).items():
+            for name, perturbed in play(_Perturbed(declared, decomposed, next(seeds))).items():
                 moved[name] = max(
                     moved[name], float(abs(perturbed - expected[name]).max(initial=0))
                 )

@@ -131,8 +131,26 @@ class Report:
         return "waived" if counts["waived"] else "passed"
 
     @property
+    def numerics(self) -> dict[str, list[str]]:
+        """For each op that the device runs whole, what it declared other than plain f32."""
+        declared: dict[str, set[str]] = {}
+        for result in (result for result in self.results if result.rows):
+            whole = (x for x in result.outcomes.values() if x.route != "decomposed")
+            declared.setdefault(result.subject.op, set()).update(*(x.precisions for x in whole))
+        return {op: others for op, each in declared.items() if (others := sorted(each - {"f32"}))}
+
+    @property
     def verdict(self) -> Verdict:
         today = datetime.date.today().isoformat()
         return Verdict(
-            status=self.status, profile=self.settings.profile, seed=self.settings.seed, date=today
+            status=self.status,
+            profile=self.settings.profile,
+            seed=self.settings.seed,
+            date=today,
+            level=level_of(self.info),
+            numerics=tuple(f"{op}: {'; '.join(each)}" for op, each in self.numerics.items()),
         )
+
+
+def level_of(info: DeviceInfo) -> Literal["full", "accelerator"]:
+    return "accelerator" if info.accelerator else "full"

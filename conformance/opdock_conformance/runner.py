@@ -13,7 +13,7 @@ from opdock_conformance.cases import Case, Outcome, Subject, ViolationError
 from opdock_conformance.combinations.narrowing import Narrower
 from opdock_conformance.isolation import Answer, Isolated, first_to_answer
 from opdock_conformance.results import Failure, Result
-from opdock_conformance.search import Draw, RowDraw
+from opdock_conformance.search import Draw, Refitted, RowDraw
 from opdock_conformance.waivers import Waiver
 
 _SHRINK_SECONDS = 30
@@ -118,6 +118,8 @@ class Examiner:
                 if not result.routes["native"]:
                     break
             case = draw if isinstance(draw, RowDraw) else draw.case()
+            if self._device.info.accelerator and subject.share and case is not draw:
+                case = Refitted(str(subject), draw.key, case.patience)
             # The simplest case runs alone, so that a device which fails them all is lost only once.
             if not idle or (at == 1 and running):
                 tally()

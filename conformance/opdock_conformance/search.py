@@ -3,7 +3,7 @@
 import random
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
 import hypothesis
@@ -13,10 +13,14 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
 
 from opdock.backend import Device
-from opdock_conformance.cases import Case, Outcome, Subject
+from opdock_conformance.accelerators.menus import Fitting, menus_of
+from opdock_conformance.calls import Call
+from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
 from opdock_conformance.combinations import rows
 from opdock_conformance.combinations.dimensions import SIZE, VARIANT, Family, Row
+from opdock_conformance.combinations.scenarios import Scenario
 from opdock_conformance.drawing import Drawer
+from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.profiles import DEPTHS
 from opdock_conformance.strategies import STRATEGIES
 from opdock_conformance.strategies.base import Strategy
@@ -59,7 +63,9 @@ class _Drawn(BaseException):
 
 
 @st.composite
-def _values(draw: st.DrawFn, make: Callable[[Drawer], Any], key: str) -> Any:
+def _values(
+    draw: st.DrawFn, make: Callable[[Drawer], Any], key: str, fitting: Fitting | None
+) -> Any:
     def restart(name: str) -> None:
         _Uniform.fraction = float if key == SIMPLEST else random.Random(f"{key} {name}").random
 
@@ -68,7 +74,7 @@ def _values(draw: st.DrawFn, make: Callable[[Drawer], Any], key: str) -> Any:
     if not draw(st.booleans()):
         return None
     restart("")
-    return make(Drawer(draw, restart))
+    return make(Drawer(draw, restart, fitting))
 
 
 _SETTINGS = hypothesis.settings(
@@ -84,10 +90,15 @@ _SETTINGS = hypothesis.settings(
 )
 
 
-def _visit(make: Callable[[Drawer], T], key: str, visit: Callable[[T], object]) -> None:
+def _visit(
+    make: Callable[[Drawer], T],
+    key: str,
+    visit: Callable[[T], object],
+    fitting: Fitting | None = None,
+) -> None:
     @hypothesis.seed(0)
     @_SETTINGS
-    @hypothesis.given(_values(make, key))
+    @hypothesis.given(_values(make, key, fitting))
     def conforms(value: T | None) -> None:
         if value is not None:
             visit(value)
@@ -95,14 +106,14 @@ def _visit(make: Callable[[Drawer], T], key: str, visit: Callable[[T], object]) 
     conforms()
 
 
-def drawn(make: Callable[[Drawer], T], key: str) -> T:
+def drawn(make: Callable[[Drawer], T], key: str, fitting: Fitting | None = None) -> T:
     """What `make` draws with this key."""
 
     def keep(value: T) -> None:
         raise _Drawn(value)
 
     try:
-        _visit(make, key, keep)
+        _visit(make, key, keep, fitting)
     except _Drawn as result:
         value: T = result.args[0]
         return value
@@ -151,14 +162,44 @@ class RowDraw(Case, saved=False):
         size = self.family.sizes[self.row.levels[SIZE]]
         return 20 if size.alone else 4 if size.long else 1
 
-    def make(self, d: Drawer) -> Case:
+    def make(self, d: Drawer) -> Call | Scenario:
         return rows.fill(self.strategy, self.row, d)
 
     def case(self) -> Case:
         return drawn(self.make, self.key)
 
     def check(self, device: Device) -> Outcome:
-        return self.case().check(device)
+        if not (menus := menus_of(device)):
+            return self.case().check(device)
+        if not menus.of(self.strategy, self.row.levels[VARIANT]):
+            raise NotRunError("declined")
+        case = drawn(self.make, self.key, fitting := Fitting(menus))
+        if not menus.accepts(case.call if isinstance(case, Scenario) else case):
+            raise NotRunError("declined")
+        return replace(_check_fitted(case, device), unmet=frozenset(fitting.unmet))
+
+
+@dataclass(frozen=True)
+class Refitted(Case, saved=False):
+    """A subject's case, which an accelerator's process draws again to suit the device."""
+
+    subject: str
+    key: str
+    patience: int  # type: ignore[misc]
+
+    def check(self, device: Device) -> Outcome:
+        make, menus = next(x.draw for x in SUBJECTS if str(x) == self.subject), menus_of(device)
+        assert callable(make)
+        assert menus
+        return _check_fitted(drawn(make, self.key, Fitting(menus)), device)
+
+
+def _check_fitted(case: Case, device: Device) -> Outcome:
+    """A violation brings the case with it, since no other process could draw it."""
+    if isinstance(answer := case.attempt(device), ViolationError):
+        answer.smaller = answer.smaller or case
+        raise answer
+    return answer
 
 
 def draws(subject: Subject, profile: str, seed: int) -> list[Draw | RowDraw]:

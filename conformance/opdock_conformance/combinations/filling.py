@@ -1,6 +1,7 @@
 """Fills in a row: draws the extents, operands and values that its levels leave open."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -36,8 +37,11 @@ def segmented(axis: str = "") -> dict[str, Choice]:
 class Filler:
     """What a strategy builds its call with. Operands are named as in the op's signature."""
 
-    def __init__(self, d: Drawer, family: Family, row: Row) -> None:
-        self.d, self.levels = d, row.levels
+    def __init__(
+        self, d: Drawer, family: Family, row: Row, fit: Callable[[Extents], Extents] = dict
+    ) -> None:
+        """`fit` gives the extents to use in place of those that are drawn."""
+        self.d, self.levels, self._fit = d, row.levels, fit
         self._family, self._row, self._slots = family, row, family.signature.slots
         self.variant = family.variants[row.levels[dimensions.VARIANT]]
         d.restart("flavour")
@@ -69,10 +73,10 @@ class Filler:
         extents = dict(
             self._row.extents or sizer.draw(self.d, size, place, meanwhile, limits, padded)
         )
-        self.extents = {name: extent for name, extent in extents.items() if name not in absent}
+        self.extents = self._fit({name: n for name, n in extents.items() if name not in absent})
         self.d.restart("axes")
         self._batch = [name for name in self.d.shuffled([OUTER, BATCH]) if name in self.extents]
-        self._vector = not self._batch and extents.get("rows") == 1 and not self.d.chance(2)
+        self._vector = not self._batch and self.extents.get("rows") == 1 and not self.d.chance(2)
         return self.extents
 
     def shape(self, name: str) -> Shape:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opdock_conformance.calls import Call
-from opdock_conformance.cases import Case
 from opdock_conformance.combinations import chains, scenarios, sizes
 from opdock_conformance.combinations.covering import Levels
 from opdock_conformance.combinations.decoys import near_misses
@@ -95,7 +94,7 @@ def _array(family: Family, strength: int, seed: str) -> list[Levels]:
     return [*pairs, *family.near_a_model(random.Random(seed)), *deeper]
 
 
-def fill(strategy: Strategy, row: Row, d: Drawer) -> Case:
+def fill(strategy: Strategy, row: Row, d: Drawer) -> Call | Scenario:
     """The case of a row: its call, within all that the row puts around it."""
     call, levels = strategy.call(d, row), row.levels
     consumer, position, history, handle, thread = (

@@ -68,6 +68,9 @@ class Scenario(Case):
         try:
             return self._play(device)
         except NotRunError as skip:
+            if skip.route == "declined" and any(self.padding) and device.info.accelerator:
+                position = DEEP if self.padding[0] else FIRST  # It may lack the steps that pad it.
+                return replace(replace(self, padding=(0, 0)).check(device), declined=position)
             # A store to a cache of an optional type cannot be converted, and nothing reads it.
             kept = tuple(x for x in self.followers if not x.op.writes_tables or x.types[0].numpy)
             if skip.route == "declined" and len(kept) < len(self.followers):

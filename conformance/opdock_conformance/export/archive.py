@@ -24,10 +24,11 @@ Entries = dict[str, Any]
 
 
 def encode(source: Source, declared: Precision) -> bytes:
-    """The file for a call. Where its op may not declare that precision, it has f32's bounds."""
+    """The file for a call. `declared` is for the matmuls and attention, where they admit it."""
     call = source.call
     types = call.types
-    precision = declared if call.op.admits(declared, types) else Precision()
+    applies = call.op.compute_bound and call.op.admits(declared, types)
+    precision = declared if applies else Precision()
     entries: Entries = {
         "format": FORMAT,
         "version": VERSION,

@@ -10,11 +10,13 @@ import numpy as np
 from opdock import Tensor, ops
 from opdock.backend import Array, Device, DeviceInfo
 from opdock.dtypes import f32
+from opdock_conformance.accelerators.menus import menus_of
 from opdock_conformance.calls import Call, CallRunner
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
 from opdock_conformance.combinations.dimensions import buffer_of, layout_of, offset_of
 from opdock_conformance.drawing import DENSE, OFFSETS, Drawer
 from opdock_conformance.judge import demand_same
+from opdock_conformance.layers.programs import STORED
 from opdock_conformance.layers.single import for_each_op, of_variant
 from opdock_conformance.operands import WEIGHT, Operand
 from opdock_conformance.strategies import STRATEGIES
@@ -60,6 +62,8 @@ class Description(Case):
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ViolationError(f"{'; '.join(broken)}: {info}")
+        if (menus := menus_of(device)) and not any(menus):
+            raise ViolationError("it is an accelerator that accepts no call which the suite tries")
         return Outcome()
 
     def __str__(self) -> str:
@@ -160,6 +164,7 @@ DESCRIPTION = Subject("claims", "description", lambda d: Description(), 0)
 SUBJECTS = [
     DESCRIPTION,
     Subject("claims", "unknown op", _unknown, 0.1),
+    STORED,
     *(
         of_variant("claims", each, variant, 0.5)
         for each in STRATEGIES

@@ -6,16 +6,19 @@ contract says that it must, so several are often pending.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import get_args
 
 import numpy as np
 
-from opdock import DeviceTimeoutError, ops
+from opdock import DeviceTimeoutError, Placeholder, ops
 from opdock.backend import Buffer, Bytes, Device, Fence, Program, Purpose, Step, View
 from opdock.dtypes import i32
+from opdock_conformance.accelerators.assisted import assisted
 from opdock_conformance.audit import with_workspace
 from opdock_conformance.cases import Case, NotRunError, Outcome, Part, ViolationError, blame
 from opdock_conformance.drawing import Drawer
@@ -72,6 +75,11 @@ class Sum(Part):
     def buffers(self) -> set[int]:
         return {self.a[0], self.b[0], self.out[0]}
 
+    def step(self, buffer_of: Callable[[int], Buffer]) -> Step:
+        places = self.a, self.b, self.out
+        a, b, out = (View.dense(buffer_of(x), offset, i32, [self.length]) for x, offset in places)
+        return Step(ops.binary, (), (a, b), (out,), {"kind": self.kind})
+
 
 @dataclass(frozen=True)
 class Compile(Part):
@@ -108,6 +116,8 @@ class Dialogue(Case):
         sizes = [action.size for action in self.actions if isinstance(action, Allocate)]
         if max(sizes) > device.info.max_buffer or sum(sizes) > device.info.free_memory:
             raise NotRunError("too large")
+        sums = (x for each in self.actions if isinstance(each, Compile) for x in each.steps)
+        device = assisted(device, (x.step(partial(Placeholder, "state")) for x in sums))
         with closing(_Executor(Interpreter())) as model, closing(_Executor(device)) as executor:
             reads = []
             for at, action in enumerate(self.actions):
@@ -172,7 +182,8 @@ class _Executor:
                 return data
             case Compile(program, sums):
                 stack = ExitStack()
-                steps = [with_workspace(self._device, self._step(x), stack) for x in sums]
+                steps = [x.step(lambda buffer: self._buffers[buffer][0]) for x in sums]
+                steps = [with_workspace(self._device, step, stack) for step in steps]
                 compiled = stack.enter_context(closing(self._device.compile(steps)))
                 self._programs[program] = compiled, sums, stack
             case Run(program):
@@ -192,13 +203,6 @@ class _Executor:
 
     def _steps(self) -> list[tuple[int, tuple[Sum, ...]]]:
         return [(program, steps) for program, (_, steps, _) in self._programs.items()]
-
-    def _step(self, x: Sum) -> Step:
-        a, b, out = (
-            View(self._buffers[buffer][0], offset, i32, (x.length,), (1,))
-            for buffer, offset in (x.a, x.b, x.out)
-        )
-        return Step(ops.binary, (), (a, b), (out,), {"kind": x.kind})
 
     def _wait_for(self, programs: list[int]) -> None:
         """Wait for the last run of `programs` alone. Runs are in order, so it covers the rest."""

@@ -8,18 +8,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opdock import DType, Graph, Scheduler, State, Tensor, Weight, dtypes, ops
+from opdock import DType, Graph, Plan, Scheduler, State, Tensor, Weight, dtypes, ops
 from opdock.backend import Array, Bytes, Declined, Device, Step, Supported
 from opdock.dtypes import f16, f32, i32
 from opdock.simulated import Wrapper
 from opdock_conformance import oracle
-from opdock_conformance.audit import Watched, plan_for, route_of
+from opdock_conformance.audit import Watched, companions, plan_for, route_of
 from opdock_conformance.calls import Call
-from opdock_conformance.cases import Case, Outcome, Part, Route, Subject
+from opdock_conformance.cases import Case, Outcome, Part, Subject
 from opdock_conformance.combinations.chains import long_chain
 from opdock_conformance.combinations.scenarios import Scenario
 from opdock_conformance.drawing import Drawer
-from opdock_conformance.interpreter import Interpreter
+from opdock_conformance.interpreter import Companion
 from opdock_conformance.operands import Layout
 
 _RUNS = 2
@@ -80,12 +80,12 @@ class Network(Case):
             return self._run(other)[0]
 
         expected, watched = oracle.reference(play), Watched(device)
-        others = [Interpreter()] if self.elsewhere else []
-        got, route = self._run(_Without(watched, self.elsewhere), *others)
-        worst = oracle.hold_to(expected, got, play, watched.precisions)
-        return Outcome(route, tuple(map(str, watched.precisions)), worst)
+        others = [Companion()] if self.elsewhere else companions(watched)
+        got, plan = self._run(_Without(watched, self.elsewhere), *others)
+        worst = oracle.hold_to(expected, got, play, watched.declared, plan.schedule.notes)
+        return watched.outcome(route_of(plan), worst)
 
-    def _run(self, *devices: Device) -> tuple[oracle.Outputs, Route]:
+    def _run(self, *devices: Device) -> tuple[oracle.Outputs, Plan]:
         graph, results = Graph(), dict[str, Array]()
         tensors = {name: _declare(graph, name, leaf) for name, leaf in self.leaves.items()}
         for line in self.lines:
@@ -108,7 +108,7 @@ class Network(Case):
                     state.name: scheduler.read(state).astype(np.float32) for state in states
                 }
                 results |= {f"run {run}: {name}": values for name, values in outputs.items()}
-        return results, route_of(plan)
+        return results, plan
 
     def __str__(self) -> str:
         leaves = (f"{name}: {x.role} {x.dtype}{list(x.shape)}" for name, x in self.leaves.items())
@@ -139,7 +139,7 @@ class _GraphDrawer:
 
     def __init__(self, d: Drawer) -> None:
         self.d, self._rng, self._graph = d, d.rng(), Graph()
-        self.rows = d.pick([2, 1, 1, 3, 8, 17, 40])
+        self.rows = d.tokens([2, 1, 1, 3, 8, 17, 40])
         self._types = d.pick([[f32], [f16, f32], [dtypes.q8_0], [dtypes.q4_0, dtypes.q8_0, f32]])
         self._leaves: dict[str, Leaf] = {}
         self._lines: list[Line] = []
@@ -303,7 +303,7 @@ def _mixed(d: Drawer) -> Network:
 
 def _long_program(d: Drawer) -> Scenario:
     """Each step is judged by itself, so the program can be as long as a model's."""
-    layout = d.layout((d.pick([2, 1, 1, 4, 17, 32]), d.pick([32, 8, 64, 128, 256, 40])))
+    layout = d.layout((d.tokens([2, 1, 1, 4, 17, 32]), d.pick([32, 8, 64, 128, 256, 40])))
     x = d.place(f32, layout, f32.encode(d.values(layout.shape)))
     first = Call(ops.copy, {"x": x}, (d.place(f32, layout),))
     return Scenario(first, followers=long_chain(d, first, d.pick(_PROGRAM_LENGTHS)))

@@ -25,6 +25,8 @@ from opdock.backend import (
 )
 from opdock.dtypes import i32
 from opdock.simulated import Wrapper
+from opdock_conformance.accelerators.assisted import assisted
+from opdock_conformance.accelerators.menus import plain_call
 from opdock_conformance.audit import with_workspace
 from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
@@ -231,9 +233,11 @@ class Largest(Case):
                 data += 1
                 buffer.write(source, data)
                 x, out = (View(buffer, at, i32, (data.size // 4,), (1,)) for at in (source, target))
+                step = Step(ops.copy, (), (x,), (out,), {})
                 with ExitStack() as stack:
-                    step = with_workspace(device, Step(ops.copy, (), (x,), (out,), {}), stack)
-                    stack.enter_context(closing(device.compile([step]))).run().wait()
+                    able = assisted(device, [step])
+                    program = able.compile([with_workspace(able, step, stack)])
+                    stack.enter_context(closing(program)).run().wait()
                 if not np.array_equal(buffer.read(target, data.size), data):
                     raise ViolationError(f"a copy from byte {source:,} to byte {target:,} is wrong")
         return Outcome()
@@ -302,10 +306,10 @@ class Exhaustion(Case):
             if not info.shares_host_memory or info.total_memory <= _SMALL_DEVICE:
                 piece = min(info.max_buffer, info.total_memory // 8)
                 all(granted(piece) for _ in range(min(info.total_memory // piece + 1, 256)))
-        return counting(100).check(device)
+        return plain_call(device, 100).check(device)
 
     def __str__(self) -> str:
-        return "allocations until one fails, and then a sum"
+        return "allocations until one fails, and then a plain call"
 
 
 SUBJECTS = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, get_args
@@ -13,8 +14,8 @@ from opdock.backend import Device
 from opdock.dtypes import f16, f32, q4_0, q8_0
 from opdock.simulated import Cramped
 from opdock_conformance import oracle
-from opdock_conformance.audit import Audited, Watched, plan_for, route_of
-from opdock_conformance.cases import Case, Outcome, Route, Subject
+from opdock_conformance.audit import Audited, Watched, companions, plan_for, route_of
+from opdock_conformance.cases import Case, Outcome, Subject
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.judge import demand_same
 from opdock_conformance.layers.decoder import CONTEXT, SEQUENCES, Decoder, Feed, Kind, Shapes
@@ -43,13 +44,15 @@ class Generation(Case):
 
         audit = Watched if self.scenario == "plain" else Audited
         audited = audit(Cramped(device) if self.scenario == "small buffers" else device)
-        got, route = self._run(audited)
-        worst = oracle.hold_to(oracle.reference(play), got, play, audited.precisions)
-        if self.scenario == "plain" and device.info.batch_invariant:
+        got, plans = self._run(audited)
+        notes = [note for plan in plans for note in plan.schedule.notes]
+        worst = oracle.hold_to(oracle.reference(play), got, play, audited.declared, notes)
+        # An accelerator may leave a step to its companion in one batch, and not in another.
+        if self.scenario == "plain" and device.info.batch_invariant and not device.info.accelerator:
             for name, alone in self._one_by_one()._run(Audited(device))[0].items():
                 claim = "it declares batch invariance, but a sequence differs when it runs alone"
                 demand_same(name, alone, got[name], claim)
-        return Outcome(route, tuple(map(str, audited.precisions)), worst)
+        return audited.outcome(route_of(plans[-1]), worst)
 
     def _one_by_one(self) -> Generation:
         totals = np.sum(self.steps, axis=0)
@@ -57,17 +60,18 @@ class Generation(Case):
             self, steps=tuple(tuple(row.tolist()) for row in np.diag(totals) if row.any())
         )
 
-    def _run(self, device: Device) -> tuple[oracle.Outputs, Route]:
+    def _run(self, device: Device) -> tuple[oracle.Outputs, list[Plan]]:
         decoder, lengths = Decoder(self.shapes), [0] * SEQUENCES
         plans: dict[int, Plan] = {}
         runs: list[tuple[str, list[Feed], Run]] = []
-        with Scheduler(device) as scheduler:
+        bucket = partial(_bucket, device.info.batch_sizes)
+        with Scheduler(device, *companions(device)) as scheduler:
             # Compiling waits for the device, so it all comes first.
-            for size in {_bucket(sum(counts)) for counts in self.steps}:
+            for size in {bucket(sum(counts)) for counts in self.steps}:
                 plans[size] = plan_for(scheduler, decoder.graph(size))
             for counts in self.steps:
                 feeds = [Feed(at, lengths[at], n) for at, n in enumerate(counts) if n]
-                lengths, size = np.add(lengths, counts).tolist(), _bucket(sum(counts))
+                lengths, size = np.add(lengths, counts).tolist(), bucket(sum(counts))
                 runs.append(("logits", feeds, plans[size].submit(decoder.inputs(feeds, size))))
                 if self.scenario != "no waiting":
                     runs[-1][2].result()
@@ -81,7 +85,7 @@ class Generation(Case):
                 for feed in feeds:
                     own = rows.setdefault(f"sequence {feed.sequence}: {name}", [])
                     own += (next(logits) for _ in range(feed.length))
-        return {name: np.stack(each) for name, each in rows.items()}, route_of(plans.popitem()[1])
+        return {name: np.stack(each) for name, each in rows.items()}, [*plans.values()]
 
     def __str__(self) -> str:
         return (
@@ -90,8 +94,9 @@ class Generation(Case):
         )
 
 
-def _bucket(tokens: int) -> int:
-    return next(size for size in (1, 4, 16, SEQUENCES * CONTEXT // 3) if size >= tokens)
+def _bucket(asked_for: Sequence[int], tokens: int) -> int:
+    sizes = (*sorted(asked_for), 1, 4, 16, SEQUENCES * CONTEXT // 3)
+    return next(size for size in sizes if size >= tokens)
 
 
 def _generation(kinds: tuple[Kind, ...], scenario: Scenario, d: Drawer) -> Generation:

@@ -15,11 +15,13 @@ from opdock import format_bytes, ops
 from opdock.backend import Device, Step, View
 from opdock.dtypes import i32
 from opdock_conformance import handles
-from opdock_conformance.audit import with_workspace
-from opdock_conformance.calls import Call, CallRunner, counting
+from opdock_conformance.accelerators.menus import plain_call
+from opdock_conformance.audit import Audited, declines, with_workspace
+from opdock_conformance.calls import Call, CallRunner
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError, blame
 from opdock_conformance.combinations.decoys import near_misses
 from opdock_conformance.layers.dialogue import dialogue
+from opdock_conformance.layers.programs import QUEUED
 from opdock_conformance.layers.single import for_each_op
 
 
@@ -83,10 +85,12 @@ class Churn(Case):
                 buffer.write(0, data)
                 starts = 0, 8192 + 64 * number
                 x, out = (View(buffer, at, i32, (1 + index, 64), (64, 1)) for at in starts)
-                step = with_workspace(
-                    device, Step(ops.binary, (), (x, x), (out,), {"kind": "add"}), stack
-                )
-                program = stack.enter_context(closing(device.compile([step])))
+                step = Step(ops.binary, (), (x, x), (out,), {"kind": "add"})
+                if declines(device, step):
+                    stack.enter_context(CallRunner(device, Audited)).run(plain_call(device, index))
+                    continue
+                program = device.compile([with_workspace(device, step, stack)])
+                stack.enter_context(closing(program))
                 for _ in range(3):
                     program.run().wait()
                 buffer.read(0, data.size)
@@ -105,19 +109,19 @@ class Handles(Case):
     patience = 4
 
     def check(self, device: Device) -> Outcome:
-        call = counting(100)
+        call = plain_call(device, 100)
         with CallRunner(device) as runner:
             outcome = runner.judge(call, runner.run(call))
             with handles.open_another(device) as other:
-                counting(300).check(other)
+                plain_call(device, 300).check(other)
                 runner.judge(call, runner.run(call))
-                counting(200).check(other)
+                plain_call(device, 200).check(other)
             runner.judge(call, runner.run(call))
-        counting(400).check(device)
+        plain_call(device, 400).check(device)
         return outcome
 
     def __str__(self) -> str:
-        return "sums on one handle, while another is opened, used and closed"
+        return "calls on one handle, while another is opened, used and closed"
 
 
 @dataclass(frozen=True)
@@ -125,17 +129,18 @@ class Closing(Case):
     closes = True
 
     def check(self, device: Device) -> Outcome:
-        outcome = counting(100).check(device)
+        outcome = plain_call(device, 100).check(device)
         with blame("`close`"):
             device.close()
         return outcome
 
     def __str__(self) -> str:
-        return "a sum, then `close`, then the end of the process"
+        return "a call, then `close`, then the end of the process"
 
 
 SUBJECTS = [
     Subject("protocol", "dialogue", dialogue, 2),
+    QUEUED,
     *for_each_op("protocol", "rebuilt", lambda d, each: Rebuilt(each.any_call(d)), 0.05),
     Subject("protocol", "handles", lambda d: Handles(), 0),
     Subject("protocol", "leaks", lambda d: Churn(), 0),

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from opdock_conformance.reports.stored import StoredInfo, StoredReport, StoredRun, StoredSubject
 
 _CASES_DEPEND_ON = ("profile", "seed", "opdock", "interface", "hypothesis", "covertable", "numpy")
+_FLOATS = ("f32", "tf32", "f16", "bf16")
+"""From the tightest. int8 comes after them, by the size of its blocks."""
 _ERROR_FACTOR, _LEAST_ERROR_RISE = 4, 0.1
 """An error is much larger if it grew by this factor, and by this share of its bound."""
 _STANDARD_ERRORS = 4
@@ -211,14 +213,31 @@ def _is_looser(old: Sequence[str], new: Sequence[str]) -> bool:
     added, dropped = set(new) - set(old), set(old) - set(new)
     if not old or not added:
         return False
-    return max(map(_looseness, added)) > max(map(_looseness, dropped or old))
+    before, after = _looseness(dropped or old), _looseness(added)
+    return any(amount > before.get(respect, 0) for respect, amount in after.items())
 
 
-def _looseness(precision: str) -> float:
-    """Orders precisions from f32 to int8 in large blocks. An unknown one comes after them all."""
-    if block := re.fullmatch(r"int8/([0-9]{1,9})", precision):
-        return int(block[1])
-    return {"f32": 0, "f16": 1}.get(precision, math.inf)
+def _looseness(precisions: Iterable[str]) -> dict[str, float]:
+    """How loose the loosest is in each respect. A part that is not known counts as looser."""
+    amounts: dict[str, float] = {}
+    for respect, amount in (each for precision in precisions for each in _respects(precision)):
+        amounts[respect] = max(amount, amounts.get(respect, 0))
+    return amounts
+
+
+def _respects(precision: str) -> Iterator[tuple[str, float]]:
+    parts = precision.split(", ")
+    yield "flushing", "with subnormals" not in parts
+    for part in parts:
+        first, _, rest = part.partition(" ")
+        if block := re.fullmatch(r"int8/([0-9]{1,9})", part):
+            yield "", int(block[1])
+        elif first in _FLOATS:
+            yield rest, _FLOATS.index(first)
+        elif errors := re.findall(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?) (absolute|relative)", rest):
+            yield from ((f"{first} {kind}", float(error)) for error, kind in errors)
+        elif part != "with subnormals":
+            yield part, 1
 
 
 def _newly_declined(old: StoredRun, new: StoredRun, same_cases: bool) -> Iterator[Finding]:

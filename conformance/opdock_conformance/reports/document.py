@@ -14,7 +14,7 @@ from opdock import installed
 from opdock.backend import INTERFACE
 from opdock_conformance.cases import RAN, Route
 from opdock_conformance.reports.pairs import pairs_of
-from opdock_conformance.results import Report, Result, Settings
+from opdock_conformance.results import Report, Result, Settings, level_of
 
 FORMAT, VERSION = "opdock-report", 1
 
@@ -72,6 +72,8 @@ def _device(report: Report) -> Document:
         "device": asdict(report.info),
         "plugin": installed().distribution(report.info),
         "status": report.status,
+        "level": level_of(report.info),
+        "numerics": report.numerics,
         "complete": report.complete,
         "seconds": round(report.seconds, 1),
         "counts": {

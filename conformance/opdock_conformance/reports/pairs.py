@@ -37,7 +37,8 @@ def _pairs(op: str, results: Sequence[Result]) -> Pairs:
             outcome = result.outcomes.get(at, Outcome("declined" if result.clean else "empty"))
             if outcome.route != "empty":
                 for level in row.items():
-                    cases[level] |= 1 << (number + (level[1] == outcome.declined))
+                    unmet = level[1] == outcome.declined or level[0] in outcome.unmet
+                    cases[level] |= 1 << (number + unmet)
                 native |= (outcome.route == "native") << number
                 number += 2  # The second bit is for a level that the case ran without.
     declined = [[level] for level, mask in cases.items() if not mask & native]

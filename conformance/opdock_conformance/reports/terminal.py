@@ -21,7 +21,7 @@ from opdock_conformance.checker import Progress
 from opdock_conformance.options import Profile
 from opdock_conformance.reports.document import explain
 from opdock_conformance.reports.pairs import Pairs, pairs_of
-from opdock_conformance.results import Report, Result
+from opdock_conformance.results import Report, Result, level_of
 from opdock_conformance.search import estimate
 
 _SECONDS_TO_SET_A_PACE = 3
@@ -116,6 +116,9 @@ def show(report: Report, standing: Verdict | None) -> None:
         console.print(f"\n{_MARKS[result.status]} {result.subject}", style=_STYLES[result.status])
         console.print(textwrap.indent(text, "  "), soft_wrap=True)
     console.print("", _table(report.results))
+    if numerics := report.verdict.numerics:
+        console.print("Declared numerics, other than plain f32:")
+        console.print(textwrap.indent("\n".join(numerics), "  "), soft_wrap=True)
     if pairs := list(pairs_of(report.results)):
         console.print(_pairs_line(pairs), soft_wrap=True)
     for waiver in settings.waivers:
@@ -143,8 +146,9 @@ def _pairs_line(pairs: Sequence[Pairs]) -> str:
 
 
 def _summary(report: Report) -> str:
+    level = f"at the {level_of(report.info)} level"
     outcome = {
-        "passed": "was interrupted" if report.interrupted else "passed",
+        "passed": "was interrupted" if report.interrupted else f"passed {level}",
         "waived": "is not clean: its failures are WAIVED",
         "failed": "FAILED",
     }[report.status]
@@ -154,6 +158,12 @@ def _summary(report: Report) -> str:
         f"{' (a partial run)' * (not report.complete)}. Subjects: {subjects}. "
         f"Cases passed: {sum(x.cases for x in report.results):,} in {report.seconds:.0f} s."
     )
+
+
+def _briefly(precision: str) -> str:
+    """The type of its operands, with a mark if there is more to it."""
+    operands, more, _ = precision.partition(",")
+    return operands + "*" * bool(more)
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -175,7 +185,7 @@ def _table(results: Sequence[Result]) -> Table:
         table.add_row(
             name,
             *(str(counts[route] or "") for route in routes),
-            " ".join(sorted({precision for each in group for precision in each.precisions})),
+            " ".join(sorted({_briefly(x) for each in group for x in each.precisions})),
             f"{max(x.worst for x in group):.2f}" if any(x.cases for x in group) else "",
             Text(_MARKS[status], _STYLES.get(status, "")),
         )

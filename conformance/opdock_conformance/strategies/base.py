@@ -1,8 +1,8 @@
 """How an op's strategy is declared, and the draws that several of them share."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,11 @@ class Strategy:
         return {name: family for family in families for name in family.variants}
 
     def filler(self, d: Drawer, row: Row) -> Filler:
-        return Filler(d, self.families[row.levels[VARIANT]], row)
+        family = self.families[row.levels[VARIANT]]
+        if not d.fitting:
+            return Filler(d, family, row)
+        row = replace(row, levels=d.fitting.levels(self, row.levels))
+        return Filler(d, family, row, partial(d.fitting.extents, self, row.levels))
 
     def call(self, d: Drawer, row: Row) -> Call:
         filler = self.filler(d, row)
@@ -71,6 +75,9 @@ class Strategy:
     ) -> Call:
         """A call of a random row that has the `given` levels, and no long axis."""
         name = name_of(variant or d.pick(self.variants if d.chance(4) else self.common))
+        if d.fitting and not d.fitting.menus.of(self, name):
+            names = [x for x in self.families if d.fitting.menus.of(self, x)]
+            name = d.pick(names or [name])
         family, given = self.families[name], {VARIANT: name, **(given or {})}
         plain = {each.name: each.plain for each in CIRCUMSTANCES}
         return self.call(d, Row(family.any_levels(plain | given, d.pick, long=False)))

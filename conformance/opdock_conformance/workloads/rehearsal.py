@@ -15,6 +15,7 @@ from opdock.simulated import Wrapper
 from opdock_conformance.audit import Audited, check_changes
 from opdock_conformance.cases import Case, NotRunError, Outcome, ViolationError, blame
 from opdock_conformance.isolation import open_unvetted
+from opdock_conformance.numerics import without_int8
 from opdock_conformance.operands import poison
 from opdock_conformance.stepwise import grouped, overlap, signature, writes
 from opdock_conformance.workloads.judging import References, judge_step
@@ -210,8 +211,8 @@ class _Player:
             wild = any(_ill_scaled(step.operands[n][0], after) for n in made)
             if overwritten or wild or made & recipe_for(step).makers(step).keys():
                 continue
-            if flavour in LOSSLESS and precision.kind == "int8" and not made:
-                precision = Precision()
+            if flavour in LOSSLESS and not made:
+                precision = without_int8(precision)
             results = [[view.raw(after[view.buffer]) for view in x] for x in step.results]
             yield judge_step(step, operands, results, precision, references=self._references)
 

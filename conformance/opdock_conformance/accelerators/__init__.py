@@ -1,0 +1,1 @@
+"""What the suite needs for a device that may decline any step."""

@@ -1,0 +1,41 @@
+"""The precision by which a call is judged, given all that the device declared."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from opdock import DType, ops
+from opdock.backend import Precision
+
+
+class Declaration(NamedTuple):
+    op: ops.Op
+    types: tuple[DType, ...]
+    precision: Precision
+
+
+def without_int8(precision: Precision) -> Precision:
+    """The precision for activations that quantizing leaves as they are."""
+    return replace(precision, kind="f32", block=0) if precision.block else precision
+
+
+def of_parts(declared: Collection[Declaration]) -> Precision:
+    """The precision of an op that runs as parts, any of which may be among `declared`."""
+    loosest = _of_floats(declared)
+    # A value that passes from one part to the next is rounded, as narrow arithmetic would round it.
+    types = [_of_floats(x for x in declared if not x.op.compute_bound).kind, loosest.result]
+    between = Precision.loosest(Precision(kind) for kind in types).kind
+    if between == "f32" or between == "int8":
+        return loosest
+    return Precision.loosest([loosest, Precision(between, accumulator=between)])
+
+
+def of_op(op: ops.Op, declared: Collection[Declaration], decomposed: Collection[str]) -> Precision:
+    """The loosest precision of any of the op's calls in a graph, but for int8 activations."""
+    if op.name in decomposed:
+        return of_parts(declared)
+    return _of_floats(each for each in declared if each.op is op)
+
+
+def _of_floats(declared: Iterable[Declaration]) -> Precision:
+    return Precision.loosest(without_int8(each.precision) for each in declared)
