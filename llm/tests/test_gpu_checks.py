@@ -125,6 +125,25 @@ def test_each_kind_of_failure_passes_the_gpu_over(card, q4_k_m, monkeypatch, fau
     assert re.search(r"\): matmul\(f32\[\d+, 256\], q4_k\[256, 256\]\)", said)
 
 
+AS_ACCELERATOR = """
+from opdock.backend import Declined
+
+CardBackend.interface, whole = (1, 1), Card.info.fget
+Steps.memory_used = lambda self: 0
+Card.info = property(lambda x: replace(whole(x), accelerator=True, batch_sizes=(1, 16)))
+Card.supports = lambda x, step: x.inner.supports(step) if step.op is ops.matmul else Declined("no")
+"""
+
+
+@pytest.mark.filterwarnings("ignore::opdock.FallbackWarning")
+@pytest.mark.parametrize(("fault", "holder"), [("", "card:0"), ("small batch", "cpu")])
+def test_an_accelerator_is_checked_on_its_part_of_each_shape(card, q4_k_m, fault, holder):
+    card(fault, source=CARD + AS_ACCELERATOR)
+    names, _, said = load(q4_k_m)
+    assert names == [holder]
+    assert ("matmul(f32[16, 256], q4_k" in said) == bool(fault)
+
+
 def test_the_gpu_still_runs_a_model_that_avoids_its_fault_and_is_checked_once(
     card, quantized, capsys
 ):

@@ -16,11 +16,12 @@ from opdock_llm.model.viewer import length_of
 from opdock_llm.modeling.images import Spans
 from opdock_llm.planning.companions import TOWER_CHUNK
 from opdock_llm.planning.drafting import Drafting
-from opdock_llm.planning.report import describe_memory
+from opdock_llm.planning.report import describe_memory, describe_steps
 from opdock_testing.running import TOLERANCE, distance
 
 from .architectures.assistants import assistant_gguf
 from .seeing.models import CLOSING, CONFIGS, OPENING, VOCABULARY, picture, seeing_model
+from .test_accelerators import Accelerator
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -206,6 +207,22 @@ def test_drafting_changes_no_reply_to_an_image(load, files, write_gguf, name):
     list(itertools.chain(*requests))
     assert all(request.drafted for request in requests)
     assert_as_if_alone(requests, load(name))
+
+
+@pytest.mark.filterwarnings("ignore::opdock.FallbackWarning")
+def test_an_accelerator_with_fixed_shapes_sees_and_drafts(load, write_gguf):
+    name = "gemma4moe"  # An image takes a longer step than any that the device asks for.
+    drafter = assistant_gguf(write_gguf, CONFIGS[name]["text_config"])
+    drafting = Drafting(model=drafter, max_tokens=3, adaptive=False)
+    with Accelerator(sizes=(1, 8)) as device:
+        model = load(name, device, drafting=drafting)
+        requests = [start(model, [*text(4), photo(x), *text(3 * x)], 4) for x in range(2)]
+        list(itertools.chain(*requests))
+        assert "the vision tower keeps its own shapes" in describe_steps(model.planned.plan)
+        model.close()
+    assert all(request.drafted for request in requests)
+    assert_as_if_alone(requests, load(name))
+    assert "state" not in device.purposes
 
 
 class Watched(Wrapper):

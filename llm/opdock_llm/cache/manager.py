@@ -3,6 +3,7 @@
 The budget is charged for whole segments, which are what the device allocates, and before it does.
 Every plan binds every segment, so the pools change size seldom. They grow together, by leaps, to
 the segments that were planned for them, and then stay as they are, whatever pages are in use.
+With a fixed budget they have those segments from the start.
 """
 
 from __future__ import annotations
@@ -35,6 +36,9 @@ class CacheManager:
         self.pending: list[Run] = []
         """Runs that write state, and whose errors nobody has seen yet."""
         self._planned = {pool: budget.segments[pool.layout] for pool in self.pools}
+        if budget.fixed:
+            for pool, count in self._planned.items():
+                pool.segments = count
 
     @property
     def segments(self) -> tuple[int, ...]:
@@ -208,6 +212,8 @@ class CacheManager:
 
     def _resize(self, segments: Counts) -> None:
         """Those that shrink go first, so that the budget holds throughout."""
+        if self.budget.fixed:
+            return
         for pool, count in sorted(segments.items(), key=lambda each: each[1] > each[0].segments):
             if count < pool.segments:
                 self.pending += self._mover.copy(pool, pool.compact(count))

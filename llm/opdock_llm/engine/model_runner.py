@@ -10,7 +10,7 @@ from opdock.backend import Array
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.engine.inputs import Feed, pack, shape_for
-from opdock_llm.modeling.batch import BatchShape, bucket
+from opdock_llm.modeling.batch import BatchShape
 from opdock_llm.planning.memory_plan import TextPlan
 
 
@@ -29,9 +29,11 @@ class ModelRunner:
         self.plan.graphs.forget_schedules()
 
     def warm_up(self) -> None:
-        """Build the plans that decode each number of requests, ahead of the first."""
+        """Build the plans that decode each number of requests, and any of fixed shapes."""
+        for shape in fixed.shapes if (fixed := self.plan.graphs.fixed) else ():
+            self._step_plan(shape)
         self.cache.grow()  # Or the first requests would outgrow these plans at once.
-        for count in sorted({bucket(count + 1) for count in range(self.plan.parallel)}):
+        for count in range(1, self.plan.parallel + 1):
             self.prepare(count, count)
 
     def prepare(self, rows: int, sequences: int) -> None:
@@ -68,6 +70,8 @@ class ModelRunner:
             if not feed.sequence.drafted:
                 cache.commit(feed.sequence, feed.tokens)
         if not (count := sum(feed.logit_rows for feed in feeds)):
+            if self.plan.graphs.fixed:  # Each such run holds logits, so a long prompt's add up.
+                cache.settle()
             cache.pending.append(run)
             return {"logits": np.empty((0, self.architecture.vocab_size), np.float32)}
         cache.settle()

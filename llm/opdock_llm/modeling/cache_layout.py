@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from opdock import DType, Graph, InputError, State, Tensor
@@ -37,6 +37,8 @@ class PoolLayout(ABC):
     page_size: int
     """The cells in a page."""
     segment_pages: int = 1
+    device: int = 0
+    """The home of its tables, unless a split gives them others."""
     _states: dict[tuple[str, int], State] = field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -54,7 +56,8 @@ class PoolLayout(ABC):
     def segment(self, name: str, index: int) -> State:
         """One segment of a table. Every graph gets the same object, and so the same memory."""
         if (name, index) not in self._states:
-            self._states[name, index] = State(name, self.dtype, self._segment_shape(name))
+            shape = self._segment_shape(name)
+            self._states[name, index] = State(name, self.dtype, shape, device=self.device)
         return self._states[name, index]
 
     def table(self, graph: Graph, name: str, segments: int) -> list[Tensor]:
@@ -172,6 +175,11 @@ class CacheLayout:
         """The same pools, each in segments of this many pages."""
         pools = tuple(replace(pool, segment_pages=pages(pool)) for pool in self.pools)
         return replace(self, pools=pools)
+
+    def with_devices(self, devices: Iterable[int]) -> CacheLayout:
+        """The same pools, with a home for each."""
+        pools = (replace(pool, device=at) for pool, at in zip(self.pools, devices, strict=True))
+        return replace(self, pools=tuple(pools))
 
 
 def table_names(layer: int) -> tuple[str, str]:

@@ -21,6 +21,8 @@ SegmentCounts: TypeAlias = abc.Mapping[PoolLayout, int]
 _SAFE_SHARE = 0.8
 """The share of the memory that is free beside the model which the state may take unasked."""
 _DEFAULT_CONTEXTS, _DEFAULT_BYTES, _DEFAULT_CACHE_RAM = 8, 1 << 30, 8 << 30
+_STEADY_BITS = 3
+"""For fixed pools, that share is rounded down to so many significant bits."""
 _FEW_SEQUENCES = 4
 """In a budget too small for the tokens of so many sequences, they are taken to be shorter."""
 _SHORT_CHAT, _CHECKPOINTS = 256, 3
@@ -31,10 +33,20 @@ class CacheBudget:
     """Works out the amounts from the user's `limits`, and from what else each room holds."""
 
     def __init__(
-        self, cache: CacheLayout, context: int, limits: Limits, rooms: Rooms, drafted: int = 0
+        self,
+        cache: CacheLayout,
+        context: int,
+        limits: Limits,
+        rooms: Rooms,
+        drafted: int = 0,
+        *,
+        fixed: bool = False,
     ) -> None:
-        """`context` is the model's own, and `drafted` the most tokens of drafts in one step."""
-        self._drafted = drafted
+        """`context` is the model's own, and `drafted` the most tokens of drafts in one step.
+
+        With `fixed`, the pools will have their shares from the start, and never borrow.
+        """
+        self._drafted, self.fixed = drafted, fixed
         self.cache, self.limits, self.rooms, self._context = cache, limits, rooms, context
         self.max_length = min(context, limits.context or context)
         """The longest sequence that the model and the user allow."""
@@ -57,6 +69,8 @@ class CacheBudget:
         )
         self._spare = int(self._tightest.spare / self._share)
         self._safe = int(_SAFE_SHARE * self._spare)
+        if fixed:  # Stored programs serve another start only if it gives the pools the same sizes.
+            self._safe -= self._safe % (1 << max(0, self._safe.bit_length() - _STEADY_BITS))
 
     @functools.cached_property
     def total(self) -> int:
@@ -95,6 +109,8 @@ class CacheBudget:
         chat = {pool: pool.peak(_SHORT_CHAT) * self.page_bytes[pool] for pool in self.cache.paged}
         part = min(chat.values(), default=1)
         segments = dict.fromkeys(pools, 1)
+        if self.fixed and self.tokens and self.affords(self.needs(self.max_length)):
+            segments = dict(self.needs(self.max_length))
 
         def served(pool: PoolLayout) -> float:
             """The share of the running requests that it holds, plus its idle room."""
@@ -229,6 +245,24 @@ class CacheBudget:
             f"{asked} does not fit: beside the model's {format_bytes(room.model)}, "
             f"{format_bytes(room.spare)} is free on {room.name}{part}{advice}"
         )
+
+
+class FixedBudget(CacheBudget):
+    """The shares of a `planned` budget, for the same pools in other segments."""
+
+    def __init__(self, planned: CacheBudget, cache: CacheLayout, rooms: Rooms) -> None:
+        super().__init__(cache, planned._context, planned.limits, rooms, fixed=True)
+        self.total, self.host = planned.total, planned.host
+        pages = zip(cache.pools, _pages(planned.segments).values(), strict=True)
+        self.segments = MappingProxyType({pool: pool.segments_for(n) for pool, n in pages})
+
+    def affords(self, segments: SegmentCounts) -> bool:
+        return all(count <= self.segments[pool] for pool, count in segments.items())
+
+    def check(self) -> None:
+        if full := self.overfull(self.segments):
+            asked = f"a state budget of {format_bytes(self.total)}"
+            raise self._misfit(asked, full, full.cost(_pages(self.segments)))
 
 
 def _pages(segments: SegmentCounts) -> PageCounts:

@@ -14,8 +14,10 @@ from opdock_llm.planning.drafting import Drafting, step_rows
 from opdock_llm.planning.limits import ALL_FREE, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
 from opdock_llm.planning.parts import ModelParts
+from opdock_llm.planning.placement import is_host
 from opdock_llm.planning.rooms import Reserved
 from opdock_llm.planning.sizing import DECOMPOSED_CHUNK, TextSizer, room_for_logits
+from opdock_llm.planning.state_homes import state_home
 
 TOWER_CHUNK = 512
 """The most patches in one run of a tower's stage."""
@@ -28,12 +30,21 @@ _RECURRENT_WEIGHT = 16
 def plan_tower(
     parts: ModelParts, devices: abc.Sequence[Device], limits: Limits
 ) -> TowerPlan | None:
-    """The tower lies whole on the first device, however the text model is split."""
+    """The tower lies whole on the first device, however the text model is split.
+
+    Its state goes to another, if that one cannot use it.
+    """
     if not parts.encoder:
         return None
     context = min(parts.architecture.context_length, limits.context or 1 << 62)
     tower = Tower(parts.encoder, parts.kv_type, context, devices[0].info.max_buffer)
-    square, stages = parts.encoder.merge**2, tower.stages
+    square, stages, home = parts.encoder.merge**2, tower.stages, 0
+    if not is_host(devices[0].info):
+        graphs = [tower.graph(stage, square, 1) for stage in {0, stages[-1]}]
+        if home := state_home(devices, 0, graphs, {x.name for x in tower.states}).device:
+            tower = Tower(
+                parts.encoder, parts.kv_type, context, devices[home].info.max_buffer, home
+            )
 
     def schedule(stage: int, tokens: int) -> Schedule:
         graph = tower.graph(stage, tokens * square, columns_for(tower.max_patches))
@@ -51,10 +62,11 @@ def plan_tower(
         tokens //= 2
     schedules = [schedule(stage, tokens) for stage in stages]
     memory = [
-        sum(x["weight"] + x["input"] for x in needs) + max(x["scratch"] for x in needs)
+        sum(x["weight"] + x["input"] + x["program"] for x in needs)
+        + max(x["scratch"] for x in needs)
         for needs in zip(*(each.memory for each in schedules), strict=True)
     ]
-    memory[0] += tower.state_bytes
+    memory[home] += sum(state.nbytes for state in tower.states)
     return TowerPlan(tower, tokens * square, decomposed, schedules, memory)
 
 
@@ -79,18 +91,25 @@ def drafter_needs(
         widest = graphs.shape(target.parallel, target.parallel, target.parallel)
         schedule = graphs.schedule(graphs.head_graph(drafter, widest))
         memory = schedule.memory_beside(target.schedule(target.chunk))
-        sizes["assistant"] = [sum(needs.values()) for needs in memory]
+        more = len(target.decode_shapes) - 1
+        sizes["assistant"] = [sum(needs.values()) + more * needs["program"] for needs in memory]
     elif drafter:
         own_limits, limits = _shared_limits(target, drafter)
-        own_parts = replace(sizer.parts, architecture=drafter, drafter=None)
-        own = replace(sizer, parts=own_parts, limits=own_limits, tower=None)
+        own = draft_sizer(sizer, own_limits)
         draft_model = own.plan(replace(own.graphs(shares), split=graphs.split))
         budget = draft_model.budget
         rooms = budget.rooms.devices
         sizes["draft model"] = [x.model + budget.most_in(x, budget.total) for x in rooms]
-    sizes[DRAFT_LOGITS] = _more_logits(target, rows)
+    # Fixed shapes have all their logits reserved already.
+    sizes[DRAFT_LOGITS] = [0] * len(sizer.infos) if graphs.fixed else _more_logits(target, rows)
     reserved = [dict(zip(sizes, x, strict=True)) for x in zip(*sizes.values(), strict=True)]
     return DrafterNeeds(reserved, rows, limits, draft_model)
+
+
+def draft_sizer(target: TextSizer, limits: Limits) -> TextSizer:
+    assert target.parts.drafter
+    parts = replace(target.parts, architecture=target.parts.drafter, drafter=None)
+    return replace(target, parts=parts, limits=limits, tower=None)
 
 
 def draft_rows(target: TextPlan, drafting: Drafting) -> int:

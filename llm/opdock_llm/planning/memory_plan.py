@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opdock import Schedule, Split
 from opdock.backend import Device, DeviceInfo
 from opdock_llm.architectures.vision.tower import Tower
+from opdock_llm.modeling.batch import BatchShape
 from opdock_llm.planning.budget import CacheBudget
 from opdock_llm.planning.steps import StepGraphs
 
@@ -36,6 +37,12 @@ class TextPlan:
     """The most rows of logits from one step."""
     parallel: int
 
+    @property
+    def decode_shapes(self) -> list[BatchShape]:
+        """The shapes that decode each number of short sequences, in a new cache."""
+        counts = range(1, self.parallel + 1)
+        return list(dict.fromkeys(self.graphs.shape(n, n, n) for n in counts))
+
     def schedule(self, tokens: int) -> Schedule:
         """The schedule of a first step of `tokens`, with as many rows of logits as it may give."""
         rows = min(self.max_logit_rows, 1 << tokens.bit_length() - 1)
@@ -54,6 +61,8 @@ class MemoryPlan:
     draft_rows: int = 0
     """The most rows of a step that checks drafts, or 0 if nothing drafts."""
     tower: TowerPlan | None = None
+    moved_state: abc.Sequence[str] = ()
+    """Where and why any sequence state lies on another device than its layers, in words."""
 
     @property
     def holders(self) -> list[DeviceInfo]:

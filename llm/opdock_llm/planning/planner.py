@@ -4,13 +4,23 @@ import bisect
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from opdock import InputError, OutOfMemoryError, Split, State, TensorParallel, Weight
+from opdock import (
+    FallbackWarning,
+    InputError,
+    OutOfMemoryError,
+    Split,
+    State,
+    TensorParallel,
+    Weight,
+)
 from opdock.backend import Device
+from opdock_llm.modeling.cache_layout import KeyValueLayout
 from opdock_llm.planning.balancing import Sizer, balanced
-from opdock_llm.planning.companions import drafter_needs, plan_tower
+from opdock_llm.planning.companions import draft_sizer, drafter_needs, plan_tower
+from opdock_llm.planning.fixed_shapes import batch_sizes
 from opdock_llm.planning.limits import Limits
 from opdock_llm.planning.memory_plan import MemoryPlan
 from opdock_llm.planning.parts import ModelParts
@@ -40,7 +50,10 @@ def plan_memory(
     `devices` share the model, and `fallbacks` take what those decline or have no room for. All
     are only asked what they support and how much is free.
     """
-    return _Search(parts, (*devices, *fallbacks), len(devices), limits).plan(placement)
+    plan = _Search(parts, (*devices, *fallbacks), len(devices), limits).plan(placement)
+    if plan.moved_state and not any(info.accelerator for info in plan.holders):
+        warnings.warn("\n".join(plan.moved_state), FallbackWarning, stacklevel=2)
+    return plan
 
 
 class _Search:
@@ -100,16 +113,24 @@ class _Search:
         return self._by_bytes(kept, devices, size)
 
     def _for_layers(self) -> list[int]:
-        """A CPU that is named beside a GPU only takes what the GPU has no room for."""
-        gpus = any(self._infos[at].kind in ("gpu", "integrated") for at in self._named)
+        """A CPU that is named beside a GPU or an accelerator only takes what that one leaves."""
+        named = (self._infos[at] for at in self._named)
+        gpus = any(info.accelerator or info.kind in ("gpu", "integrated") for info in named)
         return [at for at in self._named if not (gpus and is_host(self._infos[at]))]
 
     def _by_tensor(self, devices: Sequence[int], asked: Mapping[int, float] | None) -> MemoryPlan:
         def trial(weights: Mapping[int, float]) -> MemoryPlan:
             shares = {at: weights[at] / sum(weights.values()) for at in devices}
-            split = TensorParallel([shares.get(at, 0) for at in self._named])
-            return self._candidate(self._text.graphs(shares), shares, split)
+            every = [shares.get(at, 0) for at in self._named]
+            return self._candidate(shares, lambda _: TensorParallel(every))
 
+        for at in (at for at in devices if self._infos[at].accelerator):
+            if reason := next((home.reason for home in self._text.homes(at) if home.reason), None):
+                raise InputError(
+                    f"--split-mode tensor gives each device a part of the sequence state, "
+                    f"but {reason}; split by layer"
+                )
+        self._text = replace(self._text, moves_state=False)
         if asked:
             return trial(asked)
         free = self._free(devices)
@@ -125,9 +146,18 @@ class _Search:
         order += (at for at, count in zip(devices, counts, strict=True) for _ in range(count))
         owners = sorted(order, key=order.index)
         shares = {at: owners.count(at) / len(owners) for at in dict.fromkeys(owners)}
-        graphs = self._text.graphs(shares)
-        split = self._sections(graphs).pipeline(owners) if any(owners) else Split()
-        return self._candidate(graphs, shares, split)
+
+        def split(graphs: StepGraphs) -> Split:
+            pools = {name: at for at, pool in enumerate(graphs.cache.pools) for name in pool.rows}
+
+            def keeper(state: State, owner: int) -> int:
+                if state.name not in pools:  # It is a vision tower's.
+                    return owner
+                return self._text.homes(owner)[pools[state.name]].device
+
+            return self._sections(graphs).pipeline(owners, keeper) if any(owners) else Split()
+
+        return self._candidate(shares, split)
 
     def _by_bytes(self, kept: int, devices: Sequence[int], size: Sizer) -> MemoryPlan:
         """Balance the layers by their bytes, and again if the drafter turns out to move one."""
@@ -162,13 +192,16 @@ class _Search:
                 return self._context, plan.model.chunk
             return min(plan.model.budget.longest, self._context), plan.model.chunk
 
+        # Among fixed shapes, the chunk below a device's usual one may be a single token.
+        sizes = batch_sizes(self._infos[at] for at in devices)
+        useful = min((n for n in sizes if 1 < n <= self._limits.chunk), default=0)
         offloads = self._offloads(devices, size)
-        kept = next((n for n in offloads if room(n)[0] == self._context), None)
+        kept = next((n for n in offloads if room(n) >= (self._context, useful)), None)
         if kept is None:
             kept = max(trials, key=lambda n: room(n)[0])
         else:  # Fewer may do too, but a layer is not worth much shorter chunks.
             fewest = max((n + 1 for n in trials if n < kept), default=0)
-            enough = self._context, room(kept)[1] // 2
+            enough = self._context, max(useful, room(kept)[1] // 2)
             kept = bisect.bisect_left(range(kept), enough, fewest, key=room)
         if isinstance(plan := trials[kept], OutOfMemoryError):
             raise plan
@@ -212,7 +245,9 @@ class _Search:
         shares, last = {devices[0]: 1.0}, self._infos[devices[-1]]
         graphs = self._text.graphs(shares)
         budget, tables = self._text.estimate(graphs.cache, shares), {}
-        for pool in graphs.cache.pools:
+        for index, pool in enumerate(graphs.cache.pools):
+            if all(self._text.homes(at)[index].device != at for at in devices):
+                continue
             pages = budget.pages(pool, budget.tokens) if budget.tokens else pool.peak(self._context)
             for name, size in zip(pool.rows, pool.table_page_bytes, strict=True):
                 tables[pool.segment(name, 0)] = size * pages
@@ -230,11 +265,32 @@ class _Search:
         return Sections.of(graphs.graph(graphs.prefill_shape(1, 1)), self._layers)
 
     def _candidate(
-        self, graphs: StepGraphs, shares: Mapping[int, float], split: Split
+        self, shares: Mapping[int, float], split_for: Callable[[StepGraphs], Split]
     ) -> MemoryPlan:
+        graphs = self._text.graphs(shares)
+        plan = self._sized(replace(graphs, split=split_for(graphs)), shares)
+        if not graphs.fixed:
+            return plan
+        model, draft = self._text.fix(plan.model, split_for), plan.draft_model
+        split = model.graphs.split
+        if draft:
+            draft = draft_sizer(self._text, draft.budget.limits).fix(draft, lambda _: split)
+        return replace(plan, split=split, model=model, draft_model=draft)
+
+    def _moved_state(self, graphs: StepGraphs, owners: Iterable[int]) -> Iterator[str]:
+        for owner in owners:
+            for pool, home in zip(graphs.cache.pools, self._text.homes(owner), strict=True):
+                if home.reason:
+                    kind = "KV cache" if isinstance(pool, KeyValueLayout) else "recurrent state"
+                    mine, keeper = (self._infos[at].name for at in (owner, home.device))
+                    yield f"The {kind} of the layers on {mine} is on {keeper}, as {home.reason}"
+
+    def _sized(self, graphs: StepGraphs, shares: Mapping[int, float]) -> MemoryPlan:
         text, drafting = self._text, self._parts.drafting
-        model = text.plan(replace(graphs, split=split))
-        plan = MemoryPlan(text.devices, split, shares, model, tower=text.tower)
+        model, moved = text.plan(graphs), tuple(dict.fromkeys(self._moved_state(graphs, shares)))
+        plan = MemoryPlan(
+            text.devices, graphs.split, shares, model, tower=text.tower, moved_state=moved
+        )
         if not drafting.ngram and not self._parts.drafter:
             return plan
         try:

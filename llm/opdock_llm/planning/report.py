@@ -9,7 +9,23 @@ from opdock_llm.planning.memory_plan import MemoryPlan
 def describe_steps(plan: MemoryPlan) -> str:
     model = plan.model
     prefill, decode = (model.schedule(tokens).explain() for tokens in (model.chunk, 1))
-    return f"A prefill step of {model.chunk} tokens\n{prefill}\n\nA decode step\n{decode}"
+    parts = [f"A prefill step of {model.chunk} tokens\n{prefill}", f"A decode step\n{decode}"]
+    return "\n\n".join([*parts, _describe_shapes(plan)] if model.graphs.fixed else parts)
+
+
+def _describe_shapes(plan: MemoryPlan) -> str:
+    fixed, asking = plan.model.graphs.fixed, [x.name for x in plan.holders if x.batch_sizes]
+    assert fixed
+    lines = [f"Fixed shapes, for the batch sizes of {' and '.join(asking)}"]
+    lines += (
+        f"  tokens: {x.tokens}, rows of logits: {x.logit_rows}, sequences: {x.sequences}"
+        for x in fixed.shapes
+    )
+    for name, counts in ("page-table columns", fixed.columns), ("segments", fixed.segments):
+        lines += [f"  {name} in each: {', '.join(map(str, counts))}"] if counts else []
+    if plan.tower:
+        lines.append(f"  the vision tower keeps its own shapes, of {plan.tower.chunk} patches")
+    return "\n".join(lines)
 
 
 def describe_memory(plan: MemoryPlan) -> str:
@@ -25,7 +41,8 @@ def describe_memory(plan: MemoryPlan) -> str:
         lines += (f"  {name}: {format_bytes(size)}" for name, size in parts.items())
     if len(used) > 1:
         lines.append(f"Sequence state on all devices: {format_bytes(budget.total)}")
-    lines[-1] += ", taken as it is used, which idle prefixes may fill"
+    taken = "at load" if budget.fixed else "as it is used"
+    lines[-1] += f", taken {taken}, which idle prefixes may fill"
     pages = {pool: count * pool.segment_pages for pool, count in budget.segments.items()}
     for pool in cache.paged:
         kind = f"a window of {pool.window:,}" if pool.window else "full attention"
@@ -43,6 +60,7 @@ def describe_memory(plan: MemoryPlan) -> str:
         lines.append(f"    {budget.tokens:,} tokens over all requests: {format_bytes(needed)}")
         if needed > budget.total:
             lines[-1] += f", which takes --state-budget {math.ceil(needed / 2**20)}"
+    lines += plan.moved_state
     if budget.host:
         lines.append(f"Idle prefixes in host memory: at most {format_bytes(budget.host)}")
     parallel = plan.model.parallel

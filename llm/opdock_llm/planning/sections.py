@@ -31,13 +31,18 @@ class Sections:
             used[at].update(dict.fromkeys(kept))
         return cls([tuple(each) for each in used])
 
-    def pipeline(self, owners: Sequence[int]) -> Pipeline:
-        """The split for each layer's device. The embedding and the head go with the ends."""
+    def pipeline(self, owners: Sequence[int], keeper: Callable[[State, int], int]) -> Pipeline:
+        """The split for each layer's device. The embedding and the head go with the ends.
+
+        `keeper` gives the device of a state, from that of its layer.
+        """
         homes: dict[Weight | State, dict[int, None]] = {}
         for storages, device in zip(self.storages, [owners[0], *owners, owners[-1]], strict=True):
             for storage in storages:
-                homes.setdefault(storage, {})[device] = None
-        return Pipeline(list(dict.fromkeys(owners)), homes.items())
+                home = keeper(storage, device) if isinstance(storage, State) else device
+                homes.setdefault(storage, {})[home] = None
+        order = dict.fromkeys([*owners, *(at for devices in homes.values() for at in devices)])
+        return Pipeline(list(order), homes.items())
 
     def sizer(self, size: Callable[[Weight | State], int], head: int) -> Sizer:
         """Counts the ends with their layers, and `head` more bytes with the last."""

@@ -2,27 +2,32 @@
 
 import contextlib
 from collections import Counter, abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from opdock import OutOfMemoryError, Schedule, Split, ops
 from opdock.backend import Device, DeviceInfo
 from opdock_llm.modeling.architecture import Architecture, DraftHead
 from opdock_llm.modeling.batch import bucket
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
-from opdock_llm.planning.budget import SEGMENTS, CacheBudget
+from opdock_llm.planning.budget import SEGMENTS, CacheBudget, FixedBudget
 from opdock_llm.planning.drafting import step_rows
+from opdock_llm.planning.fixed_shapes import FixedShapes, batch_sizes, columns_for
 from opdock_llm.planning.limits import MAX_CHUNK, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
 from opdock_llm.planning.parts import ModelParts
-from opdock_llm.planning.rooms import Reserved, rooms_of
+from opdock_llm.planning.placement import is_host
+from opdock_llm.planning.rooms import Reserved, Rooms, rooms_of
+from opdock_llm.planning.state_homes import StateHome, state_home
 from opdock_llm.planning.steps import StepGraphs
 
 MAX_PLANS = 32
-"""Memory is reserved for the inputs and logits of this many of the largest plans."""
+"""Memory is reserved for the inputs, logits and programs of this many of the largest plans."""
 DECOMPOSED_CHUNK = 64
 MAX_LOGIT_ROWS, MAX_LOGIT_BYTES = 64, 16 << 20
 """The most logits from one step. Each cached plan has a buffer for its own."""
-PLAN_BUFFERS = "inputs and logits"
+PLAN_BUFFERS, PROGRAMS = "inputs and logits", "programs"
+PAGE_PLANS = 3
+"""Each pool has a plan to copy a page, one to read one and one to write one."""
 
 _LOGITS_SHARE = 1 / 16
 _BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
@@ -44,6 +49,9 @@ class TextSizer:
     """The devices' descriptions, taken once so that all candidates see the same free memory."""
     limits: Limits
     tower: TowerPlan | None = None
+    moves_state: bool = True
+    """Whether state may lie on another device than its layers, if that one cannot use it."""
+    _homes: dict[int, list[StateHome]] = field(default_factory=dict, init=False)
 
     @property
     def architecture(self) -> Architecture:
@@ -51,34 +59,42 @@ class TextSizer:
 
     def graphs(self, shares: abc.Mapping[int, float]) -> StepGraphs:
         """The model's graphs, with no split yet, in segments that suit these shares of it."""
-        parts, tower = self.parts, self.tower and self.tower.tower
-        has_head = isinstance(parts.drafter, DraftHead)
-        cache = CacheLayout.of(
-            parts.architecture.caches,
-            parts.architecture.recurrences,
-            parts.kv_type,
-            parts.page_size,
-            context=parts.architecture.context_length,
-            largest_step=self._largest_step,
-            # A drafting head sees a whole window before the last token in the cache, and that too.
-            beyond_window=2 * has_head,
-        )
-        on_cpu = all(self.infos[at].name == "cpu" for at in shares)
+        tower, first = self.tower and self.tower.tower, 0 if 0 in shares else next(iter(shares))
+        cache = self._cache().with_devices(home.device for home in self.homes(first))
+        on_cpu = all(self.infos[at].name == "cpu" for at in self._keepers(shares))
         return StepGraphs(
-            parts.architecture,
+            self.architecture,
             self._segmented(cache, shares),
             self.devices,
             Split(),
             _CPU_COLUMNS if on_cpu else _COLUMNS,
             tower.embeddings if tower else (),
-            outputs_hidden=has_head,
+            outputs_hidden=isinstance(self.parts.drafter, DraftHead),
+            fixed=self._fixed_shapes(cache, shares),
         )
+
+    def homes(self, owner: int) -> list[StateHome]:
+        """For each pool, the device that keeps the state of the layers that `owner` has."""
+        if owner not in self._homes:
+            cache, info = self._cache(), self.infos[owner]
+            self._homes[owner] = [StateHome(owner)] * len(cache.pools)
+            if self.moves_state and not is_host(info):
+                # Any device but an accelerator has the primitives, whatever their shapes.
+                sizes = info.batch_sizes or (1, DECOMPOSED_CHUNK)
+                steps = StepGraphs(self.architecture, cache, self.devices, Split(), _COLUMNS)
+                shape = steps.prefill_shape(1, 1)
+                shapes = [shape._replace(tokens=n) for n in sizes] if info.accelerator else [shape]
+                graphs = [steps.graph(each) for each in shapes]
+                self._homes[owner] = [
+                    state_home(self.devices, owner, graphs, pool.rows) for pool in cache.pools
+                ]
+        return self._homes[owner]
 
     def plan(self, graphs: StepGraphs) -> TextPlan:
         """The largest chunk that fits, and the budget beside it, or an `OutOfMemoryError`."""
         chunk = self._largest_chunk(graphs)
-        rows, budget = self.logit_rows(chunk), self._budget(graphs, self._reserved(graphs, chunk))
-        budget.check()
+        rows = self._logit_rows(graphs, chunk)
+        (budget := self._budget(graphs, self._reserved(graphs, chunk))).check()
         return TextPlan(graphs, budget, chunk, rows, min(self.limits.parallel, rows))
 
     def beside(self, plan: TextPlan, more: Reserved) -> TextPlan:
@@ -88,6 +104,38 @@ class TextSizer:
         (budget := self._budget(plan.graphs, reserved)).check()
         return replace(plan, budget=budget)
 
+    def fix(self, plan: TextPlan, split_for: abc.Callable[[StepGraphs], Split]) -> TextPlan:
+        """A plan of fixed shapes with its last extents, which its budget has now decided.
+
+        Its pools will never change size, so each is joined into as few segments as its buffers
+        allow. Those are new tables, and so need a new split.
+        """
+        graphs, planned = plan.graphs, plan.budget
+        assert graphs.fixed
+        rooms = zip(self.infos, planned.rooms.devices, strict=True)
+        keepers = (info for info, room in rooms if any(room.page_bytes.values()))
+        largest = min((info.max_buffer for info in keepers), default=0)
+
+        def segment_pages(pool: PoolLayout) -> int:
+            count, each = planned.segments[pool], pool.segment_pages
+            most = max(1, largest // max(1, *pool.table_page_bytes) // each)
+            return each * max(n for n in range(1, min(count, most) + 1) if count % n == 0)
+
+        cache = graphs.cache.with_segments(segment_pages)
+        pools = zip(planned.segments.items(), cache.pools, strict=True)
+        fixed = replace(
+            graphs.fixed,
+            sizes=tuple(size for size in graphs.fixed.sizes if size <= plan.chunk),
+            columns=columns_for(cache, planned.longest, plan.chunk),
+            segments=tuple(new.segments_for(n * old.segment_pages) for (old, n), new in pools),
+        )
+        graphs = replace(graphs, cache=cache, fixed=fixed)
+        graphs = replace(graphs, split=split_for(graphs))
+        pairs = zip(planned.rooms.devices, self._reserved(graphs, plan.chunk), strict=True)
+        reserved = [{**room.reserved, **own} for room, own in pairs]
+        (budget := FixedBudget(planned, cache, self._rooms(graphs, reserved))).check()
+        return replace(plan, graphs=graphs, budget=budget)
+
     def logit_rows(self, chunk: int, max_buffer: int | None = None) -> int:
         """The most rows of logits that one step may give, which is a power of two."""
         size = min(MAX_LOGIT_BYTES, max_buffer or self._largest_buffer)
@@ -96,27 +144,60 @@ class TextSizer:
 
     def estimate(self, cache: CacheLayout, shares: abc.Mapping[int, float]) -> CacheBudget:
         """The budget if the devices held nothing else, and just their shares of each page."""
-        devices = range(len(self.infos))
-        page_bytes = {
-            pool: [round(pool.page_bytes * shares.get(at, 0)) for at in devices]
-            for pool in cache.pools
-        }
-        rooms = rooms_of(self.infos, [{} for _ in devices], page_bytes)
-        return CacheBudget(cache, self.architecture.context_length, self.limits, rooms)
+        page_bytes = {pool: [0] * len(self.infos) for pool in cache.pools}
+        for at, share in shares.items():
+            for pool, home in zip(cache.pools, self.homes(at), strict=True):
+                page_bytes[pool][home.device] += round(pool.page_bytes * share)
+        rooms = rooms_of(self.infos, [{} for _ in self.infos], page_bytes)
+        fixed = any(self.infos[at].batch_sizes for at in shares)
+        return CacheBudget(cache, self.architecture.context_length, self.limits, rooms, fixed=fixed)
 
     @property
     def _largest_step(self) -> int:
         return self.tower.tower.largest_step if self.tower else 1
 
     @property
+    def _least_chunk(self) -> int:
+        """An image that no step can divide, beside a token of each other request."""
+        least = self._largest_step
+        return least + min(self.limits.parallel, MAX_LOGIT_ROWS) - 1 if least > 1 else 1
+
+    @property
     def _largest_buffer(self) -> int:
         return min(info.max_buffer for info in self.infos)
 
+    @property
+    def _drafted(self) -> int:
+        """The most tokens of drafts in one step."""
+        drafting = self.parts.drafting
+        drafts = drafting.ngram or drafting.model is not None
+        return step_rows(drafting, self.limits.parallel) if drafts else 0
+
+    def _cache(self) -> CacheLayout:
+        return CacheLayout.of(
+            self.architecture.caches,
+            self.architecture.recurrences,
+            self.parts.kv_type,
+            self.parts.page_size,
+            context=self.architecture.context_length,
+            largest_step=self._largest_step,
+            # A drafting head sees a whole window before the last token in the cache, and that too.
+            beyond_window=2 * isinstance(self.parts.drafter, DraftHead),
+        )
+
+    def _keepers(self, shares: abc.Mapping[int, float]) -> dict[int, float]:
+        """The devices that keep state, each with the share of the layers whose state it keeps."""
+        keepers: dict[int, float] = {}
+        for owner, share in shares.items():
+            for at in {home.device for home in self.homes(owner)} or {owner}:
+                keepers[at] = keepers.get(at, 0) + share
+        return keepers
+
     def _segmented(self, cache: CacheLayout, shares: abc.Mapping[int, float]) -> CacheLayout:
-        budget = self.estimate(cache, shares)
-        fitting = (int(self.infos[at].free_memory / share) for at, share in shares.items())
+        budget, keepers = self.estimate(cache, shares), self._keepers(shares)
+        fitting = (int(self.infos[at].free_memory / share) for at, share in keepers.items())
         room = min(budget.amounts()[0], *fitting)
-        largest = min(self.infos[at].max_buffer for at in shares)
+        largest = min(self.infos[at].max_buffer for at in keepers)
 
         def segment_pages(pool: PoolLayout) -> int:
             most = max(-(-budget.max_length // cache.page_size), _SMALL_SEGMENT // pool.page_bytes)
@@ -126,6 +207,28 @@ class TextSizer:
 
         return cache.with_segments(segment_pages)
 
+    def _fixed_shapes(
+        self, cache: CacheLayout, shares: abc.Mapping[int, float]
+    ) -> FixedShapes | None:
+        """The shapes that these devices ask for, with extents that stand in until `fix`."""
+        if not (sizes := batch_sizes(self.infos[at] for at in shares)):
+            return None
+        least = self._least_chunk
+        if sizes[-1] < least:
+            sizes.append(least)
+        fitting = [size for size in sizes if size <= min(self.limits.chunk, MAX_CHUNK)]
+        chunk = max([*fitting, min(size for size in sizes if size >= least)])
+        sizes = [size for size in sizes if size <= chunk]
+        # Logits may pass their usual limit, where the size below it would starve the requests.
+        usual, row = self.logit_rows(chunk), 4 * self.architecture.vocab_size
+        needed = min(usual, max(self.limits.parallel, self._drafted))
+        options = [size for size in sizes if size * row <= self._largest_buffer] or sizes[:1]
+        enough = min((size for size in options if size >= needed), default=options[-1])
+        rows = max([enough, *(size for size in options if size <= usual)])
+        columns = columns_for(cache, self.estimate(cache, shares).longest, chunk)
+        parallel = min(self.limits.parallel, rows)
+        return FixedShapes(tuple(sizes), rows, parallel, columns, (1,) * len(cache.pools))
+
     def _largest_chunk(self, graphs: StepGraphs) -> int:
         def decomposed(tokens: int) -> bool:
             notes = self._schedule(graphs, tokens).notes
@@ -134,50 +237,88 @@ class TextSizer:
         def fits(chunk: int) -> bool:
             # What a longer chunk takes, it must also leave for the state.
             pairs = zip(self._reserved(graphs, chunk), self._reserved(graphs, least), strict=True)
-            twice = [{x: 2 * more[x] - less[x] for x in more} for more, less in pairs]
+            twice = [{x: 2 * more[x] - less.get(x, 0) for x in more} for more, less in pairs]
             budget = self._budget(graphs, twice)
             return not budget.overfull(budget.needs(chunk))
 
-        least = self._largest_step
-        if least > 1:  # An image that no step can divide, beside a token of each other request.
-            least += min(self.limits.parallel, MAX_LOGIT_ROWS) - 1
+        least, fixed = self._least_chunk, graphs.fixed
+        if fixed:
+            least = min(size for size in fixed.sizes if size >= least)
         self._schedule(graphs, least).check_fits()
         roomy = self._largest_buffer >= _SMALL_BUFFER
         short, long = (DECOMPOSED_CHUNK, MAX_CHUNK) if roomy else (_UNTILED_CHUNK, DECOMPOSED_CHUNK)
-        chunk = min(self.limits.chunk, short if decomposed(1) else long)
-        while chunk > least:
-            with contextlib.suppress(OutOfMemoryError):
-                if fits(chunk) and (chunk <= DECOMPOSED_CHUNK or not decomposed(chunk)):
-                    break
-            chunk //= 2
-        return max(chunk, least)
+        most = min(self.limits.chunk, short if decomposed(1) else long)
+        halved = (most >> halvings for halvings in range(most.bit_length()))
+        for chunk in reversed(fixed.sizes) if fixed else halved:
+            if least < chunk <= most:
+                with contextlib.suppress(OutOfMemoryError):
+                    if fits(chunk) and (chunk <= DECOMPOSED_CHUNK or not decomposed(chunk)):
+                        return chunk
+        return least
+
+    def _logit_rows(self, graphs: StepGraphs, chunk: int) -> int:
+        return min(chunk, graphs.fixed.max_logit_rows) if graphs.fixed else self.logit_rows(chunk)
 
     def _schedule(self, graphs: StepGraphs, tokens: int) -> Schedule:
-        return graphs.sizing_schedule(graphs.prefill_shape(tokens, self.logit_rows(tokens)))
+        rows = self._logit_rows(graphs, tokens)
+        return graphs.sizing_schedule(graphs.prefill_shape(tokens, rows))
 
     def _reserved(self, graphs: StepGraphs, chunk: int) -> list[dict[str, int]]:
-        rows, reserved = self.logit_rows(chunk), []
-        for at, needs in enumerate(self._schedule(graphs, chunk).memory):
-            row, free = needs["output"] // rows, self.infos[at].free_memory
-            logits = room_for_logits(row, rows, self.limits.parallel, free)
-            reserved.append({"weights": needs["weight"], "scratch": needs["scratch"]})
-            reserved[at][PLAN_BUFFERS] = MAX_PLANS * needs["input"] + logits
+        largest, rows = self._schedule(graphs, chunk), self._logit_rows(graphs, chunk)
+        if graphs.fixed:
+            shapes = (shape for shape in graphs.fixed.shapes if shape.tokens <= chunk)
+            schedules = [graphs.sizing_schedule(shape) for shape in shapes]
+        else:
+            schedules = [largest, self._schedule(graphs, 1)]
+        # A device may take a weight at one size of step, and leave it to the next at another.
+        beside = [each.memory_beside(largest) for each in schedules]
+        programs, reserved = self._programs(graphs, chunk, schedules), []
+        for at, needs in enumerate(largest.memory):
+            every = [memory[at] for memory in beside]
+            if graphs.fixed:
+                buffers = sum(x["input"] + x["output"] for x in every)
+            else:
+                row, free = needs["output"] // rows, self.infos[at].free_memory
+                logits = room_for_logits(row, rows, self.limits.parallel, free)
+                buffers = MAX_PLANS * needs["input"] + logits
+            weights = needs["weight"] + max(x["weight"] for x in every)
+            scratch = max(x["scratch"] for x in every)
+            reserved.append({"weights": weights, "scratch": scratch, PLAN_BUFFERS: buffers})
+            if programs[at]:
+                reserved[at][PROGRAMS] = programs[at]
             if self.tower and self.tower.memory[at]:
                 reserved[at]["vision tower"] = self.tower.memory[at]
         return reserved
 
-    def _budget(self, graphs: StepGraphs, reserved: Reserved) -> CacheBudget:
+    def _programs(self, graphs: StepGraphs, chunk: int, steps: abc.Sequence[Schedule]) -> list[int]:
+        """By device, what the programs of all cached plans may hold, given those of `steps`."""
+
+        def sizes(schedules: abc.Iterable[Schedule]) -> list[tuple[int, ...]]:
+            return [*zip(*([x["program"] for x in s.memory] for s in schedules), strict=True)]
+
+        if not any(map(any, sizes(steps))):
+            return [0] * len(self.infos)
+        if graphs.fixed:
+            copies = [graphs.schedule(graphs.page_copy(pool)) for pool in graphs.cache.pools]
+            return [sum(each) for each in sizes([*steps, *copies * PAGE_PLANS])]
+        # A program may grow with the segments that it binds, up to those of an empty device.
+        segments = tuple(self._budget(graphs, [{} for _ in self.infos]).segments.values())
+        shape = graphs.prefill_shape(chunk, self.logit_rows(chunk))._replace(segments=segments)
+        return [MAX_PLANS * max(each) for each in sizes([*steps, graphs.sizing_schedule(shape)])]
+
+    def _rooms(self, graphs: StepGraphs, reserved: Reserved) -> Rooms:
         """With the pools as the split lays them out, which it knows once a step is scheduled."""
         page_bytes = {pool: [0] * len(self.infos) for pool in graphs.cache.pools}
         for pool, sizes in page_bytes.items():
             for name in pool.rows:
                 for device, size in graphs.split.memory(pool.segment(name, 0)).items():
                     sizes[device] += size // pool.segment_pages
-        rooms = rooms_of(self.infos, reserved, page_bytes)
-        drafting, context = self.parts.drafting, self.architecture.context_length
-        drafts = drafting.ngram or drafting.model is not None
-        drafted = step_rows(drafting, self.limits.parallel) if drafts else 0
-        return CacheBudget(graphs.cache, context, self.limits, rooms, drafted)
+        return rooms_of(self.infos, reserved, page_bytes)
+
+    def _budget(self, graphs: StepGraphs, reserved: Reserved) -> CacheBudget:
+        rooms, context = self._rooms(graphs, reserved), self.architecture.context_length
+        fixed = bool(graphs.fixed)
+        return CacheBudget(graphs.cache, context, self.limits, rooms, self._drafted, fixed=fixed)
 
 
 def room_for_logits(row_bytes: int, most_rows: int, usual_rows: int, free: int) -> int:

@@ -3,11 +3,13 @@
 from collections import abc
 from dataclasses import dataclass, field
 
-from opdock import Graph, Schedule, Split, State
+from opdock import Graph, Schedule, Split, State, ops
 from opdock.backend import Device
+from opdock.dtypes import i32
 from opdock_llm.modeling.architecture import Architecture, DraftHead
 from opdock_llm.modeling.batch import Batch, BatchShape, bucket, power_of_two
-from opdock_llm.modeling.cache_layout import CacheLayout
+from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
+from opdock_llm.planning.fixed_shapes import FixedShapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,8 @@ class StepGraphs:
     image_embeddings: abc.Sequence[State] = ()
     outputs_hidden: bool = False
     """Whether a step also gives the input of the head, for a drafter."""
+    fixed: FixedShapes | None = None
+    """The only shapes, if a device has asked for few."""
     _schedules: dict[BatchShape, Schedule] = field(default_factory=dict, init=False)
 
     def shape(
@@ -32,7 +36,9 @@ class StepGraphs:
         segments: tuple[int, ...] | None = None,
     ) -> BatchShape:
         """The padded shape that holds such a batch: by default a short one, in a new cache."""
-        pages = [1] * len(self.cache.paged) if pages is None else pages
+        pages = [1] * len(self.cache.paged) if pages is None else list(pages)
+        if self.fixed and (shape := self.fixed.holding(tokens, logit_rows, sequences, pages)):
+            return shape
         columns = tuple(max(self.min_columns, power_of_two(count)) for count in pages)
         segments = segments or (1,) * len(self.cache.pools)
         return BatchShape(bucket(tokens), bucket(logit_rows), bucket(sequences), columns, segments)
@@ -57,6 +63,16 @@ class StepGraphs:
         for name, tensor in head.predict(batch).items():
             batch.graph.output(name, tensor)
         return batch.graph
+
+    def page_copy(self, pool: PoolLayout) -> Graph:
+        """The graph that copies a page, which is like those that move one to the host and back."""
+        graph = Graph()
+        ids = graph.input("ids", i32, (2, pool.page_size))
+        segments = self.fixed.segments[self.cache.pools.index(pool)] if self.fixed else 1
+        for name in pool.rows:
+            table = pool.table(graph, name, segments)
+            ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
+        return graph
 
     def schedule(self, graph: Graph) -> Schedule:
         return Schedule.of(graph, self.devices, self.split)

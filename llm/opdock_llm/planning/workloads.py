@@ -4,11 +4,9 @@ import contextlib
 from collections import abc
 from dataclasses import replace
 
-from opdock import Graph, OutOfMemoryError, Schedule, Workload, ops
-from opdock.dtypes import i32
+from opdock import OutOfMemoryError, Schedule, Workload, ops
 from opdock_llm.modeling.architecture import DraftHead
 from opdock_llm.modeling.batch import BatchShape, bucket
-from opdock_llm.modeling.cache_layout import PoolLayout
 from opdock_llm.planning.memory_plan import MemoryPlan, TextPlan
 from opdock_llm.planning.parts import ModelParts
 
@@ -32,7 +30,7 @@ def _of_text_model(name: str, plan: TextPlan) -> Workload:
         for shape in shapes:
             with contextlib.suppress(OutOfMemoryError):  # Then no plan of that shape can run.
                 yield graphs.schedule(graphs.graph(shape))
-        yield from (graphs.schedule(_page_copy(pool)) for pool in graphs.cache.pools)
+        yield from (graphs.schedule(graphs.page_copy(pool)) for pool in graphs.cache.pools)
 
     return Workload(name, [plan.schedule(plan.chunk), plan.schedule(1)], others, repr(shapes))
 
@@ -41,7 +39,8 @@ def _of_head(head: DraftHead, plan: TextPlan) -> Workload:
     def schedule(shape: BatchShape) -> Schedule:
         return plan.graphs.schedule(plan.graphs.head_graph(head, shape))
 
-    first, *rest = (shape for shape in _shapes(plan) if shape.tokens == shape.sequences)
+    decodes = (shape for shape in _shapes(plan) if shape.tokens == shape.sequences)
+    first, *rest = plan.decode_shapes if plan.graphs.fixed else decodes
     return Workload("the assistant", [schedule(first)], lambda: map(schedule, rest), repr(rest))
 
 
@@ -51,6 +50,8 @@ def _shapes(plan: TextPlan) -> list[BatchShape]:
     The length of the context and the number of segments pick kernels too. To try them with every
     batch would take too long, so a single decode has each length, and the other kinds have two.
     """
+    if plan.graphs.fixed:
+        return plan.graphs.fixed.shapes
     graphs, counts = plan.graphs, sorted({bucket(n + 1) for n in range(plan.chunk)})
     rows, parallel = plan.max_logit_rows, bucket(plan.parallel)
     # With logits for every token, a prompt has the shape of one request's draft.
@@ -72,12 +73,3 @@ def _shapes(plan: TextPlan) -> list[BatchShape]:
         for length in min(_MIDDLE_CONTEXT, longest), longest:
             longer += (at_length(shape, length) for shape in (decodes[-1], *ends))
     return list(dict.fromkeys([*prompts, *decodes, *mixed, *longer]))
-
-
-def _page_copy(pool: PoolLayout) -> Graph:
-    graph = Graph()
-    ids = graph.input("ids", i32, (2, pool.page_size))
-    for name in pool.rows:
-        table = pool.table(graph, name, 1)
-        ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
-    return graph

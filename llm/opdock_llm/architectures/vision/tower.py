@@ -22,8 +22,11 @@ _PAGE = 64
 class Tower:
     """An encoder's graphs and state. `embeddings` holds one image's result for the text model."""
 
-    def __init__(self, encoder: Encoder, kv_type: DType, context: int, max_buffer: int) -> None:
-        self.encoder, self._max_buffer = encoder, max_buffer
+    def __init__(
+        self, encoder: Encoder, kv_type: DType, context: int, max_buffer: int, device: int = 0
+    ) -> None:
+        """Its state lies on `device`, in buffers of up to `max_buffer`."""
+        self.encoder, self._max_buffer, self._device = encoder, max_buffer, device
         self.max_tokens = min(encoder.max_tokens, context)
         """The most tokens in one image."""
         self.max_patches = patches = self.max_tokens * encoder.merge**2
@@ -47,9 +50,9 @@ class Tower:
         return self.max_tokens if self.encoder.style.bidirectional else 1
 
     @property
-    def state_bytes(self) -> int:
+    def states(self) -> list[State]:
         tables = self.embeddings, self._stream, *self._caches
-        return sum(segment.nbytes for table in tables for segment in table)
+        return [segment for table in tables for segment in table]
 
     def inputs(self, image: Image, stage: int, start: int, chunk: int) -> dict[str, Array]:
         """The inputs of a stage, for `chunk` patches from `start` on."""
@@ -107,7 +110,8 @@ class Tower:
         rows = -(-rows // _PAGE) * _PAGE
         most = max(1, self._max_buffer // dtype.nbytes(_PAGE * math.prod(row))) * _PAGE
         lengths = (min(most, rows - start) for start in range(0, rows, most))
-        return [State(name, dtype, (*row[:-1], length, row[-1]), pinned=True) for length in lengths]
+        shapes = ((*row[:-1], length, row[-1]) for length in lengths)
+        return [State(name, dtype, x, device=self._device, pinned=True) for x in shapes]
 
     def _blended(self, places: Tensor, shares: Tensor) -> Tensor:
         table = places.graph.tensor(self.encoder.places)
