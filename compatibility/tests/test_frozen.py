@@ -10,8 +10,6 @@ from compatibility import FROZEN, MODEL, ROOT
 
 PLUGIN = FROZEN / "plugin"
 TEMPLATE = ROOT / "conformance" / "opdock_conformance" / "template"
-DISTINCT = {(x / "opdock_example.py").read_bytes(): x for x in (TEMPLATE, PLUGIN)}
-"""Today's template must conform too, but needs no run of its own while it is the same."""
 
 
 def test_nothing_frozen_was_edited():
@@ -30,7 +28,9 @@ def example(install):
     return name
 
 
-@pytest.mark.parametrize("folder", DISTINCT.values(), ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", [PLUGIN, pytest.param(TEMPLATE, marks=pytest.mark.slow)], ids=["frozen", "template"]
+)
 def test_the_plugin_conforms(opdock, install, folder):
     install("example", (folder / "opdock_example.py").read_text("utf-8"))
     result = opdock("conform", "example", "--profile", "quick", "--seed", 3)

@@ -65,7 +65,7 @@ def test_an_ops_later_failures_are_brief_and_fail_fast_stops_at_the_first(opdock
 
 
 @pytest.mark.parametrize(
-    "method", ["NumpyDevice.allocate", "NumpyDevice.compile", "Calls.run", "Memory.read"]
+    "method", ["NumpyDevice.allocate", "NumpyDevice.compile", "CallList.run", "NumpyBuffer.read"]
 )
 def test_a_method_that_gives_nothing_is_named(opdock, demo, method):
     demo(f"{method} = lambda *_: None")
@@ -126,7 +126,7 @@ UNARY["abs"] = lambda x: {fault}
     assert symptom in opdock(*command("To replay it", result.stdout), "--timeout", 2).stdout
 
 
-@pytest.mark.parametrize("method", ["NumpyBackend.open", "Calls.run"])
+@pytest.mark.parametrize("method", ["NumpyBackend.open", "CallList.run"])
 def test_a_device_that_always_crashes_fails(opdock, demo, method):
     demo(f"{method} = lambda *_: __import__('os').abort()")
     result = opdock("conform", "demo", "--profile", "quick")

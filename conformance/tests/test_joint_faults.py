@@ -7,12 +7,12 @@ import pytest
 
 PREAMBLE = """
 import threading
-run_calls, compile_calls = Calls.run, NumpyDevice.compile
+compile_calls = NumpyDevice.compile
 
 def spoil(program, when):
     "Makes the program's last result wrong in each run for which `when` is true."
-    out = program.calls[-1].args[-1]
-    program.calls.append(lambda: when() and np.copyto(out, 99))
+    out = program._calls[-1].args[-1]
+    program._calls.append(lambda: when() and np.copyto(out, 99))
     return program
 
 def on_compile(change):
@@ -37,15 +37,15 @@ def fuse(device, steps, program):
     for at, (first, then) in enumerate(zip(steps, steps[1:]), 1):
         kinds = first.op.name, then.attrs.get("kind")
         if kinds == ("top_k", "add") and then.inputs[0] == first.outputs[0]:
-            a, b, out = program.calls[at].args
-            program.calls[at] = partial(np.add, a, b[(0,) * (b.ndim - 1)], out)
+            a, b, out = program._calls[at].args
+            program._calls[at] = partial(np.add, a, b[(0,) * (b.ndim - 1)], out)
     return program
 """
 SKIPS_THE_STEP_AFTER_A_FLUSH = """
 @on_compile
 def skip(device, steps, program):
     kept = [at < 100 or step.op.name != "top_k" for at, step in enumerate(steps)]
-    program.calls = [call for call, keep in zip(program.calls, kept) if keep]
+    program._calls = [call for call, keep in zip(program._calls, kept) if keep]
     return program
 """
 CACHED_BY_SHAPES = """
@@ -53,8 +53,8 @@ CACHED_BY_SHAPES = """
 def cache(device, steps, program):
     key = [(x.op, x.attrs, x.types, [(v.shape, v.strides) for v in x.reads]) for x in steps]
     last, device.last = getattr(device, "last", None), (key, program)
-    if last and last[0] == key and last[1].calls:
-        program.calls = list(last[1].calls)
+    if last and last[0] == key and last[1]._calls:
+        program._calls = list(last[1]._calls)
     return program
 """
 CONTEXT_OF_THE_OPENING_THREAD = """
@@ -74,12 +74,13 @@ KERNELS["top_k"] = shared
 INPUT_BUFFERS_LOSE_THEIR_OFFSET = """
 import dataclasses
 def allocate(self, size, purpose):
-    (buffer := Memory(size)).purpose = purpose
+    (buffer := NumpyBuffer(size)).purpose = purpose
     return buffer
-NumpyDevice.allocate, aligned = allocate, array
+NumpyDevice.allocate, aligned = allocate, NumpyBuffer.array
 def array(view):
     unit = 16 if view.buffer.purpose == "input" else 1
     return aligned(dataclasses.replace(view, offset=view.offset // unit * unit))
+NumpyBuffer.array = array
 """
 
 

@@ -114,7 +114,10 @@ KERNELS["matmul"] = matmul
 
 
 def test_diff_finds_a_fault_that_only_whole_programs_have(opdock, tiny_llama, demo):
-    demo("NumpyDevice.compile = lambda self, steps: Calls([*steps[:-2], *steps[:-3:-1]])")
+    demo("""
+in_order = NumpyDevice.compile
+NumpyDevice.compile = lambda self, steps: in_order(self, [*steps[:-2], *steps[:-3:-1]])
+""")
     result = opdock("diff", tiny_llama(), "--device", "demo")
     assert result.returncode == 1
     assert "at 2 steps as one program" in result.stdout

@@ -1,27 +1,27 @@
 """The `example` backend: opdock's primitives, in NumPy."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
-from opdock import OutOfMemoryError, dtypes, hookimpl
+from opdock import dtypes, hookimpl
 from opdock.backend import (
     Array,
     Backend,
     Buffer,
-    Bytes,
+    CallList,
     Declined,
     Device,
     DeviceInfo,
-    Fence,
-    Finished,
+    NumpyBuffer,
     Options,
     Program,
     Purpose,
+    SingleDeviceBackend,
     Step,
     Supported,
-    View,
     host_memory,
 )
 
@@ -41,6 +41,7 @@ UNARY: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x))),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "erf": np.vectorize(math.erf, otypes=[np.float32]),
 }
 BINARY: dict[str, np.ufunc] = {
     "add": np.add,
@@ -101,52 +102,6 @@ KERNELS: dict[str, Callable[..., object]] = {
 }
 
 
-class Memory(Buffer):
-    def __init__(self, size: int) -> None:
-        try:
-            self.bytes = np.empty(size, np.uint8)
-        except MemoryError as error:
-            raise OutOfMemoryError(str(error)) from None
-
-    def write(self, offset: int, data: Bytes) -> None:
-        self.bytes[offset : offset + data.size] = data
-
-    def read(self, offset: int, size: int) -> Bytes:
-        return self.bytes[offset : offset + size].copy()
-
-    def close(self) -> None:
-        del self.bytes
-
-
-def array(view: View) -> Array:
-    """The view's own memory as an array, so that storing to it stores to the buffer."""
-    assert isinstance(view.buffer, Memory)
-    assert view.dtype.numpy is not None, f"NumPy has no {view.dtype}: use view.load or view.raw"
-    memory = view.buffer.bytes
-    return np.ndarray(view.shape, view.dtype.numpy, memory, view.offset, view.byte_strides)
-
-
-class Calls(Program):
-    """A program runs many times, so it binds each kernel's arguments once."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.calls = [
-            partial(KERNELS[step.op.name], *step.arguments(array), **step.attrs) for step in steps
-        ]
-
-    def run(self) -> Fence:
-        try:
-            with np.errstate(all="ignore"):
-                for call in self.calls:
-                    call()
-        except MemoryError as error:  # Each of the library's errors becomes a `DeviceError`.
-            raise OutOfMemoryError(str(error)) from error
-        return Finished()
-
-    def close(self) -> None:
-        self.calls.clear()
-
-
 class NumpyDevice(Device):
     @property
     def info(self) -> DeviceInfo:
@@ -164,30 +119,32 @@ class NumpyDevice(Device):
         )
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return Memory(size)
+        return NumpyBuffer(size)
 
     def supports(self, step: Step) -> Supported | Declined:
         if step.op.name not in KERNELS:
             return Declined("it has no such kernel")
-        for view in (*step.reads, *step.writes):
+        for view in step.views:
             if view.dtype not in TYPES:
                 return Declined(f"it has no {view.dtype}")
         return Supported()
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        return Calls(steps)
+        """A program runs many times, so this binds each kernel's arguments once."""
+        calls = [
+            partial(KERNELS[step.op.name], *step.arguments(NumpyBuffer.array), **step.attrs)
+            for step in steps
+        ]
+        return CallList(calls, within=partial(np.errstate, all="ignore"))
 
 
-class NumpyBackend(Backend):
-    """Every command imports this module, so import a slow library or driver in these methods."""
+class NumpyBackend(SingleDeviceBackend):
+    """Every command imports this module, so import a slow library or driver in `device`."""
 
     name = "example"
-    interface = (1, 0)
+    interface = (1, 1)
 
-    def devices(self) -> Sequence[DeviceInfo]:
-        return [NumpyDevice().info]
-
-    def open(self, index: int, options: Options) -> Device:
+    def device(self, options: Options) -> Device:
         return NumpyDevice()
 
 

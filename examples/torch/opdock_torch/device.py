@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from opdock import DeviceError, dtypes
+from opdock import dtypes
 from opdock.backend import (
     Buffer,
+    CallList,
     Declined,
     Device,
     DeviceInfo,
-    Fence,
-    Finished,
+    NumpyBuffer,
     Program,
     Purpose,
     Step,
@@ -20,7 +20,7 @@ from opdock.backend import (
     host_memory,
 )
 from opdock_torch.kernels import KERNELS
-from opdock_torch.memory import TYPES, Memory, bind
+from opdock_torch.memory import TYPES, bind
 
 
 class TorchDevice(Device):
@@ -44,7 +44,7 @@ class TorchDevice(Device):
         )
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return Memory(size)
+        return NumpyBuffer(size + -size % 4)  # Or torch would not view the bytes as f32.
 
     def supports(self, step: Step) -> Supported | Declined:
         if step.op.name not in KERNELS:
@@ -60,24 +60,7 @@ class TorchDevice(Device):
         return Supported()
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        return Calls(steps)
-
-
-class Calls(Program):
-    """A list of kernel calls. A program runs many times, so their arguments are bound once."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.calls = [
+        """A program runs many times, so this binds each kernel's arguments once."""
+        return CallList(
             partial(KERNELS[step.op.name], *step.arguments(bind), **step.attrs) for step in steps
-        ]
-
-    def run(self) -> Fence:
-        try:
-            for call in self.calls:
-                call()
-        except RuntimeError as error:
-            raise DeviceError(str(error)) from error
-        return Finished()
-
-    def close(self) -> None:
-        self.calls.clear()
+        )

@@ -1,12 +1,12 @@
-"""Buffers, and the tensors that views of them become."""
+"""The tensors that views of buffers become."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from opdock import OutOfMemoryError, dtypes
-from opdock.backend import Buffer, Bytes, View
+from opdock import dtypes
+from opdock.backend import NumpyBuffer, View
 
 TYPES = {
     dtypes.f32: torch.float32,
@@ -14,23 +14,6 @@ TYPES = {
     dtypes.bf16: torch.bfloat16,
     dtypes.i32: torch.int32,
 }
-
-
-class Memory(Buffer):
-    def __init__(self, size: int) -> None:
-        try:  # The size is rounded up to 4 bytes, or torch would not view them as f32.
-            self.bytes = torch.empty(size + -size % 4, dtype=torch.uint8)
-        except RuntimeError as error:
-            raise OutOfMemoryError(str(error)) from error
-
-    def write(self, offset: int, data: Bytes) -> None:
-        self.bytes.numpy()[offset : offset + data.size] = data
-
-    def read(self, offset: int, size: int) -> Bytes:
-        return self.bytes.numpy()[offset : offset + size].copy()
-
-    def close(self) -> None:
-        del self.bytes
 
 
 @dataclass(frozen=True)
@@ -57,11 +40,11 @@ class Q8:
 
 def bind(view: View) -> Tensor | Q8:
     """A tensor that shares the view's memory, so that storing to it stores to the buffer."""
-    assert isinstance(view.buffer, Memory)
+    memory = torch.from_numpy(NumpyBuffer.bytes_of(view.buffer))
     if 0 in view.shape:  # Its offset and strides mean nothing.
         return torch.empty(view.shape, dtype=TYPES.get(view.dtype))
     if view.dtype == dtypes.q8_0:
         shape = (*view.shape[:-1], view.shape[-1] // view.dtype.block, view.dtype.block_bytes)
-        return Q8(view.buffer.bytes.as_strided(shape, (*view.byte_strides, 1), view.offset))
-    elements = view.buffer.bytes.view(TYPES[view.dtype])
+        return Q8(memory.as_strided(shape, (*view.byte_strides, 1), view.offset))
+    elements = memory.view(TYPES[view.dtype])
     return elements.as_strided(view.shape, view.strides, view.offset // elements.itemsize)

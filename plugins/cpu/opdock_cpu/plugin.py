@@ -1,32 +1,26 @@
 """The plugin's entry point."""
 
-from collections.abc import Sequence
-
 from opdock import hookimpl
-from opdock.backend import Backend, Device, DeviceInfo, Options
-from opdock_cpu import device, native, reference
+from opdock.backend import Backend, Device, Options, SingleDeviceBackend
+from opdock_cpu import native
+from opdock_cpu.device import CpuDevice
+from opdock_cpu.reference import ReferenceDevice
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(SingleDeviceBackend):
     name = "reference"
     interface = (1, 1)
 
-    def devices(self) -> Sequence[DeviceInfo]:
-        return [reference.ReferenceDevice().info]
-
-    def open(self, index: int, options: Options) -> Device:
-        return reference.ReferenceDevice()
+    def device(self, options: Options) -> Device:
+        return ReferenceDevice()
 
 
-class CpuBackend(Backend):
+class CpuBackend(SingleDeviceBackend):
     name = "cpu"
     interface = (1, 1)
 
-    def devices(self) -> Sequence[DeviceInfo]:
-        return [device.CpuDevice(native.load()).info]
-
-    def open(self, index: int, options: Options) -> Device:
-        return device.CpuDevice(native.load(), options.threads)
+    def device(self, options: Options) -> Device:
+        return CpuDevice(native.load(), options.threads)
 
 
 @hookimpl

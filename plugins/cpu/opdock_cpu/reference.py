@@ -1,20 +1,11 @@
 """The `reference` device: each op's float64 definition, rounded once. It accepts everything."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from opdock.backend import (
-    Buffer,
-    Device,
-    DeviceInfo,
-    Fence,
-    Finished,
-    Program,
-    Purpose,
-    Step,
-    Supported,
-)
+from opdock.backend import Buffer, CallList, Device, DeviceInfo, Program, Purpose, Step, Supported
 from opdock_cpu import host
 
 
@@ -42,18 +33,9 @@ class ReferenceDevice(Device):
         return Supported()
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        return _Interpreter(steps)
+        calls = [partial(_evaluate, step) for step in steps]
+        return CallList(calls, within=partial(np.errstate, all="ignore"))
 
 
-class _Interpreter(Program):
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
-
-    def run(self) -> Fence:
-        with np.errstate(all="ignore"):
-            for step in self._steps:
-                step.store(host.memory_of, step.op.evaluate(step.load(host.memory_of), step.attrs))
-        return Finished()
-
-    def close(self) -> None:
-        self._steps = ()
+def _evaluate(step: Step) -> None:
+    step.store(host.memory_of, step.op.evaluate(step.load(host.memory_of), step.attrs))
