@@ -126,6 +126,9 @@ def accepted(
         limit = np.where(np.isfinite(_rounded(expected, dtype)), _LARGEST[dtype], np.inf)
         low = np.maximum(_rounded(expected - bound, dtype), -limit)
         high = np.minimum(_rounded(expected + bound, dtype), limit)
+    saturated = np.isinf(expected) & (bound > 0)
+    low[saturated & (expected > 0)] = _LARGEST[dtypes.f16]
+    high[saturated & (expected < 0)] = -_LARGEST[dtypes.f16]
     if free_nans:
         low[nan], high[nan] = -np.inf, np.inf
     return Accepted(low, high, subnormal, nan, bound)

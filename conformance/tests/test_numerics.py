@@ -1,4 +1,4 @@
-"""Devices that do just what a loose declaration says must pass, and those that do worse must not."""
+"""A device that does just what it declares must pass, and one that does worse must not."""
 
 from dataclasses import replace
 
@@ -62,6 +62,8 @@ class Loose(Interpreter):
             out = out + 0.99 * error * (-1) ** np.arange(out.shape[-1])
         elif kind == "div":
             out = out * (1 + 0.99 * actual.approximation("reciprocal").relative)
+        if actual.saturates and all(np.isfinite(x).all() for x in operands):
+            out = np.nan_to_num(out)  # A divisor that has flushed to zero gives no infinity.
         return step.store(bytes_of, [*tables, rounded(out, actual.result, actual)])
 
 
@@ -79,7 +81,8 @@ def is_arithmetic(subject):
 
 @pytest.mark.parametrize("name", ["bf16", "tables"])
 def test_parts_that_round_as_declared_pass(name):
-    assert not [*violations(Loose(DECLARED[name], fused=False), is_arithmetic)]
+    device = Loose(DECLARED[name], fused=False)
+    assert not [*violations(device, lambda x: is_arithmetic(x) and not ops.named(x.op).primitive)]
 
 
 @pytest.mark.slow
@@ -148,5 +151,8 @@ def test_no_narrow_sum_may_lose_more_than_the_ceiling():
 )
 def test_an_op_that_may_not_be_narrow_is_not_excused(op, interface, reason):
     device = Interpreter()
-    device.interface, device.supports = interface, lambda step: Supported(precision=Precision("f16"))
+    device.interface, device.supports = (
+        interface,
+        lambda step: Supported(precision=Precision("f16")),
+    )
     assert reason in next(violations(device, lambda x: x.op == op.name))

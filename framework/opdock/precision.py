@@ -91,7 +91,7 @@ class Precision:
     result: Float = "f32"
     """Since 1.1. What its results are rounded to before they are stored."""
     saturates: bool = False
-    """Since 1.1. Whether a finite value past the largest f16 becomes that. Otherwise it is kept."""
+    """Since 1.1. Whether the largest f16 may stand for any larger operand or result."""
     flushes: bool = True
     """Since 1.1. Whether a subnormal f16 may become zero. Those of the other types always may."""
     approximations: tuple[Approximation, ...] = ()
@@ -191,10 +191,13 @@ class Precision:
             return np.zeros_like(x)
         return self._rounding_error(x, self.kind)
 
-    def result_error(self, x: Array) -> Array:
-        """Since 1.1. How far storing a result may move each element."""
-        narrow = {self.accumulator, self.result} - {"f32"}
-        return sum((self._rounding_error(x, each) for each in narrow), np.zeros_like(x))
+    def result_error(self, x: Array, bound: Array | float = 0.0) -> Array:
+        """Since 1.1. How far storing a result may move any value within `bound` of `x`."""
+        error, least, most = np.zeros_like(x), abs(x) - bound, abs(x) + bound
+        for type_ in {self.accumulator, self.result} - {"f32"}:
+            flushed = np.minimum(most, self._underflow(type_)) * (least < _FORMATS[type_].tiny)
+            error += np.maximum(self._rounding_error(most, type_), flushed)
+        return error
 
     def saturation_error(self, magnitude: Array) -> Array | float:
         """Since 1.1. What a sum may lose by saturating, given the magnitudes of its terms."""

@@ -271,11 +271,15 @@ def on_rounded(
 
 
 def _stored(precision: Precision, result: Array, bound: Array | float) -> Array | float:
-    """`bound` with the rounding of the result. A narrow type may leave no digit of a finite one."""
+    """`bound` with the rounding of the result.
+
+    A narrow type may leave no digit of a finite result. An infinite one has a bound only if it may
+    saturate.
+    """
     if result.dtype.kind != "f":
         return bound
-    bound = np.minimum(bound + precision.result_error(abs(result) + bound), LARGEST)
-    return np.where(np.isfinite(result), bound, 0.0)
+    bound = np.minimum(bound + precision.result_error(result, bound), LARGEST)
+    return np.where(np.isfinite(result), bound, LARGEST * (np.isinf(result) & precision.saturates))
 
 
 def _widen(array: Array) -> Array:

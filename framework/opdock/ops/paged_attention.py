@@ -10,7 +10,7 @@ from opdock.ops.base import Op, Table
 from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul, reduce
-from opdock.ops.rowwise import LOWEST, softmax_range, softmax_weights
+from opdock.ops.rowwise import softmax_range, softmax_shift, softmax_weights
 from opdock.ops.sharding import ShardAxis, Sharding
 from opdock.precision import TINY, Precision
 from opdock.tensor import Tensor
@@ -197,7 +197,7 @@ def _attend(
     tokens, heads, width = q.shape
     groups = keys[0].shape[1]
     q = q.reshape(tokens, groups, heads // groups, width)
-    top, total, mixed = (q.graph.constant(start) for start in (LOWEST, 0.0, 0.0))
+    top, total, mixed = (q.graph.constant(start) for start in (-np.inf, 0.0, 0.0))
     for cells in tiles:
         k, v = (
             gather_rows(table, cells.reshape(cells.size)).reshape(*cells.shape, *table[0].shape[1:])
@@ -208,7 +208,8 @@ def _attend(
             scores = unary("tanh", scores / softcap) * softcap
         scores = where(binary("le", 0, cells)[:, None, None], scores, -np.inf)
         before, top = top, binary("max", top, reduce("max", scores))
-        powers, decay = unary("exp", scores - top), unary("exp", before - top)
+        shift = softmax_shift(top)
+        powers, decay = unary("exp", scores - shift), unary("exp", before - shift)
         total = total * decay + reduce("sum", powers)
         mixed = mixed * decay + matmul(powers, v.transpose(0, 2, 3, 1))
     binary("div", mixed, binary("max", total, 0.5), out=out.reshape(*mixed.shape))

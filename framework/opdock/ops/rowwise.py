@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock.dtypes import Array, f32
 from opdock.ops.base import Elementwise, Op, Rowwise, on_rounded
-from opdock.ops.elementwise import DIVISION_ULPS, binary, exp_ulps, unary
+from opdock.ops.elementwise import DIVISION_ULPS, binary, exp_ulps, unary, where
 from opdock.ops.movement import copy
 from opdock.ops.reductions import reduce
 from opdock.ops.sharding import Sharding
@@ -25,6 +25,11 @@ def softmax_weights(x: Array) -> Array:
     powers = np.exp(x - x.max(axis=-1, keepdims=True, initial=LOWEST))
     weights: Array = powers / np.maximum(powers.sum(axis=-1, keepdims=True), 1)
     return weights
+
+
+def softmax_shift(top: Tensor) -> Tensor:
+    """What to subtract from rows with these maxima. `LOWEST` would be -inf again in bf16."""
+    return where(binary("eq", top, -np.inf), 0.0, top)
 
 
 def softmax_range(precision: Precision, x: Array, moved: Array | float) -> tuple[Array, Array]:
@@ -82,7 +87,7 @@ class Softmax(Rowwise):
         return np.asarray(weights * np.expm1(error + of_sum + of_division))
 
     def decompose(self, x: Tensor, *, out: Tensor, **_: int) -> None:
-        powers = unary("exp", x - binary("max", reduce("max", x), LOWEST))
+        powers = unary("exp", x - softmax_shift(reduce("max", x)))
         # The largest power is 1, so only a wholly masked row sums to less than a half.
         binary("div", powers, binary("max", reduce("sum", powers), 0.5), out=out)
 
