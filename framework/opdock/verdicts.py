@@ -40,7 +40,8 @@ class Verdict:
 
     def __str__(self) -> str:
         run = f"{self.profile}, seed {self.seed}, {self.date}"
-        return f"{_WORDS[self.status]} ({run}) at the {self.level} level"
+        level = f" at the {self.level} level" * (self.status != "failed")
+        return f"{_WORDS[self.status]} ({run}){level}"
 
 
 def load(info: DeviceInfo, plugin: str, **scope: str) -> Verdict | None:

@@ -138,7 +138,7 @@ class Lowering:
                     # Its parts would pass back and forth, with their temporaries.
                     if (whole := self._whole_on_any(node, later)) is not None:
                         device = whole
-                        refusals.append(f"{refusal}, and it lacks some of the parts too")
+                        refusals.append(f"{refusal}, and its parts would not all run there")
                     else:
                         self._place_parts(node, order[at:], reason, depth)
             if refusals:
