@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from opdock.ops import Op
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     """One call of an op. Each table is a tuple of segments."""
 
@@ -111,7 +111,10 @@ class Graph:
         name, reads, writes = node.op.name, node.reads(), node.writes()
         for tensor in reads:
             self._check_readable(name, tensor)
-        in_place = [node.inputs[index] for index in node.op.in_place]
+        for tensor in (*reads, *writes):
+            if tensor._transposes_blocks:
+                raise GraphError(f"{name}: {tensor} is blocks transposed, which only `@` can read")
+        in_place = {node.inputs[index] for index in node.op.in_place}
         for at, target in enumerate(writes):
             if target.graph is not self:
                 raise GraphError(f"{name}: {target} belongs to another graph")

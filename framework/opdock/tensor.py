@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Number
 from types import EllipsisType, NoneType
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 
-from opdock.dtypes import DType
+from opdock.dtypes import DType, f32, i32
 from opdock.errors import GraphError
 from opdock.storage import Storage, check_shape
 
@@ -35,7 +36,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
-    """A view of `storage` within `graph`. Strides and the offset count elements."""
+    """A view of `storage` within `graph`. Strides and the offset count elements.
+
+    Its operators add calls to the graph, and `==` is one of them. Use `is` to tell tensors apart.
+    """
 
     graph: Graph
     storage: Storage
@@ -58,6 +62,23 @@ class Tensor:
     def contiguous(self) -> bool:
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return not self.size or all(n == 1 or stride == dense for n, stride, dense in axes)
+
+    @property
+    def mT(self) -> Tensor:  # noqa: N802 (NumPy's name)
+        """The last two axes swapped. Only `@` can read such a view of a block type."""
+        if len(self.shape) < 2:
+            raise GraphError(f"mT: {self} has only one axis")
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        """The axes reversed."""
+        return self.mT if len(self.shape) == 2 else self.transpose()
+
+    @property
+    def _transposes_blocks(self) -> bool:
+        return self.dtype.block > 1 and self.strides[-1] != 1
 
     @property
     def _whole(self) -> bool:
@@ -215,9 +236,78 @@ class Tensor:
     def __rtruediv__(self, other: float) -> Tensor:
         return self._binary("div", other, self)
 
+    def __neg__(self) -> Tensor:
+        from opdock.ops import unary
+
+        return 0 - self if self.dtype is i32 else unary("neg", self)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return _matmul(other, self)
+
+    def __eq__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
+        return self._binary("eq", self, other) if _has_elements(other) else NotImplemented
+
+    def __ne__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
+        return (self == other) == 0 if _has_elements(other) else NotImplemented
+
+    def __lt__(self, other: Tensor | float) -> Tensor:
+        return self._binary("lt", self, other)
+
+    def __le__(self, other: Tensor | float) -> Tensor:
+        return self._binary("le", self, other)
+
+    def __gt__(self, other: Tensor | float) -> Tensor:
+        return self._binary("lt", other, self)
+
+    def __ge__(self, other: Tensor | float) -> Tensor:
+        return self._binary("le", other, self)
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError(
+            f"{self} is neither true nor false, since it has no values until its graph runs: "
+            "use `ops.where` to choose by its elements, and `is` or `is None` to test for a tensor"
+        )
+
+    __hash__ = object.__hash__
     __radd__ = __add__
     __rmul__ = __mul__
     __array_ufunc__ = None  # A NumPy scalar on the left defers to the methods above.
+
+
+def _has_elements(x: object) -> bool:
+    """Whether `tensor == x` asks about elements, so that a plain False would mislead."""
+    is_array = hasattr(x, "__array__") or hasattr(x, "__dlpack__")
+    return is_array or isinstance(x, Tensor | Storage | Number | list | tuple | range)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `a @ b`. Two vectors give one element, since a tensor has at least one axis."""
+    from opdock.ops import copy, matmul
+
+    for operand in a, b:
+        matmul.operand("each side of @", operand)
+    a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
+    rows, columns = a[None] if a_is_vector else a, b[None] if b_is_vector else b.mT
+    if rows.shape[-1] != columns.shape[-1]:
+        matmul.fail(f"{a} @ {b} has rows of {rows.shape[-1]} but columns of {columns.shape[-1]}")
+    if rows._transposes_blocks or columns._transposes_blocks:
+        matmul.fail(
+            f"{a} @ {b} must sum along the blocks of a weight `w`, as `x @ w.T` and `w @ x` do; "
+            "otherwise copy it to f32 first"
+        )
+    if f32 not in (a.dtype, b.dtype) or i32 in (a.dtype, b.dtype):
+        matmul.fail(f"{a} @ {b} needs f32 on one side, and a float or block type on the other")
+    if a.dtype is f32:
+        product = matmul(rows, columns)
+    else:  # Only the op's second operand may be stored in a narrower type.
+        product = matmul(columns, rows).mT
+        product = product if product.contiguous else copy(product)
+    if a_is_vector:
+        product = product[..., 0, :]
+    return product[..., 0] if b_is_vector and len(product.shape) > 1 else product
 
 
 _ORIGIN = np.zeros(1, np.uint8)

@@ -116,6 +116,7 @@ def test_a_plugin_is_never_asked_about_what_is_newer_than_it():
         since = (1, 1)
 
     device = Picky()
+    device.interface = (1, 0)
     with Scheduler(device) as scheduler:
         assert "predates interface 1.1" in scheduler.compile(graph_of(NewCube())).explain()
     assert {step.op for step in device.programs[0]} == {ops.binary}
@@ -155,6 +156,7 @@ def test_a_later_kind_or_attribute_reaches_only_plugins_that_know_it(attrs, expe
 def test_a_weight_of_a_later_type_is_converted_before_a_plugin_sees_it():
     later = dataclasses.replace(dtypes.f16, since=(1, 1))
     graph, device = Graph(), Picky()
+    device.interface = (1, 0)
     graph.output("y", ops.copy(graph.tensor(Weight.from_array("w", [3.0], later)), f32))
     with Scheduler(device) as scheduler, pytest.warns(FallbackWarning, match="interface 1.1"):
         assert scheduler.compile(graph).run()["y"] == 3
@@ -291,7 +293,7 @@ MOVES = {
     "matmul": (lambda a, b: ops.matmul(a, b) / 16, lambda a, b: a @ b.T / 16),
     "softmax": (lambda a, b: ops.softmax(a), lambda a, b: ops.softmax.reference(a)),
     "write": (
-        lambda a, b: ops.copy(b[1:3] * 0.5, out=a[:2]) and a,
+        lambda a, b: (ops.copy(b[1:3] * 0.5, out=a[:2]), a)[1],
         lambda a, b: (np.copyto(a[:2], b[1:3] * 0.5), a)[1],
     ),
     "negate": (lambda a, b: ops.unary("neg", a, out=a), lambda a, b: np.negative(a, out=a)),

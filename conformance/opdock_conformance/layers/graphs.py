@@ -185,9 +185,9 @@ class _GraphDrawer:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
         attrs = {name: x for name, x in arguments.items() if name not in tensors}
         result: Tensor = op(**arguments)
-        name = f"t{len(self._lines)}" if result else ""
+        name = f"t{len(self._lines)}" if result is not None else ""
         self._lines.append(Line(op, {key: self._ref(x) for key, x in tensors.items()}, attrs, name))
-        if result:
+        if result is not None:
             self._names[result.storage] = name
             if result.dtype is f32 and result.shape[-1] > 1 and result.size % self.rows == 0:
                 self._matrices.append(result.reshape(self.rows, -1))

@@ -25,7 +25,7 @@ class Copy(Elementwise):
         self.operand("x", x)
         if out is not None:
             x = self._broadcast("x", x, self.operand("out", out).shape)
-        dtype = dtype or (out or x).dtype
+        dtype = dtype or (x if out is None else out).dtype
         if dtype not in ((i32, f32) if x.dtype is i32 else FLOATS):
             self.fail(f"there is no cast from {x.dtype} to {dtype!r}")
         return self.emit([x], dtype, x.shape, out)

@@ -28,7 +28,7 @@ MAX_DEPTH = 16
 NoteKind: TypeAlias = Literal["decomposed", "converted", "split", "fallback", "moved"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placed:
     """A call that a device has accepted."""
 
@@ -41,7 +41,7 @@ class Placed:
     group: int | None = None
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.node.tensors(), *([self.workspace] if self.workspace else []))
+        return (*self.node.tensors(), *([] if self.workspace is None else [self.workspace]))
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,6 @@ def _dying_input(
         )
         if dies and x._whole and (x.dtype, x.shape) == (out.dtype, out.shape):
             others = (other for other in node.reads() if other.storage is x.storage)
-            if all(other in allowed and other._same_view(x) for other in others):
+            if all(other in set(allowed) and other._same_view(x) for other in others):
                 return x.storage
     return None

@@ -82,7 +82,7 @@ def to_step(
         return tuple(to_view(tensor, locate) for tensor in tensors)
 
     tables = tuple(map(views, node.tables))
-    scratch = to_view(workspace, locate) if workspace else None
+    scratch = None if workspace is None else to_view(workspace, locate)
     named = (t.storage for t in node.tensors() if isinstance(t.storage, Piece | State))
     label = ", ".join({storage.name: None for storage in named})
     operands = tables, views(node.inputs), views(node.outputs)

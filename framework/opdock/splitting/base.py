@@ -11,7 +11,7 @@ from opdock.storage import State
 from opdock.tensor import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AllReduce:
     """Replaces each of `parts`, a whole f32 temporary on its device, with the sum of them all."""
 

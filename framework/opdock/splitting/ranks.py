@@ -72,7 +72,7 @@ class Ranks:
 
     def shard(self, view: Tensor, axis: int, wanted: Ranges, rank: int) -> Tensor:
         """The `wanted` indices along `axis` of `view`, on one rank."""
-        if local := self._local_shard(view, axis, wanted, rank):
+        if (local := self._local_shard(view, axis, wanted, rank)) is not None:
             return local
         view = self.replicated(view, rank)
         if len(wanted) < 2 or not view.strides[axis]:

@@ -87,7 +87,7 @@ class Gemma4Layer(Sandwich):
 
     def __call__(self, batch: Batch, x: Tensor, own_input: Tensor | None = None) -> Tensor:
         x = super().__call__(batch, x)
-        if own_input:
+        if own_input is not None:
             gated = ops.glu("gelu", self.input_gate(x), self.needed(batch, own_input))
             x = x + self.after_input(self.input_projection(gated))
         return x * x.graph.tensor(self.scale) if self.scale else x
@@ -132,7 +132,7 @@ class Gemma4(Gemma[Gemma4Layer]):
     def body(self, batch: Batch, x: Tensor) -> Tensor:
         inputs = self.inputs(batch, x, images=batch.takes_images) if self.inputs else None
         for at, layer in enumerate(self.layers):
-            x = layer(batch, x, inputs and inputs[:, at])
+            x = layer(batch, x, None if inputs is None else inputs[:, at])
         return x
 
     def _heads(self, scope: Scope) -> Heads:

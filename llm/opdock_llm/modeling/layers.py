@@ -270,7 +270,7 @@ class Experts:
 
     def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
         graph, inner = x.graph, self.down.shape[2]
-        shares, ids = self._route(routed_by or x)
+        shares, ids = self._route(x if routed_by is None else routed_by)
         parts = [ops.matmul_experts(graph.tensor(w), x[:, None], ids) for w in self.gate_up]
         gate, up = parts if len(parts) == 2 else split(parts[0], inner, inner)
         hidden = ops.glu(self.activation, gate, up)

@@ -53,7 +53,7 @@ class StepGraphs:
         logits = self.architecture(batch)
         if shape.logit_rows:
             batch.graph.output("logits", logits)
-            if self.outputs_hidden and batch.hidden:
+            if self.outputs_hidden and batch.hidden is not None:
                 batch.graph.output("hidden", batch.hidden)
         return batch.graph
 

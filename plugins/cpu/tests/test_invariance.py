@@ -131,7 +131,8 @@ def test_a_recurrence_in_chunks_equals_the_whole(isa, op, slot):
                 slots = np.full((stop - start, 2), -1)
                 slots[0, 0], slots[-1, 1] = at - 1, at
                 y = op([*map(graph.tensor, table)], x[start:stop], graph.constant(slots, i32))
-                out = out or graph.empty(f32, (x.shape[0], *y.shape[1:]))
+                if out is None:
+                    out = graph.empty(f32, (x.shape[0], *y.shape[1:]))
                 ops.copy(y, out=out[start:stop])
             return out
 
