@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from opdock import dtypes
 from opdock.dtypes import DType
 from opdock.errors import GraphError
-from opdock.storage import Constant, Input, Storage, Weight
+from opdock.storage import Constant, Input, Storage, Values, Weight
 from opdock.tensor import Tensor, dense_strides
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ class Graph:
             raise GraphError(f"expected a Weight or a State, not {type(storage).__name__}")
         return Tensor(self, storage, storage.shape, dense_strides(storage.shape))
 
-    def constant(self, values: ArrayLike, dtype: DType = dtypes.f32) -> Tensor:
+    def constant(self, values: Values, dtype: DType = dtypes.f32) -> Tensor:
         """A small weight. Equal constants are stored once."""
         weight = Constant.from_array("constant", values, dtype)
         key = (dtype, weight.shape, weight.read().tobytes())

@@ -144,6 +144,14 @@ class Buffer(ABC):
     def close(self) -> None:
         """Give its memory back."""
 
+    def share(self) -> Bytes | None:
+        """Optional, since 1.1: all of its bytes as a writable array, with no copy.
+
+        While no run uses the buffer, a store to the array is a `write`, and a load is a `read`. The
+        array must own its memory, so that it stays valid after the buffer and the device close.
+        """
+        return None
+
 
 @dataclass(frozen=True)
 class Region:

@@ -90,5 +90,8 @@ class NumpyBuffer(Buffer):
     def read(self, offset: int, size: int) -> Bytes:
         return self.bytes[offset : offset + size].copy()
 
+    def share(self) -> Bytes:
+        return self.bytes
+
     def close(self) -> None:
         del self.bytes

@@ -6,16 +6,19 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from opdock import dtypes
+from opdock.dlpack import SupportsDLPack, imported
 from opdock.dtypes import Array, Bytes, DType
 from opdock.errors import GraphError, InputError
 
 MAX_RANK = 4
+
+Values: TypeAlias = ArrayLike | SupportsDLPack
 
 _CONVERTED_AT_ONCE = 1 << 22
 _I32 = np.iinfo(np.int32)
@@ -34,7 +37,17 @@ def check_shape(what: str, dtype: DType, shape: tuple[int, ...]) -> None:
         )
 
 
-def numbers(what: str, values: ArrayLike) -> Array:
+def numbers(what: str, values: Values) -> Array:
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+        try:
+            return imported(what, values).values()
+        except InputError as refusal:
+            try:  # Some convert though they cannot be shared, as one on several devices does.
+                values = np.asarray(values)
+            except Exception:
+                raise refusal from refusal.__cause__
+            if values.dtype.kind not in "biuf":
+                raise
     with contextlib.suppress(ValueError):
         if (array := np.asarray(values)).dtype.kind in "biuf":
             return array
@@ -59,7 +72,7 @@ class Storage:
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
 
-    def _checked(self, given: ArrayLike) -> Array:
+    def _checked(self, given: Values) -> Array:
         """`given`, if it has this shape and storing it would at most round it."""
         if (
             type(given) is np.ndarray
@@ -108,11 +121,32 @@ class Weight(Storage):
     shared: ClassVar[bool] = True
 
     @classmethod
-    def from_array(cls, name: str, values: ArrayLike, dtype: DType = dtypes.f32) -> Weight:
+    def from_array(cls, name: str, values: Values, dtype: DType = dtypes.f32) -> Weight:
         """A weight that holds a copy of `values`, rounded or quantized to `dtype`."""
         array = np.atleast_1d(numbers(name, values))
         check_shape(name, dtype, array.shape)
         return cls.from_bytes(name, dtype, array.shape, dtype.encode(array).copy())
+
+    @classmethod
+    def from_dlpack(cls, name: str, values: SupportsDLPack) -> Weight:
+        """A weight that reads another library's array in place. The array must not change.
+
+        It has the array's own type: f32, f16, bf16 or i32.
+        """
+        if not hasattr(values, "__dlpack__"):
+            raise InputError(f"weight {name!r}: a {type(values).__name__} has no `__dlpack__`")
+        is_numpy = isinstance(values, np.ndarray)
+        array, is_bf16 = (values, False) if is_numpy else imported(f"weight {name!r}", values)
+        rows = np.atleast_1d(np.asarray(array))
+        plain = {x.numpy: x for x in dtypes.ALL if x.numpy is not None}
+        if (dtype := dtypes.bf16 if is_bf16 else plain.get(rows.dtype)) is None:
+            raise InputError(
+                f"weight {name!r}: an array of {rows.dtype} cannot be shared, as it is not f32, "
+                "f16, bf16 or i32; `Weight.from_array` converts it"
+            )
+        return cls(
+            name, dtype, rows.shape, lambda a, b: np.ascontiguousarray(rows[a:b]).view(np.uint8)
+        )
 
     @classmethod
     def from_bytes(cls, name: str, dtype: DType, shape: tuple[int, ...], data: Bytes) -> Weight:

@@ -6,20 +6,20 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from opdock.backend import Buffer
 from opdock.dtypes import Array, Bytes
 from opdock.errors import InputError
 from opdock.scheduling.device_storage import Location
 from opdock.scheduling.liveness import Liveness
+from opdock.scheduling.loans import Loans
 from opdock.scheduling.lock import locked
 from opdock.scheduling.pieces import to_step
 from opdock.scheduling.queue import Allocation, Executable, Joint, Queue, Span, Ticket
 from opdock.scheduling.runs import Action, Backlog, Leg, Run, raise_errors
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch, Stage, Transfer, devices_of, legs
-from opdock.storage import Storage
+from opdock.storage import Storage, Values
 
 
 class Plan:
@@ -31,9 +31,10 @@ class Plan:
         queues: Sequence[Queue],
         places: Sequence[Mapping[Storage, Location]],
         backlog: Backlog,
+        loans: Loans,
     ) -> None:
         self.schedule: Schedule = schedule
-        self._backlog, self._lock = backlog, backlog.lock
+        self._backlog, self._lock, self._loans = backlog, backlog.lock, loans
         self._last: weakref.ref[Run] | None = None
         self.memory: tuple[dict[str, int], ...] = tuple(
             sizes | {"program": 0} for sizes in schedule.memory
@@ -88,11 +89,11 @@ class Plan:
         """Where the ops run, what memory they take, and each departure from the graph."""
         return self.schedule.explain()
 
-    def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Values] | None = None) -> dict[str, Array]:
         return self.submit(inputs).result()
 
     @locked
-    def submit(self, inputs: Mapping[str, ArrayLike] | None = None) -> Run:
+    def submit(self, inputs: Mapping[str, Values] | None = None) -> Run:
         """Start a run. The caller may change `inputs` at once, and submit any plan again."""
         inputs, declared = {} if inputs is None else inputs, self.schedule._inputs
         if not isinstance(inputs, Mapping):
@@ -100,6 +101,8 @@ class Plan:
         if inputs.keys() != declared.keys():
             raise InputError(f"the plan takes the inputs {list(declared)}, not {list(inputs)}")
         backlog = self._backlog
+        if self._loans:
+            self._loans.check([layout.states for layout in self.schedule._layouts])
         for name, storage in declared.items():
             values = storage._checked(inputs[name])
             for slot in self._slots[storage]:

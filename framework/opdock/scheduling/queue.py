@@ -170,6 +170,11 @@ class Queue:
         self._settle(allocation, writing=False)
         return allocation.buffer.read(offset, size)
 
+    def share(self, allocation: Allocation) -> Bytes | None:
+        """The allocation's own memory, if the host can have that. No pending run still uses it."""
+        self._settle(allocation, writing=True)
+        return allocation.buffer.share() if self.device.interface >= (1, 1) else None
+
     def wait(self, ticket: Ticket, timeout: float | None = None) -> None:
         """Wait for `ticket` and all before it. Their errors are stored, not raised."""
         deadline = None if timeout is None else time.monotonic() + timeout

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from opdock.backend import Device
 from opdock.dtypes import Array
@@ -17,6 +16,7 @@ from opdock.errors import FallbackWarning, InputError, OutOfMemoryError
 from opdock.graph import Graph
 from opdock.registry import open_device
 from opdock.scheduling.device_storage import DeviceStorage
+from opdock.scheduling.loans import Loans
 from opdock.scheduling.lock import DeviceLock, locked
 from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
@@ -24,7 +24,7 @@ from opdock.scheduling.queue import Queue
 from opdock.scheduling.runs import Backlog
 from opdock.scheduling.schedule import Schedule, check_fits, make_schedule
 from opdock.splitting.base import Split
-from opdock.storage import State
+from opdock.storage import State, Values
 
 
 class Scheduler:
@@ -64,6 +64,7 @@ class Scheduler:
         self.max_plans: int = max_plans
         self._plan_bytes = plan_bytes
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._loans = Loans()
         self._warned: set[Note] = set()
 
     @locked
@@ -90,7 +91,7 @@ class Scheduler:
         self._warn(schedule)
         places = [storage.allocate(layout) for storage, layout in layouts]
         queues = [storage.queue for storage in self._storages]
-        plan = Plan(schedule, queues, places, self._backlog)
+        plan = Plan(schedule, queues, places, self._backlog, self._loans)
         # Its programs may hold more than their devices foresaw.
         for (sizes, info), actual in zip(needs, plan.memory, strict=True):
             check_fits(sizes | {"program": actual["program"]}, info)
@@ -108,7 +109,7 @@ class Scheduler:
         return plan
 
     @locked
-    def write(self, state: State, values: ArrayLike) -> None:
+    def write(self, state: State, values: Values) -> None:
         """Replace all of `state`, once the runs that use it are over."""
         array = state._checked(values)
         self._backlog.flush()
@@ -127,6 +128,24 @@ class Scheduler:
                 data = home.queue.read(home.state(shard), 0, shard.nbytes)
                 values[index] = shard.dtype.decode(data).reshape(shard.shape)
         return values
+
+    @locked
+    def borrow(self, state: State) -> Array:
+        """The memory of `state` as an array with no copy, once the runs that use it are over.
+
+        A plan that uses the state refuses to run while this array, or any view of it, is alive.
+        """
+        refusal = f"state {state.name} cannot be borrowed, so use `read` and `write`"
+        if state.dtype.numpy is None:
+            raise InputError(f"{refusal}: NumPy has no {state.dtype}")
+        (shard, _), *others = self.split._shards(state)
+        if others or shard.shape != state.shape:
+            raise InputError(f"{refusal}: it is split over several devices")
+        self._backlog.flush()
+        home = self._home(shard)
+        if (memory := home.queue.share(home.state(shard))) is None:
+            raise InputError(f"{refusal}: {home.queue.device.info.name} shares no memory")
+        return self._loans.lend(shard, np.ndarray(state.shape, state.dtype.numpy, memory))
 
     @locked
     def release(self, state: State) -> None:

@@ -52,6 +52,9 @@ class HostBuffer(Buffer):
     def read(self, offset: int, size: int) -> Bytes:
         return self._range(offset, size).copy()
 
+    def share(self) -> Bytes:
+        return self.memory
+
     def close(self) -> None:
         self._memory = None
 
