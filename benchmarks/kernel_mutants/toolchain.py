@@ -2,6 +2,7 @@
 
 import hashlib
 import subprocess
+import threading
 from pathlib import Path
 
 from .mutants import Sources
@@ -37,7 +38,8 @@ def run(*command: object, cwd: Path | None = None) -> str:
 def make(output: Path, *command: object) -> Path:
     """Run a compiler in the output's folder, unless the output is there. It appears whole."""
     if not output.exists():
-        partial = output.with_name(f"{output.name}.part")
+        # Two handles on a device may ask for one kernel at once.
+        partial = output.with_name(f"{output.name}.{threading.get_ident()}.part")
         run(*command, "-o", partial.name, cwd=output.parent)
         partial.replace(output)
     return output
