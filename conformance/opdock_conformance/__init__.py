@@ -1,6 +1,9 @@
 """The conformance suite.
 
-Its commands, its pytest plugin and its file formats are public. Every module of it is private.
+Its commands, its pytest plugin, its file formats and the names here are public. Every module of it
+is private.
 """
 
-__all__: list[str] = []
+from opdock_conformance.specs import OperandSpec, OpStrategy
+
+__all__ = ["OpStrategy", "OperandSpec"]

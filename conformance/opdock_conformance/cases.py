@@ -120,6 +120,11 @@ class Subject:
     cost: float = 1
     """About how long a case takes, as a multiple of a small call's time. It paces the progress."""
 
+    @property
+    def built_in(self) -> bool:
+        """False for a subject of another package's op."""
+        return "." not in self.op
+
     def __str__(self) -> str:
         return f"{self.layer}/{self.name}"
 

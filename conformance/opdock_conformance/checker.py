@@ -19,6 +19,7 @@ from opdock.backend import DeviceInfo
 from opdock_conformance import interrupts
 from opdock_conformance.cases import Subject, ViolationError
 from opdock_conformance.isolation import Isolated
+from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.layers.claims import DESCRIPTION
 from opdock_conformance.profiles import DEPTHS
 from opdock_conformance.results import Failure, Report, Result, Settings
@@ -91,9 +92,13 @@ class Checker:
         except (KeyboardInterrupt, Exception) as error:
             for device in self._devices:
                 device.__exit__(error)  # It may be in the middle of a case.
-            if not failing:
+            if isinstance(error, Exception) and not subject.built_in:  # Its package's code raised.
+                cause = Failure(f"its case could not be drawn: {error!r}")
+                result = failing[0] if failing else Result(subject, failure=cause)
+            elif failing:
+                result, self.stopped_by = failing[0], error
+            else:
                 raise
-            result, self.stopped_by = failing[0], error
         if not result.clean:
             result.waiver = reason or result.waiver
         if (failure := result.failure) and failure.case and self.settings.cases:
@@ -186,11 +191,12 @@ def record(device: str, report: Report, listed: DeviceInfo | None = None) -> Ver
     if "+" in device:
         return None  # A simulation is not the device.
     info = listed or installed().resolve(device)  # A verdict is looked up by the listed info.
-    old = installed().verdict(info)
+    old, report = installed().verdict(info), report.built_in
+    complete = len(report.results) == len(SUBJECTS)
     depths = {name: depth.cases for name, depth in DEPTHS.items()}
     as_deep = not old or depths[report.settings.profile] >= depths.get(old.profile, 0)
     new_failure = report.status == "failed" and (not old or old.status != "failed")
-    if new_failure or (as_deep and (report.complete or report.status == "failed")):
+    if new_failure or (as_deep and (complete or report.status == "failed")):
         installed().record(info, report.verdict)
         return None
     return old

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from opdock import InputError, OpdockError, installed, ops
+from opdock import InputError, OpdockError, installed
 from opdock_conformance import destinations, interrupts, streams
 from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Layer, Profile
 
@@ -84,20 +84,25 @@ def conform(
         with _keeping_results(), interrupts.allowed():
             raise typer.Exit(0 if run_self_test(profile.value, seed) else FAILED)
 
-    chosen = {ops.named(name).name for name in op or ()}
+    from opdock_conformance import catalog
+
+    chosen = {catalog.op_named(name).name for name in op or ()}
     listed = [name.strip() for each in devices or () for name in each.split(",")]
     names = list(dict.fromkeys(listed)) or [installed().resolve().name]
     infos = {name: installed().resolve(name) for name in names}
 
     from opdock_conformance import checker
-    from opdock_conformance.layers import SUBJECTS
     from opdock_conformance.reports import files, terminal
     from opdock_conformance.reports.document import document
     from opdock_conformance.results import Report, Settings
     from opdock_conformance.waivers import load_waivers
 
+    for problem in catalog.problems():
+        print(f"opdock: warning: {problem}", file=sys.stderr)
     subjects = [
-        x for x in SUBJECTS if (not op or x.op in chosen) and (not layer or x.layer in layer)
+        x
+        for x in catalog.subjects()
+        if (not op or x.op in chosen) and (not layer or x.layer in layer)
     ]
     if not subjects:
         raise InputError(

@@ -5,6 +5,7 @@ pytest loads this wherever opdock is installed, so it imports the suite only whe
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache
@@ -31,10 +32,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "opdock_conform" in metafunc.fixturenames:
-        from opdock_conformance.layers import SUBJECTS
+        from opdock_conformance import catalog
 
-        names = [str(subject).replace("/", "-").replace(" ", "-") for subject in SUBJECTS]
-        metafunc.parametrize("_opdock_subject", SUBJECTS, ids=names)
+        for problem in catalog.problems():
+            warnings.warn(problem, stacklevel=1)
+        subjects = catalog.subjects()
+        names = [str(subject).replace("/", "-").replace(" ", "-") for subject in subjects]
+        metafunc.parametrize("_opdock_subject", subjects, ids=names)
 
 
 @pytest.fixture(scope="session")

@@ -3,16 +3,16 @@
 import datetime
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from opdock import Verdict
 from opdock.backend import DeviceInfo
+from opdock_conformance import catalog
 from opdock_conformance.cases import RAN, Case, Outcome, Route, Subject, ViolationError
 from opdock_conformance.combinations.covering import Levels
 from opdock_conformance.judge import Picture
-from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.options import DEFAULT_TIMEOUT
 from opdock_conformance.waivers import Waiver
 
@@ -112,11 +112,16 @@ class Report:
     @property
     def planned(self) -> list[str]:
         """The subjects of a whole run."""
-        return list(map(str, SUBJECTS))
+        return list(map(str, catalog.subjects()))
 
     @property
     def complete(self) -> bool:
-        return len(self.results) == len(SUBJECTS)
+        return len(self.results) == len(catalog.subjects())
+
+    @property
+    def built_in(self) -> Self:
+        """The part on which the device's verdict rests. Another package's op may be wrong."""
+        return replace(self, results=[x for x in self.results if x.subject.built_in])
 
     @property
     def counts(self) -> Counter[str]:

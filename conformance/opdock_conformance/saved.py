@@ -14,7 +14,7 @@ import numpy as np
 
 from opdock import DType, InputError, dtypes, ops
 from opdock.backend import Bytes
-from opdock_conformance import destinations
+from opdock_conformance import catalog, destinations
 from opdock_conformance.cases import Case, Part
 from opdock_conformance.layers.claims import unknown_op
 from opdock_conformance.operands import Operand
@@ -116,7 +116,7 @@ class _Decoder:
             case {"$": "type", "name": name}:
                 return dtypes.named(name)
             case {"$": "op", "name": name}:
-                return unknown_op if name == unknown_op.name else ops.named(name)
+                return unknown_op if name == unknown_op.name else catalog.op_named(name)
             case {"$": "bytes", "zlib": text}:
                 inflater = zlib.decompressobj()
                 data = inflater.decompress(base64.b64decode(text), self._room + 1)

@@ -13,6 +13,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
 
 from opdock.backend import Device
+from opdock_conformance import catalog
 from opdock_conformance.accelerators.menus import Fitting, menus_of
 from opdock_conformance.calls import Call
 from opdock_conformance.cases import Case, NotRunError, Outcome, Subject, ViolationError
@@ -22,7 +23,6 @@ from opdock_conformance.combinations.scenarios import Scenario
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.profiles import DEPTHS
-from opdock_conformance.strategies import STRATEGIES
 from opdock_conformance.strategies.base import Strategy
 
 T = TypeVar("T")
@@ -151,7 +151,7 @@ class RowDraw(Case, saved=False):
 
     @property
     def strategy(self) -> Strategy:
-        return next(each for each in STRATEGIES if each.op.name == self.op)
+        return catalog.strategy_named(self.op)
 
     @property
     def family(self) -> Family:
@@ -188,7 +188,8 @@ class Refitted(Case, saved=False):
     patience: int  # type: ignore[misc]
 
     def check(self, device: Device) -> Outcome:
-        make, menus = next(x.draw for x in SUBJECTS if str(x) == self.subject), menus_of(device)
+        known = catalog.subjects() if "." in self.subject else SUBJECTS
+        make, menus = next(x.draw for x in known if str(x) == self.subject), menus_of(device)
         assert callable(make)
         assert menus
         return _check_fitted(drawn(make, self.key, Fitting(menus)), device)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opdock import InputError
-from opdock_conformance.layers import SUBJECTS
+from opdock_conformance import catalog
 from opdock_conformance.versions import check_version
 
 VERSION = 1
@@ -62,7 +62,7 @@ def _waiver(number: int, entry: Any) -> Waiver:
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"the {key} of waiver {number} must be text, and not empty")
     waiver = Waiver(**{key: value.strip() for key, value in entry.items()})
-    if not any(waiver.covers(str(subject)) for subject in SUBJECTS):
+    if not any(waiver.covers(str(subject)) for subject in catalog.subjects()):
         raise ValueError(
             f"no subject matches {waiver.subject!r} of waiver {number}; "
             "they are named as a failure shows them, such as 'ops/matmul q8_0'"

@@ -25,6 +25,12 @@ def opdock_commands() -> Iterable[Callable[..., None]]:
     raise NotImplementedError
 
 
+@hookspec
+def opdock_strategies() -> Iterable[object]:
+    """An `opdock_conformance.OpStrategy` for each op of the plugin's own that is to be tested."""
+    raise NotImplementedError
+
+
 @hookspec(firstresult=True)
 def opdock_first_check(device: str) -> Verdict | None:
     """Check a GPU that has no verdict yet, before its first use. Raise if that cannot be done."""

@@ -63,5 +63,5 @@ def _neighbour(op: ops.Op, value: object) -> object:
     if isinstance(value, str):
         lists = (getattr(op, name, ()) for name in ("kinds", "pairings", "orders"))
         choices = [choice for each in lists for choice in each]
-        return choices[choices.index(value) - 1]
+        return choices[choices.index(value) - 1] if value in choices else None
     return 2 * value + 1 if isinstance(value, float) else None

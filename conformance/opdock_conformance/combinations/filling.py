@@ -84,7 +84,10 @@ class Filler:
         axes = self._slots[name].shape.split()
         if axes[0] == "...":
             axes = [*self._batch, *(x for x in axes[1:] if not (self._vector and x == "rows"))]
-        return tuple(math.prod(self.extents[x] for x in axis.split("*")) for axis in axes)
+        factors = (axis.split("*") for axis in axes)
+        return tuple(
+            math.prod(int(x) if x.isdigit() else self.extents[x] for x in xs) for xs in factors
+        )
 
     def dtype(self, name: str) -> DType:
         return self._slots[name].type_in(self.variant)
@@ -145,7 +148,7 @@ class Filler:
             is_blocked = self.dtype(name).block > 1
             for at in _NEEDED.get(kind, (-2,) if is_blocked or axes[-1] == "_" else (-1,)):
                 needed.add(axes[max(at, -len(axes))].partition("*")[0])
-        return needed - {"_"}
+        return needed & self._family.signature.all_axes.keys()
 
     def _batch_rank(self) -> int:
         asked = {"one": 1, "two": 2}.get(self.levels[dimensions.BATCH_AXES.name], 0)

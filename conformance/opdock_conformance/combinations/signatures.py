@@ -52,7 +52,7 @@ class Slot:
     """An operand or an output."""
 
     shape: str
-    """The names of its axes. `*` joins two in one, and `_` is any short axis."""
+    """Its axes, as names or numbers. `*` joins two in one, and `_` is any short axis."""
     dtype: DType | Callable[[Variant], DType] = f32
     role: Literal["input", "weight", "table", "state", "output"] = "input"
     """A `weight` may be one. So may a `table`, which has segments. `state` is never one."""
@@ -63,7 +63,7 @@ class Slot:
     @cached_property
     def axes(self) -> list[str]:
         names = self.shape.replace("...", f"{OUTER} {BATCH}").replace("*", " ").split()
-        return [name for name in names if name != "_"]
+        return [name for name in names if name != "_" and not name.isdigit()]
 
     @property
     def has_batch(self) -> bool:

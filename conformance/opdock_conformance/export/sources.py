@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from opdock import GraphError, InputError, ops
-from opdock_conformance import saved, search
+from opdock import GraphError, InputError
+from opdock_conformance import catalog, saved, search
 from opdock_conformance.calls import Call
 from opdock_conformance.cases import Case, Subject
 from opdock_conformance.combinations.scenarios import Scenario
-from opdock_conformance.layers import SUBJECTS
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,13 @@ def choose_subjects(
     op_names: Sequence[str], layers: Sequence[str], globs: Sequence[str]
 ) -> list[Subject]:
     """The subjects of single ops that pass each of these filters, if it is not empty."""
-    chosen = {ops.named(name).name for name in op_names}
+    chosen = {catalog.op_named(name).name for name in op_names}
     for glob in globs:
-        if not any(fnmatchcase(str(subject), glob) for subject in SUBJECTS):
+        if not any(fnmatchcase(str(subject), glob) for subject in catalog.subjects()):
             raise InputError(f"no subject matches {glob!r}; they have names like 'ops/matmul q8_0'")
     return [
         subject
-        for subject in SUBJECTS
+        for subject in catalog.subjects()
         if subject.op
         and (not chosen or subject.op in chosen)
         and (not layers or subject.layer in layers)

@@ -2,6 +2,7 @@
 
 from opdock_conformance.cases import Subject
 from opdock_conformance.layers import claims, graphs, joint, limits, models, protocol, single
+from opdock_conformance.strategies.base import Strategy
 
 SUBJECTS: tuple[Subject, ...] = (
     *single.SUBJECTS,
@@ -12,3 +13,8 @@ SUBJECTS: tuple[Subject, ...] = (
     *joint.SUBJECTS,
     *models.SUBJECTS,
 )
+
+
+def subjects_of(strategy: Strategy) -> list[Subject]:
+    """One op's subjects, from each layer that checks ops one by one."""
+    return [x for layer in (single, protocol, limits, claims) for x in layer.of_ops([strategy])]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, get_args, get_type_hints
 
@@ -68,6 +70,33 @@ class Description(Case):
 
     def __str__(self) -> str:
         return "the device's `info`"
+
+
+@dataclass(frozen=True)
+class SharedMemory(Case):
+    """A buffer's `share` must give its own memory, which outlives it."""
+
+    def check(self, device: Device) -> Outcome:
+        if device.interface < (1, 1):
+            raise NotRunError("declined")
+        first, second = np.random.default_rng(0).integers(256, size=(2, 4099), dtype=np.uint8)
+        with closing(device.allocate(first.size, "state")) as buffer:
+            if (memory := buffer.share()) is None:
+                raise NotRunError("declined")
+            buffer.write(0, first)
+            if not np.array_equal(memory[: first.size], first):
+                raise ViolationError("the array from `share` does not show a later `write`")
+            memory[: second.size] = second
+            if not np.array_equal(buffer.read(0, second.size), second):
+                raise ViolationError("`read` does not show a store to the array from `share`")
+        with closing(device.allocate(first.size, "state")) as other:
+            other.write(0, first)
+            if not np.array_equal(memory[: second.size], second):
+                raise ViolationError("the array from `share` changed after its buffer was closed")
+        return Outcome()
+
+    def __str__(self) -> str:
+        return "writes and reads of a buffer, and of the array from its `share`"
 
 
 @dataclass(frozen=True)
@@ -154,10 +183,28 @@ def _packable(d: Drawer, strategy: Strategy) -> Call:
     return strategy.any_call(d, given)
 
 
-_BATCHED = [each for each in STRATEGIES if each.batched]
-_WEIGHTED = [
-    each for each in STRATEGIES if each.op in (ops.gather_rows, ops.matmul, ops.matmul_experts)
-]
+def _may_be_packed(strategy: Strategy) -> bool:
+    """Of the built-in ops, devices pack only the weights of these. Another's may pack any."""
+    if strategy.op in ops.ALL:
+        return strategy.op in (ops.gather_rows, ops.matmul, ops.matmul_experts)
+    roles = (slot.role for slot in strategy.signature.slots.values())
+    return next(role for role in roles if role != "input") in ("weight", "table")
+
+
+def of_ops(strategies: Sequence[Strategy]) -> list[Subject]:
+    batched = [each for each in strategies if each.batched]
+    return [
+        *(
+            of_variant("claims", each, variant, 0.5)
+            for each in strategies
+            for variant in each.variants
+            if variant not in each.common
+        ),
+        *for_each_op("claims", "packing", _packable, 0.2, filter(_may_be_packed, strategies)),
+        *for_each_op("claims", "repeats", lambda d, x: Repeated(x.any_call(d)), 0.08, strategies),
+        *for_each_op("claims", "batch invariance", _sliced, 0.2, batched),
+    ]
+
 
 DESCRIPTION = Subject("claims", "description", lambda d: Description(), 0)
 
@@ -165,13 +212,6 @@ SUBJECTS = [
     DESCRIPTION,
     Subject("claims", "unknown op", _unknown, 0.1),
     STORED,
-    *(
-        of_variant("claims", each, variant, 0.5)
-        for each in STRATEGIES
-        for variant in each.variants
-        if variant not in each.common
-    ),
-    *for_each_op("claims", "packing", _packable, 0.2, _WEIGHTED),
-    *for_each_op("claims", "repeats", lambda d, each: Repeated(each.any_call(d)), 0.08),
-    *for_each_op("claims", "batch invariance", _sliced, 0.2, _BATCHED),
+    Subject("claims", "shared memory", lambda d: SharedMemory(), 0, native_only=True),
+    *of_ops(STRATEGIES),
 ]

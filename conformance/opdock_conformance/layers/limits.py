@@ -312,9 +312,13 @@ class Exhaustion(Case):
         return "allocations until one fails, and then a plain call"
 
 
+def of_ops(strategies: Sequence[Strategy]) -> list[Subject]:
+    far = for_each_op("limits", "far", _far, 0.03, strategies)
+    return [*map(_long, strategies), *(replace(x, exclusive=True, cost=6) for x in far)]
+
+
 SUBJECTS = [
-    *map(_long, STRATEGIES),
-    *(replace(x, exclusive=True, cost=6) for x in for_each_op("limits", "far", _far, 0.03)),
+    *of_ops(STRATEGIES),
     Subject("limits", "transfers", _transfer, 0.04, exclusive=True, cost=20),
     Subject("limits", "many elements", lambda d: Broad(), 0),
     Subject("limits", "largest buffer", lambda d: Largest(), 0),

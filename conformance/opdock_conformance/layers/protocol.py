@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import statistics
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -23,6 +24,8 @@ from opdock_conformance.combinations.decoys import near_misses
 from opdock_conformance.layers.dialogue import dialogue
 from opdock_conformance.layers.programs import QUEUED
 from opdock_conformance.layers.single import for_each_op
+from opdock_conformance.strategies import STRATEGIES
+from opdock_conformance.strategies.base import Strategy
 
 
 @dataclass(frozen=True)
@@ -138,10 +141,14 @@ class Closing(Case):
         return "a call, then `close`, then the end of the process"
 
 
+def of_ops(strategies: Sequence[Strategy]) -> list[Subject]:
+    return for_each_op("protocol", "rebuilt", lambda d, x: Rebuilt(x.any_call(d)), 0.05, strategies)
+
+
 SUBJECTS = [
     Subject("protocol", "dialogue", dialogue, 2),
     QUEUED,
-    *for_each_op("protocol", "rebuilt", lambda d, each: Rebuilt(each.any_call(d)), 0.05),
+    *of_ops(STRATEGIES),
     Subject("protocol", "handles", lambda d: Handles(), 0),
     Subject("protocol", "leaks", lambda d: Churn(), 0),
     Subject("protocol", "close", lambda d: Closing(), 0),

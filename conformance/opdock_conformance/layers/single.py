@@ -1,6 +1,6 @@
 """The `ops` layer: one call at a time, with a subject for each kind and common type of an op."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from opdock.dtypes import f16
 from opdock_conformance.cases import Case, Subject
@@ -33,7 +33,7 @@ def for_each_op(
     topic: str,
     draw: Callable[[Drawer, Strategy], Case],
     scale: float,
-    strategies: Iterable[Strategy] = STRATEGIES,
+    strategies: Iterable[Strategy],
 ) -> list[Subject]:
     """A subject for each op, of calls that are drawn at random."""
 
@@ -63,5 +63,9 @@ def _decoding() -> Subject:
     )
 
 
-SUBJECTS = [of_variant("ops", each, variant) for each in STRATEGIES for variant in each.common]
+def of_ops(strategies: Sequence[Strategy]) -> list[Subject]:
+    return [of_variant("ops", each, variant) for each in strategies for variant in each.common]
+
+
+SUBJECTS = of_ops(STRATEGIES)
 SUBJECTS.insert(max(at for at, x in enumerate(SUBJECTS) if x.op == "attention") + 1, _decoding())

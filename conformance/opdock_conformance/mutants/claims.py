@@ -11,6 +11,7 @@ from opdock.backend import (
     Bytes,
     Declined,
     DeviceInfo,
+    NumpyBuffer,
     Packing,
     Purpose,
     Step,
@@ -44,6 +45,16 @@ class NoWeights(Interpreter):
 class ByKind(Interpreter):
     def execute(self, step: Step) -> None:
         super().execute(step if step.op in ops.ALL else replace(step, op=ops.binary))
+
+
+@mutant("share: a copy", "claims/shared memory")
+class SharedCopy(Interpreter):
+    class _Memory(NumpyBuffer):
+        def share(self) -> Bytes:
+            return self.bytes.copy()
+
+    def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        return self._Memory(size)
 
 
 @mutant("workspace: it uses more than it asked for", "ops/reduce *")

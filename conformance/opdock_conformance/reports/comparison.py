@@ -9,6 +9,8 @@ from enum import Enum
 from opdock_conformance.reports.stored import StoredInfo, StoredReport, StoredRun, StoredSubject
 
 _CASES_DEPEND_ON = ("profile", "seed", "opdock", "interface", "hypothesis", "covertable", "numpy")
+_OF_ANOTHER_PACKAGE = re.compile(r"(ops|protocol|limits|claims)/.*\.")
+"""The subjects of another package's op, whose name has a dot."""
 _FLOATS = ("f32", "tf32", "f16", "bf16")
 """From the tightest. int8 comes after them, by the size of its blocks."""
 _ERROR_FACTOR, _LEAST_ERROR_RISE = 4, 0.1
@@ -98,7 +100,7 @@ def compare(old: StoredReport, new: StoredReport) -> Comparison:
     devices = []
     for before, after in _paired(old.devices, new.devices):
         if before and after:
-            same_cases = same_draws and before.planned == after.planned
+            same_cases = same_draws and _built_in(before.planned) == _built_in(after.planned)
             devices.append(_compare_runs(before, after, same_cases))
         elif before:
             gone = Finding(Change.NOT_RUN, "every subject", "the new report lacks this device")
@@ -107,6 +109,10 @@ def compare(old: StoredReport, new: StoredReport) -> Comparison:
             found = [x for each in after.subjects for x in _status_changes(None, each)]
             devices.append(DeviceComparison(after.device.name, ["It is new."], found))
     return Comparison(notes, devices)
+
+
+def _built_in(subjects: Sequence[str] | None) -> list[str]:
+    return [name for name in subjects or () if not _OF_ANOTHER_PACKAGE.match(name)]
 
 
 def _paired(
@@ -139,7 +145,9 @@ def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[s
 def _compare_runs(old: StoredRun, new: StoredRun, same_cases: bool) -> DeviceComparison:
     before, after = ({str(each): each for each in run.subjects} for run in (old, new))
     findings: list[Finding] = []
-    for name in before | after:
+    known = {*after, *(new.planned or ())}
+    dropped = [name for name in before if _OF_ANOTHER_PACKAGE.match(name) and name not in known]
+    for name in (name for name in before | after if name not in dropped):
         was, now = before.get(name), after.get(name)
         findings += _status_changes(was, now)
         if was and now and was.status == now.status == "passed":
@@ -148,6 +156,8 @@ def _compare_runs(old: StoredRun, new: StoredRun, same_cases: bool) -> DeviceCom
     notes = _differences(old.facts, new.facts)
     shared, added = len(before.keys() & after.keys()), len(after.keys() - before.keys())
     notes.append(f"Subjects in both reports: {shared}. Only in the new one: {added}.")
+    if dropped:
+        notes.append(f"Subjects of ops that are no longer installed: {len(dropped)}.")
     if not same_cases:
         notes.append("The cases differ. For an exact comparison, use one seed, profile and opdock.")
     return DeviceComparison(new.device.name, notes, findings)

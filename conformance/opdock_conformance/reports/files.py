@@ -86,7 +86,8 @@ def as_html(document: Document) -> str:
     return environment.get_template("page.html").render(
         document,
         cells=cells,
-        ops=[op.name for op in ops.ALL if any(op.name == key[0] for key in cells)],
+        ops=[op.name for op in ops.ALL if any(op.name == key[0] for key in cells)]
+        + sorted({name for name, *_ in cells if "." in name}),
         types=[x.name for x in dtypes.ALL if any(x.name == key[1] for key in cells)],
         marks={"wrong": WRONG, "not-finite": NOT_FINITE},
         outline=_outline,

@@ -127,6 +127,12 @@ def show(report: Report, standing: Verdict | None) -> None:
         ]
         if waiver.concerns(info.name) and covered and not any(x.waiver for x in covered):
             console.print(f"The waiver for {waiver.subject!r} was not needed.", soft_wrap=True)
+    for op in dict.fromkeys(x.subject.op for x in failures if not x.subject.built_in):
+        console.print(
+            f"{op} is another package's op, so its failures are not in the device's verdict. "
+            f"`opdock conform reference+minimal --op {op}` checks the op itself.",
+            soft_wrap=True,
+        )
     if report.counts["not run"]:
         console.print("After three crashes, hangs or lost devices, similar subjects were not run.")
     if standing and standing.status == "failed" and report.status != "failed":

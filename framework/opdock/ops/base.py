@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias
@@ -66,8 +67,12 @@ class Op(ABC):
         return self.name
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # A built-in op is one object, in another process too: the global of its name.
-        return super().__reduce__() if "." in self.name else self.name
+        # An op that is a global of its module is that one object, in another process too.
+        if self.__module__ != "__main__" and (module := sys.modules.get(self.__module__)):
+            for name, value in list(vars(module).items()):
+                if value is self:
+                    return name
+        return super().__reduce__()
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
