@@ -20,8 +20,8 @@ LARGE_SUBJECTS = "matmul f16", "matmul q4_0", "matmul_experts q8_0", "attention 
 def is_chosen(subject: Subject) -> bool:
     if subject.layer == "ops":
         return subject.op not in LARGE_OPS or subject.name in LARGE_SUBJECTS
-    if subject.layer == "claims":  # These unpack each of the rarer weight types.
-        return subject.name == f"gather_rows {subject.dtype}"
+    if subject.layer == "claims":  # The gathers unpack each of the rarer weight types.
+        return subject.name in (f"gather_rows {subject.dtype}", "timing")
     return subject.name in ("chains", "dialogue", "leaks")
 
 
@@ -32,6 +32,8 @@ def main(device: str) -> None:
     failures = [f"{x.subject}: {x.failure.message}" for x in report.results if x.failure]
     native = {x.subject.op for x in report.results if x.routes["native"]}
     failures += [f"{op} did not run natively" for op in ops.ALL if op.name not in native]
+    if not any(x.subject.name == "timing" and x.status == "passed" for x in report.results):
+        failures.append("it did not time its steps")
     sys.exit("\n".join(failures) or 0)
 
 

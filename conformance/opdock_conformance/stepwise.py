@@ -1,46 +1,13 @@
-"""A program as its steps: their names, what they write, their groups, and the time of each."""
+"""A program as its steps: their names, what they write, and their groups."""
 
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from opdock.backend import Device, Fence, Finished, Program, Step, View
-from opdock.simulated import Wrapper
-
-
-class Timed(Wrapper):
-    """Logs the seconds from each step's launch to its fence. Nothing is fused."""
-
-    def __init__(self, inner: Device) -> None:
-        super().__init__(inner)
-        self.log: list[tuple[Step, float]] = []
-
-    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
-        return ()
-
-    def compile(self, steps: Sequence[Step]) -> Program:
-        return _TimedSteps(self, [(step, self.inner.compile([step])) for step in steps])
-
-
-@dataclass(frozen=True, eq=False)
-class _TimedSteps(Program):
-    device: Timed
-    programs: Sequence[tuple[Step, Program]]
-
-    def run(self) -> Fence:
-        for step, program in self.programs:
-            began = time.perf_counter()
-            program.run().wait()
-            self.device.log.append((step, time.perf_counter() - began))
-        return Finished()
-
-    def close(self) -> None:
-        for _, program in self.programs:
-            program.close()
+from opdock.backend import Step, View
 
 
 def signature(step: Any) -> str:

@@ -16,6 +16,8 @@ from opdock.errors import (
 )
 from opdock.graph import Graph, Node
 from opdock.hooks import hookimpl
+from opdock.profiling.profile import Profile
+from opdock.profiling.spans import MissingKernel, ProfileSpan, Section
 from opdock.registry import Listing, Registry, installed, open_device
 from opdock.scheduling.lowering import Note
 from opdock.scheduling.plan import Plan
@@ -42,6 +44,7 @@ __all__ = [
     "GraphError",
     "InputError",
     "Listing",
+    "MissingKernel",
     "Node",
     "Note",
     "OpdockError",
@@ -49,10 +52,13 @@ __all__ = [
     "Pipeline",
     "Placeholder",
     "Plan",
+    "Profile",
+    "ProfileSpan",
     "Registry",
     "Run",
     "Schedule",
     "Scheduler",
+    "Section",
     "Split",
     "State",
     "Storage",

@@ -19,9 +19,11 @@ from opdock.interface import (
     Purpose,
     Region,
     Supported,
+    TimedProgram,
+    Timing,
 )
 from opdock.precision import Approximation, Precision
-from opdock.ready_made import CallList, NumpyBuffer, SingleDeviceBackend
+from opdock.ready_made import CallList, NumpyBuffer, SingleDeviceBackend, TimedCallList
 from opdock.steps import Packing, Step, View, barriers
 
 __all__ = [
@@ -50,6 +52,9 @@ __all__ = [
     "SingleDeviceBackend",
     "Step",
     "Supported",
+    "TimedCallList",
+    "TimedProgram",
+    "Timing",
     "Value",
     "View",
     "barriers",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,8 @@ class Node:
     attrs: Mapping[str, Any]
     device: int | None = None
     """The index of the device that a split chose for it, if any."""
+    scope: str = ""
+    """The name of the `Graph.scope` in which it was made."""
 
     def __str__(self) -> str:
         operands = [*(table[0] for table in self.tables), *self.inputs]
@@ -49,7 +52,7 @@ class Node:
     def _map(self, change: Callable[[Tensor], Tensor]) -> Node:
         tables = tuple(tuple(map(change, table)) for table in self.tables)
         inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
-        return Node(self.op, tables, inputs, outputs, self.attrs, self.device)
+        return Node(self.op, tables, inputs, outputs, self.attrs, self.device, self.scope)
 
 
 class Graph:
@@ -62,6 +65,16 @@ class Graph:
         self.outputs: dict[str, Tensor] = {}
         self._constants: dict[tuple[DType, tuple[int, ...], bytes], Weight] = {}
         self._unwritten: set[Storage] = set()
+        self._scope = ""
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Name the calls made in this block, as `layer 3`, for profiles. The innermost counts."""
+        outer, self._scope = self._scope, name
+        try:
+            yield
+        finally:
+            self._scope = outer
 
     def input(self, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
         """An array of f32, f16 or i32 that each run is given under `name`."""

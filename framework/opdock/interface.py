@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from opdock.dtypes import Bytes
 from opdock.precision import Precision
@@ -129,6 +129,27 @@ class Program(ABC):
         return None
 
 
+class Timing(NamedTuple):
+    """Since 1.1. When one step ran, or several that ran as one."""
+
+    steps: Sequence[int]
+    """Their indices among the steps that were compiled."""
+    start: float
+    """In seconds, on any clock that the whole run shares."""
+    stop: float
+
+
+class TimedProgram(Program):
+    """Since 1.1. A program that also measures its steps."""
+
+    @abstractmethod
+    def timings(self) -> Sequence[Timing]:
+        """Those of its last run, whose fence has been waited for.
+
+        Each step is in just one. They are in the order of time, and do not overlap.
+        """
+
+
 class Buffer(ABC):
     """Flat bytes on a device, undefined until written."""
 
@@ -230,6 +251,13 @@ class Device(ABC):
         features are as they were then. After a `DeviceError`, the core compiles the steps.
         """
         return self.compile(steps)
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
+        """Optional, since 1.1: `compile`, for a profile. Steps may wait for each other needlessly.
+
+        With None, the core compiles each step alone, and times it from its launch to its fence.
+        """
+        return None
 
     def compile_copy(self, source: Region, target: Region) -> Program | None:
         """Optional: a joint program that copies `source`, on another device, to its own `target`.

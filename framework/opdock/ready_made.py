@@ -1,14 +1,27 @@
 """Parts that most backends would otherwise write alike."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 
 from opdock.dtypes import Array, Bytes
 from opdock.errors import DeviceError, OutOfMemoryError, describe
-from opdock.interface import Backend, Buffer, Device, DeviceInfo, Fence, Finished, Options, Program
+from opdock.interface import (
+    Backend,
+    Buffer,
+    Device,
+    DeviceInfo,
+    Fence,
+    Finished,
+    Options,
+    Program,
+    TimedProgram,
+    Timing,
+)
 from opdock.steps import View
 
 
@@ -57,6 +70,26 @@ class CallList(Program):
 
     def close(self) -> None:
         self._calls.clear()
+
+
+class TimedCallList(CallList, TimedProgram):
+    """Since 1.1. A `CallList` with one call for each step, which returns when the step is over."""
+
+    def __init__(
+        self,
+        calls: Iterable[Callable[[], object]],
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self._timings: dict[int, Timing] = {}
+        super().__init__((partial(self._time, *each) for each in enumerate(calls)), within)
+
+    def timings(self) -> Sequence[Timing]:
+        return list(self._timings.values())
+
+    def _time(self, index: int, call: Callable[[], object]) -> None:
+        start = time.perf_counter()
+        call()
+        self._timings[index] = Timing((index,), start, time.perf_counter())
 
 
 class NumpyBuffer(Buffer):

@@ -19,6 +19,8 @@ from opdock.backend import (
     Purpose,
     Region,
     Supported,
+    TimedProgram,
+    Timing,
 )
 from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OutOfMemoryError
@@ -54,6 +56,13 @@ class Wrapper(Device):
 
     def compile(self, steps: Sequence[Step]) -> Program:
         return self.relay(self.inner.compile(steps), steps)
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
+        """The inner device's, unless that would get round a subclass's own `compile`."""
+        if type(self).compile is not Wrapper.compile or self.inner.interface < (1, 1):
+            return None
+        timed = self.inner.compile_timed(steps)
+        return timed and _TimedRelay(self.relay(timed, steps), timed)
 
     def relay(self, program: Program, steps: Sequence[Step]) -> Program:
         """The inner device's `program` as one of this device's, whose runs go through `launch`."""
@@ -222,6 +231,21 @@ class _Relay(Program):
 
     def close(self) -> None:
         self.inner.close()
+
+
+@dataclass(frozen=True, eq=False)
+class _TimedRelay(TimedProgram):
+    relay: Program
+    timed: TimedProgram
+
+    def run(self) -> Fence:
+        return self.relay.run()
+
+    def timings(self) -> Sequence[Timing]:
+        return self.timed.timings()
+
+    def close(self) -> None:
+        self.relay.close()
 
 
 class _Failed(Fence):

@@ -1,7 +1,16 @@
 """The six layers, and all of their subjects in the order of a run."""
 
 from opdock_conformance.cases import Subject
-from opdock_conformance.layers import claims, graphs, joint, limits, models, protocol, single
+from opdock_conformance.layers import (
+    claims,
+    graphs,
+    joint,
+    limits,
+    models,
+    protocol,
+    single,
+    timing,
+)
 from opdock_conformance.strategies.base import Strategy
 
 SUBJECTS: tuple[Subject, ...] = (
@@ -10,6 +19,7 @@ SUBJECTS: tuple[Subject, ...] = (
     *protocol.SUBJECTS,
     *limits.SUBJECTS,
     *claims.SUBJECTS,
+    *timing.SUBJECTS,
     *joint.SUBJECTS,
     *models.SUBJECTS,
 )

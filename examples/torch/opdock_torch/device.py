@@ -1,6 +1,6 @@
 """The device: which steps it takes, and how it runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -17,6 +17,8 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
+    TimedCallList,
+    TimedProgram,
     host_memory,
 )
 from opdock_torch.kernels import KERNELS
@@ -60,7 +62,13 @@ class TorchDevice(Device):
         return Supported()
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        """A program runs many times, so this binds each kernel's arguments once."""
-        return CallList(
-            partial(KERNELS[step.op.name], *step.arguments(bind), **step.attrs) for step in steps
-        )
+        return CallList(calls(steps))
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram:
+        return TimedCallList(calls(steps))
+
+
+def calls(steps: Sequence[Step]) -> Iterator[Callable[[], object]]:
+    """A program runs many times, so this binds each kernel's arguments once."""
+    for step in steps:
+        yield partial(KERNELS[step.op.name], *step.arguments(bind), **step.attrs)

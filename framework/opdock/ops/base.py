@@ -21,6 +21,8 @@ from opdock.tensor import Tensor
 
 Table: TypeAlias = Tensor | Sequence[Tensor]
 """Rows along the first axis: one tensor, or equal segments of which the last may be shorter."""
+Known: TypeAlias = Callable[[Tensor], Array | None]
+"""Gives an i32 input's values in some run, or None if the run computed them on the device."""
 
 
 class Op(ABC):
@@ -48,6 +50,8 @@ class Op(ABC):
     """
     compute_bound: ClassVar[bool] = False
     """Whether a call does much arithmetic for each byte, so that it is worth a transfer."""
+    flops_per_element: ClassVar[int] = 1
+    """Its arithmetic for each element of its first input. A function such as `exp` counts as 1."""
     in_place: ClassVar[tuple[int, ...]] = ()
     """The inputs that the output may alias exactly."""
     reads_tables: ClassVar[bool] = True
@@ -116,6 +120,20 @@ class Op(ABC):
         Those inputs are partial sums. If so, it runs on them, and the all-reduce comes after it.
         """
         return False
+
+    def flops(self, call: Node, known: Known) -> int:
+        """The arithmetic that a call needs, for profiles. A multiply-add counts as 2."""
+        return self.flops_per_element * call.inputs[0].size
+
+    def table_rows(self, call: Node, known: Known) -> int:
+        """How many rows of each table a call reads or writes. If that is unknown, the most."""
+        return rows_of(call.tables[0])
+
+    def bytes_moved(self, call: Node, known: Known) -> int:
+        """The least that a call must read and write, for profiles."""
+        rows = self.table_rows(call, known) if call.tables else 0
+        tables = sum(rows * _distinct_bytes(first, 1) for first, *_ in call.tables)
+        return tables + sum(map(_distinct_bytes, (*call.inputs, *call.outputs)))
 
     def admits(self, precision: Precision, types: Sequence[DType]) -> bool:
         """Whether a device may declare `precision` for tables and inputs of these types."""
@@ -235,7 +253,8 @@ class Op(ABC):
                 for name, value in attrs.items()
                 if name not in self.additions or value != parameters[name].default
             }
-        inputs[0].graph._add(Node(self, tuple(tables), tuple(inputs), tuple(outputs), attrs))
+        graph, operands = inputs[0].graph, (tuple(tables), tuple(inputs), tuple(outputs))
+        graph._add(Node(self, *operands, attrs, None, graph._scope))
 
     def _version(self, attrs: Mapping[str, Any]) -> tuple[int, int]:
         """The oldest interface that knows a call with these attributes."""
@@ -260,6 +279,23 @@ class Rowwise(Op):
 def loaded(dtype: DType) -> DType:
     """The type in which arithmetic sees values stored as `dtype`."""
     return i32 if dtype is i32 else f32
+
+
+def rows_of(table: Sequence[Tensor]) -> int:
+    return sum(segment.shape[0] for segment in table)
+
+
+def rows_named(table: Sequence[Tensor], ids: Tensor, known: Known) -> int:
+    """How many different rows of `table` are among `ids`, or at most could be."""
+    if (values := known(ids)) is None:
+        return min(ids.size, rows_of(table))
+    return len(np.unique(values[(values >= 0) & (values < rows_of(table))]))
+
+
+def _distinct_bytes(x: Tensor, first_axis: int = 0) -> int:
+    """The size of its axes from `first_axis` on. A broadcast element counts once."""
+    axes = zip(x.shape[first_axis:], x.strides[first_axis:], strict=True)
+    return x.dtype.nbytes(math.prod(n if stride else min(n, 1) for n, stride in axes))
 
 
 def on_rounded(

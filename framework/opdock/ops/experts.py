@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opdock.dtypes import Array, DType, f32, i32
-from opdock.ops.base import Op, Table
+from opdock.graph import Node
+from opdock.ops.base import Known, Op, Table, rows_named
 from opdock.ops.elementwise import binary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul
@@ -64,6 +65,12 @@ class MatmulExperts(Op):
                     matmul(a[some, slot, None], chosen, out=out[some, slot, None, rows])
         known = binary("le", 0, ids) * binary("lt", ids, sum(x.shape[0] for x in experts))
         where(known[..., None], out, 0.0, out=out)  # Zeros times a NaN row would not be zeros.
+
+    def flops(self, call: Node, known: Known) -> int:
+        return matmul.flops(call, known)
+
+    def table_rows(self, call: Node, known: Known) -> int:
+        return rows_named(call.tables[0], call.inputs[1], known)
 
     def column_parallel(self, experts: Sequence[Tensor], a: Tensor, ids: Tensor) -> Sharding:
         return Sharding([1, None, None], 2)

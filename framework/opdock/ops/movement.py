@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from opdock.dtypes import CACHE_TYPES, FLOATS, Array, DType, f32, i32
-from opdock.ops.base import Elementwise, Op, Table, loaded
+from opdock.graph import Node
+from opdock.ops.base import Elementwise, Known, Op, Table, loaded, rows_named
 from opdock.ops.sharding import Sharding
 from opdock.tensor import Tensor
 
@@ -18,6 +19,7 @@ class Copy(Elementwise):
 
     name = "copy"
     primitive = True
+    flops_per_element = 0
 
     def __call__(
         self, x: Tensor, dtype: DType | None = None, *, out: Tensor | None = None
@@ -42,6 +44,7 @@ class GatherRows(Op):
 
     name = "gather_rows"
     primitive = True
+    flops_per_element = 0
     vocab_parallel = True
 
     def __call__(self, table: Table, ids: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -55,6 +58,9 @@ class GatherRows(Op):
         valid = (ids >= 0) & (ids < len(table))
         rows[valid] = table[ids[valid]]
         return rows
+
+    def table_rows(self, call: Node, known: Known) -> int:
+        return rows_named(call.tables[0], call.inputs[0], known)
 
     def sharding(self, axis: int, /, *_: Any) -> Sharding | None:
         return Sharding([axis, None], axis) if axis else None
@@ -73,6 +79,7 @@ class ScatterRows(Op):
 
     name = "scatter_rows"
     primitive = True
+    flops_per_element = 0
     reads_tables = False
     writes_tables = True
 
@@ -89,6 +96,9 @@ class ScatterRows(Op):
         updated = table.copy()
         updated[ids[valid]] = rows[valid]
         return updated
+
+    def table_rows(self, call: Node, known: Known) -> int:
+        return rows_named(call.tables[0], call.inputs[0], known)
 
     def sharding(self, axis: int, /, *_: Any) -> Sharding | None:
         return Sharding([axis, None, axis], axis) if axis else None

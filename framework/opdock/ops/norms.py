@@ -64,6 +64,7 @@ class RmsNorm(_Norm):
     """
 
     name = "rms_norm"
+    flops_per_element = 4
 
     def __call__(
         self, x: Tensor, weight: Tensor | None = None, *, eps: float, out: Tensor | None = None
@@ -96,6 +97,7 @@ class LayerNorm(_Norm):
     """
 
     name = "layer_norm"
+    flops_per_element = 7
 
     def __call__(
         self,

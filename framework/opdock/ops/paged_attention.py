@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from opdock.dtypes import CACHE_TYPES, Array, f32, i32
-from opdock.ops.base import Op, Table
+from opdock.graph import Node
+from opdock.ops.base import Known, Op, Table, rows_of
 from opdock.ops.elementwise import DIVISION_ULPS, TANH_ULPS, binary, unary, where
 from opdock.ops.movement import gather_rows
 from opdock.ops.reductions import matmul, reduce
@@ -137,12 +138,41 @@ class Attention(Op):
             )
             _attend(keys, values, q[rows], tiles, out[rows], **attrs)
 
+    def flops(self, call: Node, known: Known) -> int:
+        """Those of its two matmuls, over the positions that each query sees."""
+        (_, heads, width), spans = call.inputs[0].shape, _spans(call, known)
+        seen = int((spans[:, 2] - spans[:, 1]).sum())
+        return 2 * seen * heads * (width + call.outputs[0].shape[2])
+
+    def table_rows(self, call: Node, known: Known) -> int:
+        """A position counts once, however many queries of its sequence see it."""
+        rows, reached = 0, dict[int, int]()
+        for sequence, start, stop in sorted(_spans(call, known).tolist()):
+            before = max(start, reached.get(sequence, 0))
+            reached[sequence] = max(before, stop)
+            rows += reached[sequence] - before
+        return min(rows, rows_of(call.tables[0]))
+
     def sharding(
         self, axis: int, /, keys: Sequence[Tensor], values: object, q: Tensor, *_: Tensor, **__: Any
     ) -> Sharding:
         """Shard by query heads. Devices that split a KV head's queries each hold a copy of it."""
         kv = ShardAxis(1, group=q.shape[1] // keys[0].shape[1], replicable=True)
         return Sharding([kv, kv, 1, None, None], 1)
+
+
+def _spans(call: Node, known: Known) -> Array:
+    """Those that see a position, cut to the page table. An unknown span is a whole row of it."""
+    _, pages, given = call.inputs
+    sequences, positions = pages.shape[0], pages.shape[1] * call.attrs["page_size"]
+    if (values := known(given)) is None:
+        values = np.array([(at % max(1, sequences), 0, positions) for at in range(given.shape[0])])
+    spans = values.reshape(-1, 3).astype(np.int64)
+    spans[:, 1:] = spans[:, 1:].clip(0, positions)
+    seeing: Array = spans[
+        (spans[:, 0] >= 0) & (spans[:, 0] < sequences) & (spans[:, 1] < spans[:, 2])
+    ]
+    return seeing
 
 
 def _zeros(keys: Array, values: Array, q: Array, *_: Array) -> Array:

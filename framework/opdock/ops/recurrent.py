@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opdock.dtypes import Array, f32, i32
-from opdock.ops.base import Op, Table
+from opdock.graph import Node
+from opdock.ops.base import Known, Op, Table, rows_named
 from opdock.ops.elementwise import binary, exp_ulps, unary, where
 from opdock.ops.movement import copy, gather_rows, scatter_rows
 from opdock.ops.reductions import matmul
@@ -35,6 +36,11 @@ class _Recurrence(Op):
     def __init_subclass__(cls) -> None:
         # Python 3.13 strips a docstring's indent, and older ones keep it.
         cls.__doc__ = "\n".join(map(inspect.cleandoc, ((cls.__doc__ or "").rstrip(), _SLOTS)))
+
+    def table_rows(self, call: Node, known: Known) -> int:
+        """The slots that it reads, and those that it writes."""
+        slots = call.inputs[-1]
+        return sum(rows_named(call.tables[0], slots[:, column], known) for column in (0, 1))
 
     def _states(self, states: Table, slots: Tensor, tokens: int, *slot: int) -> tuple[Tensor, ...]:
         segments = self.table("states", states, f32, ranks=(3,))
@@ -124,6 +130,9 @@ class CausalConv1d(_Recurrence):
         copy(sum(rest, first), out=out)
         for column, inputs in zip(columns, window[1:], strict=True):
             scatter_rows(column, targets, inputs)
+
+    def flops(self, call: Node, known: Known) -> int:
+        return 2 * call.outputs[0].size * call.inputs[1].shape[1]
 
     def sharding(self, axis: int, /, *_: Any) -> Sharding:
         """Shard by channels."""
@@ -249,6 +258,10 @@ class GatedDelta(_Recurrence):
             result = out[t].reshape(*grid, 1, value_width)
             matmul(q[t].reshape(*keys), state.transpose(0, 1, 3, 2), out=result)
             scatter_rows(states, slots[now, 1], state.reshape(1, count * width, value_width))
+
+    def flops(self, call: Node, known: Known) -> int:
+        """For each token, an element of S takes a multiplication and three multiply-adds."""
+        return 7 * call.outputs[0].size * call.inputs[0].shape[2]
 
     def sharding(self, axis: int, /, states: object, *inputs: Tensor, heads: str) -> Sharding:
         """Shard by value heads. Those that read one key head stay together."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdock.dtypes import Array, DType, f32, i32
-from opdock.ops.base import Op, Rowwise
+from opdock.graph import Node
+from opdock.ops.base import Known, Op, Rowwise
 from opdock.ops.sharding import Sharding, whole_weight
 from opdock.precision import Precision
 from opdock.tensor import Tensor
@@ -65,6 +66,9 @@ class Matmul(Op):
 
     def bound(self, precision: Precision, a: Array, b: Array) -> Array:
         return precision.product_error(a, b)
+
+    def flops(self, call: Node, known: Known) -> int:
+        return 2 * call.outputs[0].size * call.inputs[0].shape[-1]
 
     def column_parallel(self, a: Tensor, b: Tensor) -> Sharding | None:
         return Sharding([None, 0], 1) if len(b.shape) == 2 else None

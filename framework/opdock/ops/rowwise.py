@@ -65,6 +65,7 @@ class Softmax(Rowwise):
     """
 
     name = "softmax"
+    flops_per_element = 5
     narrow_since = (1, 1)
     in_place = (0,)
 
@@ -96,6 +97,7 @@ class Glu(Elementwise):
     """`out = kind(gate) * up`, on f32 operands of one shape."""
 
     name = "glu"
+    flops_per_element = 2
     narrow_since = (1, 1)
     in_place = (0, 1)
     kinds = ("silu", "gelu", "sigmoid", "relu")
@@ -130,6 +132,7 @@ class Rope(Op):
     """
 
     name = "rope"
+    flops_per_element = 3
     narrow_since = (1, 1)
     in_place = (0,)
     pairings = ("adjacent", "halves")

@@ -26,6 +26,8 @@ TILE_BYTES = 32 << 20
 MAX_DEPTH = 16
 
 NoteKind: TypeAlias = Literal["decomposed", "converted", "split", "fallback", "moved"]
+_FOR_LACK_OF_A_KERNEL: tuple[NoteKind, ...] = ("fallback", "decomposed", "converted")
+"""If a call has several of these notes, the first here tells the most."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,8 @@ class Placed:
     written: Node
     """The call as it was written, with its weights whole."""
     group: int | None = None
+    origin: Origin | None = None
+    """The graph's call that it stands for, if the preferred device lacks a kernel for that."""
 
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self.node.tensors(), *([] if self.workspace is None else [self.workspace]))
@@ -54,6 +58,15 @@ class Note:
 
     def __str__(self) -> str:
         return f"{self.op} {self.text}"
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A graph's call for which the device `home` lacks a kernel, and what was done instead."""
+
+    node: Node
+    home: int
+    note: Note
 
 
 Call = TypeVar("Call", bound=Node | AllReduce)
@@ -107,7 +120,10 @@ class Lowering:
             home = states[0].device if states else 0
         elif not 0 <= home < len(self._devices):
             raise GraphError(f"the split names device number {home}, which the scheduler lacks")
+        placed, notes = len(self.placed), len(self.notes)
         self._place(node, sorted(range(len(self._devices)), key=lambda device: device != home), 0)
+        if len(self.notes) > notes:
+            self._attribute(placed, node, home, self.notes[notes:])
 
     def elsewhere(self, call: Placed, devices: Iterable[int]) -> dict[int, Placed]:
         """The same call on each other of `devices` that runs it as it is, and is not slow."""
@@ -117,13 +133,37 @@ class Lowering:
                 with suppress(OutOfMemoryError):
                     parts = self._offer(call.written, device)
                     if isinstance(parts, list) and len(parts) == 1:
-                        found[device] = parts[0]
+                        found[device] = replace(parts[0], origin=call.origin)
         return found
+
+    def lack(self, call: Placed, device: int) -> Origin | None:
+        """An origin for a call that lies elsewhere, if `device` could run it in no way at all.
+
+        This places what it tries, so it is for a lowering that is then thrown away.
+        """
+        node, (name, there) = call.written, (self._infos[x].name for x in (device, call.device))
+        with suppress(OutOfMemoryError):
+            reason = self._native(node, device)
+            if reason is not None and not (
+                self._decomposes(node, device) and self._try_decomposed(node, device, reason, 0)
+            ):
+                note = Note("fallback", node.op.name, f"runs on {there} ({name}: {reason})")
+                return Origin(node, device, note)
+        return None
 
     def note_move(self, before: Placed, after: Placed) -> None:
         first, chosen = (self._infos[call.device].name for call in (before, after))
         why = f"the copies to and from {first} would cost more than they save"
         self._note("moved", before.node, f"runs on {chosen} with its neighbours: {why}")
+
+    def _attribute(self, first: int, node: Node, home: int, notes: Sequence[Note]) -> None:
+        """Give the calls from `first` on their origin. Some `notes` may be about their parts."""
+        own = {note.kind: note for note in reversed(notes) if note.op == node.op.name}
+        if note := next((own[kind] for kind in _FOR_LACK_OF_A_KERNEL if kind in own), None):
+            origin, calls = Origin(node, home, note), self.placed[first:]
+            self.placed[first:] = (
+                replace(x, origin=origin) for x in calls if isinstance(x, Placed)
+            )
 
     def _place(self, node: Node, order: Sequence[int], depth: int) -> None:
         refusals: list[str] = []
@@ -304,7 +344,8 @@ class Lowering:
         call = node._map(lambda tensor: replace(tensor, graph=self._graph))
         out = call.outputs[0] if len(call.outputs) == 1 else call.outputs
         tile = min(TILE_BYTES, self._infos[device].max_buffer)
-        call.op.decompose(*call.tables, *call.inputs, out=out, tile_bytes=tile, **call.attrs)
+        with self._graph.scope(node.scope):
+            call.op.decompose(*call.tables, *call.inputs, out=out, tile_bytes=tile, **call.attrs)
         parts, self._graph.nodes = self._graph.nodes, []
         written = {tensor.storage for part in parts for tensor in part.writes()}
         if any(tensor.size and tensor.storage not in written for tensor in call.outputs):

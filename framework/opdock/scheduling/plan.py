@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from opdock.backend import Buffer
+from opdock.backend import Buffer, Step
 from opdock.dtypes import Array, Bytes
 from opdock.errors import InputError
 from opdock.scheduling.device_storage import Location
@@ -15,7 +15,7 @@ from opdock.scheduling.liveness import Liveness
 from opdock.scheduling.loans import Loans
 from opdock.scheduling.lock import locked
 from opdock.scheduling.pieces import to_step
-from opdock.scheduling.queue import Allocation, Executable, Joint, Queue, Span, Ticket
+from opdock.scheduling.queue import Allocation, Joint, Queue, Span, Ticket
 from opdock.scheduling.runs import Action, Backlog, Leg, Run, raise_errors
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch, Stage, Transfer, devices_of, legs
@@ -35,6 +35,7 @@ class Plan:
     ) -> None:
         self.schedule: Schedule = schedule
         self._backlog, self._lock, self._loans = backlog, backlog.lock, loans
+        self._queues, self._places = queues, places
         self._last: weakref.ref[Run] | None = None
         self.memory: tuple[dict[str, int], ...] = tuple(
             sizes | {"program": 0} for sizes in schedule.memory
@@ -48,7 +49,7 @@ class Plan:
         def action(stage: Stage) -> Action:
             if isinstance(stage, Launch):
                 queue = queues[stage.device]
-                executable = _compile(stage, queue, places[stage.device], liveness)
+                executable = queue.compile(*bind(stage, queue, places[stage.device], liveness))
                 if queue.device.interface >= (1, 1):
                     self.memory[stage.device]["program"] += executable.program.memory_used()
                 return lambda tickets: tickets.append(queue.launch(executable))
@@ -109,6 +110,8 @@ class Plan:
                 slot[...] = values
         if self._outputs and self._last and (last := self._last()):
             last._finish()  # This run is about to reuse the buffers of its outputs.
+        if backlog.profiler:
+            return backlog.profiler(self)
         if backlog.runs:
             backlog.wait_turn(self._first.devices)
         tickets: list[Ticket] = []
@@ -118,9 +121,11 @@ class Plan:
         return run
 
 
-def _compile(
+def bind(
     launch: Launch, queue: Queue, places: Mapping[Storage, Location], liveness: Liveness
-) -> Executable:
+) -> tuple[Sequence[Step], set[Allocation]]:
+    """The steps of a launch as its device takes them, and the memory that they use."""
+
     def locate(storage: Storage) -> tuple[Buffer, int]:
         allocation, offset = places[storage]
         return allocation.buffer, offset
@@ -128,8 +133,8 @@ def _compile(
     steps = [to_step(call.node, locate, call.workspace, call.group) for call in launch.calls]
     used = {places[tensor.storage][0] for call in launch.calls for tensor in call.tensors()}
     if queue.device.interface < (1, 1):
-        return queue.compile(steps, used)
-    return queue.compile(liveness.dataflow(launch, steps, locate), used)
+        return steps, used
+    return liveness.dataflow(launch, steps, locate), used
 
 
 def _copy_action(source: Span, target: Span) -> Action:

@@ -147,15 +147,23 @@ class Queue:
 
     def compile(self, steps: Sequence[Step], allocations: Collection[Allocation]) -> Executable:
         self._check_open()
-        owners = {id(allocation.buffer): allocation for allocation in allocations}
-        writes = frozenset(owners[id(view.buffer)] for step in steps for view in step.writes)
-        reads = frozenset(owners[id(view.buffer)] for step in steps for view in step.reads)
+        accesses = _accesses(steps, allocations)
         if self._stored and isinstance(steps, Dataflow):
             program = self._stored.compile(steps)
         else:
             program = self.device.compile(steps)
-        executable = Executable(program, reads | writes, writes)
-        self._own(executable, executable.program)
+        self._own(executable := Executable(program, *accesses), program)
+        return executable
+
+    def compile_timed(
+        self, steps: Sequence[Step], allocations: Collection[Allocation]
+    ) -> Executable | None:
+        """One whose program is a `TimedProgram`, if the device has those."""
+        self._check_open()
+        accesses = _accesses(steps, allocations)
+        if self.device.interface < (1, 1) or (program := self.device.compile_timed(steps)) is None:
+            return None
+        self._own(executable := Executable(program, *accesses), program)
         return executable
 
     def launch(self, executable: Executable) -> Ticket:
@@ -248,6 +256,16 @@ class Queue:
     def _check_open(self) -> None:
         if self._closed:
             raise OpdockError("the scheduler is closed")
+
+
+def _accesses(
+    steps: Sequence[Step], allocations: Collection[Allocation]
+) -> tuple[frozenset[Allocation], frozenset[Allocation]]:
+    """The allocations that `steps` use, and those that they write."""
+    owners = {id(allocation.buffer): allocation for allocation in allocations}
+    writes = frozenset(owners[id(view.buffer)] for step in steps for view in step.writes)
+    reads = frozenset(owners[id(view.buffer)] for step in steps for view in step.reads)
+    return reads | writes, writes
 
 
 class _ClosedOnce(Program):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from opdock.errors import DeviceError
 from opdock.scheduling.lock import DeviceLock
 from opdock.scheduling.queue import Allocation, Queue, Span, Ticket, without_frames
 from opdock.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opdock.scheduling.plan import Plan
 
 Action: TypeAlias = Callable[[list[Ticket]], None]
 """One launch, copy or all-reduce. It adds to the run's tickets, and may drop those that passed."""
@@ -48,6 +51,8 @@ class Backlog:
     def __init__(self, lock: DeviceLock) -> None:
         self.lock = lock
         self.runs: list[Run] = []
+        self.profiler: Callable[[Plan], Run] | None = None
+        """While a profile is taken, this runs each plan, whose inputs are staged."""
 
     def wait_turn(self, devices: frozenset[int], before: Run | None = None) -> None:
         """Advance the runs, or those older than `before`, until they are done with `devices`."""

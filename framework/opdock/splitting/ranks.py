@@ -33,6 +33,8 @@ class Ranks:
         self.partition, self.graph = partition, Graph()
         self.ranks = range(len(partition.devices))
         self.storages: dict[Storage, Distributed] = {}
+        self.scope = ""
+        """That of the graph's call for which calls are being emitted."""
         self._calls: list[Node | AllReduce] = []
         self._waiting: list[list[Node]] = [[] for _ in self.ranks]
 
@@ -90,7 +92,8 @@ class Ranks:
         self.emit(Node(ops.copy, (), (source,), (target,), {}), rank)
 
     def emit(self, node: Node, rank: int) -> None:
-        self._waiting[rank].append(replace(node, device=self.partition.devices[rank]))
+        device = self.partition.devices[rank]
+        self._waiting[rank].append(replace(node, device=device, scope=self.scope))
 
     def flush(self) -> list[Node | AllReduce]:
         """All calls so far. Between two exchanges, the calls of one rank are consecutive."""

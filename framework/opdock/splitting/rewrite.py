@@ -38,6 +38,7 @@ class Rewrite(Ranks):
     """
 
     def add(self, node: Node) -> None:
+        self.scope = node.scope
         pinned = [
             x.storage for x in node.reads() if isinstance(x.storage, State) and x.storage.pinned
         ]

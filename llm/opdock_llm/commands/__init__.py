@@ -1,7 +1,7 @@
 """The commands. Every `opdock` command imports these, so each loads the runtime when called."""
 
-from opdock_llm.commands.measuring import bench, diff, plan
+from opdock_llm.commands.measuring import bench, diff, plan, profile
 from opdock_llm.commands.running import run
 from opdock_llm.commands.serving import serve
 
-COMMANDS = run, serve, plan, bench, diff
+COMMANDS = run, serve, plan, bench, profile, diff

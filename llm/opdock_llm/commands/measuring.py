@@ -1,6 +1,8 @@
-"""`opdock plan`, `bench` and `diff`."""
+"""`opdock plan`, `bench`, `profile` and `diff`."""
 
 import json
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -48,8 +50,7 @@ def bench(flags: BenchFlags, work: WorkFlags) -> None:
     from opdock_llm.measuring.bench import measure
     from opdock_llm.model import open_runner
 
-    if not work.prompt and not work.gen:
-        raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
+    _check_work(work.prompt, work.gen)
     model = flags.path if flags.model or flags.model_flag else None
     options: dict[str, Any] = {"kv_type": flags.kv_type, "quant": flags.quant}
     options["limits"] = Limits(state_budget=ALL_FREE)
@@ -72,6 +73,55 @@ def bench(flags: BenchFlags, work: WorkFlags) -> None:
         print(json.dumps({**figures, "device": names, "driver": drivers, **vars(work)}))
     else:
         print(*(f"{x.name}: {x.description} ({x.driver})" for x in infos), *lines, sep="\n")
+
+
+class ProfiledWorkFlags(FlagGroup):
+    prompt: int = flag("--prompt N", 128, min=0)
+    """Tokens to prefill."""
+    gen: int = flag("--gen N", 8, min=0)
+    """Steps to decode."""
+    depth: int = flag("--depth N", 0, min=0)
+    """Tokens already in each sequence."""
+    parallel: int = flag("--parallel -np N", 1, min=1)
+    """Sequences that decode at once."""
+
+
+class ProfileFlags(PlacementFlags):
+    trace: str | None = flag("--trace FILE")
+    """Write a Chrome trace, which Perfetto opens."""
+    as_json: bool = flag("--json", False)
+    """Print JSON."""
+
+
+@with_flags
+def profile(flags: ProfileFlags, work: ProfiledWorkFlags) -> None:
+    """Show where a model's time goes, by op and by layer, and which kernels it lacks most."""
+    from opdock_conformance import destinations
+    from opdock_llm.measuring import profile_tables, profiling
+    from opdock_llm.model import PlannedModel
+
+    _check_work(work.prompt, work.gen)
+    if trace := None if flags.trace is None else Path(flags.trace):
+        destinations.check_file(trace)
+    options: dict[str, Any] = {"kv_type": flags.kv_type, "quant": flags.quant}
+    options |= {"threads": flags.threads, "placement": flags.placement}
+    limits = Limits(state_budget=ALL_FREE)
+    with PlannedModel(flags.path, flags.devices, limits=limits, **options) as planned:
+        findings, taken = profiling.measure(planned, **vars(work))
+    if flags.as_json:
+        print(json.dumps(asdict(findings) | vars(work)), flush=True)
+    else:
+        print(*profile_tables.lines(findings), sep="\n", flush=True)
+    if trace:
+        try:
+            destinations.write(trace, json.dumps(taken.trace()).encode())
+        except OSError as error:
+            raise InputError(f"cannot write {trace}: {error.strerror}") from None
+
+
+def _check_work(prompt: int, gen: int) -> None:
+    if not prompt and not gen:
+        raise InputError("--prompt and --gen are both 0, so there is nothing to measure")
 
 
 class DiffFlags(SourceFlags):

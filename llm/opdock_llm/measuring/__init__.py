@@ -1,1 +1,1 @@
-"""The work of `opdock bench` and `opdock diff`, and the batches of `opdock conform --model`."""
+"""The work of `opdock bench`, `profile` and `diff`, and the batches of `conform --model`."""

@@ -1,16 +1,15 @@
 """Each op's GB/s and GFLOP/s: within a model's own steps, or alone at a real model's shapes."""
 
 import contextlib
-import math
 import statistics
 from collections import abc
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from opdock import InputError, OutOfMemoryError, Scheduler, State, Tensor, ops
-from opdock.backend import Device, Step, View
+from opdock import InputError, OutOfMemoryError, Profile, ProfileSpan, Scheduler, State
+from opdock.backend import Device
 from opdock_conformance.audit import route_of
-from opdock_conformance.stepwise import Timed, signature
+from opdock_conformance.stepwise import signature
 from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.measuring.op_shapes import Load, Samples
@@ -36,7 +35,11 @@ class Row:
 
     def as_dict(self) -> dict[str, Any]:
         rates = {"gb_per_s": self.bytes, "gflop_per_s": self.flops}
-        return asdict(self) | {name: round(n / self.seconds / 1e9, 3) for name, n in rates.items()}
+        return asdict(self) | {name: round(self.rate(n), 3) for name, n in rates.items()}
+
+    def rate(self, amount: int) -> float:
+        """In billions a second. It is 0 if the op was quicker than a tick of the device's clock."""
+        return amount / self.seconds / 1e9 if self.seconds else 0.0
 
 
 def measure(device: Device, model: str | None, options: dict[str, Any], **work: int) -> list[Row]:
@@ -45,8 +48,8 @@ def measure(device: Device, model: str | None, options: dict[str, Any], **work: 
     loads = {"prefill": Load(1, prompt, depth)} if prompt else {}
     loads |= {"decode": Load(work["parallel"], 1, depth + prompt)} if work["gen"] else {}
     if model is not None:
-        with open_runner(model, timed := Timed(device), vet=False, **options) as (runner, _):
-            return [row for each in loads.items() for row in _in_model(runner, timed, *each, runs)]
+        with open_runner(model, device, vet=False, **options) as (runner, _):
+            return [row for each in loads.items() for row in _in_model(runner, *each, runs)]
     cache = type_among("kv_type", options["kv_type"], KV_TYPES)
     names = [options["quant"]] if options["quant"] else _WEIGHT_TYPES
     weights = [type_among("quant", name, QUANT_TYPES) for name in names]
@@ -54,7 +57,7 @@ def measure(device: Device, model: str | None, options: dict[str, Any], **work: 
     return [row for each in samples for row in _alone(device, *each, runs)]
 
 
-def _in_model(runner: ModelRunner, timed: Timed, phase: str, load: Load, runs: int) -> list[Row]:
+def _in_model(runner: ModelRunner, phase: str, load: Load, runs: int) -> list[Row]:
     cache, load = runner.cache, load._replace(tokens=min(load.tokens, runner.plan.chunk))
     if load.depth + load.tokens > runner.architecture.context_length:
         raise InputError("--depth and --prompt together exceed the model's context")
@@ -62,30 +65,32 @@ def _in_model(runner: ModelRunner, timed: Timed, phase: str, load: Load, runs: i
     for base in bases if load.depth else ():
         runner.extend(base, [0] * load.depth)
     tokens = [at % runner.architecture.vocab_size for at in range(load.tokens)]
-    for _ in range(1 + runs):
-        forks = [cache.fork(base) for base in bases]
-        for fork in forks:
-            cache.reserve(fork, load.tokens, alone=True)  # Page copies are not timed.
-        timed.log.clear()
-        runner.step([Feed(fork, tokens) for fork in forks])
-        logs.append(list(timed.log))
-        for fork in forks:
-            cache.release(fork)
-    alike: dict[str, list[tuple[Step, float]]] = {}
-    for entries in zip(*logs[1:], strict=True):
-        step, seconds = entries[0][0], statistics.median(x for _, x in entries)
-        alike.setdefault(signature(step), []).append((step, seconds))
-    rows = (
-        Row(phase, name, len(x), statistics.mean(s for _, s in x), *_work(x[0][0], load))
-        for name, x in alike.items()
-    )
+    with Profile(runner.scheduler) as profile:
+        for _ in range(1 + runs):
+            forks = [cache.fork(base) for base in bases]
+            for fork in forks:
+                cache.reserve(fork, load.tokens, alone=True)  # Page copies are not timed.
+            profile.clear()
+            runner.step([Feed(fork, tokens) for fork in forks])
+            logs.append(_steps(profile))
+            for fork in forks:
+                cache.release(fork)
+    alike: dict[str, list[tuple[ProfileSpan, float]]] = {}
+    for spans in zip(*logs[1:], strict=True):
+        name, seconds = " + ".join(map(signature, spans[0].calls)), [x.seconds for x in spans]
+        alike.setdefault(name, []).append((spans[0], statistics.median(seconds)))
+    rows = []
+    for name, each in alike.items():
+        spans, medians = zip(*each, strict=True)
+        size, flops = sum(x.bytes for x in spans), sum(x.flops for x in spans)
+        count = len(spans)
+        rows.append(Row(phase, name, count, sum(medians) / count, size // count, flops // count))
     return sorted(rows, key=lambda row: -row.calls * row.seconds)
 
 
 def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Iterator[Row]:
     """Times each op with no model. They take turns, so that none finds its weights in a cache."""
-    timed = Timed(device)
-    with Scheduler(timed, "reference") as scheduler:
+    with Scheduler(device, "reference") as scheduler, Profile(scheduler) as profile:
         graphs, plans = [], []
         for graph in samples.graphs():
             with contextlib.suppress(OutOfMemoryError):  # The device cannot hold this one.
@@ -94,45 +99,23 @@ def _alone(device: Device, phase: str, samples: Samples, runs: int) -> abc.Itera
         for state in {x.storage for graph in graphs for x in graph.nodes[0].tensors()}:
             if isinstance(state, State) and state in samples.values:
                 scheduler.write(state, samples.values[state])
-        times: list[list[float]] = [[] for _ in plans]
+        logs: list[list[list[ProfileSpan]]] = [[] for _ in plans]
         for _ in range(1 + runs):
-            for plan, own in zip(plans, times, strict=True):
-                timed.log = []
+            for plan, log in zip(plans, logs, strict=True):
+                profile.clear()
                 plan.run()
-                own.append(sum(seconds for _, seconds in timed.log))
-    for graph, plan, own in zip(graphs, plans, times, strict=True):
+                log.append(_steps(profile))
+    for graph, plan, log in zip(graphs, plans, logs, strict=True):
         if all(note.kind != "fallback" for note in plan.schedule.notes):
-            (call,), seconds, route = graph.nodes, statistics.median(own[1:]), route_of(plan)
-            yield Row(phase, signature(call), 1, seconds, *_work(call, samples.load), route)
+            seconds = statistics.median(sum(x.seconds for x in spans) for spans in log[1:])
+            whole = [log[0][0].missing] if log[0][0].missing else log[0]
+            size, flops = sum(x.bytes for x in whole), sum(x.flops for x in whole)
+            yield Row(phase, signature(graph.nodes[0]), 1, seconds, size, flops, route_of(plan))
 
 
-def _work(call: Any, load: Load) -> tuple[int, int]:
-    """The bytes that a step or a graph's call must move, and its multiply-adds times two."""
-
-    def size(x: View | Tensor) -> int:
-        axes = zip(x.shape, x.strides, strict=True)
-        return x.dtype.nbytes(math.prod(n if stride else min(n, 1) for n, stride in axes))
-
-    first, rows, flops = call.inputs[0], 0, 0
-    results = sum(math.prod(out.shape) for out in call.outputs)
-    match call.op:
-        case ops.gather_rows | ops.scatter_rows:
-            rows = first.shape[0]
-        case ops.matmul:
-            flops = 2 * results * first.shape[-1]
-        case ops.matmul_experts:
-            rows = min(sum(x.shape[0] for x in call.tables[0]), math.prod(first.shape[:2]))
-            flops = 2 * results * first.shape[-1]
-        case ops.attention:
-            rows = load.sequences * (load.depth + load.tokens)
-            seen = load.depth + (load.tokens + 1) / 2
-            flops = int(2 * (math.prod(first.shape) + results) * seen)
-        case ops.causal_conv1d:
-            rows, flops = 2 * load.sequences, 2 * results * call.inputs[1].shape[1]
-        case ops.gated_delta:
-            rows, flops = 2 * load.sequences, 7 * results * first.shape[-1]
-    tables = sum(rows * x.dtype.nbytes(math.prod(x.shape[1:])) for x, *_ in call.tables)
-    return tables + sum(map(size, (*call.inputs, *call.outputs))), flops
+def _steps(profile: Profile) -> list[ProfileSpan]:
+    """Those that ran on the device under test, and not on one that it fell back to."""
+    return [span for span in profile.spans if span.calls and span.device == 0]
 
 
 def table(rows: abc.Sequence[Row]) -> list[str]:
@@ -141,9 +124,9 @@ def table(rows: abc.Sequence[Row]) -> list[str]:
         if row.phase != phase:
             phase = row.phase
             lines.append(f"\n{'calls':>5}{'us a call':>12}{'GB/s':>8}{'GFLOP/s':>9}  {phase}")
-        rate = f"{row.flops / row.seconds / 1e9:.1f}" if row.flops else ""
+        rate = f"{row.rate(row.flops):.1f}" if row.flops else ""
         lines.append(
-            f"{row.calls:5}{row.seconds * 1e6:12,.0f}{row.bytes / row.seconds / 1e9:8.1f}{rate:>9}"
+            f"{row.calls:5}{row.seconds * 1e6:12,.0f}{row.rate(row.bytes):8.1f}{rate:>9}"
             f"  {row.op}" + f", {row.route}" * (row.route != "native")
         )
     return lines

@@ -1,7 +1,8 @@
 """`Transformer`: the embedding, last norm and head that every family has around its layers."""
 
+import functools
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from opdock import Tensor, ops
 from opdock_llm.modeling.architecture import Architecture
@@ -12,7 +13,18 @@ from opdock_llm.modeling.model_file import ModelFile
 
 class Layer(ABC):
     def __init__(self, scope: Scope, mixer: Mixer) -> None:
-        self.mixer, self._is_last = mixer, scope.is_last
+        self.mixer, self._is_last, self._name = mixer, scope.is_last, f"layer {scope.index}"
+
+    def __init_subclass__(cls) -> None:
+        """Name each layer's calls for profiles, however its family's `body` calls it."""
+        if forward := vars(cls).get("__call__"):
+
+            @functools.wraps(forward)
+            def named(self: Layer, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+                with batch.graph.scope(self._name):
+                    return forward(self, batch, *args, **kwargs)
+
+            cls.__call__ = named  # type: ignore[method-assign]
 
     @abstractmethod
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
@@ -81,6 +93,9 @@ class Transformer(Architecture, Generic[L]):
         return x
 
     def __call__(self, batch: Batch) -> Tensor:
-        x = batch.with_images(self.embed(batch))
-        batch.hidden = self.norm(self.body(batch, x))
-        return self.head(batch.hidden)
+        with batch.graph.scope("embedding"):
+            x = batch.with_images(self.embed(batch))
+        x = self.body(batch, x)
+        with batch.graph.scope("head"):
+            batch.hidden = self.norm(x)
+            return self.head(batch.hidden)

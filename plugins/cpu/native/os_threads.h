@@ -1,4 +1,4 @@
-// The few thread calls that the pool needs, on POSIX and on Windows.
+// The few thread and clock calls that the pool needs, on POSIX and on Windows.
 #pragma once
 
 #include "task.h"
@@ -21,6 +21,11 @@ OD_INLINE bool os_start(os_thread *t, LPTHREAD_START_ROUTINE entry, void *argume
 OD_INLINE void os_join(os_thread t) { WaitForSingleObject(t, INFINITE), CloseHandle(t); }
 OD_INLINE void os_yield(void) { SwitchToThread(); }
 OD_INLINE void os_relax(void) { YieldProcessor(); }
+OD_INLINE double os_seconds(void) {
+    LARGE_INTEGER ticks, frequency;
+    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&frequency);
+    return (double)ticks.QuadPart / (double)frequency.QuadPart;
+}
 OD_INLINE void gate_init(os_gate *g) { *g = (os_gate){SRWLOCK_INIT, CONDITION_VARIABLE_INIT}; }
 OD_INLINE void gate_destroy(os_gate *g) { (void)g; }
 OD_INLINE void gate_lock(os_gate *g) { AcquireSRWLockExclusive(&g->lock); }
@@ -34,6 +39,7 @@ OD_INLINE void gate_wait(os_gate *g) {
 
 #include <pthread.h>
 #include <sched.h>
+#include <time.h>
 
 typedef pthread_t os_thread;
 typedef struct {
@@ -54,6 +60,11 @@ OD_INLINE void os_relax(void) {
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
+}
+OD_INLINE double os_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 OD_INLINE void gate_init(os_gate *g) {
     pthread_mutex_init(&g->lock, NULL);

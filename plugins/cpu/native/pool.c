@@ -138,3 +138,14 @@ OD_EXPORT void od_run(od_pool *pool, const od_task *tasks, int64_t count) {
         }
     }
 }
+
+// Runs the tasks of one step after another, where step `i` has `counts[i]` of them. Each waits for
+// the one before, so it ran from `seconds[i]` to `seconds[i + 1]`.
+OD_EXPORT void od_run_timed(od_pool *pool, const od_task *tasks, const int64_t *counts,
+                            int64_t steps, double *seconds) {
+    seconds[0] = os_seconds();
+    for (int64_t i = 0; i < steps; tasks += counts[i++]) {
+        od_run(pool, tasks, counts[i]);
+        seconds[i + 1] = os_seconds();
+    }
+}

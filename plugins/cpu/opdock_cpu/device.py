@@ -1,11 +1,14 @@
 """The `cpu` device: a program is an array of tasks, which one native call runs on a thread pool."""
 
+import ctypes
+import itertools
 import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opdock import DeviceError, InputError, dtypes, ops
 from opdock.backend import (
@@ -22,6 +25,8 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
+    TimedProgram,
+    Timing,
     View,
 )
 from opdock_cpu import host, native
@@ -88,21 +93,37 @@ class CpuDevice(Device):
             "pack", Step(ops.copy, (), (replace(target, packing=None),), (target,), {})
         )
         task.inputs[0].data = data.ctypes.data
-        self._pool.run((native.Task * 1)(task))
+        self._pool.call(self._library.run, (native.Task * 1)(task), 1)
 
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
         return shared_activations(steps)
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        views = [view for step in steps for view in (*step.reads, *step.writes)]
-        for view in views:
-            host.check_bounds(view)
-        tasks = self._encoder.program(steps)
-        array = (native.Task * len(tasks))(*tasks)
-        return _Tasks(self._pool, array, [*map(host.memory_of, {view.buffer for view in views})])
+        memory, tasks = _memory_of(steps), _joined(self._encoder.program(steps))
+        return _Tasks(self._pool, (self._library.run, tasks, len(tasks)), memory)
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram:
+        memory, by_step = _memory_of(steps), list(self._encoder.program(steps))
+        counts = (ctypes.c_int64 * len(steps))(*map(len, by_step))
+        seconds = (ctypes.c_double * (len(steps) + 1))()
+        call = self._library.run_timed, _joined(by_step), counts, len(steps), seconds
+        return _TimedTasks(self._pool, call, memory, seconds)
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _memory_of(steps: Sequence[Step]) -> list[Bytes]:
+    """The memory that they use, once it is known that they stay within it."""
+    views = [view for step in steps for view in (*step.reads, *step.writes)]
+    for view in views:
+        host.check_bounds(view)
+    return [*map(host.memory_of, {view.buffer for view in views})]
+
+
+def _joined(by_step: Iterable[list[native.Task]]) -> native.Tasks:
+    tasks = list(itertools.chain.from_iterable(by_step))
+    return (native.Task * len(tasks))(*tasks)
 
 
 class _Pool:
@@ -116,8 +137,9 @@ class _Pool:
         self._stop: weakref.finalize[[native.Library, int, int], _Pool] | None = None
         self._closed = False
 
-    def run(self, tasks: native.Tasks) -> None:
-        self._locked(lambda: self._run(tasks))
+    def call(self, runner: Callable[..., None], *arguments: object) -> None:
+        """Call one of the library's runners, with the pool before its other arguments."""
+        self._locked(lambda: runner(self._started(), *arguments))
 
     def close(self) -> None:
         self._closed = True
@@ -128,7 +150,7 @@ class _Pool:
         # On one line, so that not even a tracer can raise between the work and the release.
         with lock: work()  # fmt: skip  # noqa: E701
 
-    def _run(self, tasks: native.Tasks) -> None:
+    def _started(self) -> int:
         if self._closed:
             raise DeviceError("the cpu device is closed")
         if self._process != os.getpid():
@@ -138,7 +160,7 @@ class _Pool:
             self._stop = weakref.finalize(self, _join, self._library, self._handle, os.getpid())
             self._stop.atexit = False  # Another thread may still be running a program then.
             self._process = os.getpid()
-        self._library.run(self._handle, tasks, len(tasks))
+        return self._handle
 
 
 def _join(library: native.Library, handle: int, process: int) -> None:
@@ -149,15 +171,32 @@ def _join(library: native.Library, handle: int, process: int) -> None:
 class _Tasks(Program):
     """A program. It keeps alive the memory that its tasks point into, even after a misuse."""
 
-    def __init__(self, pool: _Pool, tasks: native.Tasks, memory: list[Bytes]) -> None:
+    def __init__(self, pool: _Pool, call: tuple[Any, ...], memory: list[Bytes]) -> None:
         self._pool = pool
-        self._bound: tuple[native.Tasks, list[Bytes]] | None = tasks, memory
+        self._bound: tuple[tuple[Any, ...], list[Bytes]] | None = call, memory
 
     def run(self) -> Fence:
         if (bound := self._bound) is None:
             raise DeviceError("a program was run after it was closed")
-        self._pool.run(bound[0])
+        self._pool.call(*bound[0])
         return Finished()
 
     def close(self) -> None:
         self._bound = None
+
+
+class _TimedTasks(_Tasks, TimedProgram):
+    """Steps that would have shared a wave take turns, so that each has a time of its own."""
+
+    def __init__(
+        self,
+        pool: _Pool,
+        call: tuple[Any, ...],
+        memory: list[Bytes],
+        seconds: "ctypes.Array[ctypes.c_double]",
+    ) -> None:
+        super().__init__(pool, call, memory)
+        self._seconds, self._steps = seconds, [(index,) for index in range(len(seconds) - 1)]
+
+    def timings(self) -> Sequence[Timing]:
+        return list(map(Timing, self._steps, self._seconds[:-1], self._seconds[1:]))

@@ -64,7 +64,8 @@ class Encoder:
         task = self.task(step.op.name, step)
         return int(task.prepared_bytes + self.threads * task.scratch_bytes)
 
-    def program(self, steps: Sequence[Step]) -> list[native.Task]:
+    def program(self, steps: Sequence[Step]) -> Iterator[list[native.Task]]:
+        """The tasks of each step."""
         # A group's later matmuls read its first one's workspace, which barriers must know.
         firsts = {step.group: step for step in reversed(steps) if step.group is not None}
         sources = [step if step.group is None else firsts[step.group] for step in steps]
@@ -74,23 +75,22 @@ class Encoder:
             else step
             for step, source in zip(steps, sources, strict=True)
         ]
-        tasks = []
         for step, source, barrier in zip(steps, sources, barriers(accesses), strict=True):
             main = self.task(step.op.name, step)
             kernels = _preludes(step) if source is step and main.prepared_bytes else []
             preludes = [self.task(kernel, step) for kernel in kernels]
             main.barrier = bool(preludes)
             (preludes or [main])[0].barrier = barrier
-            for task in *preludes, main:
+            tasks = [*preludes, main]
+            for task in tasks:
                 if source.workspace:
                     task.prepared = _address(source.workspace)
                     task.scratch = task.prepared + main.prepared_bytes
-                tasks.append(task)
             for at in range(1, main.rounds):
                 for task in *preludes, main:
                     tasks.append(again := native.Task.from_buffer_copy(task))
                     again.round, again.barrier = at, True
-        return tasks
+            yield tasks
 
     def task(self, kernel: str, step: Step) -> native.Task:
         task = native.Task(self.library.kernel(kernel), threads=self.threads)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -64,11 +64,15 @@ class Library:
         except OSError as error:
             raise UnavailableError(f"its kernels do not load: {error}") from None
 
+        stale = f"{path} is from another version of opdock; install it again"
+
         def bind(name: str, result: Any, *arguments: Any) -> Any:
+            if not hasattr(library, name):
+                raise UnavailableError(stale)
             return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
         if bind("od_task_size", c_int64)() != ctypes.sizeof(Task):
-            raise UnavailableError(f"{path} is from another version of opdock; install it again")
+            raise UnavailableError(stale)
         self.isa = isa
         self.can_run = bind("od_can_run", c_bool, c_char_p)
         self.prepare = bind("od_prepare", None, POINTER(Task))
@@ -76,6 +80,15 @@ class Library:
         self.open_pool = bind("od_pool_open", c_void_p, c_int32)
         self.close_pool = bind("od_pool_close", None, c_void_p)
         self.run = bind("od_run", None, c_void_p, POINTER(Task), c_int64)
+        self.run_timed = bind(
+            "od_run_timed",
+            None,
+            c_void_p,
+            POINTER(Task),
+            POINTER(c_int64),
+            c_int64,
+            POINTER(c_double),
+        )
         constant = bind("od_constant", c_int32, c_char_p)
         kernel = bind("od_find_kernel", c_void_p, c_char_p)
         self.constant = functools.cache(lambda name: constant(name.encode()))

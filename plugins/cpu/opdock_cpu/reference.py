@@ -5,7 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from opdock.backend import Buffer, CallList, Device, DeviceInfo, Program, Purpose, Step, Supported
+from opdock.backend import (
+    Buffer,
+    CallList,
+    Device,
+    DeviceInfo,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    TimedCallList,
+    TimedProgram,
+)
 from opdock_cpu import host
 
 
@@ -35,6 +46,10 @@ class ReferenceDevice(Device):
     def compile(self, steps: Sequence[Step]) -> Program:
         calls = [partial(_evaluate, step) for step in steps]
         return CallList(calls, within=partial(np.errstate, all="ignore"))
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram:
+        calls = [partial(_evaluate, step) for step in steps]
+        return TimedCallList(calls, within=partial(np.errstate, all="ignore"))
 
 
 def _evaluate(step: Step) -> None:

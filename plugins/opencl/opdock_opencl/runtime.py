@@ -1,5 +1,6 @@
 """Buffers, programs and fences on one in-order queue."""
 
+import itertools
 import time
 import weakref
 from collections.abc import Sequence
@@ -8,7 +9,17 @@ import numpy as np
 import pyopencl as cl
 
 from opdock import DeviceError, DeviceTimeoutError, OutOfMemoryError, format_bytes
-from opdock.backend import Buffer, Bytes, DeviceInfo, Fence, Program, Purpose
+from opdock.backend import (
+    Buffer,
+    Bytes,
+    DeviceInfo,
+    Fence,
+    Finished,
+    Program,
+    Purpose,
+    TimedProgram,
+    Timing,
+)
 from opdock_opencl.adapters import Adapter
 from opdock_opencl.errors import translated
 from opdock_simt.runtime import Argument, Launch, Limits, Runtime, Work
@@ -17,6 +28,9 @@ from opdock_simt.source import THREADS
 _MAX_THREADS = 1 << 30
 """The most threads in one launch. Drivers count work-items in 32 bits."""
 _POLL_SECONDS = 2e-4
+
+_Bound = tuple[cl.Kernel, tuple[int]]
+"""A kernel whose arguments are set, and its number of threads."""
 
 
 class OpenclRuntime(Runtime):
@@ -29,6 +43,8 @@ class OpenclRuntime(Runtime):
         )
         with translated("make a queue"):
             self._queue = cl.CommandQueue(self._compiler.context)
+        self._profiling: cl.CommandQueue | None = None
+        """A second queue for timed programs, since profiling may slow each launch."""
 
     def info(self) -> DeviceInfo:
         return self._adapter.info()
@@ -37,6 +53,25 @@ class OpenclRuntime(Runtime):
         return _Memory(self._adapter, self._queue, size)
 
     def bind(self, work: Sequence[Work]) -> Program:
+        return _Launches(self._queue, *self._bound(work))
+
+    def bind_timed(self, by_step: Sequence[Sequence[Work]]) -> TimedProgram:
+        if self._profiling is None:
+            with translated("make a queue"):
+                wish = cl.command_queue_properties.PROFILING_ENABLE
+                self._profiling = cl.CommandQueue(self._compiler.context, properties=wish)
+        bound, used = self._bound([launch for work in by_step for launch in work])
+        return _TimedLaunches(self._profiling, bound, used, self._queue, [*map(len, by_step)])
+
+    def self_check(self) -> dict[str, str]:
+        return self._compiler.verdicts()
+
+    def close(self) -> None:
+        with translated("finish its queue", waits=True):
+            self._queue.finish()
+
+    def _bound(self, work: Sequence[Work]) -> tuple[list[_Bound], set["_Memory"]]:
+        """Each launch with its arguments set, and the buffers among those."""
         bound = []
         for launch in work:
             assert isinstance(launch, Launch), "this runtime claims no step"
@@ -46,14 +81,7 @@ class OpenclRuntime(Runtime):
                     kernel.set_arg(index, _value(argument))
             bound.append((kernel, (launch.blocks * THREADS,)))
         arguments = (x for launch in work if isinstance(launch, Launch) for x in launch.arguments)
-        return _Launches(self._queue, bound, {x for x in arguments if isinstance(x, _Memory)})
-
-    def self_check(self) -> dict[str, str]:
-        return self._compiler.verdicts()
-
-    def close(self) -> None:
-        with translated("finish its queue", waits=True):
-            self._queue.finish()
+        return bound, {x for x in arguments if isinstance(x, _Memory)}
 
 
 class _Memory(Buffer):
@@ -109,11 +137,9 @@ def _value(argument: Argument) -> cl.Buffer | bytes:
 class _Launches(Program):
     """A program of kernel launches. It keeps their buffers alive, as OpenCL's kernels do not."""
 
-    def __init__(
-        self, queue: cl.CommandQueue, bound: list[tuple[cl.Kernel, tuple[int]]], used: set[_Memory]
-    ) -> None:
+    def __init__(self, queue: cl.CommandQueue, bound: list[_Bound], used: set[_Memory]) -> None:
         self._queue, self._used = queue, [buffer.memory for buffer in used]
-        self._bound: list[tuple[cl.Kernel, tuple[int]]] | None = bound
+        self._bound: list[_Bound] | None = bound
 
     def run(self) -> Fence:
         if self._bound is None:
@@ -128,6 +154,50 @@ class _Launches(Program):
 
     def close(self) -> None:
         self._bound, self._used = None, []
+
+
+class _TimedLaunches(_Launches, TimedProgram):
+    """Runs on a profiling queue while the `main` one is idle. Step `i` has `counts[i]` launches."""
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        bound: list[_Bound],
+        used: set[_Memory],
+        main: cl.CommandQueue,
+        counts: Sequence[int],
+    ) -> None:
+        super().__init__(queue, bound, used)
+        self._main, self._counts = main, counts
+        self._events: list[cl.Event] = []
+
+    def run(self) -> Fence:
+        if self._bound is None:
+            raise DeviceError("a program was run after it was closed")
+        queue, enqueue, block = self._queue, cl.enqueue_nd_range_kernel, (THREADS,)
+        with translated("run a program", waits=True):
+            self._main.finish()
+            try:
+                self._events = [enqueue(queue, *each, block) for each in self._bound]
+            finally:
+                queue.finish()
+        return Finished()
+
+    def timings(self) -> Sequence[Timing]:
+        with translated("read the times of a run"):
+            ends = [(event.profile.start, event.profile.end) for event in self._events]
+        timings, launches, origin = [], iter(ends), ends[0][0] if ends else 0
+        stop = origin
+        for step, count in enumerate(self._counts):
+            own = list(itertools.islice(launches, count)) or [(stop, stop)]
+            start = max(stop, own[0][0])  # A kernel may start while the one before it drains.
+            stop = max(start, own[-1][1])
+            timings.append(Timing((step,), (start - origin) * 1e-9, (stop - origin) * 1e-9))
+        return timings
+
+    def close(self) -> None:
+        super().close()
+        self._events = []
 
 
 class _Marker(Fence):

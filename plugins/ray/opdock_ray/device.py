@@ -27,11 +27,13 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
+    TimedProgram,
+    Timing,
     View,
 )
 from opdock_ray.cluster import Node
 from opdock_ray.link import Link, Reply
-from opdock_ray.wire import PART_BYTES, Extent, Handle, rebind
+from opdock_ray.wire import PART_BYTES, Compiled, Extent, Handle, rebind, rebind_all
 
 
 class RemoteDevice(Device):
@@ -40,7 +42,7 @@ class RemoteDevice(Device):
     def __init__(self, node: Node, name: str | None, threads: int | None) -> None:
         self._node, self._link = node, Link(node)
         try:
-            info, self.interface = self._link.call("open", name, threads)
+            info, self.interface, self._has_program_memory = self._link.call("open", name, threads)
         except BaseException:
             self._link.close()
             raise
@@ -82,6 +84,15 @@ class RemoteDevice(Device):
         )
         return answer
 
+    def program_memory(self, steps: Sequence[Step]) -> int:
+        if not self._has_program_memory:
+            return 0
+        number = _numbering()
+        answer: int = self._link.cached_call(
+            "program_memory", [_anonymized(x, number) for x in steps]
+        )
+        return answer
+
     def pack(self, data: Bytes, target: View) -> None:
         buffer = self._own(target.buffer)
         buffer.last_run = None
@@ -90,9 +101,12 @@ class RemoteDevice(Device):
         self._link.call("pack", replace(target, buffer=buffer.handle))
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        sent = [rebind(step, lambda buffer: self._own(buffer).handle) for step in steps]
-        written = {self._own(view.buffer) for step in steps for view in step.writes}
-        return RemoteProgram(self._link, self._link.call("compile", sent), written)
+        compiled: Compiled = self._link.call("compile", self._to_send(steps))
+        return RemoteProgram(self._link, compiled, self._written(steps))
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
+        compiled: Compiled | None = self._link.call("compile_timed", self._to_send(steps))
+        return RemoteTimedProgram(self._link, compiled, self._written(steps)) if compiled else None
 
     def close(self) -> None:
         with contextlib.closing(self._link), contextlib.suppress(DeviceLostError):
@@ -108,6 +122,12 @@ class RemoteDevice(Device):
             return str(error)
         problem: str | None = self._link.cached_call("import_error", pickled)
         return problem
+
+    def _to_send(self, steps: Sequence[Step]) -> Sequence[Step]:
+        return rebind_all(steps, lambda buffer: self._own(buffer).handle)
+
+    def _written(self, steps: Sequence[Step]) -> set[RemoteBuffer]:
+        return {self._own(view.buffer) for step in steps for view in step.writes}
 
     def _own(self, buffer: Buffer) -> RemoteBuffer:
         if not isinstance(buffer, RemoteBuffer) or buffer.link is not self._link:
@@ -148,8 +168,9 @@ class RemoteBuffer(Buffer):
 
 
 class RemoteProgram(Program):
-    def __init__(self, link: Link, number: int, written: set[RemoteBuffer]) -> None:
-        self._link, self._number, self._written = link, number, written
+    def __init__(self, link: Link, compiled: Compiled, written: set[RemoteBuffer]) -> None:
+        self._link, self._written = link, written
+        self._number, self._memory_used = compiled
         self._reads: set[Extent] = set()
         """The ranges that were read after the last run, which the next run's reply will carry."""
         self._closed = False
@@ -162,11 +183,20 @@ class RemoteProgram(Program):
             buffer.last_run = run
         return run
 
+    def memory_used(self) -> int:
+        return self._memory_used
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             with contextlib.suppress(DeviceLostError):
                 self._link.defer("discard", self._number)
+
+
+class RemoteTimedProgram(RemoteProgram, TimedProgram):
+    def timings(self) -> Sequence[Timing]:
+        timings: list[Timing] = self._link.call("timings", self._number)
+        return timings
 
 
 class RemoteRun(Fence):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import opdock
 from opdock import DeviceError, OpdockError, OutOfMemoryError
-from opdock.backend import Buffer, Bytes, Step, View
+from opdock.backend import Buffer, Bytes, Dataflow, Step, View
 
 # Ray sends up to 10 MiB within a call or its reply. More than that, or by default any one value
 # over 100 KiB, takes a detour through its object stores, which costs several more round trips.
@@ -66,6 +66,25 @@ def rebind(step: Step, change: Callable[[Buffer], Buffer]) -> Step:
         return replace(view, buffer=change(view.buffer))
 
     return replace(step.map(move), workspace=step.workspace and move(step.workspace))
+
+
+def rebind_all(steps: Sequence[Step], change: Callable[[Buffer], Buffer]) -> Sequence[Step]:
+    """The same steps on other buffers, with their dataflow if they have one."""
+    moved = [rebind(step, change) for step in steps]
+    if not isinstance(steps, Dataflow):
+        return moved
+    values = {
+        x: replace(x, whole=replace(x.whole, buffer=change(x.whole.buffer))) for x in steps.values
+    }
+    views = ((view for step in each for view in step.views) for each in (steps, moved))
+    pairs = zip(*views, strict=True)
+    return Dataflow(moved, ((new, values[steps.value(old)]) for old, new in pairs))
+
+
+class Compiled(NamedTuple):
+    number: int
+    """The program's number on the worker."""
+    memory_used: int
 
 
 @dataclass(frozen=True)

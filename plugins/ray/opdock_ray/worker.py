@@ -21,9 +21,11 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
+    TimedProgram,
+    Timing,
     View,
 )
-from opdock_ray.wire import Extent, Failure, Handle, Message, rebind
+from opdock_ray.wire import Compiled, Extent, Failure, Handle, Message, rebind_all
 
 
 class Mailbox:
@@ -76,9 +78,13 @@ class Worker:
     def devices(self) -> list[DeviceInfo]:
         return [info for listing in installed().listings() for info in listing.devices]
 
-    def open(self, name: str | None, threads: int | None) -> tuple[DeviceInfo, tuple[int, int]]:
+    def open(
+        self, name: str | None, threads: int | None
+    ) -> tuple[DeviceInfo, tuple[int, int], bool]:
+        """Its description, its interface, and whether `program_memory` is worth asking."""
         self._device = installed().open(name, threads=threads, vet=False)  # The driver vets it.
-        return self._device.info, self._device.interface
+        answers = type(self._device).program_memory is not Device.program_memory
+        return self._device.info, self._device.interface, answers
 
     def info(self) -> DeviceInfo:
         return self._device.info
@@ -99,6 +105,9 @@ class Worker:
 
     def fuse(self, steps: Sequence[Step]) -> tuple[range, ...]:
         return tuple(self._device.fuse(steps))
+
+    def program_memory(self, steps: Sequence[Step]) -> int:
+        return self._device.program_memory(steps)
 
     def allocate(self, size: int, purpose: Purpose) -> Handle:
         handle = Handle(next(self._numbers))
@@ -124,10 +133,17 @@ class Worker:
         data, self._staged = self._staged, np.empty(0, np.uint8)
         self._device.pack(data, replace(target, buffer=self._buffers[target.buffer]))
 
-    def compile(self, steps: Sequence[Step]) -> int:
-        number, bound = next(self._numbers), [rebind(x, self._buffers.__getitem__) for x in steps]
-        self._programs[number] = self._device.compile(bound)
-        return number
+    def compile(self, steps: Sequence[Step]) -> Compiled:
+        return self._keep(self._device.compile(rebind_all(steps, self._buffers.__getitem__)))
+
+    def compile_timed(self, steps: Sequence[Step]) -> Compiled | None:
+        program = self._device.compile_timed(rebind_all(steps, self._buffers.__getitem__))
+        return self._keep(program) if program else None
+
+    def timings(self, program: int) -> list[Timing]:
+        timed = self._programs[program]
+        assert isinstance(timed, TimedProgram)
+        return list(timed.timings())
 
     def run(self, program: int, wanted: Sequence[Extent]) -> dict[Extent, Bytes]:
         try:
@@ -143,3 +159,7 @@ class Worker:
 
     def close(self) -> None:
         self._device.close()
+
+    def _keep(self, program: Program) -> Compiled:
+        self._programs[number := next(self._numbers)] = program
+        return Compiled(number, program.memory_used() if self._device.interface >= (1, 1) else 0)

@@ -16,6 +16,7 @@ from opdock import (
     DeviceTimeoutError,
     Graph,
     OutOfMemoryError,
+    Profile,
     Scheduler,
     UnavailableError,
     Weight,
@@ -326,3 +327,22 @@ def test_a_bad_time_limit_is_refused(monkeypatch, text):
     monkeypatch.setenv("OPDOCK_RAY_TIMEOUT", text)
     with pytest.raises(UnavailableError, match="OPDOCK_RAY_TIMEOUT must be above 0"):
         open_device("ray")
+
+
+def test_a_profile_has_the_workers_own_timings_unless_its_plugin_is_for_1_0(pair, moody):
+    graph = Graph()
+    graph.output("y", ops.softmax(graph.input("x", dtypes.f32, (2,)) * 2))
+    for device, stepwise in (pair[0], set()), (moody, {0}):
+        with Scheduler(device) as scheduler, Profile(scheduler) as profile:
+            assert scheduler.compile(graph).run({"x": [1, 1]})["y"].tolist() == [0.5, 0.5]
+        assert [span.name for span in profile.spans if span.calls] == ["binary", "softmax"]
+        assert profile.stepwise == stepwise
+
+
+def test_a_compiler_on_a_worker_gets_the_dataflow_and_reports_its_memory():
+    graph = Graph()
+    graph.output("y", ops.softmax(ops.reduce("sum", graph.input("x", dtypes.f32, (2, 2)))))
+    with Scheduler("ray:1/compiler") as scheduler:
+        plan = scheduler.compile(graph)
+        assert plan.run({"x": np.ones((2, 2))})["y"].tolist() == [[1], [1]]
+    assert (plan.schedule.memory[0]["program"], plan.memory[0]["program"]) == (200, 1)

@@ -2,6 +2,7 @@
 
 #include "gpu.h"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -10,7 +11,7 @@
 namespace {
 
 enum Direction { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, INFERRED = 4 };
-constexpr unsigned NON_BLOCKING = 1, MAPPED = 2, COHERENT = 0x40000000;
+constexpr unsigned NON_BLOCKING = 1, MAPPED = 2, DISABLE_TIMING = 2, COHERENT = 0x40000000;
 
 // Where `cudaDeviceProp` and `hipDeviceProp_t` have the fields that are filled in.
 enum Property {
@@ -26,11 +27,14 @@ enum Property {
     COMMON_BYTES = 1008,
 };
 
+using Clock = std::chrono::steady_clock;
+
 struct Event {
     int device;
     std::shared_ptr<Stream> stream;
     size_t after;
     bool polled;
+    std::shared_ptr<Clock::time_point> moment; // Null if it was made without timing.
 };
 
 struct Graph {
@@ -219,9 +223,10 @@ Status RUNTIME(StreamSynchronize)(Stream *stream) {
     return sticky;
 }
 
-Status RUNTIME(EventCreateWithFlags)(Event **event, unsigned) {
+Status RUNTIME(EventCreateWithFlags)(Event **event, unsigned flags) {
     ENTER;
-    return create(event, {current_device, nullptr, 0, false});
+    const auto moment = flags & DISABLE_TIMING ? nullptr : std::make_shared<Clock::time_point>();
+    return create(event, {current_device, nullptr, 0, false, moment});
 }
 
 Status RUNTIME(EventDestroy)(Event *event) {
@@ -235,8 +240,20 @@ Status RUNTIME(EventRecord)(Event *event, Stream *stream) {
     TRY(outside_capture(stream));
     if (event->device != stream->device)
         return refuse(INVALID_HANDLE, "an event and its stream are of different devices");
-    *event = {event->device, stream->shared_from_this(), stream->queued, false};
+    if (event->moment) TRY(enqueue(stream, [moment = event->moment] { *moment = Clock::now(); }));
+    *event = {event->device, stream->shared_from_this(), stream->queued, false, event->moment};
     return OK;
+}
+
+Status RUNTIME(EventElapsedTime)(float *milliseconds, Event *start, Event *end) {
+    ENTER;
+    for (const Event *event : {start, end}) {
+        if (!event->moment || !event->stream)
+            return refuse(INVALID_HANDLE, "an event has no timing, or was never recorded");
+        if (event->stream->started < event->after) return NOT_READY;
+    }
+    *milliseconds = std::chrono::duration<float, std::milli>(*end->moment - *start->moment).count();
+    return sticky;
 }
 
 Status RUNTIME(EventSynchronize)(Event *event) {

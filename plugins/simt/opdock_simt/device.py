@@ -1,6 +1,7 @@
 """The device that all three plugins open."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from opdock.backend import (
@@ -12,6 +13,7 @@ from opdock.backend import (
     Purpose,
     Step,
     Supported,
+    TimedProgram,
     View,
 )
 from opdock_simt import planning
@@ -38,20 +40,25 @@ class SimtDevice(Device):
         return matmul.shared_activations(steps, [not self.runtime.claim(x) for x in steps])
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        work: list[Work] = []
+        return self.runtime.bind(list(itertools.chain.from_iterable(self._work(steps))))
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram:
+        return self.runtime.bind_timed(list(self._work(steps)))
+
+    def close(self) -> None:
+        self.runtime.close()
+
+    def _work(self, steps: Sequence[Step]) -> Iterator[Sequence[Work]]:
+        """That of each step."""
         workspaces: dict[int, View | None] = {}
         for step in steps:
             if step.group in workspaces:  # The first of its group has prepared the activations.
                 shared = replace(step, workspace=workspaces[step.group])
                 launches = planning.launches(shared, self.runtime.limits)
-                work += (x for x in launches if x.kernel not in matmul.PREPARATIONS)
+                yield [x for x in launches if x.kernel not in matmul.PREPARATIONS]
             elif self.runtime.claim(step):
-                work += self.runtime.take_over(step)
+                yield self.runtime.take_over(step)
             else:
-                work += planning.launches(step, self.runtime.limits)
+                yield planning.launches(step, self.runtime.limits)
                 if step.group is not None:
                     workspaces[step.group] = step.workspace
-        return self.runtime.bind(work)
-
-    def close(self) -> None:
-        self.runtime.close()

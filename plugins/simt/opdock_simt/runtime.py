@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported
+from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, TimedProgram
 from opdock_simt.source import Kernel
 
 ALIGNMENT = 256
@@ -66,6 +66,10 @@ class Runtime(ABC):
     @abstractmethod
     def bind(self, work: Sequence[Work]) -> Program:
         """A program that does `work` in order. It compiles each kernel when it first meets it."""
+
+    @abstractmethod
+    def bind_timed(self, by_step: Sequence[Sequence[Work]]) -> TimedProgram:
+        """The same, given the work of each step, which it times."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -36,6 +36,9 @@ class Recorder(Runtime):
         self.work += work
         return Unrunnable()
 
+    def bind_timed(self, by_step):
+        raise NotImplementedError
+
     def close(self):
         self._host.close()
 

@@ -32,6 +32,9 @@ class Context:
         self.programs: set[Program] = set()
         """The open programs. Vulkan wants them destroyed before the device."""
         family = _compute_family(hardware.handle)
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(hardware.handle)
+        self.timestamp_bits: int = families[family].timestampValidBits
+        """The width of the queue's timestamps, or 0 if it has none."""
         with ExitStack() as stack, doing("opening the device"):
             self.device = device = _create_device(hardware, family)
             stack.callback(vk.vkDestroyDevice, device, None)

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from opdock import DeviceError
-from opdock.backend import Buffer, Declined, Device, DeviceInfo, Program, Purpose, Step, Supported
+from opdock.backend import (
+    Buffer,
+    Declined,
+    Device,
+    DeviceInfo,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    TimedProgram,
+)
 from opdock_vulkan import planning
 from opdock_vulkan.buffers import Store
 from opdock_vulkan.context import Context
@@ -12,6 +22,7 @@ from opdock_vulkan.hardware import Hardware
 from opdock_vulkan.instance import raise_messages
 from opdock_vulkan.pipelines import Pipelines
 from opdock_vulkan.program import VulkanProgram
+from opdock_vulkan.timing import TimedVulkanProgram
 
 
 class VulkanDevice(Device):
@@ -43,6 +54,13 @@ class VulkanDevice(Device):
         self._check_open()
         dispatches = [x for step in steps for x in planning.dispatches(step, self._abilities)]
         return VulkanProgram(dispatches, self._context, self._store, self._pipelines)
+
+    def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
+        self._check_open()
+        if not self._context.timestamp_bits:
+            return None
+        by_step = [planning.dispatches(step, self._abilities) for step in steps]
+        return TimedVulkanProgram(by_step, self._context, self._store, self._pipelines)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,6 +1,6 @@
 """Programs, which are recorded once and then only submitted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -13,12 +13,15 @@ from opdock_vulkan.buffers import Store
 from opdock_vulkan.context import Context, separate
 from opdock_vulkan.instance import raise_messages
 from opdock_vulkan.memory import Region
-from opdock_vulkan.ordering import submissions, waves
+from opdock_vulkan.ordering import Part, submissions, waves
 from opdock_vulkan.pipelines import COMPUTE, SLICE_BYTES, STORAGE, Pipelines
 from opdock_vulkan.planning.dispatch import Dispatch, ceil_div
 from opdock_vulkan.spirv import BINDINGS
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+
+Recorder = Callable[[Handle, Sequence[Part]], None]
+"""Records consecutive parts in a command buffer, with the barriers between them."""
 
 
 class Submitted(Fence):
@@ -40,7 +43,7 @@ class VulkanProgram(Program):
         self._last_run = 0
         self._cleanup: ExitStack | None = None
         binder = Binder(store, context.hardware)
-        ordered = waves([binder.bind(dispatch) for dispatch in dispatches])
+        ordered = self._waves([binder.bind(dispatch) for dispatch in dispatches])
         with ExitStack() as stack:
             if ordered:
                 arguments = store.allocate(binder.size, "arguments")
@@ -50,7 +53,7 @@ class VulkanProgram(Program):
                 arguments.write(0, np.frombuffer(data, np.uint8))
                 sets = self._describe([x for wave in ordered for x in wave], region, stack)
                 stack.callback(context.discard, self._commands)
-                self._record(ordered, sets)
+                self._record(ordered, sets, stack)
             raise_messages()
             context.programs.add(self)
             stack.callback(context.programs.remove, self)
@@ -68,6 +71,9 @@ class VulkanProgram(Program):
         if cleanup:
             self._context.settle(self._last_run)
             cleanup.close()
+
+    def _waves(self, bound: Sequence[Bound]) -> list[list[Bound]]:
+        return waves(bound)
 
     def _describe(self, bound: Sequence[Bound], arguments: Region, stack: ExitStack) -> Handle:
         """A descriptor set for each dispatch."""
@@ -99,22 +105,32 @@ class VulkanProgram(Program):
         )
         return sets
 
-    def _record(self, ordered: Sequence[Sequence[Bound]], sets: Handle) -> None:
+    def _record(self, ordered: Sequence[Sequence[Bound]], sets: Handle, stack: ExitStack) -> None:
         hardware = self._context.hardware
         numbered = [(at, each.dispatch) for at, wave in enumerate(ordered) for each in wave]
         across, down, _ = hardware.limits.maxComputeWorkGroupCount
         work, units = hardware.abilities.submission_work, hardware.abilities.compute_units
         sizes = [(dispatch.groups, dispatch.work) for _, dispatch in numbered]
+
+        def record(commands: Handle, parts: Sequence[Part]) -> None:
+            last_wave = numbered[parts[0].dispatch][0]
+            for index, groups in parts:
+                wave, dispatch = numbered[index]
+                if wave != last_wave:
+                    separate(commands)
+                last_wave = wave
+                self._dispatch(commands, dispatch, sets + index, groups, across)
+
         for parts in submissions(sizes, work, across * down, units):
             with self._context.recording() as commands:
-                last_wave = numbered[parts[0].dispatch][0]
-                for index, groups in parts:
-                    wave, dispatch = numbered[index]
-                    if wave != last_wave:
-                        separate(commands)
-                    last_wave = wave
-                    self._dispatch(commands, dispatch, sets + index, groups, across)
+                self._fill(commands, parts, record, stack)
             self._commands.append(commands)
+
+    def _fill(
+        self, commands: Handle, parts: Sequence[Part], record: Recorder, stack: ExitStack
+    ) -> None:
+        """Record one submission. `stack` is closed with the program."""
+        record(commands, parts)
 
     def _dispatch(
         self, commands: Handle, dispatch: Dispatch, descriptors: Handle, groups: range, across: int

@@ -8,7 +8,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from opdock import OpdockError, UnavailableError, ops
-from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, View
+from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, TimedProgram, View
 from opdock.dtypes import i32
 from opdock_simt import planning
 from opdock_simt.on_cupy import blas, compiler, hardware
@@ -17,6 +17,7 @@ from opdock_simt.on_cupy.memory import Memory
 from opdock_simt.on_cupy.peers import COLLECTIVES, Link, Ring
 from opdock_simt.on_cupy.probation import SAMPLE, Probation, demand, finish
 from opdock_simt.on_cupy.stream import Stream
+from opdock_simt.on_cupy.timing import TimedCalls
 from opdock_simt.runtime import Runtime, Work
 
 _SHARED_PURPOSES: tuple[Purpose, ...] = ("input", "output")
@@ -55,6 +56,9 @@ class CupyRuntime(Runtime):
 
     def bind(self, work: Sequence[Work]) -> Program:
         return self.kernels.bind(work)
+
+    def bind_timed(self, by_step: Sequence[Sequence[Work]]) -> TimedProgram:
+        return TimedCalls(self.kernels, self.stream, by_step)
 
     def link(self, source: "CupyRuntime") -> Link:
         if source not in self._links:

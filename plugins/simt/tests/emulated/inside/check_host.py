@@ -13,6 +13,7 @@ from opdock import (
     DeviceTimeoutError,
     Graph,
     OutOfMemoryError,
+    Profile,
     Scheduler,
     State,
     Weight,
@@ -168,3 +169,19 @@ def test_a_gpu_newer_than_the_compiler_gets_ptx(backend):
         pytest.skip("AMD's GPUs have no portable code")
     assert "compute_90" in compiler._options(compiler.Target("sm_121", 32))[0]
     assert "sm_87" in compiler._options(compiler.Target("sm_87", 32))[0]
+
+
+def test_events_time_each_step_and_are_released(gpu, counts):
+    graph, device = Graph(), gpu()
+    graph.output("y", graph.input("x", f32, (3,)) * 2 * 3)
+    with Scheduler(device) as scheduler:
+        plan = scheduler.compile(graph)
+        gc.collect()
+        held = counts("handles") - counts("released handles")
+        with Profile(scheduler) as profile:
+            assert plan.run({"x": [1, 2, 3]})["y"].tolist() == [6, 12, 18]
+        scheduler.compile(Graph())  # This closes what is no longer in use.
+        gc.collect()
+        assert counts("handles") - counts("released handles") == held
+    assert not profile.stepwise
+    assert [span.name for span in profile.spans if span.calls] == ["binary"] * 2
