@@ -7,14 +7,10 @@ import numpy as np
 
 from opdock import DType, ops
 from opdock.backend import Array, Bytes, Precision
-from opdock.dtypes import i32
 from opdock_conformance.judge import tolerance
 
 LARGE = 1 << 19
 """The elements of a weight from which it pays to look for rows that repeat."""
-
-_MATRICES: dict[ops.Op, int] = {ops.matmul: 1, ops.matmul_experts: 0}
-"""The position of the operand that has a row for each column of the result."""
 
 
 def expect(
@@ -25,13 +21,8 @@ def expect(
     precision: Precision | None,
 ) -> list[tuple[Array, Array]]:
     """Each result and its bound, from operands as `[..., row bytes]`. With no precision it is 0."""
-    rows, columns = list(rows), None
-    if op is ops.gather_rows:
-        ids = i32.decode(rows[1])
-        known = (ids >= 0) & (ids < len(rows[0]))
-        if known.sum() < len(rows[0]):
-            rows = [rows[0][ids[known]], i32.encode(np.where(known, np.cumsum(known) - 1, -1))]
-    elif (at := _MATRICES.get(op)) is not None and _elements(types[at], rows[at]) >= LARGE:
+    rows, columns = only_rows_in_use(op, rows), None
+    if (at := op.matrix_operand) is not None and _elements(types[at], rows[at]) >= LARGE:
         rows[at], columns = _distinct_rows(rows[at])
     operands = [dtype.decode(data) for dtype, data in zip(types, rows, strict=True)]
     results = op.evaluate(operands, attrs)
@@ -39,6 +30,18 @@ def expect(
     bounds = tolerance(op, operands, types, attrs, precision) if precision else exact
     pairs = [(x, np.broadcast_to(bound, x.shape)) for x, bound in zip(results, bounds, strict=True)]
     return pairs if columns is None else [(x[..., columns], y[..., columns]) for x, y in pairs]
+
+
+def only_rows_in_use(op: ops.Op, operands: Sequence[Bytes]) -> list[Bytes]:
+    """Operands with the same result, whose table has only the rows that their ids name."""
+    kept = list(operands)
+    if (at := op.row_ids_operand) is not None:
+        ids = np.ascontiguousarray(kept[at]).view(np.int32)
+        known = (ids >= 0) & (ids < len(kept[0]))
+        if len(used := np.unique(ids[known])) < len(kept[0]):
+            renumbered = np.where(known, np.searchsorted(used, ids), -1)
+            kept[0], kept[at] = kept[0][used], renumbered.astype(np.int32).view(np.uint8)
+    return kept
 
 
 def joined(segments: Sequence[Array]) -> Array:

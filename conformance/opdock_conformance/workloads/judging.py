@@ -9,7 +9,7 @@ from opdock import DType, Placeholder
 from opdock.backend import Array, Bytes, Precision, Step, View
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.judge import judge, tolerance
-from opdock_conformance.references import joined
+from opdock_conformance.references import joined, only_rows_in_use
 from opdock_conformance.workloads.operands import PERIOD, purpose, source_of
 from opdock_conformance.workloads.recipes import recipe_for
 
@@ -42,22 +42,23 @@ def judge_step(
 
     With `most_rows`, a result that has more is judged on that many, and on any that is not finite.
     """
-    recipe = recipe_for(step)
     data = list(map(joined, operands))
     views = [segments[0] for segments in step.results]
     got = [decoded(view.dtype, joined(x)) for view, x in zip(views, results, strict=True)]
     columns: Array | slice = slice(None)
-    matrix = None if recipe.matrix is None else step.operands[recipe.matrix][0]
-    if recipe.matrix is not None and matrix and _repeats(matrix, data[recipe.matrix]):
-        data[recipe.matrix] = data[recipe.matrix][..., :PERIOD, :, :]
-        columns = np.arange(got[0].shape[-1]) % PERIOD
+    matrix = None
+    if (position := step.op.matrix_operand) is not None:
+        matrix = step.operands[position][0]
+        if _repeats(matrix, data[position]):
+            data[position] = data[position][..., :PERIOD, :, :]
+            columns = np.arange(got[0].shape[-1]) % PERIOD
 
     def hold(name: str, view: View, actual: Array, right: Array, bound: Array) -> float:
         right, bound = right[..., columns], bound[..., columns]
         return judge(name, actual, right, bound, [view.dtype], free_nans=True)
 
-    if got[0].ndim < 2 or not (by_row := recipe.row_operands(step)):
-        whole = _reference(step, recipe.condense(data), precision)
+    if got[0].ndim < 2 or not (by_row := recipe_for(step).row_operands(step)):
+        whole = _reference(step, _condensed(step, data), precision)
         names = ("out" if view in step.outputs else "table" for view in views)
         parts = zip(names, views, got, whole, strict=True)
         return max(hold(name, view, actual, *each) for name, view, actual, each in parts)
@@ -90,12 +91,17 @@ def judge_step(
 
 def evaluate(step: Step, operands: Raw) -> list[Array]:
     """The reference's results."""
-    data = recipe_for(step).condense(list(map(joined, operands)))
+    data = _condensed(step, list(map(joined, operands)))
     return _side_by_side([step.op.evaluate(values, step.attrs) for values in _parts(step, data)])
 
 
 def decoded(dtype: DType, raw: Bytes) -> Array:
     return dtype.decode(raw.reshape(*raw.shape[:-2], raw.shape[-2] * raw.shape[-1]))
+
+
+def _condensed(step: Step, data: list[Bytes]) -> list[Bytes]:
+    """Operands with the same result that are cheaper to judge."""
+    return recipe_for(step).condense(only_rows_in_use(step.op, data))
 
 
 def _reference(step: Step, data: list[Bytes], precision: Precision) -> list[_Reference]:
@@ -111,7 +117,7 @@ def _row_references(
     step: Step, data: list[Bytes], by_row: Sequence[int], precision: Precision
 ) -> list[list[_Reference]]:
     """For each row, the reference of each result. Rows that condense alike share theirs."""
-    data = recipe_for(step).condense(data)
+    data = _condensed(step, data)
     count = len(data[by_row[0]])
     distinct, kinds = _distinct(tuple(data[at][n].tobytes() for at in by_row) for n in range(count))
     whole = _reference(step, _take(data, by_row, distinct), precision)
@@ -121,7 +127,7 @@ def _row_references(
 
 def _parts(step: Step, data: list[Bytes]) -> Iterator[list[Array]]:
     """The values of the operands. A matmul's come in parts, each with some rows of its matrix."""
-    at = recipe_for(step).matrix
+    at = step.op.matrix_operand
     values = [x if n == at else decoded(step.types[n], x) for n, x in enumerate(data)]
     if at is None:
         yield values

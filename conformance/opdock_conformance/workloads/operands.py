@@ -50,7 +50,7 @@ def _periods(step: Step, position: int) -> dict[int, int]:
     if len(view.shape) == 1:
         return {}
     periods = {0: recipe.row_period} if position in recipe.row_operands(step) else {}
-    if position == recipe.matrix:
+    if position == step.op.matrix_operand:
         periods[len(view.shape) - 2] = PERIOD
     return periods or {0: PERIOD}
 

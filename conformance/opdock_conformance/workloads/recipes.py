@@ -54,8 +54,6 @@ class Recipe:
     """The operands whose rows each decide one row of the result. With none, it is judged whole."""
     row_period: int = _ROW_PERIOD
     """The rows of activations repeat with this period, so that a few of them predict the rest."""
-    matrix: int | None = None
-    """For a matmul, the operand whose rows each decide one column of the result."""
     condense: Callable[[list[Bytes]], list[Bytes]] = list
     """Turns raw operands into ones with the same result that are cheaper to judge."""
 
@@ -108,14 +106,6 @@ def _row_ids(trial: Trial, step: Step) -> Array:
 def _distinct_row_ids(trial: Trial, step: Step) -> Array:
     (count,) = _shape(step, 1)
     return trial.rng.permutation(max(count, _table_rows(step)))[:count]
-
-
-def _only_rows_in_use(operands: list[Bytes]) -> list[Bytes]:
-    """The table's rows that the ids name, and the ids renumbered to match."""
-    table, *others, ids = *operands[:-1], _ids(operands[-1])
-    known = (ids >= 0) & (ids < len(table))
-    used = np.unique(ids[known])
-    return [table[used], *others, _raw(np.where(known, np.searchsorted(used, ids), -1))]
 
 
 def _spanned_columns(step: Step) -> range:
@@ -205,26 +195,19 @@ _RECIPES: Mapping[ops.Op, Recipe] = {
         makers=_positive_for(0, "sqrt", "rsqrt", "log"), row_operands=_inputs_with_rows
     ),
     ops.binary: Recipe(makers=_positive_for(1, "div"), row_operands=_inputs_with_rows),
-    ops.gather_rows: Recipe(
-        makers=lambda step: {1: _row_ids},
-        row_operands=lambda step: (1,),
-        condense=_only_rows_in_use,
-    ),
+    ops.gather_rows: Recipe(makers=lambda step: {1: _row_ids}, row_operands=lambda step: (1,)),
     ops.scatter_rows: Recipe(
         flavours=lambda step: ("normal",), makers=lambda step: {1: _distinct_row_ids}
     ),
     ops.matmul: Recipe(
         flavours=_matmul_flavours,
         row_operands=lambda step: (0,) if len(_shape(step, 0)) == 2 else (0, 1),
-        matrix=1,
     ),
     ops.matmul_experts: Recipe(
         flavours=_matmul_flavours,
         makers=lambda step: {2: _row_ids},
         row_operands=lambda step: (1, 2),
         row_period=_COSTLY_ROW_PERIOD,
-        matrix=0,
-        condense=_only_rows_in_use,
     ),
     ops.attention: Recipe(
         makers=lambda step: {3: _page_table, 4: _spans},

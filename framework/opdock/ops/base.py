@@ -62,6 +62,13 @@ class Op(ABC):
 
     Its first input must be i32 ids of rows, and an id out of range must add nothing to its output.
     """
+    row_ids_operand: ClassVar[int | None] = None
+    """Which operand has the i32 ids of the only rows that it reads of its one table, if any.
+
+    The tables are counted first. All ids that are out of range must have the same effect.
+    """
+    matrix_operand: ClassVar[int | None] = None
+    """Which operand is a matrix [..., N, K] whose rows each decide one column of the result."""
 
     def __init_subclass__(cls) -> None:
         if not cls.__module__.startswith("opdock.ops.") and "." not in vars(cls).get("name", "."):

@@ -26,6 +26,8 @@ class MatmulExperts(Op):
     name = "matmul_experts"
     narrow_since = (1, 0)
     compute_bound = True
+    matrix_operand = 0
+    row_ids_operand = 2
 
     def __call__(
         self, experts: Table, a: Tensor, ids: Tensor, *, out: Tensor | None = None

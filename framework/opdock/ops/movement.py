@@ -46,6 +46,7 @@ class GatherRows(Op):
     primitive = True
     flops_per_element = 0
     vocab_parallel = True
+    row_ids_operand = 1
 
     def __call__(self, table: Table, ids: Tensor, *, out: Tensor | None = None) -> Tensor:
         segments = self.table("table", table, ranks=(2, 3))

@@ -46,6 +46,7 @@ class Matmul(Op):
     primitive = True
     narrow_since = (1, 0)
     compute_bound = True
+    matrix_operand = 1
 
     def __call__(self, a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         self.operand("a", a, f32, ranks=(2, 3, 4))
