@@ -18,7 +18,7 @@ PARTS = {
     "Its answers": "DeviceInfo Supported Declined Precision Approximation Packing Finished Timing",
     "What it is given": "Step View DType Region Options dataflows Dataflow Value",
     "Helpers": "SingleDeviceBackend CallList TimedCallList NumpyBuffer host_memory barriers Arena "
-    "DiskCache",
+    "DiskCache host_cpus",
 }
 ALIASES = "INTERFACE", "Purpose", "Array", "Bytes"
 

@@ -1,6 +1,5 @@
 """Runs the suite on a named device, and records the verdict."""
 
-import os
 import tempfile
 import time
 import warnings
@@ -12,10 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from opdock import OpdockError, Verdict, installed
-from opdock.backend import DeviceInfo
+from opdock.backend import DeviceInfo, host_cpus
 from opdock_conformance import interrupts
 from opdock_conformance.cases import Subject, ViolationError
 from opdock_conformance.isolation import Isolated
@@ -119,9 +116,7 @@ def _jobs(info: DeviceInfo, settings: Settings) -> int:
     """By default a job for each core, if the device computes on those. A GPU gets one."""
     if settings.jobs or info.kind in ("gpu", "integrated") or not info.shares_host_memory:
         return settings.jobs or 1
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-    return max(1, min(cores or 1, info.free_memory // _JOB_BYTES))
+    return max(1, min(host_cpus(), info.free_memory // _JOB_BYTES))
 
 
 def _open_spares(name: str, count: int, timeout: float, stack: ExitStack) -> list[Isolated]:

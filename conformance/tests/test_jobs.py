@@ -1,13 +1,17 @@
 """`--jobs`, `--shard`, and the estimate of the time that is left."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
 from rich.progress import Progress
 
+from opdock import installed
+from opdock_conformance import checker
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.reports import terminal
+from opdock_conformance.results import Settings
 
 UNARY = "conform", "demo", "--profile", "quick", "--seed", 1, "--op", "unary", "--layer", "ops"
 SIGNS_IN = """
@@ -97,3 +101,12 @@ def test_the_time_left_follows_the_pace(monkeypatch, capsys):
         clock[0] += 2
         display.ran(subject)
     assert "[ 50%] demo: layer_norm (about 42 s left)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("quota", "jobs"), [("max", 8), ("300000", 3), ("20000", 1)])
+def test_jobs_keep_to_a_containers_quota(monkeypatch, tmp_path, quota, jobs):
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    monkeypatch.setattr("opdock.host._CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    info = replace(installed().resolve("reference"), free_memory=1 << 40)
+    assert checker._jobs(info, Settings("quick", 0, jobs=None)) == jobs

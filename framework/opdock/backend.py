@@ -4,7 +4,7 @@ from opdock.arena import Arena
 from opdock.dataflow import Dataflow, Value, dataflows
 from opdock.disk_cache import DiskCache
 from opdock.dtypes import Array, Bytes
-from opdock.host import host_memory
+from opdock.host import host_cpus, host_memory
 from opdock.interface import (
     INTERFACE,
     Backend,
@@ -59,5 +59,6 @@ __all__ = [
     "View",
     "barriers",
     "dataflows",
+    "host_cpus",
     "host_memory",
 ]

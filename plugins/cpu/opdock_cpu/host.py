@@ -5,19 +5,16 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from opdock import DeviceError, OutOfMemoryError, format_bytes
-from opdock.backend import Buffer, Bytes, Purpose, View, host_memory
+from opdock.backend import Buffer, Bytes, Purpose, View, host_cpus, host_memory
 
 ALIGNMENT = 64
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 _PROCESSORS = Path("/sys/devices/system/cpu")
 
 _mapped: dict[weakref.ref[mmap.mmap], int] = {}
@@ -90,26 +87,8 @@ def cores() -> int:
     if sys.platform != "linux":
         return physical
     allowed = os.sched_getaffinity(0)
-    limits = [physical, len(allowed)]
+    limits = [physical, host_cpus()]
     with contextlib.suppress(OSError):
         siblings = (_PROCESSORS / f"cpu{n}/topology/thread_siblings_list" for n in allowed)
         limits.append(len({path.read_text() for path in siblings}))
-    return min(*limits, *_quotas())
-
-
-def _quotas() -> Iterator[int]:
-    """The CPU quotas, in cores, of this process's cgroup (v1 or v2) and of those above it."""
-    groups = {Path()}
-    with contextlib.suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    for group in groups:
-        old = [_CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in [_CGROUPS / group / "cpu.max"], old:
-            with contextlib.suppress(OSError, ValueError):  # No quota reads as "max" or -1.
-                quota, period = map(int, " ".join(file.read_text() for file in files).split())
-                if quota > 0:
-                    yield max(1, round(quota / period))
+    return min(limits)

@@ -162,8 +162,8 @@ def test_threads_are_the_physical_cores_that_it_may_use(
     for name, text in (quota | siblings).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("opdock.host._CGROUPS", tmp_path)
+    monkeypatch.setattr("opdock.host._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(host, "_PROCESSORS", tmp_path)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 4)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
