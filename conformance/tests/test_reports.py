@@ -167,7 +167,11 @@ def test_another_file_is_refused_by_name(run, content, cause):
         ({}, {"routes": Counter(native=19, decomposed=1), "seed": 2}, 0, "The cases differ"),
         ({}, {"routes": Counter(native=2, converted=18), "seed": 2}, 1, "No longer native"),
         ({}, {"routes": Counter({"native": 15, "too large": 5})}, 0, "No regressions."),
-        ({}, {"precisions": {"f32", "f16"}, "seed": 2}, 1, "f32 -> f16 f32"),
+        ({}, {"precisions": {"f32", "f16"}, "seed": 2}, 1, "f32 -> f16; f32"),
+        ({"precisions": {"f32", "f16"}}, {"precisions": {"f16"}}, 1, "f16; f32 -> f16"),
+        ({"precisions": {"f32", "f16"}}, {"precisions": {"f16"}, "seed": 2}, 0, "by chance"),
+        ({"precisions": {"f32", "f16"}}, {}, 0, "No regressions."),
+        ({}, {"precisions": {"f32, exp within 0"}}, 0, "No regressions."),
         ({"precisions": {"int8/32"}}, {"precisions": {"int8/256"}}, 1, "Looser"),
         ({"precisions": {"f32", "int8/32"}}, {"precisions": {"f16", "int8/32"}}, 1, "Looser"),
         ({"precisions": {"int8/32"}}, {"precisions": {"f16"}, "worst": 0.9}, 0, "No regressions."),
@@ -191,8 +195,43 @@ def test_newly_declined_levels_count_if_both_reports_have_pairs(run):
     status, shown = run(compare_reports, old, new)
     assert (status, f"levels (1):\n    {FEW[0].op}: c with e\n" in shown) == (1, True)
     assert run(compare_reports, declining(**WRONG), new)[0] == 0
+    cramped = {"routes": Counter({"native": 15, "too large": 5})}
+    assert run(compare_reports, declining(), declining(["a"], **cramped))[0] == 0
+    assert run(compare_reports, old, declining(["f"], subjects=FEW[::2], shard="1/2"))[0] == 0
     del old["devices"][0]["pairs"]
     assert run(compare_reports, old, new)[0] == 0
+
+
+def test_a_shard_answers_only_for_its_own_subjects(run):
+    one, two = report(FEW[::2], shard="1/2"), report(FEW[1::2], shard="2/2")
+    status, shown = run(compare_reports, report(), one)
+    assert (status, "not compared: 2." in shown) == (0, True)
+    assert run(compare_reports, one, report())[0] == 0
+    assert run(compare_reports, report(), report(FEW[::2], shard="1/2", **WRONG))[0] == 1
+    status, shown = run(compare_reports, report(), report(FEW[:1], shard="1/2"))
+    assert (status, f"(1):\n    {FEW[2]}: the new report lacks it" in shown) == (1, True)
+    with pytest.raises(InputError, match="no subject in common"):
+        run(compare_reports, one, two)
+
+
+def test_becoming_an_accelerator_is_a_regression(run):
+    full, accelerator = report(), edited(report(), level="accelerator")
+    del full["devices"][0]["level"]  # As in a report of 1.0.
+    status, shown = run(compare_reports, full, accelerator)
+    assert (status, "No longer at the full level" in shown) == (1, True)
+    assert run(compare_reports, accelerator, full)[0] == 0
+    assert "passed at the accelerator level" in run(check_report, accelerator)[1]
+
+
+def test_reports_on_models_are_compared_only_with_their_like(run):
+    def on(*flags, **first):
+        return report(**first) | {"model": {"name": "m", "flags": flags}}
+
+    assert run(compare_reports, on(), on(worst=0.5))[0] == 1
+    status, shown = run(compare_reports, on(), on("-c", "8", worst=0.5))
+    assert (status, "model: m -> m -c 8" in shown) == (0, True)
+    with pytest.raises(InputError, match="a report on a model"):
+        run(compare_reports, report(), on())
 
 
 def test_cards_are_found_again_under_other_numbers(run):

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from opdock import InputError
 from opdock_conformance.reports.stored import StoredInfo, StoredReport, StoredRun, StoredSubject
 
-_CASES_DEPEND_ON = ("profile", "seed", "opdock", "interface", "hypothesis", "covertable", "numpy")
 _OF_ANOTHER_PACKAGE = re.compile(r"(ops|protocol|limits|claims)/.*\.")
 """The subjects of another package's op, whose name has a dot."""
+_CASES_DEPEND_ON = (
+    *("profile", "seed", "model"),
+    *("opdock", "interface", "hypothesis", "covertable", "numpy"),
+)
 _FLOATS = ("f32", "tf32", "f16", "bf16")
 """From the tightest. int8 comes after them, by the size of its blocks."""
 _ERROR_FACTOR, _LEAST_ERROR_RISE = 4, 0.1
@@ -29,6 +33,7 @@ class Change(Enum):
     """A kind of finding, with its heading. They are shown in this order."""
 
     FAILS = "Newly fail"
+    LOWER_LEVEL = "No longer at the full level"
     NOT_RUN = "No longer run"
     NOT_NATIVE = "No longer native, in some cases or all"
     LOOSER = "Looser precision"
@@ -95,13 +100,16 @@ class Comparison:
 
 
 def compare(old: StoredReport, new: StoredReport) -> Comparison:
+    if bool(old.model) != bool(new.model):
+        raise InputError("a report on a model cannot be compared with one of the suite")
     same_draws = all(old.facts.get(key) == new.facts.get(key) for key in _CASES_DEPEND_ON)
     notes = _differences(old.facts | {"shard": old.shard}, new.facts | {"shard": new.shard})
     devices = []
     for before, after in _paired(old.devices, new.devices):
         if before and after:
             same_cases = same_draws and _built_in(before.planned) == _built_in(after.planned)
-            devices.append(_compare_runs(before, after, same_cases))
+            elsewhere = set() if old.shard == new.shard else _of_other_shards(before, after, new)
+            devices.append(_compare_runs(before, after, same_cases, elsewhere))
         elif before:
             gone = Finding(Change.NOT_RUN, "every subject", "the new report lacks this device")
             devices.append(DeviceComparison(before.device.name, [], [gone]))
@@ -113,6 +121,19 @@ def compare(old: StoredReport, new: StoredReport) -> Comparison:
 
 def _built_in(subjects: Sequence[str] | None) -> list[str]:
     return [name for name in subjects or () if not _OF_ANOTHER_PACKAGE.match(name)]
+
+
+def _of_other_shards(old: StoredRun, new: StoredRun, report: StoredReport) -> set[str]:
+    """The subjects of the old run that the new one, which is in `report`, left to other shards."""
+    before, after = ({str(each) for each in run.subjects} for run in (old, new))
+    if before.isdisjoint(after):
+        raise InputError("the reports are of different shards, and have no subject in common")
+    if not report.shard:
+        return set()
+    number, count = map(int, report.shard.split("/"))
+    dealt = set((new.planned or [])[number - 1 :: max(1, count)])
+    # A run of only some ops or layers deals out those alone, and its report does not name them.
+    return before - (dealt if after <= dealt else after)
 
 
 def _paired(
@@ -142,12 +163,17 @@ def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[s
     return [f"{key}: {was} -> {now}" for key, (was, now) in pairs.items() if was != now]
 
 
-def _compare_runs(old: StoredRun, new: StoredRun, same_cases: bool) -> DeviceComparison:
+def _compare_runs(
+    old: StoredRun, new: StoredRun, same_cases: bool, elsewhere: set[str]
+) -> DeviceComparison:
+    """`elsewhere` has the subjects that the new run was not meant to have."""
     before, after = ({str(each): each for each in run.subjects} for run in (old, new))
     findings: list[Finding] = []
     known = {*after, *(new.planned or ())}
     dropped = [name for name in before if _OF_ANOTHER_PACKAGE.match(name) and name not in known]
-    for name in (name for name in before | after if name not in dropped):
+    if old.level == "full" != new.level:
+        findings.append(Finding(Change.LOWER_LEVEL, new.level, "it may now decline any step"))
+    for name in (name for name in before | after if name not in elsewhere and name not in dropped):
         was, now = before.get(name), after.get(name)
         findings += _status_changes(was, now)
         if was and now and was.status == now.status == "passed":
@@ -158,6 +184,8 @@ def _compare_runs(old: StoredRun, new: StoredRun, same_cases: bool) -> DeviceCom
     notes.append(f"Subjects in both reports: {shared}. Only in the new one: {added}.")
     if dropped:
         notes.append(f"Subjects of ops that are no longer installed: {len(dropped)}.")
+    if elsewhere:
+        notes.append(f"Left to other shards, and so not compared: {len(elsewhere)}.")
     if not same_cases:
         notes.append("The cases differ. For an exact comparison, use one seed, profile and opdock.")
     return DeviceComparison(new.device.name, notes, findings)
@@ -189,10 +217,13 @@ def _symptom(subject: StoredSubject) -> str:
 def _quality_changes(old: StoredSubject, new: StoredSubject, same_cases: bool) -> Iterator[Finding]:
     """How a subject that passed both times got worse."""
     yield from _lost_native(old, new, same_cases)
+    detail = f"{'; '.join(old.precisions)} -> {'; '.join(new.precisions)}"
     if _is_looser(old.precisions, new.precisions):
-        detail = f"{' '.join(old.precisions)} -> {' '.join(new.precisions)}"
         # A subject without a type mixes types, so its precisions depend on which were drawn.
         yield Finding(Change.LOOSER, str(new), detail, certain=same_cases or bool(new.type))
+    elif _lost_the_tightest(old.precisions, new.precisions):
+        # It may have been declared only for the parts of calls that are now native.
+        yield Finding(Change.LOOSER, str(new), detail, same_cases and old.routes == new.routes)
     was, now = old.worst_error_over_bound, new.worst_error_over_bound
     same_bounds = set(old.precisions) == set(new.precisions)
     if same_bounds and now >= max(_ERROR_FACTOR * was, was + _LEAST_ERROR_RISE):
@@ -227,6 +258,12 @@ def _is_looser(old: Sequence[str], new: Sequence[str]) -> bool:
     return any(amount > before.get(respect, 0) for respect, amount in after.items())
 
 
+def _lost_the_tightest(old: Sequence[str], new: Sequence[str]) -> bool:
+    """Whether some precisions are gone, and all that remain are looser."""
+    dropped = [each for each in old if each not in new]
+    return bool(new) and all(_is_looser(dropped, [each]) for each in new)
+
+
 def _looseness(precisions: Iterable[str]) -> dict[str, float]:
     """How loose the loosest is in each respect. A part that is not known counts as looser."""
     amounts: dict[str, float] = {}
@@ -246,18 +283,25 @@ def _respects(precision: str) -> Iterator[tuple[str, float]]:
             yield rest, _FLOATS.index(first)
         elif errors := re.findall(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?) (absolute|relative)", rest):
             yield from ((f"{first} {kind}", float(error)) for error, kind in errors)
-        elif part != "with subnormals":
+        elif part != "with subnormals" and rest != "within 0":
             yield part, 1
 
 
 def _newly_declined(old: StoredRun, new: StoredRun, same_cases: bool) -> Iterator[Finding]:
     before = {each.op: set(map(frozenset, each.declined)) for each in old.pairs or ()}
-    finished = {str(each) for each in old.subjects if each.clean}
     for each in new.pairs or ():
-        if each.op not in before:
+        was, now = ({str(x): x for x in run.subjects if x.op == each.op} for run in (old, new))
+        # Levels are pooled over an op's subjects, so with fewer of those, fewer run natively.
+        if each.op not in before or was.keys() - now.keys():
             continue
         # A subject stops at its first failure, so the old run may never have tried these levels.
-        tried = all(str(x) in finished for x in new.subjects if x.op == each.op)
+        tried = all(name in was and was[name].clean for name in now)
+        certain = same_cases and tried and _too_large(now.values()) <= _too_large(was.values())
         for levels in each.declined:
             if not any(known <= set(levels) for known in before[each.op]):
-                yield Finding(Change.DECLINED, each.op, " with ".join(levels), same_cases and tried)
+                yield Finding(Change.DECLINED, each.op, " with ".join(levels), certain)
+
+
+def _too_large(subjects: Iterable[StoredSubject]) -> int:
+    """How many cases found too little memory free. Their levels count as declined."""
+    return sum(each.routes.get("too large", 0) for each in subjects)

@@ -1,6 +1,7 @@
 """A JSON report as it is read back. Keys that are not declared here are ignored."""
 
 import json
+import shlex
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -71,6 +72,7 @@ class StoredRun(_Stored):
     device: StoredInfo
     plugin: str | None
     status: str
+    level: str = "full"
     complete: bool
     counts: dict[str, Count]
     cases: Count
@@ -82,7 +84,16 @@ class StoredRun(_Stored):
     @property
     def facts(self) -> dict[str, object]:
         """What decides which kernels ran. Identical cards have the same facts."""
-        return self.device.model_dump(exclude={"hardware_id"}) | {"plugin": self.plugin}
+        own = {"plugin": self.plugin, "level": self.level}
+        return self.device.model_dump(exclude={"hardware_id"}) | own
+
+
+class StoredModel(_Stored):
+    name: str
+    flags: list[str]
+
+    def __str__(self) -> str:
+        return shlex.join([self.name, *self.flags])
 
 
 class StoredReport(_Stored):
@@ -91,11 +102,13 @@ class StoredReport(_Stored):
     versions: dict[str, str]
     devices: Annotated[list[StoredRun], Field(min_length=1)]
     shard: Annotated[str, Field(pattern=r"^[0-9]{1,9}/[0-9]{1,9}$")] | None = None
+    model: StoredModel | None = None
 
     @property
     def facts(self) -> dict[str, object]:
         """The settings and versions that all of its devices share."""
-        return {"profile": self.profile, "seed": self.seed, **self.versions}
+        model = self.model and str(self.model)
+        return {"profile": self.profile, "seed": self.seed, "model": model, **self.versions}
 
     @property
     def runs(self) -> dict[str, StoredRun]:

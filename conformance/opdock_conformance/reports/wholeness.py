@@ -30,8 +30,9 @@ def summary(files: Files) -> Iterator[str]:
     for device, runs in _by_device(files).items():
         counts = Counter(subject.status for run in runs for subject in run.subjects)
         subjects = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        settings = f"{first.profile}, seed {first.seed}"
-        yield f"{device} {_status(counts)} ({settings}). Subjects: {subjects}."
+        settings = first.model or f"{first.profile}, seed {first.seed}"
+        level = f" at the {runs[0].level} level" * (runs[0].level != "full")
+        yield f"{device} {_status(counts)}{level} ({settings}). Subjects: {subjects}."
         if runs[0].planned is None:
             yield '  It does not list its planned subjects, so this trusts its "complete".'
 
