@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from importlib.metadata import version
 
 from opdock_conformance.cases import Subject, ViolationError
 from opdock_conformance.isolation import Isolated
@@ -21,7 +22,9 @@ _CODE = (
     "conformance/opdock_conformance/strategies/**/*.py",
     "framework/opdock/**/*.py",
 )
-_NO_FAULT = ("killed from outside", "did not start", "CompileError", "ToolError")
+_LIBRARIES = ("numpy", "hypothesis", "covertable")
+"""A seed gives other cases with other versions of these."""
+_NO_FAULT = ("killed from outside", "did not start", "MemoryError", "CompileError", "ToolError")
 """Words in a failure that comes from the host or from this tool."""
 
 
@@ -42,7 +45,8 @@ class Suite:
         """It changes with anything but the kernels that could change a subject's result."""
         paths = [path for pattern in _CODE for path in toolchain.ROOT.glob(pattern)]
         code = [path.read_bytes() for path in sorted([*paths, *target.host_code.rglob("*.py")])]
-        return f"{self.profile}-{self.seed}-{toolchain.digest(code, target.setting)}"
+        digest = toolchain.digest(code, [*map(version, _LIBRARIES)], target.setting)
+        return f"{self.profile}-{self.seed}-{digest}"
 
     @contextmanager
     def examining(

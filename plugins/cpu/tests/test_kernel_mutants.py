@@ -7,13 +7,15 @@ import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from benchmarks.kernel_mutants import equivalents, mutants, toolchain
 from benchmarks.kernel_mutants.builds import Builds
 from benchmarks.kernel_mutants.campaign import Campaign
 from benchmarks.kernel_mutants.journal import Journal
-from benchmarks.kernel_mutants.suite import Answer
+from benchmarks.kernel_mutants.suite import Answer, Suite
 from benchmarks.kernel_mutants.targets import Target, assembly
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tool needs Linux and GCC")
@@ -185,6 +187,25 @@ def test_a_failure_that_the_original_shares_is_no_catch(builds):
     suite.broken = True
     assert campaign.trial(named(builds, "AS_INT8(AT(n++))")).status == "undecided"
     assert campaign.survey.failures == {str(Doubling(200)): "wrong"}
+
+
+def test_a_lack_of_memory_is_no_catch(monkeypatch):
+    examiner = mock.Mock()
+    examiner().examine().failure.message = "`allocate` raised OutOfMemoryError: 1 GiB"
+    monkeypatch.setattr("benchmarks.kernel_mutants.suite.Examiner", examiner)
+    monkeypatch.setattr("benchmarks.kernel_mutants.suite.Isolated", mock.MagicMock())
+    with (
+        Suite("quick", 0, ()).examining(mock.MagicMock(), None) as examine,
+        pytest.raises(toolchain.InconclusiveError),
+    ):
+        examine("a subject")
+
+
+def test_results_are_not_reused_with_other_libraries(monkeypatch, tmp_path):
+    suite, target = Suite("quick", 0, ()), SimpleNamespace(host_code=tmp_path, setting="")
+    before = suite.key(target)
+    monkeypatch.setattr("benchmarks.kernel_mutants.suite.version", lambda name: "0")
+    assert suite.key(target) != before
 
 
 @pytest.mark.slow
