@@ -64,8 +64,11 @@ def export(
     ] = None,
     out: Annotated[Path, Option("--out", "-o", help="The folder to write in.")] = EXPORT_FOLDER,
     precision: Annotated[
-        str, Option(help=f"What the device declares: {', '.join(_PRECISIONS)}.")
+        str, Option(help=f"What matmuls and attention declare: {', '.join(_PRECISIONS)}.")
     ] = "f32",
+    numerics: Annotated[
+        str | None, Option(help='What every op declares, as a report shows it: "f16, f16 sums".')
+    ] = None,
     op: Annotated[list[str] | None, Option(help="Export only this op. May repeat.")] = None,
     layer: Annotated[
         list[Layer] | None, Option(help="By default ops, or all with --subject. May repeat.")
@@ -84,13 +87,16 @@ def export(
     """Write cases with their accepted results as .npz, for a test bench with no Python."""
     if precision not in _PRECISIONS:
         raise InputError(f"unknown precision {precision!r}; choose from {', '.join(_PRECISIONS)}")
+    if numerics is not None and precision != "f32":
+        raise InputError("give --precision or --numerics, and not both")
     if cases and (op or layer or subject or profile or seed is not None or max_kib):
-        raise InputError("saved cases take only --out and --precision")
+        raise InputError("saved cases take only --out, --precision and --numerics")
     destinations.check_folder(out)
     streams.guard()
 
-    from opdock_conformance.export import archive, sources, writing
+    from opdock_conformance.export import archive, declarations, sources, writing
 
+    declared = _PRECISIONS[precision] if numerics is None else declarations.parse(numerics)
     chosen: Iterable[sources.Source]
     if cases:
         chosen = list(map(sources.from_file, cases))
@@ -101,7 +107,7 @@ def export(
     sizes, too_large = dict[Path, int](), 0
     with interrupts.like_ctrl_c():  # So that SIGTERM also removes the draft of a file.
         for source in chosen:
-            data = archive.encode(source, _PRECISIONS[precision])
+            data = archive.encode(source, declared, every_op=numerics is not None)
             if max_kib and len(data) > max_kib << 10:
                 too_large += 1
                 continue

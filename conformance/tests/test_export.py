@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from opdock import InputError, dtypes, open_device, ops
-from opdock.backend import Precision, Supported
+from opdock.backend import Approximation, Precision, Supported
 from opdock.dtypes import bf16, f16, f32, i32
 from opdock.simulated import Wrapper
 from opdock_conformance import saved
 from opdock_conformance.calls import Call, CallRunner, counting
 from opdock_conformance.cases import ViolationError
-from opdock_conformance.export import archive, sources
+from opdock_conformance.export import archive, declarations, sources
 from opdock_conformance.file_commands import export
 from opdock_conformance.judge import accepted
 from opdock_conformance.layers.claims import Description
@@ -29,8 +29,8 @@ INF, NAN = np.inf, np.nan
 F32 = Precision()
 
 
-def exported(call, precision=F32):
-    data = archive.encode(sources.Source(call, "a subject", "a test"), precision)
+def exported(call, precision=F32, **options):
+    data = archive.encode(sources.Source(call, "a subject", "a test"), precision, **options)
     return dict(np.load(io.BytesIO(data), allow_pickle=False))
 
 
@@ -113,7 +113,7 @@ def probes(file, name, at, dtype):
 
 def assert_same_verdicts(call, precision, places):
     """Change one element of a right result at a time, and ask both the file and the suite."""
-    file, verdicts = exported(call, precision), set()
+    file, verdicts = exported(call, precision, every_op=True), set()
     with (
         open_device("reference") as device,
         CallRunner(Declaring(device, precision)) as runner,
@@ -161,6 +161,10 @@ EXP = Call(ops.unary, {"x": dense([88.72283, 89, -90, NAN])}, (dense([0] * 4),),
     [
         *((cast(*pair), Precision()) for pair in [(f32, f16), (f32, bf16), (f16, f32)]),
         (EXP, Precision("f16")),
+        (
+            EXP,
+            Precision("bf16", result="bf16", approximations=(Approximation("exp", relative=0.01),)),
+        ),
         (replace(EXP, free_nans=True), Precision()),
         (counting(2), Precision()),
         (matmul(f16), Precision("f16")),
@@ -283,6 +287,31 @@ def test_no_file_is_replaced_or_half_written(tmp_path, monkeypatch):
     assert not list(out.iterdir())
 
 
+@pytest.mark.parametrize(
+    "precision",
+    [
+        Precision("int8", 64, result="bf16"),
+        Precision("f16", accumulator="f16", saturates=True, flushes=False),
+        Precision(approximations=(Approximation("exp", absolute=6e-8, relative=1.4e-3),)),
+        Precision(approximations=(Approximation("log"), Approximation("rsqrt", relative=1e-5))),
+    ],
+    ids=str,
+)
+def test_numerics_are_read_as_a_report_shows_them(precision):
+    assert declarations.parse(str(precision)) == precision
+
+
+def test_numerics_widen_the_bounds_of_any_op(tmp_path):
+    call = Call(ops.unary, {"x": dense([0, 1])}, (dense([0, 0]),), {"kind": "exp"})
+    export([save(call, tmp_path)], tmp_path / "out", numerics="f32, exp within 0.01 relative")
+    (path,) = (tmp_path / "out").iterdir()
+    file = dict(np.load(path))
+    approximate = file["results/out/expected"] * 1.009
+    assert passes(file, "out", approximate).all()
+    assert text(exported(call, Precision("f16")), "precision") == "f32"
+    assert not passes(exported(call), "out", approximate).any()
+
+
 def test_bad_requests_write_nothing(tmp_path):
     good, damaged = save(EXP, tmp_path), save(counting(2), tmp_path)
     document = json.loads(damaged.read_text())
@@ -290,6 +319,10 @@ def test_bad_requests_write_nothing(tmp_path):
     damaged.write_text(json.dumps(document))
     for options, cause in [
         ({"precision": "f8"}, "unknown precision"),
+        ({"numerics": "f16, fast"}, "'fast' is no part"),
+        ({"numerics": "f32, exp within 0.5 relative"}, "past the ceiling"),
+        ({"numerics": "f32, exp within reason"}, "not an absolute or a relative"),
+        ({"numerics": "f16", "precision": "f16"}, "not both"),
         ({"op": ["matmull"]}, "matmull"),
         ({"subject": ["matmul"]}, "no subject matches"),
         ({"layer": [Layer.MODELS]}, "no single calls"),

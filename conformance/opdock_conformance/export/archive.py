@@ -23,11 +23,14 @@ ALSO_ZERO, ALSO_NAN = 1, 2
 Entries = dict[str, Any]
 
 
-def encode(source: Source, declared: Precision) -> bytes:
-    """The file for a call. `declared` is for the matmuls and attention, where they admit it."""
+def encode(source: Source, declared: Precision, *, every_op: bool = False) -> bytes:
+    """The file for a call.
+
+    `declared` is for the matmuls and attention, or else for `every_op`, where they admit it.
+    """
     call = source.call
     types = call.types
-    applies = call.op.compute_bound and call.op.admits(declared, types)
+    applies = (every_op or call.op.compute_bound) and call.op.admits(declared, types)
     precision = declared if applies else Precision()
     entries: Entries = {
         "format": FORMAT,
