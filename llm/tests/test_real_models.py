@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from opdock import InputError, cli, open_device
+from opdock_conformance.reports import stored, wholeness
 from opdock_llm.commands.conforming import open_for_conform
 from opdock_llm.measuring.diff import agrees
 
@@ -140,6 +141,7 @@ def test_conform_names_each_fault_and_writes_the_reports(conform, marked, tmp_pa
     report = json.loads((tmp_path / "r.json").read_text())
     (device,) = report["devices"]
     assert (device["status"], device["complete"]) == ("failed", True)
+    assert not wholeness.problems([("r.json", stored.load(tmp_path / "r.json"))])
     assert report["model"]["flags"] == SMALL.split()
     assert len(ElementTree.parse(tmp_path / "r.xml").findall(".//failure")) == 4
     assert "blk.1.ffn_up.weight" in (tmp_path / "r.html").read_text("utf-8")
@@ -218,6 +220,24 @@ def test_conform_passes_a_right_device(opdock, tiny_llama):
     result = opdock("conform", "cpu", "--model", tiny_llama(), "--model-flags", flags)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "cpu passed. " in result.stdout
+
+
+def test_conform_shows_an_accelerators_level_and_numerics(opdock, demo, tiny_llama, tmp_path):
+    demo("""
+import dataclasses
+from opdock.backend import Precision
+plain = NumpyDevice.info.fget
+NumpyDevice.info = property(lambda self: dataclasses.replace(plain(self), accelerator=True))
+NumpyDevice.supports = lambda self, step: (
+    Supported(precision=Precision("bf16")) if step.op.name == "matmul" else Declined("no")
+)
+""")
+    options = "--model", tiny_llama(), "--model-flags", TINY, "--json", "r.json"
+    result = opdock("conform", "demo", *options)
+    assert "demo passed at the accelerator level. " in result.stdout, result.stderr
+    assert "\n  matmul: bf16\n" in result.stdout
+    (device,) = json.loads((tmp_path / "r.json").read_text())["devices"]
+    assert device["numerics"] == {"matmul": ["bf16"]}
 
 
 @slow

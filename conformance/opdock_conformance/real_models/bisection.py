@@ -3,12 +3,16 @@
 import bisect
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from opdock.backend import Bytes, View
+from opdock.backend import Array, Bytes, Precision, View
+from opdock.dtypes import f32, i32
+from opdock_conformance.automatic import is_host_trouble
 from opdock_conformance.cases import ViolationError
+from opdock_conformance.judge import judge
 from opdock_conformance.real_models.memory import Snapshot
 from opdock_conformance.real_models.replaying import Replayer
 from opdock_conformance.stepwise import overlap, writes
@@ -20,14 +24,21 @@ _F32_SLACK, _SLACK = 2.0**-16, 2.0**-10
 """A compiler may round a value that it passes on otherwise than the one that it stores. So a step
 is not blamed for a result within this share of its row's largest value from what it gives alone.
 The first is for steps that all declare f32, and the second is the rounding of an f16."""
+_PERTURBED_RUNS = (1, 8)
+"""How many perturbed runs set a graph's bound at first, and how many more before it fails."""
+_MARGIN = 2
+"""A graph's result may be this many times as far from the reference's as those runs are."""
 
 
 def caught(action: Callable[[], object]) -> ViolationError | None:
-    """The violation that `action` raises, if any. One that loses the device is raised on."""
+    """The violation that `action` raises, if any.
+
+    One that loses the device, or that comes of trouble on the host, is raised on.
+    """
     try:
         action()
     except ViolationError as violation:
-        if violation.lost:
+        if violation.lost or is_host_trouble(violation):
             raise
         return violation
     return None
@@ -71,8 +82,9 @@ def wrong_spans(
         span = _smallest(edges, probe)
         if not (departure := first if span == whole else probe(span)):
             break
-        if violation := _advance_and_judge(replayer, edges[0], span, departure):
+        if violation := _verdict(replayer, edges[0], span, departure):
             yield span, violation
+        _advance(replayer, edges[0], span.stop)
         edges = edges[edges.index(span.stop) :]
 
 
@@ -84,6 +96,8 @@ class _Departure:
     apart: Snapshot
     differing: list[tuple[int, View]]
     """Each result with other bits, after the index of its step."""
+    as_graph: bool
+    """Whether the device was free not to store the values that pass between the steps."""
 
 
 def _smallest(edges: Sequence[int], fails: Callable[[range], object]) -> range:
@@ -102,14 +116,23 @@ def _least(most: int, holds: Callable[[int], object]) -> int:
     return bisect.bisect_left(range(most), True, low, high, key=lambda n: bool(holds(n)))
 
 
-def _probe(replayer: Replayer, position: int, span: range) -> _Departure | ViolationError | None:
-    """Try a span. The device's memory is as the step at `position` finds it, and is left so."""
+@contextmanager
+def _before(replayer: Replayer, position: int, span: range) -> Iterator[None]:
+    """Take the memory from how the step at `position` finds it to how `span` does, and back."""
     origin = replayer.snapshot(range(position, span.stop))
     _advance(replayer, position, span.start)
-    before = replayer.snapshot(span)
-    _advance(replayer, span.start, span.stop)
-    departure = _departure(replayer, span, before, replayer.snapshot(span))
+    yield
     origin.restore()
+
+
+def _probe(
+    replayer: Replayer, position: int, span: range, *, as_graph: bool = True
+) -> _Departure | ViolationError | None:
+    with _before(replayer, position, span):
+        before = replayer.snapshot(span)
+        _advance(replayer, span.start, span.stop)
+        departure = _departure(replayer, span, before, replayer.snapshot(span), as_graph=as_graph)
+    replayer.forget(span)
     return departure
 
 
@@ -120,16 +143,17 @@ def _advance(replayer: Replayer, start: int, stop: int) -> None:
 
 
 def _departure(
-    replayer: Replayer, span: range, before: Snapshot, apart: Snapshot
+    replayer: Replayer, span: range, before: Snapshot, apart: Snapshot, *, as_graph: bool = True
 ) -> _Departure | ViolationError | None:
-    lasting = _lasting(replayer, span)
+    graph = replayer.graph(span) if as_graph else None
+    lasting = [x for x in _lasting(replayer, span) if not graph or graph.value(x[1]).live_out]
     for _ in range(_TRIES):
         before.restore()
-        if violation := caught(lambda: replayer.run(span)):
+        if violation := caught(lambda: replayer.run(span, graph)):
             return violation
         together = replayer.snapshot(span, reads=True)
         if differing := [x for x in lasting if not _same(together.raw(x[1]), apart.raw(x[1]))]:
-            return _Departure(together, apart, differing)
+            return _Departure(together, apart, differing, graph is not None)
     return None
 
 
@@ -147,40 +171,88 @@ def _lasting(replayer: Replayer, span: range) -> list[tuple[int, View]]:
     return lasting[::-1]
 
 
-def _advance_and_judge(
-    replayer: Replayer, position: int, span: range, departure: _Departure | ViolationError
+def _verdict(
+    replayer: Replayer, position: int, span: range, departure: _Departure | ViolationError | None
 ) -> ViolationError | None:
-    """Run the units up to the end of a span, and judge the first step that it set far off."""
-    if isinstance(departure, ViolationError):
-        _advance(replayer, position, span.stop)
+    """How a span with other bits is wrong, if it is. The memory is left as it was."""
+    if not isinstance(departure, _Departure):
         return departure
-    exact = all(replayer.precision(step).kind == "f32" for step in replayer[span])
-    slack = _F32_SLACK if exact else _SLACK
-    at = next((at for at, view in departure.differing if _far(view, departure, slack)), None)
-    if at is None:
-        _advance(replayer, position, span.stop)
+    slack = max(_slack(replayer.precision(step)) for step in replayer[span])
+    if not (far := [x for x in departure.differing if _far(x[1], departure, slack)]):
         return None
+    if not departure.as_graph:
+        return _judge_step(replayer, position, span, far[0][0], departure.together)
+    # A step's own bound is much the tighter, but needs the operands that the step really had.
+    stored = _probe(replayer, position, span, as_graph=False)
+    return _verdict(replayer, position, span, stored) or _judge_graph(
+        replayer, position, span, [view for _, view in far], departure.together
+    )
+
+
+def _judge_step(
+    replayer: Replayer, position: int, span: range, at: int, together: Snapshot
+) -> ViolationError | None:
+    """Hold one step of a span to its bound, on the operands that the earlier ones left for it."""
     unit = next(unit for unit in replayer.units if at in unit)
-    _advance(replayer, position, unit.start)
-    sources = replayer.observe(unit)[0].get(at)
-    _advance(replayer, unit.stop, span.stop)
+    with _before(replayer, position, unit):
+        sources = replayer.observe(unit)[0].get(at)
     if sources is None:
         return None
     earlier, later = writes(replayer[range(span.start, at)]), writes(replayer[range(at, span.stop)])
     for view in sources:
         if overlap([view], earlier) and not overlap([view], later):
-            sources[view] = departure.together
-    return caught(lambda: replayer.judge(replayer.steps[at], sources, departure.together))
+            sources[view] = together
+    return caught(lambda: replayer.judge(replayer.steps[at], sources, together))
+
+
+def _judge_graph(
+    replayer: Replayer, position: int, span: range, views: Sequence[View], together: Snapshot
+) -> ViolationError | None:
+    """Hold a span's results to the reference, within what the bounds of all its steps add up to."""
+    rng = np.random.default_rng(0)
+
+    def results(*, perturbed: bool) -> list[Array]:
+        before.restore()
+        replayer.substitute(span, rng if perturbed else None)
+        after = Snapshot(views)
+        return [_values(view, after) for view in views]
+
+    def hold(runs: int) -> None:
+        for _ in range(runs):
+            pairs = zip(results(perturbed=True), expected, strict=True)
+            np.maximum(moved, [_largest(x - right).max() for x, right in pairs], out=moved)
+        for view, right, bound in zip(views, expected, _MARGIN * moved, strict=True):
+            judge("out", _values(view, together), right, np.array(bound), [f32], free_nans=True)
+
+    with _before(replayer, position, span):
+        before = replayer.snapshot(span)
+        expected, moved = results(perturbed=False), np.zeros(len(views))
+        first, more = _PERTURBED_RUNS
+        violation = caught(lambda: hold(first)) and caught(lambda: hold(more))
+    if violation:
+        violation.add("it is wrong only as a graph, whose inner values need not be stored")
+    return violation
 
 
 def _same(a: Bytes, b: Bytes) -> bool:
     return a.tobytes() == b.tobytes()
 
 
+def _slack(precision: Precision) -> float:
+    result_ulp = Precision(precision.result, accumulator=precision.result).ulp
+    return max(_F32_SLACK if precision.kind == "f32" else _SLACK, result_ulp)
+
+
 def _far(view: View, departure: _Departure, slack: float) -> bool:
-    got, alone = (
-        decoded(view.dtype, x.raw(view)).astype(np.float64)
-        for x in (departure.together, departure.apart)
-    )
-    near = abs(got - alone) <= slack * abs(alone).max(axis=-1, keepdims=True)
+    got, alone = _values(view, departure.together), _values(view, departure.apart)
+    near = abs(got - alone) <= (0 if view.dtype is i32 else slack * _largest(alone))
     return not (near | (got == alone) | np.isnan(alone)).all()
+
+
+def _values(view: View, memory: Snapshot) -> Array:
+    return decoded(view.dtype, memory.raw(view)).astype(np.float64)
+
+
+def _largest(x: Array) -> Array:
+    """The largest finite magnitude of each row. A masked score is infinite."""
+    return np.asarray(abs(x).max(axis=-1, keepdims=True, initial=0, where=np.isfinite(x)))

@@ -30,6 +30,13 @@ class ModelReport(Report):
     def complete(self) -> bool:
         return self.finished
 
+    @property
+    def numerics(self) -> dict[str, list[str]]:
+        declared: dict[str, set[str]] = {}
+        for result in (result for result in self.results if result.subject.op):
+            declared.setdefault(result.subject.op, set()).update(result.precisions - {"f32"})
+        return {op: sorted(each) for op, each in declared.items() if each}
+
 
 @dataclass
 class ModelCheck:

@@ -122,13 +122,17 @@ def _show(report: ModelReport, model: str) -> None:
         print(f"\nFAIL {paragraph}")
     if report.withheld:
         print(f"\nNot run, as their like had crashed or hung the device: {report.withheld:,} steps")
+    if report.numerics:
+        lines = (f"  {op}: {'; '.join(each)}" for op, each in report.numerics.items())
+        print("\nJudged by the numerics that it declares:", *lines, sep="\n")
     cases = {
         x: sum(y.cases for y in report.results if y.subject.layer == x) for x in (SAMPLES, RUN)
     }
     if paragraphs:
         outcome = f"FAILED on {len(paragraphs):,} kind{'s' * (len(paragraphs) > 1)} of step"
     else:
-        outcome = "passed" if report.complete else "was stopped"
+        level = " at the accelerator level" * info.accelerator
+        outcome = f"passed{level}" if report.complete else "was stopped"
     print(
         f"\n{info.name} {outcome}{' (a partial run)' * (not report.complete)}. "
         f"Right: {cases[SAMPLES]:,} samples, and {cases[RUN]:,} checks of a real run, "
@@ -139,10 +143,11 @@ def _show(report: ModelReport, model: str) -> None:
 
 
 def _document(reports: Sequence[ModelReport], model: str, flags: Sequence[str]) -> Document:
-    """The suite's report, with the model, and without the advice that is for drawn cases."""
+    """The suite's report, with the model, and without what is only for drawn cases."""
     made = document(reports)
     made["model"] = {"name": model, "flags": list(flags)}
     for run, report in zip(made["devices"], reports, strict=True):
+        run["planned"] = None  # A model's subjects are known only once they have run.
         for subject, result in zip(run["subjects"], report.results, strict=True):
             if result.failure:
                 subject["failure"]["text"] = result.failure.message

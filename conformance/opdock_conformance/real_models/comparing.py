@@ -3,15 +3,29 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 
-from opdock.backend import Buffer, Bytes, Device, Fence, Finished, Program, Purpose, Step, View
+from opdock.backend import (
+    Buffer,
+    Bytes,
+    Declined,
+    Device,
+    Fence,
+    Finished,
+    Precision,
+    Program,
+    Purpose,
+    Step,
+    Supported,
+    View,
+)
 from opdock.simulated import Wrapper
 from opdock_conformance.cases import Outcome, ViolationError
 from opdock_conformance.real_models.bisection import caught, narrow_group, wrong_spans
-from opdock_conformance.real_models.differences import LOADING, Difference, Joined, Site
-from opdock_conformance.real_models.memory import Weights
+from opdock_conformance.real_models.differences import INPUTS, LOADING, Difference, Joined, Site
+from opdock_conformance.real_models.memory import Weights, after_each_write
 from opdock_conformance.real_models.replaying import Replayer
 
 _MOST_SPANS = 4
@@ -67,11 +81,19 @@ class Compared(Wrapper):
         """How many steps the programs that have run had."""
         self.batch = ""
         """What messages call the batch that is running."""
+        self.declared: set[Precision] = set()
+
+    def supports(self, step: Step) -> Supported | Declined:
+        if isinstance(answer := super().supports(step), Supported):
+            self.declared.add(answer.precision)
+        return answer
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         buffer = super().allocate(size, purpose)
         if purpose == "weight":
             self.weights.add(buffer)
+        elif purpose == "input":
+            after_each_write(buffer, partial(self._check_arrival, buffer))
         return buffer
 
     def pack(self, data: Bytes, target: View) -> None:
@@ -80,6 +102,12 @@ class Compared(Wrapper):
 
     def compile(self, steps: Sequence[Step]) -> Program:
         return _ComparedProgram(self, steps)
+
+    def _check_arrival(self, buffer: Buffer, offset: int, data: Bytes) -> None:
+        """Steps are judged on the inputs that the device has, so none would show a wrong one."""
+        if wrong := np.count_nonzero(buffer.read(offset, data.size) != data):
+            message = f"`read` gives {wrong:,} other bytes than the {data.size:,} that were written"
+            self.findings.failed(INPUTS, ViolationError(message))
 
 
 class _ComparedProgram(Program):

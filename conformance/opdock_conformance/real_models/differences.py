@@ -53,6 +53,7 @@ class Site:
 
 
 LOADING = Site("loading", "loading", "planning the model or loading its weights")
+INPUTS = Site("inputs", "inputs", "writing a batch's inputs")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def _paragraph(first: Difference, *others: Difference) -> str:
     if others:
         sites = [x.site for x in (first, *others)]
         rows = ", ".join(map(str, sorted({x.rows for x in sites})))
-        lines.append(f"{len(others):,} more like it; the batches have {rows} rows")
+        batches = f"; the batches have {rows} rows" * bool(first.site.rows)
+        lines.append(f"{len(others):,} more like it{batches}")
         named = dict.fromkeys(name for x in sites for name in x.weights)
         if weights := [name for name in named if name not in first.site.weights]:
             more = f" and {len(weights) - _LISTED} more" * (len(weights) > _LISTED)

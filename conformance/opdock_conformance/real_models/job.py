@@ -147,8 +147,6 @@ class _Reporter(Findings):
         self.channel.send(Checked(self._entry(site), outcome))
 
     def failed(self, site: Site, violation: ViolationError) -> None:
-        if is_host_trouble(violation):
-            raise violation
         difference = Difference(site, str(violation), violation.picture)
         self.channel.send(Checked(self._entry(site), difference))
         self.channel.flush()

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -54,6 +54,18 @@ def store(view: View, values: Array) -> None:
     snapshot.restore()
 
 
+def after_each_write(buffer: Buffer, action: Callable[[int, Bytes], None]) -> None:
+    """Have a buffer call `action` with the offset and the data of each write."""
+    write = buffer.write
+
+    def write_and_act(offset: int, data: Bytes) -> None:
+        write(offset, data)
+        action(offset, data)
+
+    # The device knows its buffers by their class, so they cannot be wrapped. They may be frozen.
+    vars(buffer)["write"] = write_and_act
+
+
 class Weights:
     """The weights on a device. A packed one cannot be read back, so its plain bytes are kept."""
 
@@ -67,15 +79,13 @@ class Weights:
 
     def add(self, buffer: Buffer) -> None:
         """Note what is written to a new buffer, to tell later whether it arrived."""
-        self._buffers[id(buffer)], write = buffer, buffer.write
+        self._buffers[id(buffer)] = buffer
 
-        def noting(offset: int, data: Bytes) -> None:
+        def note(offset: int, data: Bytes) -> None:
             checksum = zlib.crc32(np.ascontiguousarray(data).data)
             self._checksums[id(buffer), offset, offset + data.size] = checksum
-            write(offset, data)
 
-        # The device knows its buffers by their class, so they cannot be wrapped.
-        buffer.write = noting  # type: ignore[method-assign]
+        after_each_write(buffer, note)
 
     def keep(self, plain: Bytes, packed: View) -> None:
         self._plain[id(packed.buffer), packed.offset] = plain.copy()

@@ -4,9 +4,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.random import Generator
 
 from opdock import DType, Placeholder
 from opdock.backend import Array, Bytes, Precision, Step, View
+from opdock.dtypes import f16, i32
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.judge import judge, tolerance
 from opdock_conformance.references import joined, only_rows_in_use
@@ -27,6 +29,7 @@ References: TypeAlias = dict[Hashable, list[_Reference]]
 
 _ELEMENTS = 1 << 20
 """About how many elements of a matrix are held in float64 at once."""
+_HALF = Precision("f16")
 
 
 def judge_step(
@@ -93,6 +96,19 @@ def evaluate(step: Step, operands: Raw) -> list[Array]:
     """The reference's results."""
     data = _condensed(step, list(map(joined, operands)))
     return _side_by_side([step.op.evaluate(values, step.attrs) for values in _parts(step, data)])
+
+
+def perturbed(step: Step, operands: Raw, precision: Precision, rng: Generator) -> list[Array]:
+    """The reference's results, each value moved at random by one to two times its bound."""
+    results = []
+    references = _reference(step, _condensed(step, list(map(joined, operands))), precision)
+    for (view, *_), (right, bound) in zip(step.results, references, strict=True):
+        # A value that is slightly off may round to the next f16.
+        error = bound + (_HALF.weight_error(right) if view.dtype is f16 else 0)
+        noise = rng.uniform(-1, 1, right.shape)
+        moved = right + error * (noise + np.sign(noise))
+        results.append(right if view.dtype is i32 else np.where(np.isfinite(right), moved, right))
+    return results
 
 
 def decoded(dtype: DType, raw: Bytes) -> Array:

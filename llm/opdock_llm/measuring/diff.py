@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from opdock import InputError, open_device
-from opdock.backend import Array, Device
+from opdock import InputError, UnavailableError, open_device
+from opdock.backend import Array, Device, Precision
+from opdock_conformance.automatic import is_host_trouble
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.real_models.comparing import Compared, Findings
 from opdock_conformance.real_models.differences import describe
@@ -19,7 +20,7 @@ def agrees(
 ) -> bool:
     """Prefill a text and decode its last token, and print each distinct thing that is wrong."""
 
-    def logits(on: Device) -> Array:
+    def logits(on: Device, kv_type: str = kv_type) -> Array:
         with open_runner(model, on, kv_type=kv_type, quant=quant, vet=False) as (runner, planned):
             *start, last = prompt_tokens(planned, prompt)
             sequence = runner.cache.begin()
@@ -30,6 +31,8 @@ def agrees(
     try:
         stepwise = logits(compared)
     except ViolationError as violation:
+        if is_host_trouble(violation):
+            raise UnavailableError(f"the check could not go on: {violation}") from None
         findings.lost(violation)
     finally:  # What was found is shown even after Ctrl-C.
         for paragraph in describe(findings.differences):
@@ -45,17 +48,33 @@ def agrees(
     )
     with open_device("reference") as reference:
         expected = logits(reference)
+    if not np.isfinite(expected).all():
+        raise InputError(
+            "the reference's logits are not finite either, so the model overflows on any device"
+            + "; try --kv-type f32" * (kv_type != "f32")
+        )
     apart, whole = _distance(stepwise, expected), _distance(logits(device), expected)
     print(
         f"logits, in relative L2 from the reference: {apart:.1e} op by op, {whole:.1e} as programs"
     )
-    if not whole <= _LEEWAY * max(apart, float(np.finfo(np.float32).eps)):
+    allowed = _LEEWAY * max([apart, *map(_ulp, compared.declared)])
+    if whole > allowed and kv_type != "f32":
+        # A last bit can tip the rounding of a cached key or value in one run and not in the other.
+        with open_device("reference") as reference:
+            allowed = _distance(logits(reference, "f32"), expected)
+    if not whole <= allowed:
         print(
             f"{name} departs when it runs whole programs, so look to its barriers, fusion and "
             f"caches: opdock conform {name} --layer graphs --layer protocol"
         )
         return False
     return True
+
+
+def _ulp(precision: Precision) -> float:
+    """One ULP of its coarsest float type, which a compiler may use only in whole programs."""
+    types = precision.result, "f32" if precision.kind == "int8" else precision.kind
+    return max(Precision(each, accumulator=each).ulp for each in types)
 
 
 def _distance(got: Array, expected: Array) -> float:
