@@ -99,8 +99,9 @@ def test_experts_that_share_their_routes_equal_those_that_do_not(isa, counts, ra
         lambda x: ops.rms_norm(x, eps=1e-5),
         lambda x: ops.layer_norm(x, eps=1e-5),
         lambda x: ops.glu("gelu", x, x),
+        lambda x: ops.unary("erf", x),
     ],
-    ids=["softmax", "rms_norm", "layer_norm", "glu"],
+    ids=["softmax", "rms_norm", "layer_norm", "glu", "erf"],
 )
 def test_rows(isa, function):
     assert_invariant(function, RNG.normal(size=(50, 1003)))
