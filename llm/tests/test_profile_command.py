@@ -19,7 +19,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def _small_probes(monkeypatch):
-    monkeypatch.setattr(roofline, "_MATVEC_SIDES", (64, 128))
+    monkeypatch.setattr(roofline, "_STREAMED_SIDES", (64, 128))
     monkeypatch.setattr(roofline, "_MATMUL_SIDES", (64, 128))
 
 
@@ -95,6 +95,18 @@ def test_every_transfer_beside_an_accelerator_is_put_down_to_a_kernel(tiny_llama
         assert transfers == sum(row.transfers for row in phase.missing_kernels) > 0
         assert {"attention", "glu", "matmul"} <= {row.op for row in phase.missing_kernels}
     assert "one at a time" in "\n".join(profile_tables.lines(findings))
+
+
+class NoMatmul(Npu):
+    def supports(self, step):
+        return Declined("none") if step.op is ops.matmul else self.inner.supports(step)
+
+
+def test_a_device_without_a_matmul_still_has_a_bandwidth():
+    with NoMatmul(open_device("cpu", threads=1)) as device:
+        limits = roofline.measure(device, [])
+    assert (limits.bandwidth > 0, limits.flop_rate, limits.probed) == (True, 0, False)
+    assert limits.least_seconds(10**9, 1) == 1 / limits.bandwidth
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -25,7 +25,7 @@ def _device(device: DeviceRow) -> Iterator[str]:
     if limits.probed:
         yield f"{rates} in a matmul of {limits.weight_type} weights"
     else:
-        yield f"{rates}, from the best of its own steps where it declines the probe's matmuls"
+        yield f"{rates}, from the best of its own steps where it declines a probe"
     if device.stepwise:
         yield (
             "  It cannot time its steps, so they ran one at a time. Each time includes a launch "

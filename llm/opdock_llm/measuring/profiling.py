@@ -149,7 +149,7 @@ def _phase(
         plain,
         sorted((total(name, x) for (name, _), x in by_op.items()), key=lambda row: -row.seconds),
         [total(name, each) for name, each in by_layer.items() if each],
-        sorted(_missing(spans, profile.devices, devices), key=lambda row: -row.lost_seconds),
+        sorted(_missing(spans, profile.devices, devices), key=_rank),
     )
 
 
@@ -179,6 +179,11 @@ def _missing(
             least,
             max(0.0, _seconds(own) - least),
         )
+
+
+def _rank(row: MissingRow) -> tuple[float, float]:
+    """Of two that lose nothing against the limits, the slower comes first."""
+    return -row.lost_seconds, -row.step_seconds - row.transfer_seconds
 
 
 def _seconds(spans: Iterable[ProfileSpan | Section]) -> float:

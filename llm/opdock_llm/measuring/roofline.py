@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,14 +16,15 @@ from opdock import (
     Profile,
     ProfileSpan,
     Scheduler,
+    State,
     Weight,
     ops,
 )
 from opdock.backend import Bytes, Device
 from opdock.dtypes import f32
 
-_MATVEC_SIDES = (512, 1024, 2048, 4096, 8192)
-"""In f32 the last takes 256 MiB, which is more than most caches hold."""
+_STREAMED_SIDES = (512, 1024, 2048, 4096, 8192)
+"""An f32 square of the last takes 256 MiB, which is more than most caches hold."""
 _MATMUL_SIDES = (256, 512, 1024, 2048, 4096)
 _LONG_ENOUGH = 0.04
 """After a run of this many seconds, no larger size is tried."""
@@ -40,7 +41,7 @@ class Roofline:
     weight_type: str
     """That of the matmul which gave `flop_rate`."""
     probed: bool
-    """Whether it ran both probes. In place of one that it declines is the best of its steps."""
+    """Whether both come from probes. For one that it declines, the best of its steps stands in."""
 
     def least_seconds(self, flops: int, size: int) -> float:
         pairs = (flops, self.flop_rate), (size, self.bandwidth)
@@ -54,12 +55,15 @@ def measure(device: Device, steps: Sequence[ProfileSpan]) -> Roofline:
         for call in (call for call in step.calls if call.op is ops.matmul):
             work[call.inputs[1].dtype] += step.flops
     dtype = max(work, key=work.__getitem__, default=f32)
-    # Only the largest weight counts, since a smaller one may stay in a cache.
-    streamed = [*_probe(device, f32, [(1, side) for side in _MATVEC_SIDES])][-1:]
-    multiplied = [*_probe(device, dtype, [(side // 2, side) for side in _MATMUL_SIDES])]
-    seen = [
-        (step.bytes / step.seconds, step.flops / step.seconds) for step in steps if step.seconds
+    matvecs = (_matmul(f32, 1, side) for side in _STREAMED_SIDES)
+    # Only the largest size counts, since a smaller one may stay in a cache.
+    streamed = [
+        rates
+        for graphs in (matvecs, map(_copy, _STREAMED_SIDES))
+        for rates in [*_probe(device, graphs)][-1:]
     ]
+    multiplied = [*_probe(device, (_matmul(dtype, side // 2, side) for side in _MATMUL_SIDES))]
+    seen = [(x.bytes / x.seconds, x.flops / x.seconds) for x in steps if x.seconds]
     return Roofline(
         max((bandwidth for bandwidth, _ in streamed or seen), default=0.0),
         max((rate for _, rate in multiplied or seen), default=0.0),
@@ -68,13 +72,11 @@ def measure(device: Device, steps: Sequence[ProfileSpan]) -> Roofline:
     )
 
 
-def _probe(
-    device: Device, dtype: DType, shapes: Sequence[tuple[int, int]]
-) -> Iterator[tuple[float, float]]:
-    """Bytes and FLOPs a second, for each `[rows, side]` by `[side, side]` that the device takes."""
-    for rows, side in shapes:
+def _probe(device: Device, graphs: Iterable[Graph]) -> Iterator[tuple[float, float]]:
+    """Bytes and FLOPs a second, for each of these ever larger graphs that the device takes."""
+    for graph in graphs:
         try:
-            runs = _matmul(device, dtype, rows, side)
+            runs = _runs(device, graph)
         except (GraphError, OutOfMemoryError):
             continue
         if seconds := min(sum(span.seconds for span in spans) for spans in runs):
@@ -83,23 +85,38 @@ def _probe(
             return
 
 
-def _matmul(device: Device, dtype: DType, rows: int, side: int) -> list[list[ProfileSpan]]:
+def _runs(device: Device, graph: Graph) -> list[list[ProfileSpan]]:
     """The steps of each of a few runs."""
-    rng = np.random.default_rng(0)
-    some = dtype.encode(rng.standard_normal((_DISTINCT_ROWS, side)))
-
-    def source(start: int, stop: int) -> Bytes:
-        return some[np.arange(start, stop) % _DISTINCT_ROWS]
-
-    graph, runs = Graph(), []
-    weight = graph.tensor(Weight("probe", dtype, (side, side), source))
-    graph.output("y", ops.matmul(graph.input("x", f32, (rows, side)), weight))
-    x = rng.standard_normal((rows, side), np.float32)
+    rng, runs = np.random.default_rng(0), []
+    inputs = {name: rng.standard_normal(x.shape, np.float32) for name, x in graph.inputs.items()}
     with warnings.catch_warnings(), Scheduler(device) as scheduler, Profile(scheduler) as profile:
         warnings.simplefilter("ignore", FallbackWarning)
         plan = scheduler.compile(graph)
         for _ in range(_RUNS):
             profile.clear()
-            plan.run({"x": x})
+            plan.run(inputs)
             runs.append([span for span in profile.spans if span.calls])
     return runs
+
+
+def _matmul(dtype: DType, rows: int, side: int) -> Graph:
+    graph = Graph()
+    weight = graph.tensor(_weight(dtype, side, side))
+    graph.output("y", ops.matmul(graph.input("x", f32, (rows, side)), weight))
+    return graph
+
+
+def _copy(side: int) -> Graph:
+    """It moves as many bytes as a matvec of that side, and shows what a poor matmul would hide."""
+    graph, source = Graph(), _weight(f32, side // 2, side)
+    ops.copy(graph.tensor(source), out=graph.tensor(State("probe", f32, source.shape)))
+    return graph
+
+
+def _weight(dtype: DType, rows: int, width: int) -> Weight:
+    some = dtype.encode(np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, width)))
+
+    def source(start: int, stop: int) -> Bytes:
+        return some[np.arange(start, stop) % _DISTINCT_ROWS]
+
+    return Weight("probe", dtype, (rows, width), source)
