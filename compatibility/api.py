@@ -77,6 +77,8 @@ def _matters(breakage: griffe.Breakage) -> bool:
             "True",
             "False",
         }
+    if breakage.kind is griffe.BreakageKind.CLASS_REMOVED_BASE:  # A base may change its module.
+        return not {*map(str, breakage.old_value)} <= {*map(str, breakage.obj.bases)}
     return True
 
 

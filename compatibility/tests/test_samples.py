@@ -92,7 +92,7 @@ def test_a_case_opens_whole_and_replays(path, tmp_path, needs_cpu):
         with open_device("cpu+linked") as device:
             outcome = loaded.case.attempt(device)
         assert isinstance(outcome, Outcome), outcome
-        assert outcome.route in RAN
+        assert outcome.route in RAN or type(loaded.case).__name__ == "Stored"  # `cpu` stores none.
 
 
 def test_waivers_open_whole():

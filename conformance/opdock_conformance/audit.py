@@ -139,7 +139,8 @@ class Audited(Wrapper):
     def outcome(self, route: Route, worst: float) -> Outcome:
         """That of a graph, unless an accelerator ran none of it."""
         precisions = tuple({str(each.precision) for each in self.declared})
-        return Outcome(route, precisions, worst) if self.programs else Outcome("declined")
+        is_idle = self._info.accelerator and not self.programs
+        return Outcome("declined") if is_idle else Outcome(route, precisions, worst)
 
     def close(self) -> None:
         """Leave the inner device open, since later cases use it."""

@@ -50,7 +50,7 @@ def judge_followers(
                     actual.hold_to(_widened(expected, moved, precision), results)
             except ViolationError as violation:
                 if isinstance(alone := actual.attempt(device), ViolationError):
-                    alone.culprit = _subject_of(call)
+                    alone.culprit, alone.smaller = _subject_of(call), actual
                     alone.add(f"in step {number}, {call.heading()}, which is wrong alone too")
                     raise alone from None
                 violation.add(f"in step {number}, {call.heading()}, which is right alone")

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from opdock import ops
-from opdock.backend import Device, Fence, Finished, Program, Step, View
+from opdock.backend import Dataflow, Device, Fence, Finished, Program, Step, Value, View
 from opdock.dtypes import i32
 from opdock.simulated import Wrapper
 from opdock_conformance.audit import with_workspace
@@ -31,10 +31,15 @@ class Padded(Wrapper):
             with_workspace(inner, Step(ops.binary, (), (x, one), (out,), {"kind": "add"}), stack)
             for x, out in (counters, counters[::-1])
         ]
+        views = {id(view): view for step in self._adds for view in step.views}.values()
+        self._values = [(x, Value(x, live_in=True, live_out=x is not one)) for x in views]
 
     def compile(self, steps: Sequence[Step]) -> Program:
         adds = [self._adds[at % 2] for at in range(self._count)]
-        whole = [*adds[: self._before], *steps, *adds[self._before :]]
+        whole: Sequence[Step] = [*adds[: self._before], *steps, *adds[self._before :]]
+        if isinstance(steps, Dataflow):  # Or a graph compiler would take each step alone.
+            values = [(view, steps.value(view)) for step in steps for view in step.views]
+            whole = Dataflow(whole, [*values, *self._values])
         return self.relay(self.inner.compile(whole), steps)
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
