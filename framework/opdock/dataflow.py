@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, overload
 
 from opdock.steps import Step, View
-from opdock.tensor import span
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,22 +67,56 @@ def dataflows(steps: Sequence[Step]) -> list[Dataflow]:
     """Since 1.1. The `steps` that `compile` was given, as graphs to run one after another.
 
     A plan's program is one graph. Steps from anywhere else, such as a part of that program, come
-    with no word of what outlives them. Each is then a graph of its own, which stores its results.
+    with no word of what outlives them, so all that they write does. Their views are one value
+    where they overlap, and a new graph starts where they reuse bytes as another type.
     """
-    return [steps] if isinstance(steps, Dataflow) else list(map(_alone, steps))
+    if isinstance(steps, Dataflow):
+        return [steps]
+    written = {id(view) for step in steps for view in step.writes}
+    results = {id(view) for step in steps for views in step.results for view in views}
+    values: dict[int, Value] = {}
+    for views in _overlapping(view for step in steps for view in step.views):
+        first, groups = views[0], [views]
+        if not all(_alike(first, view) for view in views):
+            if len(steps) > 1 and not written.isdisjoint(map(id, views)):
+                half = len(steps) // 2
+                return [*dataflows(steps[:half]), *dataflows(steps[half:])]
+            groups = [[view] for view in views]
+        for group in groups:
+            live_out = not results.isdisjoint(map(id, group))
+            value = Value(_whole(group), live_in=True, live_out=live_out)
+            values.update((id(view), value) for view in group)
+    pairs = ((view, values[id(view)]) for step in steps for view in step.views)
+    return [Dataflow(steps, pairs)] if steps else []
 
 
-def _alone(step: Step) -> Dataflow:
-    step = step.map(
-        lambda view: View(**vars(view))
-    )  # An output may be the same object as an input.
-    written = {id(view) for view in step.writes if view is not step.workspace}
+def _overlapping(views: Iterable[View]) -> Iterator[list[View]]:
+    """Groups of views whose ranges of bytes overlap, each in the order of their offsets."""
+    group: list[View] = []
+    end = 0
+    for view in sorted({id(x): x for x in views}.values(), key=lambda x: (id(x.buffer), x.offset)):
+        if view.end == view.offset:
+            yield [view]
+        elif group and view.buffer is group[0].buffer and view.offset < end:
+            group.append(view)
+            end = max(end, view.end)
+        else:
+            yield from [group] if group else []
+            group, end = [view], view.end
+    yield from [group] if group else []
 
-    def value(view: View) -> Value:
-        elements = span(view.shape, view.strides)
-        whole = (
-            view if view.packing else View.dense(view.buffer, view.offset, view.dtype, [elements])
-        )
-        return Value(whole, live_in=True, live_out=id(view) in written)
 
-    return Dataflow([step], [(view, value(view)) for view in step.views])
+def _alike(first: View, other: View) -> bool:
+    """Whether both can be views of one array."""
+    if first.packing or other.packing:
+        return first == other
+    apart = other.offset - first.offset
+    return first.dtype is other.dtype and apart % first.dtype.block_bytes == 0
+
+
+def _whole(views: Sequence[View]) -> View:
+    first, size = views[0], max(view.end for view in views) - views[0].offset
+    elements = size // first.dtype.block_bytes * first.dtype.block
+    return (
+        first if first.packing else View.dense(first.buffer, first.offset, first.dtype, [elements])
+    )

@@ -8,12 +8,14 @@ from opdock import home
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LARGEST, _FOLDER_BYTES = 64 << 20, 1 << 30
+_FILE_BYTES = 4096
+"""The least that a file takes on disk."""
 
 
 class DiskCache:
     """Entries of up to 64 MiB in `folder`, under `$OPDOCK_HOME` or else the user's cache folder.
 
-    The oldest make way once the folder holds 1 GiB.
+    The oldest make way once the folder holds about 1 GiB.
 
     A key is any text, and must stand for all that its entry depends on. An entry that is damaged
     or cannot be written is just missing, so a driver is never handed bytes that would crash it.
@@ -35,8 +37,11 @@ class DiskCache:
         """Replace the entry atomically, so that other processes may use the cache too."""
         if len(data) <= _LARGEST:
             with suppress(OSError):
-                home.write(self._path(key), hashlib.sha256(data).digest() + data)
-                _trim(self._path(key).parent)
+                home.write(path := self._path(key), hashlib.sha256(data).digest() + data)
+                # Listing the folder is slow, so the name draws a lot that wins about once for each
+                # `_LARGEST` bytes that are stored.
+                if int(path.name, 16) % _LARGEST < max(len(data), _FILE_BYTES):
+                    _trim(path.parent)
 
     def _path(self, key: str) -> Path:
         return home.cache_folder() / self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]
@@ -46,5 +51,5 @@ def _trim(folder: Path) -> None:
     entries = {path: path.stat() for path in folder.iterdir() if path.is_file()}
     total = 0
     for path in sorted(entries, key=lambda path: -entries[path].st_mtime_ns):
-        if (total := total + entries[path].st_size) > _FOLDER_BYTES:
+        if (total := total + max(entries[path].st_size, _FILE_BYTES)) > _FOLDER_BYTES:
             path.unlink(missing_ok=True)

@@ -240,7 +240,8 @@ class Device(ABC):
     def program_memory(self, steps: Sequence[Step]) -> int:
         """Optional, since 1.1: the most that `memory_used` will be for a program of `steps`.
 
-        Their buffers are placeholders. Memory is planned with the answer, so do not compile here.
+        They have their `dataflows`, and their buffers are placeholders. Memory is planned with the
+        answer, so do not compile here.
         """
         return 0
 

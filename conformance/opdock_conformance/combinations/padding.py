@@ -35,12 +35,18 @@ class Padded(Wrapper):
         self._values = [(x, Value(x, live_in=True, live_out=x is not one)) for x in views]
 
     def compile(self, steps: Sequence[Step]) -> Program:
+        return self.relay(self.inner.compile(self._whole(steps)), steps)
+
+    def program_memory(self, steps: Sequence[Step]) -> int:
+        return self.inner.program_memory(self._whole(steps))
+
+    def _whole(self, steps: Sequence[Step]) -> Sequence[Step]:
         adds = [self._adds[at % 2] for at in range(self._count)]
-        whole: Sequence[Step] = [*adds[: self._before], *steps, *adds[self._before :]]
-        if isinstance(steps, Dataflow):  # Or a graph compiler would take each step alone.
-            values = [(view, steps.value(view)) for step in steps for view in step.views]
-            whole = Dataflow(whole, [*values, *self._values])
-        return self.relay(self.inner.compile(whole), steps)
+        whole = [*adds[: self._before], *steps, *adds[self._before :]]
+        if not isinstance(steps, Dataflow):
+            return whole
+        values = [(view, steps.value(view)) for step in steps for view in step.views]
+        return Dataflow(whole, [*values, *self._values])
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
         self._buffer.write(0, i32.encode(np.repeat([1, 0, 0], _WIDTH)))

@@ -142,6 +142,9 @@ class _Relocated(Wrapper):
     def compile(self, steps: Sequence[Step]) -> Program:
         return self.relay(self.inner.compile([self._step(step) for step in steps]), steps)
 
+    def program_memory(self, steps: Sequence[Step]) -> int:
+        return self.inner.program_memory([self._step(step) for step in steps])
+
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
         (step,) = steps
         near = self._operand(step)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opdock import ops
@@ -12,9 +12,10 @@ from opdock.dtypes import f32, i32
 from opdock.errors import GraphError, OutOfMemoryError
 from opdock.graph import Graph, Node
 from opdock.precision import Precision
+from opdock.scheduling.liveness import Liveness
 from opdock.scheduling.lowering import Lowering, Note, Placed, check_size, needed
 from opdock.scheduling.memory import Layout, lay_out_scratch, side_by_side
-from opdock.scheduling.pieces import Piece, to_step
+from opdock.scheduling.pieces import Piece, to_step, unallocated
 from opdock.scheduling.placement import improved
 from opdock.scheduling.staging import Launch, Stage, Transfer, exchanged, stage
 from opdock.splitting.base import AllReduce, Split
@@ -158,7 +159,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         kept = side_by_side((s for s in results if holders[s] == device), info)
         rest = used.keys() - {*pieces, *states, *inputs.places, *kept.places}
         scratch = lay_out_scratch(stages, device, info, rest)
-        programs = _program_bytes(stages, device, devices[device])
+        programs = _program_bytes(stages, results, device, devices[device])
         layouts.append(DeviceLayout(info, pieces, states, scratch, inputs, kept, programs))
     return Schedule(
         tuple(devices),
@@ -181,14 +182,16 @@ def _pinned(nodes: Sequence[Node]) -> bool:
     return True
 
 
-def _program_bytes(stages: Sequence[Stage], at: int, device: Device) -> int:
+def _program_bytes(
+    stages: Sequence[Stage], results: Collection[Storage], at: int, device: Device
+) -> int:
     if device.interface < (1, 1) or type(device).program_memory is Device.program_memory:
         return 0
-    launches = (x.calls for x in stages if isinstance(x, Launch) and x.device == at)
-    programs = (
-        [to_step(x.node, workspace=x.workspace, group=x.group) for x in xs] for xs in launches
-    )
-    return sum(map(device.program_memory, programs))
+    liveness, total = Liveness(stages, results), 0
+    for launch in (x for x in stages if isinstance(x, Launch) and x.device == at):
+        steps = [to_step(x.node, workspace=x.workspace, group=x.group) for x in launch.calls]
+        total += device.program_memory(liveness.dataflow(launch, steps, unallocated))
+    return total
 
 
 def _calls_on(stages: Sequence[Stage], device: int) -> Iterator[Placed]:

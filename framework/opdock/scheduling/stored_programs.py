@@ -1,5 +1,6 @@
 """Keeps a device's compiled programs on disk, so that a later process need not compile them."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
@@ -14,8 +15,8 @@ from opdock.interface import Device, Program
 class StoredPrograms:
     def __init__(self, device: Device) -> None:
         self._device, self._cache, info = device, DiskCache("programs"), device.info
-        code = fingerprint(type(device).__module__, None)
-        self._maker = repr((version("opdock"), code, info.description, info.driver, info.features))
+        code = _code(type(device).__module__), type(device).__qualname__
+        self._maker = repr((code, info.description, info.driver, info.features))
 
     @staticmethod
     def suit(device: Device) -> bool:
@@ -31,6 +32,12 @@ class StoredPrograms:
             if (data := program.serialize()) is not None:
                 self._cache.store(key, data)
         return program
+
+
+@functools.cache
+def _code(module: str) -> tuple[str, str]:
+    """It is read once, since a process goes on running the code that it has imported."""
+    return version("opdock"), fingerprint(module, None)
 
 
 def _description(steps: Dataflow) -> Iterator[str]:
