@@ -33,7 +33,7 @@ lint: .venv/extra-test .venv/extra-lint $(PLUGINS)
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 
-oracles: .venv/extra-test .venv/extra-lint .venv/extra-oracles $(PLUGINS)
+oracles: .venv/extra-test .venv/extra-lint .venv/extra-oracles .venv/extra-examples $(PLUGINS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
