@@ -99,6 +99,8 @@ def blocks(rng: Generator, shape: Shape, dtype: DType, flavour: str) -> Bytes:
     if dtype not in SIMPLE_BLOCKS:
         pool = _pool(dtype)
         chosen = pool.take(rng.integers(len(pool), size=count), axis=0)
+        for offset in dtype.f16_scales if flavour == "small" else ():
+            chosen[..., offset + 1] &= 0x83  # With no exponent it is subnormal.
         return chosen.reshape(*shape[:-1], dtype.nbytes(shape[-1]))
     data = rng.integers(256, size=(*count, dtype.block_bytes), dtype=np.uint8)
     if flavour == "one sign":  # The extreme quants, whose sums saturate a narrow accumulator.

@@ -105,7 +105,7 @@ def fill(strategy: Strategy, row: Row, d: Drawer) -> Call | Scenario:
     if not (buffers or consumer or position or history or handle or thread):
         return call
     scenario = Scenario(call, buffers, history=history, handle=handle, changes_threads=bool(thread))
-    if consumer and all(0 not in x.layout.shape for x in call.outputs):
+    if consumer and all(0 not in x.layout.shape for x in call.outputs or [call.flat()["ids"]]):
         d.restart("consumer")
         scenario = replace(scenario, followers=chains.followers(d, call, consumer))
     if position:

@@ -27,7 +27,7 @@ _SIGNATURE = Signature(
         "N": replace(WIDTH, blocked=False),
         "K": replace(WIDTH, may_be_empty=True),
         "tokens": TOKENS,
-        "slots": Axis((1, 2, 4, 8), most=140),
+        "slots": Axis((1, 2, 4, 8), most=140, alone=PAST_THE_GRID),
     },
     {
         "experts": Slot("experts N K", type_of, "table"),

@@ -100,7 +100,8 @@ def gather_rows(f: Filler, dtype: DType) -> Call:
 
 
 _SCATTER = Signature(
-    _TABLE | {"rows": Axis(_TABLE["rows"].real), "ids": replace(TOKENS, within="rows")},
+    _TABLE
+    | {"rows": Axis(_TABLE["rows"].real), "ids": replace(TOKENS, within="rows", may_be_empty=True)},
     {
         "table": Slot("rows heads columns", type_of, "state", repeats=False),
         "ids": Slot("ids", i32, repeats=False),
@@ -211,7 +212,7 @@ def matmul(f: Filler, dtype: DType) -> Call:
 
 
 _TOP_K = Signature(
-    MATRIX | {"k": Axis((1, 2, 8, 40), most=2100, within="columns")},
+    MATRIX | {"k": Axis((1, 2, 8, 40), most=2100, alone=PAST_THE_GRID, within="columns")},
     {"x": Slot(ROWS), "out0": output("... rows k"), "out1": output("... rows k", i32)},
     {"the masking": Choice(("none", "some -inf", "some -inf and NaN"))} | ORDER,
     work="... rows columns k",  # A kernel may take a round for each of the k.

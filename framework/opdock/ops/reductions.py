@@ -95,6 +95,8 @@ class TopK(Rowwise):
         self, x: Tensor, *, k: int, out: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         *outer, width = self.operand("x", x, f32).shape
+        if width > 2**31:
+            self.fail(f"the rows of {x} are too long for i32 indices")
         shape = (*outer, self.count("k", k, 0, width))
         values, indices = out or (x.graph.empty(dtype, shape) for dtype in (f32, i32))
         for tensor, dtype in (values, f32), (indices, i32):
