@@ -78,6 +78,7 @@ def _matters(breakage: griffe.Breakage) -> bool:
             "False",
         }
     if breakage.kind is griffe.BreakageKind.CLASS_REMOVED_BASE:  # A base may change its module.
+        assert isinstance(breakage.obj, griffe.Class)
         return not {*map(str, breakage.old_value)} <= {*map(str, breakage.obj.bases)}
     return True
 

@@ -16,6 +16,15 @@ def test_conformance(opdock_conform):
     opdock_conform("npu")
 
 
+@pytest.mark.slow
+def test_a_real_model_answers_with_its_matmuls_on_the_npu(opdock, smollm):
+    plan = opdock("plan", smollm, "--device", "npu").stdout
+    assert "211 x matmul" in plan
+    assert "matmul falls back" not in plan
+    question = "What is the capital of France?"
+    assert "Paris" in opdock("run", smollm, "--device", "npu", "--temp", 0, "-p", question).stdout
+
+
 def sums_in_bf16(a, b, out):
     part = np.empty_like(out)
     out[...] = 0
