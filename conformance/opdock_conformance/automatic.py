@@ -4,7 +4,7 @@ import datetime
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from opdock import OutOfMemoryError, UnavailableError, Verdict, installed
@@ -13,7 +13,7 @@ from opdock_conformance import judge, oracle, references
 from opdock_conformance.cases import RAN, Case, Outcome, ViolationError
 from opdock_conformance.isolation import Answer, HostError, Isolated
 from opdock_conformance.layers import SUBJECTS
-from opdock_conformance.results import level_of
+from opdock_conformance.results import Report, Result, Settings, level_of
 from opdock_conformance.runner import Examiner
 from opdock_conformance.workloads import judging, operands, recipes
 from opdock_conformance.workloads.rehearsal import Sample, Stage, rehearsals
@@ -29,7 +29,10 @@ _HOST_MODULES = {
 
 def check_first_use(device: str) -> Verdict:
     print(f"opdock: checking {device} before its first use", file=sys.stderr)
-    return _verdict(device, "first use", partial(_examine, device))
+    results: list[Result] = []
+    verdict = _verdict(device, "first use", partial(_examine, device, results))
+    found = Report(installed().resolve(device), Settings(verdict.profile, 0), results, 0).verdict
+    return replace(verdict, numerics=found.numerics, ops=found.ops)
 
 
 def check_workload(device: str, name: str, samples: Sequence[Sample]) -> Verdict:
@@ -58,17 +61,16 @@ def _verdict(device: str, profile: str, check: Callable[[], None]) -> Verdict:
     )
 
 
-def _examine(device: str) -> None:
+def _examine(device: str, results: list[Result]) -> None:
     others = "dialogue", "queued runs", "description"
     subjects = [x for x in SUBJECTS if x.layer in ("ops", "graphs") or x.name in others]
-    starved = False
     with _Unattended(device, TIMEOUT) as isolated:
         examiner = Examiner(isolated, "first use", seed=0, shrink=False)
         for subject in subjects:
-            starved |= examiner.examine(subject).starved
+            results.append(examiner.examine(subject))
             if isolated.violation:
                 raise _located(isolated.violation, subject)
-    if starved:
+    if any(result.starved for result in results):
         raise UnavailableError("too little of its memory is free")
 
 

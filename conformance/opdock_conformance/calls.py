@@ -26,7 +26,7 @@ from opdock.dtypes import f32, i32
 from opdock_conformance.audit import Audited, Watched, companions, plan_for, route_of
 from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
 from opdock_conformance.judge import judge
-from opdock_conformance.numerics import Declaration, of_op, of_parts, without_int8
+from opdock_conformance.numerics import Declaration, of_op, without_int8
 from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
 from opdock_conformance.references import expect, joined
 
@@ -276,10 +276,8 @@ class CallRunner:
     def precision(self, call: Call) -> Precision:
         """The loosest that the device declared for the call's own steps."""
         compiled, candidates = self._compiled[call], self._declared_for(call)
-        if (route := route_of(compiled.plan, call.op)) == "decomposed":
-            candidates.add(of_parts(compiled.declared))  # Any step may be one of its parts.
-        elif route == "converted":
-            candidates.add(of_op(call.op, compiled.declared, ()))
+        if route_of(compiled.plan, call.op) != "native":
+            candidates.add(of_op(call.op, compiled.declared, compiled.plan.schedule.notes))
         return candidates.pop() if len(candidates) == 1 else Precision.loosest(candidates)
 
     def judge(

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from opdock.backend import (
+    INTERFACE,
     Array,
     Buffer,
     Declined,
@@ -54,6 +55,7 @@ class Script(Program):
 
 
 class Interpreter(Device):
+    interface = INTERFACE
     opener: Callable[[], Device] | None = None
     """Gives another handle like this one, where calling its class does not."""
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from opdock import DType, ops
+from opdock import DType, Note, ops
 from opdock.backend import Precision
 
 
@@ -19,8 +19,10 @@ def without_int8(precision: Precision) -> Precision:
     return replace(precision, kind="f32", block=0) if precision.block else precision
 
 
-def of_parts(declared: Collection[Declaration]) -> Precision:
-    """The precision of an op that runs as parts, any of which may be among `declared`."""
+def _of_parts(op: ops.Op, declared: Iterable[Declaration], notes: Iterable[Note]) -> Precision:
+    """The precision of an op that these `notes` say is decomposed."""
+    parts = {op.name}.union(*(note.parts for note in notes if note.op == op.name))
+    declared = [each for each in declared if each.op.name in parts]
     loosest = _of_floats(declared)
     # A value that passes from one part to the next is rounded, as narrow arithmetic would round it.
     types = [_of_floats(x for x in declared if not x.op.compute_bound).kind, loosest.result]
@@ -30,10 +32,10 @@ def of_parts(declared: Collection[Declaration]) -> Precision:
     return Precision.loosest([loosest, Precision(between, accumulator=between)])
 
 
-def of_op(op: ops.Op, declared: Collection[Declaration], decomposed: Collection[str]) -> Precision:
-    """The loosest precision of any of the op's calls in a graph, but for int8 activations."""
-    if op.name in decomposed:
-        return of_parts(declared)
+def of_op(op: ops.Op, declared: Iterable[Declaration], notes: Collection[Note]) -> Precision:
+    """The loosest precision of any of the op's calls in a plan, but for int8 activations."""
+    if any(note.op == op.name and note.kind == "decomposed" for note in notes):
+        return _of_parts(op, declared, notes)
     return _of_floats(each for each in declared if each.op is op)
 
 

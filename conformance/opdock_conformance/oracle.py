@@ -37,11 +37,11 @@ class _Exact(Interpreter):
 
 class _Perturbed(Interpreter):
     def __init__(
-        self, declared: Collection[Declaration], decomposed: Collection[str], seed: int
+        self, declared: Collection[Declaration], notes: Collection[Note], seed: int
     ) -> None:
         super().__init__()
         self._rng = np.random.default_rng(seed)
-        self._float = functools.cache(lambda op: of_op(op, declared, decomposed))
+        self._float = functools.cache(lambda op: of_op(op, declared, notes))
         block = max((each.precision.block for each in declared), default=0)
         self._int8 = Precision("int8", block) if block else None
 
@@ -86,12 +86,11 @@ def hold_to(
 
     Returns the worst error as a fraction of its bound.
     """
-    decomposed = {note.op for note in notes if note.kind == "decomposed"}
     moved, seeds = dict.fromkeys(expected, 0.0), iter(range(sum(_PERTURBED_RUNS)))
 
     def worst_after(runs: int) -> float:
         for _ in range(runs):
-            for name, perturbed in play(_Perturbed(declared, decomposed, next(seeds))).items():
+            for name, perturbed in play(_Perturbed(declared, notes, next(seeds))).items():
                 moved[name] = max(
                     moved[name], float(abs(perturbed - expected[name]).max(initial=0))
                 )
@@ -101,6 +100,12 @@ def hold_to(
         )
 
     try:
-        return worst_after(_PERTURBED_RUNS[0])
+        worst = worst_after(_PERTURBED_RUNS[0])
     except ViolationError:
-        return worst_after(_PERTURBED_RUNS[1])
+        worst = worst_after(_PERTURBED_RUNS[1])
+    # Narrow sums have so wide a bound that a long graph may pass with any result.
+    if any(each.precision.accumulator != "f32" for each in declared) and any(
+        _MARGIN * moved[name] > abs(values).max(initial=0) / 2 for name, values in expected.items()
+    ):
+        raise NotRunError("empty")
+    return worst

@@ -147,6 +147,7 @@ class Report:
     @property
     def verdict(self) -> Verdict:
         today = datetime.date.today().isoformat()
+        judged = (result.subject.op for result in self.results if result.rows and result.cases)
         return Verdict(
             status=self.status,
             profile=self.settings.profile,
@@ -154,6 +155,7 @@ class Report:
             date=today,
             level=level_of(self.info),
             numerics=tuple(f"{op}: {'; '.join(each)}" for op, each in self.numerics.items()),
+            ops=tuple(dict.fromkeys(judged)) if self.info.accelerator else (),
         )
 
 

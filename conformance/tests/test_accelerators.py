@@ -76,6 +76,17 @@ def test_the_other_layers_run_on_it(name):
     assert {x.route for x in outcomes} & {"native", "converted"}
 
 
+def test_one_that_takes_only_a_models_widths_is_judged_on_those():
+    class Wide(Picky):
+        def supports(self, step):
+            is_wide = step.op is ops.matmul and step.inputs[0].shape[-1] in (768, 2048)
+            return Supported() if is_wide else Declined("shape")
+
+    device = Wide()
+    assert "native" in {x.route for x in answers(device, "ops/matmul f32", "first use")}
+    assert {shape[-1] for shape in device.shapes} <= {768, 2048}
+
+
 def test_an_op_that_it_lacks_is_declined():
     assert {x.route for x in answers(PICKY, "ops/softmax", "first use")} == {"declined"}
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opdock import dtypes, ops
+from opdock import Note, dtypes, ops
 from opdock.backend import Approximation, Declined, Precision, Supported
 from opdock_conformance import search
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.interpreter import Interpreter, bytes_of
 from opdock_conformance.layers import SUBJECTS
+from opdock_conformance.numerics import Declaration, of_op
 
 TABLES = (
     *(Approximation(name, relative=1e-3) for name in ("reciprocal", "sqrt", "rsqrt")),
@@ -90,7 +91,10 @@ def test_parts_that_round_as_declared_pass(name):
 @pytest.mark.parametrize("name", DECLARED)
 def test_no_declaration_raises_a_false_alarm(name, fused):
     def wanted(subject):
-        return is_arithmetic(subject) or subject.layer == "models" or subject.name == "chains"
+        is_graph = subject.layer == "models" or subject.name == "chains"
+        if "f16" in name.split() and not fused:  # A norm's squares do not fit it, so that fails.
+            return is_arithmetic(subject) and not ops.named(subject.op).parts_overflow_f16
+        return is_arithmetic(subject) or is_graph
 
     assert not [*violations(Loose(DECLARED[name], fused=fused), wanted, "quick")]
 
@@ -143,6 +147,31 @@ def test_no_narrow_sum_may_lose_more_than_the_ceiling():
     ones = np.ones((1, 4096))
     (bound,) = ops.reduce.tolerance([ones], {"kind": "sum"}, Precision("bf16", accumulator="bf16"))
     assert bound < 0.1 * ones.sum()
+
+
+@pytest.mark.parametrize("op", [ops.rms_norm, ops.layer_norm])
+@pytest.mark.parametrize("scale", [1e-3, 0.012, 1, 300])
+def test_no_row_leaves_a_norm_without_a_bound(op, scale):
+    x = np.random.default_rng(0).standard_normal((1, 4096)) * scale
+    operands, attrs = (
+        [x, np.ones(4096), np.zeros(4096)][: 2 + (op is ops.layer_norm)],
+        {"eps": 1e-6},
+    )
+    (bound,) = op.tolerance(operands, attrs, Precision("f16", accumulator="f16", saturates=True))
+    assert bound.max() < 0.3 * abs(op.evaluate(operands, attrs)[0]).max()
+
+
+def test_a_graph_whose_bound_would_pass_anything_is_not_counted():
+    device = Loose(Precision("bf16", accumulator="bf16"), Precision())
+    case = next(search.cases(next(x for x in SUBJECTS if str(x) == "models/full"), "quick", 0))
+    assert case.attempt(device).route == "empty"
+
+
+def test_a_narrow_matmul_does_not_loosen_a_decomposed_neighbour():
+    half = Declaration(ops.matmul, (dtypes.f32,) * 2, Precision("f16"))
+    parts = {ops.rms_norm: ["binary", "reduce"], ops.attention: ["binary", "matmul"]}
+    notes = [Note("decomposed", op.name, "", frozenset(names)) for op, names in parts.items()]
+    assert [of_op(op, [half], notes) for op in parts] == [Precision(), half.precision]
 
 
 @pytest.mark.parametrize(

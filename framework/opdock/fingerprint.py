@@ -42,6 +42,11 @@ def fingerprint(module: str, distribution: Distribution | None) -> str:
     return digest.hexdigest()[:24]
 
 
+def has_files(module: str) -> bool:
+    """Whether `fingerprint` can see its code, as it cannot a script's or a notebook's."""
+    return bool(_files(module.partition(".")[0]))
+
+
 def _files(package: str) -> dict[str, Path]:
     """The files of a package or module, by their names from the folder that holds it."""
     try:

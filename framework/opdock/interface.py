@@ -187,8 +187,9 @@ class Region:
 class Device(ABC):
     """An open handle on one piece of hardware."""
 
-    interface: tuple[int, int] = INTERFACE
-    """The registry sets this to the backend's version. The core sends nothing newer."""
+    interface: tuple[int, int] = (1, 0)
+    """The core sends nothing newer. The registry sets it to the backend's version, so state it only
+    for a device that is made with no backend."""
 
     @property
     @abstractmethod

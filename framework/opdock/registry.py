@@ -233,7 +233,7 @@ class Registry:
         with _opening(name):
             device = backend.connect(address, options)
         if device is not None:  # It may stand for a device of an older plugin.
-            device.interface = min(device.interface, backend.interface)
+            device.interface = min(vars(device).get("interface", INTERFACE), backend.interface)
             forking.claim_device(device, device.info, backend)
         return device
 

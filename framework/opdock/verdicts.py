@@ -37,11 +37,13 @@ class Verdict:
     """An `accelerator` was judged only on the steps that it accepts."""
     numerics: tuple[str, ...] = ()
     """What it declared other than plain f32, as `op: precision`."""
+    ops: tuple[str, ...] = ()
+    """For an accelerator, the ops on which it was judged."""
 
     def __str__(self) -> str:
         run = f"{self.profile}, seed {self.seed}, {self.date}"
-        level = f" at the {self.level} level" * (self.status != "failed")
-        return f"{_WORDS[self.status]} ({run}){level}"
+        level = f" at the {self.level} level" + f", on {', '.join(self.ops)}" * bool(self.ops)
+        return f"{_WORDS[self.status]} ({run}){level * (self.status != 'failed')}"
 
 
 def load(info: DeviceInfo, plugin: str, **scope: str) -> Verdict | None:
@@ -105,7 +107,7 @@ def _parse_verdict(stored: Any) -> Verdict:
     verdict = Verdict(**{name: stored["verdict"][name] for name in known})
     if verdict.status not in _WORDS:
         raise ValueError(f"its status is {verdict.status!r:.40}")
-    return replace(verdict, numerics=tuple(verdict.numerics))
+    return replace(verdict, numerics=tuple(verdict.numerics), ops=tuple(verdict.ops))
 
 
 def _parse_samples(stored: Any) -> set[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opdock import FallbackWarning, Graph, GraphError, Scheduler, State, Weight, open_device, ops
-from opdock.backend import Declined
+from opdock.backend import Declined, Precision, Supported
 from opdock.dtypes import f32
 from opdock.simulated import Minimal, Wrapper
 
@@ -72,6 +72,18 @@ def test_a_decomposition_that_stays_on_the_device_needs_no_other():
         warnings.simplefilter("error", FallbackWarning)
         assert "no fallback" in placed(norm_matmul_softmax(), Minimal(Only()), cpu).explain()
     assert not cpu.programs
+
+
+def test_a_norm_is_not_decomposed_into_f16_whose_squares_would_overflow():
+    half, cpu = Minimal(Only()), Only()
+    accepts = half.supports
+    half.supports = lambda step: (
+        replace(answer, precision=Precision("f16", result="f16"))
+        if isinstance(answer := accepts(step), Supported) and step.op.narrow_since
+        else answer
+    )
+    placed(norm_matmul_softmax(), half, cpu)
+    assert cpu.programs == [["rms_norm"]]
 
 
 def test_parts_on_a_fast_device_come_before_the_whole_on_the_reference():

@@ -83,6 +83,12 @@ def test_a_second_process_loads_it_until_the_plugin_changes(tmp_path):
     assert run(PLUGIN + "# An edit.") == ["compiled", "3.0 6.0"]
 
 
+def test_a_script_stores_nothing_since_an_edit_to_it_cannot_be_seen(tmp_path):
+    (tmp_path / "script.py").write_text(PLUGIN)
+    subprocess.check_call([sys.executable, tmp_path / "script.py"])
+    assert not entries()
+
+
 @pytest.mark.parametrize("change", [{"kind": "tanh"}, {"rows": 3}, {"start": 1}, {"keep": True}])
 def test_other_steps_are_compiled(change):
     assert [compiles(), compiles(**change), compiles(), compiles(**change)] == [1, 1, 0, 0]
@@ -119,7 +125,7 @@ def test_an_entry_that_the_device_refuses_is_compiled_again():
 def test_the_folder_stays_near_its_limit_but_is_seldom_listed(monkeypatch):
     listings, trim = [], disk_cache._trim
     monkeypatch.setattr(disk_cache, "_trim", lambda folder: listings.append(trim(folder)))
-    monkeypatch.setattr(disk_cache, "_LARGEST", 16 * 4096)
+    monkeypatch.setattr(disk_cache, "LARGEST_ENTRY", 16 * 4096)
     monkeypatch.setattr(disk_cache, "_FOLDER_BYTES", 64 * 4096)
     for number in range(400):
         DiskCache("many").store(str(number), b"the same for every key")

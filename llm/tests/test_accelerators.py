@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from opdock import FallbackWarning, InputError, dtypes, open_device
-from opdock.backend import Declined
+from opdock.backend import Declined, Packing
 from opdock.simulated import Capped, Wrapper
 from opdock_llm import Model
+from opdock_llm.model import PlannedModel
 from opdock_llm.planning.report import describe_memory
 from opdock_testing.cases import FAMILIES, gguf_of
 from opdock_testing.running import TOKENS, whole
@@ -102,6 +103,32 @@ def test_one_that_runs_attention_keeps_the_cache_but_not_the_recurrent_state(wri
         assert "attention" in device.ran
         (moved,) = model.planned.plan.moved_state
         assert moved.startswith("The recurrent state")
+
+
+def test_one_whose_attention_has_a_limit_keeps_the_cache_only_within_it(tiny_llama):
+    class Short(Accelerator):
+        def supports(self, step):
+            is_long = step.op.name == "attention" and step.inputs[1].shape[1] > 8
+            return Declined("the context is too long") if is_long else super().supports(step)
+
+    for context, moved in (256, False), (2048, True):
+        with (
+            Short(ops=("matmul", "attention", "scatter_rows", "gather_rows")) as device,
+            Model.load(tiny_llama(), device, context=context, threads=1) as model,
+        ):
+            assert bool(model.planned.plan.moved_state) == moved
+
+
+def test_each_sizes_own_packing_of_the_weights_is_reserved(tiny_llama):
+    class Repacking(Accelerator):
+        def packing(self, step, weight):
+            return Packing(f"for {step.inputs[0].shape[0]} rows", weight.end - weight.offset)
+
+    def reserved(*sizes):
+        with Repacking(sizes=sizes) as device, PlannedModel(tiny_llama(), device) as planned:
+            return planned.plan.model.budget.rooms.devices[0].reserved["weights"]
+
+    assert reserved(1, 8, 32) >= 3 * reserved(8)
 
 
 def test_any_device_that_declines_a_type_of_cache_leaves_it_to_the_next(write_gguf):

@@ -7,7 +7,6 @@ one level or one extent at a time, with all else as in that call.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -40,8 +39,10 @@ from opdock_conformance.strategies import STRATEGIES
 from opdock_conformance.strategies.base import Strategy
 from opdock_conformance.values import Shape
 
-_WIDTHS = (2, 8, 16, 32, 64, 128, 256, 576, 1024)
-"""The extents of the long axes that are tried, in the search for a first call."""
+_WIDTHS = (2, 8, 16, 32, 64, 128, 256)
+"""The extents that all long axes are given at once, in the search for a first call."""
+_MODEL_WIDTHS = (512, 576, 768, 1024, 1536, 2048, 3072, 4096)
+"""Those that one of them is then given, and then all. Some hardware has only these."""
 _TILES = tuple(2**power for power in range(1, 9))
 
 _known: dict[int, tuple[Device, Menus | None]] = {}
@@ -92,14 +93,21 @@ class Menus:
     def _first_extents(self, strategy: Strategy, variant: str) -> Iterator[Extents]:
         """An axis of one element would hide a layout, so that comes last."""
         sizer, axes = strategy.families[variant].sizers[variant], strategy.signature.axes
-        batches = [{}, {BATCH: 2}] if strategy.signature.has_batch else [{}]
-        for batch, width in itertools.product(batches, _WIDTHS):
-            for tokens in sorted(self.batch_sizes or (width, 1), key=lambda n: (n == 1, n)):
-                extents = {
-                    name: tokens if x.tokens else width if x.real[0] > 8 else max(2, x.real[0])
-                    for name, x in axes.items()
+        long = [name for name, x in axes.items() if x.real[0] > 8 and not x.tokens]
+        trials = [dict.fromkeys(long, width) for width in _WIDTHS]
+        if variant in map(name_of, strategy.common):
+            trials += [{**trials[-1], axis: n} for axis in long for n in _MODEL_WIDTHS]
+            trials += [dict.fromkeys(long, width) for width in _MODEL_WIDTHS if len(long) > 1]
+        if strategy.signature.has_batch:
+            trials += [{**each, BATCH: 2} for each in trials[: len(_WIDTHS)]]
+        for widths in trials:
+            usual = min((*map(widths.__getitem__, long), _WIDTHS[-1]))
+            for tokens in sorted(self.batch_sizes or (usual, 1), key=lambda n: (n == 1, n)):
+                short = {
+                    name: tokens if x.tokens else max(2, x.real[0]) for name, x in axes.items()
                 }
-                yield batch | {x: sizer.whole(x, min(n, axes[x].most)) for x, n in extents.items()}
+                extents = (short | widths).items()
+                yield {x: sizer.whole(x, min(n, sizer.axes[x].most)) for x, n in extents}
 
 
 class Menu:
@@ -140,7 +148,8 @@ class Menu:
     def _nearest(self, axis: str, wanted: int) -> int | None:
         rounded = (n * tile for tile in _TILES for n in (wanted // tile, wanted // tile + 1))
         powers = (2**power for power in range(wanted.bit_length() + 1))
-        others = {*rounded, *powers, *self._menus.batch_sizes, self._extents.get(axis, 1)} - {0}
+        usual = *self._menus.batch_sizes, *_MODEL_WIDTHS, self._extents.get(axis, 1)
+        others = {*rounded, *powers, *usual} - {0}
         by_distance = sorted(others, key=lambda n: (abs(math.log(n / max(wanted, 1))), n))
         beside = {BATCH: 1} if axis == OUTER and BATCH not in self._extents else {}
         whole = (n for n in (wanted, *by_distance) if n % self._sizer.unit(axis) == 0)

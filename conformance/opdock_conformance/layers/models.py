@@ -47,11 +47,13 @@ class Generation(Case):
         got, plans = self._run(audited)
         notes = [note for plan in plans for note in plan.schedule.notes]
         worst = oracle.hold_to(oracle.reference(play), got, play, audited.declared, notes)
-        # An accelerator may leave a step to its companion in one batch, and not in another.
-        if self.scenario == "plain" and device.info.batch_invariant and not device.info.accelerator:
-            for name, alone in self._one_by_one()._run(Audited(device))[0].items():
+        if self.scenario == "plain" and device.info.batch_invariant:
+            apart, others = self._one_by_one()._run(Audited(device))
+            # An accelerator may leave a step to its companion in one batch, and not in another.
+            notes += (note for plan in others for note in plan.schedule.notes)
+            for name in apart if all(note.kind != "fallback" for note in notes) else ():
                 claim = "it declares batch invariance, but a sequence differs when it runs alone"
-                demand_same(name, alone, got[name], claim)
+                demand_same(name, apart[name], got[name], claim)
         return audited.outcome(route_of(plans[-1]), worst)
 
     def _one_by_one(self) -> Generation:

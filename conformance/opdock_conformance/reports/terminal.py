@@ -152,7 +152,8 @@ def _pairs_line(pairs: Sequence[Pairs]) -> str:
 
 
 def _summary(report: Report) -> str:
-    level = f"at the {level_of(report.info)} level"
+    judged = report.verdict.ops
+    level = f"at the {level_of(report.info)} level" + f", on {', '.join(judged)}" * bool(judged)
     outcome = {
         "passed": "was interrupted" if report.interrupted else f"passed {level}",
         "waived": "is not clean: its failures are WAIVED",

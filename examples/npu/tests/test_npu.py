@@ -3,10 +3,11 @@ import pytest
 
 pytest.importorskip("opdock_npu", reason="it needs examples/npu installed")
 
+from opdock import open_device
 from opdock_conformance import search
 from opdock_conformance.cases import ViolationError
 from opdock_conformance.layers import SUBJECTS
-from opdock_npu import Npu, hardware
+from opdock_npu import hardware
 
 MATMUL, SOFTMAX, EXP, TO_BF16 = hardware.matmul, hardware.softmax, hardware.exp, hardware.to_bf16
 
@@ -99,7 +100,7 @@ FAULTS = [
 @pytest.mark.parametrize(("part", "subject", "fault"), FAULTS, ids=[x[2].__name__ for x in FAULTS])
 def test_its_declaration_excuses_no_fault(monkeypatch, part, subject, fault):
     monkeypatch.setattr(hardware, part, fault)
-    device, subject = Npu(), next(x for x in SUBJECTS if str(x) == f"ops/{subject}")
+    device, subject = open_device("npu"), next(x for x in SUBJECTS if str(x) == f"ops/{subject}")
     answers = (draw.attempt(device) for draw in search.draws(subject, "standard", 0))
     violation = next(x for x in answers if isinstance(x, ViolationError))
     assert "\nwrong: " in str(violation)

@@ -48,6 +48,11 @@ class Op(ABC):
 
     Its `bound` must then allow for that. An op that only moves or selects values has None.
     """
+    parts_overflow_f16: ClassVar[bool] = False
+    """Whether its decomposition leaves f16's range on ordinary operands, as a sum of squares does.
+
+    A device whose parts compute in f16 then leaves it to a later one that has it whole.
+    """
     compute_bound: ClassVar[bool] = False
     """Whether a call does much arithmetic for each byte, so that it is worth a transfer."""
     flops_per_element: ClassVar[int] = 1

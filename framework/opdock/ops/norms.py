@@ -6,7 +6,7 @@ from opdock.dtypes import Array, f32
 from opdock.ops.base import Rowwise
 from opdock.ops.elementwise import DIVISION_ULPS, binary, unary
 from opdock.ops.reductions import reduce
-from opdock.precision import TINY, Precision
+from opdock.precision import MAX_SUM_ERROR, TINY, Precision
 from opdock.tensor import Tensor
 
 _SMALLEST_EPS = 1e-20
@@ -15,6 +15,7 @@ _SMALLEST_EPS = 1e-20
 
 class _Norm(Rowwise):
     narrow_since = (1, 1)
+    parts_overflow_f16 = True
     in_place = (0,)
 
     def _vector(self, name: str, x: Tensor, given: Tensor | None, default: float) -> Tensor:
@@ -50,9 +51,8 @@ def _scaled_range(
     # The deviation is a norm, so it moves by at most the norm of the drift.
     deviation, most = np.sqrt(_mean(size**2) + eps), size + drift
     least = np.maximum(deviation - np.sqrt(_mean(drift**2)), np.sqrt(eps))
-    if precision.accumulator == "f16":  # The squares may leave its range at either end.
-        saturated = precision.saturation_error((most**2).sum(axis=-1, keepdims=True) + eps)
-        least = np.sqrt(np.maximum(least**2 - 3 * precision.tiny - saturated, TINY))
+    # Squares that underflow may take no more than the ceiling allows, so f16 needs a scaled row.
+    least = np.sqrt(np.maximum(least**2 - 3 * precision.tiny, least**2 * (1 - MAX_SUM_ERROR)))
     most = most / least * (1 + _scaling_error(precision, size.shape[-1])) + precision.tiny
     return size / deviation * abs(weight), most * (abs(weight) + precision.operand_error(weight))
 
@@ -123,8 +123,7 @@ class LayerNorm(_Norm):
         drift = of_mean * _mean(abs(x)) + precision.ulp * centred + precision.tiny
         if precision.rounds_operands:
             moved = precision.operand_error(x)
-            saturated = precision.saturation_error(abs(x).sum(axis=-1, keepdims=True))
-            drift = drift + moved + _mean(moved) + saturated
+            drift = drift + moved + _mean(moved)
         exact, most = _scaled_range(precision, centred, drift, weight, eps)
         of_bias = precision.ulp * (most + abs(bias)) + precision.operand_error(bias)
         bound: Array = most - exact + of_bias

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, TypeVar
 
 from opdock import ops
@@ -55,6 +55,8 @@ class Note:
     kind: NoteKind
     op: str
     text: str
+    parts: frozenset[str] = field(default=frozenset(), compare=False)
+    """If it is decomposed, the names of the ops that run in its place."""
 
     def __str__(self) -> str:
         return f"{self.op} {self.text}"
@@ -160,10 +162,8 @@ class Lowering:
         """Give the calls from `first` on their origin. Some `notes` may be about their parts."""
         own = {note.kind: note for note in reversed(notes) if note.op == node.op.name}
         if note := next((own[kind] for kind in _FOR_LACK_OF_A_KERNEL if kind in own), None):
-            origin, calls = Origin(node, home, note), self.placed[first:]
-            self.placed[first:] = (
-                replace(x, origin=origin) for x in calls if isinstance(x, Placed)
-            )
+            origin = Origin(node, home, note)
+            self.placed[first:] = (replace(x, origin=origin) for x in self._placed_since(first))
 
     def _place(self, node: Node, order: Sequence[int], depth: int) -> None:
         refusals: list[str] = []
@@ -178,7 +178,7 @@ class Lowering:
                     # Its parts would pass back and forth, with their temporaries.
                     if (whole := self._whole_on_any(node, later)) is not None:
                         device = whole
-                        refusals.append(f"{refusal}, and its parts would not all run there")
+                        refusals.append(f"{refusal}, and cannot run it as parts")
                     else:
                         self._place_parts(node, order[at:], reason, depth)
             if refusals:
@@ -196,22 +196,32 @@ class Lowering:
 
     def _place_parts(self, node: Node, order: Sequence[int], reason: str, depth: int) -> None:
         self._note("decomposed", node, f"is decomposed on {self._infos[order[0]].name}: {reason}")
+        first, note = len(self.placed), len(self.notes) - 1
         for part in self._decompose(node, order[0], depth):
             self._place(part, order, depth + 1)
+        parts = frozenset(call.node.op.name for call in self._placed_since(first))
+        self.notes[note] = replace(self.notes[note], parts=parts)
+
+    def _placed_since(self, first: int) -> list[Placed]:
+        return [call for call in self.placed[first:] if isinstance(call, Placed)]
 
     def _try_decomposed(self, node: Node, device: int, reason: str, depth: int) -> bool:
-        """Place the parts of `node`, if `device` takes every one."""
+        """Place the parts of `node`, if `device` takes every one and can hold their values."""
         # A long decomposition is slow to make, and each layer of a model would make it again.
         key = device, repr((node.op, node.attrs, [(x, x.strides) for x in node.tensors()]))
         if key in self._cannot_decompose:
             return False
         placed, notes = len(self.placed), len(self.notes)
-        try:
+        with suppress(_NoDeviceError):
             self._place_parts(node, [device], reason, depth)
-        except _NoDeviceError:
-            del self.placed[placed:], self.notes[notes:]
-            self._cannot_decompose.add(key)
-        return key not in self._cannot_decompose
+            declared = (call.support.precision for call in self._placed_since(placed))
+            if not (
+                node.op.parts_overflow_f16 and any("f16" in (x.kind, x.result) for x in declared)
+            ):
+                return True
+        del self.placed[placed:], self.notes[notes:]
+        self._cannot_decompose.add(key)
+        return False
 
     def _whole_on_any(self, node: Node, devices: Sequence[int]) -> int | None:
         """Place `node` on the first of `devices` that has it whole.

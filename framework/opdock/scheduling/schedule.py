@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -80,10 +81,10 @@ class Schedule:
         """
         return tuple(layout.memory for layout in self._layouts)
 
-    def memory_beside(self, other: Schedule) -> tuple[dict[str, int], ...]:
-        """`memory`, less the weights and state that a plan of `other` holds already."""
-        pairs = zip(self._layouts, other._layouts, strict=True)
-        return tuple(mine.without(theirs).memory for mine, theirs in pairs)
+    def memory_beside(self, other: Schedule, *more: Schedule) -> tuple[dict[str, int], ...]:
+        """`memory`, less the weights and state that plans of the others hold already."""
+        by_device = zip(*(each._layouts for each in (self, other, *more)), strict=True)
+        return tuple(functools.reduce(DeviceLayout.without, each).memory for each in by_device)
 
     def check_fits(self) -> None:
         """Raise `OutOfMemoryError` unless all of it fits the memory that was free."""

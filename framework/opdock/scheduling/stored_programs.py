@@ -1,15 +1,17 @@
 """Keeps a device's compiled programs on disk, so that a later process need not compile them."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import distribution, packages_distributions, version
 
 from opdock.dataflow import Dataflow
-from opdock.disk_cache import DiskCache
+from opdock.disk_cache import LARGEST_ENTRY, DiskCache
 from opdock.errors import DeviceError
-from opdock.fingerprint import fingerprint
+from opdock.fingerprint import fingerprint, has_files
 from opdock.interface import Device, Program
+from opdock.units import format_bytes
 
 
 class StoredPrograms:
@@ -20,7 +22,9 @@ class StoredPrograms:
 
     @staticmethod
     def suit(device: Device) -> bool:
-        return device.interface >= (1, 1) and type(device).deserialize is not Device.deserialize
+        """Whether it can load programs, and a change to its code would be seen."""
+        loads = device.interface >= (1, 1) and type(device).deserialize is not Device.deserialize
+        return loads and _code(type(device).__module__) is not None
 
     def compile(self, steps: Dataflow) -> Program:
         key = "\n".join([self._maker, *_description(steps)])
@@ -29,15 +33,24 @@ class StoredPrograms:
                 return self._device.deserialize(steps, data)
         program = self._device.compile(steps)
         with suppress(DeviceError):
-            if (data := program.serialize()) is not None:
-                self._cache.store(key, data)
+            if (data := program.serialize()) is None:
+                return program
+            if len(data) > LARGEST_ENTRY:
+                name, most = self._device.info.name, format_bytes(LARGEST_ENTRY)
+                warnings.warn(
+                    f"a program of {name} is over {most}, so it is not stored", stacklevel=1
+                )
+            self._cache.store(key, data)
         return program
 
 
 @functools.cache
-def _code(module: str) -> tuple[str, str]:
+def _code(module: str) -> tuple[str, str] | None:
     """It is read once, since a process goes on running the code that it has imported."""
-    return version("opdock"), fingerprint(module, None)
+    if not has_files(module):
+        return None
+    names = packages_distributions().get(module.partition(".")[0], ())
+    return version("opdock"), fingerprint(module, next(map(distribution, names), None))
 
 
 def _description(steps: Dataflow) -> Iterator[str]:

@@ -83,8 +83,14 @@ class TextSizer:
                 sizes = info.batch_sizes or (1, DECOMPOSED_CHUNK)
                 steps = StepGraphs(self.architecture, cache, self.devices, Split(), _COLUMNS)
                 shape = steps.prefill_shape(1, 1)
-                shapes = [shape._replace(tokens=n) for n in sizes] if info.accelerator else [shape]
-                graphs = [steps.graph(each) for each in shapes]
+                context = self.architecture.context_length
+                longest = shape._replace(
+                    tokens=min(sizes),
+                    columns=columns_for(cache, min(context, self.limits.context or context), 1),
+                    segments=(1 if info.batch_sizes else 2,) * len(shape.segments),
+                )
+                shapes = [*(shape._replace(tokens=n) for n in sizes), longest]
+                graphs = [steps.graph(each) for each in (shapes if info.accelerator else [shape])]
                 self._homes[owner] = [
                     state_home(self.devices, owner, graphs, pool.rows) for pool in cache.pools
                 ]
@@ -270,8 +276,8 @@ class TextSizer:
             schedules = [graphs.sizing_schedule(shape) for shape in shapes]
         else:
             schedules = [largest, self._schedule(graphs, 1)]
-        # A device may take a weight at one size of step, and leave it to the next at another.
-        beside = [each.memory_beside(largest) for each in schedules]
+        # A device may take a weight at one size of step, and repack it or leave it at another.
+        beside = [each.memory_beside(largest, *schedules[:at]) for at, each in enumerate(schedules)]
         programs, reserved = self._programs(graphs, chunk, schedules), []
         for at, needs in enumerate(largest.memory):
             every = [memory[at] for memory in beside]
@@ -281,7 +287,7 @@ class TextSizer:
                 row, free = needs["output"] // rows, self.infos[at].free_memory
                 logits = room_for_logits(row, rows, self.limits.parallel, free)
                 buffers = MAX_PLANS * needs["input"] + logits
-            weights = needs["weight"] + max(x["weight"] for x in every)
+            weights = needs["weight"] + sum(x["weight"] for x in every)
             scratch = max(x["scratch"] for x in every)
             reserved.append({"weights": weights, "scratch": scratch, PLAN_BUFFERS: buffers})
             if programs[at]:

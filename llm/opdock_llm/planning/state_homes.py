@@ -36,7 +36,7 @@ def state_home(
 def _probes(graphs: abc.Sequence[Graph], names: abc.Container[str]) -> list[tuple[str, Graph]]:
     """Each distinct call on such a state, as its op's name and a graph of that call alone."""
     calls = {
-        str(node): node
+        (str(node), *map(len, node.tables)): node
         for graph in graphs
         for node in graph.nodes
         if any(isinstance(x.storage, State) and x.storage.name in names for x, *_ in node.tables)
