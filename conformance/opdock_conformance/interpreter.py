@@ -99,4 +99,4 @@ class Companion(Interpreter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._info = replace(self._info, kind="reference")
+        self._info = replace(self._info, name="the suite's reference", kind="reference")

@@ -174,6 +174,15 @@ class Examiner:
                 narrower = Narrower(draw, fails_and_is_kept)
                 if narrower.narrow():
                     draw = narrower.draw
-                    only_when = Narrower(draw, lambda each: bool(violation_of(each))).conditions()
-                    result.failure = replace(result.failure, only_when=only_when)
+                    if not culprit:  # Or the case is another step, to which the row does not apply.
+                        only_when = self._conditions(
+                            Narrower(draw, lambda x: bool(violation_of(x)))
+                        )
+                        result.failure = replace(result.failure, only_when=only_when)
             search.shrink(draw.make, draw.key, check)
+
+    def _conditions(self, narrower: Narrower) -> list[str] | None:
+        """An accelerator runs other extents than a row's, so only its case shows those."""
+        if self._device.info.accelerator:
+            return narrower.level_conditions() or None
+        return narrower.level_conditions() + narrower.size_conditions()

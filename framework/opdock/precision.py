@@ -49,7 +49,8 @@ class Approximation:
     """Since 1.1. A function is off by up to `absolute + relative * |value|`, as from a table.
 
     It is `exp`, `log`, `tanh`, `erf`, `sigmoid`, `silu`, `gelu` or `softplus`; or, with a relative
-    error alone, `reciprocal`, `sqrt` or `rsqrt`. `relative` is at most 2^-6, and `absolute` 2^-7.
+    error alone, `reciprocal`, `sqrt` or `rsqrt`. Both go by keyword. `relative` is at most 2^-6,
+    and `absolute` 2^-7.
     """
 
     function: str

@@ -208,3 +208,15 @@ def test_a_large_neighbour_hides_no_difference(dtype, alone, together):
     departure = bisection._Departure(holding(together), holding(alone), [], False)
     with np.errstate(all="ignore"):
         assert bisection._far(view, departure, 2.0**-10)
+
+
+def test_logits_of_which_nothing_is_left_fail_whatever_was_declared(tiny_llama, capsys):
+    class Loose(Stepwise):
+        def supports(self, step):
+            answer, loose = super().supports(step), Precision(result="f16", saturates=True)
+            return replace(answer, precision=loose) if step.op is ops.matmul else answer
+
+    with Loose() as device, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("opdock_llm.measuring.diff._LOST", 1e-12)
+        assert not agrees(device, tiny_llama(), None, kv_type="f32", quant=None)
+    assert "does not suit the numerics of cpu: f32; f32, f16 results" in capsys.readouterr().out

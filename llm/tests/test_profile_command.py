@@ -8,6 +8,7 @@ from opdock import InputError, Profile, cli, open_device, ops
 from opdock.backend import Declined
 from opdock.simulated import Wrapper
 from opdock_llm.measuring import profile_tables, profiling, roofline
+from opdock_llm.measuring.phases import Phases
 from opdock_llm.model import PlannedModel, open_runner
 from opdock_testing import FAMILIES, write_model
 
@@ -33,6 +34,19 @@ def profile(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def test_a_device_with_fixed_shapes_has_room_in_its_one_segment(tiny_llama):
+    class Fixed(Wrapper):
+        @property
+        def info(self):
+            return replace(super().info, batch_sizes=(1, 8))
+
+    with (
+        Fixed(open_device("cpu+capped=8")) as device,
+        open_runner(tiny_llama(), device) as (runner, _),
+    ):
+        assert len(Phases(runner, prompt=8, gen=1, depth=0, parallel=2).run()) == 2
 
 
 def test_the_tables_and_the_trace_hold_the_same_spans(profile, tiny_llama, tmp_path):

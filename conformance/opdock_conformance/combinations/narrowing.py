@@ -57,15 +57,18 @@ class Narrower:
         self._adopt(self.draw.row, [SIMPLEST])
         return True
 
-    def conditions(self) -> list[str]:
-        """What the narrowed draw needs in order to fail, each as a clause."""
-        levels = [
+    def level_conditions(self) -> list[str]:
+        """The levels that the narrowed draw needs in order to fail, each as a clause."""
+        return [
             f"{name} {'are' if name.endswith('s') and ' of ' not in name else 'is'} {level}"
             for name, level in self._unusual_levels()
         ]
+
+    def size_conditions(self) -> list[str]:
+        """The same for its axes."""
         batch = [name for name in (BATCH, OUTER) if name in self._extents]
         ranks = [f"there {'is a batch axis' if len(batch) == 1 else 'are two batch axes'}"]
-        return [*levels, *ranks * bool(batch), *filter(None, map(self._condition, self._extents))]
+        return [*ranks * bool(batch), *filter(None, map(self._condition, self._extents))]
 
     @property
     def _extents(self) -> Mapping[str, int]:

@@ -195,7 +195,8 @@ class Op(ABC):
     def operand(self, name: str, x: object, *types: DType, ranks: Collection[int] = ()) -> Tensor:
         """Check that `x` is a tensor of one of `types` and `ranks`, where those are given."""
         if not isinstance(x, Tensor):
-            self.fail(f"{name} must be a tensor, not {type(x).__name__}")
+            hint = "; `graph.constant` makes one" * (isinstance(x, list) or hasattr(x, "__array__"))
+            self.fail(f"{name} must be a tensor, not {type(x).__name__}{hint}")
         if types and x.dtype not in types:
             self.fail(f"{name} must be {' or '.join(map(str, types))}, not {x}")
         if ranks and len(x.shape) not in ranks:

@@ -36,9 +36,11 @@ def _scaling_error(precision: Precision, width: int) -> float:
 
     The root halves the error of the sum. The rest is the mean, rsqrt and two multiplications.
     """
-    functions = (precision.approximation(name) for name in ("rsqrt", "sqrt", "reciprocal"))
-    approximated = 2 * sum(each.relative for each in functions)
-    return (1 + precision.roundings(width / 2 + 16)) * (1 + approximated) - 1
+    rsqrt, sqrt, divide = (
+        precision.approximation(x).relative for x in ("rsqrt", "sqrt", "reciprocal")
+    )
+    approximated = max(rsqrt, sqrt + divide) + divide / 2
+    return (1 + precision.roundings(width / 2 + 16)) / (1 - approximated) - 1
 
 
 def _scaled_range(

@@ -123,7 +123,13 @@ class Lowering:
         elif not 0 <= home < len(self._devices):
             raise GraphError(f"the split names device number {home}, which the scheduler lacks")
         placed, notes = len(self.placed), len(self.notes)
-        self._place(node, sorted(range(len(self._devices)), key=lambda device: device != home), 0)
+        order = sorted(range(len(self._devices)), key=lambda device: device != home)
+        try:
+            self._place(node, order, 0)
+        except _NoDeviceError as error:
+            alone = all(info.accelerator for info in self._infos)
+            hint = '; an accelerator needs another device beside it, such as "cpu"' * alone
+            raise GraphError(f"{error}{hint}") from None
         if len(self.notes) > notes:
             self._attribute(placed, node, home, self.notes[notes:])
 

@@ -13,6 +13,8 @@ from opdock_llm.model import open_runner
 
 _LEEWAY = 4
 """Two correct runs on a device are about as far from each other as from the reference."""
+_LOST = 1.0
+"""Zeros are this far from the reference, so such logits are wrong whatever each step is allowed."""
 
 
 def agrees(
@@ -57,6 +59,12 @@ def agrees(
     print(
         f"logits, in relative L2 from the reference: {apart:.1e} op by op, {whole:.1e} as programs"
     )
+    if not apart < _LOST:
+        print(
+            f"nothing of the result is left, so this model does not suit the numerics of {name}: "
+            + "; ".join(sorted(map(str, compared.declared)))
+        )
+        return False
     allowed = _LEEWAY * max([apart, *map(_ulp, compared.declared)])
     if whole > allowed and kv_type != "f32":
         # A last bit can tip the rounding of a cached key or value in one run and not in the other.

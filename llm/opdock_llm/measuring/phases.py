@@ -23,7 +23,11 @@ class Phases:
         self.tokens = {phase: count for phase, count in counts.items() if count}
         """How many each phase feeds, unless that is none."""
         cache, longest = runner.cache, depth + max(prompt, gen)
-        needed = cache.budget.footprint(depth + gen, parallel) + cache.budget.footprint(longest)
+        pages = {
+            x: parallel * x.peak(depth + gen) + x.peak(longest)
+            for x in runner.plan.graphs.cache.pools
+        }
+        needed = cache.budget.price({pool: pool.segments_for(n) for pool, n in pages.items()})
         if needed > cache.budget.total:
             raise OutOfMemoryError(
                 f"this run needs {format_bytes(needed)} of KV cache, "

@@ -18,7 +18,7 @@ def lines(findings: Findings) -> Iterator[str]:
 
 def _device(device: DeviceRow) -> Iterator[str]:
     limits = device.limits
-    yield f"{device.name}: {device.description} ({device.driver})"
+    yield f"{device.name}: {device.description}" + f" ({device.driver})" * bool(device.driver)
     rates = (
         f"  limits: {limits.bandwidth / 1e9:,.1f} GB/s, and {limits.flop_rate / 1e9:,.1f} GFLOP/s"
     )
