@@ -55,6 +55,8 @@ class MatmulExperts(Op):
         self, experts: Sequence[Tensor], a: Tensor, ids: Tensor, *, out: Tensor, tile_bytes: int
     ) -> None:
         """Each row gathers its own expert, in tiles of at least one of the expert's rows."""
+        if out.shape[1] > out.shape[0]:  # The loop is over the shorter of the two axes.
+            a, ids, out = a.transpose(1, 0, 2), ids.transpose(), out.transpose(1, 0, 2)
         tokens, slots, outputs = out.shape
         row_bytes = 4 * max(1, a.shape[2])
         tile_rows = max(1, min(outputs, tile_bytes // row_bytes))
