@@ -64,17 +64,18 @@ class Builder:
         """`x` with `x[positions] = rows`."""
         return self.ScatterND(x, self.Unsqueeze(positions, [1]), rows)
 
-    def loop(self, count: Name, start: Name, body: Callable[[Name, Name], Name]) -> Name:
-        """The f32 tensor `start`, after `x = body(index, x)` for each index below `count`."""
-        index, going, x, goes_on = itertools.islice(self._names, 4)
+    def loop(self, count: Name, body: Callable[..., Sequence[Name]], *starts: Name) -> list[Name]:
+        """The f32 tensors `starts`, after `xs = body(index, *xs)` for each index below `count`."""
+        index, going, goes_on, *xs = itertools.islice(self._names, 3 + len(starts))
         outer, self._scope = self._scope, GraphProto(name=index)
         declare = helper.make_tensor_value_info
         self._scope.input.extend([declare(index, I64, []), declare(going, BOOL, [])])
-        self._scope.input.append(declare(x, F32, None))
+        self._scope.input.extend(declare(x, F32, None) for x in xs)
         self._scope.node.append(helper.make_node("Identity", [going], [goes_on]))
-        self._scope.output.extend([declare(goes_on, BOOL, []), declare(body(index, x), F32, None)])
+        results = [declare(x, F32, None) for x in body(index, *xs)]
+        self._scope.output.extend([declare(goes_on, BOOL, []), *results])
         inner, self._scope = self._scope, outer
-        return self.Loop(count, "", start, body=inner)
+        return self.node("Loop", [count, "", *starts], len(starts), body=inner)
 
     def model(self) -> bytes:
         """The model, or nothing if it has no output."""

@@ -8,8 +8,11 @@ from opdock.backend import Dataflow, Step
 from opdock_onnxruntime.builder import BOOL, F32, I32, I64, TYPES, Builder, Name
 from opdock_onnxruntime.values import Table, Values
 
-LOWERINGS: dict[str, Callable[..., Name | list[Name]] | None] = {"scatter_rows": None}
-"""Each takes the builder, its step, and that step's tables, inputs and attributes."""
+LOWERINGS: dict[str, Callable[..., Name | list[Name]]] = {}
+"""Each takes the builder, its step, and that step's tables, inputs and attributes.
+
+An op that writes a table gives the i64 ids of its rows and their values, and then its outputs.
+"""
 
 
 def to_onnx(flow: Dataflow) -> bytes:
@@ -26,18 +29,21 @@ def to_onnx(flow: Dataflow) -> bytes:
 
 def _lower(g: Builder, values: Values, step: Step) -> list[Name]:
     """The step's results, in the types in which they are stored."""
+    scattered = []
     if any(all(0 in view.shape for view in operand) for operand in step.operands):
         # It is a sum or a maximum of nothing, or it gathers or scatters nothing.
         fill = -inf if step.attrs.get("kind") == "max" else 0.0
         outputs = [g.full(out.shape, fill, TYPES[out.dtype]) for out in step.outputs]
-    elif lower := LOWERINGS[step.op.name]:
-        operands = *map(values.table, step.tables), *map(values.read, step.inputs)
-        result = lower(g, step, *operands, **step.attrs)
-        outputs = result if isinstance(result, list) else [result]
     else:
-        ids, rows = map(values.read, step.inputs)
-        return [ids := g.Cast(ids, to=I64), values.scatter(step.tables[0], ids, rows)]
-    return [values.write(view, x) for view, x in zip(step.outputs, outputs, strict=True)]
+        operands = *map(values.table, step.tables), *map(values.read, step.inputs)
+        result = LOWERINGS[step.op.name](g, step, *operands, **step.attrs)
+        outputs = result if isinstance(result, list) else [result]
+        if step.op.writes_tables:
+            ids, rows, *outputs = outputs
+            scattered = [ids, values.scatter(step.tables[0], ids, rows)]
+    return scattered + [
+        values.write(view, x) for view, x in zip(step.outputs, outputs, strict=True)
+    ]
 
 
 def lowering(function: Callable[..., Name | list[Name]]) -> Callable[..., Name | list[Name]]:
@@ -57,6 +63,11 @@ def copy(g: Builder, step: Step, x: Name) -> Name:
 @lowering
 def gather_rows(g: Builder, step: Step, table: Table, ids: Name) -> Name:
     return table.rows(g.Cast(ids, to=I64))
+
+
+@lowering
+def scatter_rows(g: Builder, step: Step, table: Table, ids: Name, rows: Name) -> list[Name]:
+    return [g.Cast(ids, to=I64), rows]
 
 
 @lowering
@@ -162,7 +173,7 @@ def attention(
     live = g.And(g.within(owners, 0, rows), g.Less(starts, stops))
     sequences = g.Unique(g.Gather(owners, g.positions(live)))
 
-    def attend(index: Name, out: Name) -> Name:
+    def attend(index: Name, out: Name) -> list[Name]:
         sequence = g.Gather(sequences, index)
         tokens = g.positions(g.And(live, g.Equal(owners, sequence)))  # [t]
         start, stop = (g.Unsqueeze(g.Gather(x, tokens), [1]) for x in (starts, stops))
@@ -182,8 +193,38 @@ def attention(
         weights = g.Where(seen, g.Softmax(g.Where(seen, scores, -inf)), 0.0)
         # A weight of zero does not mask a NaN or an infinity.
         mixed = g.MatMul(weights, g.Where(g.Less(g.Abs(v), inf), v, 0.0))
-        return g.put(
-            out, tokens, g.Reshape(g.Transpose(mixed, perm=[2, 0, 1, 3]), [-1, *shape[1:]])
-        )
+        mixed = g.Reshape(g.Transpose(mixed, perm=[2, 0, 1, 3]), [-1, *shape[1:]])
+        return [g.put(out, tokens, mixed)]
 
-    return g.loop(g.Size(sequences), g.full(shape, 0.0), attend)
+    return g.loop(g.Size(sequences), attend, g.full(shape, 0.0))[0]
+
+
+@lowering
+def gated_delta(g: Builder, step: Step, states: Table, *inputs: Name, heads: str) -> list[Name]:
+    """A loop over the tokens. Decomposed, each token would add some hundred nodes."""
+    (_, groups, width), (_, count, value_width) = step.inputs[0].shape, step.inputs[2].shape
+    q, k, v, decay, beta, slots = inputs
+    keys = [h * groups // count if heads == "grouped" else h % groups for h in range(count)]
+    q, k, v = (g.Unsqueeze(x, [2]) for x in (*(g.Gather(x, keys, axis=1) for x in (q, k)), v))
+    kept, beta = (g.Unsqueeze(x, [2, 3]) for x in (g.Exp(decay), beta))
+    sources, targets = (g.Gather(g.Cast(slots, to=I64), at, axis=1) for at in (0, 1))
+    begins, stores = g.Not(g.Equal(sources, -1)), g.within(targets, 0, states.length)
+    # The state that each run starts from. The first is zeros, for tokens before any run.
+    firsts = states.rows(g.Concat([-1], g.Gather(sources, g.positions(begins)), axis=0))
+    firsts = g.Reshape(firsts, [-1, count, width, value_width])
+    runs = g.CumSum(g.Cast(begins, to=I64), 0)
+
+    def advance(t: Name, state: Name, saved: Name, out: Name) -> list[Name]:
+        key, query, value = (g.Gather(x, t) for x in (k, q, v))  # Each is [H, 1, D or E].
+        state = g.Where(g.Gather(begins, t), g.Gather(firsts, g.Gather(runs, t)), state)
+        state = g.Mul(state, g.Gather(kept, t))
+        delta = g.Mul(g.Sub(value, g.MatMul(key, state)), g.Gather(beta, t))
+        state = g.Add(state, g.Mul(g.Transpose(key, perm=[0, 2, 1]), delta))
+        row = g.Reshape(state, [1, count * width, value_width])
+        row = g.Compress(row, g.Unsqueeze(g.Gather(stores, t), [0]), axis=0)
+        result = g.Reshape(g.MatMul(query, state), [1, count, value_width])
+        return [state, g.Concat(saved, row, axis=0), g.Concat(out, result, axis=0)]
+
+    empty = (g.full([0, rows, value_width], 0.0) for rows in (count * width, count))
+    _, saved, out = g.loop(g.Size(sources), advance, g.Gather(firsts, 0), *empty)
+    return [g.Gather(targets, g.positions(stores)), saved, out]

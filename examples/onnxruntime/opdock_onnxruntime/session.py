@@ -77,9 +77,11 @@ def _memory(values: Sequence[View], name: str) -> Array:
 def _stores(flow: Dataflow, names: Sequence[str]) -> Iterator[Callable[[Iterator[Array]], None]]:
     """In the order of the steps, functions that each take the next results and store them."""
     for at, index in map(json.loads, names):
-        if not (step := flow[at]).op.writes_tables:
-            yield partial(_assign, NumpyBuffer.array(step.outputs[index]))
-        elif index == 0:  # It has two results: ids, and then rows.
+        step = flow[at]
+        of_table = 2 * step.op.writes_tables  # Its ids and its rows come first.
+        if index >= of_table:
+            yield partial(_assign, NumpyBuffer.array(step.outputs[index - of_table]))
+        elif index == 0:
             segments = [NumpyBuffer.array(x) for x in step.tables[0] if x.shape[0]]
             yield partial(_scatter, segments)
 
