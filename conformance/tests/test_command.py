@@ -121,7 +121,9 @@ UNARY["abs"] = lambda x: {fault}
 """)
     result = opdock(*UNARY, "--timeout", 2, "--json", "report.json")
     (run,) = json.loads((tmp_path / "report.json").read_text())["devices"]
-    assert (result.returncode, run["counts"]["failed"], run["counts"]["passed"]) == (1, 1, 11)
+    failed = {x["name"] for x in run["subjects"] if x["status"] != "passed"}
+    # A case of `relu` may run `abs` just before it, as a decoy.
+    assert (result.returncode, failed - {"unary relu"}) == (1, {"unary abs"})
     assert symptom in result.stdout
     assert symptom in opdock(*command("To replay it", result.stdout), "--timeout", 2).stdout
 
@@ -137,6 +139,7 @@ def test_a_device_that_always_crashes_fails(opdock, demo, method):
     ("fault", "flags", "symptom"),
     [
         (
+            "NumpyBackend.devices = lambda self: [NumpyDevice().info]\n"  # Or listing would close one.
             "NumpyDevice.close = lambda self: os.abort()",
             ["--layer", "protocol"],
             "FAIL protocol/close",
@@ -180,7 +183,7 @@ UNARY["neg"] = neg
     pictures = report["devices"][0]["subjects"][1]["failure"]["pictures"]
     assert pictures["shrunk"]["rows"] == ["........x"]
     suite = ElementTree.parse(tmp_path / "r.xml").getroot()[0]
-    assert (suite.get("tests"), suite.get("failures")) == ("12", "2")
+    assert (suite.get("tests"), suite.get("failures")) == ("13", "2")
     assert "<script>" in suite.find("testcase/failure").get("message")
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "&lt;script&gt;" in page

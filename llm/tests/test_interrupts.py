@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import random
 import signal
@@ -258,6 +259,7 @@ def test_real_signals_change_no_token_in_any_thread(engines):
         while not over.is_set():
             assert list(engine.submit(prompts[0], max_tokens=8)) == expected[0]
 
+    gc.collect()  # An interrupt in the finalizer of another test's garbage could not be raised.
     usual = signal.signal(signal.SIGINT, handler)
     futures = [in_thread(press_ctrl_c), in_thread(bystander)]
     try:

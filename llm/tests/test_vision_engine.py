@@ -237,7 +237,7 @@ class Watched(Wrapper):
         return super().allocate(size, purpose)
 
     def launch(self, program, steps):
-        if self.failures and any(step.attrs.get("kind") == "abs" for step in steps):
+        if self.failures and any(step.attrs.get("kind") == "erf" for step in steps):
             self.failures -= 1
             raise DeviceError("the tower broke")
         return super().launch(program, steps)

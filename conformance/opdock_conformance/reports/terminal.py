@@ -153,16 +153,16 @@ def _pairs_line(pairs: Sequence[Pairs]) -> str:
 
 def _summary(report: Report) -> str:
     judged = report.verdict.ops
-    level = f"at the {level_of(report.info)} level" + f", on {', '.join(judged)}" * bool(judged)
+    level = level_of(report.info) + f", on {', '.join(judged)}" * bool(judged)
     outcome = {
-        "passed": "was interrupted" if report.interrupted else f"passed {level}",
+        "passed": "was interrupted" if report.interrupted else "passed",
         "waived": "is not clean: its failures are WAIVED",
         "failed": "FAILED",
     }[report.status]
     subjects = ", ".join(f"{report.counts[x]} {x}" for x in _MARKS if report.counts[x])
     return (
         f"{report.info.name} {outcome}"
-        f"{' (a partial run)' * (not report.complete)}. Subjects: {subjects}. "
+        f"{' (a partial run)' * (not report.complete)}. Level: {level}. Subjects: {subjects}. "
         f"Cases passed: {sum(x.cases for x in report.results):,} in {report.seconds:.0f} s."
     )
 

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from opdock import UnavailableError, installed
+from opdock.backend import INTERFACE
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +27,9 @@ def open_vulkan(needs_vulkan, monkeypatch):
         hardware.abilities = dataclasses.replace(hardware.abilities, **abilities)
         for name, value in dict(limits).items():
             setattr(hardware.limits, name, value)
-        return stack.enter_context(VulkanDevice(hardware))
+        device = stack.enter_context(VulkanDevice(hardware))
+        device.interface = INTERFACE  # The registry would set it.
+        return device
 
     with ExitStack() as stack:
         yield open_device
