@@ -139,7 +139,7 @@ def test_a_device_that_always_crashes_fails(opdock, demo, method):
     ("fault", "flags", "symptom"),
     [
         (
-            "NumpyBackend.devices = lambda self: [NumpyDevice().info]\n"  # Or listing would close one.
+            "NumpyBackend.devices = lambda self: [NumpyDevice().info]\n"  # It closes none.
             "NumpyDevice.close = lambda self: os.abort()",
             ["--layer", "protocol"],
             "FAIL protocol/close",
