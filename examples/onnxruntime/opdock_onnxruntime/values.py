@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from opdock import dtypes
 from opdock.backend import Dataflow, Value, View
-from opdock_onnxruntime.builder import BOOL, F32, I32, TYPES, Builder, Name
+from opdock_onnxruntime.builder import F32, I32, I64, TYPES, Builder, Name
 
 
 class Held(NamedTuple):
@@ -49,10 +49,14 @@ class Table:
             out, start = g.put(out, here, _plain(g, segment._replace(tensor=rows))), stop
         if self.scattered:
             written, rows = self.scattered
-            matches = g.Cast(g.Equal(g.Unsqueeze(ids, [1]), written), to=I32)
-            found = g.Cast(g.ReduceMax(matches, [1], keepdims=0), to=BOOL)
-            here = g.positions(g.And(found, g.within(ids, 0, self.length)))
-            latest = g.ArgMax(matches, axis=1, keepdims=0, select_last_index=1)
+            # Number the distinct ids, and note for each the last of the rows that had it.
+            distinct, _, numbers = g.node("Unique", [g.Concat(written, ids, axis=0)], 3)
+            of_written, of_ids = g.node(
+                "Split", [numbers, g.Concat(g.Shape(written), g.Shape(ids), axis=0)], 2
+            )
+            none, order = g.full(g.Shape(distinct), -1, I64), g.Range(0, g.Size(written), 1)
+            latest = g.Gather(g.ScatterElements(none, of_written, order, reduction="max"), of_ids)
+            here = g.positions(g.And(g.LessOrEqual(0, latest), g.within(ids, 0, self.length)))
             out = g.put(out, here, _widened(g, first, g.Gather(rows, g.Gather(latest, here))))
         return out
 
