@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy as shallow_copy
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -110,7 +111,7 @@ def _native(
         nonlocal checked
         start = perf_counter()
         _wait([queue.launch(executable)])
-        stop, timings = perf_counter(), list(program.timings())
+        stop, timings = perf_counter(), shallow_copy(program.timings())
         if not checked:
             covered = sorted(index for timing in timings for index in timing.steps)
             if covered != list(range(len(launch.calls))) or not all(x.steps for x in timings):

@@ -196,7 +196,22 @@ class _TimedTasks(_Tasks, TimedProgram):
         seconds: "ctypes.Array[ctypes.c_double]",
     ) -> None:
         super().__init__(pool, call, memory)
-        self._seconds, self._steps = seconds, [(index,) for index in range(len(seconds) - 1)]
+        self._seconds = seconds
 
     def timings(self) -> Sequence[Timing]:
-        return list(map(Timing, self._steps, self._seconds[:-1], self._seconds[1:]))
+        return _Timings(self._seconds[:])
+
+
+class _Timings(Sequence[Timing]):
+    """Makes each timing when it is read. Making all between two runs would slow a decode by 5%."""
+
+    def __init__(self, seconds: Sequence[float]) -> None:
+        self._seconds = seconds
+
+    def __len__(self) -> int:
+        return len(self._seconds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(at := range(len(self))[index], range):
+            return [self[each] for each in at]
+        return Timing((at,), self._seconds[at], self._seconds[at + 1])
