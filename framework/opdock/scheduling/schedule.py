@@ -38,10 +38,14 @@ class DeviceLayout:
     program_bytes: int
     """The most that its programs will hold."""
 
+    @functools.cached_property
+    def _weight_bytes(self) -> int:
+        return sum(side_by_side(self.pieces, self.info).sizes)
+
     @property
     def memory(self) -> dict[str, int]:
         return {
-            "weight": sum(side_by_side(self.pieces, self.info).sizes),
+            "weight": self._weight_bytes,
             "state": sum(state.nbytes for state in self.states),
             "scratch": sum(self.scratch.sizes),
             "input": sum(self.inputs.sizes),
@@ -98,10 +102,8 @@ class Schedule:
             if counts or layout.states:
                 free = format_bytes(layout.info.free_memory)
                 lines.append(f"{layout.info.name}: {_sizes(layout.memory)}; {free} free")
-                if (
-                    runs := sum(isinstance(x, Launch) and x.device == device for x in self._stages)
-                ) > 1:
-                    lines[-1] += f"; {runs} programs"
+                programs = len(_launches_on(self._stages, device))
+                lines[-1] += f"; {programs} programs" * (programs > 1)
                 lines += (f"  {n:5} x {call}" for call, n in counts.most_common())
         moved = {
             "copies between devices": [x.storage for x in self._stages if isinstance(x, Transfer)],
@@ -189,16 +191,18 @@ def _program_bytes(
     if device.interface < (1, 1) or type(device).program_memory is Device.program_memory:
         return 0
     liveness, total = Liveness(stages, results), 0
-    for launch in (x for x in stages if isinstance(x, Launch) and x.device == at):
+    for launch in _launches_on(stages, at):
         steps = [to_step(x.node, workspace=x.workspace, group=x.group) for x in launch.calls]
         total += device.program_memory(liveness.dataflow(launch, steps, unallocated))
     return total
 
 
+def _launches_on(stages: Sequence[Stage], device: int) -> list[Launch]:
+    return [x for x in stages if isinstance(x, Launch) and x.device == device]
+
+
 def _calls_on(stages: Sequence[Stage], device: int) -> Iterator[Placed]:
-    for launch in stages:
-        if isinstance(launch, Launch) and launch.device == device:
-            yield from launch.calls
+    return (call for launch in _launches_on(stages, device) for call in launch.calls)
 
 
 def _described(call: Placed) -> str:
