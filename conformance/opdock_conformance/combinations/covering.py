@@ -107,7 +107,8 @@ class Space:
         """
         factors = {name: x.levels for name, x in self.dimensions.items() if name not in given}
         shuffler = SimpleNamespace(sort=lambda pairs, **_: rng.sample(pairs, len(pairs)))
-        rows = covertable.make(factors, sorter=shuffler, criterion=covertable.criteria.simple)
+        criterion = SimpleNamespace(extract=_pairs_that_fit)
+        rows = covertable.make(factors, sorter=shuffler, criterion=criterion)
         return [self.complete(given, rng.choice, row) for row in rows]
 
     def _top_up(self, rows: Sequence[Levels], strength: int, rng: random.Random) -> list[Levels]:
@@ -143,3 +144,18 @@ class Space:
                 masks[a] |= self._bit[b]
                 masks[b] |= self._bit[a]
         return masks
+
+
+def _pairs_that_fit(controller: covertable.main.Controller) -> Iterator[tuple[int, ...]]:
+    """A criterion for the library, whose `simple` one gives the same rows many times more slowly.
+
+    The library numbers the levels, and adds each pair to its row before it asks for the next.
+    """
+    fitting = set(controller.parents)
+    for pair in filter(fitting.issuperset, list(controller.incomplete)):
+        if controller.is_compatible(pair):
+            yield pair
+            if controller.is_filled():
+                return
+            for level in pair:
+                fitting -= {*controller.serials[controller.parents[level]]} - {level}
