@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
-from hypothesis import strategies as st
 
 from opdock import DType, dtypes
 from opdock.backend import Array, Bytes
@@ -37,16 +35,22 @@ _LARGEST_EXTENT = 8200
 _CEILINGS = (100, 700, 2100, _LARGEST_EXTENT)
 _STARTS = dict(zip(OFFSETS, [(0,), (64, 16, 256), (1, 2, 3, 5, 67)], strict=True))
 
-_integers = functools.cache(st.integers)
+
+class Choices(Protocol):
+    """Where the choices of a case come from."""
+
+    def integer(self, low: int, high: int) -> int: ...
+
+    def several(self, draw_one: Callable[[], T], most: int) -> list[T]: ...
 
 
 class Drawer:
     """Draws the parts of one case."""
 
     def __init__(
-        self, draw: st.DrawFn, restart: Callable[[str], None], fitting: Fitting | None = None
+        self, choices: Choices, restart: Callable[[str], None], fitting: Fitting | None = None
     ) -> None:
-        self._draw, self._tags = draw, 0
+        self._choices, self._tags = choices, 0
         self.fitting = fitting
         """If the case is for an accelerator, this keeps its calls to those that it accepts."""
         self.restart = restart
@@ -54,13 +58,13 @@ class Drawer:
 
     def apart(self, prefix: str) -> Drawer:
         """A drawer for a second call, whose draws do not repeat those of the same names here."""
-        return Drawer(self._draw, lambda name: self.restart(f"{prefix} {name}"), self.fitting)
+        return Drawer(self._choices, lambda name: self.restart(f"{prefix} {name}"), self.fitting)
 
     def pick(self, options: Sequence[T]) -> T:
         return options[self.integer(0, len(options) - 1)]
 
     def integer(self, low: int, high: int) -> int:
-        return self._draw(_integers(low, high)) if low < high else low
+        return self._choices.integer(low, high) if low < high else low
 
     def chance(self, one_in: int) -> bool:
         return self.integer(1, one_in) == one_in
@@ -74,7 +78,7 @@ class Drawer:
 
     def several(self, draw_one: Callable[[], T], most: int) -> list[T]:
         """One or more of something, any of which a shrink may drop."""
-        return self._draw(st.lists(st.builds(draw_one), min_size=1, max_size=most))
+        return self._choices.several(draw_one, most)
 
     def tokens(self, usual: Sequence[int]) -> int:
         """A number of rows, which is one that an accelerator asks for if it does."""
@@ -144,7 +148,7 @@ class Seeded(Drawer):
     """Makes all of its choices from one, for a case with more of them than Hypothesis allows."""
 
     def __init__(self, outer: Drawer) -> None:
-        super().__init__(outer._draw, outer.restart, outer.fitting)
+        super().__init__(outer._choices, outer.restart, outer.fitting)
         self._rng = outer.rng()
 
     def integer(self, low: int, high: int) -> int:

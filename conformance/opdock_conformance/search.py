@@ -1,8 +1,10 @@
 """Hypothesis, set up so that each case depends on its key and on nothing else."""
 
+import functools
 import random
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
@@ -32,6 +34,45 @@ SIMPLEST = ""
 
 _BACKEND = "opdock"
 
+_integers = functools.cache(st.integers)
+
+
+class _ListError(Exception):
+    """A case has a list, whose length only Hypothesis can draw as its shrinker expects."""
+
+
+class _Keyed:
+    """The choices of a key. Starting Hypothesis would take longer than drawing most cases."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self.restart("")
+
+    def restart(self, name: str) -> None:
+        self.fraction: Callable[[], float] = (
+            float if self._key == SIMPLEST else random.Random(f"{self._key} {name}").random
+        )
+        """Gives the place of each choice within its range, from 0 up to 1."""
+
+    def integer(self, low: int, high: int) -> int:
+        return low + int(self.fraction() * (high - low + 1))
+
+    def several(self, draw_one: Callable[[], T], most: int) -> list[T]:
+        raise _ListError
+
+
+@dataclass(frozen=True)
+class _Shrinkable:
+    """Choices that go through Hypothesis, which records them and may replay smaller ones."""
+
+    draw: st.DrawFn
+
+    def integer(self, low: int, high: int) -> int:
+        return self.draw(_integers(low, high))
+
+    def several(self, draw_one: Callable[[], T], most: int) -> list[T]:
+        return self.draw(st.lists(st.builds(draw_one), min_size=1, max_size=most))
+
 
 class _Uniform(PrimitiveProvider):
     """Makes each choice at random, and leaves the odds to the strategies.
@@ -40,14 +81,13 @@ class _Uniform(PrimitiveProvider):
     constants from the source being edited, so that a seed would not outlive a fix.
     """
 
-    fraction: Callable[[], float] = float
-    """Gives the place of each choice within its range, from 0 up to 1."""
+    choices = _Keyed(SIMPLEST)
 
     def draw_boolean(self, p: float = 0.5) -> bool:
-        return _Uniform.fraction() >= 1 - p
+        return self.choices.fraction() >= 1 - p
 
     def draw_integer(self, min_value: Any = None, max_value: Any = None, **_: Any) -> int:
-        return int(min_value + int(_Uniform.fraction() * (max_value - min_value + 1)))
+        return self.choices.integer(int(min_value), int(max_value))
 
     def _unused(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("the suite draws only integers and booleans")
@@ -66,15 +106,13 @@ class _Drawn(BaseException):
 def _values(
     draw: st.DrawFn, make: Callable[[Drawer], Any], key: str, fitting: Fitting | None
 ) -> Any:
-    def restart(name: str) -> None:
-        _Uniform.fraction = float if key == SIMPLEST else random.Random(f"{key} {name}").random
-
+    choices = _Uniform.choices = _Keyed(key)
     # Hypothesis starts with an example of its own, of all first choices. This turns it away.
-    _Uniform.fraction = lambda: 0.99
+    choices.fraction = lambda: 0.99
     if not draw(st.booleans()):
         return None
-    restart("")
-    return make(Drawer(draw, restart, fitting))
+    choices.restart("")
+    return make(Drawer(_Shrinkable(draw), choices.restart, fitting))
 
 
 _SETTINGS = hypothesis.settings(
@@ -108,6 +146,9 @@ def _visit(
 
 def drawn(make: Callable[[Drawer], T], key: str, fitting: Fitting | None = None) -> T:
     """What `make` draws with this key."""
+    with suppress(_ListError):
+        choices = _Keyed(key)
+        return make(Drawer(choices, choices.restart, fitting))
 
     def keep(value: T) -> None:
         raise _Drawn(value)

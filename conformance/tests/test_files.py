@@ -7,7 +7,7 @@ import pytest
 from opdock import InputError, open_device
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.saved import Saved, load, save
-from opdock_conformance.search import draws
+from opdock_conformance.search import draws, shrink
 from opdock_conformance.waivers import load_waivers
 
 BY_NAME = {str(subject): subject for subject in SUBJECTS}
@@ -20,6 +20,14 @@ def drawn(subject, seed=0, count=4):
 def test_a_seed_repeats_its_cases():
     first, again, other = (list(map(str, drawn("ops/softmax", seed))) for seed in (1, 1, 2))
     assert first == again != other
+
+
+@pytest.mark.parametrize("subject", ["ops/attention bf16", "claims/repeats glu", "graphs/chains"])
+def test_a_shrink_starts_from_the_case_that_was_run(subject):
+    for draw in draws(BY_NAME[subject], "quick", 0)[:4]:
+        visited = []
+        shrink(draw.make, draw.key, visited.append)
+        assert str(visited[0]) == str(draw.case())
 
 
 @pytest.mark.parametrize(
