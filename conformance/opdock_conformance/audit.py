@@ -98,17 +98,17 @@ class Audited(Wrapper):
 
     def pack(self, data: Bytes, target: View) -> None:
         buffer, size, _ = self.buffers[id(target.buffer)]
-        before, source = _read(buffer, size), data.copy()
+        around = (0, target.offset), (target.end, size)
+        before, source = [_read(buffer, *each) for each in around], data.copy()
         with blame("`pack`"):
             super().pack(source, target)
         if not np.array_equal(source, data):
             raise ViolationError("`pack` changed the weight that it was given")
         source[...] = 0xFF
-        changed = _read(buffer, size) != before
-        changed[target.offset : target.end] = False
-        if changed.any():
+        after = [_read(buffer, *each) for each in around]
+        if changed := sum(np.count_nonzero(x != y) for x, y in zip(before, after, strict=True)):
             raise ViolationError(
-                f"`pack` wrote {changed.sum()} bytes outside the {target.end - target.offset} "
+                f"`pack` wrote {changed} bytes outside the {target.end - target.offset} "
                 "that `packing` stated"
             )
 
@@ -153,13 +153,12 @@ class Watched(Audited):
     """
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
-        before = [_read(buffer, size) for buffer, size, _ in self.buffers.values()]
+        before = [_read(buffer, 0, size) for buffer, size, _ in self.buffers.values()]
         with blame("the run"):
             super().launch(program, steps).wait()
         for (buffer, size, purpose), old in zip(self.buffers.values(), before, strict=True):
-            changed = (_read(buffer, size) != old).view(np.uint8)
-            if changed.any():
-                check_changes(changed, buffer, purpose, steps)
+            if (changed := _read(buffer, 0, size) != old).any():
+                check_changes(changed.view(np.uint8), buffer, purpose, steps)
         return Finished()
 
 
@@ -169,8 +168,10 @@ def _check_type(answer: T, kind: type, method: str) -> T:
     return answer
 
 
-def _read(buffer: Buffer, size: int) -> Bytes:
-    data = buffer.read(0, size)
+def _read(buffer: Buffer, start: int, stop: int) -> Bytes:
+    if not (size := stop - start):
+        return np.empty(0, np.uint8)
+    data = buffer.read(start, size)
     if not isinstance(data, np.ndarray) or data.dtype != np.uint8 or data.shape != (size,):
         raise ViolationError(f"`read` gave {data!r:.80}, not a flat array of {size} uint8")
     return data
@@ -181,9 +182,9 @@ def check_changes(changed: Bytes, buffer: Buffer, purpose: Purpose, steps: Seque
     targets = [view for step in steps for view in step.writes if view.buffer is buffer]
     for view in targets:
         view.raw(changed)[...] = 0
-    stray = np.flatnonzero(changed)
-    if not stray.size:
+    if not np.count_nonzero(changed):
         return
+    stray = np.flatnonzero(changed)
     if not targets:
         raise ViolationError(f"it changed {stray.size} bytes of an input, the first at {stray[0]}")
     what = "a workspace or temporary" if purpose == "scratch" else "its output"

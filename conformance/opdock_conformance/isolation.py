@@ -28,6 +28,13 @@ _POLL_SECONDS = 0.2
 _TRACE_LINES = 6
 _OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP")
 """No fault in a kernel raises these. They come from a user, a supervisor or the OOM killer."""
+_WORKER_DEFAULTS = {
+    # Idle BLAS threads would spin on the cores of a CPU device.
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would give back the pages of each case's arrays, and the next would fault them in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 
 class HostError(ViolationError):
@@ -150,13 +157,11 @@ class _Worker:
     def __init__(self) -> None:
         self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
         self._trace = Path(self._folder.name, "trace")
-        # Idle BLAS threads would spin on the cores of a CPU device.
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.worker", str(self._trace)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=_WORKER_DEFAULTS | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # So that whatever a backend starts can be ended with it.
         )
         assert self._process.stdin

@@ -156,7 +156,8 @@ def judge(
         error = abs(got - expected.astype(np.float64, copy=False))
         right = error <= bound if dtype is not dtypes.i32 else error == 0
         right &= np.isfinite(got)
-        if (rest := np.nonzero(~right))[0].size:
+        if not right.all():
+            rest = np.unravel_index(np.flatnonzero(~right), right.shape)
             allowed = accepted(expected[rest], bound[rest], types, free_nans=free_nans)
             right[rest], bound = allowed.holds(got[rest]), bound.astype(np.float64)
             bound[rest] = allowed.bound
