@@ -100,6 +100,9 @@ def test_waivers_open_whole():
         waivers.Waiver("ops/unary abs", "Driver 1.2 drops the sign.", "example"),
         waivers.Waiver("limits/*", "It has 1 GiB."),
     )
+    assert waivers.load_waivers(SAMPLES / "waivers-2.toml") == (
+        waivers.Waiver("*/matmul f16", "It rounds activations to f16.", "example", 65504),
+    )
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from opdock import (
 from opdock.backend import Array, Bytes, Device, Precision
 from opdock.dtypes import f32, i32
 from opdock_conformance.audit import Audited, Watched, companions, plan_for, route_of
-from opdock_conformance.cases import Case, NotRunError, Outcome, Route, ViolationError
+from opdock_conformance.cases import Case, NotRunError, Outcome, Overflow, Route, ViolationError
 from opdock_conformance.judge import judge
 from opdock_conformance.numerics import Declaration, of_op, without_int8
 from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
@@ -58,6 +58,20 @@ class Call(Case):
     @property
     def types(self) -> tuple[DType, ...]:
         return tuple(segments[0].dtype for segments in self.segments())
+
+    @property
+    def subject(self) -> str:
+        """The name of the subject that checks such a call by itself."""
+        kinds = [value for value in self.attrs.values() if isinstance(value, str)]
+        first, *others = self.types
+        if self.op is ops.copy:
+            types = [first, self.outputs[0].dtype]
+        elif self.op is ops.matmul:
+            types = others
+        else:
+            has_table = any(isinstance(x, tuple) for x in self.operands.values())
+            types = [first] if has_table or self.op is ops.binary else []
+        return f"ops/{' '.join(map(str, [self.op, *kinds, *types]))}"
 
     def segments(self) -> list[tuple[Operand, ...]]:
         """Each operand as a table. One that is no table has one segment."""
@@ -143,6 +157,20 @@ class Call(Case):
             judge(name, results[name], *expected, self.rounded_to(name), free_nans=self.free_nans)
             for name, expected in expectations.items()
         )
+
+    def overflow(self, expectations: Expectations, results: Results) -> Overflow | None:
+        """For wrong `results`: what overflowed, if every finite value among them is right."""
+        finite = {
+            name: np.where(np.isfinite(results[name]), results[name], expected)
+            for name, (expected, _) in expectations.items()
+        }
+        try:
+            self.hold_to(expectations, finite)
+        except ViolationError:
+            return None
+        sizes = (abs(x.values()) for x in self.flat().values() if x.dtype is not i32)
+        largest = max((x.max(initial=0, where=np.isfinite(x)) for x in sizes), default=0)
+        return Overflow(self.subject, float(largest))
 
     def rounded_to(self, name: str) -> list[DType]:
         """The type of a result, and then any others in which a subnormal may have flushed."""
@@ -284,9 +312,11 @@ class CallRunner:
         self, call: Call, results: Results, expectations: Expectations | None = None
     ) -> Outcome:
         precision = self.precision(call)
+        expectations = expectations or call.expectations(precision)
         try:
-            worst = call.hold_to(expectations or call.expectations(precision), results)
+            worst = call.hold_to(expectations, results)
         except ViolationError as violation:
+            violation.overflow = call.overflow(expectations, results)
             for note in dict.fromkeys(self._compiled[call].plan.schedule.notes):
                 violation.add(str(note))
             raise

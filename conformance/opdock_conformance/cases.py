@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,14 @@ class Outcome:
     """The dimensions in which the case was changed to one that an accelerator accepts."""
 
 
+class Overflow(NamedTuple):
+    """A call whose only wrong values are infinities and NaN."""
+
+    subject: str
+    largest: float
+    """The largest finite magnitude among its operands."""
+
+
 class ViolationError(Exception):
     """The device broke the contract or was wrong. If it is `lost`, it must be opened anew."""
 
@@ -46,6 +54,7 @@ class ViolationError(Exception):
     """Another subject that checks for this fault, and whose waiver therefore covers it."""
     culprit: str = ""
     """The subject of a neighbouring step, if that step is wrong even when it runs alone."""
+    overflow: Overflow | None = None
     smaller: Case | None = None
     """The case that this message is about, if that is a part of the drawn one, or fitted to it."""
 

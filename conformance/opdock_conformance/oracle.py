@@ -42,8 +42,8 @@ class _Perturbed(Interpreter):
         super().__init__()
         self._rng = np.random.default_rng(seed)
         self._float = functools.cache(lambda op: of_op(op, declared, notes))
-        block = max((each.precision.block for each in declared), default=0)
-        self._int8 = Precision("int8", block) if block else None
+        int8 = [each.precision for each in declared if each.precision.block]
+        self._int8 = Precision.loosest(int8) if int8 else None
 
     def execute(self, step: Step) -> None:
         operands, precision = step.load(bytes_of), self._float(step.op)

@@ -40,7 +40,7 @@ class Examiner:
         *,
         shrink: bool = True,
         spares: Sequence[Isolated] = (),
-        waiver_for: Callable[[str], Waiver | None] = lambda _: None,
+        waiver_for: Callable[..., Waiver | None] = lambda *_: None,
     ) -> None:
         self._device, self._profile, self._seed, self._shrinks = device, profile, seed, shrink
         self._spares, self._waiver_for = spares, waiver_for
@@ -86,8 +86,8 @@ class Examiner:
         idle = [*(() if subject.exclusive else self._spares), self._device]
         running: dict[Isolated, tuple[int, Callable[[], Answer]]] = {}
         failed: int | None = None
-        excused: dict[int, tuple[ViolationError, Waiver]] = {}
-        """The cases that met another subject's waived fault. The run goes on past them."""
+        excused: dict[int, tuple[ViolationError, str, Waiver]] = {}
+        """The cases that a waiver covers one by one. The run goes on past them."""
 
         def tally() -> None:
             nonlocal failed
@@ -96,8 +96,8 @@ class Examiner:
             if isinstance(answer := finish(), Outcome):
                 result.count(answer, at)
                 on_case()
-            elif (other := answer.culprit or answer.also) and (waiver := self._waiver_for(other)):
-                excused[at] = answer, waiver
+            elif excuse := self._excuse(subject, answer):
+                excused[at] = answer, *excuse
             elif answer.culprit in self._wrong:
                 result.count(Outcome("empty"), at)
             elif failed is None or at < failed:  # So the order in which jobs end does not matter.
@@ -130,10 +130,20 @@ class Examiner:
         while running:
             tally()
         if failed is None and excused:
-            violation, waiver = excused[min(excused)]
+            violation, waived_as, waiver = excused[min(excused)]
             result.failure = Failure.of(draws[min(excused)].case(), violation)
-            result.waiver, result.waived_as = waiver.reason, violation.culprit or violation.also
+            result.waiver, result.waived_as = waiver.reason, waived_as
         return None if failed is None else draws[failed]
+
+    def _excuse(self, subject: Subject, violation: ViolationError) -> tuple[str, Waiver] | None:
+        """A waiver that covers this one case, after the name of the subject that it is for."""
+        if (other := violation.culprit or violation.also) and (waiver := self._waiver_for(other)):
+            return other, waiver
+        if overflow := violation.overflow:
+            for name in overflow.subject, violation.culprit or str(subject):
+                if waiver := self._waiver_for(name, overflow.largest):
+                    return name, waiver
+        return None
 
     def _shrink(self, result: Result, draw: Draw | RowDraw) -> None:
         """Narrow the failure's row, if it has one, and then let Hypothesis reduce the rest."""
@@ -148,7 +158,8 @@ class Examiner:
             answer = self._device.attempt(case)
             # A smaller case may meet another subject's fault, which would be no help with this one.
             if isinstance(answer, ViolationError) and answer.culprit == culprit:
-                return answer
+                is_waived = answer.overflow and self._excuse(result.subject, answer)
+                return None if is_waived else answer
             return None
 
         def keep(case: Case, violation: ViolationError) -> None:

@@ -1,6 +1,7 @@
 """The file of known failures, each with its reason."""
 
 import json
+import math
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from opdock import InputError
 from opdock_conformance import catalog
 from opdock_conformance.versions import check_version
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1 << 20
 
 
@@ -21,6 +22,8 @@ class Waiver:
     subject: str
     reason: str
     device: str = "*"
+    overflow_above: float | None = None
+    """If given, it covers only infinities and NaN, from a call with a larger operand than this."""
 
     def concerns(self, device: str) -> bool:
         """A backend's name stands for each of its devices."""
@@ -31,8 +34,16 @@ class Waiver:
         return fnmatchcase(subject, self.subject)
 
 
-def waiver_for(waivers: Sequence[Waiver], device: str, subject: str) -> Waiver | None:
-    return next((each for each in waivers if each.concerns(device) and each.covers(subject)), None)
+def waiver_for(
+    waivers: Sequence[Waiver], device: str, subject: str, overflow: float | None = None
+) -> Waiver | None:
+    """The one for a whole subject or, given the largest operand of an `overflow`, for that."""
+
+    def applies(limit: float | None) -> bool:
+        return limit is None if overflow is None else limit is not None and overflow > limit
+
+    named = (each for each in waivers if each.concerns(device) and each.covers(subject))
+    return next((each for each in named if applies(each.overflow_above)), None)
 
 
 def load_waivers(path: Path) -> tuple[Waiver, ...]:
@@ -56,12 +67,18 @@ def load_waivers(path: Path) -> tuple[Waiver, ...]:
 
 
 def _waiver(number: int, entry: Any) -> Waiver:
-    if not isinstance(entry, dict) or entry.keys() - {"device"} != {"subject", "reason"}:
-        raise ValueError(f"waiver {number} takes a subject, a reason and perhaps a device")
+    optional = {"device", "overflow_above"}
+    if not isinstance(entry, dict) or entry.keys() - optional != {"subject", "reason"}:
+        raise ValueError(
+            f"waiver {number} takes a subject, a reason and perhaps a device and overflow_above"
+        )
+    limit = entry.pop("overflow_above", None)
+    if limit is not None and (type(limit) not in (int, float) or not 0 < limit < math.inf):
+        raise ValueError(f"the overflow_above of waiver {number} must be a number above 0")
     for key, value in entry.items():
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"the {key} of waiver {number} must be text, and not empty")
-    waiver = Waiver(**{key: value.strip() for key, value in entry.items()})
+    waiver = Waiver(**{key: value.strip() for key, value in entry.items()}, overflow_above=limit)
     if not any(waiver.covers(str(subject)) for subject in catalog.subjects()):
         raise ValueError(
             f"no subject matches {waiver.subject!r} of waiver {number}; "

@@ -208,6 +208,30 @@ def test_a_waived_run_is_not_a_clean_pass(opdock, demo, tmp_path, encoding):
     assert 'message="waived: driver 1.2 is wrong"' in (tmp_path / "r.xml").read_text()
 
 
+@pytest.mark.parametrize(
+    ("wrong", "returncode"),
+    [
+        ("(abs(values) > 100), np.inf", 0),
+        ("(abs(values) > 0.5), np.inf", 1),
+        pytest.param("(abs(values) > 100), 100", 1, marks=pytest.mark.slow),
+    ],
+    ids=["an overflow", "on ordinary operands too", "a finite wrong value"],
+)
+def test_a_waiver_of_overflows_hides_no_other_fault(opdock, demo, tmp_path, wrong, returncode):
+    demo(f"""
+def rank_wrongly(x, values, indices, k):
+    top_k(x, values, indices, k)
+    values[...] = np.where(np.isfinite(values) & {wrong}, values)
+KERNELS["top_k"] = rank_wrongly
+""")
+    entry = 'subject = "*/top_k", overflow_above = 100, reason = "its values are narrow"'
+    (tmp_path / "w.toml").write_text(f"version = 2\nwaiver = [{{{entry}}}]")
+    flags = "--profile", "quick", "--seed", 1, "--op", "top_k", "--layer", "ops", "-j", 1
+    result = opdock("conform", "demo", *flags, "--waivers", "w.toml")
+    assert result.returncode == returncode, result.stdout
+    assert ("its failures are WAIVED" in result.stdout) == (returncode == 0)
+
+
 def test_a_waiver_covers_only_its_device(opdock, demo, tmp_path):
     demo(WRONG_TAIL)
     (tmp_path / "w").write_text('version = 1\nwaiver = [{subject="*", reason="r", device="cpu"}]')

@@ -89,6 +89,7 @@ def test_a_case_that_no_device_could_pass_blames_none(refused, tmp_path):
         ("version = 1\n[[waivers]]", r"only \[\[waiver"),
         ("version = 1\n[[waiver]]\nsubject = '*'", "a reason"),
         ("version = 1\n[[waiver]]\nsubject = '*'\nreason = ' '", "not empty"),
+        ("version = 2\nwaiver = [{subject='*', reason='r', overflow_above='1'}]", "a number"),
         ("version = 1\n[[waiver]]\nsubject = 'matmul'\nreason = 'r'", "no subject matches"),
     ],
 )

@@ -9,6 +9,7 @@ from opdock import Note, dtypes, ops
 from opdock.backend import Approximation, Declined, Precision, Supported
 from opdock_conformance import search
 from opdock_conformance.cases import ViolationError
+from opdock_conformance.export.declarations import parse
 from opdock_conformance.interpreter import Interpreter, bytes_of
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.numerics import Declaration, of_op
@@ -135,12 +136,31 @@ def test_a_device_that_is_looser_than_it_declares_fails(subject, declared, actua
         lambda: Precision("f32", accumulator="bf16"),
         lambda: Precision("int8", 32, accumulator="f16"),
         lambda: Precision(result="int8"),
+        lambda: Precision("f16", scale="f16"),
+        lambda: Precision("int8", 32, scale="bf16"),
         lambda: Precision(approximations=(SIGMOID, SIGMOID)),
     ],
 )
 def test_a_declaration_past_a_ceiling_is_refused(declare):
     with pytest.raises(ValueError, match=r"ceiling|not|twice"):
         declare()
+
+
+def quantized(x, levels, scale_type):
+    step = abs(x).max(axis=-1, keepdims=True) / levels
+    return np.round(x / step) * step.astype(scale_type)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e-4, 1, 1e5])
+def test_an_f16_scale_excuses_its_own_rounding_and_little_else(size):
+    x = np.random.default_rng(0).standard_normal((64, 32)) * size
+    plain, narrow = (Precision("int8", 32, scale=each, flushes=False) for each in ("f32", "f16"))
+    error = abs(quantized(x, 127, np.float16) - x)
+    assert (error <= narrow.activation_error(x)).all()
+    assert (error > plain.activation_error(x)).any()
+    if size >= 1:
+        assert (abs(quantized(x, 63, np.float32) - x) > narrow.activation_error(x)).any()
+    assert parse(str(narrow)) == narrow
 
 
 def test_no_narrow_sum_may_lose_more_than_the_ceiling():

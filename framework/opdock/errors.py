@@ -17,6 +17,10 @@ class UnavailableError(OpdockError):
     """A backend has no device to offer. The message says what is missing."""
 
 
+class NotConfiguredError(UnavailableError):
+    """Since 1.1. A backend has no device until the user sets it up, so that draws no warning."""
+
+
 class DeviceError(OpdockError):
     """A device failed to do what it had accepted."""
 

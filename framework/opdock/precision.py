@@ -79,9 +79,8 @@ class Precision:
     """A step's numerics, from which its error bound is derived. The default is f32 throughout.
 
     `kind` is what the float operands are rounded to. `int8` is for a matmul: it scales each `block`
-    of activations by its largest magnitude and rounds to the nearest of -127 to 127. The scale
-    stays an f32: as an f16 it would lose small blocks and overflow on outliers. `tf32` and `bf16`
-    are since 1.1.
+    of activations by its largest magnitude and rounds to the nearest of -127 to 127. `tf32` and
+    `bf16` are since 1.1.
     """
 
     kind: Float | Literal["int8"] = "f32"
@@ -91,6 +90,9 @@ class Precision:
     """Since 1.1. The type of its sums and its other arithmetic: f32, or the same as `kind`."""
     result: Float = "f32"
     """Since 1.1. What its results are rounded to before they are stored."""
+    scale: Literal["f32", "f16"] = "f32"
+    """Since 1.1. What an int8 block's scale and sum are rounded to. An f16 loses small blocks, and
+    is no excuse for overflowing on large ones."""
     saturates: bool = False
     """Since 1.1. Whether the largest f16 may stand for any larger operand or result."""
     flushes: bool = True
@@ -108,6 +110,8 @@ class Precision:
             )
         if self.result not in _FORMATS:
             raise ValueError(f"a result is one of {floats}, not {self.result!r}")
+        if self.scale not in ("f32", "f16")[: 1 + (self.kind == "int8")]:
+            raise ValueError(f"a scale is f32, or f16 for int8, not {self.scale!r} for {self.kind}")
         if self.accumulator not in {"f32", self.kind} - {"int8"}:
             raise ValueError(
                 f"an accumulator is f32 or the operands' float type, "
@@ -120,6 +124,7 @@ class Precision:
     def __str__(self) -> str:
         parts = [f"int8/{self.block}" if self.block else self.kind]
         parts += [f"{self.accumulator} sums"] * (self.accumulator != "f32")
+        parts += [f"{self.scale} scales"] * (self.scale != "f32")
         parts += [f"{self.result} results"] * (self.result != "f32")
         parts += ["saturating"] * self.saturates + ["with subnormals"] * (not self.flushes)
         return ", ".join([*parts, *map(str, self.approximations)])
@@ -136,6 +141,7 @@ class Precision:
             block,
             accumulator=kind if narrow_sums else "f32",
             result=_coarsest(each.result for each in every),
+            scale="f16" if any(each.scale == "f16" for each in every) else "f32",
             saturates=any(each.saturates for each in every),
             flushes=any(each.flushes for each in every[1:] or every),
             approximations=tuple(
@@ -210,7 +216,13 @@ class Precision:
         """How far it may move each element of a matmul's first operand."""
         if self.kind == "int8":
             # This is half a quantization step, plus the rounding of the scale and of its inverse.
-            return self._block_max(x) * (0.5 / _INT8_MAX + 8 * ULP)
+            top = self._block_max(x)
+            error: Array = top * (0.5 / _INT8_MAX + 8 * ULP)
+            if self.scale == "f16":
+                step = top / _INT8_MAX
+                lost = self._rounding_error(step, "f16", saturates=False)
+                error += (abs(x) + error) * np.divide(lost, step, where=step > 0, out=lost)
+            return error
         return self.operand_error(x)
 
     def weight_error(self, x: Array) -> Array:
@@ -231,6 +243,8 @@ class Precision:
             # and the product of two scales may flush before it meets the integers.
             size_b, flushed = 2 * self._block_max(b), flushed * (_INT8_MAX + 1) ** 2
         size = size_a @ size_b.mT
+        if self.scale == "f16":  # A block's offset is multiplied by the rounded sum of the block.
+            error += _FORMATS["f16"].ulp / 2 * size
         bound: Array = error + self.roundings(terms + 4) * size + flushed
         return bound + self.saturation_error(size)
 
@@ -249,10 +263,10 @@ class Precision:
         ulp, tiny, _ = _FORMATS[type_]
         return tiny * ulp if type_ == "f16" and not self.flushes else tiny
 
-    def _rounding_error(self, x: Array, type_: Float) -> Array:
+    def _rounding_error(self, x: Array, type_: Float, *, saturates: bool = True) -> Array:
         (ulp, tiny, largest), size = _FORMATS[type_], np.where(np.isinf(x), 0, abs(x))
         error = np.where(size < tiny, np.minimum(size, self._underflow(type_)), size * ulp)
-        return np.maximum(error, size - largest) if self.saturates else error
+        return np.maximum(error, size - largest) if self.saturates and saturates else error
 
     def _block_max(self, x: Array) -> Array:
         if not x.size:

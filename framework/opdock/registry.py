@@ -19,6 +19,7 @@ from opdock.errors import (
     ConformanceWarning,
     FallbackWarning,
     InputError,
+    NotConfiguredError,
     UnavailableError,
     describe,
 )
@@ -42,6 +43,8 @@ class Listing:
     backend: str
     devices: tuple[DeviceInfo, ...] = ()
     problem: str | None = None
+    configured: bool = True
+    """False if the problem is only that the user has not set the backend up."""
 
 
 class Registry:
@@ -217,6 +220,8 @@ class Registry:
         for listing in listings:
             if type(self._backends[listing.backend]).connect is not Backend.connect:
                 continue  # Its devices are only ever reached by name.
+            if not listing.configured:
+                continue
             if listing.problem:
                 absent.append(f"{listing.backend} has no device: {listing.problem}")
             elif all(info.kind == "software" for info in listing.devices):
@@ -289,6 +294,8 @@ class Registry:
             return Listing(name, problem=refusal)
         try:
             devices = tuple(backend.devices())
+        except NotConfiguredError as error:
+            return Listing(name, problem=describe(error), configured=False)
         except (Exception, SystemExit) as error:
             return Listing(name, problem=describe(error))
         if not all(isinstance(info, DeviceInfo) for info in devices):

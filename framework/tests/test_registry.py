@@ -10,6 +10,7 @@ from opdock import (
     ConformanceWarning,
     FallbackWarning,
     InputError,
+    NotConfiguredError,
     Registry,
     UnavailableError,
     Verdict,
@@ -74,6 +75,14 @@ def test_a_card_is_used_through_its_best_api_whatever_size_each_reports():
         "c": plugin("c", "integrated", priority=20),
     }
     assert Registry(plugins).resolve().name == "b:0"
+
+
+def test_a_backend_that_is_not_set_up_is_listed_but_draws_no_warning(recwarn):
+    unset = plugin("unset", error=NotConfiguredError("its variable is not set"))
+    registry = Registry({"unset": unset, "host": plugin("host", "cpu")})
+    assert "its variable is not set" in [each.problem for each in registry.listings()]
+    assert next(registry.defaults()).kind == "cpu"
+    assert not recwarn
 
 
 def test_each_broken_plugin_has_its_reason_and_the_rest_work():

@@ -50,7 +50,7 @@ def judge_followers(
                     actual.hold_to(_widened(expected, moved, precision), results)
             except ViolationError as violation:
                 if isinstance(alone := actual.attempt(device), ViolationError):
-                    alone.culprit, alone.smaller = _subject_of(call), actual
+                    alone.culprit, alone.smaller = call.subject, actual
                     alone.add(f"in step {number}, {call.heading()}, which is wrong alone too")
                     raise alone from None
                 violation.add(f"in step {number}, {call.heading()}, which is right alone")
@@ -129,17 +129,3 @@ def _widened(expected: Expectations, moved: Iterable[Call], precision: Precision
             effects[name] = np.fmax(effects[name], abs(x - expected[name][0]))
     # Many values may be off at once, of which each direction has only half the worse way.
     return {name: (x, bound + 2 * effects[name]) for name, (x, bound) in expected.items()}
-
-
-def _subject_of(call: Call) -> str:
-    """The name of the subject that checks such a call by itself."""
-    kinds = [value for value in call.attrs.values() if isinstance(value, str)]
-    first, *others = call.types
-    if call.op is ops.copy:
-        types = [first, call.outputs[0].dtype]
-    elif call.op is ops.matmul:
-        types = others
-    else:
-        has_table = any(isinstance(x, tuple) for x in call.operands.values())
-        types = [first] if has_table or call.op is ops.binary else []
-    return f"ops/{' '.join(map(str, [call.op, *kinds, *types]))}"

@@ -19,6 +19,8 @@ def parse(text: str) -> Precision:
             match part.split():
                 case [name, "sums"]:
                     fields["accumulator"] = name
+                case [name, "scales"]:
+                    fields["scale"] = name
                 case [name, "results"]:
                     fields["result"] = name
                 case ["saturating"]:
