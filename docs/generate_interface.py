@@ -17,8 +17,8 @@ PARTS = {
     "What a plugin implements": "Backend Device Buffer Program TimedProgram Fence",
     "Its answers": "DeviceInfo Supported Declined Precision Approximation Packing Finished Timing",
     "What it is given": "Step View DType Region Options dataflows Dataflow Value",
-    "Helpers": "SingleDeviceBackend CallList TimedCallList NumpyBuffer host_memory barriers Arena "
-    "DiskCache host_cpus",
+    "Helpers": "SingleDeviceBackend LibraryBackend CallList TimedCallList NumpyBuffer "
+    "MappedBuffer host_memory barriers Arena DiskCache host_cpus",
 }
 ALIASES = "INTERFACE", "Purpose", "Array", "Bytes"
 

@@ -3,9 +3,9 @@
 import inspect
 import re
 import textwrap
-from typing import get_args
 
-from opdock import Tensor, ops
+from opdock import ops
+from opdock.ops import signatures
 
 HEAD = """\
 # Ops
@@ -23,19 +23,8 @@ those are always there, with defaults filled in and number operands turned into 
 
 
 def step(op: ops.Op) -> str:
-    hints = inspect.get_annotations(op.__call__)
-    results = hints.pop("return")
-    hints.pop("out", None)
-    tables = [name for name, hint in hints.items() if hint == ops.Table]
-    tensors = [name for name, hint in hints.items() if Tensor in (hint, *get_args(hint))]
-    attrs = inspect.getfullargspec(op.reference).kwonlyargs
-    parts = {
-        "tables": tables,
-        "inputs": [name for name in tensors if name not in tables],
-        "outputs": {None: [], Tensor: ["out"]}.get(results, ["values", "indices"]),
-        "attributes": attrs,
-    }
-    return "; ".join(f"{part} `{', '.join(names)}`" for part, names in parts.items() if names)
+    parts = signatures.arguments(op).items()
+    return "; ".join(f"{part} `{', '.join(names)}`" for part, names in parts)
 
 
 def section(op: ops.Op) -> str:
@@ -43,11 +32,10 @@ def section(op: ops.Op) -> str:
         parameter.replace(annotation=inspect.Parameter.empty)
         for parameter in inspect.signature(op.__call__).parameters.values()
     ]
-    inputs = [parameter.name for parameter in parameters if parameter.name != "kind"]
     facts = ["Primitive." if op.primitive else "Fused."]
-    if op.in_place:
-        facts.append(f"`out` may be {' or '.join(f'`{inputs[at]}`' for at in op.in_place)}.")
-    if kinds := getattr(op, "kinds", ()):
+    if aliases := signatures.aliases(op):
+        facts.append(f"`out` may be `{'` or `'.join(aliases)}`.")
+    if kinds := op.choices.get("kind"):
         facts.append(f"Kinds: {', '.join(f'`{kind}`' for kind in kinds)}.")
     for added, (major, minor) in op.additions.items():
         facts.append(f"`{added if isinstance(added, str) else added[1]}` is since {major}.{minor}.")

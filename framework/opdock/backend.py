@@ -1,6 +1,7 @@
 """The backend interface: all that a plugin implements, all that it is given, and some helpers."""
 
 from opdock.arena import Arena
+from opdock.c_interface.backend import LibraryBackend
 from opdock.dataflow import Dataflow, Value, dataflows
 from opdock.disk_cache import DiskCache
 from opdock.dtypes import Array, Bytes
@@ -23,7 +24,13 @@ from opdock.interface import (
     Timing,
 )
 from opdock.precision import Approximation, Precision
-from opdock.ready_made import CallList, NumpyBuffer, SingleDeviceBackend, TimedCallList
+from opdock.ready_made import (
+    CallList,
+    MappedBuffer,
+    NumpyBuffer,
+    SingleDeviceBackend,
+    TimedCallList,
+)
 from opdock.steps import Packing, Step, View, barriers
 
 __all__ = [
@@ -42,6 +49,8 @@ __all__ = [
     "DiskCache",
     "Fence",
     "Finished",
+    "LibraryBackend",
+    "MappedBuffer",
     "NumpyBuffer",
     "Options",
     "Packing",

@@ -144,7 +144,7 @@ ALL = (
     DType("iq4_nl", 32, 18, id=20, f16_scales=(0,)),
     DType("iq4_xs", 256, 136, id=23, f16_scales=(0,)),
 )
-"""Every type. After a change, run `python framework/generate_type_header.py` to update `HEADER`."""
+"""Every type. After a change, run `python framework/generate_headers.py` to update `HEADER`."""
 
 HEADER = Path(__file__).parent / "include" / "opdock_types.h"
 """Each type's id and block sizes as macros, for kernels in C, C++, CUDA, OpenCL C or GLSL."""

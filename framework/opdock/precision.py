@@ -26,7 +26,8 @@ Float: TypeAlias = Literal["f32", "tf32", "f16", "bf16"]
 
 _SCALE_FREE = ("reciprocal", "sqrt", "rsqrt")
 """Their values have any magnitude, so that an absolute error could be all of one."""
-_FUNCTIONS = (*_SCALE_FREE, "exp", "log", "tanh", "erf", "sigmoid", "silu", "gelu", "softplus")
+FUNCTIONS = (*_SCALE_FREE, "exp", "log", "tanh", "erf", "sigmoid", "silu", "gelu", "softplus")
+"""Those that a device may approximate. opdock.h numbers them in this order."""
 _INT8_MAX = 127
 
 
@@ -59,8 +60,8 @@ class Approximation:
     relative: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.function not in _FUNCTIONS:
-            raise ValueError(f"{self.function!r} is not one of {', '.join(_FUNCTIONS)}")
+        if self.function not in FUNCTIONS:
+            raise ValueError(f"{self.function!r} is not one of {', '.join(FUNCTIONS)}")
         absolute = 0.0 if self.function in _SCALE_FREE else MAX_ABSOLUTE
         if not (0 <= self.absolute <= absolute and 0 <= self.relative <= MAX_RELATIVE):
             raise ValueError(

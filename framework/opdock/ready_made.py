@@ -1,15 +1,20 @@
 """Parts that most backends would otherwise write alike."""
 
+import mmap
+import sys
 import time
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
 from opdock.dtypes import Array, Bytes
 from opdock.errors import DeviceError, OutOfMemoryError, describe
+from opdock.host import host_memory
 from opdock.interface import (
     Backend,
     Buffer,
@@ -19,10 +24,12 @@ from opdock.interface import (
     Finished,
     Options,
     Program,
+    Purpose,
     TimedProgram,
     Timing,
 )
 from opdock.steps import View
+from opdock.units import format_bytes
 
 
 class SingleDeviceBackend(Backend):
@@ -118,13 +125,52 @@ class NumpyBuffer(Buffer):
         return np.ndarray(view.shape, view.dtype.numpy, memory, view.offset, view.byte_strides)
 
     def write(self, offset: int, data: Bytes) -> None:
+        check_range(offset, data.size, self.bytes.size)
         self.bytes[offset : offset + data.size] = data
 
     def read(self, offset: int, size: int) -> Bytes:
+        check_range(offset, size, self.bytes.size)
         return self.bytes[offset : offset + size].copy()
 
     def share(self) -> Bytes:
         return self.bytes
 
     def close(self) -> None:
-        del self.bytes
+        self.bytes = np.empty(0, np.uint8)
+
+
+class MappedBuffer(NumpyBuffer):
+    """Since 1.1. One of whole pages, which the system gives on first touch and takes back at once.
+
+    Those of weights and scratch are huge pages, where the system has them.
+    """
+
+    _sizes: ClassVar[dict[weakref.ref[mmap.mmap], int]] = {}
+
+    def __init__(self, size: int, purpose: Purpose) -> None:
+        try:
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError(f"cannot allocate {format_bytes(size)}: {error}") from None
+        if sys.platform == "linux" and purpose in ("weight", "scratch"):
+            with suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = np.frombuffer(pages, np.uint8)
+        self.address: int = self.bytes.ctypes.data
+        # A callback written in Python would swallow any interrupt that came while it ran.
+        self._sizes[weakref.ref(pages, self._sizes.pop)] = size
+
+    @classmethod
+    def host_memory(cls) -> tuple[int, int]:
+        """As the function of that name, less the pages of these buffers that are yet untouched."""
+        import psutil  # Many commands never need it.
+
+        total, free = host_memory()
+        untouched = max(0, sum(list(cls._sizes.values())) - psutil.Process().memory_info().rss)
+        return total, max(0, free - untouched)
+
+
+def check_range(offset: int, size: int, room: int) -> None:
+    if not 0 <= offset <= offset + size <= room:
+        buffer = f"a buffer of {room}" if room else "a closed buffer"
+        raise DeviceError(f"{size} bytes at {offset} are outside {buffer}")

@@ -14,7 +14,8 @@ from typing import Any
 import pluggy
 
 from opdock import forking, hooks, simulated
-from opdock.backend import INTERFACE, Backend, Device, DeviceInfo, Options
+from opdock.backend import INTERFACE, Backend, Device, DeviceInfo, LibraryBackend, Options
+from opdock.c_interface.plugin import named_libraries
 from opdock.errors import (
     ConformanceWarning,
     FallbackWarning,
@@ -48,7 +49,7 @@ class Listing:
 
 
 class Registry:
-    """The installed plugins, or else the modules or objects in `plugins`."""
+    """The modules or objects in `plugins`, or else the installed ones and `$OPDOCK_LIBRARIES`."""
 
     def __init__(self, plugins: Mapping[str, object] | None = None) -> None:
         self.plugins: dict[str, str] = {}
@@ -59,7 +60,7 @@ class Registry:
         self._manager.add_hookspecs(hooks)
         self._handpicked = plugins is not None
         distributions: dict[str, Distribution | None] = {}
-        for name, plugin in (plugins or {}).items():
+        for name, plugin in (named_libraries() if plugins is None else plugins).items():
             self.plugins[name] = ""
             with self._isolated(name):
                 self._register(name, plugin)
@@ -127,7 +128,7 @@ class Registry:
                 self._vet(info)
             with _opening(base):
                 device = backend.open(index, options)
-            device.interface = backend.interface
+            device.interface = _interface_of(device, backend)
             forking.claim_device(device, info, backend)
         elif vet:
             with ExitStack() as stack:
@@ -218,7 +219,7 @@ class Registry:
         """What kept each plugin that might have had a GPU from offering one."""
         absent = [f"the plugin {name} is broken: {why}" for name, why in self.problems.items()]
         for listing in listings:
-            if type(self._backends[listing.backend]).connect is not Backend.connect:
+            if _connects(self._backends[listing.backend]):
                 continue  # Its devices are only ever reached by name.
             if not listing.configured:
                 continue
@@ -237,8 +238,8 @@ class Registry:
             raise UnavailableError(f"device {name!r} is unavailable: {refusal}")
         with _opening(name):
             device = backend.connect(address, options)
-        if device is not None:  # It may stand for a device of an older plugin.
-            device.interface = min(vars(device).get("interface", INTERFACE), backend.interface)
+        if device is not None:
+            device.interface = _interface_of(device, backend)
             forking.claim_device(device, device.info, backend)
         return device
 
@@ -310,6 +311,18 @@ class Registry:
         known = ", ".join(info.name for x in self.listings() for info in x.devices) or "none"
         broken = "".join(f"; plugin {key!r} is broken: {why}" for key, why in self.problems.items())
         return InputError(f"unknown device {name!r}; the devices are {known}{broken}")
+
+
+def _interface_of(device: Device, backend: Backend) -> tuple[int, int]:
+    """A device of a backend for 1.1 or later may stand for an older plugin's, or library's."""
+    own = vars(device).get("interface", INTERFACE) if backend.interface > (1, 0) else INTERFACE
+    return min(own, backend.interface)
+
+
+def _connects(backend: Backend) -> bool:
+    if isinstance(backend, LibraryBackend):
+        return backend._can_connect()
+    return type(backend).connect is not Backend.connect
 
 
 def _by_preference(listings: Sequence[Listing]) -> list[DeviceInfo]:

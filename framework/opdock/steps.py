@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -118,8 +119,8 @@ class Step:
     @property
     def mandatory(self) -> bool:
         """Whether every device but an accelerator must accept it, if its interface has the call."""
-        types = (*self.types, *(view.dtype for view in self.outputs))
-        return self.op.primitive and all(dtype in MANDATORY_TYPES for dtype in types)
+        views = (*self._segments, *self.inputs, *self.outputs) if self.op.primitive else ()
+        return self.op.primitive and {view.dtype for view in views}.issubset(MANDATORY_TYPES)
 
     @property
     def reads(self) -> tuple[View, ...]:
@@ -169,7 +170,7 @@ class Step:
 
     @property
     def _segments(self) -> tuple[View, ...]:
-        return tuple(segment for table in self.tables for segment in table)
+        return tuple(chain.from_iterable(self.tables)) if self.tables else ()
 
 
 def barriers(steps: Sequence[Step]) -> list[bool]:

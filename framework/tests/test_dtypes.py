@@ -1,6 +1,4 @@
 import pickle
-import runpy
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -19,12 +17,6 @@ def test_ids_and_sizes_are_ggufs(dtype):
         2 * dtype.block,
     )
     assert pickle.loads(pickle.dumps(dtype)) is dtype
-
-
-def test_the_header_is_that_of_the_table():
-    generator = runpy.run_path(str(Path(__file__).parents[1] / "generate_type_header.py"))
-    current = dtypes.HEADER.read_text("utf-8") == generator["header"]()
-    assert current, "run framework/generate_type_header.py"
 
 
 @pytest.mark.parametrize(

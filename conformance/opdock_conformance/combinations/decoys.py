@@ -61,7 +61,6 @@ def _changed(call: Call) -> Iterator[tuple[str, Call]]:
 def _neighbour(op: ops.Op, value: object) -> object:
     """Another value for an attribute, which leaves every shape as it is."""
     if isinstance(value, str):
-        lists = (getattr(op, name, ()) for name in ("kinds", "pairings", "orders"))
-        choices = [choice for each in lists for choice in each]
+        choices = [choice for each in op.choices.values() for choice in each]
         return choices[choices.index(value) - 1] if value in choices else None
     return 2 * value + 1 if isinstance(value, float) else None

@@ -1,4 +1,4 @@
-// opdock's element types. Do not edit: framework/generate_type_header.py writes this file from the
+// opdock's element types. Do not edit: framework/generate_headers.py writes this file from the
 // table in opdock/dtypes.py. It has only macros, so C, C++, CUDA, OpenCL C and GLSL can all use it.
 //
 // OD_<name> is the type's id, which is ggml's and never changes. A block of OD_<name>_BLOCK

@@ -41,6 +41,8 @@ class Op(ABC):
 
     A call that leaves such an attribute at its default does not have it among its `attrs`.
     """
+    choices: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """The kinds that each of its string attributes may name."""
     primitive: ClassVar[bool] = False
     """Whether every backend that knows the call must run it. Any other call is decomposed."""
     narrow_since: ClassVar[tuple[int, int] | None] = None

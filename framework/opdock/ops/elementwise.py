@@ -107,6 +107,7 @@ class Unary(Elementwise):
         "erf": Function(_erf, _erf_ulps),
     }
     kinds = tuple(_functions)
+    choices: ClassVar = {"kind": kinds}
 
     def __call__(self, kind: str, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         self.operand("x", x, f32)
@@ -183,6 +184,7 @@ class Binary(_Broadcasting):
         "le": np.less_equal,
     }
     kinds = tuple(_functions)
+    choices: ClassVar = {"kind": kinds}
     comparisons = ("eq", "lt", "le")
 
     def __call__(

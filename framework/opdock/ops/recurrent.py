@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -151,6 +151,7 @@ class GatedDelta(_Recurrence):
 
     name = "gated_delta"
     orders = ("grouped", "interleaved")
+    choices: ClassVar = {"heads": orders}
 
     def __call__(
         self,

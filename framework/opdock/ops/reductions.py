@@ -1,6 +1,7 @@
 """Primitives that combine the elements along the last axis."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Reduce(Rowwise):
     primitive = True
     narrow_since = (1, 1)
     kinds = ("sum", "max")
+    choices: ClassVar = {"kind": kinds}
 
     def __call__(self, kind: str, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         shape = (*self.operand("x", x, f32).shape[:-1], 1)

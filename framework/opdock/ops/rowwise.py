@@ -1,7 +1,7 @@
 """Fused ops that map each row to a row: softmax, gates and rotations."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -101,6 +101,7 @@ class Glu(Elementwise):
     narrow_since = (1, 1)
     in_place = (0, 1)
     kinds = ("silu", "gelu", "sigmoid", "relu")
+    choices: ClassVar = {"kind": kinds}
 
     def __call__(self, kind: str, gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
         if self.operand("gate", gate, f32).shape != self.operand("up", up, f32).shape:
@@ -136,6 +137,7 @@ class Rope(Op):
     narrow_since = (1, 1)
     in_place = (0,)
     pairings = ("adjacent", "halves")
+    choices: ClassVar = {"pairs": pairings}
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, *, pairs: str, out: Tensor | None = None

@@ -1,0 +1,1 @@
+"""Backends that are shared libraries, written against `include/opdock.h`."""
