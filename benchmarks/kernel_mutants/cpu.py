@@ -14,6 +14,8 @@ from . import toolchain
 from .targets import Opener, Target, assembly
 
 _PLUGIN = toolchain.ROOT / "plugins" / "cpu"
+_HOST_SIDE = "device.c", "encoding.c", "processor.c"
+"""They choose, plan and encode, as Python does for the GPU kernels."""
 _THREADS = 2
 """The same on every machine, since the way in which work is shared out depends on it."""
 # OD_FOR_TESTS turns off forced inlining and unrolling, which make a build many times slower.
@@ -32,15 +34,16 @@ class Cpu(Target):
     coverage_flags = ("-O1", "-fprofile-update=atomic")
 
     def __init__(self) -> None:
-        self._isa = native.load().isa
+        self._isa = native.library().stem.removeprefix("kernels_")
         if self._isa not in _ISA_FLAGS:
             raise toolchain.ToolError(f"{native.ISA_VARIABLE} must name an instruction set")
         sources = toolchain.read(*(_PLUGIN / "native").glob("*.[ch]"))
         self.units = [name for name in sources if name.endswith(".c")]
-        # It chooses among the builds, and only the installed portable build's copy ever runs.
-        chooser = {"processor.c": sources.pop("processor.c")}
+        host_side = {name: sources.pop(name) for name in _HOST_SIDE}
         self.sources = sources
-        self.support = chooser | toolchain.read(dtypes.HEADER, toolchain.PRELUDE)
+        self.support = host_side | toolchain.read(
+            *dtypes.HEADER.parent.glob("*.h"), toolchain.PRELUDE
+        )
         flags = f"{_FLAGS} -DOD_FOR_TESTS {_ISA_FLAGS[self._isa]}".split()
         self.command = "gcc", *flags, "-include", toolchain.PRELUDE.name
         self.setting = f"{self._isa}, {_THREADS} threads"

@@ -288,7 +288,7 @@ def test_a_split_that_cannot_work_is_refused(tiny_llama, placement, message):
 
 @MODES
 def test_two_cpus_do_not_count_the_hosts_memory_twice(q4_k, monkeypatch, mode):
-    monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, 16 * MIB))
+    monkeypatch.setattr("opdock.backend.MappedBuffer.host_memory", lambda: (1 << 30, 16 * MIB))
     with pytest.raises(OutOfMemoryError, match=r"the host.*weights 2\d\.\d MiB.*16\.0 MiB is free"):
         Model.load(q4_k, "cpu,cpu", split_mode=mode)
 

@@ -78,7 +78,7 @@ def test_what_cannot_be_done_is_refused_by_name(tiny_llama, flags, message):
     ],
 )
 def test_a_refusal_names_a_flag_that_fits(tiny_llama, monkeypatch, free, flags, flag, field):
-    monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, free))
+    monkeypatch.setattr("opdock.backend.MappedBuffer.host_memory", lambda: (1 << 30, free))
     path = tiny_llama({"context_length": 1 << 20})
     with pytest.raises(OutOfMemoryError, match=f"iB is free.*; {flag} .* would fit$") as caught:
         plan_of(path, **flags)

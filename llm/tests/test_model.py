@@ -248,7 +248,7 @@ def test_a_model_that_contradicts_itself_is_refused(tiny_llama, settings, tensor
 
 
 def test_a_model_larger_than_memory_is_refused_with_the_numbers(tiny_llama, monkeypatch):
-    monkeypatch.setattr("opdock_cpu.host.memory", lambda: (1 << 30, 100 << 10))
+    monkeypatch.setattr("opdock.backend.MappedBuffer.host_memory", lambda: (1 << 30, 100 << 10))
     with pytest.raises(OutOfMemoryError, match=r"on cpu: needs .*weight 3.*100.0 KiB is free"):
         Model.load(tiny_llama(), "cpu")
 

@@ -34,21 +34,21 @@ static vf vf_erf(vf x) {
 OD_INLINE vf apply(int kind, vf x) {
     const float sqrt_8_by_pi = 1.595769122f, cubic = 0.044715f;
     switch (kind) {
-    case OD_neg: return vf_mul(x, vf_splat(-1));
-    case OD_abs: return vf_abs(x);
-    case OD_relu: return vf_max(vf_zero(), x);
-    case OD_sqrt: return vf_sqrt(x);
-    case OD_rsqrt: return vf_div(vf_splat(1), vf_sqrt(x));
-    case OD_exp: return vf_exp(x);
-    case OD_log: return by_lane(logf, x);
-    case OD_tanh: return vf_tanh(x);
-    case OD_sigmoid: return vf_times_sigmoid(vf_splat(1), x);
-    case OD_silu: return vf_times_sigmoid(x, x);
-    case OD_gelu: {
+    case OPDOCK_KIND_NEG: return vf_mul(x, vf_splat(-1));
+    case OPDOCK_KIND_ABS: return vf_abs(x);
+    case OPDOCK_KIND_RELU: return vf_max(vf_zero(), x);
+    case OPDOCK_KIND_SQRT: return vf_sqrt(x);
+    case OPDOCK_KIND_RSQRT: return vf_div(vf_splat(1), vf_sqrt(x));
+    case OPDOCK_KIND_EXP: return vf_exp(x);
+    case OPDOCK_KIND_LOG: return by_lane(logf, x);
+    case OPDOCK_KIND_TANH: return vf_tanh(x);
+    case OPDOCK_KIND_SIGMOID: return vf_times_sigmoid(vf_splat(1), x);
+    case OPDOCK_KIND_SILU: return vf_times_sigmoid(x, x);
+    case OPDOCK_KIND_GELU: {
         vf slope = vf_fma(vf_mul(x, x), vf_splat(sqrt_8_by_pi * cubic), vf_splat(sqrt_8_by_pi));
         return vf_times_sigmoid(x, vf_mul(x, slope));
     }
-    case OD_erf: return vf_erf(x);
+    case OPDOCK_KIND_ERF: return vf_erf(x);
     default: return by_lane(softplus, x);
     }
 }
@@ -73,8 +73,8 @@ static void glu_row(const od_task *task, int64_t row) {
     od_row out = row_of(&task->out[0], row);
     if (!is_dense(gate) || !is_dense(up) || !is_dense(out)) {
         glu_as(out, gate, up, task->kind, false);
-    } else if (task->kind == OD_silu) {
-        glu_as(out, gate, up, OD_silu, true);
+    } else if (task->kind == OPDOCK_KIND_SILU) {
+        glu_as(out, gate, up, OPDOCK_KIND_SILU, true);
     } else {
         glu_as(out, gate, up, task->kind, true);
     }
@@ -83,11 +83,11 @@ OD_ROW_KERNEL(glu, out[0]);
 
 OD_INLINE vf combine(int kind, vf a, vf b) {
     switch (kind) {
-    case OD_add: return vf_add(a, b);
-    case OD_sub: return vf_sub(a, b);
-    case OD_mul: return vf_mul(a, b);
-    case OD_div: return vf_div(a, b);
-    case OD_max: return vf_max(a, b);
+    case OPDOCK_KIND_ADD: return vf_add(a, b);
+    case OPDOCK_KIND_SUB: return vf_sub(a, b);
+    case OPDOCK_KIND_MUL: return vf_mul(a, b);
+    case OPDOCK_KIND_DIV: return vf_div(a, b);
+    case OPDOCK_KIND_MAX: return vf_max(a, b);
     default: return vf_min(a, b);
     }
 }
@@ -100,16 +100,16 @@ OD_INLINE void combine_rows(od_row out, od_row a, od_row b, int kind, bool dense
 
 // A double holds every f32 and every i32.
 OD_INLINE int32_t compare(int kind, double a, double b) {
-    return kind == OD_eq ? a == b : kind == OD_lt ? a < b : a <= b;
+    return kind == OPDOCK_KIND_EQ ? a == b : kind == OPDOCK_KIND_LT ? a < b : a <= b;
 }
 
 OD_INLINE int32_t combine_integers(int kind, int64_t a, int64_t b) {
     switch (kind) {
-    case OD_add: return (int32_t)(uint32_t)(a + b);
-    case OD_sub: return (int32_t)(uint32_t)(a - b);
-    case OD_mul: return (int32_t)(uint32_t)(a * b);
-    case OD_max: return (int32_t)max64(a, b);
-    case OD_min: return (int32_t)min64(a, b);
+    case OPDOCK_KIND_ADD: return (int32_t)(uint32_t)(a + b);
+    case OPDOCK_KIND_SUB: return (int32_t)(uint32_t)(a - b);
+    case OPDOCK_KIND_MUL: return (int32_t)(uint32_t)(a * b);
+    case OPDOCK_KIND_MAX: return (int32_t)max64(a, b);
+    case OPDOCK_KIND_MIN: return (int32_t)min64(a, b);
     default: return compare(kind, (double)a, (double)b);
     }
 }
@@ -119,8 +119,9 @@ static void binary_row(const od_task *task, int64_t row) {
     od_row out = row_of(&task->out[0], row);
     int kind = task->kind;
     if (task->out[0].type == OD_f32) {
-        bool residual = kind == OD_add && is_dense(a) && is_dense(b) && is_dense(out);
-        residual ? combine_rows(out, a, b, OD_add, true) : combine_rows(out, a, b, kind, false);
+        bool residual = kind == OPDOCK_KIND_ADD && is_dense(a) && is_dense(b) && is_dense(out);
+        residual ? combine_rows(out, a, b, OPDOCK_KIND_ADD, true)
+                 : combine_rows(out, a, b, kind, false);
         return;
     }
     bool integers = task->in[0].type == OD_i32;

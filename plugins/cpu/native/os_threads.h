@@ -1,4 +1,4 @@
-// The few thread and clock calls that the pool needs, on POSIX and on Windows.
+// The few thread and clock calls that the device needs, on POSIX and on Windows.
 #pragma once
 
 #include "task.h"
@@ -19,6 +19,7 @@ OD_INLINE bool os_start(os_thread *t, LPTHREAD_START_ROUTINE entry, void *argume
     return (*t = CreateThread(NULL, 0, entry, argument, 0, NULL)) != NULL;
 }
 OD_INLINE void os_join(os_thread t) { WaitForSingleObject(t, INFINITE), CloseHandle(t); }
+OD_INLINE int64_t os_process(void) { return GetCurrentProcessId(); }
 OD_INLINE void os_yield(void) { SwitchToThread(); }
 OD_INLINE void os_relax(void) { YieldProcessor(); }
 OD_INLINE double os_seconds(void) {
@@ -40,6 +41,7 @@ OD_INLINE void gate_wait(os_gate *g) {
 #include <pthread.h>
 #include <sched.h>
 #include <time.h>
+#include <unistd.h>
 
 typedef pthread_t os_thread;
 typedef struct {
@@ -53,6 +55,7 @@ OD_INLINE bool os_start(os_thread *t, void *(*entry)(void *), void *argument) {
     return pthread_create(t, NULL, entry, argument) == 0;
 }
 OD_INLINE void os_join(os_thread t) { pthread_join(t, NULL); }
+OD_INLINE int64_t os_process(void) { return getpid(); }
 OD_INLINE void os_yield(void) { sched_yield(); }
 OD_INLINE void os_relax(void) {
 #if defined(__x86_64__)

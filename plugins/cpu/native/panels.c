@@ -1,7 +1,7 @@
 // Packs weights into panels, and reads them back.
 #include "panels.h"
 
-OD_EXPORT int64_t od_packed_bytes(int32_t type, int64_t rows, int64_t k) {
+int64_t od_packed_bytes(int32_t type, int64_t rows, int64_t k) {
     return ceil_div(rows, PANEL) * panel_bytes(type, k);
 }
 

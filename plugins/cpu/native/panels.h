@@ -82,6 +82,9 @@ OD_INLINE uint32_t read_group(const char *codes, const od_format *f, int group) 
     return low | read_fields(codes + f->low_bits * WORD_BYTES, f->high_bits, group) << f->low_bits;
 }
 
+// The bytes of a matrix in panels.
+int64_t od_packed_bytes(int32_t type, int64_t rows, int64_t k);
+
 // Matrix `index` of a view's first two axes, flattened. In panels, each matrix starts a new one.
 od_view matrix_at(const od_view *v, int64_t index);
 

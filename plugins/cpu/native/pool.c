@@ -3,6 +3,8 @@
 // Each chunk is a ticket that any thread may claim, and whoever finishes a wave's last one opens
 // the next wave. No thread ever waits for another to arrive, so one that has lost its core holds up
 // nothing but the chunk in its hands. Tickets count on from run to run.
+#include "pool.h"
+
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -10,8 +12,6 @@
 
 // An idle worker spins for a few milliseconds, which spans the gap between two decode steps.
 enum { SPINS_PER_YIELD = 128, YIELDS_BEFORE_SLEEP = 1024 };
-
-typedef struct od_pool od_pool;
 
 typedef struct {
     od_pool *pool;
@@ -100,7 +100,7 @@ OS_THREAD_MAIN(worker_main, argument) {
     return 0;
 }
 
-OD_EXPORT void od_pool_close(od_pool *pool) {
+void od_pool_close(od_pool *pool) {
     pool->stopping = true;
     wake_all(pool);
     for (int i = 0; i < pool->worker_count; i++) os_join(pool->workers[i].thread);
@@ -108,8 +108,7 @@ OD_EXPORT void od_pool_close(od_pool *pool) {
     free(pool);
 }
 
-// A pool of `threads`, of which the caller of od_run is one. Null if they cannot be started.
-OD_EXPORT od_pool *od_pool_open(int32_t threads) {
+od_pool *od_pool_open(int32_t threads) {
     od_pool *pool = calloc(1, sizeof(od_pool) + (size_t)threads * sizeof(worker));
     if (!pool) return NULL;
     gate_init(&pool->gate);
@@ -124,8 +123,7 @@ OD_EXPORT od_pool *od_pool_open(int32_t threads) {
     return pool;
 }
 
-// Runs prepared tasks to the end. Calls on one pool must not overlap.
-OD_EXPORT void od_run(od_pool *pool, const od_task *tasks, int64_t count) {
+void od_run(od_pool *pool, const od_task *tasks, int64_t count) {
     pool->next_wave = tasks;
     pool->end = tasks + count;
     pool->running = true;
@@ -136,16 +134,5 @@ OD_EXPORT void od_run(od_pool *pool, const od_task *tasks, int64_t count) {
         } else {
             idle(++spins);
         }
-    }
-}
-
-// Runs the tasks of one step after another, where step `i` has `counts[i]` of them. Each waits for
-// the one before, so it ran from `seconds[i]` to `seconds[i + 1]`.
-OD_EXPORT void od_run_timed(od_pool *pool, const od_task *tasks, const int64_t *counts,
-                            int64_t steps, double *seconds) {
-    seconds[0] = os_seconds();
-    for (int64_t i = 0; i < steps; tasks += counts[i++]) {
-        od_run(pool, tasks, counts[i]);
-        seconds[i + 1] = os_seconds();
     }
 }

@@ -68,4 +68,4 @@ static bool has(const char *isa) { return (void)isa, false; }
 
 #endif
 
-OD_EXPORT bool od_can_run(const char *isa) { return strcmp(isa, "portable") == 0 || has(isa); }
+OPDOCK_EXPORT bool od_can_run(const char *isa) { return strcmp(isa, "portable") == 0 || has(isa); }

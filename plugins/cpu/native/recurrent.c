@@ -167,7 +167,7 @@ static void scan_strip(const od_task *task, int64_t index, float *state) {
     const od_view *in = task->in;
     int64_t heads = in[V].shape[2], groups = in[K].shape[2], width = in[K].shape[3];
     int64_t head = index / strips_per_head(task), column = index % strips_per_head(task) * COLUMNS;
-    int64_t group = task->kind == OD_grouped ? head / (heads / groups) : head % groups;
+    int64_t group = task->kind == OPDOCK_KIND_GROUPED ? head / (heads / groups) : head % groups;
     const strip s = {state, {head * width, (head + 1) * width}, column, COLUMNS};
     for (int64_t token = 0; token < in[V].shape[1]; token++) {
         float values[COLUMNS];

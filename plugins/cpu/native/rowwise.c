@@ -19,7 +19,7 @@ static float row_sum(od_row x) {
 
 static void reduce_row(const od_task *task, int64_t row) {
     od_row x = row_of(&task->in[0], row);
-    store_f32(row_at(&task->out[0], row), task->kind == OD_sum ? row_sum(x) : row_max(x));
+    store_f32(row_at(&task->out[0], row), task->kind == OPDOCK_KIND_SUM ? row_sum(x) : row_max(x));
 }
 OD_ROW_KERNEL(reduce, in[0]);
 
@@ -95,7 +95,7 @@ static void rope_row(const od_task *task, int64_t row) {
     od_row x = row_of(&task->in[0], row), out = row_of(&task->out[0], row);
     od_row cos = row_of(&task->in[1], token), sin = row_of(&task->in[2], token);
     int64_t pairs = cos.length;
-    bool adjacent = task->kind == OD_adjacent;
+    bool adjacent = task->kind == OPDOCK_KIND_ADJACENT;
     if (is_dense(x) && is_dense(out) && is_dense(cos) && is_dense(sin)) {
         // With constant strides, compilers make vectors of these.
         x.stride = out.stride = cos.stride = sin.stride = sizeof(float);

@@ -1,4 +1,4 @@
-// What Python hands to the kernels. `opdock_cpu/native.py` mirrors these structures.
+// A task, which is what a kernel is given, and the helpers that all kernels share.
 //
 // Batch invariance is a rule for every kernel: the operations behind one output, and their order,
 // depend on that output's own inputs alone. How work is cut into chunks and tiles never shows.
@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "opdock.h"
 #include "opdock_types.h"
 
 #if defined(OD_FOR_TESTS) // Emulated or sanitized, it only has to be right and to compile quickly.
@@ -28,30 +29,16 @@
 #define OD_KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
 
-#ifdef _WIN32
-#define OD_EXPORT __declspec(dllexport)
-#else
-#define OD_EXPORT __attribute__((visibility("default")))
-#endif
-
-// The types, kinds and ops that have kernels. Python looks them up by the core's names for them.
+// The block types that have kernels, and the kernels: those of the ops, and then their helpers.
 // clang-format off
 #define OD_BLOCK_TYPES(X)                                                                          \
     X(q8_0) X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(iq4_nl) X(mxfp4) X(q2_k) X(q3_k) X(q4_k) X(q5_k)     \
     X(q6_k) X(iq4_xs)
-#define OD_TYPES(X) X(f32) X(f16) X(bf16) X(i32) OD_BLOCK_TYPES(X)
-#define OD_KINDS(X)                                                                                \
-    X(neg) X(abs) X(relu) X(sqrt) X(rsqrt) X(exp) X(log) X(tanh) X(sigmoid) X(silu) X(gelu)        \
-    X(softplus) X(erf) X(add) X(sub) X(mul) X(div) X(max) X(min) X(eq) X(lt) X(le) X(sum)          \
-    X(adjacent) X(halves) X(grouped) X(interleaved)
 #define OD_KERNELS(X)                                                                              \
     X(copy) X(gather_rows) X(scatter_rows) X(unary) X(binary) X(where) X(reduce) X(matmul)         \
     X(top_k) X(rms_norm) X(layer_norm) X(softmax) X(glu) X(rope) X(attention) X(matmul_experts)    \
     X(causal_conv1d) X(gated_delta) X(quantize) X(route) X(attend_tiles) X(pack)
 // clang-format on
-
-#define OD_ENUMERATE(name) OD_##name,
-enum { OD_KINDS(OD_ENUMERATE) };
 
 // An operand, padded to four axes with leading ones. Strides count bytes, and in a block type the
 // last is from block to block.
@@ -89,10 +76,11 @@ struct od_task {
     od_view in[6], out[2];
     char *scratch;  // `scratch_bytes` for each thread.
     char *prepared; // `prepared_bytes`: what its preludes write, in their order.
-    int64_t scratch_bytes, prepared_bytes, chunks, rounds; // Set by od_prepare.
+    int64_t scratch_bytes, prepared_bytes, chunks, rounds; // From the kernel.
     int32_t round, threads;
     int32_t barrier; // Wait for all earlier tasks.
-    int32_t kind, page_size;
+    int32_t kind;    // An opdock_kind.
+    int32_t page_size;
     float eps, scale, softcap;
 };
 

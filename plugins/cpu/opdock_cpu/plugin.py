@@ -1,9 +1,11 @@
 """The plugin's entry point."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from opdock import hookimpl
-from opdock.backend import Backend, Device, Options, SingleDeviceBackend
-from opdock_cpu import native
-from opdock_cpu.device import CpuDevice
+from opdock.backend import Backend, Device, LibraryBackend, Options, SingleDeviceBackend
+from opdock_cpu import host, native
 from opdock_cpu.reference import ReferenceDevice
 
 
@@ -15,12 +17,15 @@ class ReferenceBackend(SingleDeviceBackend):
         return ReferenceDevice()
 
 
-class CpuBackend(SingleDeviceBackend):
+class CpuBackend(LibraryBackend):
     name = "cpu"
-    interface = (1, 1)
 
-    def device(self, options: Options) -> Device:
-        return CpuDevice(native.load(), options.threads)
+    @property
+    def library(self) -> Path:
+        return native.library()
+
+    def open(self, index: int, options: Options) -> Device:
+        return super().open(index, replace(options, threads=options.threads or host.cores()))
 
 
 @hookimpl

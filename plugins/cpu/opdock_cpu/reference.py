@@ -10,6 +10,7 @@ from opdock.backend import (
     CallList,
     Device,
     DeviceInfo,
+    MappedBuffer,
     Program,
     Purpose,
     Step,
@@ -17,13 +18,12 @@ from opdock.backend import (
     TimedCallList,
     TimedProgram,
 )
-from opdock_cpu import host
 
 
 class ReferenceDevice(Device):
     @property
     def info(self) -> DeviceInfo:
-        total, free = host.memory()
+        total, free = MappedBuffer.host_memory()
         return DeviceInfo(
             name="reference",
             description="the ops' definitions, in float64",
@@ -33,12 +33,12 @@ class ReferenceDevice(Device):
             free_memory=free,
             shares_host_memory=True,
             max_buffer=total,
-            alignment=host.ALIGNMENT,
+            alignment=64,
             deterministic=True,
         )
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
-        return host.HostBuffer(size, purpose)
+        return MappedBuffer(size, purpose)
 
     def supports(self, step: Step) -> Supported:
         return Supported()
@@ -53,4 +53,5 @@ class ReferenceDevice(Device):
 
 
 def _evaluate(step: Step) -> None:
-    step.store(host.memory_of, step.op.evaluate(step.load(host.memory_of), step.attrs))
+    operands = step.load(MappedBuffer.bytes_of)
+    step.store(MappedBuffer.bytes_of, step.op.evaluate(operands, step.attrs))
