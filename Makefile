@@ -5,7 +5,8 @@ INSTALL := $(BIN)/pip install --quiet
 INSTALL_LARGE := $(INSTALL) --no-compile
 NATIVE := $(wildcard plugins/cpu/native/* framework/opdock/include/*)
 PLUGINS := $(patsubst plugins/%/pyproject.toml,.venv/plugin-%,$(wildcard plugins/*/pyproject.toml))
-KERNELS = $(shell find plugins -type f \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.comp' -o -name '*.glsl' \))
+KERNELS = $(shell find plugins conformance/opdock_conformance framework/tests framework/opdock/include/opdock.h \
+  -type f \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.comp' -o -name '*.glsl' \))
 MARKERS := not slow
 
 # The tests start the command hundreds of times, and each start would compile the sources anew.

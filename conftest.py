@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import hypothesis
 import pytest
 
 from opdock import InputError, UnavailableError, installed
+from opdock_conformance.options import Language
 from opdock_conformance.scaffold import write_plugin
 from opdock_llm.files import locate
 
@@ -88,6 +90,36 @@ def demo(install, tmp_path_factory):
     folder = tmp_path_factory.mktemp("template")
     write_plugin("demo", folder)
     return lambda added="": install("demo", (folder / "opdock_demo.py").read_text("utf-8") + added)
+
+
+@pytest.fixture(scope="session")
+def c_template(tmp_path_factory):
+    """The folder that `opdock new-backend demo --language c` writes."""
+    folder = tmp_path_factory.mktemp("template_c")
+    write_plugin("demo", folder, Language.C)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def c_library(c_template, tmp_path_factory, lacking):
+    """Builds a shared library, with no warning, from C files or texts beside the template's."""
+    if not shutil.which("cc"):
+        lacking("there is no C compiler")
+
+    def build(*sources, flags=("-std=c11", "-pedantic")):
+        folder = tmp_path_factory.mktemp("library")
+        paths = [folder / f"{at}.c" if isinstance(x, str) else x for at, x in enumerate(sources)]
+        for path, source in zip(paths, sources, strict=True):
+            if path is not source:
+                path.write_text(source)
+        options = (
+            "-O1 -shared -fPIC -fvisibility=hidden -Wall -Wextra -Werror -Wno-unused-parameter"
+        )
+        command = ["cc", *options.split(), *flags, "-I", c_template, *paths, "-lm"]
+        subprocess.run([*command, "-o", folder / "backend.so"], check=True)
+        return folder / "backend.so"
+
+    return build
 
 
 @pytest.fixture

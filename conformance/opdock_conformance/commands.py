@@ -16,7 +16,7 @@ from typer import Argument, Option
 
 from opdock import InputError, OpdockError, installed
 from opdock_conformance import destinations, interrupts, streams
-from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Layer, Profile
+from opdock_conformance.options import CASES_FOLDER, DEFAULT_TIMEOUT, Language, Layer, Profile
 
 FAILED, BAD_INPUT = 1, 2
 SIGNALLED = 128
@@ -240,11 +240,15 @@ def replay(
 
 def new_backend(
     name: Annotated[str, Argument(help="The device's name, and the folder's.")],
+    language: Annotated[
+        Language, Option(case_sensitive=False, help="That of its device and kernels.")
+    ] = Language.PYTHON,
 ) -> None:
-    """Write an installable plugin to ./NAME, with the primitives in NumPy."""
+    """Write an installable plugin to ./NAME, with the primitives in NumPy or in C."""
     from opdock_conformance.scaffold import write_plugin
 
     with _keeping_results():
-        for path in write_plugin(name, Path(name)):
+        for path in write_plugin(name, Path(name), language):
             print(f"wrote {path}")
-        print(f"Next: pip install -e ./{name} && opdock conform {name} --profile quick")
+        install = "pip install" + " -e" * (language is Language.PYTHON)
+        print(f"Next: {install} ./{name} && opdock conform {name} --profile quick")

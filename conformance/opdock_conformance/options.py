@@ -20,3 +20,8 @@ class Layer(StrEnum):
     LIMITS = "limits"
     CLAIMS = "claims"
     MODELS = "models"
+
+
+class Language(StrEnum):
+    PYTHON = "python"
+    C = "c"

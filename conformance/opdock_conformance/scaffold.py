@@ -1,18 +1,20 @@
-"""Writes a new plugin from the files in `template/`."""
+"""Writes a new plugin from the files in `template/` or `template_c/`."""
 
 import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from opdock import InputError, installed
+from opdock import InputError, dtypes, installed
+from opdock_conformance.options import Language
 
-_TEMPLATE = Path(__file__).parent / "template"
+_PYTHON, _C = Path(__file__).with_name("template"), Path(__file__).with_name("template_c")
+_HEADER = dtypes.HEADER.with_name("opdock.h")
 _PLACEHOLDER = "example"
 _NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
 _LONGEST_NAME = 40
 
 
-def write_plugin(name: str, folder: Path) -> list[Path]:
+def write_plugin(name: str, folder: Path, language: Language = Language.PYTHON) -> list[Path]:
     if not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
         raise InputError(
             f"{name!r:.60} cannot name a backend: use up to {_LONGEST_NAME} lower-case letters and "
@@ -31,8 +33,13 @@ def write_plugin(name: str, folder: Path) -> list[Path]:
 
         return re.sub(f"(opdock_)?{_PLACEHOLDER}", fill, text)
 
-    sources = filter(Path.is_file, sorted(_TEMPLATE.iterdir()))
+    is_c = language is Language.C
+    paths = [*_C.iterdir(), *_PYTHON.glob("test_*.py")] if is_c else _PYTHON.iterdir()
+    sources = filter(Path.is_file, sorted(paths, key=lambda path: path.name))
     texts = {folder / renamed(x.name): renamed(x.read_text("utf-8")) for x in sources}
+    if is_c:
+        # A build has no opdock to ask, and the copy fixes the version that the plugin is for.
+        texts[folder / _HEADER.name] = _HEADER.read_text("utf-8")
     try:
         _create_all(folder, texts)
     except OSError as error:
@@ -47,7 +54,7 @@ def _create_all(folder: Path, texts: dict[Path, str]) -> None:
             folder.mkdir()
             undo.callback(folder.rmdir)
         for path, text in texts.items():
-            with path.open("x", encoding="utf-8") as file:
+            with path.open("x", encoding="utf-8", newline="\n") as file:
                 undo.callback(path.unlink)
                 file.write(text)
         undo.pop_all()

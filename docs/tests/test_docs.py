@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +19,7 @@ from markdown_it import MarkdownIt
 
 from opdock import cli
 from opdock_conformance.waivers import load_waivers
+from opdock_testing import write_model
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -232,6 +233,28 @@ def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(
     assert opdock(*conform, "--json", "report.json").returncode == 0
     cells = json.loads((tmp_path / "report.json").read_text())["devices"][0]["ops"]
     assert {cell["state"] for cell in cells} == {"native"}
+
+
+def test_the_c_tutorials_first_kernel_fails_as_it_says_and_its_second_is_profiled(
+    opdock, c_template, c_library, tmp_path
+):
+    page, kernels = DOCS / "c-tutorial.md", (c_template / "kernels.c").read_text()
+    wrong, entry, right = fenced(page, "c")
+    before, table, after = kernels.partition("const kernel KERNELS[OPDOCK_OP_COUNT] = {\n")
+
+    def with_kernel(kernel):
+        library = c_library(c_template / "device.c", before + kernel + table + entry + after)
+        return partial(opdock, OPDOCK_LIBRARIES=f"demo={library}")
+
+    conform = [*next(x for x in opdock_commands(page) if "rms_norm" in x), "--layer=ops"]
+    shown, (quoted,) = with_kernel(wrong)(*conform).stdout, fenced(page, "text")
+    assert all(line in shown for line in quoted.splitlines() if "opdock-cases" not in line), shown
+    run = with_kernel(right)
+    assert run(*conform).returncode == 0
+    model = write_model("llama", tmp_path / "model")
+    shown = run("profile", model, "--device=demo", "--prompt=4", "--gen=1").stdout
+    assert re.search(r"%  rms_norm$", shown, re.MULTILINE), shown
+    assert "rms_norm is decomposed" not in shown
 
 
 def test_the_example_of_opdock_testing_passes(demo, tmp_path):

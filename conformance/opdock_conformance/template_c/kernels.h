@@ -1,0 +1,13 @@
+// The kernels, as the device sees them.
+#pragma once
+
+#include "opdock.h"
+
+typedef struct {
+    void (*run)(const opdock_step *step);
+    // The bytes of `step->workspace` that it needs. Null if it needs none.
+    int64_t (*workspace)(const opdock_step *step);
+} kernel;
+
+// By opdock_op. An op with no kernel has a null `run`, and is declined.
+extern const kernel KERNELS[OPDOCK_OP_COUNT];
