@@ -16,6 +16,7 @@ from opdock import (
     DeviceTimeoutError,
     Graph,
     InputError,
+    NotConfiguredError,
     OutOfMemoryError,
     Registry,
     Scheduler,
@@ -143,6 +144,7 @@ def test_devices_are_listed_opened_and_connected(registry):
         (Status.OUT_OF_MEMORY, OutOfMemoryError),
         (Status.DEVICE_LOST, DeviceLostError),
         (Status.TIMEOUT, DeviceTimeoutError),
+        (Status.NOT_CONFIGURED, NotConfiguredError),
         (99, DeviceError),
     ],
 )

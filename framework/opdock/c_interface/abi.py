@@ -47,6 +47,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 5
     DEVICE_LOST = 6
     TIMEOUT = 7
+    NOT_CONFIGURED = 8
 
 
 class Sized(Structure):
@@ -168,6 +169,7 @@ class Precision(Sized):
         ("block", c_int32),
         ("accumulator", c_int32),
         ("result", c_int32),
+        ("scale", c_int32),
         ("saturates", c_bool),
         ("keeps_subnormals", c_bool),
         ("absolute_error", c_double * 32),

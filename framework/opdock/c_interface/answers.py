@@ -47,17 +47,18 @@ def device_info(name: str, struct: abi.DeviceInfo, library_digest: str) -> Devic
 def precision(data: bytes) -> Precision:
     """That of an `opdock_precision` with these bytes."""
     struct = abi.Precision.from_buffer_copy(data)
-    formats: list[Any] = [
-        _named(abi.FORMATS, number, "opdock_format")
-        for number in (struct.kind, struct.accumulator, struct.result)
-    ]
+
+    def format_of(field: str) -> Any:
+        return _named(abi.FORMATS, getattr(struct, field), "opdock_format")
+
     errors = zip(FUNCTIONS, struct.absolute_error, struct.relative_error, strict=False)
     try:
         return Precision(
-            formats[0],
+            format_of("kind"),
             struct.block,
-            accumulator=formats[1],
-            result=formats[2],
+            accumulator=format_of("accumulator"),
+            result=format_of("result"),
+            scale=format_of("scale"),
             saturates=struct.saturates,
             flushes=not struct.keeps_subnormals,
             approximations=tuple(

@@ -17,6 +17,7 @@ from opdock.errors import (
     DeviceLostError,
     DeviceTimeoutError,
     InputError,
+    NotConfiguredError,
     OpdockError,
     OutOfMemoryError,
     UnavailableError,
@@ -32,6 +33,7 @@ _ERRORS: dict[int, type[OpdockError]] = {
     Status.OUT_OF_MEMORY: OutOfMemoryError,
     Status.DEVICE_LOST: DeviceLostError,
     Status.TIMEOUT: DeviceTimeoutError,
+    Status.NOT_CONFIGURED: NotConfiguredError,
 }
 _STRUCT_SIZES = {(1, 1): ctypes.sizeof(abi.Backend)}
 """The size of `opdock_backend` in each version of the header."""

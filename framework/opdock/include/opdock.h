@@ -295,8 +295,9 @@ typedef enum opdock_status {
     OPDOCK_INVALID_INPUT, // A name or an option from the user is wrong.
     OPDOCK_DEVICE_ERROR,  // The device failed to do what it had accepted.
     OPDOCK_OUT_OF_MEMORY,
-    OPDOCK_DEVICE_LOST, // The device is gone, and its buffers with it. They are still closed.
-    OPDOCK_TIMEOUT,     // A wait ran out of time, and may be repeated.
+    OPDOCK_DEVICE_LOST,    // The device is gone, and its buffers with it. They are still closed.
+    OPDOCK_TIMEOUT,        // A wait ran out of time, and may be repeated.
+    OPDOCK_NOT_CONFIGURED, // As OPDOCK_UNAVAILABLE, until the user sets it up. It draws no warning.
 } opdock_status;
 
 typedef struct opdock_error {
@@ -464,7 +465,7 @@ typedef enum opdock_format {
     OPDOCK_FORMAT_TF32,
     OPDOCK_FORMAT_F16,
     OPDOCK_FORMAT_BF16,
-    OPDOCK_FORMAT_INT8, // Only for the activations of a matmul, in blocks with an f32 scale.
+    OPDOCK_FORMAT_INT8, // Only for the activations of a matmul, in blocks that share a scale.
 } opdock_format;
 
 // A step's numerics, from which its error bound is derived. The default is f32 throughout.
@@ -475,6 +476,7 @@ typedef struct opdock_precision {
     int32_t block;         // For int8, how many activations share a scale: 32, 64, 128 or 256.
     int32_t accumulator;   // That of its sums and other arithmetic: f32, or the same as `kind`.
     int32_t result;        // That which its results are rounded to before they are stored.
+    int32_t scale;         // For int8, that of a block's scale and sum: f32 or f16.
     bool saturates;        // The largest f16 may stand for any larger operand or result.
     bool keeps_subnormals; // A subnormal f16 never becomes zero.
     // By opdock_function: it is off by up to absolute + relative * |value|, as from a table.
