@@ -60,10 +60,6 @@ class Registry:
         self._manager.add_hookspecs(hooks)
         self._handpicked = plugins is not None
         distributions: dict[str, Distribution | None] = {}
-        for name, plugin in (named_libraries() if plugins is None else plugins).items():
-            self.plugins[name] = ""
-            with self._isolated(name):
-                self._register(name, plugin)
         # pluggy's own loader would stop at the first plugin that fails to import.
         points = entry_points(group=hooks.GROUP) if plugins is None else ()
         for point in sorted(points, key=lambda point: point.name):
@@ -72,6 +68,10 @@ class Registry:
             distributions[name] = point.dist
             with self._isolated(name):
                 self._register(name, point.load())
+        for name, plugin in (named_libraries() if plugins is None else plugins).items():
+            self.plugins[name] = ""
+            with self._isolated(name):
+                self._register(name, plugin)
         self._backends: dict[str, Backend] = {}
         self._origins: dict[str, Origin] = {}
         for name, backend in self._answers("opdock_backends"):

@@ -2,6 +2,7 @@
 // a queue, which a wait works through. It aborts if opdock breaks a promise of the header.
 #include <assert.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -31,7 +32,7 @@ static opdock_program *queue[QUEUE];
 static uint64_t queued, finished;
 
 // The tests read and set these.
-OPDOCK_EXPORT _Atomic int open_handles, loaded_programs, dropped_values, joint_runs;
+OPDOCK_EXPORT _Atomic int open_handles, loaded_programs, dropped_values, interrupts;
 OPDOCK_EXPORT opdock_status next_status;
 
 static opdock_status device_count(size_t *count, opdock_error *error) {
@@ -51,6 +52,8 @@ static opdock_status describe(size_t index, opdock_device_info *info, opdock_err
 static opdock_status connect_to(const char *address, const opdock_options *options,
                                 opdock_device **device, opdock_error *error) {
     if (address[0] < 'a') return OPDOCK_DECLINED;
+    if (next_status) return opdock_fail(error, next_status, "as asked, caf\xC3");
+    if (interrupts) raise(SIGINT);
     *device = calloc(1, sizeof **device);
     snprintf((*device)->place, sizeof(*device)->place, "%s", address);
     (*device)->threads = options->threads;
@@ -81,6 +84,7 @@ static opdock_status allocate(opdock_device *device, size_t size, opdock_purpose
                               opdock_buffer **buffer, opdock_error *error) {
     if (next_status) return opdock_fail(error, next_status, "as asked, caf\xC3");
     if (size > 1 << 24) return opdock_fail(error, OPDOCK_OUT_OF_MEMORY, "it is too large");
+    if (interrupts) raise(SIGINT);
     *buffer = malloc(sizeof **buffer);
     (*buffer)->bytes = malloc(size);
     device->handles++, open_handles++;
@@ -145,6 +149,7 @@ static opdock_status fuse(opdock_device *device, opdock_steps steps, size_t coun
 static opdock_status compile(opdock_device *device, opdock_steps steps, size_t count,
                              opdock_program **program, opdock_error *error) {
     *program = calloc(1, sizeof **program + (count + 1) * sizeof(double));
+    if (interrupts) raise(SIGINT);
     (*program)->steps = steps;
     (*program)->count = count;
     sprintf((*program)->code, "%zu steps", count);
@@ -195,7 +200,6 @@ static void run_joint(const opdock_program *program) {
     for (size_t i = 1; i < program->region_count; i++) {
         memcpy(floats(regions[i]), floats(*regions), (size_t)regions->size);
     }
-    joint_runs += program->region_count > 0;
 }
 
 static double now(void) {

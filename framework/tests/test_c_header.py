@@ -10,6 +10,7 @@ import pytest
 
 from opdock import backend
 from opdock.c_interface import abi, ids
+from opdock.precision import FUNCTIONS
 
 STRUCTS = {
     "opdock" + re.sub("[A-Z]", r"_\g<0>", x.__name__).lower(): x for x in abi.Sized.__subclasses__()
@@ -54,6 +55,9 @@ def test_ids_never_change():
     assert " ".join(ids.KINDS).startswith(
         "neg abs relu sqrt rsqrt exp log tanh sigmoid silu gelu softplus add sub mul div max min "
         "eq lt le sum adjacent halves grouped interleaved erf"
+    )
+    assert " ".join(FUNCTIONS).startswith(
+        "reciprocal sqrt rsqrt exp log tanh erf sigmoid silu gelu softplus"
     )
     assert " ".join(ids.ATTRIBUTES).startswith("kind k eps pairs page_size scale softcap heads")
 

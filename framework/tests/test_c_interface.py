@@ -5,11 +5,14 @@ import gc
 import json
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import opdock_cpu.plugin
 from opdock import (
     DeviceError,
     DeviceLostError,
@@ -22,9 +25,10 @@ from opdock import (
     Scheduler,
     UnavailableError,
     Weight,
+    hookimpl,
     ops,
 )
-from opdock.backend import Approximation, Declined, Precision, Step, View
+from opdock.backend import Approximation, Declined, LibraryBackend, Precision, Region, Step, View
 from opdock.c_interface.abi import Status
 from opdock.dtypes import f32
 from opdock_conformance.checker import run
@@ -151,10 +155,14 @@ def test_devices_are_listed_opened_and_connected(registry):
 def test_each_status_is_its_error(registry, variable, status, error):
     with registry.open("queued") as device:
         variable("next_status").value = status
-        with pytest.raises(error, match="as asked, caf\N{REPLACEMENT CHARACTER}") as raised:
+        message = "as asked, caf\N{REPLACEMENT CHARACTER}"
+        with pytest.raises(UnavailableError, match=message) as opening:
+            registry.open("queued")
+        with pytest.raises(DeviceError, match=message) as allocating:
             device.allocate(8, "state")
         variable("next_status")
-        assert raised.type is error
+        assert type(opening.value.__cause__) is error
+        assert allocating.type is (error if issubclass(error, DeviceError) else DeviceError)
         with pytest.raises(OutOfMemoryError):
             device.allocate(2**64 + 8, "state")
 
@@ -255,6 +263,41 @@ def test_what_is_dropped_is_closed(registry, variable):
     program.run()
     del buffer, program
     assert handles.value == 0
+
+
+def test_an_interrupt_loses_no_handle(registry, variable):
+    handles, device = variable("open_handles"), registry.open("queued")
+    calls = partial(registry.open, "queued"), partial(doubling, device), partial(device.compile, [])
+    variable("interrupts").value = 1
+    for call in calls:
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    variable("interrupts")
+    device.close()
+    assert handles.value == 0
+
+
+def test_a_joint_program_keeps_its_devices_from_the_garbage_collector(registry, variable):
+    """That may run during a call to the other device, whose lock it would then wait for."""
+    handles, devices = variable("open_handles"), [registry.open("queued") for _ in range(2)]
+    source, target = (Region(each, each.allocate(8, "state"), 0, 8) for each in devices)
+    target.device.compile_copy(source, target).run()
+    del source, devices
+    assert handles.value == 5
+    target.device.close()
+    assert handles.value == 0
+
+
+def test_a_library_cannot_take_an_installed_name_or_break_the_default(library, monkeypatch):
+    monkeypatch.setenv("OPDOCK_LIBRARIES", f"reference={library}")
+    assert "already has a backend" in Registry().problems[f"reference={library}"]
+
+    class Broken(LibraryBackend):
+        name, library = "broken", property(lambda self: os.environ["AN_UNSET_VARIABLE"])
+
+    plugin = SimpleNamespace(opdock_backends=hookimpl(lambda: [Broken()]))
+    with pytest.warns(UserWarning, match="broken has no device: KeyError"):
+        next(Registry({"broken": plugin, "cpu": opdock_cpu.plugin}).defaults())
 
 
 def test_each_optional_function_passes_its_subject(registry):

@@ -4,13 +4,12 @@ import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import c_size_t, c_void_p
+from ctypes import c_size_t
 from pathlib import Path
 
 from opdock.c_interface import abi, answers
 from opdock.c_interface.device import device_class
-from opdock.c_interface.library import Library, load
-from opdock.errors import UnavailableError
+from opdock.c_interface.library import Library, check_accepted, load
 from opdock.interface import INTERFACE, Backend, Device, DeviceInfo, Options
 
 _MOST_THREADS = 2**63 - 1
@@ -37,20 +36,21 @@ class LibraryBackend(Backend):
         return infos
 
     def open(self, index: int, options: Options) -> Device:
-        library, pointer = self._load(), c_void_p()
-        library.lock(library.call, "open", index, _options(options), pointer)
-        return device_class(library)(library, pointer, self._name(library, index), index)
+        library = self._load()
+        device = device_class(library)(library, self._name(library, index), index)
+        check_accepted("open", device.handle.open("open", index, _options(options)))
+        return device
 
     def connect(self, address: str, options: Options) -> Device | None:
-        library, pointer = self._load(), c_void_p()
-        arguments = os.fsencode(address), _options(options), pointer
-        if "connect" not in library.functions or library.lock(library.ask, "connect", *arguments):
+        if "connect" not in (library := self._load()).functions:
             return None
         name = f"{self.name}:{address}" if address else self.name
-        return device_class(library)(library, pointer, name, None)
+        device = device_class(library)(library, name, None)
+        declined = device.handle.open("connect", os.fsencode(address), _options(options))
+        return None if declined else device
 
     def _can_connect(self) -> bool:
-        with suppress(UnavailableError):
+        with suppress(Exception):  # Its listing has the error.
             return "connect" in self._load().functions
         return False
 

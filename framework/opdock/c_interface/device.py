@@ -7,14 +7,14 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
-from ctypes import addressof, c_bool, c_int64, c_void_p
+from ctypes import addressof, c_bool, c_int64
 from typing import TypeVar
 
 import numpy as np
 
 from opdock.c_interface import abi, answers
 from opdock.c_interface.handles import DeviceHandle
-from opdock.c_interface.library import Library, text
+from opdock.c_interface.library import Library, check_accepted, text
 from opdock.c_interface.marshalling import Place, Structs, has_plain_attrs
 from opdock.c_interface.resources import LibraryBuffer, LibraryProgram, Owner, TimedLibraryProgram
 from opdock.dtypes import Bytes
@@ -36,9 +36,9 @@ P = TypeVar("P", bound=LibraryProgram)
 
 
 class LibraryDevice(Owner):
-    def __init__(self, library: Library, pointer: c_void_p, name: str, index: int | None) -> None:
-        """`index` is its place in the library's list, if it has one."""
-        self.library, self.handle = library, DeviceHandle(library, pointer)
+    def __init__(self, library: Library, name: str, index: int | None) -> None:
+        """Its `handle` is yet to be opened. One from `connect` has no `index`."""
+        self.library, self.handle = library, DeviceHandle(library)
         self.interface = library.interface
         self._name, self._index, self._functions = name, index, library.functions
         closer = weakref.finalize(self, _close_in_process, self.handle, os.getpid())
@@ -55,13 +55,17 @@ class LibraryDevice(Owner):
         return answers.device_info(self._name, struct, self.library.digest)
 
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
+        self.handle.check_open()
         self.handle.collect()
         if "allocate" not in self._functions:
             return MappedBuffer(size, purpose)
         if size > sys.maxsize:  # ctypes would let it wrap around.
             raise OutOfMemoryError(f"cannot allocate {size:,} bytes")
-        self.handle.call("allocate", size, abi.PURPOSES.index(purpose), pointer := c_void_p())
-        return LibraryBuffer(self, pointer, size)
+        buffer = LibraryBuffer(self, size)
+        check_accepted(
+            "allocate", buffer.handle.open("allocate", size, abi.PURPOSES.index(purpose))
+        )
+        return buffer
 
     def supports(self, step: Step) -> Supported | Declined:
         if not has_plain_attrs(step):
@@ -127,11 +131,11 @@ class LibraryDevice(Owner):
         self, kind: type[P], function: str, steps: Sequence[Step], *arguments: object
     ) -> P | Declined:
         self.handle.collect()
-        structs, pointer = Structs(self._locate), c_void_p()
+        structs = Structs(self._locate)
         array = structs.steps(steps, with_values=self.library.wants_values)
         memory = structs.memory, _pages_of(structs.buffers)
-        declined = self.handle.ask(function, array, len(steps), *arguments, pointer)
-        return declined or kind(self, pointer, structs.buffers, memory, len(steps))
+        program = kind(self, structs.buffers, memory, len(steps))
+        return program.handle.open(function, array, len(steps), *arguments) or program
 
     def _can_join(self, function: str, regions: Sequence[Region]) -> bool:
         return function in self._functions and all(
@@ -142,11 +146,12 @@ class LibraryDevice(Owner):
     def _compile_joint(
         self, function: str, regions: Sequence[Region], *arguments: object
     ) -> Program | None:
-        if self.handle.ask(function, *arguments, pointer := c_void_p()):
-            return None
         buffers = [each.buffer for each in regions]
-        uses = [*buffers, *(each.device for each in regions)]
-        return LibraryProgram(self, pointer, uses, _pages_of(buffers))
+        # Closing another device closes this program, under this device's lock. The garbage
+        # collector may run while that is held, so it must not close those devices first.
+        others = [each.device for each in regions if each.device is not self]
+        program = LibraryProgram(self, [*buffers, *others], (_pages_of(buffers), others))
+        return None if program.handle.open(function, *arguments) else program
 
     def _locate(self, buffer: Buffer) -> Place:
         if isinstance(buffer, MappedBuffer) and "allocate" not in self._functions:

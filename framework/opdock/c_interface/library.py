@@ -1,8 +1,8 @@
 """Loads a backend's shared library, checks what it offers, and turns its statuses into errors."""
 
 import ctypes
-import functools
 import hashlib
+import itertools
 import os
 import sys
 import threading
@@ -27,14 +27,18 @@ from opdock.interface import INTERFACE, Declined
 T = TypeVar("T")
 
 _ERRORS: dict[int, type[OpdockError]] = {
-    Status.UNAVAILABLE: UnavailableError,
-    Status.INVALID_INPUT: InputError,
     Status.DEVICE_ERROR: DeviceError,
     Status.OUT_OF_MEMORY: OutOfMemoryError,
     Status.DEVICE_LOST: DeviceLostError,
     Status.TIMEOUT: DeviceTimeoutError,
+}
+_SETUP_ERRORS: dict[int, type[OpdockError]] = {
+    Status.UNAVAILABLE: UnavailableError,
+    Status.INVALID_INPUT: InputError,
     Status.NOT_CONFIGURED: NotConfiguredError,
 }
+_SETUP = "device_count", "describe", "open", "connect"
+"""Only these may give `_SETUP_ERRORS`. The core expects a `DeviceError` from an open device."""
 _STRUCT_SIZES = {(1, 1): ctypes.sizeof(abi.Backend)}
 """The size of `opdock_backend` in each version of the header."""
 _REQUIRED = "describe", "open", "supports", "compile", "run"
@@ -87,25 +91,37 @@ class Library:
             if name not in self.functions:
                 raise UnavailableError(f"{path} leaves `{name}` null, which {why}")
 
-    def ask(self, name: str, *arguments: object) -> Declined | None:
-        """Call a function that may decline. None means that it did not."""
-        error = abi.Error.of()
-        if (status := self.functions[name](*arguments, error)) == Status.OK:
+    def ask(self, name: str, *arguments: object, log: list[int] | None = None) -> Declined | None:
+        """Call a function that may decline. None means that it did not.
+
+        Its status is appended to `log` even if an interrupt came while it ran.
+        """
+        error, log = abi.Error.of(), [] if log is None else log
+        log.extend(itertools.starmap(self.functions[name], [(*arguments, error)]))
+        if (status := log[-1]) == Status.OK:
             return None
         message = text(error.message) or f"`{name}` gave no reason"
         if status == Status.DECLINED:
             return Declined(message)
-        if status not in _ERRORS:
-            raise DeviceError(f"`{name}` gave {status}, which is no opdock_status: {message}")
-        raise _ERRORS[status](message)
+        if kind := (_ERRORS | _SETUP_ERRORS if name in _SETUP else _ERRORS).get(status):
+            raise kind(message)
+        raise DeviceError(f"`{name}` may not give the status {status}: {message}")
 
     def call(self, name: str, *arguments: object) -> None:
-        if declined := self.ask(name, *arguments):
-            raise DeviceError(f"`{name}` may not decline, but it did: {declined.reason}")
+        check_accepted(name, self.ask(name, *arguments))
 
 
-load = functools.cache(Library)
-"""The library at an absolute path. A process loads each once, and never unloads it."""
+_loaded: dict[Path, Library] = {}
+
+
+def load(path: Path) -> Library:
+    """The library at an absolute path. All threads get one object, which is never unloaded."""
+    return _loaded.get(path) or _loaded.setdefault(path, Library(path))
+
+
+def check_accepted(name: str, answer: Declined | None) -> None:
+    if answer:
+        raise DeviceError(f"`{name}` may not decline, but it did: {answer.reason}")
 
 
 def text(data: bytes) -> str:

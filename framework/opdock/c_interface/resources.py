@@ -6,7 +6,7 @@ from ctypes import c_char, c_double, c_int64, c_size_t, c_uint64, c_void_p
 import numpy as np
 
 from opdock.c_interface import answers
-from opdock.c_interface.handles import DeviceHandle, Handle
+from opdock.c_interface.handles import FOREVER, DeviceHandle, Handle
 from opdock.c_interface.library import Library
 from opdock.dtypes import Bytes
 from opdock.interface import Buffer, Device, Fence, Finished, Program, TimedProgram, Timing
@@ -21,9 +21,9 @@ class Owner(Device):
 
 
 class LibraryBuffer(Buffer):
-    def __init__(self, device: Owner, pointer: c_void_p, size: int) -> None:
+    def __init__(self, device: Owner, size: int) -> None:
         self.device, self.size = device, size
-        self.handle = device.handle.adopt(self, "buffer", pointer)
+        self.handle = device.handle.child(self, "buffer")
 
     def write(self, offset: int, data: Bytes) -> None:
         check_range(offset, data.size, self.size)
@@ -44,7 +44,6 @@ class LibraryProgram(Program):
     def __init__(
         self,
         device: Owner,
-        pointer: c_void_p,
         uses: Sequence[object],
         memory: object,
         step_count: int = 0,
@@ -52,45 +51,46 @@ class LibraryProgram(Program):
         """It `uses` some buffers and other devices, and the library may point into `memory`."""
         self._device, self._uses, self._step_count = device, uses, step_count
         self._functions = device.library.functions
-        self._handle = device.handle.adopt(self, "program", pointer, _handles(uses), memory)
+        self.handle = device.handle.child(self, "program", _handles(uses), memory)
 
     def run(self) -> Fence:
-        self._handle.call("run", number := c_uint64())
+        self.handle.call("run", number := c_uint64())
         if "wait" not in self._functions:
             return Finished()
-        fence = self._handle.last_fence = _LibraryFence(self._device.handle, number.value)
-        return fence
+        self.handle.last_fence = number.value
+        return _LibraryFence(self._device, number.value)
 
     def memory_used(self) -> int:
         size = c_int64()
         if "memory_used" in self._functions:
-            self._handle.call("memory_used", size)
+            self.handle.call("memory_used", size)
         return size.value
 
     def serialize(self) -> bytes | None:
         data, size = c_void_p(), c_size_t()
-        if "serialize" not in self._functions or self._handle.ask("serialize", data, size):
+        if "serialize" not in self._functions or self.handle.ask("serialize", data, size):
             return None
         return (c_char * size.value).from_address(data.value).raw if data.value else None
 
     def close(self) -> None:
-        self._handle.close()
+        self.handle.close()
         self._uses = ()
 
 
 class TimedLibraryProgram(LibraryProgram, TimedProgram):
     def timings(self) -> Sequence[Timing]:
         starts, stops = ((c_double * self._step_count)() for _ in range(2))
-        self._handle.call("timings", starts, stops)
+        self.handle.call("timings", starts, stops)
         return answers.Timings(starts[:], stops[:])
 
 
 class _LibraryFence(Fence):
-    def __init__(self, device: DeviceHandle, number: int) -> None:
+    def __init__(self, device: Owner, number: int) -> None:
         self._device, self._number = device, number
 
     def wait(self, timeout: float | None = None) -> None:
-        self._device.call("wait", self._number, -1 if timeout is None else max(0, timeout))
+        seconds = FOREVER if timeout is None else max(0, timeout)
+        self._device.handle.call("wait", self._number, seconds)
 
 
 def _handles(resources: Iterable[object]) -> list[Handle]:

@@ -288,6 +288,7 @@ typedef enum opdock_function {
 
 // ---- Errors -------------------------------------------------------------------------------------
 
+// Only a [backend] function may say that there is no device, or that the input is wrong.
 typedef enum opdock_status {
     OPDOCK_OK,
     OPDOCK_DECLINED,      // The answer "no", from a function that says that it may give it.

@@ -119,15 +119,15 @@ enum { MOST_ACCESSES = 256 };
 typedef struct {
     const opdock_view *view;
     bool writes;
-} access;
+} view_access;
 
 // What the steps since the last barrier read and write.
 typedef struct {
-    access accesses[MOST_ACCESSES];
+    view_access accesses[MOST_ACCESSES];
     int count;
 } wave;
 
-static bool races(wave *w, access next) {
+static bool races(wave *w, view_access next) {
     const opdock_view *a = next.view;
     for (int i = 0; i < w->count && a->size; i++) {
         const opdock_view *b = w->accesses[i].view;
@@ -138,24 +138,28 @@ static bool races(wave *w, access next) {
     return false;
 }
 
-static bool record(wave *w, access next) {
+static bool record(wave *w, view_access next) {
     if (next.view->size && w->count < MOST_ACCESSES) w->accesses[w->count++] = next;
     return false;
 }
 
 // Whether `visit` is true of any access of the step. It reads the workspace of its `source`.
 static bool any_access(wave *w, const opdock_step *step, const opdock_step *source,
-                       bool visit(wave *, access)) {
+                       bool visit(wave *, view_access)) {
     bool any = false;
     for (size_t i = 0; i < step->table_count; i++) {
         const opdock_table *table = step->tables[i];
         for (size_t j = 0; j < table->segment_count; j++) {
-            any |= visit(w, (access){table->segments[j], table->is_written});
+            any |= visit(w, (view_access){table->segments[j], table->is_written});
         }
     }
-    for (size_t i = 0; i < step->input_count; i++) any |= visit(w, (access){step->inputs[i], 0});
-    for (size_t i = 0; i < step->output_count; i++) any |= visit(w, (access){step->outputs[i], 1});
-    if (source->workspace) any |= visit(w, (access){source->workspace, source == step});
+    for (size_t i = 0; i < step->input_count; i++) {
+        any |= visit(w, (view_access){step->inputs[i], false});
+    }
+    for (size_t i = 0; i < step->output_count; i++) {
+        any |= visit(w, (view_access){step->outputs[i], true});
+    }
+    if (source->workspace) any |= visit(w, (view_access){source->workspace, source == step});
     return any;
 }
 
@@ -182,19 +186,19 @@ static bool reserve(od_tasks *encoded, int64_t more) {
 // The later matmuls of a group run no preludes: they read what those of its first, `source`, wrote.
 static bool append(od_tasks *encoded, const opdock_step *step, const opdock_step *source,
                    od_task operands, bool barrier) {
-    const od_task main = with_kernel(operands, od_kernel_of(step->op));
+    const od_task op_task = with_kernel(operands, od_kernel_of(step->op));
     const od_kernel *preludes[MOST_PRELUDES];
-    int count = source == step && main.prepared_bytes ? preludes_of(step, preludes) : 0;
-    if (!reserve(encoded, (count + 1) * max64(1, main.rounds))) return false;
-    for (int32_t round = 0; round < max64(1, main.rounds); round++) {
+    int count = source == step && op_task.prepared_bytes ? preludes_of(step, preludes) : 0;
+    if (!reserve(encoded, (count + 1) * max64(1, op_task.rounds))) return false;
+    for (int32_t round = 0; round < max64(1, op_task.rounds); round++) {
         for (int i = 0; i <= count; i++) {
             od_task *task = &encoded->tasks[encoded->count++];
-            *task = i < count ? with_kernel(operands, preludes[i]) : main;
+            *task = i < count ? with_kernel(operands, preludes[i]) : op_task;
             task->round = round;
             task->barrier = round || (i ? i == count : barrier);
             if (source->workspace) {
                 task->prepared = source->workspace->data;
-                task->scratch = task->prepared + main.prepared_bytes;
+                task->scratch = task->prepared + op_task.prepared_bytes;
             }
         }
     }

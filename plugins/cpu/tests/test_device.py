@@ -107,6 +107,20 @@ def test_python_threads_run_during_a_program(needs_cpu):
     assert seen - {0}
 
 
+@pytest.mark.parametrize("before", [0, 126, 127, 128, 300])
+def test_a_step_waits_for_its_input_however_long_the_wave(needs_cpu, before):
+    """A wave's record of accesses is full after 128 of these steps. One thread takes the sum."""
+    with open_device("cpu", threads=2) as device:
+        buffer = device.allocate(4 * 512, "state")
+        one, total, result, *spare = (View.dense(buffer, 4 * at, f32, [1]) for at in range(512))
+        buffer.write(0, f32.encode([1, 0, 0]))
+        row = dataclasses.replace(one, shape=(1 << 22,), strides=(0,))
+        steps = [Step(ops.copy, (), (one,), (each,), {}) for each in spare[:before]]
+        steps.append(Step(ops.reduce, (), (row,), (total,), {"kind": "sum"}))
+        device.compile([*steps, Step(ops.copy, (), (total,), (result,), {})]).run()
+        assert f32.decode(buffer.read(8, 4)) == 1 << 22
+
+
 def test_misuse_is_an_error_and_not_a_crash(needs_cpu):
     with open_device("cpu") as device:
         buffer = device.allocate(64, "state")
