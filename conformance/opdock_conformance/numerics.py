@@ -16,7 +16,11 @@ class Declaration(NamedTuple):
 
 def without_int8(precision: Precision) -> Precision:
     """The precision for activations that quantizing leaves as they are."""
-    return replace(precision, kind="f32", block=0, scale="f32") if precision.block else precision
+    return (
+        replace(precision, kind=precision.scale, block=0, scale="f32")
+        if precision.block
+        else precision
+    )
 
 
 def _of_parts(op: ops.Op, declared: Iterable[Declaration], notes: Iterable[Note]) -> Precision:

@@ -12,7 +12,7 @@ from opdock_conformance.cases import ViolationError
 from opdock_conformance.export.declarations import parse
 from opdock_conformance.interpreter import Interpreter, bytes_of
 from opdock_conformance.layers import SUBJECTS
-from opdock_conformance.numerics import Declaration, of_op
+from opdock_conformance.numerics import Declaration, of_op, without_int8
 
 TABLES = (
     *(Approximation(name, relative=1e-3) for name in ("reciprocal", "sqrt", "rsqrt")),
@@ -161,6 +161,15 @@ def test_an_f16_scale_excuses_its_own_rounding_and_little_else(size):
     if size >= 1:
         assert (abs(quantized(x, 63, np.float32) - x) > narrow.activation_error(x)).any()
     assert parse(str(narrow)) == narrow
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 1, 1e3])
+def test_f16_scales_admit_a_kernel_that_expands_its_weights_to_f16(size):
+    a, b = np.random.default_rng(0).standard_normal((2, 16, 64)) * [[[1]], [[size]]]
+    declared, half = Precision("int8", 32, scale="f16"), Precision("f16")
+    error = abs(rounded(a, "f16", half).astype(float) @ rounded(b, "f16", half).T - a @ b.T)
+    for precision in declared, without_int8(declared):
+        assert (error <= precision.product_error(a, b)).all()
 
 
 def test_no_narrow_sum_may_lose_more_than_the_ceiling():

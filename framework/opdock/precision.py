@@ -92,8 +92,8 @@ class Precision:
     result: Float = "f32"
     """Since 1.1. What its results are rounded to before they are stored."""
     scale: Literal["f32", "f16"] = "f32"
-    """Since 1.1. What an int8 block's scale and sum are rounded to. An f16 loses small blocks, and
-    is no excuse for overflowing on large ones."""
+    """Since 1.1. What an int8 matmul rounds its scales to, with each block's sum and each scaled
+    weight. An f16 loses small blocks, and is no excuse for overflowing on large ones."""
     saturates: bool = False
     """Since 1.1. Whether the largest f16 may stand for any larger operand or result."""
     flushes: bool = True
@@ -228,7 +228,7 @@ class Precision:
 
     def weight_error(self, x: Array) -> Array:
         """How far it may move each element of a matmul's second operand."""
-        return self.operand_error(x)
+        return self._rounding_error(x, "f16") if self.scale == "f16" else self.operand_error(x)
 
     def product_error(self, a: Array, b: Array) -> Array:
         """A bound on the error of `a @ b.mT`, from the magnitudes of its terms."""
