@@ -65,6 +65,9 @@ class DeviceInfo:
     batch_sizes: tuple[int, ...] = ()
     """Since 1.1. Asks for few shapes: a model's steps are padded to one of these numbers of tokens,
     and its other extents are fixed at their largest. Other graphs may still have any shape."""
+    fixed_pools: bool = False
+    """Since 1.1. Asks for a model's state whole at load, in as few segments as buffers allow, since
+    each segment of a table costs it as much as all of it. `batch_sizes` implies this."""
 
 
 @dataclass(frozen=True, kw_only=True)

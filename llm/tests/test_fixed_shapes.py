@@ -68,6 +68,34 @@ def test_any_traffic_takes_a_few_programs_and_gives_the_same_bits(engines, kind,
     assert engine.device.programs <= 2 * len(sizes) - 1 + 3 * len(engine.runner.cache.pools)
 
 
+class FewSegments(Wrapper):
+    """Notes how many segments its tables have."""
+
+    suffix = "+joined"
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.segments = set()
+
+    @property
+    def info(self):
+        return dataclasses.replace(super().info, fixed_pools=True)
+
+    def compile(self, steps):
+        self.segments |= {len(table) for step in steps for table in step.tables}
+        return super().compile(steps)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fixed_pools_with_any_shapes_are_one_segment_each(engines, kind):
+    engine = engines(kind, FewSegments, 3 * TIGHT[kind], page_size=4, parallel=4)
+    allocated = engine.state_allocated
+    requests = [finished(engine, text(length, length)) for length in (5, 30, 41)]
+    assert engine.device.inner.segments == {1}
+    assert engine.state_allocated == allocated <= engine.state_budget
+    assert_as_if_alone(requests[-1], engines(kind, page_size=4))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_longest_sequence_that_fixed_pools_admit_runs_to_its_end(engines, kind):
     wrap = functools.partial(Compiler, sizes=(1, 16))

@@ -160,6 +160,7 @@ class DeviceInfo(Sized):
         ("deterministic", c_bool),
         ("batch_invariant", c_bool),
         ("accelerator", c_bool),
+        ("fixed_pools", c_bool),
     )
 
 

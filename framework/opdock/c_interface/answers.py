@@ -40,6 +40,7 @@ def device_info(name: str, struct: abi.DeviceInfo, library_digest: str) -> Devic
         deterministic=struct.deterministic,
         batch_invariant=struct.batch_invariant,
         accelerator=struct.accelerator,
+        fixed_pools=struct.fixed_pools,
     )
 
 

@@ -459,6 +459,7 @@ typedef struct opdock_device_info {
     bool deterministic;      // A step gives the same bits each time.
     bool batch_invariant;    // A row's result has the same bits whatever other rows are there.
     bool accelerator;        // It may decline any step, and needs another device for the rest.
+    bool fixed_pools;        // Asks for a model's state whole at load, in few segments.
 } opdock_device_info;
 
 typedef enum opdock_format {
@@ -477,7 +478,7 @@ typedef struct opdock_precision {
     int32_t block;         // For int8, how many activations share a scale: 32, 64, 128 or 256.
     int32_t accumulator;   // That of its sums and other arithmetic: f32, or the same as `kind`.
     int32_t result;        // That which its results are rounded to before they are stored.
-    int32_t scale;         // For int8, that of a block's scale and sum: f32 or f16.
+    int32_t scale;         // For int8, that of its scales, sums and scaled weights: f32 or f16.
     bool saturates;        // The largest f16 may stand for any larger operand or result.
     bool keeps_subnormals; // A subnormal f16 never becomes zero.
     // By opdock_function: it is off by up to absolute + relative * |value|, as from a table.

@@ -23,6 +23,8 @@ _SAFE_SHARE = 0.8
 _DEFAULT_CONTEXTS, _DEFAULT_BYTES, _DEFAULT_CACHE_RAM = 8, 1 << 30, 8 << 30
 _STEADY_BITS = 3
 """For fixed pools, that share is rounded down to so many significant bits."""
+_MOST_FIXED_CELLS = 1 << 22
+"""A fixed pool is taken at load, so a tiny model's gets no more than this. An f32 can index it."""
 _FEW_SEQUENCES = 4
 """In a budget too small for the tokens of so many sequences, they are taken to be shorter."""
 _SHORT_CHAT, _CHECKPOINTS = 256, 3
@@ -124,7 +126,8 @@ class CacheBudget:
         while growing:
             pool = min(growing, key=served)
             more = segments | {pool: segments[pool] + max(1, segments[pool] // SEGMENTS)}
-            if self.affords(more):
+            cells = more[pool] * pool.segment_pages * pool.page_size
+            if self.affords(more) and not (self.fixed and cells > _MOST_FIXED_CELLS):
                 segments = more
             else:
                 growing.remove(pool)

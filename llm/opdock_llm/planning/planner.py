@@ -269,7 +269,7 @@ class _Search:
     ) -> MemoryPlan:
         graphs = self._text.graphs(shares)
         plan = self._sized(replace(graphs, split=split_for(graphs)), shares)
-        if not graphs.fixed:
+        if not graphs.fixed_pools:
             return plan
         model, draft = self._text.fix(plan.model, split_for), plan.draft_model
         split = model.graphs.split

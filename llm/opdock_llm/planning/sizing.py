@@ -71,6 +71,7 @@ class TextSizer:
             tower.embeddings if tower else (),
             outputs_hidden=isinstance(self.parts.drafter, DraftHead),
             fixed=self._fixed_shapes(cache, shares),
+            fixed_pools=self._has_fixed_pools(shares),
         )
 
     def homes(self, owner: int) -> list[StateHome]:
@@ -111,13 +112,12 @@ class TextSizer:
         return replace(plan, budget=budget)
 
     def fix(self, plan: TextPlan, split_for: abc.Callable[[StepGraphs], Split]) -> TextPlan:
-        """A plan of fixed shapes with its last extents, which its budget has now decided.
+        """A plan of fixed pools with its last extents, which its budget has now decided.
 
         Its pools will never change size, so each is joined into as few segments as its buffers
         allow. Those are new tables, and so need a new split.
         """
         graphs, planned = plan.graphs, plan.budget
-        assert graphs.fixed
         rooms = zip(self.infos, planned.rooms.devices, strict=True)
         keepers = (info for info, room in rooms if any(room.page_bytes.values()))
         largest = min((info.max_buffer for info in keepers), default=0)
@@ -129,7 +129,7 @@ class TextSizer:
 
         cache = graphs.cache.with_segments(segment_pages)
         pools = zip(planned.segments.items(), cache.pools, strict=True)
-        fixed = replace(
+        fixed = graphs.fixed and replace(
             graphs.fixed,
             sizes=tuple(size for size in graphs.fixed.sizes if size <= plan.chunk),
             columns=columns_for(cache, planned.longest, plan.chunk),
@@ -155,7 +155,7 @@ class TextSizer:
             for pool, home in zip(cache.pools, self.homes(at), strict=True):
                 page_bytes[pool][home.device] += round(pool.page_bytes * share)
         rooms = rooms_of(self.infos, [{} for _ in self.infos], page_bytes)
-        fixed = any(self.infos[at].batch_sizes for at in shares)
+        fixed = self._has_fixed_pools(shares)
         return CacheBudget(cache, self.architecture.context_length, self.limits, rooms, fixed=fixed)
 
     @property
@@ -198,6 +198,10 @@ class TextSizer:
             for at in {home.device for home in self.homes(owner)} or {owner}:
                 keepers[at] = keepers.get(at, 0) + share
         return keepers
+
+    def _has_fixed_pools(self, shares: abc.Mapping[int, float]) -> bool:
+        has_fixed_shapes = any(self.infos[at].batch_sizes for at in shares)
+        return has_fixed_shapes or any(self.infos[at].fixed_pools for at in self._keepers(shares))
 
     def _segmented(self, cache: CacheLayout, shares: abc.Mapping[int, float]) -> CacheLayout:
         budget, keepers = self.estimate(cache, shares), self._keepers(shares)
@@ -323,7 +327,7 @@ class TextSizer:
 
     def _budget(self, graphs: StepGraphs, reserved: Reserved) -> CacheBudget:
         rooms, context = self._rooms(graphs, reserved), self.architecture.context_length
-        fixed = bool(graphs.fixed)
+        fixed = graphs.fixed_pools
         return CacheBudget(graphs.cache, context, self.limits, rooms, self._drafted, fixed=fixed)
 
 

@@ -25,6 +25,8 @@ class StepGraphs:
     """Whether a step also gives the input of the head, for a drafter."""
     fixed: FixedShapes | None = None
     """The only shapes, if a device has asked for few."""
+    fixed_pools: bool = False
+    """Whether the pools are whole from the start, as they are with fixed shapes."""
     _schedules: dict[BatchShape, Schedule] = field(default_factory=dict, init=False)
 
     def shape(
