@@ -52,3 +52,5 @@ conda_forge hiprtc 'hip-runtime-amd=6.3'
 # The tests compare tokenizers, GGUF files, weight types and vision towers with llama.cpp's.
 conda_forge llama.cpp 'llama.cpp=9222=cpu*'
 export PATH="$PATH:$OPDOCK_GPU_TOOLS/llama.cpp/bin"
+# The ggml plugin's tests use its libraries. OPDOCK_GGML_PATH itself would give every test devices.
+export OPDOCK_TEST_GGML_PATH="$OPDOCK_GPU_TOOLS/llama.cpp/lib"

@@ -25,7 +25,7 @@ def rates(command: list[str]) -> dict[str, float]:
 
 def compare(case: Case, model: Path, args: argparse.Namespace) -> dict[str, Result]:
     flags = [str(model), *case.flags, "--threads", str(args.threads)]
-    ours = [sys.executable, "-m", "opdock", "bench", "--json", "--device", "cpu", *flags]
+    ours = [sys.executable, "-m", "opdock", "bench", "--json", "--device", args.device, *flags]
     rounds = [
         (rates(ours), roofline.measure(args.threads), rates([*args.peer, *flags]))
         for _ in range(args.rounds)
@@ -54,6 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the models, and gets the generated ones")
     parser.add_argument("--peer", required=True, type=shlex.split)
+    parser.add_argument("--device", default="cpu", help="one that computes on this processor")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", default="", help="the cases whose title has this")

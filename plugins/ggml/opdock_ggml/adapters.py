@@ -66,6 +66,7 @@ class Adapter:
             max_buffer=min(self._largest_tensor, total),
             alignment=self.alignment,
             accelerator=True,
+            fixed_pools=True,
         )
 
     def _memory(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from opdock_ggml.arithmetic import (
     within,
 )
 from opdock_ggml.arrays import Array
-from opdock_ggml.builder import Builder, UnsupportedError
+from opdock_ggml.builder import Builder
 from opdock_ggml.indexing import Ids, gather, segments
 from opdock_ggml.rowwise import matmul_arrays, softmax_array
 
@@ -34,9 +34,9 @@ def attention(g: Builder, step: Step) -> None:
     tokens = paged.q.shape[0]
     in_place = paged.can_read_in_place and tokens <= max(paged.sequences, _FEW_QUERIES)
     apart = in_place or tokens <= paged.sequences
-    # A query has a row of the mask and, if it gathers cells of its own, all of those.
-    cost = paged.positions * (1 if in_place else paged.width if apart else paged.sequences)
-    each = max(1, _TILE // cost)
+    cells = paged.positions * (1 if apart else paged.sequences)
+    gathered = paged.width if apart and not in_place else 0
+    each = max(1, _TILE // (cells * max(gathered, paged.scores)))
     for start in range(0, tokens, each):
         with g.scope():
             queries = range(start, min(start + each, tokens))
@@ -59,13 +59,18 @@ class _Paged:
         self.sequences, columns = self._pages.shape
         self.positions = columns * self._page_size
         self.width = max(self.q.shape[2], self._out.shape[2])
+        self._fused = g.adapter.backend == "CPU"
+        """Vulkan's fused kernel sums its output in f16 whatever is asked, so a GPU gets matmuls."""
+        self._group = self.q.shape[1] // self._keys[0].shape[0]
+        self.scores = 1 if self._fused else self._group
+        """How many values are stored for one query, one cell and one KV head."""
         arithmetic.check_exact(self._cells, self.positions, self.sequences)
 
     @property
     def can_read_in_place(self) -> bool:
         """ggml 1.0's CPU attention takes a list of cells, and reads none that is masked."""
         adapter, tables = self._g.adapter, [*self._keys, *self._values]
-        has_rows = adapter.backend == "CPU" and adapter.library.version >= (1, 0)
+        has_rows = self._fused and adapter.library.version >= (1, 0)
         return has_rows and len(tables) == 2 and all(x.dtype in (f32, f16) for x in tables)
 
     def attend_in_place(self, queries: range) -> None:
@@ -89,7 +94,7 @@ class _Paged:
         ids = Ids(g, name, self._sources, lambda: cells.reshape(cells.size))
         q, out = (x.part(0, queries.start, queries.stop) for x in (self.q, self._out))
         groups, slices = self._keys[0].shape[0], len(queries) if apart else 1
-        each, group = max(1, _TILE // (cells.size * self.width)), q.shape[1] // groups
+        each = max(1, _TILE // max(cells.size * self.width, mask.size * self.scores))
         for start in range(0, groups, each):
             with g.scope():
                 k, v = (
@@ -98,7 +103,7 @@ class _Paged:
                 )
                 if not apart:
                     k, v = _finite(g, k), _finite(g, v)
-                heads = start * group, (start + each) * group
+                heads = start * self._group, (start + each) * self._group
                 self._attend(
                     g.dense(q.part(1, *heads)).split(0, slices).transpose(0, 2, 1, 3),
                     k.split(1, slices).transpose(1, 0, 2, 3),
@@ -115,15 +120,15 @@ class _Paged:
     def _attend(self, q: Array, k: Array, v: Array, mask: Array, out: Array) -> None:
         """q [B, H, T, D], k [B, G, N, D], v [B, G, N, E], mask [B, 1, T, N], out [B, T, H, E]."""
         g, scale, softcap = self._g, self._attrs["scale"], self._attrs["softcap"]
-        try:
+        if self._fused:
             g.op("flash_attn_ext", out.shape, q, k, v, mask, scale, 0, softcap, out=out)
-        except UnsupportedError:  # A GPU's fused kernel has only some sizes of head.
-            scores = matmul_arrays(g, q, k)
-            if softcap:
-                scores = affine(g, scores, scale / softcap)
-                scores, scale = unary(g, "tanh", scores, out=scores), softcap
-            weights = softmax_array(g, scores, mask, scale, out=scores)
-            matmul_arrays(g, weights, v.transpose(0, 1, 3, 2), out.transpose(0, 2, 1, 3))
+            return
+        scores = matmul_arrays(g, q, k)
+        if softcap:
+            scores = affine(g, scores, scale / softcap)
+            scores, scale = unary(g, "tanh", scores, out=scores), softcap
+        weights = softmax_array(g, scores, mask, scale, out=scores)
+        matmul_arrays(g, weights, v.transpose(0, 1, 3, 2), out.transpose(0, 2, 1, 3))
 
     def _name(self, method: str, queries: range) -> object:
         return method, queries, self._page_size, self._cells

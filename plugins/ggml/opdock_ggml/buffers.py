@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+
 import numpy as np
 
 from opdock import DeviceError, OutOfMemoryError
@@ -10,6 +12,7 @@ from opdock_ggml import prototypes
 from opdock_ggml.adapters import Adapter
 from opdock_ggml.library import Context, aligned_bytes
 
+_LARGE_STATE = 4 << 20
 _TRANSFER = 8 << 20
 """The most bytes in one transfer. Vulkan stages it whole, and ends the process if that fails."""
 
@@ -21,8 +24,8 @@ def allocate(adapter: Adapter, size: int, purpose: Purpose) -> GgmlBuffer:
         raise failure
     if adapter.on_host:
         try:
-            return HostBuffer(adapter, aligned_bytes(size))
-        except MemoryError:
+            return HostBuffer(adapter, _host_bytes(size, purpose))
+        except (MemoryError, OSError):
             raise failure from None
     # A kernel may load whole vectors, and bind whole units of the alignment.
     padded = size + -size % adapter.alignment
@@ -31,6 +34,13 @@ def allocate(adapter: Adapter, size: int, purpose: Purpose) -> GgmlBuffer:
     if purpose == "weight":
         library.ggml_backend_buffer_set_usage(handle, prototypes.USAGE_WEIGHTS)
     return GgmlBuffer(adapter, handle, size)
+
+
+def _host_bytes(size: int, purpose: Purpose) -> Bytes:
+    """NumPy asks for huge pages. Those suit weights, but would commit much of an empty cache."""
+    if purpose == "state" and size >= _LARGE_STATE:
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+    return aligned_bytes(size)
 
 
 class GgmlBuffer(Buffer):

@@ -27,7 +27,9 @@ def _of_matmul(adapter: Adapter, weights: DType) -> Precision:
     if weights is dtypes.bf16:
         return Precision("bf16")
     if not adapter.on_host:
-        return Precision("f16")
+        # A GPU with an integer dot product uses it for some shapes, and f16 for the others.
+        may_quantize = weights.block > 1 and not adapter.is_lavapipe
+        return Precision("int8", 32, scale="f16") if may_quantize else Precision("f16")
     if weights.block == _SUPER_BLOCK:
         return Precision("int8", _SUPER_BLOCK)
     if weights.block > 1:

@@ -1,0 +1,76 @@
+"""What docs/ggml.md says that ggml does, through ggml's own functions and with no opdock.
+
+`python reproduce.py FOLDER DEVICE` prints each case's result on a device such as CPU or Vulkan0.
+"""
+
+import ctypes
+import json
+import sys
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+TYPES = gguf.GGMLQuantizationType
+GGML = ctypes.CDLL(str(next(Path(sys.argv[1]).glob("libggml.*"))))
+QUIET = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+PRECISION_F32 = c_int(10)
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
+
+
+def call(name, *arguments):
+    function = getattr(GGML, f"ggml_{name}")
+    function.restype = c_void_p
+    return c_void_p(function(*arguments))
+
+
+def compute(op, *operands, parameters=()):
+    """The values of `ggml_OP` on operands, each of which is a type and a matrix."""
+    context = call("init", InitParams(1 << 24, None, True))
+    tensors = [
+        call("new_tensor_2d", context, c_int(kind), *map(c_int64, np.shape(x)[::-1]))
+        for kind, x in operands
+    ]
+    result = call(op, context, *tensors, *map(c_float, parameters))
+    if op == "mul_mat":
+        is_new = hasattr(GGML, "ggml_prec_set_acc")
+        call("prec_set_acc" if is_new else "mul_mat_set_prec", result, PRECISION_F32)
+    call("backend_alloc_ctx_tensors", context, BACKEND)
+    for tensor, (kind, x) in zip(tensors, operands, strict=True):
+        data = gguf.quantize(np.array(x, np.float32), kind).tobytes()
+        call("backend_tensor_set", tensor, data, c_size_t(0), c_size_t(len(data)))
+    call("build_forward_expand", graph := call("new_graph", context), result)
+    call("backend_graph_compute", BACKEND, graph)
+    out = np.empty(call("nelements", result).value, np.float32)
+    call("backend_tensor_get", result, c_void_p(out.ctypes.data), c_size_t(0), c_size_t(out.nbytes))
+    return out
+
+
+def matmul(kind, activations, rows=1):
+    """The last of `rows` equal sums of 32 activations, each with a weight of 1."""
+    a = np.tile(np.pad(activations, (0, 32 - len(activations))), (rows, 1))
+    return compute("mul_mat", (kind, np.ones((2, 32))), (TYPES.F32, a))[-1]
+
+
+CASES = {
+    "f16 weights, 1e5": lambda: matmul(TYPES.F16, [1e5]),
+    "q8_0 weights, 8e6": lambda: matmul(TYPES.Q8_0, [8e6]),
+    "q8_0 weights, 1e7": lambda: matmul(TYPES.Q8_0, [1e7]),
+    "q8_0 weights, 1e-7": lambda: matmul(TYPES.Q8_0, [1e-7]),
+    "q4_1 weights, 32 x 3000": lambda: matmul(TYPES.Q4_1, [3000] * 32),
+    "f32 weights, 9 rows of 1": lambda: matmul(TYPES.F32, [1], 9),
+    "f32 weights, 9 rows of 1e5": lambda: matmul(TYPES.F32, [1e5], 9),
+}
+
+if __name__ == "__main__":
+    call("log_set", QUIET, None)
+    if not call("backend_reg_count").value:
+        call("backend_load_all_from_path", sys.argv[1].encode())
+    BACKEND = call("backend_init_by_name", sys.argv[2].encode(), None)
+    results = {name: float(CASES[name]()) for name in sys.argv[3:] or CASES}
+    print(json.dumps({"version": ctypes.string_at(call("version")).decode(), **results}))
+    call("log_set", None, None)
