@@ -79,11 +79,11 @@ def test_a_new_backend_in_c_installs_and_its_sanitizers_see_a_stray_read(opdock,
     sanitized = "sh", project / "sanitized.sh"
     assert conform("--op=reduce", script=sanitized).returncode == 0
     source, line = project / "kernels.c", "double result = is_sum ? 0 : -INFINITY;"
-    stray = "(void)*(volatile char *)(step->inputs[0]->buffer->bytes - 1);"
+    stray = "(void)*(volatile char *)(x.data ? x.data + step->inputs[0]->size : );"
     source.write_text(source.read_text().replace(line, line + stray))
     failed = conform("--op=reduce", "--layer=ops", script=sanitized)
     assert "FAIL ops/reduce" in failed.stdout
-    assert re.search("heap-buffer-overflow .*kernels.c:", failed.stderr)
+    assert re.search("use-after-poison .*kernels.c:", failed.stderr)
 
 
 @pytest.mark.parametrize("name", ["Demo", "../up", "a:b", "a+b", "1st", "", "cpu", "reference"])

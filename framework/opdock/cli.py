@@ -1,5 +1,6 @@
 """The `opdock` command: a shell for the plugins' subcommands, and `devices`."""
 
+import faulthandler
 import gc
 import inspect
 import io
@@ -70,7 +71,9 @@ def devices(
     print("\nplugins:")
     for name, source in registry.plugins.items():
         problem = registry.problems.get(name)
-        print(f"  {name} ({source})" + (f" is broken: {problem}" if problem else ""))
+        print(
+            f"  {name}" + f" ({source})" * bool(source) + f" is broken: {problem}" * bool(problem)
+        )
 
 
 def _print_version(wanted: bool) -> None:
@@ -155,6 +158,7 @@ def _printable(message: object) -> str:
 
 
 def main() -> None:
+    faulthandler.enable(2)  # A crash in a backend's native code then says which call it was in.
     warnings.formatwarning = lambda message, *_, **__: f"opdock: warning: {_printable(message)}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A narrow locale must not cost a result.

@@ -142,6 +142,11 @@ def test_steps_that_ran_as_one_share_a_span():
     assert profile.spans[1].flops == apart.spans[1].flops + apart.spans[2].flops
 
 
+def test_timings_that_are_not_in_seconds_are_an_error():
+    with pytest.raises(DeviceError, match="must be in seconds"):
+        profiled(network(1), Reporting([Timing((0, 1, 2, 3), 0, 5000)]))
+
+
 @pytest.mark.parametrize("steps", [(0, 1, 2), (0, 1, 2, 3, 3), (0, 1, 2, 4)])
 def test_timings_that_do_not_cover_the_steps_are_an_error(steps):
     with pytest.raises(DeviceError, match="did not time each step once"):

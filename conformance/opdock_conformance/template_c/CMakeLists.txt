@@ -9,12 +9,14 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 add_library(backend MODULE device.c kernels.c)
 set_target_properties(backend PROPERTIES
   PREFIX "" SUFFIX ".so"
-  C_STANDARD 11 C_EXTENSIONS OFF C_VISIBILITY_PRESET hidden)
+  C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 
 if(NOT MSVC)
   # Never add -ffast-math: the ops must carry NaN and infinities.
   target_compile_options(backend PRIVATE
-    -g -Wall -Wextra -Wno-unused-parameter -Werror=implicit-function-declaration)
+    -g -Wall -Wextra -Wno-unused-parameter
+    # pip shows no warnings without -v, so those that are always bugs are errors.
+    -Werror=implicit-function-declaration -Werror=incompatible-pointer-types -Werror=return-type)
   target_link_libraries(backend PRIVATE m)
 endif()
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "kernels.h"
+#include "redzones.h"
 #include "rows.h"
 
 // On real hardware this is a context and a queue.
@@ -42,7 +43,9 @@ static void close_device(opdock_device *device) { free(device); }
 
 static opdock_status allocate(opdock_device *device, size_t size, opdock_purpose purpose,
                               opdock_buffer **buffer, opdock_error *error) {
-    if ((*buffer = malloc(sizeof **buffer)) && ((*buffer)->bytes = malloc(size))) return OPDOCK_OK;
+    if (!(*buffer = malloc(sizeof **buffer))) return out_of_memory(error, size);
+    **buffer = (opdock_buffer){malloc(size), size};
+    if ((*buffer)->bytes) return OPDOCK_OK;
     free(*buffer);
     return out_of_memory(error, size);
 }
@@ -105,7 +108,10 @@ static opdock_status compile(opdock_device *device, opdock_steps steps, size_t c
 static opdock_status run(opdock_device *device, opdock_program *program, uint64_t *fence,
                          opdock_error *error) {
     for (size_t i = 0; i < program->count; i++) {
-        KERNELS[program->steps[i]->op].run(program->steps[i]);
+        const opdock_step *step = program->steps[i];
+        add_redzones(step);
+        KERNELS[step->op].run(step);
+        remove_redzones(step);
     }
     *fence = ++device->runs;
     return OPDOCK_OK;

@@ -149,7 +149,7 @@ static const float *as_floats(row r, float *space) {
     return space;
 }
 
-// A row of each operand.
+// A row of each operand. It is never 0, since the step would then have no workspace.
 static int64_t matmul_workspace(const opdock_step *step) {
     const opdock_view *a = step->inputs[0];
     return 2 * (a->shape[a->rank - 1] + 1) * (int64_t)sizeof(float);

@@ -5,7 +5,7 @@
 
 typedef struct {
     void (*run)(const opdock_step *step);
-    // The bytes of `step->workspace` that it needs. Null if it needs none.
+    // Optional: the bytes of `step->workspace` that it needs. That is null if this gives 0.
     int64_t (*workspace)(const opdock_step *step);
 } kernel;
 

@@ -8,6 +8,7 @@
 
 struct opdock_buffer {
     char *bytes;
+    size_t size;
 };
 
 // The elements along a view's last axis.

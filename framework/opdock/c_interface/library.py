@@ -47,6 +47,7 @@ _NEEDS = dict.fromkeys(_MEMORY, _MEMORY) | {
     "connect": ("device_info",),
     "packing": ("pack",),
     "compile_timed": ("timings",),
+    "timings": ("compile_timed",),
     "memory_used": ("program_memory",),
     "deserialize": ("serialize",),
 }
@@ -100,7 +101,7 @@ class Library:
         log.extend(itertools.starmap(self.functions[name], [(*arguments, error)]))
         if (status := log[-1]) == Status.OK:
             return None
-        message = text(error.message) or f"`{name}` gave no reason"
+        message = text(error.message) or f"`{name}` gave the status {status} with no message"
         if status == Status.DECLINED:
             return Declined(message)
         if kind := (_ERRORS | _SETUP_ERRORS if name in _SETUP else _ERRORS).get(status):
@@ -172,5 +173,5 @@ def _check_sanitizer(path: Path) -> None:
     if is_sanitized and not hasattr(ctypes.CDLL(None), "__asan_init"):
         raise UnavailableError(
             f"{path} was built with AddressSanitizer, which must be loaded first: "
-            "set LD_PRELOAD to the output of `cc -print-file-name=libasan.so`"
+            "use the template's sanitized.sh, or put libasan.so in LD_PRELOAD"
         )

@@ -413,7 +413,8 @@ typedef struct opdock_step {
     const opdock_attrs *attrs;
     const opdock_named_attr *const *named_attrs; // Only for OPDOCK_OP_OTHER.
     size_t named_attr_count;
-    // At least the bytes that `supports` asked for, undefined when the step starts. Else null.
+    // At least the bytes that `supports` asked for, undefined when the step starts. It is null if
+    // that was 0, as it may be for an empty input.
     const opdock_view *workspace;
     int64_t group; // Equal for the steps of one group from `fuse`, and -1 outside any.
     // With `wants_values`, steps form graphs that run one after another and share no opdock_value.
@@ -595,7 +596,8 @@ typedef struct opdock_backend {
     opdock_status (*compile_timed)(opdock_device *device, opdock_steps steps, size_t count,
                                    opdock_program **program, opdock_error *error);
     // [device] When each step of its last run, which is over, started and stopped: in seconds, on
-    // any one clock. Steps that ran as one get the same times, and no others may overlap.
+    // any one clock. Each array has an entry for each step. Steps that ran as one get the same
+    // times, and no others may overlap.
     opdock_status (*timings)(opdock_device *device, opdock_program *program, double *starts,
                              double *stops, opdock_error *error);
 
@@ -634,9 +636,19 @@ typedef struct opdock_backend {
                                         opdock_error *error);
 } opdock_backend;
 
-// In C:    static const opdock_backend BACKEND = {OPDOCK_BACKEND_HEADER, .describe = describe, ...
-// In C++:  opdock_backend backend{OPDOCK_BACKEND_HEADER}; backend.describe = describe; ...
+// In C: static const opdock_backend backend = {OPDOCK_BACKEND_HEADER, .describe = describe, ...};
 #define OPDOCK_BACKEND_HEADER sizeof(opdock_backend), OPDOCK_MAJOR, OPDOCK_MINOR
+
+#ifdef __cplusplus
+// In C++, start from this one, and assign your functions.
+static inline opdock_backend opdock_empty_backend() {
+    opdock_backend backend = opdock_backend();
+    backend.struct_size = sizeof backend;
+    backend.major = OPDOCK_MAJOR;
+    backend.minor = OPDOCK_MINOR;
+    return backend;
+}
+#endif
 
 #ifdef _WIN32
 #define OPDOCK_EXPORT __declspec(dllexport)

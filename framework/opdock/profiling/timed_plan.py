@@ -24,6 +24,9 @@ from opdock.storage import State, Storage
 
 _Stage = Callable[[], Launched | Copied]
 
+_CLOCK_TICK = 0.02
+"""How coarse the clock of a device may be, in seconds."""
+
 
 class TimedPlan:
     """A second set of programs on a plan's memory. It does not keep the plan itself alive."""
@@ -116,6 +119,11 @@ def _native(
             covered = sorted(index for timing in timings for index in timing.steps)
             if covered != list(range(len(launch.calls))) or not all(x.steps for x in timings):
                 raise DeviceError(f"{queue.device.info.name} did not time each step once")
+            if (claimed := timings[-1].stop - timings[0].start) > 2 * (stop - start) + _CLOCK_TICK:
+                raise DeviceError(
+                    f"the timings of {queue.device.info.name} span {claimed:.3g} s of a run that "
+                    f"took {stop - start:.3g} s; they must be in seconds"
+                )
             checked = True
         return Launched(launch, timings, start, stop)
 
