@@ -274,7 +274,7 @@ def test_after_a_profile_a_run_does_no_more_than_before(needs_cpu):
 
 
 def test_the_trace_has_a_track_for_each_device_on_which_nothing_overlaps():
-    fast_clock = Reporting([Timing((0,), 0, 1)])
+    fast_clock = Reporting([Timing((0,), 0, 0.015)])
     scheduler = Scheduler(MatmulOnly(fast_clock), "reference")
     with scheduler, Profile(scheduler) as profile, profile.section("step"):
         scheduler.compile(network()).run(X)
@@ -285,8 +285,8 @@ def test_the_trace_has_a_track_for_each_device_on_which_nothing_overlaps():
     assert [(x["name"], tracks[x["tid"]]) for x in complete] == [
         (span.name, profile.devices[span.device]) for span in profile.spans
     ]
-    assert next(x["dur"] for x in complete if x["name"] == "matmul") <= 1e6
-    assert max(x["dur"] for x in complete) > 1e5  # The device's second is in microseconds.
+    assert next(x["dur"] for x in complete if x["name"] == "matmul") <= 1.5e4
+    assert max(x["dur"] for x in complete) > 1.5e3  # The seconds of the device are in microseconds.
     for track in tracks:
         moments = [t for x in complete if x["tid"] == track for t in (x["ts"], x["ts"] + x["dur"])]
         assert moments == sorted(moments)
