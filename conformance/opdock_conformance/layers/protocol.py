@@ -32,6 +32,8 @@ from opdock_conformance.strategies.base import Strategy
 class Rebuilt(Case):
     """A call must be right after one that differs in one property has run in the same memory."""
 
+    patience = 4  # It plans the call a dozen times, and a decomposed one may have many steps.
+
     call: Call
 
     def check(self, device: Device) -> Outcome:
