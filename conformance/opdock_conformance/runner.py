@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hypothesis.errors import Flaky
-
 from opdock_conformance import search
 from opdock_conformance.cases import Case, Outcome, Subject, ViolationError
 from opdock_conformance.combinations.narrowing import Narrower
@@ -147,6 +145,8 @@ class Examiner:
 
     def _shrink(self, result: Result, draw: Draw | RowDraw) -> None:
         """Narrow the failure's row, if it has one, and then let Hypothesis reduce the rest."""
+        from opdock_conformance.shrinking import shrink  # Most runs need no Hypothesis.
+
         # Each failure gets less time to shrink than the last, so that a run stays short.
         deadline = time.monotonic() + _SHRINK_SECONDS / (1 + self._failures)
         assert result.failure
@@ -179,8 +179,7 @@ class Examiner:
                 # Hypothesis sees one error for every failure, so a shrink may change the symptom.
                 raise ViolationError("")
 
-        # A device that fails only now and then is wrong all the same.
-        with contextlib.suppress(ViolationError, Flaky, _OutOfTime):
+        with contextlib.suppress(ViolationError, _OutOfTime):
             if isinstance(draw, RowDraw):
                 narrower = Narrower(draw, fails_and_is_kept)
                 if narrower.narrow():
@@ -190,7 +189,7 @@ class Examiner:
                             Narrower(draw, lambda x: bool(violation_of(x)))
                         )
                         result.failure = replace(result.failure, only_when=only_when)
-            search.shrink(draw.make, draw.key, check)
+            shrink(draw.make, draw.key, check)
 
     def _conditions(self, narrower: Narrower) -> list[str] | None:
         """An accelerator runs other extents than a row's, so only its case shows those."""

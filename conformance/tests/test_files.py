@@ -7,7 +7,8 @@ import pytest
 from opdock import InputError, open_device
 from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.saved import Saved, load, save
-from opdock_conformance.search import draws, shrink
+from opdock_conformance.search import draws
+from opdock_conformance.shrinking import shrink
 from opdock_conformance.waivers import load_waivers
 
 BY_NAME = {str(subject): subject for subject in SUBJECTS}

@@ -13,7 +13,8 @@ from opdock_conformance.combinations.dimensions import (
 )
 from opdock_conformance.combinations.signatures import BATCH, OUTER
 from opdock_conformance.drawing import EDGES, Drawer
-from opdock_conformance.search import SIMPLEST, RowDraw, drawn
+from opdock_conformance.keys import SIMPLEST
+from opdock_conformance.search import RowDraw, drawn
 
 _FILLS = 3
 """How many cases of a row must pass before the change that made it is taken to matter."""
