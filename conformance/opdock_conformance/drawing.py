@@ -97,6 +97,10 @@ class Drawer:
             return values.whole_numbers(rng, shape, flavour)
         return values.in_range(values.FLAVOURS[flavour](rng, shape), dtype)
 
+    def encode(self, dtype: DType, x: Array) -> Bytes:
+        with np.errstate(all="ignore"):
+            return dtype.encode(x)
+
     def layout(
         self,
         shape: Shape,

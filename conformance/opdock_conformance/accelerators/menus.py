@@ -187,6 +187,9 @@ class _Hollow(Plainest):
     def values(self, shape: Shape, dtype: DType = dtypes.f32, flavour: str = "normal") -> Array:
         return np.zeros(shape, np.int32 if dtype is dtypes.i32 else np.float32)
 
+    def encode(self, dtype: DType, x: Array) -> Bytes:
+        return np.empty((*x.shape[:-1], dtype.nbytes(x.shape[-1])), np.uint8)
+
     def place(
         self, dtype: DType, layout: Layout, data: Bytes | None = None, *, weight: bool = False
     ) -> Operand:

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from opdock import DType
 from opdock.backend import Array, Bytes
 from opdock_conformance import values
@@ -102,10 +100,8 @@ class Filler:
 
     def operand(self, name: str, x: Array, *, whole_rows: bool = False) -> Operand:
         """`x` in the operand's layout. With `whole_rows`, a broadcast changes no row's values."""
-        with np.errstate(all="ignore"):
-            return self._place(
-                name, self.dtype(name), x.shape, self.dtype(name).encode(x), whole_rows
-            )
+        dtype = self.dtype(name)
+        return self._place(name, dtype, x.shape, self.d.encode(dtype, x), whole_rows)
 
     def any_operand(self, name: str, flavour: str = "", shape: Shape | None = None) -> Operand:
         shape = shape or self.shape(name)
@@ -116,8 +112,7 @@ class Filler:
     ) -> tuple[Operand, ...]:
         """`x` in segments, each of which has a multiple of `unit` rows."""
         dtype = dtype or self.dtype(name)
-        with np.errstate(all="ignore"):
-            return self._segments(name, dtype, x.shape, dtype.encode(x), unit)
+        return self._segments(name, dtype, x.shape, self.d.encode(dtype, x), unit)
 
     def any_table(
         self, name: str, flavour: str = "", shape: Shape | None = None
@@ -167,8 +162,7 @@ class Filler:
             self.d.restart(f"values of {name}")
             data = values.blocks(self.d.rng(), drawn, dtype, flavour)
         else:
-            with np.errstate(all="ignore"):
-                data = dtype.encode(self.values(name, flavour, drawn))
+            data = self.d.encode(dtype, self.values(name, flavour, drawn))
         return data.take(self.d.rng().integers(drawn[-2], size=shape[-2]), -2) if repeats else data
 
     def _segments(
