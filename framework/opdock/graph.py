@@ -37,17 +37,17 @@ class Node:
         operands = [*(table[0] for table in self.tables), *self.inputs]
         return f"{self.op.name}({', '.join(map(str, operands))})"
 
-    def _segments(self) -> Iterator[Tensor]:
-        return (segment for table in self.tables for segment in table)
+    def _segments(self) -> tuple[Tensor, ...]:
+        return sum(self.tables, ())
 
     def reads(self) -> tuple[Tensor, ...]:
-        return (*self._segments(), *self.inputs) if self.op.reads_tables else self.inputs
+        return self._segments() + self.inputs if self.op.reads_tables else self.inputs
 
     def writes(self) -> tuple[Tensor, ...]:
-        return (*self._segments(), *self.outputs) if self.op.writes_tables else self.outputs
+        return self._segments() + self.outputs if self.op.writes_tables else self.outputs
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return (*self._segments(), *self.inputs, *self.outputs)
+        return self._segments() + self.inputs + self.outputs
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Node:
         tables = tuple(tuple(map(change, table)) for table in self.tables)

@@ -26,12 +26,16 @@ _OVERLAP_EFFORT = 100_000
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides, stride = [], 1
+    for extent in reversed(shape):
+        strides.append(stride)
+        stride *= extent
+    return tuple(strides[::-1])
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The number of elements from a view's first to its last."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,8 +64,10 @@ class Tensor:
 
     @property
     def contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return not self.size or all(n == 1 or stride == dense for n, stride, dense in axes)
+        if self.strides == (dense := dense_strides(self.shape)) or not self.size:
+            return True
+        axes = zip(self.shape, self.strides, dense, strict=True)
+        return all(n == 1 or mine == theirs for n, mine, theirs in axes)
 
     @property
     def mT(self) -> Tensor:  # noqa: N802 (NumPy's name)

@@ -19,6 +19,7 @@ from opdock.scheduling.memory import Layout, lay_out_scratch, side_by_side
 from opdock.scheduling.pieces import Piece, to_step, unallocated
 from opdock.scheduling.placement import improved
 from opdock.scheduling.staging import Launch, Stage, Transfer, exchanged, stage
+from opdock.simulated import Wrapper
 from opdock.splitting.base import AllReduce, Split
 from opdock.storage import Input, State, Storage
 from opdock.tensor import Tensor
@@ -188,13 +189,21 @@ def _pinned(nodes: Sequence[Node]) -> bool:
 def _program_bytes(
     stages: Sequence[Stage], results: Collection[Storage], at: int, device: Device
 ) -> int:
-    if device.interface < (1, 1) or type(device).program_memory is Device.program_memory:
+    if device.interface < (1, 1) or not _has_program_memory(device):
         return 0
     liveness, total = Liveness(stages, results), 0
     for launch in _launches_on(stages, at):
         steps = [to_step(x.node, workspace=x.workspace, group=x.group) for x in launch.calls]
         total += device.program_memory(liveness.dataflow(launch, steps, unallocated))
     return total
+
+
+def _has_program_memory(device: Device) -> bool:
+    """Whether it is worth making the steps to ask."""
+    method = type(device).program_memory
+    if isinstance(device, Wrapper) and method is Wrapper.program_memory:
+        return _has_program_memory(device.inner)
+    return method is not Device.program_memory
 
 
 def _launches_on(stages: Sequence[Stage], device: int) -> list[Launch]:
