@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet
-# The tests import little of the large packages, and compiling all of it takes longer than the rest.
-INSTALL_LARGE := $(INSTALL) --no-compile
+# The tests import little of most packages, and compiling all of it takes longer than the rest.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+# Installing the build tools anew for each plugin would take longer than building it.
+INSTALL_PLUGIN := $(INSTALL) --no-build-isolation --check-build-dependencies
 NATIVE := $(wildcard plugins/cpu/native/* framework/opdock/include/*)
 PLUGINS := $(patsubst plugins/%/pyproject.toml,.venv/plugin-%,$(wildcard plugins/*/pyproject.toml))
 KERNELS = $(shell find plugins conformance/opdock_conformance framework/tests framework/opdock/include/opdock.h \
@@ -34,7 +35,7 @@ lint: .venv/extra-test .venv/extra-lint $(PLUGINS)
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 
-oracles: .venv/extra-test .venv/extra-lint .venv/extra-oracles .venv/extra-examples $(PLUGINS)
+oracles: .venv/extras $(PLUGINS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -45,15 +46,22 @@ $(BIN)/pip:
 	@touch $@
 
 # By name, so that pip adds to the installed opdock and does not build its kernels again.
-.venv/extra-oracles: PINS := torch==2.13.0
 .venv/extra-%: .venv/opdock
-	$(INSTALL_LARGE) 'opdock[$*]' $(PINS)
+	$(INSTALL) 'opdock[$*]'
+	@touch $@
+
+.venv/extras: .venv/opdock
+	$(INSTALL) 'opdock[test,lint,oracles,examples]' torch==2.13.0
+	@touch $@ .venv/extra-test .venv/extra-lint
+
+.venv/hatchling: | $(BIN)/pip
+	$(INSTALL) hatchling editables
 	@touch $@
 
 # Some machines have no Ray or pyopencl. The plugin then has no device, and its tests skip.
-.venv/plugin-%: plugins/%/pyproject.toml | .venv/opdock
+.venv/plugin-%: plugins/%/pyproject.toml | .venv/opdock .venv/hatchling
 	@echo "Installing plugins/$*"
-	@$(INSTALL_LARGE) --editable plugins/$* || { \
+	@$(INSTALL_PLUGIN) --editable plugins/$* || { \
 	  echo "Going on without what plugins/$* needs. To try again, remove $@." && \
-	  $(INSTALL) --no-deps --editable plugins/$*; }
+	  $(INSTALL_PLUGIN) --no-deps --editable plugins/$*; }
 	@touch $@
