@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -13,6 +14,13 @@ from opdock_llm.files import locate
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+# At Python's default of 700, collecting garbage takes a sixth of the tests' time.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    """The modules stay until the end, so no later collection need look through them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,11 @@ from opdock_conformance.results import Failure, Report, Result, Settings
 WRONG_TAIL = """
 UNARY["abs"] = lambda x: np.where(np.arange(x.shape[-1]) < 8, abs(x), 99)
 """
+BRIEF_SHRINK = """
+import opdock_conformance.runner
+opdock_conformance.runner._SHRINK_SECONDS = 3
+"""
+"""Each step of a shrink starts a new process if it loses the device, until the time is up."""
 UNARY = "conform", "demo", "--profile", "quick", "--seed", 1, "--op", "unary", "--layer", "ops"
 
 
@@ -112,7 +117,7 @@ def test_only_a_whole_run_that_is_as_deep_undoes_a_failed_verdict():
     ],
 )
 def test_the_run_outlives_its_device(opdock, demo, tmp_path, fault, symptom):
-    demo(f"""
+    demo(f"""{BRIEF_SHRINK}
 import os, time
 def lose():
     UNARY.clear()
@@ -130,7 +135,7 @@ UNARY["abs"] = lambda x: {fault}
 
 @pytest.mark.parametrize("method", ["NumpyBackend.open", "CallList.run"])
 def test_a_device_that_always_crashes_fails(opdock, demo, method):
-    demo(f"{method} = lambda *_: __import__('os').abort()")
+    demo(f"{BRIEF_SHRINK}{method} = lambda *_: __import__('os').abort()")
     result = opdock("conform", "demo", "--profile", "quick")
     assert (result.returncode, "SIGABRT" in result.stdout) == (1, True)
 

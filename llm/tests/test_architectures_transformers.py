@@ -21,6 +21,15 @@ LONGER = np.random.RandomState(3).randint(3, 90, 80).tolist()
 """More tokens than a page holds, and than the context length before RoPE scaling."""
 
 
+def families_with(values):
+    """Each family with each value. The third that is not slow has every family and every value."""
+    return [
+        pytest.param(family, value, marks=pytest.mark.slow if (row + column) % 3 else ())
+        for row, family in enumerate(FAMILIES)
+        for column, value in enumerate(values)
+    ]
+
+
 @pytest.fixture
 def oracle(transformers):
     def logits(folder, tokens=TOKENS, loader="AutoModelForCausalLM"):
@@ -52,8 +61,7 @@ def test_a_model_and_its_record(tmp_path, write_gguf, oracle, check, name):
         check(gguf_of(write_gguf, MODELS[name]), expected)
 
 
-@pytest.mark.parametrize("size", [64, 80, 128, 256, 512])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "size"), families_with([64, 80, 128, 256, 512]))
 def test_real_head_sizes(tmp_path, write_gguf, oracle, check, family, size):
     config = cases.with_heads_of(FAMILIES[family], size)
     expected = oracle(folder_of(tmp_path, config), LONGER)
@@ -61,8 +69,7 @@ def test_real_head_sizes(tmp_path, write_gguf, oracle, check, family, size):
     check(gguf_of(write_gguf, config, edit=split_experts), expected, LONGER)
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "scaling"), families_with(SCALINGS))
 def test_rope_scalings(tmp_path, write_gguf, oracle, check, family, scaling):
     config = cases.scaled(cases.with_heads_of(FAMILIES[family], 128), SCALINGS[scaling])
     expected = oracle(folder_of(tmp_path, config), LONGER)

@@ -1,5 +1,6 @@
 """Tiny random models that see, as a Hugging Face folder or as a GGUF file with its mmproj."""
 
+import functools
 import io
 import json
 import re
@@ -298,6 +299,7 @@ _OWN_NAMES = {
 }
 """Those that the `gguf` package's table lacks."""
 _SUFFIXES = ".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"
+_name_map = functools.cache(gguf.get_tensor_name_map)
 
 
 def _converted(name, x, patch, layers):
@@ -305,7 +307,7 @@ def _converted(name, x, patch, layers):
     name = re.sub(r"^model\.(?=visual|vision_embedder)|\.linear(?=\.weight)", "", name)
     name += ".weight" * name.endswith(("embedding_table", "pos_embedding"))
     stem, _, suffix = name.rpartition(".")
-    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers)
+    table = _name_map(gguf.MODEL_ARCH.MMPROJ, layers)
     new = f"{_OWN_NAMES[stem]}.{suffix}" if stem in _OWN_NAMES else table.get_name(name, _SUFFIXES)
     if x.ndim == 5:  # A kernel for each frame.
         return {new: x[:, :, 0], f"{new}.1": x[:, :, 1]}
