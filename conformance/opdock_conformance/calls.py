@@ -30,6 +30,8 @@ from opdock_conformance.numerics import Declaration, of_op, without_int8
 from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
 from opdock_conformance.references import expect, joined
 
+_LARGEST_F16 = float(np.finfo(np.float16).max)
+
 Operands = Mapping[str, Operand | tuple[Operand, ...]]
 Results = dict[str, Array]
 Expectations = dict[str, tuple[Array, Array]]
@@ -159,9 +161,10 @@ class Call(Case):
         )
 
     def overflow(self, expectations: Expectations, results: Results) -> Overflow | None:
-        """For wrong `results`: what overflowed, if every finite value among them is right."""
+        """For wrong `results`: what overflowed, if each of their other values is right."""
+        in_range = {name: np.isfinite(x) & (abs(x) != _LARGEST_F16) for name, x in results.items()}
         finite = {
-            name: np.where(np.isfinite(results[name]), results[name], expected)
+            name: np.where(in_range[name], results[name], expected)
             for name, (expected, _) in expectations.items()
         }
         try:

@@ -40,7 +40,7 @@ class Outcome:
 
 
 class Overflow(NamedTuple):
-    """A call whose only wrong values are infinities and NaN."""
+    """A call whose only wrong values are infinities, NaN, or the f16 at which a sum saturates."""
 
     subject: str
     largest: float

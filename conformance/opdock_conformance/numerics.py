@@ -16,11 +16,9 @@ class Declaration(NamedTuple):
 
 def without_int8(precision: Precision) -> Precision:
     """The precision for activations that quantizing leaves as they are."""
-    return (
-        replace(precision, kind=precision.scale, block=0, scale="f32")
-        if precision.block
-        else precision
-    )
+    if not precision.block:
+        return precision
+    return replace(precision, kind=precision.scale, block=0, scale="f32")
 
 
 def _of_parts(op: ops.Op, declared: Iterable[Declaration], notes: Iterable[Note]) -> Precision:

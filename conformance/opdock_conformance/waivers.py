@@ -23,7 +23,7 @@ class Waiver:
     reason: str
     device: str = "*"
     overflow_above: float | None = None
-    """If given, it covers only infinities and NaN, from a call with a larger operand than this."""
+    """If given, it covers only overflows, in a call with a larger operand than this."""
 
     def concerns(self, device: str) -> bool:
         """A backend's name stands for each of its devices."""
