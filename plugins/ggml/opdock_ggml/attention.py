@@ -95,6 +95,8 @@ class _Paged:
         q, out = (x.part(0, queries.start, queries.stop) for x in (self.q, self._out))
         groups, slices = self._keys[0].shape[0], len(queries) if apart else 1
         each = max(1, _TILE // max(cells.size * self.width, mask.size * self.scores))
+        if not all(g.is_aligned(x.part(0, each, groups)) for x in (*self._keys, *self._values)):
+            each += -each % g.adapter.alignment
         for start in range(0, groups, each):
             with g.scope():
                 k, v = (

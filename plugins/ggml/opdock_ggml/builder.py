@@ -22,7 +22,8 @@ from opdock_ggml.prototypes import SUCCESS, TensorHead
 SHARED_BYTES = 4 << 20
 """The size of a device's buffer for the values that steps share."""
 
-_ACCUMULATING = ("mul_mat", "mul_mat_id", "flash_attn_ext", "flash_attn_ext_rows")
+MOST_WORKGROUPS = (1 << 16) - 64
+"""A GPU may have no more along one axis of its grid. ggml's Vulkan backend then aborts."""
 
 
 class UnsupportedError(Exception):
@@ -103,6 +104,10 @@ class Builder:
             self._shared[key] = sources, arrays
         return arrays
 
+    def check_grid(self, *workgroups: int) -> None:
+        if not self.adapter.on_host and max(workgroups) > MOST_WORKGROUPS:
+            raise UnsupportedError("ggml aborts on a grid of more than 65,535 workgroups")
+
     def is_aligned(self, x: Array) -> bool:
         """Whether any kernel can take it. On a GPU only a copy may start at any element."""
         return self.adapter.on_host or x.offset % self.adapter.alignment == 0
@@ -140,16 +145,15 @@ class Builder:
         shape: Sequence[int],
         *arguments: Array | float | None,
         out: Array | None = None,
-        dtype: DType = f32,
         sinks: Array | None = None,
     ) -> Array:
-        """Add a node of `ggml_NAME`, whose result has this shape. `out` may have any layout."""
+        """Add a node of `ggml_NAME`, whose f32 result has this shape. `out` may have any layout."""
         node = self._node(name, arguments, sinks)
         size = self.adapter.size_of(node)
-        if out and out.is_dense and self.is_aligned(out) and size <= dtype.nbytes(out.size):
+        if out and out.is_dense and self.is_aligned(out) and size <= f32.nbytes(out.size):
             result = out
         else:
-            result = self.workspace.take(dtype, out.shape if out else shape, size)
+            result = self.workspace.take(f32, out.shape if out else shape, size)
         self.nodes.append(self._place(node, result))
         self._latest = result
         return self.copy(result, out) if out and out is not result else result
@@ -157,15 +161,17 @@ class Builder:
     def _node(
         self, name: str, arguments: Sequence[Array | float | None], sinks: Array | None = None
     ) -> int:
-        library = self._library
+        library, arrays = self._library, [x for x in arguments if isinstance(x, Array)]
+        if name != "cpy" and not all(map(self.is_aligned, arrays)):
+            raise UnsupportedError("ggml aborts on an operand that is not aligned")
         sources = [self._tensor(x) if isinstance(x, Array) else x for x in arguments]
         node: int = getattr(library, f"ggml_{name}")(self._context.with_room(), *sources)
         if sinks:
             library.ggml_soft_max_add_sinks(node, self._tensor(sinks))
-        if name in _ACCUMULATING:
+        if name in ("mul_mat", "mul_mat_id"):
             library.accumulate_in_f32(node)
         if not self.adapter.supports(node):
-            types = ", ".join(str(x.dtype) for x in arguments if isinstance(x, Array))
+            types = ", ".join(str(x.dtype) for x in arrays)
             call = f"{text(library.ggml_op_desc(node))}({types})"
             raise UnsupportedError(f"ggml's {self.adapter.backend} backend declines {call}")
         return node

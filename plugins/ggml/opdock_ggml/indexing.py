@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from opdock.backend import Step, View
-from opdock.dtypes import f32
+from opdock.dtypes import f32, i32
 from opdock_ggml import arithmetic
 from opdock_ggml.arithmetic import affine, arange, as_floats, as_ids, binary, full, select, within
 from opdock_ggml.arrays import Array
 from opdock_ggml.builder import Builder, UnsupportedError
+
+_EXPERT_ROWS = 4096
+"""The most rows in one node. Vulkan's time grows with their square, and it counts in 16 bits."""
 
 
 class Ids:
@@ -34,6 +37,8 @@ class Ids:
 def gather_rows(g: Builder, step: Step) -> None:
     ((ids,), (out,)), table = (step.inputs, step.outputs), segments(g, step.tables[0])
     result = Array.of(out)
+    if out.dtype is i32:  # Vulkan's kernel for i32 leaves out half of each 1,024 columns.
+        result, *table = (x._replace(dtype=f32) for x in (result, *table))
     by_head = result.expand(0) if len(out.shape) == 2 else result.transpose(1, 0, 2)
     gather(g, table, Ids.of(g, ids), by_head)
 
@@ -42,7 +47,7 @@ def gather(g: Builder, table: Sequence[Array], ids: Ids, out: Array) -> Array:
     """Fill `out` [H, N, C] from segments [H, R, C], with zeros for the ids out of range."""
 
     def fetch(segment: Array, own: Array, target: Array) -> None:
-        g.op("get_rows", target.shape, segment, own, out=target, dtype=target.dtype)
+        g.op("get_rows", target.shape, segment, own, out=target)
 
     return _from_segments(g, [(x.shape[1], partial(fetch, x)) for x in table], ids, out)
 
@@ -54,11 +59,14 @@ def matmul_experts(g: Builder, step: Step) -> None:
 
     def multiply(experts: Array, own: Array, target: Array) -> None:
         with g.scope():
-            rows, chosen = a.reshape(count, 1, a.shape[2]), own.reshape(count, 1)
-            target = target.reshape(count, 1, width)
-            g.op("mul_mat_id", target.shape, g.dense(experts), rows, chosen, out=target)
+            experts, target = g.dense(experts), target.reshape(count, 1, width)
+            whole = a.reshape(count, 1, a.shape[2]), own.reshape(count, 1), target
+            for start in range(0, count, _EXPERT_ROWS):
+                rows, chosen, part = (x.part(0, start, start + _EXPERT_ROWS) for x in whole)
+                g.op("mul_mat_id", part.shape, experts, rows, chosen, out=part)
 
     table = [Array.of(view) for view in step.tables[0] if view.shape[0]]
+    g.check_grid(table[0].shape[0])
     parts = [(x.shape[0], partial(multiply, x)) for x in table]
     result = (out if out.is_dense else g.empty(f32, *out.shape)).reshape(1, count, width)
     _from_segments(g, parts, Ids.of(g, step.inputs[1]), result)
@@ -76,12 +84,12 @@ def _from_segments(
     """
     heads, count, width = out.shape
     rows = heads * count
-    back = rows + -rows % (g.adapter.alignment // out.dtype.block_bytes)
+    back = rows + -rows % (g.adapter.alignment // f32.block_bytes)
     arithmetic.check_exact(back + rows, sum(length for length, _ in parts))
     # The first segment's alternative is one row of zeros. Later ones take turns in two arrays.
     sizes = [back + 1] if len(parts) == 1 else [back + rows] * 2
-    stages = [g.empty(out.dtype, size, width) for size in sizes]
-    full(g, 0, stages[0].part(0, back, back + 1)._replace(dtype=f32))
+    stages = [g.empty(f32, size, width) for size in sizes]
+    full(g, 0, stages[0].part(0, back, back + 1))
 
     def indices(own: range, ids: Array) -> list[Array]:
         inside = within(g, ids, own.start, own.stop)
@@ -97,7 +105,7 @@ def _from_segments(
             parts[at][1](clamped, stage.part(0, 0, rows).reshape(*out.shape))
             is_last = at == len(parts) - 1
             target = out if is_last else stages[1 - at % 2].part(0, back, back + rows)
-            g.op("get_rows", target.shape, stage, picks, out=target, dtype=out.dtype)
+            g.op("get_rows", target.shape, stage, picks, out=target)
     return out
 
 

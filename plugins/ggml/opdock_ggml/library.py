@@ -63,13 +63,11 @@ class Library:
         return ctypes.CFUNCTYPE(*prototypes.PROCEDURES[name])(address) if address else None
 
     def accumulate_in_f32(self, node: int) -> None:
-        """Ask that of a matmul or an attention, whose sums a GPU otherwise takes in f16."""
+        """Ask that of a matmul, whose sums a GPU otherwise takes in f16."""
         if self.version >= (1, 0):
             self.ggml_prec_set_acc(node, PRECISION_F32)
-        elif self.ggml_op_desc(node) == b"FLASH_ATTN_EXT":
-            self.ggml_flash_attn_ext_set_prec(node, PRECISION_F32)
-        else:  # The setter aborts on MUL_MAT_ID, though backends read the same field of it.
-            TensorHead.from_address(node).first_parameter = PRECISION_F32
+        elif self.ggml_op_desc(node) == b"MUL_MAT":  # It aborts on MUL_MAT_ID.
+            self.ggml_mul_mat_set_prec(node, PRECISION_F32)
 
     def _bind(self, signatures: Mapping[str, Signature]) -> None:
         for name, (result, *arguments) in signatures.items():
@@ -104,13 +102,9 @@ class Library:
             handle = context.with_room()
             expect(self.ggml_get_mem_size(handle) == size, "contexts")
             expect(self.ggml_get_no_alloc(handle), "contexts")
-            head = TensorHead.from_address(probe := context.tensor(dtypes.f16.id, (3, 5, 7, 11)))
+            head = TensorHead.from_address(context.tensor(dtypes.f16.id, (3, 5, 7, 11)))
             found = head.type, [*head.extents], [*head.strides]
             expect(found == (dtypes.f16.id, [3, 5, 7, 11], [2, 6, 30, 210]), "tensors")
-            if self.version < (1, 0):
-                product = self.ggml_mul_mat(context.with_room(), probe, probe)
-                self.ggml_mul_mat_set_prec(product, PRECISION_F32)
-                expect(TensorHead.from_address(product).first_parameter == PRECISION_F32, "tensors")
 
 
 class Context:

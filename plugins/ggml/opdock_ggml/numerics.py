@@ -6,6 +6,8 @@ from opdock_ggml.adapters import Adapter
 
 _GELU_TABLE = Precision(approximations=(Approximation("gelu", relative=2**-9, absolute=2**-12),))
 """The CPU rounds the argument to f16, and looks up an f16."""
+_F16_SUMS = Precision("f16", accumulator="f16", saturates=True)
+"""Before ggml 1.0, a GPU cannot be asked to take the sums of a mixture in f32."""
 _SUPER_BLOCK = 256
 
 
@@ -13,7 +15,10 @@ def precision(adapter: Adapter, step: Step) -> Precision:
     if step.op is ops.matmul:
         return _of_matmul(adapter, step.inputs[1].dtype)
     if step.op is ops.matmul_experts:
-        return _of_matmul(adapter, step.tables[0][0].dtype)
+        weights, can_ask = step.tables[0][0].dtype, adapter.library.version >= (1, 0)
+        if adapter.on_host or can_ask or weights is dtypes.bf16:
+            return _of_matmul(adapter, weights)
+        return _F16_SUMS
     if step.op is ops.attention and not adapter.on_host:
         return Precision("f16")
     if step.attrs.get("kind") == "gelu" and adapter.on_host:

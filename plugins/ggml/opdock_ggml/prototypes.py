@@ -1,7 +1,7 @@
 """What the plugin assumes of ggml's C interface: signatures, two structs and a few constants."""
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 RANK = 4
@@ -27,8 +27,6 @@ class TensorHead(ctypes.Structure):
         ("buffer", c_void_p),
         ("extents", c_int64 * RANK),
         ("strides", c_size_t * RANK),
-        ("op", c_int),
-        ("first_parameter", c_int32),
     )
 
 
@@ -113,7 +111,6 @@ REQUIRED: dict[str, Signature] = {
 
 BEFORE_1_0: dict[str, Signature] = {
     "ggml_mul_mat_set_prec": (None, _P, c_int),
-    "ggml_flash_attn_ext_set_prec": (None, _P, c_int),
 }
 
 SINCE_1_0: dict[str, Signature] = {

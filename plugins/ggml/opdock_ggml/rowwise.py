@@ -6,10 +6,12 @@ from opdock.backend import Step
 from opdock.dtypes import f32
 from opdock_ggml.arithmetic import binary, full, unary
 from opdock_ggml.arrays import Array
-from opdock_ggml.builder import Builder, UnsupportedError
+from opdock_ggml.builder import MOST_WORKGROUPS, Builder, UnsupportedError
 
 _FUNCTIONS = "neg abs relu sqrt exp log tanh sigmoid silu gelu softplus".split()  # noqa: SIM905
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_split", "relu": "reglu_split"}
+_LEAST_TILE = 32
+"""A GPU's workgroup takes at least this many rows of each operand of a matmul."""
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -59,6 +61,7 @@ def matmul(g: Builder, step: Step) -> None:
 def matmul_arrays(g: Builder, a: Array, b: Array, out: Array | None = None) -> Array:
     """`a @ b.mT`. Each batch axis of `b` divides that of `a`."""
     b = b.compact(len(b.shape) - 2)
+    g.check_grid(a.shape[-2] // _LEAST_TILE, b.shape[-2] // _LEAST_TILE)
     rows_apart = b.has_dense_rows and (b.shape[-2] == 1 or b.strides[-2] >= b.shape[-1])
     weight = b if g.adapter.backend == "CPU" and rows_apart else g.dense(b)
     return g.op("mul_mat", (*a.shape[:-1], b.shape[-2]), weight, g.dense(a), out=out)
@@ -66,10 +69,19 @@ def matmul_arrays(g: Builder, a: Array, b: Array, out: Array | None = None) -> A
 
 def rms_norm(g: Builder, step: Step) -> None:
     x, weight, out = operands(step)
-    weight = g.dense(weight)
-    with g.fusing():
-        scaled = unary(g, "rms_norm", x, step.attrs["eps"])
-        g.op("mul", x.shape, scaled, weight, out=out)
+    weight, rows = g.dense(weight), x.size // x.shape[-1]
+
+    def normalize(x: Array, out: Array) -> None:
+        with g.scope(), g.fusing():
+            g.op("mul", x.shape, unary(g, "rms_norm", x, step.attrs["eps"]), weight, out=out)
+
+    if g.adapter.on_host or rows <= MOST_WORKGROUPS:
+        normalize(x, out)
+        return
+    x, result = g.dense(x).reshape(rows, x.shape[-1]), g.empty(f32, rows, x.shape[-1])
+    for start in range(0, rows, MOST_WORKGROUPS):
+        normalize(*(each.part(0, start, start + MOST_WORKGROUPS) for each in (x, result)))
+    g.copy(result.reshape(*out.shape), out)
 
 
 def layer_norm(g: Builder, step: Step) -> None:

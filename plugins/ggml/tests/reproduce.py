@@ -41,11 +41,14 @@ def compute(op, *operands, parameters=()):
         call("prec_set_acc" if is_new else "mul_mat_set_prec", result, PRECISION_F32)
     call("backend_alloc_ctx_tensors", context, BACKEND)
     for tensor, (kind, x) in zip(tensors, operands, strict=True):
-        data = gguf.quantize(np.array(x, np.float32), kind).tobytes()
+        is_whole = kind == TYPES.I32
+        data = (np.int32(x) if is_whole else gguf.quantize(np.float32(x), kind)).tobytes()
         call("backend_tensor_set", tensor, data, c_size_t(0), c_size_t(len(data)))
     call("build_forward_expand", graph := call("new_graph", context), result)
     call("backend_graph_compute", BACKEND, graph)
-    out = np.empty(call("nelements", result).value, np.float32)
+    out = np.empty(
+        call("nelements", result).value, np.int32 if operands[0][0] == TYPES.I32 else np.float32
+    )
     call("backend_tensor_get", result, c_void_p(out.ctypes.data), c_size_t(0), c_size_t(out.nbytes))
     return out
 
@@ -64,6 +67,12 @@ CASES = {
     "q4_1 weights, 32 x 3000": lambda: matmul(TYPES.Q4_1, [3000] * 32),
     "f32 weights, 9 rows of 1": lambda: matmul(TYPES.F32, [1], 9),
     "f32 weights, 9 rows of 1e5": lambda: matmul(TYPES.F32, [1e5], 9),
+    "norm of 10,000 and 10,001": lambda: compute(
+        "norm", (TYPES.F32, [[1e4, 1e4 + 1]]), parameters=[1e-5]
+    )[1],
+    "the last of 513 sevens": lambda: compute(
+        "get_rows", (TYPES.I32, [[7] * 513]), (TYPES.I32, [[0]])
+    )[-1],
 }
 
 if __name__ == "__main__":

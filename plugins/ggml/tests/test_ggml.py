@@ -54,6 +54,8 @@ def test_what_is_waived_on_the_cpu_is_ggmls_own_behaviour(script, ggml_folder):
     assert not math.isfinite(got["q8_0 weights, 1e7"])
     assert got["q8_0 weights, 1e-7"] == 0
     assert not math.isfinite(got["q4_1 weights, 32 x 3000"])
+    assert got["norm of 10,000 and 10,001"] == pytest.approx(1, 1e-4)
+    assert got["the last of 513 sevens"] == 7
 
 
 @pytest.mark.slow
@@ -61,3 +63,5 @@ def test_what_is_waived_on_vulkan_is_ggmls_own_behaviour(script, ggml_folder, on
     got = json.loads(script("reproduce.py", ggml_folder, "Vulkan0", **on_lavapipe))
     assert got["f32 weights, 9 rows of 1"] == 1
     assert not math.isfinite(got["f32 weights, 9 rows of 1e5"])
+    assert got["norm of 10,000 and 10,001"] != pytest.approx(1, 0.1)
+    assert got["the last of 513 sevens"] != 7
