@@ -9,6 +9,7 @@ SUCCESS = 0
 CPU, GPU, INTEGRATED_GPU, ACCELERATOR = range(4)
 """The types of device."""
 USAGE_WEIGHTS = 1
+POOL_MAX = 0
 PRECISION_F32 = 10
 BYTE_TYPE = 24
 TYPE_COUNT = 42
@@ -71,6 +72,7 @@ REQUIRED: dict[str, Signature] = {
     "ggml_scale_bias": (_P, _P, _P, c_float, c_float),
     "ggml_norm": (_P, _P, _P, c_float),
     "ggml_rms_norm": (_P, _P, _P, c_float),
+    "ggml_pool_2d": (_P, _P, _P, *[c_int] * 5, c_float, c_float),
     "ggml_set_rows": (_P, _P, _P, _P, _P),
     "ggml_mul_mat_id": (_P, _P, _P, _P, _P),
     "ggml_soft_max_ext": (_P, _P, _P, _P, c_float, c_float),

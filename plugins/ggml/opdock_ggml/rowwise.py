@@ -1,18 +1,25 @@
 """The ops that have a ggml op of their own, or are a few of those."""
 
+import math
+
 import numpy as np
 
 from opdock.backend import Step
 from opdock.dtypes import f32
-from opdock_ggml.arithmetic import binary, full, unary
+from opdock_ggml.arithmetic import affine, binary, full, unary
 from opdock_ggml.arrays import Array
 from opdock_ggml.builder import MOST_WORKGROUPS, Builder, UnsupportedError
+from opdock_ggml.prototypes import POOL_MAX
 
 _FUNCTIONS = "neg abs relu sqrt exp log tanh sigmoid silu gelu softplus".split()  # noqa: SIM905
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_split", "relu": "reglu_split"}
 _LEAST_TILE = 32
 """A GPU's workgroup takes at least this many rows of each operand of a matmul."""
 _LOWEST = float(np.finfo(np.float32).min)
+_VULKAN_SOFTMAX_ROW = 16384
+"""In a longer row, Vulkan's kernel may miss the maximum, so that is subtracted beforehand."""
+_NEGLIGIBLE_SCORE = -40
+"""As a sink beside a maximum of 0 it takes no weight, and keeps any shift from overflowing."""
 
 
 def operands(step: Step) -> list[Array]:
@@ -97,8 +104,23 @@ def softmax(g: Builder, step: Step) -> None:
 
 def softmax_array(g: Builder, x: Array, mask: Array | None, scale: float, out: Array) -> Array:
     """ggml gives NaN for a wholly masked row, unless a sink, the lowest f32, takes its weight."""
-    sinks = full(g, _LOWEST, g.empty(f32, x.shape[-3] if len(x.shape) > 2 else 1))
+    sink = _LOWEST
+    if g.adapter.backend == "Vulkan" and x.shape[-1] > _VULKAN_SOFTMAX_ROW:
+        x = affine(g, x, scale)
+        if mask:
+            binary(g, "add", x, g.cast(mask, f32), x)
+        binary(g, "sub", x, _row_maxima(g, x), x)
+        mask, scale, sink = None, 1, _NEGLIGIBLE_SCORE
+    sinks = full(g, sink, g.empty(f32, x.shape[-3] if len(x.shape) > 2 else 1))
     return g.op("soft_max_ext", x.shape, g.dense(x), mask, scale, 0, out=out, sinks=sinks)
+
+
+def _row_maxima(g: Builder, x: Array) -> Array:
+    """[..., 1], with the lowest f32 for a row of -inf. Two poolings give a GPU more threads."""
+    for width in (first := math.gcd(x.shape[-1], 256)), x.shape[-1] // first:
+        shape = (*x.shape[:-1], x.shape[-1] // width)
+        x = g.op("pool_2d", shape, x, POOL_MAX, width, 1, width, 1, 0, 0)
+    return x
 
 
 def glu(g: Builder, step: Step) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from contextlib import ExitStack
 
-from opdock import DeviceError
+from opdock import DeviceError, DeviceLostError
 from opdock.backend import Fence, Finished, Program, host_cpus
 from opdock_ggml.adapters import Adapter
 from opdock_ggml.library import Context, text
@@ -20,10 +20,12 @@ class Runner:
     def __init__(self, adapter: Adapter, threads: int | None) -> None:
         self._adapter, self._library = adapter, adapter.library
         self._threads = min(threads or _physical_cores(), _MOST_THREADS)
-        self._resources = ExitStack()
+        self._resources, self._backend = ExitStack(), 0
         self._start()
 
     def run(self, graph: int) -> None:
+        if not self._backend:
+            raise DeviceLostError(f"{self._adapter.name} is closed")
         # ggml reuses descriptor sets, whose spare entries still name buffers that are gone. Vulkan
         # allows that, but lavapipe 22 crashes on it. A new instance has new sets.
         if self._adapter.is_lavapipe and self._adapter.freed_buffers != self._freed_at_start:
@@ -34,11 +36,12 @@ class Runner:
             raise DeviceError(text(self._library.ggml_status_to_string(status)))
 
     def close(self) -> None:
+        self._backend = 0
         self._resources.close()
 
     def _start(self) -> None:
         library, adapter = self._library, self._adapter
-        self._backend: int = library.ggml_backend_dev_init(adapter.handle, None)
+        self._backend = library.ggml_backend_dev_init(adapter.handle, None)
         if not self._backend:
             raise DeviceError(f"ggml could not start its {adapter.backend} backend")
         self._freed_at_start = adapter.freed_buffers

@@ -70,6 +70,9 @@ CASES = {
     "norm of 10,000 and 10,001": lambda: compute(
         "norm", (TYPES.F32, [[1e4, 1e4 + 1]]), parameters=[1e-5]
     )[1],
+    "softmax of 16,385": lambda: compute(
+        "soft_max", (TYPES.F32, [100 * (np.arange(16385) == 1024)])
+    )[1024],
     "the last of 513 sevens": lambda: compute(
         "get_rows", (TYPES.I32, [[7] * 513]), (TYPES.I32, [[0]])
     )[-1],

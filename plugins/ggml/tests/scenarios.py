@@ -8,9 +8,10 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-import opdock_ggml
 from opdock import (
+    DeviceLostError,
     FallbackWarning,
     Graph,
     OutOfMemoryError,
@@ -24,8 +25,18 @@ from opdock import (
 )
 from opdock_ggml import adapters, library, plugin, prototypes
 
-WAIVERS = Path(opdock_ggml.__file__).with_name("waivers")
 NATIVE_OPS = {op.name for op in ops.ALL} - {"where", "top_k", "causal_conv1d", "gated_delta"}
+PREFERRED = (
+    "copy f32 f16",
+    "unary gelu",
+    "binary sub f32",
+    "reduce sum",
+    "gather_rows q8_0",
+    "scatter_rows f16",
+    "matmul q8_0",
+    "matmul_experts q4_0",
+    "attention f16",
+)
 
 
 def adapter():
@@ -37,12 +48,8 @@ def listing():
     assert (first.name, first.kind, first.accelerator) == ("ggml:0", "software", True)
     assert "ggml's CPU" in first.description
     assert installed().resolve().name.partition(":")[0] != "ggml"
-    with open_device("ggml") as device:
-        try:
-            device.allocate(1 << 60, "state")
-        except OutOfMemoryError:
-            return
-    raise AssertionError("it allocated an exbibyte")
+    with open_device("ggml") as device, pytest.raises(OutOfMemoryError):
+        device.allocate(1 << 60, "state")
 
 
 def another_layout():
@@ -80,22 +87,22 @@ def every_op(*names):
     assert native == set(names or NATIVE_OPS)
 
 
-PREFERRED = (
-    "copy f32 f16",
-    "unary gelu",
-    "binary sub f32",
-    "reduce sum",
-    "gather_rows q8_0",
-    "scatter_rows f16",
-    "matmul q8_0",
-    "matmul_experts q4_0",
-    "attention f16",
-)
-
-
 def unknown_gpu_ops():
     as_an_unknown_gpu()
     every_op("attention", "matmul", "gather_rows")
+    rng, graph = np.random.default_rng(0), Graph()  # A GPU takes each of these in several nodes.
+    x, experts = rng.standard_normal((70000, 2), np.float32), np.float32([[[1, 0]], [[0, 1]]])
+    rows, ids = graph.constant(x), rng.integers(2, size=(len(x), 1), dtype=np.int32)
+    graph.output("norm", ops.rms_norm(rows, eps=1e-6))
+    graph.output(
+        "mix",
+        ops.matmul_experts(graph.constant(experts), rows[:, None], graph.constant(ids, dtypes.i32)),
+    )
+    with installed().open("ggml", vet=False) as device, Scheduler(device) as scheduler:
+        results = scheduler.compile(graph).run({})
+    expected = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-6)
+    np.testing.assert_allclose(results["norm"], expected, 1e-5)
+    np.testing.assert_array_equal(results["mix"][:, 0], np.take_along_axis(x, ids, axis=1))
 
 
 def ids_that_change():
@@ -109,8 +116,19 @@ def ids_that_change():
         plan = scheduler.compile(graph)
         scheduler.write(state, np.array([3, -1, 0], np.int32))
         results = plan.run({"new": np.array([2**31 - 1, 1, 4], np.int32)})
+        device.close()
+        with pytest.raises(DeviceLostError, match="closed"):
+            plan.run({"new": np.zeros(3, np.int32)})
     assert results["before"].tolist() == [[6, 7], [0, 0], [0, 1]]
     assert results["after"].tolist() == [[0, 0], [2, 3], [0, 0]]
+
+
+def a_long_softmax():
+    graph, x = Graph(), np.full((3, 20480), -np.inf, np.float32)
+    x[0], x[:2, 1024] = 0, 100
+    graph.output("y", ops.softmax(graph.constant(x)))
+    with open_device("ggml") as device, Scheduler(device) as scheduler:
+        np.testing.assert_allclose(scheduler.compile(graph).run({})["y"], x == 100, atol=1e-6)
 
 
 def one_call_for_a_step():

@@ -32,7 +32,7 @@ def test_the_samples_give_their_logits(script, needs_cpu):
 
 @pytest.mark.slow
 def test_the_vulkan_backend_runs_every_op_that_it_accepts(script, on_lavapipe):
-    script("scenarios.py", "ids_that_change", "every_op", **on_lavapipe)
+    script("scenarios.py", "ids_that_change", "a_long_softmax", "every_op", **on_lavapipe)
 
 
 @pytest.mark.slow
@@ -56,6 +56,7 @@ def test_what_is_waived_on_the_cpu_is_ggmls_own_behaviour(script, ggml_folder):
     assert not math.isfinite(got["q4_1 weights, 32 x 3000"])
     assert got["norm of 10,000 and 10,001"] == pytest.approx(1, 1e-4)
     assert got["the last of 513 sevens"] == 7
+    assert got["softmax of 16,385"] == 1
 
 
 @pytest.mark.slow
@@ -65,3 +66,4 @@ def test_what_is_waived_on_vulkan_is_ggmls_own_behaviour(script, ggml_folder, on
     assert not math.isfinite(got["f32 weights, 9 rows of 1e5"])
     assert got["norm of 10,000 and 10,001"] != pytest.approx(1, 0.1)
     assert got["the last of 513 sevens"] != 7
+    assert math.isnan(got["softmax of 16,385"])
