@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import statistics
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -99,12 +101,19 @@ class Churn(Case):
                 for _ in range(3):
                     program.run().wait()
                 buffer.read(0, data.size)
-        gc.collect()
+        _release_free_memory()
         process = psutil.Process().memory_info()
         return {"resident": process.rss, "mapped": process.vms, "device": -device.info.free_memory}
 
     def __str__(self) -> str:
         return "rounds of allocate, write, compile, run, read and close"
+
+
+def _release_free_memory() -> None:
+    """glibc keeps the pages that earlier cases freed, and a leak would fill those unseen."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @dataclass(frozen=True)
