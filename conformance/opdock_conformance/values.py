@@ -119,6 +119,8 @@ def _pool(dtype: DType) -> Bytes:
     """Random blocks whose values are of a weight's size, and a few of zeros."""
     rng, shape = np.random.default_rng(0), (4 * _POOL_BLOCKS, dtype.block_bytes)
     data = rng.integers(256, size=shape, dtype=np.uint8)
+    if dtype.name == "nvfp4":  # Its four scales are unsigned, so a sign bit is not valid.
+        data[:, :4] &= 0x7F
     with np.errstate(all="ignore"):
         largest = abs(dtype.decode(data)).max(axis=-1)
     pool: Bytes = data[(largest > 1e-2) & (largest < 30)][:_POOL_BLOCKS]
