@@ -27,7 +27,7 @@ from opdock_conformance.audit import Audited, Watched, companions, plan_for, rou
 from opdock_conformance.cases import Case, NotRunError, Outcome, Overflow, Route, ViolationError
 from opdock_conformance.judge import judge
 from opdock_conformance.numerics import Declaration, of_op, without_int8
-from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand
+from opdock_conformance.operands import INPUT, OUTPUT, STATE, Layout, Operand, is_poison
 from opdock_conformance.references import expect, joined
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
@@ -162,6 +162,8 @@ class Call(Case):
 
     def overflow(self, expectations: Expectations, results: Results) -> Overflow | None:
         """For wrong `results`: what overflowed, if each of their other values is right."""
+        if any(is_poison(x).any() for x in results.values()):
+            return None  # It left a value unwritten, or read one that it should not have.
         in_range = {name: np.isfinite(x) & (abs(x) != _LARGEST_F16) for name, x in results.items()}
         finite = {
             name: np.where(in_range[name], results[name], expected)

@@ -31,6 +31,13 @@ def poison(size: int, tag: int) -> Bytes:
     return np.full(-(-size // 2), 0x7FC0 | tag % 64, np.uint16).view(np.uint8)[:size]
 
 
+def is_poison(values: Array) -> Array:
+    """Which values are f32 with poison's bits. The NaN that an overflow leads to has others."""
+    if values.dtype != np.float32:
+        return np.zeros(values.shape, bool)
+    return np.asarray(values.view(np.uint32) & 0x7FC0_FFC0 == 0x7FC0_7FC0)
+
+
 @dataclass(frozen=True)
 class Layout(Part):
     """A view within a parent of `size` elements."""

@@ -218,9 +218,10 @@ def test_a_waived_run_is_not_a_clean_pass(opdock, demo, tmp_path, encoding):
     [
         ("(abs(values) > 100), np.inf", 0),
         ("(abs(values) > 0.5), np.inf", 1),
+        ("(abs(values) > 100), np.uint32(0x7FC17FC1).view(np.float32)", 1),
         pytest.param("(abs(values) > 100), 100", 1, marks=pytest.mark.slow),
     ],
-    ids=["an overflow", "on ordinary operands too", "a finite wrong value"],
+    ids=["an overflow", "on ordinary operands too", "unwritten", "a finite wrong value"],
 )
 def test_a_waiver_of_overflows_hides_no_other_fault(opdock, demo, tmp_path, wrong, returncode):
     demo(f"""

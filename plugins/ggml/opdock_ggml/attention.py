@@ -27,6 +27,7 @@ _TILE = 1 << 21
 _FEW_QUERIES = 16
 """Up to this many, reading the cache in place beats gathering it for ggml's tiled kernel."""
 _LARGEST_SUM = 1e30
+_PAST_F16 = 65505
 
 
 def attention(g: Builder, step: Step) -> None:
@@ -103,8 +104,7 @@ class _Paged:
                     self._gathered([x.part(0, start, start + each) for x in table], ids, cells.size)
                     for table in (self._keys, self._values)
                 )
-                if not apart:
-                    k, v = _finite(g, k), _finite(g, v)
+                unsafe = [] if apart else [_clear_unsafe(g, x) for x in (k, v)]
                 heads = start * self._group, (start + each) * self._group
                 self._attend(
                     g.dense(q.part(1, *heads)).split(0, slices).transpose(0, 2, 1, 3),
@@ -113,6 +113,8 @@ class _Paged:
                     mask.split(0, slices).expand(1),
                     out.part(1, *heads).split(0, slices),
                 )
+                if unsafe:
+                    _spoil(g, out.part(1, *heads), mask, binary(g, "add", *unsafe))
 
     def _gathered(self, table: list[Array], ids: Ids, count: int) -> Array:
         out = self._g.empty(f32, table[0].shape[0], count, table[0].shape[2])
@@ -190,15 +192,32 @@ def _mask(g: Builder, seen: Array) -> Array:
         return g.copy(binary(g, "div", less, seen, out=less), mask)
 
 
-def _finite(g: Builder, x: Array) -> Array:
-    """[G, N, D] with zeros for each row that is not finite, which a mask would not hide."""
+def _clear_unsafe(g: Builder, x: Array) -> Array:
+    """Zero each row of [G, N, D] that a mask would not hide, and give [G, N] with 1 for those.
+
+    Zero times infinity is NaN, and a GPU's matmul makes infinity of any value past f16's range.
+    """
     rows, width = math.prod(x.shape[:2]), x.shape[2]
-    flat = x.reshape(rows, width)
+    flat, unsafe = x.reshape(rows, width), g.empty(f32, *x.shape[:2])
     with g.scope():
-        sums = unary(g, "abs", g.op("sum_rows", (rows,), flat))
-        good = unary(g, "step", affine(g, sums, -1, _LARGEST_SUM))
-        picks = as_ids(g, select(g, good, arange(g, rows), rows))
+        if g.adapter.on_host:
+            sums = unary(g, "abs", g.op("sum_rows", (rows,), flat))
+            safe = unary(g, "step", affine(g, sums, -1, _LARGEST_SUM))
+        else:
+            fits = unary(g, "step", affine(g, unary(g, "abs", flat), -1, _PAST_F16))
+            safe = within(g, g.op("sum_rows", (rows,), fits), width, width + 1)
+        picks = as_ids(g, select(g, safe, arange(g, rows), rows))
         stage = g.empty(f32, rows + 1, width)
         g.copy(flat, stage.part(0, 0, rows))
         arithmetic.full(g, 0, stage.part(0, rows, rows + 1))
-        return g.op("get_rows", x.shape, stage, picks, out=x)
+        g.op("get_rows", x.shape, stage, picks, out=x)
+        return unary(g, "scale_bias", safe.reshape(*unsafe.shape), -1, 1, out=unsafe)
+
+
+def _spoil(g: Builder, out: Array, mask: Array, unsafe: Array) -> None:
+    """Make NaN of each head of [T, H, E] that sees a cleared row, or it would look plausible."""
+    seen = g.cast(mask, f32)
+    clean = within(g, matmul_arrays(g, unary(g, "exp", seen, out=seen), unsafe), 0, 1)
+    one_or_nan = binary(g, "div", clean, clean).expand(2).expand(2)
+    by_group = out.split(1, unsafe.shape[0])
+    binary(g, "mul", by_group, one_or_nan, by_group)

@@ -22,7 +22,7 @@ class _SymbolInfo(ctypes.Structure):
 def open_libraries(folder: Path) -> list[ctypes.CDLL]:
     """The libraries in which ggml's functions are to be looked up."""
     if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises if the name is too long)
-        raise UnavailableError("it is not a folder")
+        raise UnavailableError("it is not a folder" if os.path.lexists(folder) else "it is absent")
     base, main = _find(folder, "ggml-base"), _find(folder, "ggml")
     try:
         if sys.platform == "win32":
@@ -41,7 +41,9 @@ def _find(folder: Path, name: str) -> Path:
     for pattern in (f"{name}.dll", f"lib{name}.dll") if sys.platform == "win32" else patterns:
         if found := sorted(folder.glob(pattern)):
             return found[0]
-    raise UnavailableError(f"it has no shared library named {name}")
+    raise UnavailableError(
+        f"it has no shared library named {name}; that is usually in a folder named lib or bin"
+    )
 
 
 def _open_with_neighbours(main: Path, base: Path) -> ctypes.CDLL:

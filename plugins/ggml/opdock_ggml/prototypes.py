@@ -58,7 +58,6 @@ REQUIRED: dict[str, Signature] = {
     "ggml_get_no_alloc": (c_bool, _P),
     "ggml_tensor_overhead": (c_size_t,),
     "ggml_new_tensor_4d": (_P, _P, c_int, *[c_int64] * RANK),
-    "ggml_nbytes": (c_size_t, _P),
     "ggml_op_desc": (c_char_p, _P),
     "ggml_graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "ggml_new_graph_custom": (_P, _P, c_size_t, c_bool),

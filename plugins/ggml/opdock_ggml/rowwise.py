@@ -93,6 +93,10 @@ def rms_norm(g: Builder, step: Step) -> None:
 
 def layer_norm(g: Builder, step: Step) -> None:
     x, weight, bias, out = operands(step)
+    if not g.adapter.on_host:  # Vulkan's variance cancels unless the mean is near zero already.
+        x = g.dense(x)
+        sums = g.op("sum_rows", (*x.shape[:-1], 1), x)
+        x = binary(g, "sub", x, affine(g, sums, 1 / x.shape[-1]))
     scaled = unary(g, "norm", x, step.attrs["eps"])
     binary(g, "add", binary(g, "mul", scaled, weight, scaled), bias, out)
 

@@ -7,6 +7,7 @@ import ctypes
 import json
 import sys
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -28,6 +29,12 @@ def call(name, *arguments):
     return c_void_p(function(*arguments))
 
 
+def quantized(kind, x):
+    data, sizes = ctypes.create_string_buffer(x.nbytes), map(c_int64, (0, *x.shape))
+    size = call("quantize_chunk", c_int(kind), c_void_p(x.ctypes.data), data, *sizes, None)
+    return data.raw[: size.value]
+
+
 def compute(op, *operands, parameters=()):
     """The values of `ggml_OP` on operands, each of which is a type and a matrix."""
     context = call("init", InitParams(1 << 24, None, True))
@@ -41,8 +48,7 @@ def compute(op, *operands, parameters=()):
         call("prec_set_acc" if is_new else "mul_mat_set_prec", result, PRECISION_F32)
     call("backend_alloc_ctx_tensors", context, BACKEND)
     for tensor, (kind, x) in zip(tensors, operands, strict=True):
-        is_whole = kind == TYPES.I32
-        data = (np.int32(x) if is_whole else gguf.quantize(np.float32(x), kind)).tobytes()
+        data = np.int32(x).tobytes() if kind == TYPES.I32 else quantized(kind, np.float32(x))
         call("backend_tensor_set", tensor, data, c_size_t(0), c_size_t(len(data)))
     call("build_forward_expand", graph := call("new_graph", context), result)
     call("backend_graph_compute", BACKEND, graph)
@@ -54,17 +60,21 @@ def compute(op, *operands, parameters=()):
 
 
 def matmul(kind, activations, rows=1):
-    """The last of `rows` equal sums of 32 activations, each with a weight of 1."""
-    a = np.tile(np.pad(activations, (0, 32 - len(activations))), (rows, 1))
-    return compute("mul_mat", (kind, np.ones((2, 32))), (TYPES.F32, a))[-1]
+    """The last of `rows` equal sums of 64 activations, each with a weight of 1."""
+    a = np.tile(np.pad(activations, (0, 64 - len(activations))), (rows, 1))
+    return compute("mul_mat", (kind, np.ones((2, 64))), (TYPES.F32, a))[-1]
 
 
 CASES = {
     "f16 weights, 1e5": lambda: matmul(TYPES.F16, [1e5]),
     "q8_0 weights, 8e6": lambda: matmul(TYPES.Q8_0, [8e6]),
-    "q8_0 weights, 1e7": lambda: matmul(TYPES.Q8_0, [1e7]),
+    **{
+        f"{name} weights, 1e7": partial(matmul, TYPES[name.upper()], [1e7])
+        for name in ("q8_0", "q4_0", "q5_0", "iq4_nl", "mxfp4", "nvfp4")
+    },
     "q8_0 weights, 1e-7": lambda: matmul(TYPES.Q8_0, [1e-7]),
     "q4_1 weights, 32 x 3000": lambda: matmul(TYPES.Q4_1, [3000] * 32),
+    "q5_1 weights, 32 x 3000": lambda: matmul(TYPES.Q5_1, [3000] * 32),
     "f32 weights, 9 rows of 1": lambda: matmul(TYPES.F32, [1], 9),
     "f32 weights, 9 rows of 1e5": lambda: matmul(TYPES.F32, [1e5], 9),
     "norm of 10,000 and 10,001": lambda: compute(

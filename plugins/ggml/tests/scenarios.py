@@ -67,7 +67,7 @@ def as_an_unknown_gpu():
 
 
 def every_op(*names):
-    """A few cases of each op's subjects, in this process, on values that overflow nothing."""
+    """A few cases of each op's subjects, in this process. Only an f16 may overflow."""
     from opdock_conformance import search
     from opdock_conformance.cases import ViolationError
     from opdock_conformance.layers import SUBJECTS
@@ -121,6 +121,23 @@ def ids_that_change():
             plan.run({"new": np.zeros(3, np.int32)})
     assert results["before"].tolist() == [[6, 7], [0, 0], [0, 1]]
     assert results["after"].tolist() == [[0, 0], [2, 3], [0, 0]]
+
+
+def a_spoilt_cell():
+    """It must show in the sequence that sees it, and in no other."""
+    for value in np.inf, 1e5:
+        graph, cache = Graph(), np.ones((32, 2, 32), np.float32)
+        spoilt = cache.copy()
+        spoilt[20, 1, 0] = value
+        spans = [[token // 16, 0, token % 16 + 1] for token in range(32)]
+        operands = [graph.constant(x) for x in (cache, spoilt, np.ones((32, 4, 32), np.float32))]
+        operands += (graph.constant(x, dtypes.i32) for x in ([[0], [1]], spans))
+        graph.output("y", ops.attention(*operands, page_size=16, scale=1))
+        with open_device("ggml") as device, Scheduler(device) as scheduler:
+            y = scheduler.compile(graph).run({})["y"][..., 0]
+        sees = (np.arange(32) >= 20)[:, None] & (np.arange(4) >= 2)
+        np.testing.assert_allclose(y[~sees], 1, 2e-3)
+        assert not (y[sees] < 1000).any()
 
 
 def a_long_softmax():

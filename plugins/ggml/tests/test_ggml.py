@@ -8,10 +8,11 @@ import opdock_ggml
 from opdock_conformance.waivers import load_waivers
 
 WAIVERS = Path(opdock_ggml.__file__).with_name("waivers")
+SCENARIOS = "ids_that_change", "a_spoilt_cell", "every_op"
 
 
 def test_the_cpu_backend_runs_every_op_that_it_accepts(script):
-    script("scenarios.py", "listing", "ids_that_change", "every_op", "unknown_gpu_ops")
+    script("scenarios.py", "listing", *SCENARIOS, "unknown_gpu_ops")
 
 
 def test_a_models_step_is_one_graph_and_gives_its_logits(script, needs_cpu):
@@ -32,7 +33,7 @@ def test_the_samples_give_their_logits(script, needs_cpu):
 
 @pytest.mark.slow
 def test_the_vulkan_backend_runs_every_op_that_it_accepts(script, on_lavapipe):
-    script("scenarios.py", "ids_that_change", "a_long_softmax", "every_op", **on_lavapipe)
+    script("scenarios.py", *SCENARIOS, "a_long_softmax", **on_lavapipe)
 
 
 @pytest.mark.slow
@@ -51,9 +52,9 @@ def test_what_is_waived_on_the_cpu_is_ggmls_own_behaviour(script, ggml_folder):
     got = json.loads(script("reproduce.py", ggml_folder, "CPU"))
     assert got["f16 weights, 1e5"] == (math.inf if got["version"].startswith("0.") else 1e5)
     assert got["q8_0 weights, 8e6"] == pytest.approx(8e6, 2e-3)
-    assert not math.isfinite(got["q8_0 weights, 1e7"])
+    overflows = [x for x in got if x.endswith(("1e7", "32 x 3000"))]
+    assert [math.isfinite(got[x]) for x in overflows] == [False] * 8
     assert got["q8_0 weights, 1e-7"] == 0
-    assert not math.isfinite(got["q4_1 weights, 32 x 3000"])
     assert got["norm of 10,000 and 10,001"] == pytest.approx(1, 1e-4)
     assert got["the last of 513 sevens"] == 7
     assert got["softmax of 16,385"] == 1

@@ -44,8 +44,9 @@ def test_without_the_variable_it_is_listed_with_the_reason_and_draws_no_warning(
 
 
 def test_a_wrong_folder_is_named_with_what_it_lacks(monkeypatch, tmp_path):
-    assert f"{tmp_path / 'x'}, but it is not a folder" in problem(monkeypatch, tmp_path / "x")
-    assert "not a folder" in problem(monkeypatch, "x" * 5000)
+    assert f"{tmp_path / 'x'}, but it is absent" in problem(monkeypatch, tmp_path / "x")
+    assert "absent" in problem(monkeypatch, "x" * 5000)
+    assert "not a folder" in problem(monkeypatch, __file__)
     assert "no shared library named ggml-base" in problem(monkeypatch, tmp_path)
     for name in "libggml.so", "libggml-base.so":
         (tmp_path / name).write_text("not a library")
