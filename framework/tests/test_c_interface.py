@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import os
+import signal
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -265,7 +266,9 @@ def test_what_is_dropped_is_closed(registry, variable):
     assert handles.value == 0
 
 
-def test_an_interrupt_loses_no_handle(registry, variable):
+def test_an_interrupt_loses_no_handle(registry, variable, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, handler))
     handles, device = variable("open_handles"), registry.open("queued")
     calls = partial(registry.open, "queued"), partial(doubling, device), partial(device.compile, [])
     variable("interrupts").value = 1

@@ -94,7 +94,8 @@ class Churn(Case):
                 x, out = (View(buffer, at, i32, (1 + index, 64), (64, 1)) for at in starts)
                 step = Step(ops.binary, (), (x, x), (out,), {"kind": "add"})
                 if declines(device, step):
-                    stack.enter_context(CallRunner(device, Audited)).run(plain_call(device, index))
+                    call = plain_call(device, 1 + index)
+                    stack.enter_context(CallRunner(device, Audited)).run(call)
                     continue
                 program = device.compile([with_workspace(device, step, stack)])
                 stack.enter_context(closing(program))

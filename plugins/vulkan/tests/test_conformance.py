@@ -15,6 +15,14 @@ NEWER = "OPDOCK_TEST_NEWER_LAVAPIPE"
 """The prefix of conda-forge's lavapipe and validation layer, which have cooperative matrices."""
 
 
+@pytest.fixture(autouse=True)
+def _newer_validation_layer(monkeypatch):
+    """Debian 12's leaks 3.8 KiB for each program, which the suite finds."""
+    if prefix := os.environ.get(NEWER):
+        monkeypatch.setenv("VK_LAYER_PATH", f"{prefix}/share/vulkan/explicit_layer.d")
+        monkeypatch.setenv("LD_LIBRARY_PATH", f"{prefix}/lib")
+
+
 def test_every_op():
     done = subprocess.run([sys.executable, EVERY_OP, "vulkan"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -62,7 +70,5 @@ def test_cooperative_matrices(opdock, conform, lacking):
     report = conform(
         *("--layer", "ops", "--op", "matmul"),
         VK_ICD_FILENAMES=f"{prefix}/share/vulkan/icd.d/lvp_icd.x86_64.json",
-        VK_LAYER_PATH=f"{prefix}/share/vulkan/explicit_layer.d",
-        LD_LIBRARY_PATH=f"{prefix}/lib",
     )
     assert "f16" in report["precisions"]
