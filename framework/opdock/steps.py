@@ -119,8 +119,10 @@ class Step:
     @property
     def mandatory(self) -> bool:
         """Whether every device but an accelerator must accept it, if its interface has the call."""
-        views = (*self._segments, *self.inputs, *self.outputs) if self.op.primitive else ()
-        return self.op.primitive and {view.dtype for view in views}.issubset(MANDATORY_TYPES)
+        if not self.op.primitive:
+            return False
+        views = (*self._segments, *self.inputs, *self.outputs)
+        return {view.dtype for view in views}.issubset(MANDATORY_TYPES)
 
     @property
     def reads(self) -> tuple[View, ...]:

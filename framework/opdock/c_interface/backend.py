@@ -62,9 +62,9 @@ class LibraryBackend(Backend):
 
 
 def _count(library: Library) -> int:
-    count = c_size_t(1)
-    if "device_count" in library.functions:
-        library.lock(library.call, "device_count", count := c_size_t())
+    if "device_count" not in library.functions:
+        return 1
+    library.lock(library.call, "device_count", count := c_size_t())
     return count.value
 
 
