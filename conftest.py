@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -52,12 +53,30 @@ def needs_cpu(lacking):
 
 
 @pytest.fixture(scope="session")
-def smollm(lacking):
+def published(lacking):
+    """Gives the folder of a model on the hub."""
+
+    def download(name):
+        try:
+            return locate(name)
+        except InputError as error:
+            lacking(str(error))
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def smollm(published):
     """The folder of a small real model."""
-    try:
-        return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
-    except InputError as error:
-        lacking(str(error))
+    return published("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source(lacking):
+    """llama.cpp's source tree. Only `slow` tests may use it."""
+    if not (folder := os.environ.get("OPDOCK_TEST_LLAMA_CPP_SOURCE")):
+        lacking("llama.cpp's source is missing: see .ci/slow-tools.sh")
+    return Path(folder)
 
 
 @pytest.fixture
