@@ -1,5 +1,7 @@
 """A reply means the same wherever its tokens cut it, and text that is no call is never lost."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,7 +25,7 @@ def read(template, pieces, tools=TOOLS, prefill=""):
     for parts in [*map(reader.push, pieces), reader.push("", last=True)]:
         whole.thought += parts.thought
         whole.content += parts.content
-        whole.calls += parts.calls
+        whole.calls += [Call(x.name, json.loads(x.arguments)) for x in parts.calls]
     return whole
 
 

@@ -1,5 +1,6 @@
 """Telling a reply's thought, content and tool calls apart, while its text arrives."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -8,11 +9,24 @@ from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.scanner import Scanner
 
 
+@dataclass(frozen=True)
+class CallDelta:
+    """A piece of a call. A call's first piece has its name, and its pieces' arguments join to JSON.
+
+    Calls are numbered from 0, and each ends before the next starts. `Parts` has at most one piece
+    of each call, so a reply that is pushed whole gives whole calls.
+    """
+
+    index: int
+    name: str | None
+    arguments: str
+
+
 @dataclass
 class Parts:
     thought: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallDelta] = field(default_factory=list)
 
 
 class ReplyReader:
@@ -22,8 +36,16 @@ class ReplyReader:
     dropped, and a call of a tool that was not offered is content.
     """
 
-    def __init__(self, dialect: Dialect, tools: Mapping[str, Tool], *, thinking: bool) -> None:
+    def __init__(
+        self,
+        dialect: Dialect,
+        tools: Mapping[str, Tool],
+        *,
+        thinking: bool,
+        several_calls: bool = True,
+    ) -> None:
         """`thinking` says that the prompt has already opened a thought."""
+        self._several_calls, self.call_count = several_calls, 0
         self._dialect, self._tools = dialect, tools
         self._marks = dialect.calls.marks if tools else None
         self._state: Callable[[str], str] = self._opening
@@ -52,7 +74,7 @@ class ReplyReader:
             if self._state == self._thought:
                 parts.thought += self._new(rest.rstrip())
             elif self._are_offered(calls):
-                parts.calls += calls  # Models often end their turn without the closing mark.
+                parts.calls += self._deltas(calls)  # Models often leave out the closing mark.
             else:
                 parts.content += self._new(rest)
         return parts
@@ -112,7 +134,7 @@ class ReplyReader:
         if after is None:
             return ""
         if self._are_offered(calls := self._calls_in(self._held)):
-            self._parts.calls += calls
+            self._parts.calls += self._deltas(calls)
             self._pass_mark(self._content, self._marks.opening)
         elif calls:
             self._parts.content += self._new(self._held + self._marks.closing)
@@ -131,6 +153,15 @@ class ReplyReader:
             return self._dialect.calls.read(text, self._tools)
         except (ValueError, RecursionError):
             return []
+
+    def _deltas(self, calls: list[Call]) -> list[CallDelta]:
+        first = self.call_count
+        calls = calls if self._several_calls else calls[: 1 - first]
+        self.call_count += len(calls)
+        return [
+            CallDelta(index, call.name, json.dumps(call.arguments, ensure_ascii=False))
+            for index, call in enumerate(calls, first)
+        ]
 
     def _are_offered(self, calls: list[Call]) -> bool:
         return bool(calls) and all(call.name in self._tools for call in calls)

@@ -1,14 +1,12 @@
 """`/v1/chat/completions`."""
 
-import json
 import secrets
 from contextlib import ExitStack
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from opdock_llm.chat.calls import Call
-from opdock_llm.chat.reader import Parts, ReplyReader
+from opdock_llm.chat.reader import CallDelta, Parts, ReplyReader
 from opdock_llm.server import wire
 from opdock_llm.server.chat_prompt import ChatPrompt
 from opdock_llm.server.errors import ApiError
@@ -27,8 +25,6 @@ class Chat(Exchange):
         super().__init__(service, request)
         self.executor = DECODERS if request.images else None
         self._asked, self._readers = request, list[ReplyReader]()
-        self._calls = [0] * request.n
-        """How many tool calls each choice has made."""
         self._held = ExitStack()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,7 +36,10 @@ class Chat(Exchange):
         dialect, demands, thought = prompt.dialect, prompt.demands, prompt.thought
         tools = {tool.name: tool for tool in demands.tools}
         self._readers += (
-            ReplyReader(dialect, tools, thinking=thought == "open") for _ in range(request.n)
+            ReplyReader(
+                dialect, tools, thinking=thought == "open", several_calls=demands.several_calls
+            )
+            for _ in range(request.n)
         )
         choices = self.service.generation_params(
             request,
@@ -67,11 +66,10 @@ class Chat(Exchange):
 
     def chunks(self, piece: Piece) -> list[dict[str, Any]]:
         parts, index = self._read(piece), piece.index
-        first = self._calls[index] - len(parts.calls)
         fields = {
             "reasoning_content": parts.thought,
             "content": parts.content,
-            "tool_calls": [{"index": at, **_call(x)} for at, x in enumerate(parts.calls, first)],
+            "tool_calls": [{"index": call.index, **_call(call)} for call in parts.calls],
         }
         delta = {name: value for name, value in fields.items() if value}
         chunks = []
@@ -92,14 +90,11 @@ class Chat(Exchange):
         return _choice(piece.index, message=message, logprobs=logprobs, finish_reason=finish)
 
     def _read(self, piece: Piece) -> Parts:
-        parts = self._readers[piece.index].push(piece.text, last=piece.end is not None)
-        if not self._asked.parallel_tool_calls:
-            del parts.calls[1 - self._calls[piece.index] :]
-        self._calls[piece.index] += len(parts.calls)
-        return parts
+        return self._readers[piece.index].push(piece.text, last=piece.end is not None)
 
     def _finish(self, piece: Piece) -> object:
-        return "tool_calls" if piece.end == "stop" and self._calls[piece.index] else piece.end
+        called = self._readers[piece.index].call_count
+        return "tool_calls" if piece.end == "stop" and called else piece.end
 
     def _logprobs(self, piece: Piece) -> dict[str, Any] | None:
         def entry(token: int, logprob: float) -> dict[str, Any]:
@@ -119,6 +114,8 @@ def _choice(index: int, **fields: Any) -> dict[str, Any]:
     return {"index": index, "logprobs": None, "finish_reason": None, **fields}
 
 
-def _call(call: Call) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+def _call(call: CallDelta) -> dict[str, Any]:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
