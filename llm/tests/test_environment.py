@@ -126,7 +126,7 @@ def test_a_misnamed_key_file_stops_the_server(refused):
 
 def test_harmless_variables_stop_nothing(set_variables, monkeypatch):
     harmless = {"ENDPOINT_METRICS": 1, "ROPE_FREQ_BASE": 0, "AGENT": "off", "SSL_KEY_FILE": ""}
-    harmless |= {"FLASH_ATTN": "on", "NO_WEBUI": 1, "UI_MCP_PROXY": 0, "JINJA": 1, "NUMA": "x"}
+    harmless |= {"FLASH_ATTN": "on", "LOG_FILE": 1, "UI_MCP_PROXY": 0, "JINJA": 1, "NUMA": "x"}
     set_variables(**harmless, HOST="127.0.0.1", NO_PREFILL_ASSISTANT=1)
     monkeypatch.setenv("LLAMA_CLOUD_API_KEY", "another program's")
     unread = check_variables(serve, SERVER_RULES + MODEL_RULES)

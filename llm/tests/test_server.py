@@ -145,7 +145,7 @@ def test_llama_servers_flags_have_their_meaning_and_sigterm_drains(path, tmp_pat
     with in_process(*flags.split()) as server:
         notes = re.findall("^opdock: note: (-[^:,]+)", server.log, re.MULTILINE)
         noted = """--flash-attn --no-mmap --mmap --jinja --kv-unified --kv-offload --cache-reuse
-            --no-webui --webui-mcp-proxy --no-context-shift --split-mode --n-gpu-layers -ctk -c"""
+            --webui-mcp-proxy --no-context-shift --split-mode --n-gpu-layers -ctk -c"""
         assert sorted(x for x in notes if x != "--prio") == sorted(noted.split())
         assert "8,192 tokens over all requests" in server.log
         assert "Requests: 2 at once, each of up to 4,096 tokens" in server.log

@@ -17,7 +17,7 @@ _USAGES_BY_REASON = {
     "only exact prefixes are reused, never shifted ones": ["--cache-reuse N"],
     "a context is never shifted": ["--no-context-shift"],
     "templates are always Jinja": ["--jinja"],
-    "there is no web page": ["--no-webui --nowebui --no-ui", "--webui-mcp-proxy --ui-mcp-proxy"],
+    "the chat page has no tools": ["--webui-mcp-proxy --ui-mcp-proxy"],
     "the tower is on the first device": ["--mmproj-offload --no-mmproj-offload"],
     "a lookup finds its own lengths": [" ".join([*_NGRAM_TUNING, "N"])],
     "a drafter runs on the model's devices": [

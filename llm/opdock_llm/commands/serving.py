@@ -24,6 +24,10 @@ class ServeFlags(KeyFlags, LengthFlags):
     """The model's names, as a comma list."""
     cache_prompt: bool = switch("--cache-prompt/--no-cache-prompt", True, env="CACHE_PROMPT")
     """Reuse the state of earlier prompts."""
+    chat_page: bool = switch(
+        "--webui/--no-webui --ui/--no-ui /--nowebui", True, env="UI", opposite="NO_WEBUI"
+    )
+    """Serve the chat page at /."""
     warmup: bool = flag("--warmup/--no-warmup", True)
     """Build the plans for decoding before listening."""
     prio: int = flag("--prio N", 0, min=-1, max=3)
@@ -49,6 +53,7 @@ def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: 
         max_tokens=own.max_tokens,
         template_options=(choice := chat.read()).options,
         cache_prompt=own.cache_prompt,
+        chat_page=own.chat_page,
     )
     if own.prio:
         _prioritize(own.prio)  # Before any thread starts, so that all of them inherit it.

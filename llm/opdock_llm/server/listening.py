@@ -15,6 +15,7 @@ from opdock import InputError
 from opdock_llm.chat.grammar import STACK_BYTES
 from opdock_llm.model import Model
 from opdock_llm.server.app import create_app
+from opdock_llm.server.chat_page import ChatPage
 from opdock_llm.server.errors import log
 from opdock_llm.server.service import Service, Settings
 
@@ -65,8 +66,9 @@ def serve(model: Model, settings: Settings, listener: socket.socket) -> None:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        app = create_app(service)
         config = uvicorn.Config(
-            create_app(service),
+            ChatPage(app) if service.settings.chat_page else app,
             http="h11",
             ws="none",
             lifespan="off",
