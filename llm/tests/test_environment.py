@@ -71,6 +71,8 @@ def test_a_variable_is_its_flag_unless_that_is_given(set_variables, variable, fl
         ({"CACHE_PROMPT": "1", "NO_CACHE_PROMPT": "0"}, [], "cache_prompt", False),
         ({"NO_CACHE_PROMPT": "1"}, ["--cache-prompt"], "cache_prompt", True),
         ({"NO_PREFILL_ASSISTANT": ""}, [], "prefill_assistant", False),
+        ({"WEBUI": "0"}, [], "chat_page", False),
+        ({"NO_WEBUI": "1"}, [], "chat_page", False),
         ({"MLOCK": "on"}, [], "mlock", True),
         ({"MMPROJ_AUTO": "false"}, [], "use_mmproj", False),
         ({"NO_MMPROJ": "1"}, [], "use_mmproj", False),

@@ -52,16 +52,20 @@ def switch(usage: str, default: bool, *, env: str, opposite: str = "") -> Any:
     If the flag has a `--no-` form, `LLAMA_ARG_NO_...` turns it off, whatever that is set to.
     `opposite` is an older variable that turns it off by being on.
     """
-    negation = f"NO_{env}" if "/" in usage else ""
+    negations = [f"NO_{name}" for name in env.split() if "/" in usage]
 
     def resolve(context: Context, parameter: CallbackParam, value: bool) -> bool:
         if _is_typed(context, parameter.name):
             return value
-        if (negation and PREFIX + negation in os.environ) or (opposite and _is_on(opposite, False)):
+        negated = any(PREFIX + name in os.environ for name in negations)
+        if negated or (opposite and _is_on(opposite, False)):
             return False
-        return _is_on(env, value)
+        for name in reversed(env.split()):
+            value = _is_on(name, value)
+        return value
 
-    return flag(usage, default, env=f"{env} {negation} {opposite}", envvar=None, callback=resolve)
+    variables = " ".join([env, *negations, opposite])
+    return flag(usage, default, env=variables, envvar=None, callback=resolve)
 
 
 @dataclass_transform(kw_only_default=True)

@@ -24,9 +24,7 @@ class ServeFlags(KeyFlags, LengthFlags):
     """The model's names, as a comma list."""
     cache_prompt: bool = switch("--cache-prompt/--no-cache-prompt", True, env="CACHE_PROMPT")
     """Reuse the state of earlier prompts."""
-    chat_page: bool = switch(
-        "--webui/--no-webui --ui/--no-ui /--nowebui", True, env="UI", opposite="NO_WEBUI"
-    )
+    chat_page: bool = switch("--webui/--no-webui --ui/--no-ui /--nowebui", True, env="UI WEBUI")
     """Serve the chat page at /."""
     warmup: bool = flag("--warmup/--no-warmup", True)
     """Build the plans for decoding before listening."""
