@@ -4,7 +4,7 @@ from dataclasses import fields
 
 from opdock_llm.commands.flags import PREFIX, field_docs
 from opdock_llm.commands.reply_flags import SamplingFlags
-from opdock_llm.engine.sampling import SETTINGS, Sampling
+from opdock_llm.engine.sampling import MAX_BREAKER, MAX_BREAKERS, SETTINGS, Sampling
 from opdock_llm.server import unsupported
 
 PAGE = """\
@@ -14,11 +14,18 @@ Generated from the declarations by `python docs/generate_sampling.py > docs/samp
 
 Each setting is a field of a [request](server.md#requests) and a keyword of `Model.generate`.
 [The model's own files](models.md#sampling-defaults) may replace its default. As in llama.cpp, the
-bias and the penalties apply first, then the filters, and then the temperature.
+bias, the penalties and DRY apply first. Then come top-n-sigma, top-k, typical, top-p, min-p and
+XTC, and last the temperature. Typical and XTC can remove the likeliest token, so they also change a
+reply at temperature 0.
 
 | Setting | Meaning | Values | Default |
 |---|---|---|---|
 {settings}
+
+`dry_sequence_breakers` is a list of up to {MAX_BREAKERS} texts of up to {MAX_BREAKER} characters.
+No repeat reaches back past one, and a token that holds one has no penalty. By default they are a
+line end, `:`, `"` and `*`. Give the flag once for each. There `\\n` is a line end, and `none` is
+no breaker.
 
 ## Flags and keys
 
@@ -28,6 +35,7 @@ start with `LLAMA_ARG_`.
 | Flag | Variable | In a GGUF's `general.sampling` | In `generation_config.json` |
 |---|---|---|---|
 {flags}
+| `--dry-sequence-breaker` | | | |
 
 ## Other samplers
 
@@ -55,7 +63,8 @@ def page() -> str:
         keys = code(setting.gguf_key or name), code(setting.config_key or name)
         flags.append(row(code(*flag.usage.split()[:-1]), code(variable), *keys))
     refused = code(*(name for name in unsupported.SAMPLERS if name not in SETTINGS))
-    return PAGE.format(settings="\n".join(settings), flags="\n".join(flags), refused=refused)
+    tables = {"settings": "\n".join(settings), "flags": "\n".join(flags), "refused": refused}
+    return PAGE.format(**tables, MAX_BREAKERS=MAX_BREAKERS, MAX_BREAKER=MAX_BREAKER)
 
 
 if __name__ == "__main__":

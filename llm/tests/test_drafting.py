@@ -14,7 +14,8 @@ from opdock_llm import Drafting, Model
 from opdock_llm.engine.drafting.drafter import ModelDrafter
 from opdock_llm.engine.drafting.lookup import Lookup
 from opdock_llm.engine.drafting.speculator import Speculator
-from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
 from opdock_llm.modeling.batch import bucket
 from opdock_llm.planning.companions import draft_rows
 from opdock_testing.cases import FAMILIES, folder_of

@@ -15,7 +15,8 @@ import pytest
 
 from opdock import OpdockError
 from opdock_llm import Drafting, Model
-from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
 from opdock_testing.interrupts import PATIENCE, in_thread, interrupt, lines_of, points
 
 from .engines import Discrete, assert_as_if_alone, engine_maker, finished, start, text

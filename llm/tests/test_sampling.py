@@ -2,9 +2,14 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from opdock import InputError, OpdockError
-from opdock_llm.engine.sampling import Sampler, Sampling, likeliest
+from opdock_llm.engine.filters import likeliest
+from opdock_llm.engine.penalties import DryPenalty
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(PROBABILITIES).astype(np.float32)
@@ -29,6 +34,12 @@ def draw(logits, count, **settings):
         ({"top_k": 3, "top_p": 0.8}, [1, 3]),  # Top-p is a share of what top-k left...
         ({"min_p": 0.3, "top_p": 0.8}, [1, 3, 4]),  # ...and not of what min-p leaves.
         ({"min_p": 0.5, "temperature": 5}, [1, 3]),  # The filters do not see the temperature.
+        ({"top_n_sigma": 1.5}, [1, 3, 4]),
+        ({"top_n_sigma": 1.5, "top_k": 4}, [1, 3, 4]),  # The deviation is that of every logit.
+        ({"typical_p": 0.2}, [3]),
+        ({"typical_p": 0.5}, [1, 3]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.12}, [0, 2, 4]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.35}, [0, 1, 2, 3, 4]),
     ],
 )
 def test_the_distribution(settings, kept):
@@ -37,6 +48,66 @@ def test_the_distribution(settings, kept):
     counts = np.bincount(draw(LOGITS, 3000, **settings), minlength=5)
     assert np.flatnonzero(counts).tolist() == kept
     np.testing.assert_allclose(counts / 3000, expected / expected.sum(), atol=0.03)
+
+
+def test_typical_and_xtc_change_a_greedy_reply():
+    assert set(draw(LOGITS, 9, temperature=0, typical_p=0.2)) == {3}
+    tokens = draw(LOGITS, 1000, temperature=0, xtc_probability=0.3, xtc_threshold=0.2)
+    assert (tokens.count(1), tokens.count(3)) == pytest.approx((700, 300), abs=50)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.6}, {"typical_p": 0.6}])
+def test_a_long_vocabulary_is_drawn_from_as_a_short_one(settings):
+    logits, ids = np.full(5000, -math.inf), [0, 1023, 1024, 4096, 4999]
+    logits[ids] = LOGITS
+    assert draw(logits, 200, **settings) == [ids[at] for at in draw(LOGITS, 200, **settings)]
+
+
+def dry_by_definition(tokens, pieces, sampling):
+    """Each token's penalty, by trying every place in the window."""
+    last_n, breakers = sampling.dry_penalty_last_n, sampling.dry_sequence_breakers
+    texts = ["".join(pieces[x] for x in tokens[:n]) for n in range(len(tokens) + 1)]
+    counts = [
+        sum(text.startswith(x, at) for x in breakers for at in range(len(text))) for text in texts
+    ]
+    unbroken, window = (
+        len(tokens) - counts.index(counts[-1]),
+        tokens[-last_n if last_n > 0 else 0 :],
+    )
+    penalties = np.zeros(len(pieces))
+    for at, token in list(enumerate(window))[1:]:
+        lengths = range(min(at, unbroken) + 1)
+        length = max(n for n in lengths if window[at - n : at] == window[len(window) - n :])
+        excess = length - sampling.dry_allowed_length
+        if excess >= 0 and not any(text in pieces[token] for text in breakers):
+            penalties[token] = max(penalties[token], 0.8 * 1.75**excess)
+    return penalties
+
+
+@given(
+    st.lists(st.sampled_from([0, 0, 0, 0, 1, 1, 1, 2, 3, 4]), max_size=30),
+    st.integers(0, 30),
+    st.sampled_from([-1, 1, 5, 64]),
+    st.integers(0, 3),
+)
+def test_dry_is_as_defined(tokens, prompt, last_n, allowed):
+    pieces = ["a", "b", "x:", "<", "/>"]
+    sampling = Sampling(
+        dry_multiplier=0.8,
+        dry_penalty_last_n=last_n,
+        dry_allowed_length=allowed,
+        dry_sequence_breakers=[":", "</"],
+    )
+    dry = DryPenalty(sampling, tokens[:prompt], lambda token: pieces[token].encode())
+    for token in tokens[prompt:]:
+        dry.add(token)
+    dry.apply(logits := np.zeros(5, np.float32))
+    np.testing.assert_allclose(-logits, dry_by_definition(tokens, pieces, sampling), rtol=1e-6)
+
+
+def test_dry_ends_a_loop_of_any_length():
+    sampling = Sampling(0, dry_multiplier=0.01, dry_penalty_last_n=-1)
+    assert Sampler(sampling, [1] * 50_000)(LOGITS) == 3
 
 
 def test_ties_go_to_the_lower_id():
@@ -84,7 +155,6 @@ def test_the_repeat_penalty_covers_just_the_last_n_tokens(window):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_adjustments_reach_tokens_far_down_a_long_vocabulary(temperature):
-    """They must act as on the whole row, although only a shortlist is adjusted."""
     rng = np.random.default_rng(0)
     bias = {int(id): float(rng.integers(-9, 9)) for id in rng.integers(5000, size=30)}
     filters = {"temperature": temperature, "top_k": 5, "seed": 1}
@@ -132,7 +202,8 @@ class Cycle:
 
 
 def test_a_draw_that_is_rewound_leaves_no_trace():
-    sampling = Sampling(**UNFILTERED, frequency_penalty=1, repeat_penalty=2, repeat_last_n=3)
+    penalties = {"frequency_penalty": 1, "repeat_penalty": 2, "repeat_last_n": 3}
+    sampling = Sampling(**UNFILTERED, **penalties, dry_multiplier=1, xtc_probability=0.5)
     steady, rewound = (Sampler(sampling, [1, 3], constraint=Cycle()) for _ in range(2))
     reply = []
     for _ in range(40):

@@ -33,7 +33,6 @@ UNSUPPORTED = {
     "best_of": (2, 1),
     "chat_template": ("{{ 1 }}", ""),
     "documents": ([{"text": "a"}], []),
-    "dry_multiplier": (0.8, 0.0),
     "dynatemp_range": (0.5, 0),
     "function_call": ({"name": "f"}, "none"),
     "grammar": ('root ::= "a"', ""),
@@ -52,13 +51,10 @@ UNSUPPORTED = {
     "return_token_ids": (True, False),
     "t_max_predict_ms": (100, -1),
     "thinking_budget_tokens": (0, -1),
-    "top_n_sigma": (1.5, -1),
     "truncate_prompt_tokens": (2, 2000),
-    "typical_p": (0.9, 1.0),
     "use_beam_search": (True, False),
     "verbosity": ("low", "medium"),
     "web_search_options": ({}, None),
-    "xtc_probability": (0.5, 0),
 }
 UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name not in SETTINGS}
 INERT = {

@@ -29,12 +29,21 @@ class LengthFlags(FlagGroup):
 
 
 class SamplingFlags(FlagGroup, title="Sampling (by default, the model's own)", table=_TABLE):
+    dry_sequence_breakers: list[str] | None = flag("--dry-sequence-breaker TEXT")
+    """In place of DRY's own breakers. Repeat it for more, or give none."""
+
     def read(self, seed: int | None = None) -> dict[str, Any]:
         """The fields of `Sampling` that are given. They are checked before any model opens."""
         values = {name: getattr(self, name) for name in SETTINGS} | {"seed": seed}
         given: dict[str, Any] = {name: x for name, x in values.items() if x is not None}
+        if texts := self.dry_sequence_breakers:
+            given["dry_sequence_breakers"] = [_unescaped(x) for x in texts if x != "none"]
         Sampling(**given)
         return given
+
+
+def _unescaped(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 class TemplateFlags(FlagGroup, title="Chat"):

@@ -17,7 +17,8 @@ from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import INTS, Ending, Job
 from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.engine.request import Request
-from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
 from opdock_llm.engine.step_lock import StepLock
 from opdock_llm.engine.step_thread import StepThread
 from opdock_llm.engine.tower_runner import TowerRunner

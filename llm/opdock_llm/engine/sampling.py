@@ -1,24 +1,21 @@
-"""The sampling settings, and the sampler that picks the next token from a row of logits."""
+"""The settings of sampling. Their flags, request fields and docs all come from here."""
 
+import functools
 import math
-from collections import Counter, OrderedDict, abc
+from collections import abc
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Annotated, Any, Protocol, Self, TypeAlias
+from typing import Annotated
 
-import numpy as np
-from numpy.typing import NDArray
+from opdock import InputError
 
-from opdock import InputError, OpdockError
+MAX_BREAKERS, MAX_BREAKER = 64, 40
+"""How many sequence breakers DRY takes, and how many characters each may have."""
 
-_MIN_COLUMNS = 1024
-_MIN_TEMPERATURE = 1e-100
 _CHAIN = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
-"""llama.cpp's default order of samplers. Those that `Sampler` has, it applies in this order."""
+"""llama.cpp's default order of samplers. `Sampler` applies them in this order."""
 _CHAIN_ALIASES = dict(zip("edskypmxt", _CHAIN, strict=True))
 _CHAIN_ALIASES |= {"temp": "temperature", "nucleus": "top_p", "typical_p": "typ_p"}
-
-Ids: TypeAlias = NDArray[np.intp]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +55,8 @@ _REPEAT_PENALTY = replace(
     _PENALTY, min=0.01, max=100, off=1, gguf_key="penalty_repeat", config_key="repetition_penalty"
 )
 _TEMPERATURE = Setting(off=1, flags="--temp --temperature", gguf_key="temp")
+_TYPICAL = Setting(off=lambda p: p >= 1, flags="--typical --typical-p", sampler="typ_p")
+_SIGMAS = Setting(min=-1, off=lambda n: n <= 0, flags="--top-nsigma --top-n-sigma")
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,24 @@ class Sampling:
     """Scales down the logits of recent tokens, the prompt's among them."""
     repeat_last_n: Annotated[int, Setting(min=-1, gguf_key="penalty_last_n")] = 64
     """How many tokens are recent. -1 is the whole context, and 0 turns the repeat penalty off."""
+    top_n_sigma: Annotated[float, _SIGMAS] = -1.0
+    """Keep tokens within this many standard deviations of the highest logit. -1 keeps all."""
+    typical_p: Annotated[float, _TYPICAL] = 1.0
+    """Keep the most typical tokens that have this share of the probability left. 1 keeps all."""
+    xtc_probability: Annotated[float, Setting(max=1, off=0, sampler="xtc")] = 0.0
+    """The chance that XTC removes all the top choices but the least likely of them."""
+    xtc_threshold: Annotated[float, Setting()] = 0.1
+    """The probability at which a token is a top choice. Above 0.5, XTC is off."""
+    dry_multiplier: Annotated[float, Setting(off=0, sampler="dry")] = 0.0
+    """DRY subtracts this from the logit of a token that would lengthen a repeat. 0 turns it off."""
+    dry_base: Annotated[float, Setting()] = 1.75
+    """Multiplies that for each token beyond the allowed length. Below 1 it is the default."""
+    dry_allowed_length: Annotated[int, Setting()] = 2
+    """How long a repeat may get with no penalty."""
+    dry_penalty_last_n: Annotated[int, Setting(min=-1)] = 64
+    """How many tokens DRY looks at, the prompt's among them. -1 is all, and 0 turns it off."""
+    dry_sequence_breakers: abc.Sequence[str] = ("\n", ":", '"', "*")
+    """No repeat reaches back past one of these texts."""
     seed: int | None = None
     """None draws a new one for each sampler."""
     logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
@@ -90,13 +107,23 @@ class Sampling:
             setting.check(name, getattr(self, name))
         if self.seed is not None:
             Setting(kind=int).check("seed", self.seed)
+        texts = self.dry_sequence_breakers
+        if not isinstance(texts, list | tuple) or not all(isinstance(x, str) for x in texts):
+            raise InputError(f"dry_sequence_breakers must be a list of texts, not {texts!r:.40}")
+        if len(texts) > MAX_BREAKERS or any(len(text) > MAX_BREAKER for text in texts):
+            most = f"{MAX_BREAKERS} texts of {MAX_BREAKER} characters"
+            raise InputError(f"dry_sequence_breakers may have at most {most}")
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the highest logit always wins. Only two filters can remove it."""
+        return not self.temperature and self._turned_on.isdisjoint(("typ_p", "xtc"))
 
     @property
     def active_samplers(self) -> list[str]:
         """The samplers that can change the reply, in order. No filter changes a greedy one."""
-        chain = _CHAIN if self.temperature else ("penalties", "temperature")
-        on = [x.sampler or k for k, x in SETTINGS.items() if x.is_on(getattr(self, k))]
-        return [sampler for sampler in chain if sampler in on]
+        chain = ("penalties", "dry", "temperature") if self.is_greedy else _CHAIN
+        return [sampler for sampler in chain if sampler in self._turned_on]
 
     def agrees_with(self, samplers: abc.Iterable[str]) -> bool:
         """Whether llama.cpp would sample alike with this chain, given by names or by letters."""
@@ -104,163 +131,15 @@ class Sampling:
         active = self.active_samplers
         return [name for name in names if name in active] == active
 
+    @functools.cached_property
+    def _turned_on(self) -> set[str]:
+        on = {x.sampler or k for k, x in SETTINGS.items() if x.is_on(getattr(self, k))}
+        muted = {"xtc": self.xtc_threshold > 0.5, "dry": self.dry_penalty_last_n == 0}
+        return {sampler for sampler in on if not muted.get(sampler)}
+
 
 SETTINGS: dict[str, Setting] = {
     name: replace(hint.__metadata__[0], kind=hint.__origin__)
     for name, hint in Sampling.__annotations__.items()
     if hasattr(hint, "__metadata__")
 }
-
-
-class Constraint(Protocol):
-    """Limits which token may come next, as a grammar does."""
-
-    def allows(self, token: int) -> bool: ...
-
-    def allowed(self) -> NDArray[np.bool_]:
-        """A mask over the vocabulary of the tokens that `allows` would accept."""
-
-    def advance(self, token: int) -> None: ...
-
-    def copy(self) -> Self: ...
-
-
-class _RecentTokens:
-    """The distinct tokens among a sequence's last `window`, or among all of them if that is -1."""
-
-    def __init__(self, window: int, prompt: abc.Sequence[int]) -> None:
-        self._window, self._length = math.inf if window < 0 else window, 0
-        self._last_seen: OrderedDict[int, int] = OrderedDict()
-        """Each token's latest position, oldest first."""
-        for token in prompt if window < 0 else prompt[max(len(prompt) - window, 0) :]:
-            self.add(token)
-
-    def __iter__(self) -> abc.Iterator[int]:
-        return iter(self._last_seen)
-
-    def add(self, token: int) -> None:
-        self._last_seen[token] = self._length
-        self._last_seen.move_to_end(token)
-        self._length += 1
-        if self._length - next(iter(self._last_seen.values())) > self._window:
-            self._last_seen.popitem(last=False)
-
-
-class Sampler:
-    """Samples for one sequence. It owns its generator, so other sequences cannot disturb it."""
-
-    def __init__(
-        self,
-        sampling: Sampling,
-        prompt: abc.Sequence[int] = (),
-        banned: abc.Iterable[int] = (),
-        constraint: Constraint | None = None,
-    ) -> None:
-        self.sampling, self._prompt, self._constraint = sampling, prompt, constraint
-        self._initial_constraint: Constraint | None = None
-        self._rng = np.random.default_rng(sampling.seed)
-        bias = {**sampling.logit_bias, **dict.fromkeys(banned, -math.inf)}
-        self._biased, self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), float)
-        self._forget_reply()
-
-    def rng_state(self) -> Any:
-        return self._rng.bit_generator.state
-
-    def rewind(self, rng_state: Any, reply: abc.Sequence[int]) -> None:
-        """Take back a draw that was interrupted, by replaying the reply that came before it."""
-        self._rng.bit_generator.state = rng_state
-        self._forget_reply()
-        for token in reply:
-            self._accept(token)
-
-    def __call__(self, logits: NDArray[np.float32]) -> int:
-        """The next token, given `[vocab]` logits. Wherever tokens tie, the lower id wins."""
-        if not math.isfinite(logits[logits.argmax()]):
-            raise OpdockError(
-                "the model gave logits that are NaN or infinite: "
-                "its weights are damaged, or the device computes wrongly"
-            )
-        token = self._draw(*self._shortlist(logits))
-        # Testing one token costs far less than finding all that are allowed.
-        if self._constraint and not self._constraint.allows(token):
-            allowed = np.where(self._constraint.allowed(), logits, -np.inf)
-            token = self._draw(*self._shortlist(allowed))
-        self._accept(token)
-        return token
-
-    def _forget_reply(self) -> None:
-        window = 0 if self.sampling.repeat_penalty == 1 else self.sampling.repeat_last_n
-        self._recent, self._counts = _RecentTokens(window, self._prompt), Counter[int]()
-        if self._initial_constraint:
-            self._constraint = self._initial_constraint.copy()
-
-    def _accept(self, token: int) -> None:
-        if self._constraint:
-            self._initial_constraint = self._initial_constraint or self._constraint.copy()
-            self._constraint.advance(token)
-        if self.sampling.presence_penalty or self.sampling.frequency_penalty:
-            self._counts[token] += 1
-        self._recent.add(token)
-
-    def _shortlist(self, logits: NDArray[np.float32]) -> tuple[Ids, NDArray[np.float64]]:
-        """The ids of all tokens that may pass top-k, and their logits after bias and penalties."""
-        sampling = self.sampling
-        recent, counted = list(self._recent), list(self._counts)
-        count = 1 if sampling.temperature == 0 else sampling.top_k or len(logits)
-        listed = _contenders(logits, count + len(self._biased) + len(recent) + len(counted))
-        listed[self._biased] = True
-        if recent or counted:
-            listed[recent + counted] = True
-        ids = listed.nonzero()[0]
-        values = logits[ids].astype(np.float64)
-        if len(self._biased):
-            values[ids.searchsorted(self._biased)] += self._bias
-        if recent:
-            old, penalty = values[at := ids.searchsorted(recent)], sampling.repeat_penalty
-            values[at] = np.where(old > 0, old / penalty, old * penalty)
-        if counted:
-            repeats = sampling.frequency_penalty * np.fromiter(self._counts.values(), float)
-            values[ids.searchsorted(counted)] -= sampling.presence_penalty + repeats
-        return ids, values
-
-    def _draw(self, ids: Ids, values: NDArray[np.float64]) -> int:
-        """Apply the filters and the temperature to a shortlist, and draw one of its tokens."""
-        sampling = self.sampling
-        if (top := values[best := values.argmax()]) == -math.inf:
-            raise InputError("every token that could come next is banned")
-        if sampling.temperature == 0:
-            return int(ids[best])
-        drops = top - values
-        if sampling.top_k:
-            ranking = drops.argsort(kind="stable")[: sampling.top_k]
-            total = (odds := np.exp(-drops[ranking])).sum()
-        else:
-            # Each filter keeps a prefix of the ranking, so only what min-p keeps needs sorting.
-            total = (odds := np.exp(-drops)).sum()
-            likely = (odds >= sampling.min_p).nonzero()[0]
-            odds = odds[ranking := likely[drops[likely].argsort(kind="stable")]]
-        odds = odds[odds >= sampling.min_p]
-        kept = ranking[: odds[:-1].cumsum().searchsorted(sampling.top_p * total) + 1]
-        if len(kept) == 1:
-            return int(ids[kept[0]])
-        # The floor keeps the quotient finite, and is below any gap between two logits.
-        mass = np.exp(drops[kept] / -max(sampling.temperature, _MIN_TEMPERATURE)).cumsum()
-        return int(ids[kept[mass.searchsorted(self._rng.random() * mass[-1])]])
-
-
-def likeliest(logits: NDArray[np.float32], count: int) -> Ids:
-    """The ids of the `count` highest logits, in order."""
-    ids = _contenders(logits, count).nonzero()[0]
-    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
-
-
-def _contenders(logits: NDArray[np.float32], count: int) -> NDArray[np.bool_]:
-    """A mask of the `count` highest logits, their ties, and few others."""
-    if count >= len(logits):
-        return np.ones(len(logits), np.bool_)
-    # Folded into columns, at least `count` logits reach that many of the columns' maxima.
-    columns = min(len(logits), max(_MIN_COLUMNS, 4 * count))
-    peaks = np.maximum.reduce(logits[: len(logits) // columns * columns].reshape(-1, columns))
-    peaks.partition(-count)
-    mask: NDArray[np.bool_] = logits >= peaks[-count]
-    return mask

@@ -18,7 +18,8 @@ from opdock_llm.chat import Message
 from opdock_llm.engine.building import build
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
-from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
 from opdock_llm.model.devices import Devices
 from opdock_llm.model.loading import PlannedModel
 from opdock_llm.model.pictures import Source
@@ -175,7 +176,9 @@ class Model:
         request = self._engine.submit(
             tokens,
             max_tokens=max_tokens,
-            sampler=Sampler(sampling, text_ids(tokens), prompter.suppressed),
+            sampler=Sampler(
+                sampling, text_ids(tokens), prompter.suppressed, spell=self.tokenizer.piece
+            ),
             stop_ids=prompter.vocabulary.end_ids,
         )
         pieces = self._pieces(request, continuation=continued)

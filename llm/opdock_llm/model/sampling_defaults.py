@@ -15,9 +15,9 @@ _FIELDS = {k or name: name for name, x in SETTINGS.items() for k in (x.gguf_key,
 """The field of `Sampling` for each key of llama.cpp's or of transformers'."""
 
 _UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(["mirostat", "xtc_probability", "epsilon_cutoff", "eta_cutoff"], 0),
+    **dict.fromkeys(["mirostat", "epsilon_cutoff", "eta_cutoff"], 0),
     **dict.fromkeys(["penalty_alpha", "no_repeat_ngram_size", "min_length", "min_new_tokens"], 0),
-    **dict.fromkeys(["typical_p", "num_beams", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "guidance_scale"], 1),
     **dict.fromkeys(["top_h", "max_new_tokens", "exponential_decay_length_penalty"]),
     **{k: [] for k in ["bad_words_ids", "sequence_bias", "begin_suppress_tokens", "stop_strings"]},
 }

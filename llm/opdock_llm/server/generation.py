@@ -11,8 +11,9 @@ import numpy as np
 from opdock.backend import Array
 from opdock_llm.chat.grammar import GrammarConstraint
 from opdock_llm.engine.engine import Engine
+from opdock_llm.engine.filters import likeliest
 from opdock_llm.engine.request import Request
-from opdock_llm.engine.sampling import Sampler, likeliest
+from opdock_llm.engine.sampler import Sampler
 from opdock_llm.model.viewer import length_of
 from opdock_llm.modeling.images import Image
 from opdock_llm.server.mailbox import Mailbox

@@ -12,7 +12,8 @@ from opdock_llm.chat import ChatTemplate
 from opdock_llm.chat.dialects import MARKS
 from opdock_llm.chat.grammar import GrammarConstraint, Grammars
 from opdock_llm.chat.template import CHATML
-from opdock_llm.engine.sampling import Sampler, Sampling
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
 from opdock_llm.model import Model
 from opdock_llm.model.viewer import length_of, text_ids
 from opdock_llm.modeling.images import Image
@@ -139,7 +140,7 @@ class Service:
                 prompt=prompt,
                 max_tokens=room if limit < 0 else min(limit, room),
                 min_tokens=request.min_tokens,
-                sampler=Sampler(seeded, text_ids(prompt), banned, own),
+                sampler=Sampler(seeded, text_ids(prompt), banned, own, spell=self.spelled),
                 constraint=own,
                 text=TextStream(bytes_of, strip_space=strip_space and spaced),
                 hidden_name=hidden_name,
@@ -159,7 +160,9 @@ class Service:
         active = sampling.active_samplers
         if request.samplers is not None and not sampling.agrees_with(request.samplers):
             raise _refusal("samplers", f"it must have {', '.join(active)}, in that order")
-        if request.min_keep > 1 and (cuts := set(active) - {"penalties", "top_k", "temperature"}):
+        if request.min_keep > 1 and (
+            cuts := {"typ_p", "top_p", "min_p", "xtc"}.intersection(active)
+        ):
             raise _refusal("min_keep", f"it would change {min(cuts)}")
         return sampling
 

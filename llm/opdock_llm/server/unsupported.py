@@ -4,7 +4,7 @@ To ignore one would be to answer another request than the one that was made. But
 of them by default, so each field maps to a test of whether its value is neutral.
 
 Two kinds of field are left out on purpose, and so accepted: those that cannot change the answer,
-such as `user` and `store`, and those that only tune a refused feature, such as `dry_base`.
+such as `user` and `store`, and those that only tune a refused feature, such as `mirostat_tau`.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,11 +36,6 @@ def _same_as(name: str, default: Any) -> IsNeutral:
     return lambda value, fields: bool(value == fields.get(name, default))
 
 
-def _xtc_is_off(probability: Any, fields: Mapping[str, Any]) -> bool:
-    threshold = fields.get("xtc_threshold")
-    return not probability or (isinstance(threshold, int | float) and threshold > 0.5)
-
-
 def _no_adapter(adapters: Any, fields: Mapping[str, Any]) -> bool:
     listed = adapters if isinstance(adapters, list) else [None]
     return not adapters or all(isinstance(x, dict) and not x.get("scale") for x in listed)
@@ -48,13 +43,9 @@ def _no_adapter(adapters: Any, fields: Mapping[str, Any]) -> bool:
 
 SAMPLERS: Table = {
     "adaptive_target": _number(lambda target: target < 0),
-    "dry_multiplier": lambda scale, fields: not scale or fields.get("dry_penalty_last_n") == 0,
     "dynatemp_range": _number(lambda spread: spread <= 0),
     "mirostat": lambda version, _: not version,
     "tfs_z": _number(lambda z: z >= 1),
-    "top_n_sigma": _number(lambda sigmas: sigmas <= 0),
-    "typical_p": _number(lambda p: p >= 1),
-    "xtc_probability": _xtc_is_off,
 }
 """llama-server's samplers. One that becomes a field of `Sampling` is no longer refused."""
 

@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    Json,
     field_validator,
     model_validator,
 )
@@ -169,6 +170,7 @@ class Generating(_SamplingFields):
     repetition_penalty: Annotated[float, _bounds(SETTINGS["repeat_penalty"])] | None = None
     samplers: Stop | Annotated[Some[Stop], Field(max_length=64)] | None = None
     min_keep: int = 0
+    dry_sequence_breakers: list[str] | Json[list[str]] | None = None
     truncate_prompt_tokens: Limit = -1
     logit_bias: Annotated[dict[TokenText, Bias], Field(fail_fast=True)] | Some[BiasPair] = {}
     response_format: ResponseFormat | None = None
@@ -204,7 +206,8 @@ class Generating(_SamplingFields):
     @property
     def sampling(self) -> dict[str, Any]:
         """The sampling settings that it gives, as `SamplingDefaults.under` takes them."""
-        given = self.model_dump(include={*SETTINGS, "repetition_penalty"}, exclude_none=True)
+        names = {*SETTINGS, "repetition_penalty", "dry_sequence_breakers"}
+        given = self.model_dump(include=names, exclude_none=True)
         if "repetition_penalty" in given:
             unused = given.get("repeat_penalty", 1) == 1
             given.pop("repeat_penalty" if unused else "repetition_penalty", None)

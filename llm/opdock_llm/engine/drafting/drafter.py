@@ -8,8 +8,8 @@ import numpy as np
 
 from opdock.backend import Array
 from opdock_llm.cache.manager import CacheManager
+from opdock_llm.engine.filters import likeliest
 from opdock_llm.engine.job import Job
-from opdock_llm.engine.sampling import likeliest
 
 _PRIOR_WEIGHT = 3
 _FADING = 0.99
