@@ -37,13 +37,15 @@ class Unreliable(Wrapper):
 
 
 def main(path: str, fault_rate: str) -> None:
+    settings = server.Settings(names=["soak"])
     with (
         Unreliable(Lazy(open_device("cpu", threads=1))) as device,
         Model.load(path, device, context=CONTEXT, parallel=6, cache_ram=CACHE_RAM) as model,
         server.bind("127.0.0.1", 0) as listener,
+        server.listen(listener, settings) as http,
     ):
         device.fault_rate = float(fault_rate)
-        server.serve(model, server.Settings(names=["soak"]), listener)
+        server.serve(model, settings, http)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def test_a_bad_value_is_refused_with_its_variable(set_variables, refused, tiny_l
 @pytest.mark.parametrize(
     "setting",
     [
-        *("SSL_KEY_FILE=k.pem", "SSL_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
+        *("SSL_KEY=k.pem", "TLS_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
         *("API_KEY=hunter2", "API_KEY=", "APIKEYS=hunter2", "NO_CORS_CREDENTIALS=1", "TOOLS=all"),
         *("ENDPOINT_METRICS=0", "OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
         *("ROPE_FREQ_BASE=5000", "YARN_ORIG_CTX=8", "THINK_BUDGET=0", "MODELS_DIR=a"),
@@ -127,7 +127,7 @@ def test_a_misnamed_key_file_stops_the_server(refused):
 
 
 def test_harmless_variables_stop_nothing(set_variables, monkeypatch):
-    harmless = {"ENDPOINT_METRICS": 1, "ROPE_FREQ_BASE": 0, "AGENT": "off", "SSL_KEY_FILE": ""}
+    harmless = {"ENDPOINT_METRICS": 1, "ROPE_FREQ_BASE": 0, "AGENT": "off", "SSL_KEY": ""}
     harmless |= {"FLASH_ATTN": "on", "LOG_FILE": 1, "UI_MCP_PROXY": 0, "JINJA": 1, "NUMA": "x"}
     set_variables(**harmless, HOST="127.0.0.1", NO_PREFILL_ASSISTANT=1)
     monkeypatch.setenv("LLAMA_CLOUD_API_KEY", "another program's")

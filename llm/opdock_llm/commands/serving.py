@@ -9,13 +9,14 @@ from opdock_llm.commands.flags import comma_list, flag, note, switch, with_flags
 from opdock_llm.commands.key_flags import KeyFlags
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import LengthFlags, SamplingFlags, TemplateFlags
+from opdock_llm.commands.tls_flags import TlsFlags
 from opdock_llm.commands.unsupported import MODEL_RULES, SERVER_RULES, check_variables
 
 _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
 _MCL_CURRENT = 1
 
 
-class ServeFlags(KeyFlags, LengthFlags):
+class ServeFlags(KeyFlags, TlsFlags, LengthFlags):
     host: str = flag("--host HOST", "127.0.0.1", env="HOST")
     """The address to listen on."""
     port: int = flag("--port N", 8080, env="PORT", min=0, max=65535)
@@ -27,7 +28,7 @@ class ServeFlags(KeyFlags, LengthFlags):
     chat_page: bool = switch("--webui/--no-webui --ui/--no-ui /--nowebui", True, env="UI WEBUI")
     """Serve the chat page at /."""
     warmup: bool = flag("--warmup/--no-warmup", True)
-    """Build the plans for decoding before listening."""
+    """Build the plans for decoding before the first request."""
     prio: int = flag("--prio N", 0, min=-1, max=3)
     """The priority: -1 is low, 3 the highest."""
     mlock: bool = switch("--mlock", False, env="MLOCK")
@@ -55,7 +56,12 @@ def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: 
     )
     if own.prio:
         _prioritize(own.prio)  # Before any thread starts, so that all of them inherit it.
-    with server.bind(own.host, own.port) as listener, flags.plan() as planned:
+    tls = own.tls()
+    with (
+        server.bind(own.host, own.port) as listener,
+        server.listen(listener, settings, tls) as http,
+        flags.plan() as planned,
+    ):
         choice.apply(planned.prompter)
         if planned.prompter.template is None:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
@@ -66,7 +72,7 @@ def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: 
                 _lock_memory()
             if own.warmup:
                 model.engine.warm_up()
-            server.serve(model, settings, listener)
+            server.serve(model, settings, http)
 
 
 def _name_of(model: str) -> str:

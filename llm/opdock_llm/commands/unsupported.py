@@ -27,7 +27,7 @@ _ACCESS = "it is about access to the server"
 _REPLIES = "it would change the replies"
 
 SERVER_RULES = (
-    Rule("SSL|TLS|CERT|HTTPS", "the server has no TLS, so put it behind a proxy that has"),
+    Rule("SSL|TLS|CERT|HTTPS", "TLS takes LLAMA_ARG_SSL_KEY_FILE and LLAMA_ARG_SSL_CERT_FILE"),
     Rule("KEY|AUTH|PASSWORD|SECRET", "keys come from LLAMA_API_KEY and LLAMA_ARG_API_KEY_FILE", ()),
     Rule("API|CORS|ORIGIN|STATIC_PATH|MEDIA_PATH|NO_ENDPOINT_METRICS", _ACCESS),
     Rule("ALLOW|ARG_(TOOLS|AGENT|MCP_SERVERS|CONNECT)", _ACCESS, _OFF),

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opdock_llm.server.errors import ApiError, explained
@@ -25,6 +26,12 @@ _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!http)[\w+.-]+://.*"
 )
 """A page on this machine, or an application's own view, such as an editor's."""
+
+
+def guarded(app: ASGIApp, api_keys: Sequence[str], *, images: bool) -> ASGIApp:
+    """`app` behind a gate. That decides which pages may call, and CORS lets them read answers."""
+    gate = Gate(app, api_keys, images)
+    return CORSMiddleware(gate, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
 
 
 class Gate:

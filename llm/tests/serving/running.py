@@ -6,15 +6,13 @@ import json
 import re
 import subprocess
 import sys
-import threading
 import time
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from opdock_llm import Model
-from opdock_llm.server import Settings, bind
-from opdock_llm.server.listening import Server
+from opdock_llm.server import Settings, bind, listen
 from opdock_llm.server.service import Service
 
 PATIENCE = 120
@@ -80,17 +78,12 @@ def answer_of(connection):
 @contextlib.contextmanager
 def in_thread(path, device="cpu", api_keys=(), **limits):
     with Model.load(path, device, threads=1, **limits) as model, bind("127.0.0.1", 0) as listener:
-        listener.listen()
-        server = Server(service := Service(model, Settings(names=["tiny"], api_keys=api_keys)))
-        peer = Peer(listener.getsockname()[1])
-        peer.model, thread = model, threading.Thread(target=server.run, args=[[listener]])
-        peer.service = service
-        thread.start()
-        try:
+        service = Service(model, Settings(names=["tiny"], api_keys=api_keys))
+        with contextlib.ExitStack() as engine, listen(listener, service.settings) as server:
+            engine.enter_context(server.answering(service))
+            peer = Peer(listener.getsockname()[1])
+            peer.model, peer.service = model, service
             yield peer
-        finally:
-            server.should_exit = server.force_exit = True
-            thread.join()
 
 
 @contextlib.contextmanager
@@ -100,7 +93,7 @@ def in_process(*arguments, key=None):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
-            while not (found := re.search(r"listening on http://127\.0\.0\.1:(\d+)", log)):
+            while not (found := re.search(r"listening on https?://127\.0\.0\.1:(\d+)", log)):
                 log += (line := process.stderr.readline())
                 assert line, log
             peer = Peer(int(found[1]), key)
