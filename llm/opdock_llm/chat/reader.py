@@ -1,5 +1,6 @@
 """Telling a reply's thought, content and tool calls apart, while its text arrives."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -58,13 +59,30 @@ class ReplyReader:
         if thinking:
             self._pass_mark(self._thought, dialect.thought.closing)
 
+    @property
+    def dialect(self) -> Dialect:
+        return self._dialect
+
+    @property
+    def thinking(self) -> bool:
+        """Whether the text so far ends within a thought."""
+        return self._state == self._thought
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the text so far ends in what may be the start of a mark."""
+        return bool(self._scanner.held)
+
+    def copy(self) -> "ReplyReader":
+        return copy.deepcopy(self, {id(self._tools): self._tools})
+
     def resume(self, prefill: str) -> None:
         """Goes on from text that the prompt has already put in the reply."""
         self.push(prefill)
         self._prefilled = len(self._held + self._scanner.held)
 
-    def push(self, text: str, *, last: bool = False) -> Parts:
-        """The parts that this piece completes."""
+    def push(self, text: str, *, last: bool = False, cut: bool = False) -> Parts:
+        """The parts that this piece completes. `cut` says that a limit ends the reply here."""
         while text:
             text = self._state(text)
         parts, self._parts = self._parts, Parts()
@@ -73,7 +91,7 @@ class ReplyReader:
             calls = self._calls_in(rest) if self._state in (self._call, self._bare_calls) else []
             if self._state == self._thought:
                 parts.thought += self._new(rest.rstrip())
-            elif self._are_offered(calls):
+            elif self._are_offered(calls) and not cut:
                 parts.calls += self._deltas(calls)  # Models often leave out the closing mark.
             else:
                 parts.content += self._new(rest)
