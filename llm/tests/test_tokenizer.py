@@ -209,7 +209,7 @@ def test_sentencepiece_without_space_prefix_or_byte_tokens(write_gguf):
         ({"pre": "martian"}, "unknown pre-tokenizer 'martian'"),
         ({"pre": None}, "names no pre-tokenizer"),
         ({"pre": "default"}, "names no pre-tokenizer"),
-        ({"model": "bert"}, "unknown tokenizer model 'bert'"),
+        ({"model": "rwkv"}, "unknown tokenizer model 'rwkv'"),
         ({"tokens": None}, "no vocabulary"),
         ({"tokens": [1, 2]}, "tokens is not an array of str"),
         ({"token_type": [1]}, "token_type has 1 entries for 261 tokens"),
@@ -223,6 +223,7 @@ def test_unusable_metadata(byte_level, keys, message):
 
 def test_any_metadata_gives_a_working_tokenizer_or_an_input_error(byte_level_metadata):
     words = st.sampled_from(["", "a", "a b", " ", "\n", "<eos>", "gemma4", "llama", "gpt2", "▁"])
+    words |= st.sampled_from(["bert", "t5"])
     scalars = words, st.integers(-1, 7), st.integers(), st.floats(), st.booleans()
     arrays = [st.lists(items, max_size=4) for items in (*scalars, st.just([]))]
     names = ["model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix"]

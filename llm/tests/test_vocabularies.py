@@ -12,6 +12,7 @@ import pytest
 
 from opdock import InputError
 from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ALPHABET = gguf.vocab.bytes_to_unicode()
@@ -188,6 +189,25 @@ def test_equals_llama_cpp(family, llama_tokenize):
         answers.append([]) if id == separator else answers[-1].append(id)
     for text, ids in zip(texts, answers, strict=True):
         assert tokenizer.encode(text, add_special=False, parse_special=True) == ids, ascii(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "pre", {pre: name for name, pre in reversed(PRE_TOKENIZERS.items())}.values()
+)
+def test_each_pre_tokenizer_equals_llama_cpps(tmp_path, llama_tokenize, pre):
+    path = write(tmp_path / "model.gguf", byte_level(pre))
+    text = SAMPLE
+    if pre in ("tekken", "gpt-4o"):  # llama.cpp knows only the case of ASCII letters, and no marks.
+        kinds = ("Lu", "Ll", "Lt", "Mn", "Mc", "Me")
+        text = "".join(c for c in text if c.isascii() or unicodedata.category(c) not in kinds)
+    if pre.startswith("deepseek"):  # It leaves other white space out of these ranges of scripts.
+        text = "".join(c for c in text if c.isascii() or not c.isspace())
+    tokenizer = Tokenizer.load(path)
+    if pre != "minicpm5":  # The recorded build is older than that label.
+        assert tokenizer.encode(text) == llama_tokenize(path, text, "--no-parse-special")
+    for unit in " ", "A", "1":
+        assert tokenizer.decode(tokenizer.encode(unit * 200_000 + "1")) == unit * 200_000 + "1"
 
 
 def test_the_recorded_ids_are_llama_cpps(family, llama_tokenize):

@@ -162,3 +162,37 @@ def test_a_folder_has_the_tokens_that_only_its_settings_add(tmp_path):
         assert tokenizer.decode(range(size, id + 1)) == ""
     with pytest.raises(InputError, match="its settings add id 1,000,000,000"):
         adding(10**9)
+
+
+def pieces_of(tokenizer, text):
+    return [tokenizer.decode([id]) for id in tokenizer.encode(text, add_special=False)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "words"),
+    [
+        ("llama", "tekken", "1 2 a B 1 ab"),
+        ("mistral3", "default", "1 2 a B 1 ab"),
+        ("gptoss", "default", "12 a B 1 ab"),
+        ("phi2", None, "12 aB 1 ab"),
+        ("qwen3moe", None, "1 2 aB 1 ab"),
+    ],
+)
+def test_a_family_with_one_pre_tokenizer_need_not_name_it(
+    byte_level_metadata, architecture, pre, words
+):
+    tokenizer = load(byte_level_metadata(merges=["1 2", "a B", "a b"], pre=pre), architecture)
+    assert pieces_of(tokenizer, "12aB1ab") == words.split()
+
+
+def test_smollm_is_known_by_its_merges_as_ollama_leaves_it(smollm):
+    model = json.loads((smollm / "tokenizer.json").read_bytes())["model"]
+    keys = {"model": "gpt2", "pre": "default", "merges": model["merges"]}
+    tokenizer = load(ggml(dict.fromkeys(model["vocab"], NORMAL), **keys))
+    assert pieces_of(tokenizer, "in  1984") == ["in", "  ", "1", "9", "8", "4"]
+
+
+def test_the_end_of_a_thought_does_not_end_a_reply_of_gpt_oss(byte_level_metadata):
+    controls = ["<s>", "<|return|>", "<|end|>", "<|call|>"]
+    assert load(byte_level_metadata(controls=controls)).end_ids == {260, 262}
+    assert load(byte_level_metadata(controls=controls[:3])).end_ids == {260, 261}

@@ -60,6 +60,8 @@ def locate(
 
 def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Path:
     settings, shards = [name for name in _SETTINGS if name in source.files], []
+    if "tokenizer.json" not in source.files and "vocab.txt" in source.files:
+        settings.append("vocab.txt")
     if not settings or (weights and _CONFIG not in settings):
         raise source.error(f"there is no {_CONFIG}")
     folder = source.fetch(settings[0]).parent

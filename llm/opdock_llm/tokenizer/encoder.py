@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import tokenizers
 
 from opdock import InputError
+from opdock_llm.tokenizer.pairs import PairTemplate
 
 Spec: TypeAlias = dict[str, Any]
 """The contents of a tokenizer.json, or of one of its parts."""
@@ -21,6 +22,11 @@ Spec: TypeAlias = dict[str, Any]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NEWLINES = re.compile("\n+")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def split_step(pattern: str, behavior: str = "Isolated") -> Spec:
+    """A step of a tokenizer.json's `pre_tokenizer`, which cuts text at a regex."""
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
 def added_token(id: int, content: str, flags: Mapping[str, Any]) -> Spec:
@@ -35,14 +41,17 @@ class Encoder:
         """`newline_runs` skip the merges, which the library can do only for all words or none."""
         self._newline_runs = newline_runs
         self._run: Callable[..., Any]
+        self._run_pair: Callable[[str, str], Any]
         try:
             library: Any = tokenizers.Tokenizer.from_str(json.dumps(spec, check_circular=False))
             if hasattr(library, "compile"):  # From version 1.0 on.
                 library = library.compile()
                 self._run = partial(library.encode, encode_special_tokens=True)
+                self._run_pair = lambda *pair: library.encode(pair)
             else:  # Before that, only a batch releases the GIL.
                 library.encode_special_tokens = True
                 self._run = lambda text, **options: library.encode_batch_fast([text], **options)[0]
+                self._run_pair = library.encode
         except Exception as error:  # Version 0.23 raises a bare `Exception`.
             raise ValueError(error) from None
         self.library = library
@@ -56,6 +65,17 @@ class Encoder:
                 ids += *self._encode(text[done : run.start()]), self.library.token_to_id(run[0])
                 done = run.end()
         return ids + self._encode(text[done:])
+
+    def pair_template(self) -> PairTemplate:
+        """What the file's post-processor makes of a pair, found by leaving each text empty."""
+        frame = self._run_pair("", "")
+        parts: list[Any] = list(zip(frame.ids, frame.type_ids, strict=True))
+        for name, texts in ("second", ("", "a")), ("first", ("a", "")):
+            filled = self._run_pair(*texts)
+            changed = (at for at, id in enumerate(frame.ids) if filled.ids[at] != id)
+            at = next(changed, len(frame.ids))
+            parts.insert(at, (name, filled.type_ids[at] if at < len(filled.ids) else 0))
+        return PairTemplate(tuple(parts))
 
     def _encode(self, text: str) -> list[int]:
         """A file's own regex can outgrow the regex engine's limits, at which 0.23 panics."""

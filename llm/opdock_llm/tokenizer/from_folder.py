@@ -1,26 +1,27 @@
-"""A vocabulary from a Hugging Face folder's tokenizer.json and the settings beside it."""
+"""A vocabulary from a Hugging Face folder's tokenizer.json or vocab.txt, and its settings."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from opdock import InputError
 from opdock_llm.files import Folder
 from opdock_llm.tokenizer.encoder import Spec, added_token
 from opdock_llm.tokenizer.from_json import from_json, marker_of
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
+from opdock_llm.tokenizer.word_piece import spec_of_list
 
 
 def from_folder(folder: Folder) -> Vocabulary:
-    text = folder.read_text("tokenizer.json")
-    if text is None:
-        raise InputError(f"{folder.path}: there is no tokenizer.json, so the model cannot use text")
+    name = "tokenizer.json" if (folder.path / "tokenizer.json").exists() else "vocab.txt"
     try:
-        vocabulary = from_json(text, _added_tokens(folder))
+        vocabulary = from_json(tokenizer_json(folder), added_tokens(folder))
         bos, eos = _marker(folder, vocabulary, "bos"), _marker(folder, vocabulary, "eos")
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{folder.path / 'tokenizer.json'}: cannot use it: {error}") from None
+        raise InputError(f"{folder.path / name}: cannot use it: {error}") from None
     ends = vocabulary.end_ids.union(_configured_ids(folder, "eos"), [eos.id] if eos else [])
     suppressed = folder.read_json("generation_config.json").get("suppress_tokens") or []
     if not isinstance(suppressed, list) or not all(type(id) is int for id in suppressed):
@@ -28,7 +29,20 @@ def from_folder(folder: Folder) -> Vocabulary:
     return replace(vocabulary, bos=bos, eos=eos, end_ids=ends, suppressed=frozenset(suppressed))
 
 
-def _added_tokens(folder: Folder) -> dict[int, Spec]:
+def tokenizer_json(folder: Folder) -> str:
+    """The text of the folder's tokenizer.json, or of one that stands for its vocab.txt."""
+    if (text := folder.read_text("tokenizer.json")) is not None:
+        return text
+    if (lines := folder.read_text("vocab.txt")) is None:
+        raise InputError(f"{folder.path}: there is no tokenizer.json, so the model cannot use text")
+    return json.dumps(spec_of_list(lines.removesuffix("\n").split("\n"), token_settings(folder)))
+
+
+def token_settings(folder: Folder) -> dict[str, Any]:
+    return folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json")
+
+
+def added_tokens(folder: Folder) -> dict[int, Spec]:
     """The added tokens of tokenizer_config.json, by id. tokenizer.json may lack some of them."""
     listed = folder.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
     try:
@@ -41,8 +55,7 @@ def _added_tokens(folder: Folder) -> dict[int, Spec]:
 
 def _marker(folder: Folder, vocabulary: Vocabulary, name: str) -> Marker | None:
     """The "bos" or "eos" token, from the first of the many places that may name it."""
-    settings = folder.read_json("special_tokens_map.json")
-    settings |= folder.read_json("tokenizer_config.json")
+    settings = token_settings(folder)
     text = settings.get(f"{name}_token")
     text = text.get("content") if isinstance(text, dict) else text
     named = vocabulary.encoder.library.token_to_id(text) if isinstance(text, str) else None

@@ -1,5 +1,6 @@
 """A vocabulary from GGUF metadata."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,8 @@ from opdock_llm.tokenizer.controls import Control, Controls
 from opdock_llm.tokenizer.encoder import Encoder, added_token
 from opdock_llm.tokenizer.from_json import from_json, marker_of
 from opdock_llm.tokenizer.gguf_keys import Keys
-from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, ends_reply
+from opdock_llm.tokenizer.pairs import PairTemplate
+from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, reply_ends
 from opdock_llm.tokenizer.schemes import scheme_of
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 
@@ -18,6 +20,8 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 """The values of `token_type`. A token with any other decodes to nothing, as in llama.cpp."""
 
 _EMBEDDED = "tokenizer.huggingface.json"
+PHI3_NAME = re.compile(r"phi[- ]?3", re.IGNORECASE)
+"""Phi-3's added tokens swallow the white space after them. GGUF has only its name to say so."""
 
 
 def from_gguf(file: GgufFile) -> Vocabulary:
@@ -56,7 +60,13 @@ def _vocabulary(keys: Keys) -> Vocabulary:
     }
     scheme = scheme_of(keys, tokens, ordinary)
     added = {token: id for token, id in ordinary.items() if kinds[id] == USER_DEFINED}
-    entries = [added_token(id, token, {}) for token, id in added.items()]
+    name = str(keys.metadata.get("general.name"))
+    phi3 = keys.get("model", "") == "llama" and PHI3_NAME.search(name)
+
+    def rstrip(token: str) -> bool:
+        return bool(phi3) and token not in ("<unk>", "<s>", "<|endoftext|>")
+
+    entries = [added_token(id, token, {"rstrip": rstrip(token)}) for token, id in added.items()]
     # User-defined tokens are matched first, so no run of newlines may cut through one.
     runs = () if any("\n" in token for token in added) else scheme.newline_runs
     encoder = Encoder(scheme.spec | {"added_tokens": entries}, runs)
@@ -70,24 +80,44 @@ def _vocabulary(keys: Keys) -> Vocabulary:
             return token.encode()  # Added tokens are not in GPT-2's alphabet.
         return scheme.piece(token)
 
-    def marker(name: str, default: int = -1, added: bool = False) -> Marker | None:
-        id = keys.get(f"{name}_token_id", default)
+    def marker(key: str, default: int, added: bool) -> Marker | None:
+        id = keys.get(key, default)
         # Converters write -1, signed or not, for "none".
         return Marker(id, tokens[id], added) if 0 <= id < len(tokens) else None
 
-    controls = [Control(tokens[id], id) for id, k in enumerate(kinds) if k in (CONTROL, UNKNOWN)]
-    eos = marker("eos", scheme.default_eos, keys.get("add_eos_token", False))
+    controls = Controls(
+        Control(tokens[id], id, rstrip=rstrip(tokens[id]))
+        for id, kind in enumerate(kinds)
+        if kind in (CONTROL, UNKNOWN)
+    )
+    add_eos = keys.get("add_eos_token", False) if scheme.add_eos is None else scheme.add_eos
+    bos = marker("bos_token_id", scheme.default_bos, scheme.add_bos)
+    eos = marker(scheme.eos_key, scheme.default_eos, add_eos)
     ends = _end_ids(keys, len(tokens)) | ({eos.id} if eos else set())
     return Vocabulary(
         encoder=encoder,
         later_encoder=encoder,
         pieces=list(map(piece, keys.get("tokens", []), kinds)),
         space_prefix=scheme.space_prefix,
-        controls=Controls(controls),
-        bos=marker("bos", scheme.default_bos, scheme.add_bos),
+        controls=controls,
+        bos=bos,
         eos=eos,
-        end_ids=frozenset(ends | {c.id for c in controls if ends_reply(c.text)}),
+        end_ids=reply_ends(controls.texts) | ends,
+        pair=_pair_template(keys, bos, eos, marker("seperator_token_id", -1, added=True)),
     )
+
+
+def _pair_template(
+    keys: Keys, bos: Marker | None, eos: Marker | None, separator: Marker | None
+) -> PairTemplate:
+    """BERT has one token between the texts, and RoBERTa's kind has a separator after that."""
+    bert = keys.get("model", "") == "bert"
+    separator = separator if not bert and keys.get("add_sep_token", True) else None
+    opening, closing, between = ([x.id] if x and x.added else [] for x in (bos, eos, separator))
+    second_type = int(keys.get("token_type_count", 2 if bert else 1) > 1)
+    first: list[Any] = [*opening, "first", *closing, *between]
+    second: list[Any] = ["second", *closing]
+    return PairTemplate((*((x, 0) for x in first), *((x, second_type) for x in second)))
 
 
 def _kinds(keys: Keys, tokens: list[str]) -> list[int]:
@@ -96,13 +126,10 @@ def _kinds(keys: Keys, tokens: list[str]) -> list[int]:
     kinds = keys.array("token_type", int, len(tokens)) or [
         CONTROL if id in markers else NORMAL for id in range(len(tokens))
     ]
-
-    def recast(token: str, kind: int) -> int:
-        if token in END_OF_TURN:
-            return CONTROL
-        return USER_DEFINED if kind == CONTROL and token in MARKUP else kind
-
-    return list(map(recast, tokens, kinds))
+    return [
+        CONTROL if x in END_OF_TURN else USER_DEFINED if kind == CONTROL and x in MARKUP else kind
+        for x, kind in zip(tokens, kinds, strict=True)
+    ]
 
 
 def _end_ids(keys: Keys, count: int) -> set[int]:

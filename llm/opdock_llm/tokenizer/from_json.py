@@ -1,12 +1,14 @@
 """A vocabulary from the text of a tokenizer.json. Whatever is wrong with it is a `ValueError`."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from opdock_llm.tokenizer import spelling
 from opdock_llm.tokenizer.controls import Control, Controls
-from opdock_llm.tokenizer.encoder import Encoder, Spec, added_token
-from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, ends_reply
+from opdock_llm.tokenizer.encoder import Encoder, Spec, added_token, split_step
+from opdock_llm.tokenizer.roles import END_OF_TURN, MARKUP, reply_ends
 from opdock_llm.tokenizer.vocabulary import Marker, Vocabulary
 
 _MAX_UNUSED_IDS = 1 << 20
@@ -26,14 +28,32 @@ def from_json(text: str, listed: Mapping[int, Spec] | None = None) -> Vocabulary
         for token in added:
             if token["content"] in (MARKUP if token.get("special") else END_OF_TURN):
                 token.update(special=not token.get("special"), normalized=False, single_word=False)
-        return _vocabulary(spec)
+        return _vocabulary(_sealed(spec))
     except (AttributeError, LookupError, TypeError, RecursionError) as error:
         raise ValueError(f"it is not in the format of tokenizer.json ({error!r})") from None
 
 
+def _sealed(spec: Spec) -> Spec:
+    """Cuts each control token's text in two for Unigram, which would find it among its pieces."""
+    if not isinstance(spec["model"]["vocab"], list):
+        return spec
+    controls = [x["content"] for x in spec["added_tokens"] if x.get("special")]
+    starts = [f"{re.escape(x[0])}(?={re.escape(x[1:])})" for x in controls if x[1:]]
+    if not starts:
+        return spec
+    steps = [
+        *steps_of(spec.get("pre_tokenizer")),
+        split_step("|".join(starts), "MergedWithPrevious"),
+    ]
+    return spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
 def _vocabulary(spec: Spec) -> Vocabulary:
-    encoder, decoders = Encoder(spec), list(_steps(spec.get("decoder")))
-    piece, ids = _spelling(decoders), encoder.library.get_vocab()
+    model = spec["model"]
+    if _is_word_piece(model) and model["unk_token"] not in model["vocab"]:
+        raise ValueError(f"it lacks its unknown token, {model['unk_token']!r:.40}")
+    encoder, decoders = Encoder(spec), list(steps_of(spec.get("decoder")))
+    piece, ids = _spelling(decoders, model), encoder.library.get_vocab()
     pieces = {id: piece(token) for token, id in ids.items()}
     if (highest := max(pieces, default=-1)) > 2 * len(pieces) + _MAX_UNUSED_IDS:
         raise ValueError(f"it has only {len(pieces):,} tokens, but an id of {highest:,}")
@@ -46,13 +66,15 @@ def _vocabulary(spec: Spec) -> Vocabulary:
             pieces[ids[text]] = b""
         elif piece is spelling.byte_level_piece:  # Added tokens are not in GPT-2's alphabet.
             pieces[ids[text]] = text.encode()
+    trie = Controls(controls)
     return Vocabulary(
         encoder=encoder,
         later_encoder=_later_encoder(spec) or encoder,
         pieces=[pieces.get(id, b"") for id in range(highest + 1)],
-        space_prefix=any(map(_strips_space, decoders)),
-        controls=Controls(controls),
-        end_ids=frozenset(control.id for control in controls if ends_reply(control.text)),
+        space_prefix=_is_word_piece(model) or any(map(_strips_space, decoders)),
+        controls=trie,
+        end_ids=reply_ends(trie.texts),
+        pair=encoder.pair_template(),
     )
 
 
@@ -83,22 +105,28 @@ def _missing_tokens(spec: Spec, listed: Mapping[int, Spec]) -> list[Spec]:
     return [missing.get(id) or added_token(id, f"<|unused {id}|>", {"special": True}) for id in ids]
 
 
-def _steps(part: Spec | None) -> Iterator[Spec]:
+def steps_of(part: Spec | None) -> Iterator[Spec]:
     """The steps of a decoder or a pre-tokenizer, which may be a nest of sequences."""
     if part and part.get("type") == "Sequence":
         for step in part.get("decoders") or part.get("pretokenizers") or ():
-            yield from _steps(step)
+            yield from steps_of(step)
     elif part:
         yield part
 
 
-def _spelling(decoders: list[Spec]) -> Callable[[str], bytes]:
+def _is_word_piece(model: Spec) -> bool:
+    return "max_input_chars_per_word" in model  # Old files do not give a model's type.
+
+
+def _spelling(decoders: list[Spec], model: Spec) -> Callable[[str], bytes]:
+    if _is_word_piece(model):
+        return partial(spelling.word_piece, continuation=model["continuing_subword_prefix"])
     types = {step.get("type") for step in decoders}
     if "ByteLevel" in types:
         return spelling.byte_level_piece
     if types & {"Metaspace", "Replace"}:
         return spelling.sentencepiece_piece
-    raise ValueError("its decoder is neither byte-level nor SentencePiece's")
+    raise ValueError("its decoder is not byte-level, SentencePiece's or WordPiece's")
 
 
 def _strips_space(step: Spec) -> bool:
@@ -111,7 +139,7 @@ def _later_encoder(spec: Spec) -> Encoder | None:
     """A second encoder, for tokenizers that put a space in front of an input's first text only."""
     # The format's version 2.0 has moved this setting.
     for part, key in ("pre_tokenizer", "prepend_scheme"), ("piece_normalizer", "prepend"):
-        for step in _steps(spec.get(part)):
+        for step in steps_of(spec.get(part)):
             if step.get(key) == "first":
                 step[key] = "never"
                 return Encoder(spec)

@@ -29,6 +29,8 @@ class Keys:
         values: list[Any] = self.get(key, [])
         if values and not isinstance(values[0], str | bytes):
             raise ValueError(f"{key} is not an array of str")
+        if bytes not in set(map(type, values)):
+            return values
         return ["" if isinstance(value, bytes) else value for value in values]
 
     def array(self, key: str, item: type[T], length: int | None = None) -> list[T]:

@@ -1,5 +1,7 @@
 """Tokens that are known by their text, because files do not say what they are for."""
 
+from collections.abc import Mapping
+
 END_OF_TURN = frozenset(
     {
         "<|endoftext|>",
@@ -8,6 +10,8 @@ END_OF_TURN = frozenset(
         "<|eot_id|>",
         "<|eom_id|>",
         "<|end|>",
+        "<|return|>",
+        "<|call|>",
         "<eos>",
         "<end_of_turn>",
         "<turn|>",
@@ -29,6 +33,9 @@ TAGS = frozenset(
 """Qwen's marks of thoughts, calls and results, which its files list as added tokens."""
 
 
-def ends_reply(control: str) -> bool:
-    """Whether a control token ends a reply. In Gemma `</s>` is none: it is an HTML tag."""
-    return control in END_OF_TURN or control == "</s>"
+def reply_ends(controls: Mapping[int, str]) -> frozenset[int]:
+    """The control tokens that end a reply. In Gemma `</s>` is none: it is an HTML tag."""
+    ends = {text: id for id, text in controls.items() if text in END_OF_TURN or text == "</s>"}
+    if "<|return|>" in ends and "<|call|>" in ends:
+        ends.pop("<|end|>", None)  # In gpt-oss it ends a thought, and the answer follows.
+    return frozenset(ends.values())

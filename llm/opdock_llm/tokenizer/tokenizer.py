@@ -1,5 +1,6 @@
 """The public `Tokenizer`."""
 
+import gc
 import os
 from collections.abc import Iterable
 from numbers import Integral
@@ -9,12 +10,19 @@ from opdock import InputError
 from opdock_llm.files import Folder, GgufFile, open_model
 from opdock_llm.tokenizer.from_folder import from_folder
 from opdock_llm.tokenizer.from_gguf import from_gguf
+from opdock_llm.tokenizer.pairs import Pair
 from opdock_llm.tokenizer.stream import TextStream
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 
 def read_vocabulary(file: GgufFile | Folder) -> Vocabulary:
-    return from_gguf(file) if isinstance(file, GgufFile) else from_folder(file)
+    collecting = gc.isenabled()
+    gc.disable()  # It would walk a million strings again and again, and find nothing.
+    try:
+        return from_gguf(file) if isinstance(file, GgufFile) else from_folder(file)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Tokenizer:
@@ -50,6 +58,11 @@ class Tokenizer:
             raise InputError(f"only a str can be tokenized, not {text!r:.40}")
         parts = self._vocabulary.controls.split(text) if parse_special else [text]
         return self._vocabulary.encode(parts, add_bos=add_special, add_eos=add_special)
+
+    def encode_pair(self, first: str, second: str, *, parse_special: bool = False) -> Pair:
+        """The ids and token types of two texts as one input, such as a query and a document."""
+        options = {"add_special": False, "parse_special": parse_special}
+        return self._vocabulary.pair.join(*(self.encode(x, **options) for x in (first, second)))
 
     def piece(self, id: int) -> bytes:
         """A token's bytes. Control tokens and ids outside the vocabulary have none."""

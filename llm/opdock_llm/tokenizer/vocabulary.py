@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opdock_llm.tokenizer.controls import Controls
 from opdock_llm.tokenizer.encoder import Encoder
+from opdock_llm.tokenizer.pairs import PairTemplate
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Vocabulary:
     """Whether encoding puts a space in front of the text, which decoding must take off."""
     controls: Controls
     end_ids: frozenset[int]
+    pair: PairTemplate
     bos: Marker | None = None
     eos: Marker | None = None
     suppressed: frozenset[int] = frozenset()
