@@ -386,3 +386,28 @@ def test_a_sampler_that_waits_for_the_engine_fails_and_does_not_hang(engines):
     engine = engines("full")
     with pytest.raises(OpdockError, match="cannot wait"):
         list(engine.submit([1], sampler=lambda logits: engine.evict()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_scorer_gets_each_row_of_its_prompt_once(engines, kind):
+    engine, prompt = engines(kind, parallel=3), list(range(150))
+    expected, plain = engine.logits(prompt), list(engine.submit(prompt, max_tokens=3))
+    rows = {0: [], 3: []}
+
+    def scorer(max_tokens):
+        def score(position, logits):
+            assert position == len(rows[max_tokens])
+            rows[max_tokens] += list(logits.copy())
+
+        return score
+
+    other = engine.submit([7], max_tokens=20)
+    requests = [engine.submit(prompt, max_tokens=n, scorer=scorer(n)) for n in rows]
+    engine.step()
+    with pytest.raises(ZeroDivisionError):  # This drops the cache, so they start again.
+        engine._batcher.use_devices(lambda: 1 / 0)
+    assert list(map(list, requests)) == [[], plain]
+    assert all(np.array_equal(each, expected[:-1]) for each in rows.values())
+    assert len(list(other)) == 20
+    with pytest.raises(ZeroDivisionError):
+        list(engine.submit(prompt, scorer=lambda *_: 1 / 0))

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import functools
 from collections import abc
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeAlias
 
 from opdock import Run, Scheduler
@@ -45,6 +47,11 @@ class CacheManager:
         return tuple(pool.segments for pool in self.pools)
 
     @property
+    def can_shift(self) -> bool:
+        """Whether state can move to other positions: all of it is full attention, with RoPE."""
+        return not self.checkpointed and all(pool.layout.can_shift for pool in self.paged)
+
+    @property
     def allocated_bytes(self) -> int:
         return self.budget.price({pool.layout: pool.segments for pool in self.pools})
 
@@ -71,7 +78,7 @@ class CacheManager:
 
     def fork(self, sequence: Sequence) -> Sequence:
         pages = {pool: pool.hold(held) for pool, held in sequence.pages.items()}
-        return Sequence(list(sequence.tokens), pages, salt=sequence.salt, images=sequence.images)
+        return replace(sequence, tokens=list(sequence.tokens), pages=pages, reserved=0, drafted=0)
 
     def release(self, sequence: Sequence) -> None:
         """Take back all of its pages, which leaves it empty."""
@@ -106,6 +113,34 @@ class CacheManager:
                     return False
                 self.pending += self._mover.write(pool, page, pool.readmit(page))
         return True
+
+    def shift(self, source: Sequence, start: int, target: Sequence) -> None:
+        """Extend `target` by the tokens of `source` from `start` on, if there is room for them.
+
+        Their state is copied, with the keys turned to their new positions.
+        """
+        (pool,), tokens, length = self.paged, source.tokens[start:], len(target.tokens)
+        if self.reserve(target, len(tokens)):
+            target.approximate = True
+            sources = pool.cells(source.pages[pool], start, len(tokens))
+            targets = pool.cells(target.pages[pool], length, len(tokens))
+            self.pending += self._mover.shift(pool, sources, targets, length - start)
+            self.commit(target, tokens)
+
+    @contextmanager
+    def lookahead(self, sequence: Sequence, count: int) -> abc.Iterator[int]:
+        """Lend it full-attention cells after its one reserved token, and say how many.
+
+        That is `count`, or none if they do not fit. They are for a drafting head's own keys and
+        values, which the model's step writes again.
+        """
+        pool = next(pool for pool in self.paged if pool not in self.checkpointed)
+        pages, length = sequence.pages[pool], len(sequence.tokens)
+        if not self._make_room(lambda x: (x is pool) * pool.lacks(pages, length + 1, count), False):
+            count = 0
+        pool.extend(pages, length + 1, count)
+        yield count
+        pool.trim(pages, length, 1, rejected=count)
 
     def commit(self, sequence: Sequence, tokens: abc.Sequence[int]) -> None:
         """Note that the step which it reserved for has been submitted, and has kept `tokens`."""

@@ -7,7 +7,7 @@ import numpy as np
 from opdock import Graph, Plan, Run, Scheduler, Tensor, ops
 from opdock.backend import Array
 from opdock.dtypes import f32, i32
-from opdock_llm.cache.pools import Cells, Copy, Page, Pool
+from opdock_llm.cache.pools import Cells, Copy, KeyValuePool, Page, Pool
 
 
 class PageMover:
@@ -24,6 +24,32 @@ class PageMover:
         for source, target, count in copies:
             for _, ids in self._stretches(pool, count, source, target):
                 yield self._plan("copy", pool, body).submit({"ids": ids})
+
+    def shift(
+        self, pool: KeyValuePool, sources: Array, targets: Array, distance: int
+    ) -> abc.Iterator[Run]:
+        """Copy cells, and turn their keys as RoPE would for so many positions more."""
+        stride, rotaries = self._stride(pool), pool.layout.rotaries
+        names = {x: f"angles {at}" for at, x in enumerate(dict.fromkeys(rotaries.values()))}
+        turns = {name: rotary.turn(distance).repeat(stride, 0) for rotary, name in names.items()}
+
+        def build() -> Graph:
+            graph = Graph()
+            ids = graph.input("ids", i32, (2, stride))
+            angles = {x: graph.input(name, f32, turns[name].shape) for x, name in names.items()}
+            for name in pool.layout.rows:
+                table = pool.layout.table(graph, name, pool.segments)
+                rows = ops.gather_rows(table, ids[0])
+                if rotary := rotaries.get(name):
+                    cosines, sines = angles[rotary][:, 0], angles[rotary][:, 1]
+                    rows = ops.rope(rows, cosines, sines, pairs=rotary.pairs)
+                ops.scatter_rows(table, ids[1], rows)
+            return graph
+
+        plan = self._scheduler.plan(("shift", pool, pool.segments), build)
+        ids = np.pad([sources, targets], [(0, 0), (0, -len(sources) % stride)], constant_values=-1)
+        for start in range(0, len(sources), stride):
+            yield plan.submit({"ids": ids[:, start : start + stride], **turns})
 
     def read(self, pool: Pool, page: Page) -> Cells:
         def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:

@@ -10,6 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from opdock.backend import Array
 from opdock.dtypes import Bytes
 from opdock_llm.modeling.cache_layout import KeyValueLayout, PoolLayout
 from opdock_llm.modeling.images import Spans
@@ -47,6 +50,8 @@ class Sequence:
     """It shares state only with sequences of the same salt."""
     images: Spans = field(default_factory=Spans)
     """The images of its prompt, which may lie beyond its tokens so far."""
+    approximate: bool = False
+    """Whether any of its state was shifted from other positions. Such state is cached apart."""
 
 
 class Copy(NamedTuple):
@@ -178,6 +183,12 @@ class KeyValuePool(Pool):
         if gone := self.layout.first_page(length + count) - self.layout.first_page(length):
             self.drop(pages[:gone])
             del pages[:gone]
+
+    def cells(self, pages: list[Page], start: int, count: int) -> Array:
+        """The rows of the pool's tables for so many positions of a sequence's `pages`."""
+        numbers, offsets = np.divmod(np.arange(start, start + count), self.layout.page_size)
+        cells: Array = np.array([x.index for x in pages])[numbers] * self.layout.page_size + offsets
+        return cells
 
     def _appended(self, length: int, count: int) -> int:
         size = self.layout.page_size

@@ -28,8 +28,10 @@ class _Node:
     """The checkpoints within its children, by the tokens that lead from its end to each."""
     anchored: int = 0
     """How many checkpoints end in its own page."""
-    salt: str | None = None
-    """Only a root has one."""
+    latest: _Node | None = None
+    """The child that was used last."""
+    key: abc.Hashable = None
+    """A root's salt, and whether its state is approximate."""
 
     def closest_child(self, tokens: Tokens) -> tuple[_Node | None, int]:
         """The child that shares the longest prefix with `tokens`, and the length of that prefix."""
@@ -64,14 +66,15 @@ class PrefixTree:
 
     def forget(self) -> None:
         """Start afresh, and leave the pages to their pools."""
-        self._roots: dict[str | None, _Node] = {}
+        self._roots: dict[abc.Hashable, _Node] = {}
         # Oldest first. A node is never older than what hangs from it, so the oldest can always go.
         self._ages: OrderedDict[_Node | _Checkpoint, None] = OrderedDict()
 
     def store(self, sequence: Sequence) -> None:
         if not sequence.tokens:
             return
-        node = self._roots.setdefault(sequence.salt, _Node(None, (), salt=sequence.salt))
+        key = sequence.salt, sequence.approximate
+        node = self._roots.setdefault(key, _Node(None, (), key=key))
         for number, tokens in enumerate(self._pages_of(sequence.tokens)):
             parent, (child, shared) = node, node.closest_child(tokens)
             if child is None or shared < min(len(tokens), len(child.tokens)):
@@ -91,11 +94,19 @@ class PrefixTree:
             node.anchored += 1
         self._touch(node, parent.checkpoints.get(tokens))
 
-    def restore(self, tokens: list[int], salt: str | None = None) -> tuple[Sequence, int]:
-        """The longest prefix of `tokens` whose state is held, and how many of them it has seen."""
-        path = self._match(tokens, salt)
+    def restore(
+        self, tokens: list[int], salt: str | None = None, *, approximate: bool = False
+    ) -> tuple[Sequence, int]:
+        """The longest prefix of `tokens` whose state is held, and how many of them it has seen.
+
+        Only with `approximate` may that be approximate state, and only if that is longer.
+        """
+        path = self._match(tokens, (salt, False))
+        other = self._match(tokens, (salt, True)) if approximate else []
+        if approximate := _length(other) > _length(path):
+            path = other
         node, checkpoint = path[-1][0] if path else None, None
-        length = seen = sum(len(shared) for _, shared in path)
+        length = seen = _length(path)
         if self._checkpointed:
             checkpoint, length = self._last_checkpoint(path)
             node = checkpoint.node if checkpoint else None
@@ -105,7 +116,20 @@ class PrefixTree:
             pages[self._full] = self._full.hold(page for each in nodes for page in each.pages)
         if node:
             self._touch(node, checkpoint)
-        return Sequence(tokens[:length], pages, salt=salt), seen
+        return Sequence(tokens[:length], pages, salt=salt, approximate=approximate), seen
+
+    def nearest(self, tokens: list[int], salt: str | None) -> list[int]:
+        """The latest of the stored sequences that start most like `tokens`, exact or not."""
+
+        def in_tree(approximate: bool) -> tuple[int, list[int]]:
+            path = self._match(tokens, (salt, approximate))
+            node = path[-1][0] if path else self._roots.get((salt, approximate))
+            while node and node.latest:
+                node = node.latest
+            nodes = reversed(node.ancestry() if node else [])
+            return _length(path), [token for each in nodes for token in each.tokens]
+
+        return max(in_tree(False), in_tree(True), key=lambda x: (x[0], len(x[1])))[1]
 
     def evict(self) -> bool:
         """Drop what was used longest ago, and say whether there was anything."""
@@ -129,9 +153,9 @@ class PrefixTree:
     def _pages_of(self, tokens: list[int]) -> abc.Iterator[Tokens]:
         return (tuple(tokens[at : at + self._size]) for at in range(0, len(tokens), self._size))
 
-    def _match(self, tokens: list[int], salt: str | None) -> list[tuple[_Node, Tokens]]:
+    def _match(self, tokens: list[int], key: abc.Hashable) -> list[tuple[_Node, Tokens]]:
         """The nodes that `tokens` follow from the root, each with the tokens that they share."""
-        node, path = self._roots.get(salt), []
+        node, path = self._roots.get(key), []
         for wanted in self._pages_of(tokens):
             node, shared = node.closest_child(wanted) if node else (None, 0)
             if node and shared:
@@ -152,7 +176,10 @@ class PrefixTree:
     def _touch(self, node: _Node, checkpoint: _Checkpoint | None) -> None:
         # A checkpoint on a shared prefix may be anchored in a sibling, which must stay as long.
         entries: list[_Node | _Checkpoint] = [checkpoint, checkpoint.node] if checkpoint else []
-        for entry in [*entries, *node.ancestry()]:
+        for each in (ancestry := node.ancestry()):
+            assert each.parent
+            each.parent.latest = each
+        for entry in [*entries, *ancestry]:
             self._ages[entry] = None
             self._ages.move_to_end(entry)
 
@@ -160,10 +187,16 @@ class PrefixTree:
         assert leaf.parent
         siblings = leaf.parent.children
         del siblings[bisect.bisect_left(siblings, leaf.tokens, key=_TOKENS)], self._ages[leaf]
+        if leaf.parent.latest is leaf:
+            leaf.parent.latest = siblings[0] if siblings else None
         if not leaf.parent.parent and not siblings:
-            del self._roots[leaf.parent.salt]
+            del self._roots[leaf.parent.key]
         if self._full:
             self._full.drop(leaf.pages, idle=True)
+
+
+def _length(path: list[tuple[_Node, Tokens]]) -> int:
+    return sum(len(shared) for _, shared in path)
 
 
 def _common(a: Tokens, b: Tokens) -> int:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from opdock import DeviceLostError, OpdockError, OutOfMemoryError, format_bytes
 from opdock.backend import Array
 from opdock_llm.cache.pools import Sequence
+from opdock_llm.cache.shifting import Shifts
 from opdock_llm.engine.drafting.speculator import Speculator
 from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import Ending, Job
@@ -170,8 +171,8 @@ class Batcher:
 
     def _admit(self, job: Job) -> bool:
         """Start the first in the queue, if there is room for it."""
-        known = job.tokens[:-1] if job.cached else []
-        job.sequence, seen = self._cache.prefixes.restore(known, job.salt)
+        known, inexact = job.restorable, job.cache_reuse > 0
+        job.sequence, seen = self._cache.prefixes.restore(known, job.salt, approximate=inexact)
         job.sequence.images = job.images
         together = (*self.running, job)
         goals = {x.sequence: min(len(x.tokens) + _HEADROOM, x.longest - 1) for x in together}
@@ -181,25 +182,30 @@ class Batcher:
         if not self._cache.fetch(job.sequence, alone=not self.running):
             self._cache.release(job.sequence)
         job.plan_checkpoints(self._cache, seen)
-        if job.request.started is None:
-            job.request.started, job.request.cached_tokens = (
-                time.monotonic(),
-                len(job.sequence.tokens),
-            )
+        if job.cache_reuse:
+            job.shifts = Shifts(self._cache, job.sequence, known, job.cache_reuse)
+        job.preempted = job.request.started is not None
+        if not job.preempted:
+            job.request.cached_tokens = len(job.sequence.tokens)
+            job.request.started = time.monotonic()
         self.running.append(self.waiting.popleft())
         return True
 
     def _feeds(self, batch: list[Job]) -> dict[Job, Feed]:
         """Give each job a token, and the oldest prompts the rest of the chunk."""
         feeds, spare = {}, self._runner.plan.chunk - len(batch)
+        spare_rows = self._runner.plan.max_logit_rows - len(batch)
         for job in batch:
             if job not in self.running:
                 break  # It has just been pre-empted, like all that are newer.
-            done, until = len(job.sequence.tokens), (job.checkpoints or [len(job.tokens)])[-1]
-            if count := self.reserve(job.sequence, min(until - done, 1 + spare), job):
-                tokens = job.tokens[done : done + count]
-                feeds[job] = Feed(job.sequence, tokens, done + count == len(job.tokens))
-                spare -= count - 1
+            if job.shifts and (taken := job.shifts.take()) and not job.preempted:
+                job.request.cached_tokens += taken
+            done, (until, scored) = len(job.sequence.tokens), job.stretch()
+            most = min(until - done, 1 + (min(spare, spare_rows) if scored else spare))
+            if count := self.reserve(job.sequence, most, job):
+                rows = count if scored else done + count == len(job.tokens)
+                feeds[job] = Feed(job.sequence, job.tokens[done : done + count], rows)
+                spare, spare_rows = spare - (count - 1), spare_rows - max(rows - 1, 0)
         return feeds
 
     def _run(self, feeds: dict[Job, Feed], *, alone: bool) -> None:
@@ -212,9 +218,13 @@ class Batcher:
             if job.checkpoints[-1:] == [len(job.sequence.tokens)]:
                 self._cache.prefixes.store(job.sequence)
                 job.checkpoints.pop()
-            if feed.logit_rows:
+            if feed.logit_rows and not job.is_scoring:
                 self._advance(job, feed, outputs, row)
-                row += feed.logit_rows
+            elif feed.logit_rows and (
+                ending := job.score(outputs["logits"][row:][: feed.logit_rows])
+            ):
+                self._finish(job, ending)
+            row += feed.logit_rows
 
     def _advance(self, job: Job, feed: Feed, outputs: abc.Mapping[str, Array], row: int) -> None:
         """Give it its next tokens, from the outputs that start at `row`."""

@@ -45,6 +45,8 @@ class Engine:
         """The most requests that run at once."""
         self.context_length: int = runner.plan.budget.longest
         """The longest sequence that the model and the budget allow."""
+        self.can_shift: bool = runner.cache.can_shift and not runner.plan.graphs.fixed
+        """Whether `cache_reuse` has any effect."""
         self._batcher, self._lock = Batcher(runner, speculator, tower), StepLock()
         self._threads: list[StepThread] = []
 
@@ -108,11 +110,17 @@ class Engine:
         listener: abc.Callable[[Request], None] | None = None,
         cache: bool = True,
         cache_salt: str | None = None,
+        cache_reuse: int = 0,
+        scorer: abc.Callable[[int, Array], None] | None = None,
     ) -> Request:
         """Queue a request. `sampler` turns each row of logits into a token, within the step.
 
-        `listener` is called there too, after each token and when the request finishes.
+        `listener` is called there too, after each token and when the request finishes. So is
+        `scorer`, with a position and the rows of logits from there on, for the prompt's tokens but
+        its last. With `cache_reuse`, cached runs of that many tokens are shifted, which is inexact.
         """
+        if not isinstance(cache_reuse, INTS) or cache_reuse < 0:
+            raise InputError(f"cache_reuse must be a whole number, 0 or more, not {cache_reuse!r}")
         if not isinstance(cache_salt, str | None):
             raise InputError(f"a cache salt is text, not {cache_salt!r:.40}")
         if max_tokens is not None and (not isinstance(max_tokens, INTS) or max_tokens < 0):
@@ -126,12 +134,24 @@ class Engine:
         tokens, images = self._checked(prompt)
         if not tokens:
             raise InputError("the prompt is empty")
+        if scorer and images:
+            raise InputError("a prompt with an image cannot be scored")
         longest, request = self.context_length + 1, Request(self)  # The last token is never fed.
         longest = longest if max_tokens is None else min(longest, len(tokens) + max_tokens)
         job = Job(
-            request, tokens, longest, sampler, frozenset(ends), listener, cache, cache_salt, images
+            request,
+            tokens,
+            longest,
+            sampler,
+            frozenset(ends),
+            listener,
+            cache,
+            cache_salt,
+            images,
+            cache_reuse=cache_reuse if self.can_shift else 0,
+            scorer=scorer,
         )
-        if max_tokens == 0:
+        if max_tokens == 0 and not job.is_scoring:
             job.end(Ending("length"))
             job.tell()
             return request

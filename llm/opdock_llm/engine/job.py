@@ -11,6 +11,7 @@ from opdock import OpdockError
 from opdock.backend import Array
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
+from opdock_llm.cache.shifting import Shifts
 from opdock_llm.engine.request import Finish, Request
 from opdock_llm.modeling.images import Spans
 
@@ -61,9 +62,16 @@ class Job:
     cached: bool
     salt: str | None
     images: Spans
+    cache_reuse: int = 0
+    """The fewest tokens that it takes from other positions of the cache, or 0 for exact state."""
+    scorer: abc.Callable[[int, Array], None] | None = None
+    """Gets the logits after each token of the prompt but the last, with their first position."""
+    shifts: Shifts | None = None
     sequence: Sequence = field(default_factory=Sequence)
     checkpoints: list[int] = field(default_factory=list)
     """The lengths at which to store its state, the last first."""
+    preempted: bool = False
+    """Whether it has run before, so that what it now finds in the cache may be its own."""
     suspect: bool = False
     """It was in a step that failed, so it has steps to itself until it has its next token."""
     drafts: bool = True
@@ -74,8 +82,44 @@ class Job:
     def __post_init__(self) -> None:
         self._prompt_length, self._draw = len(self.tokens), _Draw(-1)
         self._rewindable = self.sampler if isinstance(self.sampler, Rewindable) else None
+        self._scored = 0 if self.scorer else self._prompt_length - 1
+        """The positions of the prompt before this one need no logits, or have had them."""
         self._news: list[Request] = []
         """Holds the request while that has changed since its listener was last called."""
+
+    @property
+    def restorable(self) -> list[int]:
+        """The tokens whose state may come from the cache, as it needs no logits after them."""
+        return self.tokens[: self._scored if self.is_scoring else -1] if self.cached else []
+
+    @property
+    def is_scoring(self) -> bool:
+        return self._scored < self._prompt_length - 1
+
+    def stretch(self) -> tuple[int, bool]:
+        """The length at which its next feed must stop, and whether each token of that is scored."""
+        stops = [
+            len(self.tokens),
+            *self.checkpoints[-1:],
+            *(self.shifts.stops if self.shifts else ()),
+        ]
+        scored = self.is_scoring and len(self.sequence.tokens) == self._scored
+        if self.is_scoring:
+            stops.append(self._prompt_length - 1 if scored else self._scored)
+        return min(stops), scored
+
+    def score(self, rows: Array) -> Ending | None:
+        """Give its scorer the prompt's next rows of logits."""
+        assert self.scorer
+        self.suspect = False
+        try:
+            self.scorer(self._scored, rows)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return Ending("failed", error)
+        self._scored += len(rows)
+        return self.check()
 
     def rewind(self) -> None:
         """Agree with the request again, after a step that may have stopped at any line."""
@@ -133,7 +177,7 @@ class Job:
 
     def check(self) -> Ending | None:
         """Say whether its last token ends it. If not, its listener has heard of that token."""
-        if len(self.tokens) == self.longest:
+        if len(self.tokens) == self.longest and not self.is_scoring:
             return Ending("length")
         return Ending("failed", failure) if (failure := self.tell()) else None
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from opdock import DType, Graph, InputError, State, Tensor
 from opdock.dtypes import f32
+from opdock_llm.modeling.rotary import Rotary
 
 PAGE_SIZE = 64
 
@@ -25,6 +26,8 @@ class KeyValues:
     value_size: int
     window: int | None = None
     """How many positions a query sees, its own among them. None is all of them."""
+    rotary: Rotary | None = field(default=None, compare=False)
+    """The RoPE of the keys, if nothing else in the model depends on a key's position."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,13 @@ class KeyValueLayout(PoolLayout):
     """How many earlier positions a sequence keeps between steps. None is all of them."""
     largest_step: int
     """The most tokens that a sequence may have to add at once."""
+    rotaries: Mapping[str, Rotary]
+    """The RoPE of each table of keys that has one."""
+
+    @property
+    def can_shift(self) -> bool:
+        """Whether the keys of every layer can be turned to other positions."""
+        return 2 * len(self.rotaries.keys() & self.rows.keys()) == len(self.rows)
 
     def first_page(self, length: int) -> int:
         """The number of the first page that a sequence of `length` tokens keeps."""
@@ -144,7 +154,8 @@ class CacheLayout:
             shapes = (cache.heads, cache.key_size), (cache.heads, cache.value_size)
             tables = rows.setdefault(cache.window if slides else None, {})
             tables.update(zip(table_names(layer), shapes, strict=True))
-        paged = functools.partial(KeyValueLayout, largest_step=largest_step)
+        rotaries = {table_names(at)[0]: x.rotary for at, x in caches.items() if x.rotary}
+        paged = functools.partial(KeyValueLayout, largest_step=largest_step, rotaries=rotaries)
         pools: list[PoolLayout] = [
             paged(x, dtype, page_size, window=window, kept=window and window - 1 + beyond_window)
             for window, x in rows.items()

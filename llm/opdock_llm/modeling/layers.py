@@ -186,7 +186,6 @@ class Attention(Mixer):
         widths = {"q": query * size * (2 if gated else 1)}
         if source is None:
             widths |= dict.fromkeys("k" if v_is_k else "kv", key_value * size)
-            self.caches = {layer.index: KeyValues(key_value, size, size, window)}
         if "attn_qkv.weight" in layer:
             fused = layer.linear("attn_qkv", sum(widths.values()) if source is None else None)
             if fused.outputs < widths["q"]:
@@ -200,6 +199,8 @@ class Attention(Mixer):
         if file.flag(None, "attention_bias") and not linears[0].bias:
             file.fail("attention_bias is set in config.json, but it has no such biases")
         self.rotaries = (layer.rotary(size, pairs, local_rope),)
+        if source is None:
+            self.caches = {layer.index: KeyValues(key_value, size, size, window, *self.rotaries)}
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         tokens, (query, key_value, size) = x.shape[0], self.heads

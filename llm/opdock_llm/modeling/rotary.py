@@ -82,6 +82,10 @@ class Rotary:
             self._ahead = self._computed(positions[0] + np.arange(_AHEAD))
         return self._ahead[at : at + 1]
 
+    def turn(self, distance: int) -> Array:
+        """The `angles` that take what is rotated already so many positions further."""
+        return self._computed(np.array([distance])) / np.float32(self.gain)
+
     def _computed(self, positions: Array, offsets: Array | int = 0) -> Array:
         angles = (positions[:, None] + offsets) * self.frequencies  # In f32, large ones drift.
         turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
