@@ -296,14 +296,17 @@ def test_add_special_tokens_decides_whether_a_prompt_gets_its_bos(server):
     assert [answer["usage"]["prompt_tokens"] for answer in answers] == [2, 1]
 
 
-def test_timings_come_when_asked_for(server):
-    fields = {"max_tokens": 3, "ignore_eos": True, "timings_per_token": True, "cache_prompt": False}
+def test_timings_come_at_the_end_or_with_each_token(server):
+    fields = {"max_tokens": 3, "ignore_eos": True, "cache_prompt": False}
     fields |= {"prompt": [1] * 6}
     for answer in server.complete(**fields), server.complete(**fields, stream=True)[-1]:
         timings = answer["timings"]
         assert [timings[name] for name in ("cache_n", "prompt_n", "predicted_n")] == [0, 6, 3]
         assert np.isfinite(list(timings.values())).all()
-    assert "timings" not in server.complete(max_tokens=1)
+    fields |= {"logit_bias": {"97": 100}, "stream": True}
+    for each, counts in (True, [1, 2, 3]), (False, [None, None, 3]):
+        chunks = server.complete(**fields | {"timings_per_token": each})
+        assert [chunk.get("timings", {}).get("predicted_n") for chunk in chunks] == counts
 
 
 def test_a_messages_reasoning_reaches_the_template_under_either_name(server, monkeypatch):

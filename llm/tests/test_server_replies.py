@@ -113,7 +113,7 @@ def test_logprobs_stop_with_the_text_and_keep_the_bytes_of_broken_characters(rec
 
 
 def test_an_unstreamed_response_holds_a_bounded_number_of_logprobs(server, monkeypatch):
-    monkeypatch.setattr("opdock_llm.server.service.MAX_HELD_LOGPROBS", 24)
+    monkeypatch.setattr("opdock_llm.server.choices.MAX_HELD_LOGPROBS", 24)
     fields = {"n": 2, "logprobs": 3, "max_tokens": 5, "ignore_eos": True}
     for choice in server.complete(**fields)["choices"]:
         assert (len(choice["logprobs"]["tokens"]), choice["finish_reason"]) == (3, "length")

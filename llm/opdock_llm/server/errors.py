@@ -1,8 +1,9 @@
-"""Every failure, in the shape of OpenAI's errors."""
+"""Every failure, in the form of the API that its route belongs to."""
 
 import logging
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
@@ -21,6 +22,15 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {
+    408: "timeout_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+_LLAMA_TYPES = _TYPES | {501: "not_supported_error", 503: "unavailable_error"}
+_INVALID, _TOO_LONG = "invalid_request_error", "context_length_exceeded"
+_ANTHROPIC_PATHS = re.compile(r"/v1/messages(/|$)")
+_LLAMA_PATHS = re.compile(r"/(completions?|infill|props|slots|apply-template)(/|$)")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
 
@@ -39,17 +49,52 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param, code
         self.headers = headers or _HEADERS.get(status)
 
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        kind = "server_error" if self.status >= 500 else kind
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
 
-    @property
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+class ContextError(ApiError):
+    """A prompt of `size` tokens or characters that leaves no room for a reply."""
+
+    def __init__(
+        self, size: int, unit: Literal["tokens", "characters"], context: int, param: str
+    ) -> None:
+        cause = f"leaves no room for a reply in the context of {context:,} tokens"
+        super().__init__(400, f"a prompt of {size:,} {unit} {cause}", param=param, code=_TOO_LONG)
+        self.tokens, self.context = size if unit == "tokens" else None, context
+
+
+def error_response(error: BaseException, path: str) -> Response:
+    """The answer to a request for `path` that failed with any `error`."""
+    failure, form = explained(error), openai_error
+    if _ANTHROPIC_PATHS.match(path):
+        form = anthropic_error
+    elif _LLAMA_PATHS.match(path):
+        form = llama_error
+    return json_response(form(failure), failure.status, failure.headers)
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else _INVALID)
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else _INVALID)
+    message = str(error)
+    # Clients look for Anthropic's words, and then shorten the chat.
+    if isinstance(error, ContextError) and error.tokens:
+        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
+    elif error.code == _TOO_LONG:
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def llama_error(error: ApiError) -> dict[str, Any]:
+    kind = _LLAMA_TYPES.get(error.status, "server_error" if error.status >= 500 else _INVALID)
+    kind = "exceed_context_size_error" if error.code == _TOO_LONG else kind
+    fields = {"code": error.status, "message": str(error), "type": kind}
+    if isinstance(error, ContextError) and error.tokens:
+        fields |= {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    return {"error": fields}
 
 
 def explained(error: BaseException) -> ApiError:
@@ -57,7 +102,7 @@ def explained(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, TooLongError):
-        return ApiError(400, str(error), param="messages", code="context_length_exceeded")
+        return ApiError(400, str(error), param="messages", code=_TOO_LONG)
     if isinstance(error, InputError):
         return ApiError(400, str(error))
     if isinstance(error, RecursionError):

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from opdock_llm.server.errors import ApiError, explained
+from opdock_llm.server.errors import ApiError, error_response
 
 MAX_BODY, MAX_BODIES = 16 << 20, 512 << 20
 """The most bytes of one body, and of the bodies of all requests in flight."""
@@ -66,9 +66,9 @@ class Gate:
                     return
             await self._app(scope, replay, watch)
         except Exception as error:
-            failure = explained(error)
+            failure = error_response(error, scope["path"])
             if not started:
-                await failure.response(scope, receive, send)
+                await failure(scope, receive, send)
         finally:
             self._buffered -= len(body)
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections import abc, deque
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampler import Sampler
 from opdock_llm.model.viewer import length_of
 from opdock_llm.modeling.images import Image
+from opdock_llm.server.deltas import Scored, Usage
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.stops import StopStrings
 from opdock_llm.tokenizer import TextStream
@@ -32,6 +33,8 @@ class GenerationParams:
 
     prompt: abc.Sequence[int | Image]
     max_tokens: int
+    fills_context: bool
+    """Whether `max_tokens` is the rest of the context, and not a limit that was asked for."""
     min_tokens: int
     """Until it has this many, neither an end token nor a stop string ends it."""
     sampler: Sampler
@@ -47,24 +50,18 @@ class GenerationParams:
     cache: bool
 
 
-class Scored(NamedTuple):
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]
-    offset: int
-    """Where its text starts in the choice's."""
-
-
 @dataclass(slots=True)
 class Piece:
-    """What one token adds to a choice, or several pieces joined."""
+    """What one token adds to a choice, before any thought or call is told from its text."""
 
     index: int
+    usage: Usage
     text: str = ""
+    tokens: abc.Sequence[int] = ()
     scored: list[Scored] = field(default_factory=list)
     end: Literal["stop", "length", "paused"] | BaseException | None = None
-    sampled: int = 0
-    """How many tokens its choice had by then."""
+    stop: str | None = None
+    """The stop string that ended the choice."""
 
 
 class Generation:
@@ -89,10 +86,13 @@ class Generation:
         self._scored: deque[Scored] = deque()
         self._request: Request | None = None
         self._first_token_at = math.nan
+        self._drafts = 0, 0
+        """How many tokens were drafted, and how many of those kept, before its latest pause."""
         self._over = False
 
     def start(self) -> None:
         """Submit it, or resume it after a pause. The cache then usually has its state."""
+        self._drafts, self._request = (self.usage.drafted, self.usage.accepted), None
         self._request = self._engine.submit(
             [*self.params.prompt, *self._tokens],
             max_tokens=self.params.max_tokens - len(self._tokens),
@@ -108,20 +108,18 @@ class Generation:
         if self._request:
             self._request.cancel()
 
-    def timings(self) -> dict[str, float]:
-        """Its counts and speeds so far, under llama-server's names."""
-        timings: dict[str, float] = {"cache_n": self.cached_tokens}
-        for phase, tokens, seconds in (
-            ("prompt", self.prompt_tokens - self.cached_tokens, self.prompt_seconds),
-            ("predicted", self.sampled, self.reply_seconds),
-        ):
-            timings |= {
-                f"{phase}_n": tokens,
-                f"{phase}_ms": 1000 * seconds,
-                f"{phase}_per_token_ms": 1000 * seconds / tokens if tokens else 0,
-                f"{phase}_per_second": tokens / seconds if seconds else 0,
-            }
-        return timings
+    @property
+    def usage(self) -> Usage:
+        drafted, accepted = self._drafts
+        return Usage(
+            self.prompt_tokens,
+            self.cached_tokens,
+            self.sampled,
+            self.prompt_seconds,
+            self.reply_seconds,
+            drafted + (self._request.drafted if self._request else 0),
+            accepted + (self._request.accepted if self._request else 0),
+        )
 
     def _sample(self, logits: Array) -> int:
         allowed = logits
@@ -147,7 +145,7 @@ class Generation:
         try:
             piece = self._piece(request)
         except Exception as error:
-            piece = Piece(self._index, end=error)
+            piece = Piece(self._index, self.usage, end=error)
         self._over = piece.end not in (None, "paused")
         piling_up = len(self._mailbox) == self._backlog // 2
         self._mailbox.put(piece, urgent=piece.end is not None or self.sampled == 1 or piling_up)
@@ -156,13 +154,13 @@ class Generation:
 
     def _piece(self, request: Request) -> Piece:
         if request.error:
-            return Piece(self._index, end=request.error)
+            return Piece(self._index, self.usage, end=request.error)
         if request.finish_reason == "cancelled":
-            return Piece(self._index, end="paused")
+            return Piece(self._index, self.usage, end="paused")
         self._record_times(request)
         params, token = self.params, self._last_sampled
         if token is None:  # With `max_tokens` of 0 nothing is sampled.
-            return Piece(self._index, end="length")
+            return Piece(self._index, self.usage, end="length")
         self._tokens.append(token)
         end = "stop" if params.constraint and params.constraint.complete else request.finish_reason
         text = params.text.push(token) if params.include_stop or token not in params.end_ids else ""
@@ -175,7 +173,7 @@ class Generation:
         text += self._stops.held if whole else ""
         text += stop if stop and params.include_stop else ""
         self._released += len(text)
-        piece = Piece(self._index, text, sampled=self.sampled)
+        piece = Piece(self._index, self.usage, text, (token,), stop=stop)
         while self._scored and (whole or self._scored[0].offset < self._released):
             piece.scored.append(self._scored.popleft())
         if end or stop:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from opdock import InputError
 from opdock_llm.model.pictures import Picture
-from opdock_llm.server import wire
 from opdock_llm.server.errors import ApiError
+from opdock_llm.server.request import ImageUrl
 
 DECODERS = ThreadPoolExecutor(2, "opdock images")
 """The threads that prepare chats with images. Two bound the memory, and hold up no text chat."""
@@ -38,11 +38,9 @@ class ImageMemory:
                 self._held -= size
 
 
-def picture_of(part: wire.Part, param: str) -> Picture:
-    given = part.image_url
-    url, detail = (given.url, given.detail) if isinstance(given, wire.ImageUrl) else (given, "auto")
-    max_side = LOW_DETAIL_SIDE if detail == "low" else None
+def picture_of(image: ImageUrl) -> Picture:
+    max_side = LOW_DETAIL_SIDE if image.low_detail else None
     try:
-        return Picture.from_url(url, f"the image in {param}", max_side)
+        return Picture.from_url(image.url, f"the image in {image.param}", max_side)
     except InputError as error:
-        raise ApiError(400, str(error), param=param) from None
+        raise ApiError(400, str(error), param=image.param) from None

@@ -1,0 +1,1 @@
+"""The APIs. Each turns its bodies into a `GenerationRequest`, and `Delta`s into its responses."""

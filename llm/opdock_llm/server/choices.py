@@ -1,0 +1,193 @@
+"""From a request to its choices: the prompt, sampler, grammar and reader of each."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from opdock import InputError
+from opdock_llm.chat.grammar import GrammarConstraint
+from opdock_llm.chat.reader import ReplyReader
+from opdock_llm.chat.rules import Rules
+from opdock_llm.engine.sampler import Sampler
+from opdock_llm.engine.sampling import Sampling
+from opdock_llm.model.viewer import length_of, text_ids
+from opdock_llm.modeling.images import Image
+from opdock_llm.server.chat_prompt import ChatPrompt, demands_of
+from opdock_llm.server.deltas import Delta, Finish
+from opdock_llm.server.errors import ApiError, ContextError
+from opdock_llm.server.generation import GenerationParams, Piece
+from opdock_llm.server.raw_prompts import encode_raw
+from opdock_llm.server.request import Chat, GenerationRequest, OutputFormat
+from opdock_llm.server.service import Service
+from opdock_llm.tokenizer import TextStream
+
+MAX_HELD_LOGPROBS = 1 << 20
+"""An unstreamed response holds its logprobs in memory, so it ends when it has this many."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    params: GenerationParams
+    reader: ReplyReader | None = None
+    """A chat's reply has one, which tells its thought and calls from its text."""
+
+    def read(self, piece: Piece) -> Delta:
+        delta = Delta(
+            index=piece.index,
+            usage=piece.usage,
+            text=piece.text,
+            tokens=piece.tokens,
+            scored=piece.scored,
+        )
+        if self.reader:
+            parts = self.reader.push(piece.text, last=piece.end is not None)
+            delta.thought, delta.text, delta.calls = parts.thought, parts.content, parts.calls
+        if piece.end:
+            delta.finish = self._finish(piece)
+        return delta
+
+    def _finish(self, piece: Piece) -> Finish:
+        if piece.end == "length":
+            used_up = piece.usage.completion_tokens == self.params.max_tokens
+            return Finish("context" if used_up and self.params.fills_context else "limit")
+        if self.reader and self.reader.call_count:
+            return Finish("tool_calls")
+        return Finish("end_token") if piece.stop is None else Finish("stop_string", piece.stop)
+
+
+def choices_of(service: Service, request: GenerationRequest, held: ExitStack) -> list[Choice]:
+    """The `n` choices of each prompt. Any images count against the server until `held` closes."""
+    if isinstance(request.input, Chat):
+        return _chat_choices(service, request, request.input, held)
+    grammar, prompts = _content_grammar(request.output), encode_raw(service, request.input)
+    return list(map(Choice, _params(service, request, prompts, grammar, strip_space=False)))
+
+
+def _chat_choices(
+    service: Service, request: GenerationRequest, chat: Chat, held: ExitStack
+) -> list[Choice]:
+    demands, prompt = demands_of(chat, request.output), ChatPrompt(service, chat, held)
+    dialect, thought, prefill = prompt.dialect, prompt.thought, prompt.prefill
+    tools = {tool.name: tool for tool in demands.tools}
+
+    def choice(params: GenerationParams) -> Choice:
+        reader = ReplyReader(
+            dialect, tools, thinking=thought == "open", several_calls=demands.several_calls
+        )
+        if prefill:  # It is read, and held to its grammar, as if it had written the prefill.
+            reader.resume(prefill)
+            if params.constraint and not params.constraint.resume(prefill):
+                cause = "the assistant's last message does not start a reply of the form required"
+                fields = " or ".join(request.grammar_params)
+                raise ApiError(400, f"{cause} by {fields}", param=chat.param)
+        return Choice(params, reader)
+
+    grammar = demands.grammar(dialect, thought)
+    # After a prefill, a space is part of the text.
+    params = _params(service, request, [prompt.tokens], grammar, strip_space=not prefill)
+    return list(map(choice, params))
+
+
+def _content_grammar(output: OutputFormat) -> str | None:
+    rules = Rules()
+    if output.schema is not None:
+        return rules.grammar(rules.json(output.schema, strict=output.strict))
+    return None if output.pattern is None else rules.grammar(rules.matching(output.pattern))
+
+
+def _params(
+    service: Service,
+    request: GenerationRequest,
+    prompts: Sequence[Sequence[int | Image]],
+    grammar: str | None,
+    *,
+    strip_space: bool,
+) -> list[GenerationParams]:
+    for prompt in prompts:
+        _check_prompt(service, request, prompt)
+    limit, sampling = _limit(service, request), _sampling(service, request)
+    end_ids = {id for id in service.tokenizer.end_ids if id < service.model.vocab_size}
+    ignore_eos = request.ignore_eos and not grammar
+    banned = service.prompter.suppressed.union(end_ids if ignore_eos else ())
+    service.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
+    if grammar and any(map(service.shown, set(request.stop_token_ids) - end_ids)):
+        fields = " or ".join(request.grammar_params)
+        raise _refusal("stop_token_ids", f"a token with text may break {fields}")
+    end_ids |= set(request.stop_token_ids)
+    seed, spaced = sampling.seed, service.vocabulary.space_prefix
+    constraint = _constraint(service, request, grammar) if grammar else None
+    bytes_of = service.shown if request.skip_special_tokens else service.spelled
+
+    def hidden_name(token: int) -> str:
+        hidden = not bytes_of(token) or (token in end_ids and not request.include_stop)
+        return service.spelled(token).decode(errors="replace") if hidden else ""
+
+    def params(prompt: Sequence[int | Image], choice: int) -> GenerationParams:
+        room = service.engine.context_length - length_of(prompt)
+        own = constraint and constraint.copy()
+        seeded = replace(sampling, seed=None if seed is None else seed + choice)
+        return GenerationParams(
+            prompt=prompt,
+            max_tokens=room if limit < 0 else min(limit, room),
+            fills_context=not 0 <= limit <= room,
+            min_tokens=request.min_tokens,
+            sampler=Sampler(seeded, text_ids(prompt), banned, own, spell=service.spelled),
+            constraint=own,
+            text=TextStream(bytes_of, strip_space=strip_space and spaced),
+            hidden_name=hidden_name,
+            end_ids=end_ids,
+            stops=request.stops,
+            include_stop=request.include_stop,
+            top_logprobs=request.top_logprobs,
+            cache=service.settings.cache_prompt and request.cache_prompt,
+        )
+
+    return [params(prompt, choice) for prompt in prompts for choice in range(request.n)]
+
+
+def _check_prompt(
+    service: Service, request: GenerationRequest, prompt: Sequence[int | Image]
+) -> None:
+    param, context = request.input.param, service.engine.context_length
+    if (length := length_of(prompt)) >= context:
+        raise ContextError(length, "tokens", context, param)
+    if 0 <= request.truncate_prompt_tokens < length:
+        raise _refusal("truncate_prompt_tokens", f"the prompt has {length:,} tokens")
+    if not prompt:
+        raise ApiError(400, "the prompt is empty", param=param)
+    service.check_known(max(text_ids(prompt), default=0), param)
+
+
+def _limit(service: Service, request: GenerationRequest) -> int:
+    """The most tokens that a choice may have, whatever the context, or -1."""
+    limit = service.settings.max_tokens if request.max_tokens < 0 else request.max_tokens
+    if request.top_logprobs is None or request.stream:
+        return limit
+    most = MAX_HELD_LOGPROBS // (request.choices * (1 + request.top_logprobs))
+    return most if limit < 0 else min(limit, most)
+
+
+def _sampling(service: Service, request: GenerationRequest) -> Sampling:
+    defaults = service.model.planned.sampling_defaults
+    sampling = defaults.under(request.sampling, service.settings.sampling)
+    service.check_known(max(sampling.logit_bias, default=0), "logit_bias")
+    active = sampling.active_samplers
+    if request.samplers is not None and not sampling.agrees_with(request.samplers):
+        raise _refusal("samplers", f"it must have {', '.join(active)}, in that order")
+    if request.min_keep > 1 and (cuts := {"typ_p", "top_p", "min_p", "xtc"} & {*active}):
+        raise _refusal("min_keep", f"it would change {min(cuts)}")
+    return sampling
+
+
+def _constraint(service: Service, request: GenerationRequest, grammar: str) -> GrammarConstraint:
+    grammars = service.grammars()
+    try:
+        return grammars.constraint(grammar)
+    except InputError as error:
+        fields = request.grammar_params
+        param = fields[0] if len(fields) == 1 else None
+        raise ApiError(400, f"{' or '.join(fields)}: {error}", param=param) from None
+
+
+def _refusal(param: str, reason: str) -> ApiError:
+    return ApiError(400, f"{param} is not supported in this request: {reason}", param=param)
