@@ -97,6 +97,7 @@ class _PlainFlags:
     """Gives `--help` a default of False, since Typer would import pydantic to validate a None."""
 
     def get_help_option(self, ctx: Any) -> Any:
+        ctx.help_option_names = ["--help", "-h"]
         option = super().get_help_option(ctx)  # type: ignore[misc]
         option.default = False
         return option
@@ -118,7 +119,7 @@ class _Command(_PlainFlags, TyperCommand):
         super().format_help(ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Refuse an unknown `-tb` by name. Click would read it as `-t b`."""
+        """Refuse an unknown `-tx` by name. Click would read it as `-t x`."""
         options = {name: x for x in self.get_params(ctx) for name in (*x.opts, *x.secondary_opts)}
         words = iter(args)
         for word in itertools.takewhile("--".__ne__, words):

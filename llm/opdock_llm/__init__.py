@@ -8,10 +8,20 @@ if TYPE_CHECKING:
     from opdock_llm.engine.request import Request
     from opdock_llm.model import Model
     from opdock_llm.modeling.images import Image
+    from opdock_llm.modeling.rope_overrides import RopeOverrides
     from opdock_llm.planning.drafting import Drafting
     from opdock_llm.tokenizer import TextStream, Tokenizer
 
-__all__ = ["Drafting", "Engine", "Image", "Model", "Request", "TextStream", "Tokenizer"]
+__all__ = [
+    "Drafting",
+    "Engine",
+    "Image",
+    "Model",
+    "Request",
+    "RopeOverrides",
+    "TextStream",
+    "Tokenizer",
+]
 
 _MODULES = {
     "Drafting": "planning.drafting",
@@ -19,6 +29,7 @@ _MODULES = {
     "Image": "modeling.images",
     "Model": "model",
     "Request": "engine.request",
+    "RopeOverrides": "modeling.rope_overrides",
     "TextStream": "tokenizer",
     "Tokenizer": "tokenizer",
 }

@@ -44,6 +44,9 @@ def parsed(command, *words):
         ("BATCH", "-b", "64", "32"),
         ("UBATCH", "-ub", "64", "32"),
         ("CACHE_TYPE_K", "-ctk", "q8_0", "f16"),
+        ("N_CPU_MOE", "-ncmoe", "3", "0"),
+        ("ROPE_SCALING_TYPE", "--rope-scaling", "yarn", "none"),
+        ("OVERRIDE_TENSOR", "-ot", "a=CPU,b=CUDA0", "c=CPU"),
         ("FIT", "-fit", "disabled", "on"),
         ("TOP_K", "--top-k", "1", "40"),
         ("TEMPERATURE", "--temp", "0", "0.8"),
@@ -73,6 +76,8 @@ def test_a_variable_is_its_flag_unless_that_is_given(set_variables, variable, fl
         ({"NO_PREFILL_ASSISTANT": ""}, [], "prefill_assistant", False),
         ({"WEBUI": "0"}, [], "chat_page", False),
         ({"NO_WEBUI": "1"}, [], "chat_page", False),
+        ({"CPU_MOE": "1"}, [], "cpu_moe", True),
+        ({"ROPE_SCALE": "2"}, ["--rope-freq-scale", "4"], "rope_scale", None),
         ({"MLOCK": "on"}, [], "mlock", True),
         ({"MMPROJ_AUTO": "false"}, [], "use_mmproj", False),
         ({"NO_MMPROJ": "1"}, [], "use_mmproj", False),
@@ -103,7 +108,7 @@ def test_a_bad_value_is_refused_with_its_variable(set_variables, refused, tiny_l
         *("SSL_KEY=k.pem", "TLS_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
         *("API_KEY=hunter2", "API_KEY=", "APIKEYS=hunter2", "NO_CORS_CREDENTIALS=1", "TOOLS=all"),
         *("ENDPOINT_METRICS=0", "OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
-        *("ROPE_FREQ_BASE=5000", "YARN_ORIG_CTX=8", "THINK_BUDGET=0", "MODELS_DIR=a"),
+        *("ROPE_SCALING=yarn", "THINK_BUDGET=0", "MODELS_DIR=a"),
     ],
 )
 def test_a_variable_that_cannot_be_ignored_stops_the_server(set_variables, setting):
@@ -127,7 +132,7 @@ def test_a_misnamed_key_file_stops_the_server(refused):
 
 
 def test_harmless_variables_stop_nothing(set_variables, monkeypatch):
-    harmless = {"ENDPOINT_METRICS": 1, "ROPE_FREQ_BASE": 0, "AGENT": "off", "SSL_KEY": ""}
+    harmless = {"ENDPOINT_METRICS": 1, "AGENT": "off", "SSL_KEY": ""}
     harmless |= {"FLASH_ATTN": "on", "LOG_FILE": 1, "UI_MCP_PROXY": 0, "JINJA": 1, "NUMA": "x"}
     set_variables(**harmless, HOST="127.0.0.1", NO_PREFILL_ASSISTANT=1)
     monkeypatch.setenv("LLAMA_CLOUD_API_KEY", "another program's")
@@ -142,8 +147,8 @@ def test_run_reads_its_variables_and_not_the_servers(
     monkeypatch.setattr("sys.stdin", None)
     run(**parsed("run", "-p", "hello"))
     assert capsys.readouterr() == ("\n", "")
-    set_variables(ROPE_SCALE=2)
-    with pytest.raises(InputError, match="LLAMA_ARG_ROPE_SCALE is set"):
+    set_variables(CONTEXT_SHIFT=1)
+    with pytest.raises(InputError, match="LLAMA_ARG_CONTEXT_SHIFT is set"):
         run(**parsed("run", "-p", "hello"))
 
 

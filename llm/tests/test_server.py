@@ -169,7 +169,7 @@ def test_llama_servers_flags_have_their_meaning_and_sigterm_drains(path, tmp_pat
 
 
 def test_an_unknown_flag_and_a_busy_port_are_refused_by_name(refused, path):
-    assert "No such option: -tb" in refused("serve", path, "-tb", 4)
+    assert "No such option: -tx" in refused("serve", path, "-tx", 4)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port}: " in refused("serve", path, "--port", port)

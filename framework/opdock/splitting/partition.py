@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -15,22 +15,32 @@ from opdock.storage import State, Storage, Weight
 class Partition:
     """How each weight and state is sharded. It is decided once, and holds for every graph."""
 
-    def __init__(self, shares: Sequence[float]) -> None:
+    def __init__(self, shares: Sequence[float], homes: Iterable[tuple[Weight, int]]) -> None:
         self.devices = [device for device, share in enumerate(shares) if share]
         """The devices whose share is not 0. A *rank* is an index into this list."""
         self._balancer = Balancer([shares[device] for device in self.devices])
+        self._homes: WeakKeyDictionary[Storage, int] = WeakKeyDictionary(homes)
         self._specs: WeakKeyDictionary[Storage, ShardSpec | None] = WeakKeyDictionary()
         self._states: WeakKeyDictionary[State, list[State]] = WeakKeyDictionary()
         self._weights: dict[tuple[Weight, int, Ranges], Weight] = {}
 
     def decide(self, nodes: Sequence[Node]) -> None:
         """Shard what these calls are the first to use. A table's segments follow its first."""
+        nodes = [node for node in nodes if self.home(node) is None]
         if any(storage not in self._specs for node in nodes for storage in shardable(node)):
             ShardPlanner(self._specs, self._balancer).decide(nodes)
         for first, *rest in (table for node in nodes for table in node.tables):
             if isinstance(first.storage, State):
                 for segment in rest:
                     self._specs.setdefault(segment.storage, self.spec(first.storage))
+
+    def home(self, node: Node) -> int | None:
+        """The one device that runs a call, if it has a weight that stays whole and no state."""
+        if not self._homes or any(isinstance(x.storage, State) for x in node.tensors()):
+            return None
+        return next(
+            (self._homes[x.storage] for x in node.reads() if x.storage in self._homes), None
+        )
 
     def spec(self, storage: Weight | State) -> ShardSpec | None:
         """How `storage` is sharded, or None if it is replicated.

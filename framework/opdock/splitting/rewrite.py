@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from opdock.dtypes import f32, i32
 from opdock.errors import GraphError
 from opdock.graph import Node
 from opdock.splitting import shards
+from opdock.splitting.partition import Partition
 from opdock.splitting.ranks import Distributed, Ranks
 from opdock.splitting.shards import Ranges, ShardSpec, narrow, size_of
 from opdock.splitting.slicing import (
@@ -37,6 +39,11 @@ class Rewrite(Ranks):
     is gathered first.
     """
 
+    def __init__(self, partition: Partition) -> None:
+        super().__init__(partition)
+        self._made_on: dict[Storage, int] = {}
+        """The results of the calls that ran at a weight's home, and that device."""
+
     def add(self, node: Node) -> None:
         self.scope = node.scope
         pinned = [
@@ -44,6 +51,9 @@ class Rewrite(Ranks):
         ]
         if pinned:
             self._run_once(node, pinned[0].device)
+        elif (home := self._home(node)) is not None:
+            self._run_once(node, home)
+            self._made_on |= {out.storage: home for out in node.outputs}
         elif assignment := self._assignment(node):
             self._run_sharded(node, *assignment)
         elif not (self._run_vocab_parallel(node) or self._run_on_partial_sums(node)):
@@ -52,6 +62,15 @@ class Rewrite(Ranks):
                     raise GraphError(f"{node} cannot write {tensor.storage.name} as it is sharded")
             for rank in self.ranks:
                 self.emit(node._map(functools.partial(self.replicated, rank=rank)), rank)
+
+    def _home(self, node: Node) -> int | None:
+        """That of its weight, or for a call on temporaries, the one that has most of its bytes."""
+        if not self._made_on or any(x.storage.shared for x in node.tensors()):
+            return self.partition.home(node)
+        sizes = Counter[int | None]({None: 0})  # The ranks come first, so they win a tie.
+        for x in node.reads():
+            sizes[self._made_on.get(x.storage)] += x.storage.nbytes
+        return max(sizes, key=sizes.__getitem__)
 
     def _assignment(self, node: Node) -> tuple[Slicing, Sequence[Ranges]] | None:
         """The call's slices, and those that each rank runs. None if it cannot be sharded."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import final
 
 from opdock.errors import InputError
@@ -12,7 +12,7 @@ from opdock.splitting.base import Shard, Split, Spread
 from opdock.splitting.partition import Partition
 from opdock.splitting.rewrite import Rewrite
 from opdock.splitting.shards import indices
-from opdock.storage import State
+from opdock.storage import State, Weight
 from opdock.tensor import Tensor
 
 
@@ -22,12 +22,15 @@ class TensorParallel(Split):
 
     It finds them from the first graph that uses each weight and state, so that graph should be a
     whole pass. Whatever it cannot shard is replicated on every device.
+
+    `homes` pairs weights with a device on which each stays whole. Its calls run there alone, unless
+    they use state.
     """
 
-    def __init__(self, shares: Sequence[float]) -> None:
+    def __init__(self, shares: Sequence[float], homes: Iterable[tuple[Weight, int]] = ()) -> None:
         if not (all(share >= 0 for share in shares) and 0 < sum(shares) < math.inf):
             raise InputError(f"shares must be finite, at least 0 and not all 0, not {shares!r:.60}")
-        self._partition = Partition(shares)
+        self._partition = Partition(shares, homes)
 
     def _spread(self, nodes: Sequence[Node], outputs: Mapping[str, Tensor]) -> Spread:
         self._partition.decide(nodes)

@@ -136,11 +136,11 @@ def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
     return check
 
 
-def yields_to(other: str) -> Callable[..., str | None]:
+def yields_to(other: str) -> Callable[..., Any]:
     """A callback that drops a variable's value if `other`, which sets the same thing, is typed."""
 
     # Click handles all that is on the command line before it reads any variable.
-    def resolve(context: Context, parameter: CallbackParam, value: str | None) -> str | None:
+    def resolve(context: Context, parameter: CallbackParam, value: Any) -> Any:
         overridden = _is_typed(context, other) and not _is_typed(context, parameter.name)
         return None if overridden else value
 

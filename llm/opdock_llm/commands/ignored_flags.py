@@ -11,18 +11,69 @@ _NGRAM_TUNING = [f"--spec-ngram-mod-n-{name}" for name in ("min", "max", "match"
 ]
 _USAGES_BY_REASON = {
     "attention is fused wherever the device can": ["--flash-attn -fa on|off|auto"],
-    "weights are read into memory, and never mapped": ["--mmap", "--no-mmap"],
-    "all requests always share one pool": ["--kv-unified -kvu"],
-    "the cache is always on the model's device": ["--kv-offload -kvo"],
+    "weights are read into memory, and never mapped": [
+        *("--mmap", "--no-mmap", "--direct-io -dio --no-direct-io -ndio"),
+        "--load-mode -lm --lazy-mode -lzm MODE",
+    ],
+    "weights are always checked as they load": ["--check-tensors"],
+    "each device lays out its own weights": ["--repack --no-repack -nr --no-host"],
+    "an op runs where its weights are": [
+        "--op-offload --no-op-offload",
+        "--moe-cache-mib --moe-cache-cpu-share X",
+    ],
+    "the main device is the first of --device": ["--main-gpu -mg N"],
+    "the plan counts each buffer, and -c sets the context": [
+        "--fit-target -fitt --fit-ctx -fitc X"
+    ],
+    "-t counts the threads for all work": [
+        "--threads-batch -tb --threads-http N",
+        "--spec-draft-threads --threads-draft -td N",
+        "--spec-draft-threads-batch --threads-batch-draft -tbd N",
+    ],
+    "threads are left to the system; see taskset and numactl": [
+        "--cpu-mask -C --cpu-range -Cr --cpu-strict --numa X",
+        "--cpu-mask-batch -Cb --cpu-range-batch -Crb --cpu-strict-batch X",
+        "--poll --poll-batch --prio-batch N",
+    ],
+    "requests are always batched": ["--cont-batching -cb --no-cont-batching -nocb"],
+    "sampling is always on the host": ["--backend-sampling -bs"],
+    "all requests always share one pool": [
+        "--kv-unified -kvu --no-kv-unified -no-kvu",
+        "--cache-idle-slots --no-cache-idle-slots",
+        "--slot-prompt-similarity -sps --defrag-thold -dt X",
+    ],
+    "checkpoints keep what a sliding window drops": ["--swa-full"],
+    "checkpoints are spaced by the budget": [
+        "--checkpoint-min-step -cms --checkpoint-every-n-tokens -cpent N"
+    ],
+    "state is never saved to disk": ["--slot-save-path PATH"],
+    "the cache is always on the model's device": ["--kv-offload -kvo --no-kv-offload -nkvo"],
+    "the log has one form, and goes to standard error": [
+        *("--verbose --log-verbose -v", "--verbosity --log-verbosity -lv N", "--log-disable"),
+        *("--log-file FILE", "--log-colors on|off|auto", "--perf --no-perf"),
+        "--log-prefix --no-log-prefix --log-timestamps --no-log-timestamps",
+    ],
+    "/metrics is always served": ["--metrics"],
+    "/props is always served, and is read-only": ["--props"],
+    "the server's time limits are fixed": [
+        "--timeout -to --sse-ping-interval --sleep-idle-seconds N"
+    ],
+    "the output is only ever the reply, as plain text": ["--no-display-prompt --simple-io"],
+    "a prompt is taken as it is written": ["--no-escape"],
     "only exact prefixes are reused, never shifted ones": ["--cache-reuse N"],
-    "a context is never shifted": ["--no-context-shift"],
+    "a context is never shifted": ["--no-context-shift", "--keep N"],
     "templates are always Jinja": ["--jinja"],
-    "the chat page has no tools": ["--webui-mcp-proxy --ui-mcp-proxy"],
+    "the chat page has no tools": [
+        "--webui-mcp-proxy --ui-mcp-proxy --no-webui-mcp-proxy --no-ui-mcp-proxy"
+    ],
     "the tower is on the first device": ["--mmproj-offload --no-mmproj-offload"],
     "a lookup finds its own lengths": [" ".join([*_NGRAM_TUNING, "N"])],
     "a drafter runs on the model's devices": [
         "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ngld LAYERS",
         "--spec-draft-device --device-draft -devd D",
+        "--spec-draft-cpu-moe --cpu-moe-draft -cmoed",
+        "--spec-draft-n-cpu-moe --n-cpu-moe-draft -ncmoed N",
+        "--spec-draft-override-tensor --override-tensor-draft -otd X",
     ],
     "a drafter's cache has the type of the model's": [
         "--spec-draft-type-k --cache-type-k-draft -ctkd TYPE",

@@ -10,6 +10,7 @@ from opdock_llm.commands.drafting_flags import DraftingFlags
 from opdock_llm.commands.flags import OFF, ON, FlagGroup, among, flag, note, switch, yields_to
 from opdock_llm.commands.ignored_flags import IgnoredFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
+from opdock_llm.commands.rope_flags import RopeFlags
 from opdock_llm.planning.drafting import Drafting
 from opdock_llm.planning.limits import ALL_FREE, Limits
 
@@ -58,7 +59,7 @@ class ImageFlags(FlagGroup, title="Images"):
     """Larger images are scaled down."""
 
 
-class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags):
+class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags):
     def plan(self, under_test: Device | None = None) -> "PlannedModel":
         """The model on its devices, or on one that is `under_test`, before its weights load."""
         flags, drafting = replace(self, kv_type=self._one_kv_type()), self.drafting()
@@ -102,6 +103,7 @@ class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, Placement
             kv_type=self.kv_type,
             quant=self.quant,
             threads=self.threads,
+            rope=self.rope(),
             drafting=drafting,
             limits=limits,
             placement=self.placement,
@@ -113,9 +115,10 @@ class ModelFlags(IgnoredFlags, ImageFlags, DraftingFlags, MemoryFlags, Placement
         """The first of the usual remedies with which the model does fit."""
         remedies: dict[str, dict[str, Any]] = {
             "--no-mmproj": {"use_mmproj": False, "mmproj": None},
+            "--cpu-moe": {"cpu_moe": True},
             "--quant q8_0": {"quant": "q8_0"},
             "--quant q4_0": {"quant": "q4_0"},
-            "--device cpu": {"device": "cpu", "tensor_split": None},
+            "--device cpu": {"device": "cpu", "tensor_split": None, "override_tensor": None},
         }
         for remedy, change in remedies.items():
             with contextlib.suppress(OpdockError), replace(self, **change)._plan(drafting):

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from opdock import InputError
 from opdock.backend import DeviceInfo
-from opdock_llm.commands.flags import AUTO, PREFIX, FlagGroup, flag, note, yields_to
+from opdock_llm.commands.flags import AUTO, PREFIX, FlagGroup, flag, note, switch, yields_to
 from opdock_llm.planning.placement import Placement, is_host
 
 _MAX_DIGITS = 18
 _BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan"}
 _SPELLING = re.compile(rf"\b({'|'.join(_BACKENDS)})(\d+)\b")
 """llama-server's names for devices."""
+_OVERRIDE = "([^=]*)=([^,]+)(?:,|$)"
 
 
 class SourceFlags(FlagGroup, title="Model"):
@@ -47,7 +48,7 @@ class SourceFlags(FlagGroup, title="Model"):
     def devices(self) -> str | None:
         if self.device == "none":
             return "cpu"
-        return self.device and _SPELLING.sub(lambda x: f"{_BACKENDS[x[1]]}:{x[2]}", self.device)
+        return self.device and _respelled(self.device)
 
     @property
     def threads(self) -> int | None:
@@ -61,6 +62,14 @@ class PlacementFlags(SourceFlags, title="Placement"):
     """Each device's share, as 24,12. By default, by free memory."""
     gpu_layers: str = flag("--n-gpu-layers --gpu-layers -ngl N", "auto", env="N_GPU_LAYERS")
     """The layers to take off the CPU: a number, all, or auto for those that fit."""
+    cpu_moe: bool = switch("--cpu-moe -cmoe", False, env="CPU_MOE")
+    """Keep all experts on the CPU, and the rest of their layers on the GPU."""
+    cpu_moe_layers: int | None = flag("--n-cpu-moe -ncmoe N", env="N_CPU_MOE", min=0)
+    """--cpu-moe, for the first N layers."""
+    cpu_ffn_layers: int | None = flag("--n-cpu-ffn -ncffn N", env="N_CPU_FFN", min=0)
+    """Keep the dense FFN of the first N layers on the CPU."""
+    override_tensor: list[str] | None = flag("--override-tensor -ot REGEX=D", env="OVERRIDE_TENSOR")
+    """Put the tensors whose GGUF names match on that device. A comma list, and repeatable."""
 
     @property
     def placement(self) -> Placement:
@@ -71,6 +80,9 @@ class PlacementFlags(SourceFlags, title="Placement"):
             split_mode=self.split_mode,
             tensor_split=self.tensor_split,
             gpu_layers="auto" if given in AUTO else "all" if given == "all" else int(given),
+            override_tensor=_devices_by_pattern(self.override_tensor or ()),
+            cpu_moe=self.cpu_moe or self.cpu_moe_layers or 0,
+            cpu_ffn=self.cpu_ffn_layers or 0,
         )
 
     def note_placement(self, used: Sequence[DeviceInfo]) -> None:
@@ -82,3 +94,21 @@ class PlacementFlags(SourceFlags, title="Placement"):
             note(f"--tensor-split, -ts: only {len(used)} of the {shares} shares come to a layer")
         if self.gpu_layers not in ("0", *AUTO) and all(map(is_host, used)):
             note("--n-gpu-layers, -ngl: no effect, as the device is no GPU")
+        if all(map(is_host, used)):
+            for override in (x for x in self.placement.overrides if x.is_for_host):
+                note(f"{override.flag}: no effect, as every layer is on the CPU")
+
+
+def _respelled(devices: str) -> str:
+    return _SPELLING.sub(lambda x: f"{_BACKENDS[x[1]]}:{x[2]}", devices)
+
+
+def _devices_by_pattern(lists: Sequence[str]) -> dict[str, str]:
+    """A comma ends only a device's name, since a pattern may have one, as in `.{1,2}`."""
+    devices: dict[str, str] = {}
+    for text in lists:
+        if not re.fullmatch(f"(?:{_OVERRIDE})+", text):
+            raise InputError(f"-ot takes REGEX=DEVICE, such as exps=CPU, not {text!r:.80}")
+        for pattern, device in re.findall(_OVERRIDE, text):
+            devices.setdefault(pattern, _respelled(device.strip()))
+    return devices

@@ -14,6 +14,9 @@ from opdock_llm.engine.sampling import SETTINGS, Sampling
 if TYPE_CHECKING:
     from opdock_llm.model.prompter import Prompter
 
+_RANDOM_SEEDS = -1, 2**32 - 1
+"""llama.cpp's seed is unsigned, so its logs and some of its users give -1 as the second."""
+
 
 def _setting_flag(name: str, help: str) -> tuple[Any, Any]:
     names, kind = SETTINGS[name].flags or f"--{name.replace('_', '-')}", SETTINGS[name].kind
@@ -24,17 +27,25 @@ _TABLE = {k: _setting_flag(k, help) for k, help in field_docs(Sampling).items() 
 
 
 class LengthFlags(FlagGroup):
-    max_tokens: int = flag("--max-tokens --predict --n-predict -n N", -1, env="N_PREDICT", min=-1)
+    max_tokens: int = flag("--max-tokens --predict --n-predict -n N", -1, env="N_PREDICT", min=-2)
     """The most tokens in a reply, unless a request says. -1 is no limit."""
+
+    @property
+    def limit(self) -> int | None:
+        """llama.cpp's -2 stops when the context is full, as every reply does here."""
+        return None if self.max_tokens < 0 else self.max_tokens
 
 
 class SamplingFlags(FlagGroup, title="Sampling (by default, the model's own)", table=_TABLE):
     dry_sequence_breakers: list[str] | None = flag("--dry-sequence-breaker TEXT")
     """In place of DRY's own breakers. Repeat it for more, or give none."""
+    seed: int = flag("--seed -s N", -1, env="SEED", min=-1)
+    """Makes sampling repeatable. -1 is a new seed for each reply."""
 
-    def read(self, seed: int | None = None) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
         """The fields of `Sampling` that are given. They are checked before any model opens."""
-        values = {name: getattr(self, name) for name in SETTINGS} | {"seed": seed}
+        values = {name: getattr(self, name) for name in SETTINGS}
+        values["seed"] = None if self.seed in _RANDOM_SEEDS else self.seed
         given: dict[str, Any] = {name: x for name, x in values.items() if x is not None}
         if texts := self.dry_sequence_breakers:
             given["dry_sequence_breakers"] = [_unescaped(x) for x in texts if x != "none"]

@@ -12,10 +12,11 @@ from opdock import InputError
 from opdock_llm.commands.flags import flag, note, with_flags
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import LengthFlags, SamplingFlags, TemplateFlags
-from opdock_llm.commands.text_input import argument_text, input_lines, piped_text
+from opdock_llm.commands.text_input import argument_text, input_lines, piped_text, read_prompt
 from opdock_llm.commands.unsupported import MODEL_RULES, check_variables
 
 Generate = Callable[..., Iterable[str]]
+Message = dict[str, object]
 
 _CHARACTERS_PER_TOKEN = 32
 """Input with more, for each token of the context, is refused without being read to its end."""
@@ -24,12 +25,30 @@ _CHARACTERS_PER_TOKEN = 32
 class RunFlags(LengthFlags):
     prompt: str | None = flag("--prompt -p TEXT", callback=argument_text)
     """Answer this, after any text that is piped in, and exit. Without it, chat."""
+    file: Path | None = flag("--file -f FILE")
+    """A file with the prompt. Any -p follows it."""
+    system_prompt: str | None = flag("--system-prompt -sys TEXT", callback=argument_text)
+    """The system message."""
+    system_file: Path | None = flag("--system-prompt-file -sysf FILE")
+    """A file with the system message."""
     raw: bool = flag("--raw", False)
     """Continue the text, with no chat template."""
     images: list[str] | None = flag("--image FILE")
     """An image before the first prompt. Repeatable."""
-    seed: int | None = flag("--seed N")
-    """Makes sampling repeatable."""
+
+    def read_prompt(self) -> str | None:
+        if self.file is None:
+            return self.prompt
+        return _joined(read_prompt(self.file), self.prompt or "")
+
+    def read_history(self) -> list[Message]:
+        """What comes before the first turn."""
+        if self.system_file and self.system_prompt is not None:
+            raise InputError("-sys and -sysf both give a system prompt; give one")
+        text = read_prompt(self.system_file) if self.system_file else self.system_prompt
+        if text and self.raw:
+            raise InputError("a system prompt needs the chat template, which --raw skips")
+        return [{"role": "system", "content": text}] if text else []
 
 
 @with_flags
@@ -38,28 +57,36 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
     from opdock_llm.model import Model
 
     check_variables(run, MODEL_RULES, model_is_typed=flags.model_is_typed)
-    settings, choice, prompt = sampling.read(own.seed), template.read(), own.prompt
+    settings, choice, prompt = sampling.read(), template.read(), own.read_prompt()
+    history = own.read_history()
     if not own.images and flags.mmproj is None:
         flags = replace(flags, use_mmproj=False)  # No image will come, so a folder's tower is left.
     _write_utf8_unless_on_a_terminal()
     with flags.plan() as planned:
         if not own.raw:
             choice.apply(planned.prompter)
+        templated = not own.raw and planned.prompter.template is not None
+        if history and not templated:
+            raise InputError("a system prompt needs a chat template; give --chat-template-file")
         images = planned.prompter.viewer.read(own.images or [])
         planned.sampling_defaults.under(settings)  # A damaged value should not wait for weights.
         limit = _CHARACTERS_PER_TOKEN * planned.plan.model.budget.longest
-        files = [template.chat_template_file, *map(Path, own.images or [])]
+        files = [
+            template.chat_template_file,
+            own.file,
+            own.system_file,
+            *map(Path, own.images or []),
+        ]
         if prompt is not None and Path("/dev/stdin") not in files:
             prompt = _joined(piped_text(limit), prompt)
         with Model(planned) as model:
-            most = None if own.max_tokens == -1 else own.max_tokens
-            settings |= {"max_tokens": most, "raw": own.raw}
+            settings |= {"max_tokens": own.limit, "raw": own.raw}
             generate: Generate = functools.partial(model.generate, **settings)
             if prompt is not None:
-                _show(generate(prompt, images=images))
+                chat = [*history, {"role": "user", "content": prompt}]
+                _show(generate(chat if templated else prompt, images=images))
             else:
-                remember = not own.raw and model.has_chat_template
-                _chat(generate, input_lines(limit), images, remember=remember)
+                _chat(generate, input_lines(limit), images, history if templated else None)
             if planned.plan.draft_rows:
                 engine = model.engine
                 note(f"{engine.drafted:,} tokens were drafted, and {engine.accepted:,} kept")
@@ -79,22 +106,25 @@ def _joined(piped: str, prompt: str) -> str:
 
 
 def _chat(
-    generate: Generate, lines: Iterable[str], images: Sequence[object], *, remember: bool
+    generate: Generate,
+    lines: Iterable[str],
+    images: Sequence[object],
+    history: list[Message] | None,
 ) -> None:
     """Answer each line. With no template to hold a history, each is continued on its own."""
-    history: list[dict[str, object]] = []
     for line in lines:
-        parts = [{"type": "image", "image": image} for image in images if not history]
+        parts = [{"type": "image", "image": image} for image in images]
         content = [*parts, {"type": "text", "text": line}] if parts else line
-        turn: list[dict[str, object]] = [*history, {"role": "user", "content": content}]
+        turn: list[Message] = [*(history or ()), {"role": "user", "content": content}]
         try:
-            reply = _show(generate(turn) if remember else generate(line, images=images))
+            reply = _show(generate(line, images=images) if history is None else generate(turn))
         except InputError as error:
             if not sys.stdin.isatty():
                 raise
             print(f"opdock: {error}", file=sys.stderr)
         else:
-            history = [*turn, {"role": "assistant", "content": reply}]
+            if history is not None:
+                history, images = [*turn, {"role": "assistant", "content": reply}], ()
 
 
 def _show(pieces: Iterable[str]) -> str:

@@ -49,7 +49,7 @@ def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: 
         names=comma_list("--alias", own.alias) if own.alias else [_name_of(flags.path)],
         api_keys=own.read(),
         sampling=sampling.read(),
-        max_tokens=own.max_tokens,
+        max_tokens=-1 if own.limit is None else own.limit,
         template_options=(choice := chat.read()).options,
         cache_prompt=own.cache_prompt,
         chat_page=own.chat_page,

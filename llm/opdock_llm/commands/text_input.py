@@ -45,6 +45,16 @@ def read_file(path: Path) -> str:
         return _whole(_decoded(stream, str(path)), _MAX_PIPED_FILE, f"{path} is too long")
 
 
+def read_prompt(path: Path) -> str:
+    """Any text in a file or a pipe. Its last line end is dropped, as in llama.cpp."""
+    try:
+        with path.open("rb") as stream:
+            text = _whole(_decoded(stream, str(path)), _MAX_PIPED_FILE, f"{path} is too long")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return text.removesuffix("\n")
+
+
 def piped_text(limit: int) -> str:
     """All of standard input, or nothing if it is a terminal or is closed."""
     if sys.stdin is None or sys.stdin.isatty():

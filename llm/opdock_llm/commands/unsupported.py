@@ -44,7 +44,6 @@ MODEL_RULES = (
     Rule("CHAT_TEMPLATE|NO_JINJA", "name a Jinja template with --chat-template-file"),
     Rule("JINJA", "templates are always Jinja", _ON),
     Rule("REASONING_(EFFORT|PRESERVE)", "use --chat-template-kwargs", ("", "default")),
-    Rule("ARG_ROPE_FREQ_(BASE|SCALE)$", _REPLIES, ("", "0", "0.0")),  # 0 is the model's own.
     Rule("ROPE|YARN|LORA|CONTROL_VECTOR|OVERRIDE_KV|GRAMMAR|JSON_SCHEMA|LOGIT_BIAS", _REPLIES),
     Rule("ARG_(TEMP|SEED|SAMPLER|TOP_|TYPICAL|REPEAT|DRY_|XTC_|MIROSTAT|DYNATEMP)", _REPLIES),
     Rule("PREDICT|(THINK|REASONING)_BUDGET$", _REPLIES, ("", "-1")),

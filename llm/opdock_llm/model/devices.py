@@ -18,7 +18,7 @@ class DeviceChoice:
     """Opens a model's devices. `open_defaults` leaves out any that `accepts` has refused."""
 
     def __init__(self, wanted: Devices, placement: Placement, threads: int | None) -> None:
-        if placement.gpu_layers == 0:
+        if placement.gpu_layers == 0 and not placement.overrides_to_gpu:
             wanted, placement = "cpu", Placement()
         if isinstance(wanted, str):
             wanted = wanted.split(",")
@@ -65,7 +65,8 @@ class DeviceChoice:
         while self._best is None or self._best.name in self._passed_over:
             self._best = next(self._defaults)
         best, shares = self._best, self.placement.shares
-        if not shares and self.placement.split_mode in (None, "none"):
+        mode = self.placement.split_mode or ("layer" if self.placement.overrides_to_gpu else "none")
+        if not shares and mode == "none":
             return [best.name]
         registry, names = installed(), [best.name]
         (listing,) = (x for x in registry.listings() if x.backend == best.name.partition(":")[0])

@@ -25,6 +25,7 @@ from opdock_llm.model.loading import PlannedModel
 from opdock_llm.model.pictures import Source
 from opdock_llm.model.viewer import text_ids
 from opdock_llm.modeling.images import Image, Prompt
+from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
 from opdock_llm.planning.limits import Limits
 from opdock_llm.planning.placement import Placement
@@ -60,6 +61,10 @@ class Model:
         split_mode: str | None = None,
         tensor_split: str | abc.Sequence[float] | None = None,
         gpu_layers: int | Literal["auto", "all"] = "auto",
+        override_tensor: abc.Mapping[str, str] | None = None,
+        cpu_moe: bool | int = False,
+        cpu_ffn: int = 0,
+        rope: RopeOverrides | None = None,
         drafting: Drafting | None = None,
         mmproj: Projector = True,
         image_min_tokens: int | None = None,
@@ -69,11 +74,16 @@ class Model:
 
         `device` is a name, a `Device` or several that share the model; by default the best GPU,
         or else the CPU. `quant` converts the matrices to that type as they load. The manual has
-        the rest: `context` to `checkpoints` in engine.md, `split_mode` to `gpu_layers` in
-        devices.md, `drafting` in drafting.md, and the last three in images.md.
+        the rest: `context` to `checkpoints` in engine.md, `split_mode` to `cpu_ffn` in devices.md,
+        `rope` in architectures.md, `drafting` in drafting.md, and the last three in images.md.
         """
         placement = Placement(
-            split_mode=split_mode, tensor_split=tensor_split, gpu_layers=gpu_layers
+            split_mode=split_mode,
+            tensor_split=tensor_split,
+            gpu_layers=gpu_layers,
+            override_tensor=override_tensor or {},
+            cpu_moe=cpu_moe,
+            cpu_ffn=cpu_ffn,
         )
         limits = Limits(
             context=context,
@@ -93,6 +103,7 @@ class Model:
             quant=quant,
             threads=threads,
             placement=placement,
+            rope=rope,
             drafting=drafting,
             mmproj=mmproj,
             limits=limits,

@@ -12,6 +12,7 @@ from opdock import DType, InputError, Weight, dtypes
 from opdock.backend import Array
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
+from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.modeling.weights import converted, reshaped
 
 _Keys: TypeAlias = tuple[Any, ...]
@@ -84,6 +85,7 @@ class ModelFile:
     quant: DType | None = None
     """Matrices are converted to this type as they load."""
     dialect: Dialect = field(default_factory=Dialect)
+    rope: RopeOverrides = field(default_factory=RopeOverrides)
     _used: set[str] = field(default_factory=set, init=False, repr=False)
     """The tensors, GGUF keys and per-layer settings that were asked for."""
 
@@ -123,6 +125,11 @@ class ModelFile:
         if further >= blocks:
             self.fail(f"nextn_predict_layers is {further}, which leaves none of {blocks} layers")
         return blocks - further
+
+    @property
+    def gguf_names(self) -> Mapping[str, str]:
+        """GGUF's name for each weight, by the name that the weight itself has."""
+        return {weight.name: name for name, weight in self._weights.items()}
 
     def fail(self, cause: str) -> NoReturn:
         raise InputError(f"{self.file.path}: {cause}")

@@ -1,6 +1,7 @@
 """Rotary position embeddings: the frequencies that a model's settings ask for."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -10,10 +11,12 @@ import numpy as np
 from opdock import dtypes
 from opdock.backend import Array
 from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.rope_overrides import RopeOverrides, flag_of
 
 _UNSCALED = ("none", "default", "mrope")
 """The kinds with no scaling. For text, all sections of a multimodal RoPE have one position."""
 _LLAMA3_FACTORS = ("factor", "low_freq_factor", "high_freq_factor")
+_FOR_YARN_ALONE = ("yarn_orig_ctx", "yarn_beta_fast", "yarn_beta_slow")
 _AHEAD = 64
 
 
@@ -43,22 +46,25 @@ class Rotary:
         kind = rope.kind()
         share = file.number(None, *rope.keys("partial_rotary_factor", top=True), default=1)
         width = rope.width(head_size, 1 if kind == "proportional" else share)
-        base = rope.base()
-        frequencies = base ** -(np.arange(0, width, 2) / width)
-        gain, reach = file.number(*rope.scaling("attn_factor", "attn_factor"), default=1), 0
-        if kind == "yarn":
-            context = rope.original_context()
-            factor = rope.factor() or rope.context() / context
-            kept = rope.yarn_ramp(width, base, context)
-            frequencies *= kept + (1 - kept) / factor
-            gain, reach = gain * rope.yarn_gain(factor), int(factor * context)
-        elif kind == "llama3":
+        asked, exponents = rope.asked, -np.arange(0, width, 2) / width
+        frequencies = (base := asked.freq_base or rope.base()) ** exponents
+        if kind == "llama3":
             factor, low, high = (file.number(None, *rope.keys(name)) for name in _LLAMA3_FACTORS)
             # The ramp is linear in the turns that a pair makes within the original context.
-            kept = np.interp(frequencies * rope.original_context() / math.tau, [low, high], [0, 1])
+            turns = rope.base() ** exponents * rope.original_context() / math.tau
+            kept = np.interp(turns, [low, high], [0, 1])
             frequencies *= kept + (1 - kept) / factor
-        elif kind not in _UNSCALED:
-            frequencies /= rope.factor() or 1
+        gain = file.number(*rope.scaling("attn_factor", "attn_factor"), default=1)
+        gain *= asked.yarn_attn_factor or 1
+        factor, yarn = rope.stretch(kind)
+        if yarn:
+            context = asked.yarn_orig_ctx or rope.original_context()
+            kept = yarn * rope.yarn_ramp(width, base, context)
+            frequencies *= kept + (1 - kept) / factor
+            gain, reach = gain * rope.yarn_gain(factor), int(factor * context)
+        else:
+            frequencies /= factor
+            reach = int(rope.context() * factor / rope.own_factor(kind)) if asked.scale else 0
         if kind == "proportional":  # Pairs span the whole head, but only the first ones turn.
             frequencies[int(share * width // 2) :] = 0
         frequencies /= rope.divisors(len(frequencies))
@@ -100,6 +106,11 @@ class _Settings:
     file: ModelFile
     local: bool
 
+    @property
+    def asked(self) -> RopeOverrides:
+        """The user's overrides, which leave a local RoPE alone, as in llama.cpp."""
+        return RopeOverrides() if self.local else self.file.rope
+
     def keys(self, *names: str, top: bool = False) -> list[str]:
         """A setting's keys in config.json. With `top`, it may also stand outside any object."""
         objects = "rope_scaling", "rope_parameters"
@@ -139,6 +150,24 @@ class _Settings:
         stated = self.file.optional_number(*self.scaling("factor", "factor"))
         return stated or self.file.optional_number(None if self.local else "rope.scale_linear")
 
+    def own_factor(self, kind: str) -> float:
+        """The factor of the file's own linear or YaRN scaling."""
+        if kind == "yarn":
+            return self.factor() or self.context() / self.original_context()
+        return 1 if kind in (*_UNSCALED, "llama3") else self.factor() or 1
+
+    def stretch(self, kind: str) -> tuple[float, float]:
+        """The factor by which positions are stretched, and how much of YaRN applies: 0 to 1."""
+        asked, scaling = self.asked, self.asked.scaling or kind
+        factor = 1 if scaling == "none" else asked.scale or self.own_factor(kind)
+        yarn = float(scaling == "yarn") if asked.yarn_ext_factor is None else asked.yarn_ext_factor
+        idle = [name for name in _FOR_YARN_ALONE if getattr(asked, name) and not yarn]
+        idle += ["scale"] if asked.scale not in (None, factor) else []
+        if idle:
+            flags = ", ".join(map(flag_of, idle))
+            warnings.warn(f"{flags}: no effect without a --rope-scaling that uses it", stacklevel=2)
+        return factor, yarn
+
     def original_context(self) -> int:
         file, name = self.file, "original_max_position_embeddings"
         gguf, *keys = self.scaling("original_context_length", name)
@@ -167,10 +196,13 @@ class _Settings:
 
     def yarn_ramp(self, width: int, base: float, context: int) -> Array:
         """How much of each frequency is kept: all at `beta_fast` turns, none at `beta_slow`."""
-        self.file.require(*self.scaling("yarn_ext_factor", "extrapolation_factor"), among=(1, -1))
+        if self.asked.yarn_ext_factor is None:
+            keys = self.scaling("yarn_ext_factor", "extrapolation_factor")
+            self.file.require(*keys, among=(1, -1))
 
         def pair_turning(beta: str, default: float) -> float:
-            turns = self.file.optional_number(*self.scaling(f"yarn_{beta}", beta)) or default
+            stated = self.file.optional_number(*self.scaling(f"yarn_{beta}", beta))
+            turns = getattr(self.asked, f"yarn_{beta}") or stated or default
             return width / 2 * math.log(context / (math.tau * turns), base)
 
         first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
@@ -186,6 +218,8 @@ class _Settings:
         above = file.optional_number(None, *self.keys("mscale"))
         below = file.optional_number(None, *self.keys("mscale_all_dim"))
         derived = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+        if self.asked.yarn_attn_factor:
+            return derived
         stated = file.number(*self.scaling("yarn_attn_factor", "attention_factor"), default=derived)
         # Converters also put `attn_factor` under this key: a multiplier, in practice below 1.
         return stated * derived if file.is_gguf and stated < 1 else stated

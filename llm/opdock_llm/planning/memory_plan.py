@@ -8,6 +8,7 @@ from opdock.backend import Device, DeviceInfo
 from opdock_llm.architectures.vision.tower import Tower
 from opdock_llm.modeling.batch import BatchShape
 from opdock_llm.planning.budget import CacheBudget
+from opdock_llm.planning.overrides import Overridden
 from opdock_llm.planning.steps import StepGraphs
 
 
@@ -63,6 +64,8 @@ class MemoryPlan:
     tower: TowerPlan | None = None
     moved_state: abc.Sequence[str] = ()
     """Where and why any sequence state lies on another device than its layers, in words."""
+    overridden: abc.Sequence[Overridden] = ()
+    """The weights that the user put on a device by name."""
 
     @property
     def holders(self) -> list[DeviceInfo]:

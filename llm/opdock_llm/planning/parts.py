@@ -13,6 +13,7 @@ from opdock_llm.files import Folder, GgufFile, open_model
 from opdock_llm.modeling.architecture import Architecture, architecture_of, family_of
 from opdock_llm.modeling.cache_layout import PAGE_SIZE
 from opdock_llm.modeling.model_file import QUANT_TYPES, ModelFile
+from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
 from opdock_llm.tokenizer import read_vocabulary
 
@@ -35,6 +36,10 @@ class ModelParts:
     """A draft model, or a head that drafts from the model's own cache."""
     page_size: int = PAGE_SIZE
 
+    @property
+    def gguf_names(self) -> abc.Mapping[str, str]:
+        return ModelFile(self.file, dialect=self.architecture.dialect).gguf_names
+
 
 def open_parts(
     model: str | os.PathLike[str],
@@ -42,6 +47,7 @@ def open_parts(
     kv_type: str = "f16",
     quant: str | None = None,
     drafting: Drafting | None = None,
+    rope: RopeOverrides | None = None,
     mmproj: Projector = False,
     image_tokens: ImageTokens | None = None,
 ) -> ModelParts:
@@ -49,15 +55,17 @@ def open_parts(
         raise InputError(f"a model is a path or a hub name, not {model!r:.40}")
     if not isinstance(drafting := drafting or Drafting(), Drafting):
         raise InputError(f"drafting must be a Drafting, not {drafting!r:.40}")
+    if not isinstance(rope := rope or RopeOverrides(), RopeOverrides):
+        raise InputError(f"rope must be a RopeOverrides, not {rope!r:.40}")
     kv = type_among("kv_type", kv_type, KV_TYPES)
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     # The checks refuse a model on the hub before its weights download.
     file = open_model(model, check=lambda settings: family_of(ModelFile(settings)))
-    architecture = architecture_of(ModelFile(file, weights))
+    architecture = architecture_of(ModelFile(file, weights, rope=rope))
     encoder = open_encoder(mmproj, architecture, image_tokens or ImageTokens())
     drafter: Architecture | None = None
     if drafting.model is not None:
-        draft = ModelFile(open_model(drafting.model, check=_check_drafter), weights)
+        draft = ModelFile(open_model(drafting.model, check=_check_drafter), weights, rope=rope)
         if draft.is_assistant:
             drafter = gemma4_assistant.assistant_of(draft, architecture)
         else:

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from opdock import InputError
 from opdock.backend import DeviceInfo
@@ -16,6 +16,9 @@ HOSTS = ("cpu", "reference")
 
 _LEAST_SHARE = 1e-12
 """A smaller share comes to nothing in any model, and dividing by it can overflow."""
+_EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
+_DENSE_FFN = re.compile(r"\.ffn_(up|down|gate)\.")
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def is_host(info: DeviceInfo) -> bool:
@@ -35,6 +38,27 @@ def sharers(infos: Sequence[DeviceInfo], at: int) -> list[int]:
     return [other for other in range(len(infos)) if memory(other) == memory(at)]
 
 
+class TensorOverride(NamedTuple):
+    """Puts some weights on `device`, wherever their layers are."""
+
+    flag: str
+    """How a user asks for it."""
+    pattern: re.Pattern[str]
+    device: str = "cpu"
+    layers: int | None = None
+    """If it is given, only so many layers count, from the first."""
+
+    @property
+    def is_for_host(self) -> bool:
+        return self.device.lower() == "cpu"
+
+    def matches(self, name: str) -> bool:
+        """Whether it is for the tensor that GGUF calls `name`."""
+        block = _BLOCK.match(name)
+        in_range = self.layers is None or (block is not None and int(block[1]) < self.layers)
+        return in_range and bool(self.pattern.search(name))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Placement:
     split_mode: str | None = None
@@ -43,6 +67,12 @@ class Placement:
     """A share for each device, such as `24,12`. By default they follow the free memory."""
     gpu_layers: int | Literal["auto", "all"] = "auto"
     """The layers that do not stay on the CPU. `auto` is as many as fit."""
+    override_tensor: Mapping[str, str] = field(default_factory=dict)
+    """The device of the tensors in whose GGUF names a regular expression is found."""
+    cpu_moe: bool | int = False
+    """Whether the experts stay on the CPU, or in how many layers, from the first."""
+    cpu_ffn: int = 0
+    """The layers, from the first, whose dense FFN stays on the CPU."""
 
     def __post_init__(self) -> None:
         if self.split_mode not in (None, *SPLIT_MODES):
@@ -55,6 +85,26 @@ class Placement:
             )
         if self.shares and len(self.shares) > 1 and self.split_mode == "none":
             raise InputError("--tensor-split gives several shares, but --split-mode is none")
+        for name in "cpu_moe", "cpu_ffn":
+            if not isinstance(count := getattr(self, name), int) or count < 0:
+                raise InputError(f"{name} must be a number of layers, not {count!r:.40}")
+        _overrides_in(self.override_tensor)
+
+    @property
+    def overrides(self) -> list[TensorOverride]:
+        """In the order in which they are tried."""
+        found = _overrides_in(self.override_tensor)
+        if self.cpu_moe is True:
+            found.append(TensorOverride("--cpu-moe", _EXPERTS))
+        elif count := self.cpu_moe:
+            found.append(TensorOverride(f"--n-cpu-moe {count}", _EXPERTS, layers=count))
+        if count := self.cpu_ffn:
+            found.append(TensorOverride(f"--n-cpu-ffn {count}", _DENSE_FFN, layers=count))
+        return found
+
+    @property
+    def overrides_to_gpu(self) -> bool:
+        return not all(override.is_for_host for override in self.overrides)
 
     @property
     def by_tensor(self) -> bool:
@@ -77,3 +127,16 @@ class Placement:
             )
         shares = (number / sum(numbers) for number in numbers)
         return tuple(share if share > _LEAST_SHARE else 0.0 for share in shares)
+
+
+def _overrides_in(devices: Mapping[str, str]) -> list[TensorOverride]:
+    texts = (*devices, *devices.values()) if isinstance(devices, Mapping) else [None]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"override_tensor must map patterns to device names, not {devices!r:.40}")
+    found = []
+    for pattern, device in devices.items():
+        try:
+            found.append(TensorOverride(f"-ot {pattern}={device}", re.compile(pattern), device))
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"-ot: {pattern!r:.80} is no regular expression: {error}") from None
+    return found

@@ -23,6 +23,7 @@ from opdock_llm.planning.companions import draft_sizer, drafter_needs, plan_towe
 from opdock_llm.planning.fixed_shapes import batch_sizes
 from opdock_llm.planning.limits import Limits
 from opdock_llm.planning.memory_plan import MemoryPlan
+from opdock_llm.planning.overrides import overridden
 from opdock_llm.planning.parts import ModelParts
 from opdock_llm.planning.placement import HOSTS, Placement, is_host, sharers
 from opdock_llm.planning.sections import Sections
@@ -53,6 +54,8 @@ def plan_memory(
     plan = _Search(parts, (*devices, *fallbacks), len(devices), limits).plan(placement)
     if plan.moved_state and not any(info.accelerator for info in plan.holders):
         warnings.warn("\n".join(plan.moved_state), FallbackWarning, stacklevel=2)
+    for flag in (each.override.flag for each in plan.overridden if not each.weights):
+        warnings.warn(f"{flag} has no effect, as it finds no tensor to move", stacklevel=2)
     return plan
 
 
@@ -74,8 +77,17 @@ class _Search:
         """The device of the layers that are not offloaded."""
         self._drafter_bytes = [0] * len(devices)
         """What drafting takes on each device, once a candidate has shown that."""
+        self._overridden: dict[Weight, int] = {}
 
     def plan(self, placement: Placement) -> MemoryPlan:
+        if not (overrides := placement.overrides):
+            return self._shared(placement)
+        weights, names = self._sections(self._text.graphs({0: 1.0})).movable, self._parts.gguf_names
+        found = overridden(overrides, weights, names, self._infos, self._host)
+        self._overridden = {weight: each.device for each in found for weight in each.weights}
+        return replace(self._shared(placement), overridden=found)
+
+    def _shared(self, placement: Placement) -> MemoryPlan:
         shares = placement.shares
         if shares and len(shares) != len(self._named):
             names = ", ".join(self._infos[at].name for at in self._named)
@@ -122,7 +134,9 @@ class _Search:
         def trial(weights: Mapping[int, float]) -> MemoryPlan:
             shares = {at: weights[at] / sum(weights.values()) for at in devices}
             every = [shares.get(at, 0) for at in self._named]
-            return self._candidate(shares, lambda _: TensorParallel(every))
+            return self._candidate(
+                shares, lambda _: TensorParallel(every, self._overridden.items())
+            )
 
         for at in (at for at in devices if self._infos[at].accelerator):
             if reason := next((home.reason for home in self._text.homes(at) if home.reason), None):
@@ -155,7 +169,9 @@ class _Search:
                     return owner
                 return self._text.homes(owner)[pools[state.name]].device
 
-            return self._sections(graphs).pipeline(owners, keeper) if any(owners) else Split()
+            if not any([*owners, *self._overridden.values()]):
+                return Split()
+            return self._sections(graphs).pipeline(owners, keeper, self._overridden)
 
         return self._candidate(shares, split)
 
@@ -229,8 +245,11 @@ class _Search:
 
     def _balanced(self, devices: Sequence[int], size: Sizer) -> list[tuple[float, list[int]]]:
         tower = self._text.tower
+        taken = list(self._drafter_bytes)
+        for weight, at in self._overridden.items():
+            taken[at] += weight.nbytes
         rooms = [
-            free - self._drafter_bytes[at] - (tower.memory[at] if tower else 0)
+            free - taken[at] - (tower.memory[at] if tower else 0)
             for at, free in self._free(devices).items()
         ]
         return balanced(size, self._layers, rooms)
@@ -253,7 +272,9 @@ class _Search:
                 tables[pool.segment(name, 0)] = size * pages
 
         def bytes_of(storage: Weight | State) -> int:
-            return tables.get(storage, 0) if isinstance(storage, State) else storage.nbytes
+            if isinstance(storage, State):
+                return tables.get(storage, 0)
+            return 0 if storage in self._overridden else storage.nbytes
 
         row = 4 * self._parts.architecture.vocab_size
         rows = self._text.logit_rows(self._limits.chunk, last.max_buffer)

@@ -1,6 +1,7 @@
 """A `MemoryPlan` in words: what `opdock plan` prints, and what `opdock serve` starts with."""
 
 import math
+from collections.abc import Iterator
 
 from opdock import TensorParallel, format_bytes
 from opdock_llm.planning.memory_plan import MemoryPlan
@@ -61,11 +62,19 @@ def describe_memory(plan: MemoryPlan) -> str:
         if needed > budget.total:
             lines[-1] += f", which takes --state-budget {math.ceil(needed / 2**20)}"
     lines += plan.moved_state
+    lines += _describe_overrides(plan)
     if budget.host:
         lines.append(f"Idle prefixes in host memory: at most {format_bytes(budget.host)}")
     parallel = plan.model.parallel
     lines.append(f"Requests: {parallel} at once, each of up to {budget.longest:,} tokens")
     return "\n".join(lines)
+
+
+def _describe_overrides(plan: MemoryPlan) -> Iterator[str]:
+    for override, device, weights in plan.overridden:
+        count = f"{len(weights)} tensor{'s' * (len(weights) != 1)}"
+        size = format_bytes(sum(weight.nbytes for weight in weights))
+        yield f"Placed on {plan.devices[device].info.name} by {override.flag}: {count}, {size}"
 
 
 def _holdings(plan: MemoryPlan) -> dict[int, str]:
@@ -76,5 +85,7 @@ def _holdings(plan: MemoryPlan) -> dict[int, str]:
         count = round(share * plan.model.graphs.architecture.layer_count)
         layers = f"layers {done} to {done + count - 1}" if count > 1 else f"layer {done}"
         holdings[device], done = f"{share:.0%} of each layer" if by_tensor else layers, done + count
+    for device in (each.device for each in plan.overridden if each.weights):
+        holdings.setdefault(device, "the tensors that are placed there")
     others = (at for at in range(len(plan.devices)) if at not in holdings)
     return holdings | dict.fromkeys(others, "what the others decline")

@@ -60,6 +60,17 @@ def test_a_model_shared_with_the_cpu_gives_its_logits(tmp_path, model, mode):
     assert abs(got - whole(path)).max() < TOLERANCE
 
 
+@pytest.mark.slow
+def test_experts_on_the_cpu_give_the_same_logits(tmp_path):
+    path = folder_of(tmp_path, FAMILIES["qwen3moe"])
+    with Model.load(path, "vulkan", kv_type="f32", threads=1, cpu_moe=True) as model:
+        assert distance(model.logits(TOKENS), whole(path)) < TOLERANCE
+        on_gpu, on_cpu = model.planned.plan.model.schedule(1).explain().split("\ncpu: ")
+    assert "attention" in on_gpu
+    assert "matmul_experts" in on_cpu
+    assert "matmul_experts" not in on_gpu
+
+
 @pytest.mark.parametrize("without", ["", "mapping"])
 def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without):
     path = folder_of(tmp_path, FAMILIES["qwen35moe"])
