@@ -120,7 +120,7 @@ class Plans:
         self._scheduler, self._plan, scheduler.plan = scheduler, scheduler.plan, self.plan
 
     def plan(self, key, build):
-        built, whose = [], "assistant" if "Assistant" in repr(key) else "target"
+        built, whose = [], "assistant" if "HeadDrafter" in repr(key) else "target"
         plan = self._plan(key, lambda: built.append(True) or build())
         self.asked.add((whose, bool(built)))
         if whose == "target" or built or not self._due:

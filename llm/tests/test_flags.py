@@ -53,7 +53,7 @@ def test_the_manual_has_every_flag():
     ("flags", "message"),
     [
         ({"draft_model": "d.gguf"}, "d.gguf: no such"),
-        ({"draft_types": "draft-mtp"}, "--spec-type draft-mtp needs a drafter .* -md"),
+        ({"draft_types": "draft-simple"}, "--spec-type draft-simple needs a drafter .* -md"),
         ({"draft_types": "ngram-mod,draft-eagle3"}, "--spec-type draft-eagle3 is not one of"),
         ({"draft_min": 5, "draft_max": 4}, r"n-min\) is 5, .*--spec-draft-n-max\), 4"),
         ({"draft_p_min": 1.5}, "--spec-draft-p-min.* from 0 to 1"),

@@ -12,7 +12,7 @@ class DraftingFlags(FlagGroup, title="Drafting"):
     draft_model: str | None = flag(
         "--spec-draft-model --model-draft -md MODEL", env="SPEC_DRAFT_MODEL MODEL_DRAFT"
     )
-    """A smaller model with the same vocabulary, or the assistant of a Gemma 4."""
+    """A smaller model with the same vocabulary, a Gemma 4's assistant, or an MTP head's file."""
     draft_types: str | None = flag("--spec-type TYPES", env="SPEC_TYPE")
     """none, or a comma list: ngram-simple, draft-simple, draft-mtp."""
     draft_default: bool = flag("--spec-default", False)
@@ -46,14 +46,15 @@ class DraftingFlags(FlagGroup, title="Drafting"):
         if unknown := sorted(types - {"none", *_MODELS, *_LOOKUPS}):
             known = ", ".join(("none", *_MODELS, *_LOOKUPS))
             raise InputError(f"--spec-type {unknown[0]} is not one of {known}")
-        if (needy := sorted(types.intersection(_MODELS))) and not self.draft_model:
-            raise InputError(f"--spec-type {needy[0]} needs a drafter in a file of its own, as -md")
+        if "draft-simple" in types and not self.draft_model:
+            raise InputError("--spec-type draft-simple needs a drafter in its own file, as -md")
         if types == {"none"}:
             if self.draft_model:
                 note("--spec-draft-model, -md: no effect, as --spec-type is none")
             return None
         return Drafting(
             model=self.draft_model or None,
+            mtp="draft-mtp" in types,
             ngram=self.draft_default or not types.isdisjoint(_LOOKUPS),
             max_tokens=self.draft_max,
             min_tokens=self.draft_min,

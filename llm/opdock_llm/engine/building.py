@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 
 from opdock import Scheduler
-from opdock_llm.engine.drafting.assistant import Assistant
 from opdock_llm.engine.drafting.draft_model import DraftModel
 from opdock_llm.engine.drafting.drafter import Drafter
+from opdock_llm.engine.drafting.head import HeadDrafter
 from opdock_llm.engine.drafting.lookup import Lookup
 from opdock_llm.engine.drafting.speculator import Speculator
 from opdock_llm.engine.engine import Engine
@@ -52,7 +52,7 @@ def _speculator(parts: ModelParts, plan: MemoryPlan, target: ModelRunner) -> Spe
     settings, vocab_size = parts.drafting, parts.architecture.vocab_size
     drafters: list[Drafter] = [Lookup(vocab_size)] if settings.ngram else []
     if isinstance(parts.drafter, DraftHead):
-        drafters.append(Assistant(parts.drafter, target, settings.min_probability))
+        drafters.append(HeadDrafter(parts.drafter, target, settings.min_probability))
     elif plan.draft_model:
         runner = ModelRunner(plan.draft_model, target.scheduler)
         drafters.append(DraftModel(runner, vocab_size, settings.min_probability))

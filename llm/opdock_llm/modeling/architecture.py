@@ -41,7 +41,13 @@ class Architecture(ABC):
 
 
 class DraftHead(Architecture):
-    """Layers that guess the next token from a model's hidden state and cache, and keep no state."""
+    """Layers that guess the next token from a model's hidden state and cache.
+
+    Any `caches` and `recurrences` that it declares become part of the model's state.
+    """
+
+    def follow(self, batch: Batch, hidden: Tensor) -> None:
+        """Write its state within a step of the model, from the last hidden row of each token."""
 
     @abstractmethod
     def predict(self, batch: Batch) -> dict[str, Tensor]:

@@ -58,6 +58,8 @@ class Batch:
         cache: CacheLayout,
         rotaries: abc.Sequence[Rotary],
         image_embeddings: abc.Sequence[State] = (),
+        *,
+        all_hidden: bool = False,
     ) -> None:
         self.graph = graph = Graph()
         self._cache, self._image_embeddings = cache, image_embeddings
@@ -72,7 +74,9 @@ class Batch:
         self._rows = dict(zip(cache.paged, paging[::2], strict=True))
         self._page_tables = dict(zip(cache.paged, paging[1::2], strict=True))
         self.hidden: Tensor | None = None
-        """The input of the head, which the forward pass sets. A drafter may start from it."""
+        """The last norm's output, which the forward pass sets. A drafter may start from it."""
+        self.all_hidden = all_hidden
+        """Whether that has a row for each token, and not just for those that need logits."""
         self._angles = {
             rotary: graph.input(f"angles {at}", f32, (shape.tokens, 2, len(rotary.frequencies)))
             for at, rotary in enumerate(rotaries)

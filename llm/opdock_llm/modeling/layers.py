@@ -203,19 +203,27 @@ class Attention(Mixer):
             self.caches = {layer.index: KeyValues(key_value, size, size, window, *self.rotaries)}
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        tokens, (query, key_value, size) = x.shape[0], self.heads
-        projected = {
-            part: linear(x).reshape(tokens, query if part == "q" else key_value, -1)
-            for part, linear in self.projections.items()
-        }
+        tokens, (query, _, size) = x.shape[0], self.heads
+        projected = {part: self._project(part, x) for part in self.projections}
         q = self._position(batch, "q", projected["q"][..., :size])
         if "k" in projected:
-            k, v = self._position(batch, "k", projected["k"]), projected.get("v", projected["k"])
-            batch.store(self.source, k, self.v_norm(v) if self.v_norm else v)
+            self._store(batch, projected)
         mixed = batch.attend(self.source, q, scale=self.scale)
         if self.gated:
             mixed = ops.glu("sigmoid", projected["q"][..., size:], mixed)
         return self.output(mixed.reshape(tokens, query * size))
+
+    def store(self, batch: Batch, x: Tensor) -> None:
+        """Put the tokens' keys and values into the cache, and attend to nothing."""
+        self._store(batch, {at: self._project(at, x) for at in self.projections if at != "q"})
+
+    def _project(self, part: str, x: Tensor) -> Tensor:
+        heads = self.heads.query if part == "q" else self.heads.key_value
+        return self.projections[part](x).reshape(x.shape[0], heads, -1)
+
+    def _store(self, batch: Batch, projected: Mapping[str, Tensor]) -> None:
+        k, v = self._position(batch, "k", projected["k"]), projected.get("v", projected["k"])
+        batch.store(self.source, k, self.v_norm(v) if self.v_norm else v)
 
     def _position(self, batch: Batch, part: str, x: Tensor) -> Tensor:
         return batch.rotate(self.rotaries[0], self.norms[part](x) if self.norms else x)

@@ -244,13 +244,16 @@ class ModelFile:
             for key, value in overrides.items():
                 if f"{layer}.{key}" not in self._used and value != self._settings.get(key):
                     self.fail(f"{key} in per_layer_config is not supported")
-        for name, block in self._block_of.items():
-            if name not in self._used and block < self.layers:
-                tensor = self._weights[name].name
-                self.fail(f"the tensor {tensor} is not supported in {self.architecture}")
+        self.refuse_unused_in(range(self.layers))
         for name in self._weights.keys() - self._used:
             if name.startswith(_OUTER_TENSORS):
                 self.fail(f"the tensor {self._weights[name].name} is not supported")
+
+    def refuse_unused_in(self, blocks: Collection[int]) -> None:
+        for name, block in self._block_of.items():
+            if name not in self._used and block in blocks:
+                tensor = self._weights[name].name
+                self.fail(f"the tensor {tensor} is not supported in {self.architecture}")
 
     @functools.cached_property
     def _settings(self) -> Mapping[str, Any]:

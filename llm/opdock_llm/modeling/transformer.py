@@ -32,7 +32,7 @@ class Layer(ABC):
 
     def needed(self, batch: Batch, x: Tensor) -> Tensor:
         """The rows that matter after the mixer: in the last layer, those that need logits."""
-        return batch.logit_rows(x) if self._is_last else x
+        return batch.logit_rows(x) if self._is_last and not batch.all_hidden else x
 
 
 class PreNorm(Layer):
@@ -97,5 +97,5 @@ class Transformer(Architecture, Generic[L]):
             x = batch.with_images(self.embed(batch))
         x = self.body(batch, x)
         with batch.graph.scope("head"):
-            batch.hidden = self.norm(x)
-            return self.head(batch.hidden)
+            x = batch.hidden = self.norm(x)
+            return self.head(batch.logit_rows(x) if batch.all_hidden else x)

@@ -92,7 +92,7 @@ def drafter_needs(
         schedule = graphs.schedule(graphs.head_graph(drafter, widest))
         memory = schedule.memory_beside(target.schedule(target.chunk))
         more = len(target.decode_shapes) - 1
-        sizes["assistant"] = [sum(needs.values()) + more * needs["program"] for needs in memory]
+        sizes["drafting head"] = [sum(needs.values()) + more * needs["program"] for needs in memory]
     elif drafter:
         own_limits, limits = _shared_limits(target, drafter)
         own = draft_sizer(sizer, own_limits)

@@ -13,7 +13,9 @@ _STEP_ROWS = 32
 @dataclass(frozen=True, kw_only=True)
 class Drafting:
     model: str | os.PathLike[str] | None = None
-    """A smaller model with the same vocabulary, or the assistant of a Gemma 4."""
+    """A smaller model with the same vocabulary, a Gemma 4's assistant, or an MTP head's file."""
+    mtp: bool = False
+    """Whether, with no `model`, to draft with the MTP head in the model's own file."""
     ngram: bool = False
     """Whether to draft what followed the last tokens where they came before."""
     max_tokens: int = 16
@@ -31,7 +33,7 @@ class Drafting:
         for name in "max_tokens", "min_tokens":
             if type(value := getattr(self, name)) is not int or value < 0:
                 raise InputError(f"{name} must be a whole number, 0 or more, not {value!r:.40}")
-        for name in "ngram", "adaptive":
+        for name in "mtp", "ngram", "adaptive":
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r:.40}")
         if self.min_tokens > self.max_tokens:

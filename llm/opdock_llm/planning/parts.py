@@ -6,11 +6,11 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from opdock import DType, InputError, dtypes
-from opdock_llm.architectures import gemma4_assistant
+from opdock_llm.architectures import gemma4_assistant, qwen35_mtp
 from opdock_llm.architectures.vision.encoder import Encoder, ImageTokens
 from opdock_llm.architectures.vision.projectors import Projector, open_encoder
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.modeling.architecture import Architecture, architecture_of, family_of
+from opdock_llm.modeling.architecture import Architecture, DraftHead, architecture_of, family_of
 from opdock_llm.modeling.cache_layout import PAGE_SIZE
 from opdock_llm.modeling.model_file import QUANT_TYPES, ModelFile
 from opdock_llm.modeling.rope_overrides import RopeOverrides
@@ -35,6 +35,10 @@ class ModelParts:
     drafter: Architecture | None = None
     """A draft model, or a head that drafts from the model's own cache."""
     page_size: int = PAGE_SIZE
+
+    @property
+    def head(self) -> DraftHead | None:
+        return self.drafter if isinstance(self.drafter, DraftHead) else None
 
     @property
     def gguf_names(self) -> abc.Mapping[str, str]:
@@ -68,9 +72,13 @@ def open_parts(
         draft = ModelFile(open_model(drafting.model, check=_check_drafter), weights, rope=rope)
         if draft.is_assistant:
             drafter = gemma4_assistant.assistant_of(draft, architecture)
+        elif qwen35_mtp.is_head_alone(draft):
+            drafter = qwen35_mtp.head_of(draft, architecture)
         else:
             drafter = architecture_of(draft)
         _check_vocabulary(draft, drafter.vocab_size, file, architecture.vocab_size)
+    elif drafting.mtp:
+        drafter = qwen35_mtp.head_of(ModelFile(file, weights), architecture)
     return ModelParts(file, architecture, kv, encoder, drafting, drafter)
 
 

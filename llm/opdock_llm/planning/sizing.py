@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from opdock import OutOfMemoryError, Schedule, Split, ops
 from opdock.backend import Device, DeviceInfo
-from opdock_llm.modeling.architecture import Architecture, DraftHead
+from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import bucket
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
 from opdock_llm.planning.budget import SEGMENTS, CacheBudget, FixedBudget
@@ -69,7 +69,7 @@ class TextSizer:
             Split(),
             _CPU_COLUMNS if on_cpu else _COLUMNS,
             tower.embeddings if tower else (),
-            outputs_hidden=isinstance(self.parts.drafter, DraftHead),
+            head=self.parts.head,
             fixed=self._fixed_shapes(cache, shares),
             fixed_pools=self._has_fixed_pools(shares),
         )
@@ -82,7 +82,9 @@ class TextSizer:
             if self.moves_state and not is_host(info):
                 # Any device but an accelerator has the primitives, whatever their shapes.
                 sizes = info.batch_sizes or (1, DECOMPOSED_CHUNK)
-                steps = StepGraphs(self.architecture, cache, self.devices, Split(), _COLUMNS)
+                steps = StepGraphs(
+                    self.architecture, cache, self.devices, Split(), _COLUMNS, head=self.parts.head
+                )
                 shape = steps.prefill_shape(1, 1)
                 context = self.architecture.context_length
                 longest = shape._replace(
@@ -176,19 +178,20 @@ class TextSizer:
     def _drafted(self) -> int:
         """The most tokens of drafts in one step."""
         drafting = self.parts.drafting
-        drafts = drafting.ngram or drafting.model is not None
+        drafts = drafting.ngram or drafting.mtp or drafting.model is not None
         return step_rows(drafting, self.limits.parallel) if drafts else 0
 
     def _cache(self) -> CacheLayout:
+        keepers = [self.architecture, *filter(None, [self.parts.head])]
         return CacheLayout.of(
-            self.architecture.caches,
-            self.architecture.recurrences,
+            {layer: cache for each in keepers for layer, cache in each.caches.items()},
+            {name: shape for each in keepers for name, shape in each.recurrences.items()},
             self.parts.kv_type,
             self.parts.page_size,
             context=self.architecture.context_length,
             largest_step=self._largest_step,
             # A drafting head sees a whole window before the last token in the cache, and that too.
-            beyond_window=2 * isinstance(self.parts.drafter, DraftHead),
+            beyond_window=2 * bool(self.parts.head),
         )
 
     def _keepers(self, shares: abc.Mapping[int, float]) -> dict[int, float]:

@@ -21,8 +21,8 @@ class StepGraphs:
     min_columns: int
     """The fewest columns in a page table. Each doubling beyond that is a new shape."""
     image_embeddings: abc.Sequence[State] = ()
-    outputs_hidden: bool = False
-    """Whether a step also gives the input of the head, for a drafter."""
+    head: DraftHead | None = None
+    """A drafting head. Each step writes any state of its own, and gives it the `hidden` rows."""
     fixed: FixedShapes | None = None
     """The only shapes, if a device has asked for few."""
     fixed_pools: bool = False
@@ -51,12 +51,18 @@ class StepGraphs:
         return self.shape(tokens, logit_rows, 1, pages)
 
     def graph(self, shape: BatchShape) -> Graph:
-        batch = Batch(shape, self.cache, self.architecture.rotaries, self.image_embeddings)
-        logits = self.architecture(batch)
+        head, rotaries = self.head, self.architecture.rotaries
+        follows = bool(head and head.caches)
+        batch = Batch(shape, self.cache, rotaries, self.image_embeddings, all_hidden=follows)
+        logits, hidden = self.architecture(batch), batch.hidden
+        if head and follows and hidden is not None:
+            with batch.graph.scope("drafting head"):
+                head.follow(batch, hidden)
+            hidden = batch.logit_rows(hidden)
         if shape.logit_rows:
             batch.graph.output("logits", logits)
-            if self.outputs_hidden and batch.hidden is not None:
-                batch.graph.output("hidden", batch.hidden)
+            if head and hidden is not None:
+                batch.graph.output("hidden", hidden)
         return batch.graph
 
     def head_graph(self, head: DraftHead, shape: BatchShape) -> Graph:

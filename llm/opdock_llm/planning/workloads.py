@@ -41,7 +41,7 @@ def _of_head(head: DraftHead, plan: TextPlan) -> Workload:
 
     decodes = (shape for shape in _shapes(plan) if shape.tokens == shape.sequences)
     first, *rest = plan.decode_shapes if plan.graphs.fixed else decodes
-    return Workload("the assistant", [schedule(first)], lambda: map(schedule, rest), repr(rest))
+    return Workload("the drafting head", [schedule(first)], lambda: map(schedule, rest), repr(rest))
 
 
 def _shapes(plan: TextPlan) -> list[BatchShape]:

@@ -5,6 +5,7 @@ import json
 import sys
 import traceback
 
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image, ImageOps
@@ -44,6 +45,30 @@ def assistant_logits(target, assistant, tokens, drafted):
         )
         hidden = outputs.last_hidden_state
         rows.append(outputs.logits[0, 0].tolist())
+    return rows
+
+
+def mtp_logits(target, head, tokens, drafted):
+    """The logits of Qwen3.5's MTP head for each of `drafted`, after the target has read `tokens`.
+
+    transformers has no such head, so `head` is a model of just that layer and its last norm.
+    """
+    own = safetensors.torch.load_file(f"{target}/model.safetensors")
+    target, head = (_load(each, "AutoModelForCausalLM") for each in (target, head))
+
+    def norm(name, x):
+        weight, eps = own[f"mtp.pre_fc_norm_{name}.weight"].double(), target.config.rms_norm_eps
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], 1 + weight, eps)
+
+    hidden = target.model(input_ids=torch.tensor([tokens])).last_hidden_state
+    hidden, rows = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], dim=1), []
+    for token in drafted:
+        embedded = target.get_input_embeddings()(torch.tensor([tokens := [*tokens, token]]))
+        both = torch.cat([norm("embedding", embedded), norm("hidden", hidden)], dim=-1)
+        x = both @ own["mtp.fc.weight"].double().T
+        last = head.model(inputs_embeds=x, use_cache=False).last_hidden_state[:, -1:]
+        hidden = torch.cat([hidden, last], dim=1)
+        rows.append(target.lm_head(last)[0, 0].tolist())
     return rows
 
 
