@@ -55,6 +55,7 @@ class RunFlags(LengthFlags):
 def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own: RunFlags) -> None:
     """Generate text to standard output. It takes llama-server's usual flags."""
     from opdock_llm.model import Model
+    from opdock_llm.modeling.architecture import check_generates
 
     check_variables(run, MODEL_RULES, model_is_typed=flags.model_is_typed)
     settings, choice, prompt = sampling.read(), template.read(), own.read_prompt()
@@ -63,6 +64,7 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
         flags = replace(flags, use_mmproj=False)  # No image will come, so a folder's tower is left.
     _write_utf8_unless_on_a_terminal()
     with flags.plan() as planned:
+        check_generates(planned.parts.architecture)
         if not own.raw:
             choice.apply(planned.prompter)
         templated = not own.raw and planned.prompter.template is not None

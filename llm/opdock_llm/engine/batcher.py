@@ -11,6 +11,7 @@ from opdock.backend import Array
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.cache.shifting import Shifts
 from opdock_llm.engine.drafting.speculator import Speculator
+from opdock_llm.engine.embedding import EmbeddingSteps
 from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import Ending, Job
 from opdock_llm.engine.model_runner import ModelRunner
@@ -33,7 +34,7 @@ class Batcher:
         self, runner: ModelRunner, speculator: Speculator | None, tower: TowerRunner | None
     ) -> None:
         self._runner, self._cache, self._speculator = runner, runner.cache, speculator
-        self._tower = tower
+        self._tower, self._embedding = tower, EmbeddingSteps(runner, self.reserve)
         self.failed_steps = 0
         self.lost = False
         self.waiting: deque[Job] = deque()
@@ -68,10 +69,14 @@ class Batcher:
                 batch[:] = [self.waiting[0]]  # Admitting it may move pages, and so fail.
                 if not self._admit(batch[0]):
                     break
-            batch[:] = [job for job in self.running if job.suspect][:1] or self.running
+            suspects = [job for job in self.running if job.suspect]
+            batch[:] = suspects[:1] or self._embedding.in_turn(self.running)
             if self._tower:
                 self._tower.serve(job.sequence for job in batch)
-            if feeds := self._feeds(batch):
+            if batch and batch[0].pooler:
+                for job in self._embedding.run(batch, self.running):
+                    self._finish(job, Ending("stop"))
+            elif feeds := self._feeds(batch):
                 self._run(feeds, alone=batch[0].suspect)
 
         try:

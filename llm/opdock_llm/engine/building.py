@@ -13,9 +13,12 @@ from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.engine.tower_runner import TowerRunner
 from opdock_llm.modeling.architecture import DraftHead
 from opdock_llm.planning.companions import DRAFT_LOGITS
+from opdock_llm.planning.embedding_steps import HIDDEN_STATES
 from opdock_llm.planning.memory_plan import MemoryPlan
 from opdock_llm.planning.parts import ModelParts
 from opdock_llm.planning.sizing import MAX_PLANS, PLAN_BUFFERS, PROGRAMS
+
+_OF_PLANS = PLAN_BUFFERS, DRAFT_LOGITS, HIDDEN_STATES, PROGRAMS
 
 
 def build(parts: ModelParts, plan: MemoryPlan) -> Engine:
@@ -36,15 +39,13 @@ def build(parts: ModelParts, plan: MemoryPlan) -> Engine:
 def scheduler_for(plan: MemoryPlan) -> Scheduler:
     """Most plans are far smaller than the largest, so more of them fit what is reserved."""
     reserved = [room.reserved for room in plan.model.budget.rooms.devices]
-    # Each fixed shape may have a plan of an assistant too, and none of them is ever dropped.
-    plans = MAX_PLANS + (2 * len(fixed.shapes) if (fixed := plan.model.graphs.fixed) else 0)
+    # Each fixed shape may have an assistant's plan and one for pooling, and none is ever dropped.
+    plans = MAX_PLANS + (3 * len(fixed.shapes) if (fixed := plan.model.graphs.fixed) else 0)
     return Scheduler(
         *plan.devices,
         split=plan.split,
         max_plans=plans * (2 if plan.draft_model else 1),
-        plan_bytes=[
-            sum(x.get(y, 0) for y in (PLAN_BUFFERS, DRAFT_LOGITS, PROGRAMS)) for x in reserved
-        ],
+        plan_bytes=[sum(x.get(y, 0) for y in _OF_PLANS) for x in reserved],
     )
 
 

@@ -22,7 +22,9 @@ from opdock_llm.engine.sampling import Sampling
 from opdock_llm.engine.step_lock import StepLock
 from opdock_llm.engine.step_thread import StepThread
 from opdock_llm.engine.tower_runner import TowerRunner
+from opdock_llm.modeling.architecture import check_generates
 from opdock_llm.modeling.images import Prompt, Spans
+from opdock_llm.modeling.pooling import Pooler
 
 
 class Engine:
@@ -121,6 +123,7 @@ class Engine:
         """
         if not isinstance(cache_reuse, INTS) or cache_reuse < 0:
             raise InputError(f"cache_reuse must be a whole number, 0 or more, not {cache_reuse!r}")
+        check_generates(self._runner.architecture)
         if not isinstance(cache_salt, str | None):
             raise InputError(f"a cache salt is text, not {cache_salt!r:.40}")
         if max_tokens is not None and (not isinstance(max_tokens, INTS) or max_tokens < 0):
@@ -155,14 +158,21 @@ class Engine:
             job.end(Ending("length"))
             job.tell()
             return request
-        try:
-            self._lock.post(lambda: self._batcher.enqueue(job))
-            for thread in self._threads.copy():
-                thread.wake()
-        except BaseException:
-            request.cancel()  # The caller will never have it to cancel.
-            raise
-        return request
+        return self._queued(job)
+
+    def pool(
+        self,
+        prompt: Prompt,
+        pooler: Pooler,
+        token_types: abc.Sequence[int] = (),
+        listener: abc.Callable[[Request], None] | None = None,
+    ) -> Request:
+        """Queue a request that gives its hidden states to `pooler`, and has no reply."""
+        (tokens, images), request = self._checked(prompt), Request(self)
+        greedy = Sampler(Sampling(temperature=0))  # It is never asked.
+        job = Job(request, tokens, len(tokens) + 1, greedy, (), listener, False, None, images)
+        job.pooler, job.token_types = pooler, token_types
+        return self._queued(job)
 
     def step(self) -> bool:
         """Run one batch, and say whether any request is still unfinished."""
@@ -186,6 +196,7 @@ class Engine:
 
     def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """The logits after each token or image. It neither reads the cache nor adds to it."""
+        check_generates(self._runner.architecture)
         ids, images = self._checked(tokens)
         rows = len(ids) - images.tokens + len(images)
         logits = np.empty((rows, self._runner.architecture.vocab_size), np.float32)
@@ -220,6 +231,16 @@ class Engine:
     def close(self) -> None:
         """Wait for the devices, and free the weights and the state."""
         self._runner.scheduler.close()
+
+    def _queued(self, job: Job) -> Request:
+        try:
+            self._lock.post(lambda: self._batcher.enqueue(job))
+            for thread in self._threads.copy():
+                thread.wake()
+        except BaseException:
+            job.request.cancel()  # The caller will never have it to cancel.
+            raise
+        return job.request
 
     def _fill(self, logits: NDArray[np.float32], ids: list[int], images: Spans) -> None:
         runner = self._runner

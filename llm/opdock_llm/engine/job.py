@@ -14,6 +14,7 @@ from opdock_llm.cache.pools import Sequence
 from opdock_llm.cache.shifting import Shifts
 from opdock_llm.engine.request import Finish, Request
 from opdock_llm.modeling.images import Spans
+from opdock_llm.modeling.pooling import Pooler
 
 CHECKPOINT_SPACING = 2048
 TEMPLATE_TAIL = 8
@@ -67,6 +68,10 @@ class Job:
     scorer: abc.Callable[[int, Array], None] | None = None
     """Gets the logits after each token of the prompt but the last, with their first position."""
     shifts: Shifts | None = None
+    pooler: Pooler | None = None
+    """If it has one, that takes its hidden states, and it ends with its prompt."""
+    token_types: abc.Sequence[int] = ()
+    """Those of an encoder's pair of texts. A single text has none."""
     sequence: Sequence = field(default_factory=Sequence)
     checkpoints: list[int] = field(default_factory=list)
     """The lengths at which to store its state, the last first."""

@@ -11,6 +11,7 @@ from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.engine.inputs import Feed, pack, shape_for
 from opdock_llm.modeling.batch import BatchShape
+from opdock_llm.modeling.whole_texts import pack_texts
 from opdock_llm.planning.memory_plan import TextPlan
 
 
@@ -54,8 +55,11 @@ class ModelRunner:
         """Extend each sequence, and give the rows of logits that were asked for, in order."""
         return self.run(feeds)["logits"]
 
-    def run(self, feeds: abc.Sequence[Feed]) -> dict[str, Array]:
-        """A step's `logits`, and for a drafting head the `hidden` rows that gave them."""
+    def run(self, feeds: abc.Sequence[Feed], *, embeds: bool = False) -> dict[str, Array]:
+        """A step's `logits`, and for a drafting head the `hidden` rows that gave them.
+
+        A step that `embeds` gives only those rows.
+        """
         cache = self.cache
         for sequence, tokens, _ in feeds:
             if not sequence.reserved and not cache.reserve(sequence, len(tokens), alone=True):
@@ -65,7 +69,8 @@ class ModelRunner:
                     f"{total}, of which {used} is held"
                 )
         shape = shape_for(feeds, self.plan, cache)
-        run = self._step_plan(shape).submit(pack(feeds, shape, cache, self.architecture.rotaries))
+        shape = self.plan.graphs.embedding(shape) if embeds else shape
+        run = self._step_plan(shape).submit(self._inputs(feeds, shape))
         for feed in feeds:
             if not feed.sequence.drafted:
                 cache.commit(feed.sequence, feed.tokens)
@@ -77,6 +82,17 @@ class ModelRunner:
         cache.settle()
         return {name: rows[:count] for name, rows in run.result().items()}
 
+    def encode(self, feeds: abc.Sequence[Feed], types: abc.Sequence[abc.Sequence[int]]) -> Array:
+        """An encoder's hidden state for each token of these whole texts, and then padding."""
+        lengths = [len(feed.tokens) for feed in feeds]
+        shape = self.plan.graphs.shape(sum(lengths), 1, len(feeds))
+        inputs = self._inputs([feed._replace(logit_rows=0) for feed in feeds], shape)
+        inputs |= pack_texts([*zip(lengths, types, strict=True)], shape)
+        hidden = self._step_plan(shape).run(inputs)["hidden"]
+        for feed in feeds:
+            self.cache.commit(feed.sequence, feed.tokens)
+        return hidden
+
     def extend(self, sequence: Sequence, tokens: abc.Sequence[int]) -> Array:
         """Feed at least one token, chunk by chunk, and give the logits after the last."""
         for start in range(0, len(tokens), self.plan.chunk):
@@ -84,6 +100,9 @@ class ModelRunner:
             logits = self.step([Feed(sequence, tokens[start:stop], stop >= len(tokens))])
         row: Array = logits[0]
         return row
+
+    def _inputs(self, feeds: abc.Sequence[Feed], shape: BatchShape) -> dict[str, Array]:
+        return pack(feeds, shape, self.cache, self.architecture.rotaries)
 
     def _step_plan(self, shape: BatchShape) -> Plan:
         return self.compiled(shape, lambda: self.plan.graphs.graph_or_schedule(shape))

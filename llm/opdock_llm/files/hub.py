@@ -35,6 +35,11 @@ _SETTINGS = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+_MODULES = re.compile(
+    r"modules\.json|(sentence_[\w-]+_config|config_sentence_transformers)\.json"
+    r"|\d+_\w+/config\.json|\d+_Dense/model\.safetensors"
+)
+"""sentence-transformers' files, which say how a model pools."""
 
 
 def locate(
@@ -76,7 +81,8 @@ def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Pat
         shards = sorted({*read_index(source.fetch(INDEX)).values()})
         if missing := [name for name in shards if name not in source.files]:
             raise source.error(f"there is no {missing[0]}, which its index names")
-    for name in *settings[1:], *shards:
+    modules = sorted(filter(_MODULES.fullmatch, source.files)) if weights else []
+    for name in *settings[1:], *modules, *shards:
         source.fetch(name)
     return folder
 

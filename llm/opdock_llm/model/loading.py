@@ -12,6 +12,7 @@ from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.model.devices import DeviceChoice, Devices, open_hosts
 from opdock_llm.model.prompter import Prompter
 from opdock_llm.model.sampling_defaults import SamplingDefaults
+from opdock_llm.modeling.architecture import check_generates
 from opdock_llm.planning.limits import Limits
 from opdock_llm.planning.parts import open_parts
 from opdock_llm.planning.placement import Placement
@@ -75,4 +76,5 @@ def open_runner(
 ) -> Iterator[tuple[ModelRunner, PlannedModel]]:
     """The bare text model with no engine, for measuring. It loads its weights on first use."""
     with PlannedModel(path, device, **options) as planned, scheduler_for(planned.plan) as scheduler:
+        check_generates(planned.parts.architecture)
         yield ModelRunner(planned.plan.model, scheduler), planned

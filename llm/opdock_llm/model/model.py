@@ -21,9 +21,11 @@ from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampler import Sampler
 from opdock_llm.engine.sampling import Sampling
 from opdock_llm.model.devices import Devices
+from opdock_llm.model.embedder import Embedder, Text
 from opdock_llm.model.loading import PlannedModel
 from opdock_llm.model.pictures import Source
 from opdock_llm.model.viewer import text_ids
+from opdock_llm.modeling.architecture import check_generates
 from opdock_llm.modeling.images import Image, Prompt
 from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
@@ -41,6 +43,7 @@ class Model:
             raise InputError("a model is made by Model.load(path)")
         self.planned, self.prompter = planned, planned.prompter
         self._engine = build(planned.parts, planned.plan)
+        self.embedder = Embedder(planned, self._engine)
 
     @classmethod
     def load(
@@ -69,13 +72,16 @@ class Model:
         mmproj: Projector = True,
         image_min_tokens: int | None = None,
         image_max_tokens: int | None = None,
+        pooling: str | None = None,
+        embd_normalize: int | None = None,
     ) -> Self:
         """Load a GGUF file, a Hugging Face folder or a hub name.
 
         `device` is a name, a `Device` or several that share the model; by default the best GPU,
         or else the CPU. `quant` converts the matrices to that type as they load. The manual has
         the rest: `context` to `checkpoints` in engine.md, `split_mode` to `cpu_ffn` in devices.md,
-        `rope` in architectures.md, `drafting` in drafting.md, and the last three in images.md.
+        `rope` in architectures.md, `drafting` in drafting.md, `mmproj` to `image_max_tokens` in
+        images.md, and `pooling` and `embd_normalize` in embeddings.md.
         """
         placement = Placement(
             split_mode=split_mode,
@@ -107,6 +113,8 @@ class Model:
             drafting=drafting,
             mmproj=mmproj,
             limits=limits,
+            pooling=pooling,
+            embd_normalize=embd_normalize,
         )
         with ExitStack() as stack:
             model = cls(stack.enter_context(planned))
@@ -150,6 +158,26 @@ class Model:
         """The logits after each token or image, as `[len(tokens), vocab_size]`."""
         return self._engine.logits(tokens)
 
+    def embed(
+        self,
+        inputs: Text | abc.Sequence[Text],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """A vector for each input, which is text or token ids, as `[len(inputs), size]`.
+
+        `dimensions` keeps a vector's first values, before it is normalized. An input that is too
+        long is an error, unless `truncate` is set.
+        """
+        return self.embedder.embed(inputs, dimensions=dimensions, truncate=truncate)
+
+    def rerank(
+        self, query: str, documents: abc.Sequence[str], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """A reranker's score for each document, in their order. The best match has the highest."""
+        return self.embedder.rerank(query, documents, truncate=truncate)
+
     def generate(
         self,
         prompt: str | abc.Sequence[Message],
@@ -170,6 +198,7 @@ class Model:
         `settings` are those of sampling.md, such as `temperature`, and `seed` and `logit_bias`. One
         that is absent or None has the value that the model's files recommend, or opdock's default.
         """
+        check_generates(self.planned.parts.architecture)
         known = [each.name for each in fields(Sampling)]
         if unknown := sorted(settings.keys() - known):
             raise TypeError(f"generate() has no setting {unknown[0]!r}, only {', '.join(known)}")

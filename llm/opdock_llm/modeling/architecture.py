@@ -21,6 +21,12 @@ class Architecture(ABC):
     """GGUF's `general.architecture`, and the `model_type` of config.json."""
     dialect: ClassVar[Dialect] = Dialect()
 
+    causal: bool = True
+    """Whether a token sees only those before it. If not, it is an encoder, and has no state."""
+    generates: bool = True
+    """Whether it has a head that gives logits. If not, its forward pass only sets `hidden`."""
+    width: int = 0
+    """The size of a token's hidden state."""
     vocab_size: int
     context_length: int
     layer_count: int = 0
@@ -52,6 +58,15 @@ class DraftHead(Architecture):
     @abstractmethod
     def predict(self, batch: Batch) -> dict[str, Tensor]:
         """The `logits`, their `ids` unless every token has one, and the next pass's `hidden`."""
+
+
+def check_generates(architecture: Architecture, subject: str = "this model") -> None:
+    if not architecture.generates:
+        kind = "was saved with no head" if architecture.causal else "is an encoder"
+        raise InputError(
+            f"{subject} {kind}, so it has no logits and cannot generate text; it only embeds or "
+            "reranks (Model.embed, Model.rerank, /v1/embeddings, /v1/rerank)"
+        )
 
 
 def _check_family(family: type[Architecture]) -> None:

@@ -35,6 +35,8 @@ class BatchShape(NamedTuple):
     """How many columns the page table of each paged pool has."""
     segments: tuple[int, ...]
     """How many segments each pool has."""
+    embeds: bool = False
+    """Whether its rows are hidden states for pooling, in the place of logits."""
 
     @property
     def index_shapes(self) -> list[tuple[int, ...]]:
@@ -62,7 +64,7 @@ class Batch:
         all_hidden: bool = False,
     ) -> None:
         self.graph = graph = Graph()
-        self._cache, self._image_embeddings = cache, image_embeddings
+        self.shape, self._cache, self._image_embeddings = shape, cache, image_embeddings
         self.takes_images = bool(image_embeddings)
         self._segments = dict(zip(cache.pools, shape.segments, strict=True))
         rest = graph.input("indices", i32, (sum(map(math.prod, shape.index_shapes)),))

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opdock import InputError, Weight
@@ -51,6 +51,8 @@ class Dialect:
     """GGUF's whole names for tensors that it needs from outside the text model."""
     outer_settings: tuple[str, ...] = ()
     """The settings that it needs from outside `text_config`."""
+    respell: Callable[[str], str] = lambda key: key
+    """Gives a tensor's whole name the layout of Llama's: `model.embed_tokens`, `model.layers.N`."""
 
 
 def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
@@ -70,6 +72,7 @@ def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
 
 def text_weights(folder: Folder, dialect: Dialect) -> dict[str, Weight]:
     """The text model's weights, without any vision tower, audio tower or multi-token head."""
+    folder = replace(folder, weights={dialect.respell(k): x for k, x in folder.weights.items()})
     prefix, names = _text_prefix(folder), LLAMA_NAMES | dict(dialect.names)
     weights = _head(folder, prefix)
     weights |= {n: folder.weights[k] for k, n in dialect.outer_names.items() if k in folder.weights}

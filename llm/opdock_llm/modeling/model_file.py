@@ -112,6 +112,12 @@ class ModelFile:
         """Whether it only predicts further tokens, from the state of another model."""
         return self.kind.endswith("assistant")
 
+    @property
+    def is_backbone(self) -> bool:
+        """Whether it is a folder that was saved with no head, as models for embedding are."""
+        has_modules = (self.file.path / "modules.json").exists()
+        return not self.is_gguf and (has_modules or "embed_tokens.weight" in self.file.weights)
+
     @functools.cached_property
     def layers(self) -> int:
         """The number of layers, without any trailing blocks for multi-token prediction."""

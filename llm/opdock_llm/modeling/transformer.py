@@ -57,7 +57,7 @@ class Transformer(Architecture, Generic[L]):
     """A decoder-only model. A family defines `layer`, and overrides whatever else differs."""
 
     def __init__(self, file: ModelFile) -> None:
-        width = file.count("embedding_length", "hidden_size")
+        self.width = width = file.count("embedding_length", "hidden_size")
         self.scope = scope = Scope.of(file, width, self.epsilon(file))
         self.embedding = file.weight("token_embd.weight", None, width)
         self.vocab_size, self.layer_count = self.embedding.shape[0], file.layers
@@ -65,7 +65,8 @@ class Transformer(Architecture, Generic[L]):
         self.norm = self.last_norm(scope)
         self.head = Linear(self.embedding, scope.bias("output", self.vocab_size))
         tied = file.flag(None, "tie_embedding", "tie_word_embeddings", default=True)
-        if "output.weight" in file or not tied:
+        self.generates = "output.weight" in file or tied or not file.is_backbone
+        if "output.weight" in file or (self.generates and not tied):
             self.head = scope.linear("output", self.vocab_size)
 
         mixers = [layer.mixer for layer in self.layers]

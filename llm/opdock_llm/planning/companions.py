@@ -108,7 +108,7 @@ def drafter_needs(
 
 def draft_sizer(target: TextSizer, limits: Limits) -> TextSizer:
     assert target.parts.drafter
-    parts = replace(target.parts, architecture=target.parts.drafter, drafter=None)
+    parts = replace(target.parts, architecture=target.parts.drafter, drafter=None, pooling=None)
     return replace(target, parts=parts, limits=limits, tower=None)
 
 

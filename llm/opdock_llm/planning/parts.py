@@ -10,9 +10,17 @@ from opdock_llm.architectures import gemma4_assistant, qwen35_mtp
 from opdock_llm.architectures.vision.encoder import Encoder, ImageTokens
 from opdock_llm.architectures.vision.projectors import Projector, open_encoder
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.modeling.architecture import Architecture, DraftHead, architecture_of, family_of
+from opdock_llm.modeling.architecture import (
+    Architecture,
+    DraftHead,
+    architecture_of,
+    check_generates,
+    family_of,
+)
 from opdock_llm.modeling.cache_layout import PAGE_SIZE
 from opdock_llm.modeling.model_file import QUANT_TYPES, ModelFile
+from opdock_llm.modeling.pooling import Pooling
+from opdock_llm.modeling.pooling_files import read_pooling
 from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
 from opdock_llm.tokenizer import read_vocabulary
@@ -35,6 +43,7 @@ class ModelParts:
     drafter: Architecture | None = None
     """A draft model, or a head that drafts from the model's own cache."""
     page_size: int = PAGE_SIZE
+    pooling: Pooling | None = None
 
     @property
     def head(self) -> DraftHead | None:
@@ -54,6 +63,8 @@ def open_parts(
     rope: RopeOverrides | None = None,
     mmproj: Projector = False,
     image_tokens: ImageTokens | None = None,
+    pooling: str | None = None,
+    embd_normalize: int | None = None,
 ) -> ModelParts:
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"a model is a path or a hub name, not {model!r:.40}")
@@ -66,6 +77,12 @@ def open_parts(
     # The checks refuse a model on the hub before its weights download.
     file = open_model(model, check=lambda settings: family_of(ModelFile(settings)))
     architecture = architecture_of(ModelFile(file, weights, rope=rope))
+    own = read_pooling(ModelFile(file, dialect=architecture.dialect), architecture)
+    pooled = own.as_asked(pooling, embd_normalize, architecture.width)
+    if pooling == "rank" and not pooled.classifier:
+        raise InputError(f"{file.path} is no reranker: it has no classifier that gives one score")
+    if drafting.ngram or drafting.mtp or drafting.model is not None:
+        check_generates(architecture)
     encoder = open_encoder(mmproj, architecture, image_tokens or ImageTokens())
     drafter: Architecture | None = None
     if drafting.model is not None:
@@ -75,11 +92,11 @@ def open_parts(
         elif qwen35_mtp.is_head_alone(draft):
             drafter = qwen35_mtp.head_of(draft, architecture)
         else:
-            drafter = architecture_of(draft)
+            check_generates(drafter := architecture_of(draft), "the drafter")
         _check_vocabulary(draft, drafter.vocab_size, file, architecture.vocab_size)
     elif drafting.mtp:
         drafter = qwen35_mtp.head_of(ModelFile(file, weights), architecture)
-    return ModelParts(file, architecture, kv, encoder, drafting, drafter)
+    return ModelParts(file, architecture, kv, encoder, drafting, drafter, pooling=pooled)
 
 
 def type_among(option: str, name: str, choices: abc.Sequence[str]) -> DType:

@@ -36,10 +36,13 @@ def describe_memory(plan: MemoryPlan) -> str:
     used = [(room, holding) for room, holding in rooms if room.in_use]
     for room, holding in used:
         parts = dict.fromkeys(("weights", "scratch"), 0) | dict(room.reserved)
-        parts["sequence state"] = budget.most_in(room, budget.total)
+        if cache.pools:
+            parts["sequence state"] = budget.most_in(room, budget.total)
         lines.append(f"Memory on {room.name}: at most {format_bytes(sum(parts.values()))}")
         lines[-1] += f", for {holding}" if len(used) > 1 else ""
         lines += (f"  {name}: {format_bytes(size)}" for name, size in parts.items())
+    if not cache.pools:
+        return "\n".join([*lines, _describe_texts(plan)])
     if len(used) > 1:
         lines.append(f"Sequence state on all devices: {format_bytes(budget.total)}")
     taken = "at load" if budget.fixed else "as it is used"
@@ -75,6 +78,11 @@ def _describe_overrides(plan: MemoryPlan) -> Iterator[str]:
         count = f"{len(weights)} tensor{'s' * (len(weights) != 1)}"
         size = format_bytes(sum(weight.nbytes for weight in weights))
         yield f"Placed on {plan.devices[device].info.name} by {override.flag}: {count}, {size}"
+
+
+def _describe_texts(plan: MemoryPlan) -> str:
+    model = plan.model
+    return f"Inputs: {model.parallel} at once, of up to {model.chunk:,} tokens together"
 
 
 def _holdings(plan: MemoryPlan) -> dict[int, str]:

@@ -8,7 +8,7 @@ from typing import Self
 from opdock import Graph, Pipeline, State, Weight
 from opdock_llm.planning.balancing import Sizer
 
-_LAYER = re.compile(r"(?:^|\.)(?:blk|layers)\.(\d{1,9})\.")
+_LAYER = re.compile(r"(?:^|\.)(?:blk|layers?)\.(\d{1,9})\.")
 """Finds the layer's index in the name of a weight, as GGUF and Hugging Face write it."""
 
 

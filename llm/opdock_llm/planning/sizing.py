@@ -11,6 +11,7 @@ from opdock_llm.modeling.batch import bucket
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
 from opdock_llm.planning.budget import SEGMENTS, CacheBudget, FixedBudget
 from opdock_llm.planning.drafting import step_rows
+from opdock_llm.planning.embedding_steps import HIDDEN_STATES, room_for_pooling
 from opdock_llm.planning.fixed_shapes import FixedShapes, batch_sizes, columns_for
 from opdock_llm.planning.limits import MAX_CHUNK, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
@@ -72,6 +73,7 @@ class TextSizer:
             head=self.parts.head,
             fixed=self._fixed_shapes(cache, shares),
             fixed_pools=self._has_fixed_pools(shares),
+            texts=min(self.limits.parallel, MAX_LOGIT_ROWS),
         )
 
     def homes(self, owner: int) -> list[StateHome]:
@@ -167,6 +169,8 @@ class TextSizer:
     @property
     def _least_chunk(self) -> int:
         """An image that no step can divide, beside a token of each other request."""
+        if not self.architecture.causal:  # Nor can a step divide an encoder's text.
+            return min(context := self.architecture.context_length, self.limits.context or context)
         least = self._largest_step
         return least + min(self.limits.parallel, MAX_LOGIT_ROWS) - 1 if least > 1 else 1
 
@@ -286,6 +290,7 @@ class TextSizer:
         # A device may take a weight at one size of step, and repack it or leave it at another.
         beside = [each.memory_beside(largest, *schedules[:at]) for at, each in enumerate(schedules)]
         programs, reserved = self._programs(graphs, chunk, schedules), []
+        pooling = room_for_pooling(graphs, self.parts.pooling, chunk, self.infos, MAX_PLANS)
         for at, needs in enumerate(largest.memory):
             every = [memory[at] for memory in beside]
             if graphs.fixed:
@@ -293,10 +298,13 @@ class TextSizer:
             else:
                 row, free = needs["output"] // rows, self.infos[at].free_memory
                 logits = room_for_logits(row, rows, self.limits.parallel, free)
+                logits *= self.architecture.causal
                 buffers = MAX_PLANS * needs["input"] + logits
             weights = needs["weight"] + sum(x["weight"] for x in every)
             scratch = max(x["scratch"] for x in every)
             reserved.append({"weights": weights, "scratch": scratch, PLAN_BUFFERS: buffers})
+            if pooling[at]:
+                reserved[at][HIDDEN_STATES] = pooling[at]
             if programs[at]:
                 reserved[at][PROGRAMS] = programs[at]
             if self.tower and self.tower.memory[at]:

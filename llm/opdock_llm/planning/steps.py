@@ -27,6 +27,8 @@ class StepGraphs:
     """The only shapes, if a device has asked for few."""
     fixed_pools: bool = False
     """Whether the pools are whole from the start, as they are with fixed shapes."""
+    texts: int = 1
+    """The most sequences in a step of an encoder."""
     _schedules: dict[BatchShape, Schedule] = field(default_factory=dict, init=False)
 
     def shape(
@@ -38,6 +40,8 @@ class StepGraphs:
         segments: tuple[int, ...] | None = None,
     ) -> BatchShape:
         """The padded shape that holds such a batch: by default a short one, in a new cache."""
+        if not self.architecture.causal:  # It gives every token's state, so only those count.
+            logit_rows, sequences = 1, 1 if self.fixed else min(bucket(tokens), self.texts)
         pages = [1] * len(self.cache.paged) if pages is None else list(pages)
         if self.fixed and (shape := self.fixed.holding(tokens, logit_rows, sequences, pages)):
             return shape
@@ -50,6 +54,10 @@ class StepGraphs:
         pages = (-(-tokens // pool.page_size) for pool in self.cache.paged)
         return self.shape(tokens, logit_rows, 1, pages)
 
+    def embedding(self, shape: BatchShape) -> BatchShape:
+        """The same step, with hidden states for its rows. A model with no head has no other."""
+        return shape._replace(embeds=self.architecture.generates)
+
     def graph(self, shape: BatchShape) -> Graph:
         head, rotaries = self.head, self.architecture.rotaries
         follows = bool(head and head.caches)
@@ -59,7 +67,10 @@ class StepGraphs:
             with batch.graph.scope("drafting head"):
                 head.follow(batch, hidden)
             hidden = batch.logit_rows(hidden)
-        if shape.logit_rows:
+        if shape.logit_rows and (shape.embeds or not self.architecture.generates):
+            assert hidden is not None
+            batch.graph.output("hidden", hidden)
+        elif shape.logit_rows:
             batch.graph.output("logits", logits)
             if head and hidden is not None:
                 batch.graph.output("hidden", hidden)

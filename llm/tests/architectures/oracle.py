@@ -72,6 +72,27 @@ def mtp_logits(target, head, tokens, drafted):
     return rows
 
 
+def save_random(folder, model_type, settings, loader):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = getattr(transformers, loader).from_config(config)
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+
+
+def outputs(folder, loader, name, inputs):
+    """One output of the model for each input: its token ids, a text, or a pair of texts."""
+    model = getattr(transformers, loader).from_pretrained(folder, dtype=torch.float64)
+    if isinstance(inputs[0][0], int):
+        batches = [{"input_ids": torch.tensor([each])} for each in inputs]
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        texts = ([each] if isinstance(each, str) else each for each in inputs)
+        batches = [tokenizer(*each, return_tensors="pt") for each in texts]
+    return [model(**each)[name][0].tolist() for each in batches]
+
+
 def _image_processor(folder, config):
     """The Pillow backend, as in opdock. torchvision would round some resized pixels differently."""
     if config.model_type != "gemma4_unified":

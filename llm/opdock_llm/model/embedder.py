@@ -1,0 +1,234 @@
+"""From texts to vectors, and from a query and its documents to scores."""
+
+import functools
+import re
+from collections import abc, deque
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opdock import InputError, OpdockError
+from opdock.backend import Array
+from opdock_llm.engine.engine import Engine
+from opdock_llm.engine.request import Request
+from opdock_llm.files import GgufFile
+from opdock_llm.model.loading import PlannedModel
+from opdock_llm.modeling.pooling import Pooler, checked_norm, normalized
+from opdock_llm.tokenizer import Pair
+
+Text: TypeAlias = str | abc.Sequence[int] | NDArray[np.integer[Any]]
+"""Text, or its token ids with any that must open and close it."""
+
+_CHARACTERS_PER_TOKEN = 32
+"""Few texts have more, so a longer text is first tried in part, and may be refused by that."""
+_SLOTS = re.compile(r"(\{query\}|\{document\})")
+
+
+class TooLongError(InputError):
+    def __init__(self, message: str, tokens: int, limit: int) -> None:
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
+
+
+class Embedder:
+    """Checks and encodes all inputs first, so a bad one costs no step. Then each is a request."""
+
+    def __init__(self, planned: PlannedModel, engine: Engine) -> None:
+        assert planned.parts.pooling
+        self.pooling, self._parts = planned.parts.pooling, planned.parts
+        self._prompter, self._engine = planned.prompter, engine
+        asked = planned.plan.model.budget.limits.context or self.pooling.max_length
+        self.longest = min(engine.context_length, asked or engine.context_length)
+        """The most tokens in an input."""
+        self.window = 2 * engine.parallel
+        """How many inputs a caller queues at once. That fills the steps, and lets others in."""
+
+    def embed(
+        self, inputs: Text | abc.Sequence[Text], *, dimensions: int | None, truncate: bool
+    ) -> NDArray[np.float32]:
+        finish = self.vectors(dimensions)
+        size = dimensions or min(self.pooling.dimensions or self.pooling.size, self.pooling.size)
+        rows = map(finish, self._results(self.encode(inputs, truncate=truncate), ranks=False))
+        return np.concatenate([np.empty((0, size), np.float32), *rows])
+
+    def rerank(
+        self, query: str, documents: abc.Sequence[str], *, truncate: bool
+    ) -> NDArray[np.float32]:
+        results = self._results(self.encode_pairs(query, documents, truncate=truncate), ranks=True)
+        return np.array([*map(self.score, results)], np.float32)
+
+    def encode(self, inputs: Text | abc.Sequence[Text], *, truncate: bool) -> list[Pair]:
+        listed: Any = inputs.tolist() if isinstance(inputs, np.ndarray) else inputs
+        if not isinstance(listed, str | list | tuple):
+            raise InputError(f"inputs are texts or lists of token ids, not {inputs!r:.40}")
+        if isinstance(listed, str) or (listed and isinstance(listed[0], int | np.integer)):
+            listed = [listed]
+        return [self._single(f"input {at}", each, truncate) for at, each in enumerate(listed)]
+
+    def encode_pairs(
+        self, query: str, documents: abc.Sequence[str], *, truncate: bool
+    ) -> list[Pair]:
+        if not self.pooling.classifier:
+            path = self._parts.file.path.name
+            raise InputError(f"{path} is no reranker, as it has no classifier that gives one score")
+        if not isinstance(query, str):
+            raise InputError(f"the query must be text, not {query!r:.40}")
+        if not isinstance(documents, list | tuple):
+            raise InputError(f"documents must be a list of texts, not {documents!r:.40}")
+        own, template = (
+            self._ids("the query", query, truncate=False),
+            self._prompter.vocabulary.pair,
+        )
+        pairs = []
+        for at, document in enumerate(documents):
+            name = f"document {at}"
+            if not isinstance(document, str):
+                raise InputError(f"{name} must be text, not {document!r:.40}")
+            ids = self._ids(name, document, truncate=truncate)
+            name += ", with the query,"
+            if self._parts.architecture.causal:
+                pairs.append(self._joined(name, *self._by_template(query, document, ids), truncate))
+            else:
+                others = len(template.join(own, []).ids)
+                pairs.append(template.join(own, self._fitted(name, ids, others, truncate)))
+        return pairs
+
+    def submit(
+        self, text: Pair, *, ranks: bool, listener: abc.Callable[[Request], None] | None = None
+    ) -> tuple[Request, Pooler]:
+        """Queue one input. Once the request has finished with no error, the pooler has a result."""
+        scored_by = "last" if self._parts.architecture.causal else "cls"
+        pooler = Pooler((scored_by,) if ranks else self.pooling.modes, len(text.ids))
+        return self._engine.pool(text.ids, pooler, text.token_types, listener), pooler
+
+    def vectors(
+        self, dimensions: int | None, norm: int | None = None
+    ) -> abc.Callable[[Pooler], NDArray[np.float32]]:
+        """Checks the options, and gives a function from a finished pooler to its rows."""
+        pooling = self.pooling
+        if pooling.modes == ("rank",):
+            raise InputError(
+                f"{self._parts.file.path.name} is loaded as a reranker, which gives scores; "
+                "for vectors, choose another pooling (--pooling)"
+            )
+        if dimensions is not None and (
+            type(dimensions) is not int or not 0 < dimensions <= pooling.size
+        ):
+            raise InputError(f"dimensions must be from 1 to {pooling.size}, not {dimensions!r:.40}")
+        size = dimensions or pooling.dimensions
+        order = pooling.normalize if norm is None else checked_norm(norm)
+
+        def finish(pooler: Pooler) -> NDArray[np.float32]:
+            rows = _finite(pooler.result())
+            if pooling.modes == ("none",):
+                return rows[:, :size].astype(np.float32)
+            vector = functools.reduce(lambda x, stage: stage(x), pooling.stages, rows[0])
+            return normalized(vector[:size], order)[None].astype(np.float32)
+
+        return finish
+
+    def score(self, pooler: Pooler) -> float:
+        state = _finite(pooler.result())[0]
+        return float(functools.reduce(lambda x, stage: stage(x), self.pooling.classifier, state)[0])
+
+    def _results(self, texts: list[Pair], *, ranks: bool) -> abc.Iterator[Pooler]:
+        queued: deque[tuple[Request, Pooler]] = deque()
+        try:
+            for done in range(len(texts)):
+                for text in texts[done + len(queued) : done + self.window]:
+                    queued.append(self.submit(text, ranks=ranks))
+                list(queued[0][0])  # This runs the steps, and raises the request's error.
+                yield queued.popleft()[1]
+        finally:
+            for request, _ in queued:
+                request.cancel()
+
+    def _single(self, name: str, text: Any, truncate: bool) -> Pair:
+        if isinstance(text, str):
+            ids = self._ids(name, self.pooling.prefix + text, truncate=truncate)
+            markers = self._prompter.vocabulary.bos, self._prompter.vocabulary.eos
+            before, after = ([each.id] if each and each.added else [] for each in markers)
+            return self._joined(name, before, ids, after, truncate)
+        ids = text.tolist() if isinstance(text, np.ndarray) else text
+        if not isinstance(ids, list | tuple) or not all(map(_is_id, ids)):
+            raise InputError(f"{name} must be text or a list of token ids, not {text!r:.40}")
+        return self._joined(name, [], [*map(int, ids)], [], truncate)
+
+    def _ids(self, name: str, text: str, *, truncate: bool) -> list[int]:
+        """The tokens of a text. With `truncate`, those far past the limit may be missing."""
+        encoder, size = self._prompter.vocabulary.encoder, _CHARACTERS_PER_TOKEN * self.longest
+        text = text.lower() if self.pooling.lower_case else text
+        while size < len(text):
+            if len(ids := encoder(text[:size])) > 2 * self.longest:
+                if truncate:
+                    return ids
+                raise self._too_long(f"{name} has more than", 2 * self.longest)
+            size *= 4
+        return encoder(text)
+
+    def _joined(
+        self, name: str, before: list[int], ids: list[int], after: list[int], truncate: bool
+    ) -> Pair:
+        ids = self._fitted(name, ids, len(before) + len(after), truncate)
+        if not (tokens := [*before, *ids, *after]):
+            raise InputError(f"{name} is empty")
+        return Pair(tokens, [])
+
+    def _fitted(self, name: str, ids: list[int], others: int, truncate: bool) -> list[int]:
+        """The ids that fit an input beside so many `others`."""
+        room, size = self.longest - others, self._parts.architecture.vocab_size
+        if len(ids) > room and not (truncate and room > 0):
+            raise self._too_long(f"{name} has", others + len(ids))
+        if outside := [id for id in ids[:room] if not 0 <= id < size]:
+            raise InputError(f"{name} has token {outside[0]}, outside the vocabulary of {size}")
+        return ids[:room]
+
+    def _too_long(self, subject: str, tokens: int) -> TooLongError:
+        context = self._parts.architecture.context_length
+        advice = f" (-c allows up to {context})" if self.longest < context else ""
+        return TooLongError(
+            f"{subject} {tokens} tokens, but the limit is {self.longest}{advice}; "
+            "shorten it, or set truncate",
+            tokens,
+            self.longest,
+        )
+
+    def _by_template(
+        self, query: str, document: str, ids: list[int]
+    ) -> tuple[list[int], list[int], list[int]]:
+        """A decoder's prompt: its part before the document, the document, and the rest."""
+        file, vocabulary = self._parts.file, self._prompter.vocabulary
+        settings = file.metadata if isinstance(file, GgufFile) else {}
+        template = settings.get("tokenizer.chat_template.rerank")
+        if not isinstance(template, str) or template.count("{document}") != 1:
+            raise InputError(f"{file.path.name} has no rerank template with one {{document}}")
+
+        def parts(text: str) -> list[str | int]:
+            """Only the template's own text may have control tokens."""
+            result: list[str | int] = []
+            for piece in _SLOTS.split(text):
+                given = {"{query}": query, "{document}": document}.get(piece)
+                for part in vocabulary.controls.split(piece) if given is None else [given]:
+                    if isinstance(part, str) and result and isinstance(result[-1], str):
+                        part = f"{result.pop()}{part}"
+                    result.append(part)
+            return result
+
+        def encode(text: str) -> list[int]:
+            return vocabulary.encode(parts(text), add_bos=False, add_eos=False)
+
+        if len(ids) <= self.longest and len(whole := encode(template)) <= self.longest:
+            return whole, [], []  # A token may span the document's edge.
+        before, after = map(encode, template.split("{document}"))
+        return before, ids, after
+
+
+def _is_id(token: object) -> bool:
+    return isinstance(token, int | np.integer) and not isinstance(token, bool)
+
+
+def _finite(rows: Array) -> Array:
+    if not np.isfinite(rows).all():
+        raise OpdockError("the model gave a NaN or an infinity for an input")
+    return rows
