@@ -94,6 +94,7 @@ def downloaded(tmp_path):
         ("acme/sharded", True, COMMIT, [*SETTINGS, *SHARDS]),
         ("acme/one", True, "q4.gguf", ["q4.gguf"]),
         ("acme/one", False, "q4.gguf", ["q4.gguf"]),
+        ("acme/single:Q4", True, "q4.gguf", ["q4.gguf"]),
         (f"acme/many/{SPLIT[1]}", True, SPLIT[0], SPLIT),
         (f"acme/many/{SPLIT[0]}", False, SPLIT[0], SPLIT[:1]),
     ],
@@ -116,6 +117,7 @@ def test_fetches_only_what_is_needed_and_then_works_offline(
     [
         ("acme/many", f"name one:\n  acme/many/{SPLIT[0]}\n  acme/many/q4.gguf\n  acme/many/q8"),
         ("acme/one/q5.gguf", "there is no q5.gguf; it has:\n  acme/one/q4.gguf"),
+        ("acme/many:Q5", "no GGUF file has Q5 in its name"),
         ("acme/pickled", "no safetensors weights"),
         ("acme/gated", "acme/gated: the repository is gated"),
         ("acme/typo", "acme/typo: .*no such model on the hub"),

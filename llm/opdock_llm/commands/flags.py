@@ -99,13 +99,17 @@ def field_docs(cls: type) -> dict[str, str]:
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns a function of flag groups into one that takes each flag, as Typer needs."""
-    groups = _groups_of(command)
+    """Turns a function of flag groups into one that takes each flag, as Typer needs.
+
+    A keyword-only parameter gets Typer's context.
+    """
+    groups, contexts = _groups_of(command), inspect.getfullargspec(command).kwonlyargs
 
     @functools.wraps(command)
     def flattened(**given: Any) -> None:
         try:
-            command(*(group(**{x.name: given[x.name] for x in fields(group)}) for group in groups))
+            values = (group(**{x.name: given[x.name] for x in fields(group)}) for group in groups)
+            command(*values, **{name: given.get(name) for name in contexts})
         except OpdockError:
             # An error names a flag, which the user may never have typed.
             if read := sorted(variables_of(command) & os.environ.keys()):
@@ -114,15 +118,20 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     flat = [each for group in groups for each in fields(group)]
     parameters = [Parameter(x.name, Parameter.KEYWORD_ONLY, default=x.default) for x in flat]
-    flattened.__annotations__ = {each.name: each.type for each in flat}
+    parameters += (Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in contexts)
+    flattened.__annotations__ = {x.name: x.type for x in flat} | dict.fromkeys(contexts, Context)
     flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return flattened
 
 
+def flags_of(command: Callable[..., None]) -> dict[str, Flag]:
+    """A command's flags, by the names of their fields."""
+    return {x.name: x.metadata["flag"] for group in _groups_of(command) for x in fields(group)}
+
+
 def variables_of(command: Callable[..., None]) -> set[str]:
     """The names of all the variables that a command's flags read."""
-    flags = (each.metadata["flag"] for group in _groups_of(command) for each in fields(group))
-    return {name for each in flags for name in each.variables}
+    return {name for each in flags_of(command).values() for name in each.variables}
 
 
 def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
@@ -158,7 +167,8 @@ def note(text: str) -> None:
 
 
 def _groups_of(command: Callable[..., None]) -> list[Any]:
-    return [x.annotation for x in inspect.signature(inspect.unwrap(command)).parameters.values()]
+    parameters = inspect.signature(inspect.unwrap(command)).parameters.values()
+    return [x.annotation for x in parameters if x.kind is not Parameter.KEYWORD_ONLY]
 
 
 def _is_typed(context: Context, parameter: str | None) -> bool:

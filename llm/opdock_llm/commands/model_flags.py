@@ -81,12 +81,36 @@ class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags
             note(f"-c: cut to {most:,}, which is -np times the model's context of {each}")
         return planned
 
+    def check(self) -> None:
+        """Refuse what is wrong whatever the model and the devices are."""
+        from opdock_llm.modeling.model_file import QUANT_TYPES
+        from opdock_llm.planning.parts import type_among
+
+        if self.quant is not None:
+            type_among("--quant", self.quant, QUANT_TYPES)
+        _ = self._one_kv_type(), self.drafting(), self._limits(), self.placement, self.rope()
+
     def _plan(
         self, drafting: Drafting | None, device: Device | None = None, *, vet: bool = False
     ) -> "PlannedModel":
         from opdock_llm.model import PlannedModel
 
-        limits = Limits(
+        return PlannedModel(
+            self.path,
+            device or self.devices,
+            kv_type=self.kv_type,
+            quant=self.quant,
+            threads=self.threads,
+            rope=self.rope(),
+            drafting=drafting,
+            limits=self._limits(),
+            placement=self.placement,
+            mmproj=self.use_mmproj and (self.mmproj is None or self.mmproj),
+            vet=vet,
+        )
+
+    def _limits(self) -> Limits:
+        return Limits(
             state_budget=_bytes(self.state_budget),
             context=self.context or None,
             fit=self.fit in ON,
@@ -96,19 +120,6 @@ class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags
             checkpoints=self.checkpoints,
             image_min_tokens=self.image_min_tokens,
             image_max_tokens=self.image_max_tokens,
-        )
-        return PlannedModel(
-            self.path,
-            device or self.devices,
-            kv_type=self.kv_type,
-            quant=self.quant,
-            threads=self.threads,
-            rope=self.rope(),
-            drafting=drafting,
-            limits=limits,
-            placement=self.placement,
-            mmproj=self.use_mmproj and (self.mmproj is None or self.mmproj),
-            vet=vet,
         )
 
     def _advice(self, drafting: Drafting | None) -> str:

@@ -3,12 +3,17 @@
 import ctypes
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from typer import Context
+
+from opdock import InputError
 from opdock_llm.commands.flags import comma_list, flag, note, switch, with_flags
 from opdock_llm.commands.key_flags import KeyFlags
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.commands.reply_flags import LengthFlags, SamplingFlags, TemplateFlags
+from opdock_llm.commands.router_flags import RouterFlags
 from opdock_llm.commands.tls_flags import TlsFlags
 from opdock_llm.commands.unsupported import MODEL_RULES, SERVER_RULES, check_variables
 
@@ -16,7 +21,7 @@ _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
 _MCL_CURRENT = 1
 
 
-class ServeFlags(KeyFlags, TlsFlags, LengthFlags):
+class ServeFlags(RouterFlags, KeyFlags, TlsFlags, LengthFlags):
     host: str = flag("--host HOST", "127.0.0.1", env="HOST")
     """The address to listen on."""
     port: int = flag("--port N", 8080, env="PORT", min=0, max=65535)
@@ -36,15 +41,73 @@ class ServeFlags(KeyFlags, TlsFlags, LengthFlags):
 
 
 @with_flags
-def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: ServeFlags) -> None:
-    """Serve a model over OpenAI's API. It takes llama-server's usual flags."""
+def serve(
+    flags: ModelFlags,
+    sampling: SamplingFlags,
+    chat: TemplateFlags,
+    own: ServeFlags,
+    *,
+    invocation: Context | None = None,
+) -> None:
+    """Serve a model, or many, over OpenAI's API. It takes llama-server's usual flags."""
+    is_router = bool(own.models_dir or own.models_preset) and not flags.model_is_typed
+    rules = SERVER_RULES + MODEL_RULES
+    if unread := check_variables(serve, rules, model_is_typed=is_router or flags.model_is_typed):
+        note(f"{', '.join(unread)}: no effect here")
+    if is_router:
+        assert invocation
+        _route(own, invocation)
+    elif flags.model or flags.model_flag:
+        if own.models_dir or own.models_preset:
+            note("--models-dir, --models-preset: no effect, as a model is named")
+        _serve_one(flags, sampling, chat, own)
+    else:
+        raise InputError(
+            "name a model, as MODEL or with -m, or give --models-dir or --models-preset"
+        )
+
+
+@with_flags
+def _check(
+    flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: ServeFlags
+) -> None:
+    """Refuse the flags that no model could start with."""
+    flags.check()
+    sampling.read()
+    chat.read()
+
+
+def _route(own: ServeFlags, invocation: Context) -> None:
+    from opdock_llm import server
+    from opdock_llm.commands.routing import CatalogReader
+    from opdock_llm.server import logs, router
+
+    settings = server.Settings(names=(), api_keys=own.read(), chat_page=own.chat_page)
+    tls, most = own.tls(), own.models_max
+    logs.start_logging()
+    try:
+        reader = CatalogReader(
+            own, invocation, _check, has_keys=bool(settings.api_keys), has_tls=bool(tls)
+        )
+        catalog = reader.read()
+    finally:
+        logs.flush_log()
+    if 0 < most < (count := sum(entry.load_on_startup for entry in catalog.entries)):
+        raise InputError(f"{count} models have load-on-startup, but --models-max is {most}")
+    with server.bind(own.host, own.port) as listener:
+        router.route(
+            catalog, reader.read, listener, settings, tls, most=most, autoload=own.models_autoload
+        )
+
+
+def _serve_one(
+    flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: ServeFlags
+) -> None:
     from opdock_llm import server
     from opdock_llm.model import Model
     from opdock_llm.planning.report import describe_memory
+    from opdock_llm.server.router_link import RouterLink
 
-    rules = SERVER_RULES + MODEL_RULES
-    if unread := check_variables(serve, rules, model_is_typed=flags.model_is_typed):
-        note(f"{', '.join(unread)}: no effect here")
     settings = server.Settings(
         names=comma_list("--alias", own.alias) if own.alias else [_name_of(flags.path)],
         api_keys=own.read(),
@@ -56,9 +119,12 @@ def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: 
     )
     if own.prio:
         _prioritize(own.prio)  # Before any thread starts, so that all of them inherit it.
+    if router := RouterLink.attach():
+        settings = replace(settings, names=router.names, api_keys=router.api_keys)
     tls = own.tls()
     with (
-        server.bind(own.host, own.port) as listener,
+        # A router reads as slowly as its client does, and drops a stalled one itself.
+        server.bind(own.host, own.port, drop_stalled=not router) as listener,
         server.listen(listener, settings, tls) as http,
         flags.plan() as planned,
     ):
@@ -72,7 +138,7 @@ def serve(flags: ModelFlags, sampling: SamplingFlags, chat: TemplateFlags, own: 
                 _lock_memory()
             if own.warmup:
                 model.engine.warm_up()
-            server.serve(model, settings, http)
+            server.serve(model, settings, http, router)
 
 
 def _name_of(model: str) -> str:

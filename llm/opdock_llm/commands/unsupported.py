@@ -38,7 +38,9 @@ SERVER_RULES = (
 """For `serve` alone. The first rule that matches a name decides."""
 
 MODEL_RULES = (
-    Rule("ARG_MODELS_(DIR|PRESET)", "name the model as MODEL"),
+    Rule(
+        "ARG_MODELS_(DIR|PRESET)", "only `opdock serve` has a router mode; name the model as MODEL"
+    ),
     Rule("MMPROJ_URL", "name the projector's file with --mmproj"),
     Rule("OFFLINE", "HF_HUB_OFFLINE=1 keeps opdock off the network", _OFF),
     Rule("CHAT_TEMPLATE|NO_JINJA", "name a Jinja template with --chat-template-file"),

@@ -18,7 +18,9 @@ Check: TypeAlias = Callable[[GgufFile | Folder], object]
 It sees no weights: only a folder's config.json, or the keys at the start of a GGUF file.
 """
 
-_HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(/(?P<file>.+\.gguf))?")
+_HUB_NAME = re.compile(
+    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?"
+)
 # GGUF files that are not models: vision towers, drafting heads and importance matrices.
 _NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
 _HEAD_BYTES = 1 << 18  # Enough of a GGUF file for its architecture, which precedes its vocabulary.
@@ -57,10 +59,26 @@ def locate(
         )
     # Many repositories hold the same weights in several forms, and only one is fetched.
     source, gguf = Repository(hub["repo"]), hub["file"]
+    if hub["quant"]:
+        gguf = _gguf_of_type(source, hub["quant"])
     markers = {SINGLE, INDEX} if weights else {SINGLE, INDEX, "tokenizer.json"}
     if gguf is None and markers & source.files:
         return _fetch_folder(source, weights, check)
     return _fetch_gguf(source, gguf, weights, check)
+
+
+def is_hub_name(model: str) -> bool:
+    hub = _HUB_NAME.fullmatch(model)
+    return hub is not None and not os.path.lexists(hub["owner"])
+
+
+def _gguf_of_type(source: Repository, quant: str) -> str:
+    """The file that llama.cpp's `owner/name:Q4_K_M` means."""
+    pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}[.-]", re.IGNORECASE)
+    ggufs = (name for name in source.files if name.endswith(".gguf") and not _NO_MODEL.search(name))
+    if not (names := [shard_names(name)[0] for name in ggufs if pattern.search(name)]):
+        raise source.error(f"no GGUF file has {quant} in its name")
+    return min(names, key=lambda name: (len(name), name))
 
 
 def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Path:

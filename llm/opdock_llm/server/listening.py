@@ -25,6 +25,7 @@ from opdock_llm.server.chat_page import ChatPage
 from opdock_llm.server.errors import ApiError, log
 from opdock_llm.server.gate import guarded
 from opdock_llm.server.logs import RequestLog, flush_log, start_logging
+from opdock_llm.server.router_link import RouterLink
 from opdock_llm.server.service import Service, Settings
 
 STALL_SECONDS = 30
@@ -41,7 +42,7 @@ _POLL_SECONDS = 0.1
 _GOODBYE_SECONDS = 3
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, *, drop_stalled: bool = True) -> socket.socket:
     """Take the port, so that a busy one is found before a model loads."""
     listener = None
     try:
@@ -56,7 +57,7 @@ def bind(host: str, port: int) -> socket.socket:
             listener.close()
         raise InputError(f"cannot listen on {host!r}, port {port}: {error}") from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and drop_stalled:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
     return listener
 
@@ -66,12 +67,10 @@ def listen(
     listener: socket.socket,
     settings: Settings,
     tls: SSLContext | None = None,
-    *,
-    log_requests: bool = True,
 ) -> Iterator["Server"]:
     """Within the block a thread answers requests: with 503, until `serve` gives it a model."""
     loading = guarded(_still_loading, settings.api_keys, images=True)
-    server = Server(loading, listener, settings, tls, log_requests=log_requests)
+    server = Server(loading, listener, settings, tls)
     listener.listen()
     server.thread.start()
     log.info("loading the model; until it is ready, %s answers 503", server.url)
@@ -83,13 +82,23 @@ def listen(
         flush_log()
 
 
-def serve(model: Model, settings: Settings, server: "Server") -> None:
-    """Answer requests until SIGTERM or SIGINT, and then those that are in flight."""
+def serve(
+    model: Model, settings: Settings, server: "Server", router: RouterLink | None = None
+) -> None:
+    """Answer requests until SIGTERM or SIGINT, and then those that are in flight.
+
+    Under a `router` a lost device ends it too, since the router will start it again.
+    """
     with server.capture_signals(), server.answering(Service(model, settings)):
         gc.freeze()  # A full collection would stop every stream to walk the vocabulary and modules.
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.announce()
+        if router:
+            router.report_ready(server.port)
         while server.thread.is_alive():
+            if router and model.engine.lost and not server.should_exit:
+                log.error("a device is lost")
+                server.should_exit = True
             time.sleep(_POLL_SECONDS)
 
 
@@ -106,13 +115,11 @@ class Server(uvicorn.Server):
         listener: socket.socket,
         settings: Settings,
         tls: SSLContext | None = None,
-        *,
-        log_requests: bool = True,
     ) -> None:
         start_logging()
         whole = ChatPage(self._dispatch) if settings.chat_page else self._dispatch
         config = uvicorn.Config(
-            RequestLog(whole) if log_requests else whole,
+            RequestLog(whole),
             interface="asgi3",
             http="h11",
             ws="none",
@@ -128,14 +135,14 @@ class Server(uvicorn.Server):
         config.ssl = tls
         super().__init__(config)
         self.app, self._is_open = app, not settings.api_keys
-        self._host, self._port, *_ = listener.getsockname()
+        self._host, self.port, *_ = listener.getsockname()
         self.thread = threading.Thread(target=self.run, args=[[listener]], daemon=True)
         """Runs it for `listen`, which leaves the main thread to load a model and take signals."""
 
     @property
     def url(self) -> str:
         host = f"[{self._host}]" if ":" in self._host else self._host
-        return f"{'https' if self.config.ssl else 'http'}://{host}:{self._port}"
+        return f"{'https' if self.config.ssl else 'http'}://{host}:{self.port}"
 
     @contextmanager
     def answering(self, service: Service) -> Iterator[None]:

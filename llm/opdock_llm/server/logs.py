@@ -27,7 +27,7 @@ _STDERR = 2
 def start_logging() -> None:
     if not logging.root.handlers:
         logging.basicConfig(format="opdock: %(message)s", handlers=[BackgroundHandler(_STDERR)])
-    log.setLevel(logging.INFO)
+    log.setLevel(log.level or logging.INFO)
 
 
 def flush_log() -> None:

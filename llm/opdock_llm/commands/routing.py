@@ -1,0 +1,122 @@
+"""Router mode's list of models, from `--models-dir`, `--models-preset` and the command line."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from typer import Context
+
+from opdock import InputError
+from opdock_llm.commands.flags import comma_list
+from opdock_llm.commands.key_flags import KeyFlags
+from opdock_llm.commands.preset_keys import PresetKeys, Setting, Settings, arguments_of, is_on
+from opdock_llm.commands.router_flags import RouterFlags
+from opdock_llm.commands.text_input import read_file
+from opdock_llm.commands.tls_flags import TlsFlags
+from opdock_llm.files.hub import is_hub_name
+from opdock_llm.server.errors import log
+from opdock_llm.server.router import Catalog, Entry, models_dir, preset_file
+from opdock_llm.server.router.catalog import STOP_SECONDS
+from opdock_llm.server.router.preset_file import SHARED, UNNAMED, Pair
+
+_KEYS, _TLS, _ROUTING = ({x.name for x in fields(y)} for y in (KeyFlags, TlsFlags, RouterFlags))
+_ROUTERS_OWN = _KEYS | _TLS | _ROUTING | {"host", "port", "chat_page"}
+"""No model is given these flags, or their variables."""
+_OF_ONE_MODEL = {"model_flag", "mmproj", "alias"}
+"""Only a preset can give these."""
+_FILES = "model_flag", "mmproj", "draft_model"
+_UNSET = Setting("")
+_MAX_STOP_SECONDS = 86_400
+
+
+class CatalogReader:
+    """`check` takes the flags of one model, and refuses bad ones."""
+
+    def __init__(
+        self,
+        flags: RouterFlags,
+        invocation: Context,
+        check: Callable[..., None],
+        *,
+        has_keys: bool,
+        has_tls: bool,
+    ) -> None:
+        self._flags, self._keys = flags, PresetKeys(invocation, check)
+        self._lacking = (set() if has_keys else _KEYS) | (set() if has_tls else _TLS)
+        self._typed = {k: x for k, x in self._keys.typed() if k not in _ROUTERS_OWN}
+        for name in _OF_ONE_MODEL & self._typed.keys():
+            where = self._typed.pop(name).where
+            log.warning("note: %s: no effect in router mode, but a preset can set it", where)
+
+    def read(self) -> Catalog:
+        folder, file = self._flags.models_dir, self._flags.models_preset
+        found = models_dir.scan(Path(folder).expanduser()) if folder else {}
+        pairs = preset_file.parse(read_file(Path(file).expanduser()), file) if file else {}
+        sections = {name: self._settings(each) for name, each in pairs.items()}
+        shared, entries = sections.pop(SHARED, {}), []
+        for name in {**found, **sections}:
+            files = zip(_FILES, found.get(name, ()), strict=False)
+            own = {key: self._keys.setting(key, x, "--models-dir") for key, x in files if x}
+            settings = shared | own | sections.get(name, {}) | self._typed
+            entries.append(self._entry(name, settings, in_preset=name in sections))
+        return Catalog(entries)
+
+    def _settings(self, pairs: Sequence[Pair]) -> Settings:
+        settings = {}
+        for name, setting in map(self._keys.read, pairs):
+            where = f"{setting.where}: only the router's command line or variables can set this"
+            if name in self._lacking:  # To go on would leave the server open.
+                raise InputError(where)
+            if name in _ROUTERS_OWN:
+                log.warning("note: %s, so it has no effect", where)
+            else:
+                self._keys.check_alone(setting)
+                settings[name] = setting
+        if (repo := settings.get("hf-repo", _UNSET)).value:
+            file = settings.get("hf-file", _UNSET).value
+            model = f"{repo.value.partition(':')[0]}/{file}" if file else repo.value
+            settings["model_flag"] = self._keys.setting("model_flag", model, repo.where)
+        return settings
+
+    def _entry(self, name: str, settings: Settings, *, in_preset: bool) -> Entry:
+        if not (model := settings.get("model_flag", _UNSET).value):
+            cause = f"[{name}] has no `model` key, and --models-dir has no model of that name"
+            hint = f"; keys for every model go under [{SHARED}]" * (name == UNNAMED)
+            raise InputError(f"{self._flags.models_preset}: {cause}{hint}")
+        aliases, tags = (_names(settings.pop(key, _UNSET)) for key in ("alias", "tags"))
+        self._keys.check_together(settings)
+        for where, path, _ in (settings[key] for key in _FILES if key in settings):
+            # A disk that is not mounted must not keep the other models from being served.
+            if path and not (os.path.lexists(os.path.expanduser(path)) or is_hub_name(path)):  # noqa: PTH111
+                log.warning("warning: %s: there is no %s, so %s cannot load", where, path, name)
+        replaced = _ROUTERS_OWN | _OF_ONE_MODEL | settings.keys()
+        unset = {variable for key in replaced for variable in self._keys.variables.get(key, ())}
+        has_tower = settings.get("mmproj", _UNSET).value or models_dir.has_own_tower(Path(model))
+        return Entry(
+            name=name,
+            arguments=arguments_of(settings),
+            environment={key: value for key, value in os.environ.items() if key not in unset},
+            source="preset" if in_preset else "models_dir",
+            aliases=aliases,
+            tags=tags,
+            sees_images=bool(has_tower) and _switch(settings, "use_mmproj", default=True),
+            load_on_startup=_switch(settings, "load-on-startup", default=False),
+            stop_seconds=_stop_seconds(settings.get("stop-timeout", _UNSET)),
+        )
+
+
+def _switch(settings: Settings, name: str, *, default: bool) -> bool:
+    return is_on(settings[name]) if name in settings else default
+
+
+def _names(setting: Setting) -> list[str]:
+    return comma_list(setting.where, setting.value) if setting.value else []
+
+
+def _stop_seconds(setting: Setting) -> int:
+    value = setting.value or str(STOP_SECONDS)
+    if not (value.isdecimal() and float(value) <= _MAX_STOP_SECONDS):
+        wanted = f"a whole number of seconds, up to {_MAX_STOP_SECONDS:,}"
+        raise InputError(f"{setting.where}: must be {wanted}, not {value!r:.40}")
+    return int(float(value))
