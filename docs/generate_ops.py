@@ -18,7 +18,8 @@ decomposes it into primitives. Each call returns a new tensor, or writes to the 
 
 Each section starts with the call that builds a graph, and ends with the step that a backend sees:
 its tables, each a list of segments, then its inputs and outputs, and its attributes by name. All of
-those are always there, with defaults filled in and number operands turned into tensors.
+those are always there, with defaults filled in and number operands turned into tensors. The one
+exception is attention's `sinks`.
 """
 
 

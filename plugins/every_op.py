@@ -14,7 +14,10 @@ from opdock_conformance.layers import SUBJECTS
 from opdock_conformance.results import Settings
 
 LARGE_OPS = "matmul", "matmul_experts", "attention"
-LARGE_SUBJECTS = "matmul f16", "matmul q4_0", "matmul_experts q8_0", "attention q4_0"
+LARGE_SUBJECTS = (
+    *("matmul f16", "matmul q4_0", "matmul_experts q8_0"),
+    *("attention q4_0", "attention f16 sinks"),
+)
 
 
 def is_chosen(subject: Subject) -> bool:

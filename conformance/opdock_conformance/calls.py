@@ -73,7 +73,8 @@ class Call(Case):
         else:
             has_table = any(isinstance(x, tuple) for x in self.operands.values())
             types = [first] if has_table or self.op is ops.binary else []
-        return f"ops/{' '.join(map(str, [self.op, *kinds, *types]))}"
+        optional = (name for name in self.op.optional_inputs if name in self.operands)
+        return f"ops/{' '.join(map(str, [self.op, *kinds, *types, *optional]))}"
 
     def segments(self) -> list[tuple[Operand, ...]]:
         """Each operand as a table. One that is no table has one segment."""

@@ -16,7 +16,7 @@ from opdock_conformance.combinations.rows import Rows
 from opdock_conformance.combinations.signatures import Variant, type_of
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.strategies import STRATEGIES
-from opdock_conformance.strategies.attention import attention
+from opdock_conformance.strategies.attention import attention, attention_with_sinks
 from opdock_conformance.strategies.base import Strategy
 
 
@@ -63,9 +63,17 @@ def _decoding() -> Subject:
     )
 
 
+def _sinks() -> Subject:
+    """Random rows, since a second covering array of attention would be slow for one more input."""
+    given = {each.name: [each.plain] for each in CIRCUMSTANCES}
+    rows, strategy = Rows(attention_with_sinks, [f16.name], given=given), attention_with_sinks
+    return Subject("ops", "attention f16 sinks", rows, strategy.share, strategy.op.name, f16.name)
+
+
 def of_ops(strategies: Sequence[Strategy]) -> list[Subject]:
     return [of_variant("ops", each, variant) for each in strategies for variant in each.common]
 
 
 SUBJECTS = of_ops(STRATEGIES)
-SUBJECTS.insert(max(at for at, x in enumerate(SUBJECTS) if x.op == "attention") + 1, _decoding())
+_PAST_ATTENTION = max(at for at, x in enumerate(SUBJECTS) if x.op == "attention") + 1
+SUBJECTS[_PAST_ATTENTION:_PAST_ATTENTION] = _decoding(), _sinks()

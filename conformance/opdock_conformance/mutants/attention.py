@@ -9,7 +9,7 @@ from opdock.backend import Array, Precision, Step, Supported
 from opdock_conformance.interpreter import Interpreter, bytes_of
 from opdock_conformance.mutants.base import half, mutant
 
-_TILE, _SPLIT = 32, 1024
+_TILE, _SPLIT, _DECODING = 32, 1024, 8
 _SUSPECTS = "ops/attention *"
 
 
@@ -28,7 +28,7 @@ class Tiled(Interpreter):
     def execute(self, step: Step) -> None:
         if step.op is not ops.attention:
             return super().execute(step)
-        keys, values, q, pages, spans = step.load(bytes_of)
+        keys, values, q, pages, spans, *sinks = step.load(bytes_of)
         size, softcap = step.attrs["page_size"], step.attrs["softcap"]
         out, positions = np.zeros(step.outputs[0].shape), np.arange(pages.shape[1] * size)
         for token in np.flatnonzero((spans[:, 0] >= 0) & (spans[:, 0] < len(pages))):
@@ -43,8 +43,11 @@ class Tiled(Interpreter):
                 scores = self.scores(grouped, k) * step.attrs["scale"]
                 scores = softcap * np.tanh(scores / softcap) if softcap else scores
                 scores = np.where(seen, scores, -np.inf)
-                powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-                mixed = self.mix(powers, v, seen) / powers.sum(axis=-1, keepdims=True)
+                sink = self.sinks(sinks[0].reshape(len(k), -1, 1)) if sinks else -np.inf
+                top = np.maximum(scores.max(axis=-1, keepdims=True), sink)
+                powers = np.exp(scores - top)
+                total = powers.sum(axis=-1, keepdims=True) + np.exp(sink - top)
+                mixed = self.mix(powers, v, seen) / total
                 out[token] = mixed.reshape(out.shape[1:])
         return step.store(bytes_of, [out])
 
@@ -53,6 +56,10 @@ class Tiled(Interpreter):
 
     def scores(self, q: Array, k: Array) -> Array:
         return q @ k.mT
+
+    def sinks(self, sinks: Array) -> Array:
+        """The sinks are [KV heads, the query heads of each, 1]."""
+        return sinks
 
     def mix(self, powers: Array, v: Array, seen: Array) -> Array:
         return powers[..., seen] @ v[:, seen]
@@ -114,6 +121,24 @@ class UnscaledMerge(Tiled):
             powers = powers.copy()
             powers[..., :_SPLIT] /= powers[..., :_SPLIT].max(axis=-1, keepdims=True) + 1e-300
         return super().mix(powers, v, seen)
+
+
+@mutant("splits: each part of a decode step counts the sink", "ops/attention f16 sinks")
+class RepeatedSink(Tiled):
+    _parts = 1
+
+    def mask(self, query: Query) -> Array:
+        self._parts = 1 + query.seen.sum() // _TILE if query.batch <= _DECODING else 1
+        return query.seen
+
+    def sinks(self, sinks: Array) -> Array:
+        return np.asarray(sinks + np.log(self._parts))
+
+
+@mutant("addressing: the heads of a group share their first one's sink", "ops/attention f16 sinks")
+class SharedSink(Tiled):
+    def sinks(self, sinks: Array) -> Array:
+        return sinks[:, :1]
 
 
 @mutant("barriers: after a skipped tile, now and then the next one's mask applies", _SUSPECTS)

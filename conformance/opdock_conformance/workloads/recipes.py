@@ -152,7 +152,7 @@ def _merge_equal_sequences(operands: list[Bytes]) -> list[Bytes]:
     distinct, numbers = np.unique(pages, axis=0, return_inverse=True)
     known = (spans[:, 0] >= 0) & (spans[:, 0] < len(pages))
     spans[known, 0] = numbers.reshape(-1)[spans[known, 0]]
-    return [*operands[:3], _raw(distinct), _raw(spans)]
+    return [*operands[:3], _raw(distinct), _raw(spans), *operands[5:]]
 
 
 def _recurrence_flavours(step: Step) -> tuple[str, ...]:

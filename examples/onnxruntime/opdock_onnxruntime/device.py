@@ -56,6 +56,8 @@ class OrtDevice(Device):
     def supports(self, step: Step) -> Supported | Declined:
         if step.op.name not in LOWERINGS:
             return Declined("it has no ONNX form of this op")
+        if step.op.name == "attention" and len(step.inputs) > 3:
+            return Declined("its attention has no sinks")
         for view in step.views:
             if view.dtype not in (dtypes.f32, dtypes.f16, dtypes.i32):
                 return Declined(f"it has no {view.dtype}")

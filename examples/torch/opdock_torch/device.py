@@ -53,6 +53,8 @@ class TorchDevice(Device):
             return Declined("it has no such kernel")
         if step.attrs.get("softcap"):
             return Declined("torch's attention has no softcap")
+        if step.op.name == "attention" and len(step.inputs) > 3:
+            return Declined("torch's attention has no sinks")
         for view in step.reads:
             if view.dtype not in (*TYPES, dtypes.q8_0):
                 return Declined(f"it cannot read {view.dtype}")

@@ -145,7 +145,9 @@ def _step(op: Op, mandatory: bool, *attrs: tuple[str, Any]) -> tuple[abi.Step, S
 
 def _defaults(op: Op) -> Mapping[str, Any]:
     """Those of its later attributes, which a step leaves out."""
-    later = [name for name in op.additions if isinstance(name, str)]
+    later = [
+        name for name in op.additions if isinstance(name, str) and name not in op.optional_inputs
+    ]
     return {name: inspect.signature(op).parameters[name].default for name in later}
 
 

@@ -178,14 +178,18 @@ typedef enum opdock_op {
     // // page_size]`, and page `n` starts at cell `n * page_size`.
     // spans: i32 [T, 3], as `(s, start, stop)`. The query sees positions `start <= p < stop` of
     // `s`.
+    // sinks: f32 [H], which a step has only if the call gives it
     // Spans are the whole mask: causal attention stops after the query's own position, a sliding
     // window raises `start`, and a bidirectional run shares one `stop`. A sequence, position or
     // page out of range is masked, and a query that sees no cell gives zeros. A cell that is masked
     // for a query may hold anything, even if another query of the step sees it. So a zero weight
     // does not mask it, since zero times NaN is NaN.
     // With a `softcap` c other than 0, each scaled score x becomes `c * tanh(x / c)`.
-    // Fused. Tables: keys, values; inputs: q, pages, spans; outputs: out; attributes: page_size,
-    // scale, softcap.
+    // A head's sink is one more score in the softmax of each of its queries. It is neither scaled
+    // nor capped, and its value is zeros. A device that lacks sinks must decline a step with four
+    // inputs.
+    // Fused. Tables: keys, values; inputs: q, pages, spans, sinks; outputs: out; attributes:
+    // page_size, scale, softcap.
     OPDOCK_OP_ATTENTION = 15,
 
     // `out[t, s] = experts[ids[t, s]] @ a[t, s]`, or zeros where the id is out of range.

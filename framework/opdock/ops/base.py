@@ -37,10 +37,12 @@ class Op(ABC):
     since: ClassVar[tuple[int, int]] = (1, 0)
     """The interface version that added the op."""
     additions: ClassVar[Mapping[str | tuple[str, str], tuple[int, int]]] = {}
-    """The version that added each later attribute, by name, and each later kind, as `(name, kind)`.
+    """The version that added each later attribute or input, by name, and kind, as `(name, kind)`.
 
     A call that leaves such an attribute at its default does not have it among its `attrs`.
     """
+    optional_inputs: ClassVar[Mapping[str, int]] = {}
+    """The position of each input that a step has only if its call gives it. These come last."""
     choices: ClassVar[Mapping[str, Sequence[str]]] = {}
     """The kinds that each of its string attributes may name."""
     primitive: ClassVar[bool] = False
@@ -271,9 +273,13 @@ class Op(ABC):
         graph, operands = inputs[0].graph, (tuple(tables), tuple(inputs), tuple(outputs))
         graph._add(Node(self, *operands, attrs, None, graph._scope))
 
-    def _version(self, attrs: Mapping[str, Any]) -> tuple[int, int]:
-        """The oldest interface that knows a call with these attributes."""
-        used = [*attrs, *attrs.items()]
+    def _version(self, attrs: Mapping[str, Any], inputs: int = 0) -> tuple[int, int]:
+        """The oldest interface that knows a call with these attributes, and this many inputs."""
+        used = [
+            *attrs,
+            *attrs.items(),
+            *(x for x, at in self.optional_inputs.items() if at < inputs),
+        ]
         return max([self.since, *(since for key, since in self.additions.items() if key in used)])
 
 

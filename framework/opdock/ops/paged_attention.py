@@ -1,7 +1,7 @@
 """Attention over a paged cache, for a ragged batch."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Attention(Op):
     pages: i32 [S, P]. Position `p` of sequence `s` is cell `p % page_size` of page
         `pages[s, p // page_size]`, and page `n` starts at cell `n * page_size`.
     spans: i32 [T, 3], as `(s, start, stop)`. The query sees positions `start <= p < stop` of `s`.
+    sinks: f32 [H], which a step has only if the call gives it
 
     Spans are the whole mask: causal attention stops after the query's own position, a sliding
     window raises `start`, and a bidirectional run shares one `stop`. A sequence, position or page
@@ -34,9 +35,14 @@ class Attention(Op):
     mask it, since zero times NaN is NaN.
 
     With a `softcap` c other than 0, each scaled score x becomes `c * tanh(x / c)`.
+
+    A head's sink is one more score in the softmax of each of its queries. It is neither scaled nor
+    capped, and its value is zeros. A device that lacks sinks must decline a step with four inputs.
     """
 
     name = "attention"
+    additions: ClassVar = {"sinks": (1, 1)}
+    optional_inputs: ClassVar = {"sinks": 3}
     narrow_since = (1, 0)
     compute_bound = True
 
@@ -48,6 +54,7 @@ class Attention(Op):
         pages: Tensor,
         spans: Tensor,
         *,
+        sinks: Tensor | None = None,
         page_size: int,
         scale: float,
         softcap: float = 0.0,
@@ -69,8 +76,10 @@ class Attention(Op):
             self.fail(f"the segments {keys} are not whole pages of {page_size} cells")
         if max(sum(x.shape[0] for x in keys), pages.shape[1] * page_size) >= 2**31:
             self.fail("cells and positions must fit in i32")
+        if sinks is not None and self.operand("sinks", sinks, f32).shape != (heads,):
+            self.fail(f"sinks must be f32[{heads}], one for each head of q, not {sinks}")
         return self.emit(
-            [q, pages, spans],
+            [q, pages, spans] if sinks is None else [q, pages, spans, sinks],
             f32,
             (tokens, heads, values[0].shape[2]),
             out,
@@ -82,9 +91,9 @@ class Attention(Op):
 
     def reference(self, *operands: Array, page_size: int, scale: float, softcap: float) -> Array:
         out = _zeros(*operands)
-        for token, q, k, v in _queries(*operands, page_size=page_size):
-            weights = softmax_weights(_capped(scale * q @ k.mT, softcap))
-            out[token] = (weights @ v).reshape(out.shape[1:])
+        for token, q, k, v, sinks in _queries(*operands, page_size=page_size):
+            weights = softmax_weights(_joined(_capped(scale * q @ k.mT, softcap), sinks))
+            out[token] = (weights[..., : k.shape[1]] @ v).reshape(out.shape[1:])
         return out
 
     def bound(
@@ -92,18 +101,20 @@ class Attention(Op):
     ) -> Array:
         out, reciprocal = _zeros(*operands), precision.approximation("reciprocal").relative
         of_tanh = (TANH_ULPS + 4) * precision.ulp + precision.function_error("tanh", np.ones(()))
-        for token, q, k, v in _queries(*operands, page_size=page_size):
+        for token, q, k, v, sinks in _queries(*operands, page_size=page_size):
             raw = scale * q @ k.mT
-            scores = _capped(raw, softcap)
+            scores = _joined(_capped(raw, softcap), sinks)
             # A kernel may scale q, or the scores, and may fold log2(e) into the scale.
             error = np.maximum(
                 scale * precision.product_error(q, k), precision.product_error(scale * q, k)
             )
             error += (4 * precision.ulp + reciprocal) * abs(raw) + softcap * of_tanh
-            low, high = softmax_range(precision, scores, error)
-            weights = softmax_weights(scores)
+            error = _joined(error, 4 * precision.ulp * abs(sinks) + precision.operand_error(sinks))
+            every = *softmax_range(precision, scores, error), softmax_weights(scores)
+            low, high, weights = (each[..., : k.shape[1]] for each in every)
             shift = np.maximum(high - weights, weights - low) + TINY
-            of_rescaling = (precision.roundings(2 * k.shape[1] + DIVISION_ULPS) + reciprocal) * high
+            rescalings = 2 * scores.shape[2] + DIVISION_ULPS
+            of_rescaling = (precision.roundings(rescalings) + reciprocal) * high
             total = (shift + of_rescaling) @ abs(v) + precision.product_error(high, v.mT)
             out[token] = total.reshape(out.shape[1:])
         return out
@@ -115,6 +126,7 @@ class Attention(Op):
         q: Tensor,
         pages: Tensor,
         spans: Tensor,
+        sinks: Tensor | None = None,
         *,
         out: Tensor,
         tile_bytes: int,
@@ -136,7 +148,7 @@ class Attention(Op):
                 _cells(pages, spans[rows], slice(at, at + tile_pages), page_size, page_count)
                 for at in range(0, max(1, pages.shape[1]), tile_pages)
             )
-            _attend(keys, values, q[rows], tiles, out[rows], **attrs)
+            _attend(keys, values, q[rows], sinks, tiles, out[rows], **attrs)
 
     def flops(self, call: Node, known: Known) -> int:
         """Those of its two matmuls, over the positions that each query sees."""
@@ -154,16 +166,16 @@ class Attention(Op):
         return min(rows, rows_of(call.tables[0]))
 
     def sharding(
-        self, axis: int, /, keys: Sequence[Tensor], values: object, q: Tensor, *_: Tensor, **__: Any
+        self, axis: int, /, keys: Sequence[Tensor], values: object, *inputs: Tensor, **_: Any
     ) -> Sharding:
         """Shard by query heads. Devices that split a KV head's queries each hold a copy of it."""
-        kv = ShardAxis(1, group=q.shape[1] // keys[0].shape[1], replicable=True)
-        return Sharding([kv, kv, 1, None, None], 1)
+        kv = ShardAxis(1, group=inputs[0].shape[1] // keys[0].shape[1], replicable=True)
+        return Sharding([kv, kv, *(1, None, None, 0)[: len(inputs)]], 1)
 
 
 def _spans(call: Node, known: Known) -> Array:
     """Those that see a position, cut to the page table. An unknown span is a whole row of it."""
-    _, pages, given = call.inputs
+    pages, given = call.inputs[1:3]
     sequences, positions = pages.shape[0], pages.shape[1] * call.attrs["page_size"]
     if (values := known(given)) is None:
         values = np.array([(at % max(1, sequences), 0, positions) for at in range(given.shape[0])])
@@ -183,10 +195,17 @@ def _capped(scores: Array, softcap: float) -> Array:
     return softcap * np.tanh(scores / softcap) if softcap else scores
 
 
+def _joined(of_cells: Array, of_sinks: Array) -> Array:
+    return np.concatenate([of_cells, of_sinks], axis=-1) if of_sinks.size else of_cells
+
+
 def _queries(
-    keys: Array, values: Array, q: Array, pages: Array, spans: Array, *, page_size: int
-) -> Iterator[tuple[int, Array, Array, Array]]:
-    """For each query that sees N > 0 cells: its index, q [G, H/G, D], k [G, N, D], v [G, N, E]."""
+    keys: Array, values: Array, q: Array, pages: Array, spans: Array, *sinks: Array, page_size: int
+) -> Iterator[tuple[int, Array, Array, Array, Array]]:
+    """For each query that sees N > 0 cells: its index, q [G, H/G, D], k [G, N, D], v [G, N, E].
+
+    The last item is the sinks, as [G, H/G, 1], or as [G, H/G, 0] if there are none.
+    """
     groups = keys.shape[1]
     for token in np.flatnonzero((spans[:, 0] >= 0) & (spans[:, 0] < len(pages)) & (groups > 0)):
         sequence, start, stop = spans[token]
@@ -195,7 +214,8 @@ def _queries(
         cells = cells[(cells >= 0) & (cells < len(keys))]
         if len(cells):
             grouped = q[token].reshape(groups, q.shape[1] // groups, q.shape[2])
-            yield int(token), grouped, keys[cells].swapaxes(0, 1), values[cells].swapaxes(0, 1)
+            k, v = keys[cells].swapaxes(0, 1), values[cells].swapaxes(0, 1)
+            yield int(token), grouped, k, v, np.reshape(sinks, (*grouped.shape[:2], len(sinks)))
 
 
 def _cells(pages: Tensor, spans: Tensor, columns: slice, page_size: int, page_count: int) -> Tensor:
@@ -217,6 +237,7 @@ def _attend(
     keys: Sequence[Tensor],
     values: Sequence[Tensor],
     q: Tensor,
+    sinks: Tensor | None,
     tiles: Iterator[Tensor],
     out: Tensor,
     *,
@@ -228,6 +249,8 @@ def _attend(
     groups = keys[0].shape[1]
     q = q.reshape(tokens, groups, heads // groups, width)
     top, total, mixed = (q.graph.constant(start) for start in (-np.inf, 0.0, 0.0))
+    if sinks is not None:
+        top, total = sinks.reshape(groups, heads // groups, 1), q.graph.constant(1.0)
     for cells in tiles:
         k, v = (
             gather_rows(table, cells.reshape(cells.size)).reshape(*cells.shape, *table[0].shape[1:])

@@ -197,7 +197,7 @@ class Lowering:
     def _decomposes(self, node: Node, device: int) -> bool:
         """Whether a call that `device` declines has parts to offer it."""
         if node.op.primitive:
-            return node.op._version(node.attrs) > self._devices[device].interface
+            return _version(node) > self._devices[device].interface
         return type(node.op).decompose is not ops.Op.decompose
 
     def _place_parts(self, node: Node, order: Sequence[int], reason: str, depth: int) -> None:
@@ -260,7 +260,7 @@ class Lowering:
         """The calls by which `device` would run `node`, or its reason for declining."""
         target, info, placed = self._devices[device], self._infos[device], []
         types = [t.dtype for t in node.tensors() if not (widen and isinstance(t.storage, Weight))]
-        version = max(node.op._version(node.attrs), *(dtype.since for dtype in (f32, *types)))
+        version = max(_version(node), *(dtype.since for dtype in (f32, *types)))
         if version > target.interface:
             return "its plugin predates interface {}.{}".format(*version)
         for part in self._with_pieces(node, device, widen):
@@ -379,3 +379,7 @@ def _divisible_input(node: Node) -> tuple[int, int] | None:
         return None
     at, axis = slicing.sharded[0]
     return (at - len(node.tables), slicing.output) if axis == ops.ShardAxis(0) else None
+
+
+def _version(node: Node) -> tuple[int, int]:
+    return node.op._version(node.attrs, len(node.inputs))

@@ -349,12 +349,23 @@ static void merge_shared(job *j, od_range tiles) {
     }
 }
 
+// Starts a query's merged result with no weight, or with just that of its head's sink.
+static void start_merged(job *j, int64_t query) {
+    const sizes *s = &j->s;
+    const od_view *sinks = &j->task->in[3];
+    float *merged = j->merged + query * s->partial, *tail = merged + s->padded_value_width;
+    memset(merged, 0, s->partial * sizeof(float));
+    tail[TOP] = -FLT_MAX;
+    if (!sinks->shape[3]) return; // An input that the step lacks is all zeros.
+    tail[TOP] = load_f32(sinks->data + (j->head * s->group + query % s->group) * sinks->stride[3]);
+    tail[TOTAL] = 1;
+}
+
 static void attend_sequence(job *j) {
     const sizes *s = &j->s;
     if (s->shared_bytes) j->merged = shared_partials(j, s->round_tiles);
     for (int64_t query = 0; j->task->round == 0 && query < query_count(j); query++) {
-        memset(j->merged + query * s->partial, 0, s->partial * sizeof(float));
-        j->merged[query * s->partial + s->padded_value_width + TOP] = -FLT_MAX;
+        start_merged(j, query);
     }
     (s->shared_bytes ? merge_shared : walk)(j, tiles_seen(j));
     if (j->task->round + 1 < j->task->rounds) return;

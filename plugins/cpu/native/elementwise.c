@@ -98,6 +98,14 @@ OD_INLINE void combine_rows(od_row out, od_row a, od_row b, int kind, bool dense
     }
 }
 
+// A dense row with one number, as in a clamp or a scaling.
+static void combine_with(od_row out, od_row a, float number, int kind) {
+    const vf b = vf_splat(number);
+    for (int64_t i = 0; i < out.length; i += LANES) {
+        row_set(out, true, i, combine(kind, row_get(a, true, i), b));
+    }
+}
+
 // A double holds every f32 and every i32.
 OD_INLINE int32_t compare(int kind, double a, double b) {
     return kind == OPDOCK_KIND_EQ ? a == b : kind == OPDOCK_KIND_LT ? a < b : a <= b;
@@ -119,9 +127,14 @@ static void binary_row(const od_task *task, int64_t row) {
     od_row out = row_of(&task->out[0], row);
     int kind = task->kind;
     if (task->out[0].type == OD_f32) {
-        bool residual = kind == OPDOCK_KIND_ADD && is_dense(a) && is_dense(b) && is_dense(out);
-        residual ? combine_rows(out, a, b, OPDOCK_KIND_ADD, true)
-                 : combine_rows(out, a, b, kind, false);
+        bool dense = is_dense(a) && is_dense(out);
+        if (dense && b.stride == 0) {
+            combine_with(out, a, load_f32(b.data), kind);
+        } else if (dense && is_dense(b) && kind == OPDOCK_KIND_ADD) {
+            combine_rows(out, a, b, OPDOCK_KIND_ADD, true);
+        } else {
+            combine_rows(out, a, b, kind, false);
+        }
         return;
     }
     bool integers = task->in[0].type == OD_i32;

@@ -147,6 +147,7 @@ def test_a_recurrence_in_chunks_equals_the_whole(isa, op, slot):
 def test_attention(isa, name, width, page_size, window):
     dtype, length = dtypes.named(name), 7 * page_size
     q, k, v = (RNG.normal(size=(length, heads, width)) for heads in (6, 2, 2))
+    sinks = RNG.normal(2, size=6) if window < page_size * 3 else None
 
     def attend(queries, pages, threads, dropped=0):
         """The page table starts `dropped` pages in, as a sliding layer's does."""
@@ -161,7 +162,8 @@ def test_attention(isa, name, width, page_size, window):
             graph, spans = x.graph, [(0, stop - window, stop) for stop in stops]
             tables = (graph.tensor(state[name][0]) for name in "kv")
             indices = graph.constant([pages[dropped:]], i32), graph.constant(spans, i32)
-            return ops.attention(*tables, x, *indices, page_size=page_size, scale=0.3)
+            own = None if sinks is None else graph.constant(sinks)
+            return ops.attention(*tables, x, *indices, sinks=own, page_size=page_size, scale=0.3)
 
         return run(function, q[queries], threads, **state)
 

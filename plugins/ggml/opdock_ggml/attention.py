@@ -18,7 +18,7 @@ from opdock_ggml.arithmetic import (
     within,
 )
 from opdock_ggml.arrays import Array
-from opdock_ggml.builder import Builder
+from opdock_ggml.builder import Builder, UnsupportedError
 from opdock_ggml.indexing import Ids, gather, segments
 from opdock_ggml.rowwise import matmul_arrays, softmax_array
 
@@ -31,6 +31,8 @@ _PAST_F16 = 65505
 
 
 def attention(g: Builder, step: Step) -> None:
+    if len(step.inputs) > 3:
+        raise UnsupportedError("the plugin's attention has no sinks")
     paged = _Paged(g, step)
     tokens = paged.q.shape[0]
     in_place = paged.can_read_in_place and tokens <= max(paged.sequences, _FEW_QUERIES)

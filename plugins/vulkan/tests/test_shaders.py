@@ -27,5 +27,5 @@ def test_the_shipped_spirv_is_that_of_the_sources(tmp_path, lacking):
 def test_the_host_finds_the_types_that_the_shaders_read():
     assert {dtype.name for dtype in readable_types()} == {
         *("f32", "f16", "bf16", "i32", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"),
-        *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+        *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "mxfp4"),
     }

@@ -38,6 +38,8 @@ class _Tiling:
     sums: tuple[int, ...]
     totals: tuple[int, ...]
     """The shapes of what the splits leave."""
+    joins: bool
+    """Whether `join_splits` finishes the step, as it does for several splits or for sinks."""
 
     @classmethod
     def of(cls, step: Step, limits: Limits) -> "_Tiling":
@@ -58,7 +60,8 @@ class _Tiling:
             wanted = max(wanted, min(_MIXED_SPLITS, affordable))
         splits = max(1, min(wanted, room, _MOST_SPLITS))
         sums, totals = ((splits, tokens, heads, last) for last in (width, 2 * slabs))
-        return cls(_kernel(rows, slab), group, bundle, blocks * splits, sums, totals)
+        joins = splits > 1 or len(step.inputs) > 3
+        return cls(_kernel(rows, slab), group, bundle, blocks * splits, sums, totals, joins)
 
     @property
     def split(self) -> bool:
@@ -67,14 +70,14 @@ class _Tiling:
 
 def terms(step: Step, limits: Limits) -> Supported:
     tiling = _Tiling.of(step, limits)
-    if not tiling.split and len(step.tables[0]) == 1:
+    if not tiling.joins and len(step.tables[0]) == 1:
         return Supported()
     floats = math.prod(tiling.totals) + tiling.split * math.prod(tiling.sums)
     return Supported(workspace=f32.nbytes(floats))
 
 
 def attention(step: Step, limits: Limits) -> Iterator[Launch]:
-    tiling, (q, pages, _), (out,) = _Tiling.of(step, limits), step.inputs, step.outputs
+    tiling, (q, pages, spans, *sinks), (out,) = _Tiling.of(step, limits), step.inputs, step.outputs
     sums = totals = out  # A lone launch that finishes keeps no totals.
     if step.workspace:
         totals = dense(step.workspace, 0, f32, tiling.totals)
@@ -84,8 +87,9 @@ def attention(step: Step, limits: Limits) -> Iterator[Launch]:
     scaling = float(step.attrs["scale"]), float(step.attrs["softcap"])
     cut = windows(*step.tables)
     for at, tables in enumerate(cut):
-        views: tuple[Value, ...] = *tables, *step.inputs, sums, totals
-        stage = at > 0, at == len(cut) - 1 and not tiling.split
+        views: tuple[Value, ...] = *tables, q, pages, spans, sums, totals
+        stage = at > 0, at == len(cut) - 1 and not tiling.joins
         yield grid(tiling.kernel, tiling.blocks, *views, tiling.sums, *sizes, *scaling, *stage)
-    if tiling.split:
-        yield threads(JOIN, math.prod(out.shape), sums, totals, out, tiling.sums)
+    if tiling.joins:
+        views = sums, totals, sinks[0] if sinks else totals, out  # Without sinks, that is unread.
+        yield threads(JOIN, math.prod(out.shape), *views, tiling.sums, bool(sinks))

@@ -46,7 +46,7 @@ class _Tile(NamedTuple):
 
 def attention(plan: Plan) -> None:
     step = plan.step
-    (keys, values), (q, pages, spans), (out,) = step.tables, step.inputs, step.outputs
+    (keys, values), (q, pages, spans, *sinks), (out,) = step.tables, step.inputs, step.outputs
     (tokens, heads, key_width), value_width = q.shape, out.shape[2]
     (sequences, columns), page_size = pages.shape, step.attrs["page_size"]
     kv_heads, positions, loads_wide = keys[0].shape[1], columns * page_size, wide(*keys, *values)
@@ -117,8 +117,15 @@ def attention(plan: Plan) -> None:
             softcap=float(step.attrs["softcap"]),
         )
         result = cut(out, 0, some)
-        merge = Kernel.of("attention_merge")
-        plan.each(merge, result.shape, splits, partials=partials, result=result, splits=splits)
+        plan.each(
+            Kernel.of("attention_merge", HAS_SINKS=bool(sinks)),
+            result.shape,
+            splits,
+            partials=partials,
+            sinks=sinks[0] if sinks else partials,  # An unused binding still needs a buffer.
+            result=result,
+            splits=splits,
+        )
 
 
 def _tile(tokens: int, heads: int, key_strips: int, value_strips: int) -> _Tile:

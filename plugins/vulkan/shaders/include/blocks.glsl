@@ -28,6 +28,15 @@ uvec4 quad_from(Row row, uint byte) {
     return mix(words >> 16 | next << 16, words, bvec4(byte % 4 == 0));
 }
 
+// As `quad_from`, for a byte that may be odd.
+uvec4 quad_from_any(Row row, uint byte) {
+    uvec4 words = uvec4(word_at(row, byte), word_at(row, byte + 4), word_at(row, byte + 8),
+                        word_at(row, byte + 12));
+    uvec4 next = uvec4(words.yzw, word_at(row, byte + 15));
+    uint shift = 8 * (byte % 4);
+    return words >> shift | next << 8 << 24 - shift; // One shift by 32 would be undefined.
+}
+
 // Subtracts `zero` from each byte. The top bits stop the borrows.
 uvec4 centred(uvec4 codes, const uint zero) {
     return ((codes | TOP_BITS) - zero * EACH_BYTE) ^ TOP_BITS;
@@ -40,10 +49,12 @@ uvec4 fifth_bits(uint bits) {
     return ((nibbles * SPREAD) & EACH_BYTE) << 4;
 }
 
-// Each code picks a level. Its bits choose the way down a binary tree, for all 16 codes at once.
-uvec4 levels(uvec4 codes) {
-    const int LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+const int IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                             1,    13,   25,  38,  53,  69,  89,  113};
+const int DOUBLED_FP4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+// Each code picks a level. Its bits choose the way down a binary tree, for all 16 codes at once.
+uvec4 levels(const int LEVELS[16], uvec4 codes) {
     uvec4 tree[32];
     UNROLL for (uint i = 0; i < 16; i++) tree[16 + i] = uvec4(uint(LEVELS[i] & 0xFF) * EACH_BYTE);
     UNROLL for (uint node = 15; node > 0; node--) {
@@ -66,7 +77,14 @@ Strip unpack_q4_0(Row row, uint at, uint s) {
 }
 
 Strip unpack_iq4_nl(Row row, uint at, uint s) {
-    return Strip(levels(fields(quad_from(row, at + 2), s, 4)), f16_from(row, at), 0);
+    return Strip(levels(IQ4_LEVELS, fields(quad_from(row, at + 2), s, 4)), f16_from(row, at), 0);
+}
+
+// exponent: 1, codes: 16. The scale is 2^(exponent - 128), of which the least two are subnormal.
+Strip unpack_mxfp4(Row row, uint at, uint s) {
+    uint exponent = byte_from(row, at);
+    float scale = uintBitsToFloat(exponent < 2 ? 1u << 21 + exponent : exponent - 1 << 23);
+    return Strip(levels(DOUBLED_FP4, fields(quad_from_any(row, at + 1), s, 4)), scale, 0);
 }
 
 // d: 2, m: 2, codes: 16
@@ -147,7 +165,7 @@ Strip unpack_q6_k(Row row, uint at, uint s) {
 Strip unpack_iq4_xs(Row row, uint at, uint s) {
     uint scale = field(word_at(row, at + 4), s / 2, 4) | field(short_from(row, at + 2), s / 2, 2)
                                                              << 4;
-    return Strip(levels(fields(quad_from(row, at + 8 + s / 2 * 16), s % 2, 4)),
+    return Strip(levels(IQ4_LEVELS, fields(quad_from(row, at + 8 + s / 2 * 16), s % 2, 4)),
                  f16_from(row, at) * (int(scale) - 32), 0);
 }
 
@@ -177,6 +195,7 @@ Strip unpack(const uint type, Row row, uint n) {
         UNPACK(q5_k);
         UNPACK(q6_k);
         UNPACK(iq4_xs);
+        UNPACK(mxfp4);
 #endif
     }
     return Strip(uvec4(0), 0, 0);
