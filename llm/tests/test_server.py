@@ -144,7 +144,7 @@ def test_llama_servers_flags_have_their_meaning_and_sigterm_drains(path, tmp_pat
         --chat-template-kwargs {{"a":"bc"}} --device cpu"""
     with in_process(*flags.split()) as server:
         notes = re.findall("^opdock: note: (-[^:,]+)", server.log, re.MULTILINE)
-        noted = """--flash-attn --no-mmap --mmap --jinja --kv-unified --kv-offload --cache-reuse
+        noted = """--flash-attn --no-mmap --mmap --jinja --kv-unified --kv-offload
             --webui-mcp-proxy --no-context-shift --split-mode --n-gpu-layers -ctk -c"""
         assert sorted(x for x in notes if x != "--prio") == sorted(noted.split())
         assert "8,192 tokens over all requests" in server.log

@@ -60,7 +60,6 @@ _USAGES_BY_REASON = {
     ],
     "the output is only ever the reply, as plain text": ["--no-display-prompt --simple-io"],
     "a prompt is taken as it is written": ["--no-escape"],
-    "only exact prefixes are reused, never shifted ones": ["--cache-reuse N"],
     "a context is never shifted": ["--no-context-shift", "--keep N"],
     "templates are always Jinja": ["--jinja"],
     "the chat page has no tools": [

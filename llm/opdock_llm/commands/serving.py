@@ -30,6 +30,8 @@ class ServeFlags(RouterFlags, KeyFlags, TlsFlags, LengthFlags):
     """The model's names, as a comma list."""
     cache_prompt: bool = switch("--cache-prompt/--no-cache-prompt", True, env="CACHE_PROMPT")
     """Reuse the state of earlier prompts."""
+    cache_reuse: int = flag("--cache-reuse N", 0, env="CACHE_REUSE", min=0)
+    """After an edit in a prompt, reuse cached runs of this many tokens. That is approximate."""
     chat_page: bool = switch("--webui/--no-webui --ui/--no-ui /--nowebui", True, env="UI WEBUI")
     """Serve the chat page at /."""
     warmup: bool = flag("--warmup/--no-warmup", True)
@@ -115,6 +117,7 @@ def _serve_one(
         max_tokens=-1 if own.limit is None else own.limit,
         template_options=(choice := chat.read()).options,
         cache_prompt=own.cache_prompt,
+        cache_reuse=own.cache_reuse,
         chat_page=own.chat_page,
     )
     if own.prio:
@@ -134,6 +137,8 @@ def _serve_one(
         planned.sampling_defaults.under(settings.sampling)  # A damaged value stops the start.
         print(describe_memory(planned.plan), file=sys.stderr)
         with Model(planned) as model:
+            if own.cache_reuse and not model.engine.can_shift:
+                note("--cache-reuse: no effect, as this model's state cannot move to new positions")
             if own.mlock:
                 _lock_memory()
             if own.warmup:

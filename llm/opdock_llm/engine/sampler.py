@@ -13,6 +13,11 @@ from opdock_llm.engine.filters import Floats
 from opdock_llm.engine.penalties import penalties_for
 from opdock_llm.engine.sampling import Sampling
 
+NOT_FINITE = (
+    "the model gave logits that are NaN or infinite: "
+    "its weights are damaged, or the device computes wrongly"
+)
+
 
 class Constraint(Protocol):
     """Limits which token may come next, as a grammar does."""
@@ -61,10 +66,7 @@ class Sampler:
     def __call__(self, logits: Floats) -> int:
         """The next token, given `[vocab]` logits. Wherever tokens tie, the lower id wins."""
         if not math.isfinite(logits[logits.argmax()]):
-            raise OpdockError(
-                "the model gave logits that are NaN or infinite: "
-                "its weights are damaged, or the device computes wrongly"
-            )
+            raise OpdockError(NOT_FINITE)
         with np.errstate(all="ignore"):  # A gap or a penalty that overflows removes its token.
             token = self._draw(logits := self._adjusted(logits))
             # Testing one token costs far less than finding all that are allowed.

@@ -38,6 +38,7 @@ class Choice:
             text=piece.text,
             tokens=piece.tokens,
             scored=piece.scored,
+            prompt_scored=piece.prompt_scored,
         )
         if self.reader:
             parts = self.reader.push(piece.text, last=piece.end is not None)
@@ -105,6 +106,10 @@ def _params(
 ) -> list[GenerationParams]:
     for prompt in prompts:
         _check_prompt(service, request, prompt)
+    held = request.n * sum(map(len, prompts)) * (1 + (request.top_logprobs or 0))
+    if request.scores_prompt and held > MAX_HELD_LOGPROBS:
+        cause = f"the prompts would have {held:,} logprobs, and the most is {MAX_HELD_LOGPROBS:,}"
+        raise _refusal("echo", cause)
     limit, sampling = _limit(service, request), _sampling(service, request)
     end_ids = {id for id in service.tokenizer.end_ids if id < service.model.vocab_size}
     ignore_eos = request.ignore_eos and not grammar
@@ -114,7 +119,7 @@ def _params(
         fields = " or ".join(request.grammar_params)
         raise _refusal("stop_token_ids", f"a token with text may break {fields}")
     end_ids |= set(request.stop_token_ids)
-    seed, spaced = sampling.seed, service.vocabulary.space_prefix
+    seed, spaced, reuse = sampling.seed, service.vocabulary.space_prefix, request.cache_reuse
     constraint = _constraint(service, request, grammar) if grammar else None
     bytes_of = service.shown if request.skip_special_tokens else service.spelled
 
@@ -139,7 +144,9 @@ def _params(
             stops=request.stops,
             include_stop=request.include_stop,
             top_logprobs=request.top_logprobs,
+            scores_prompt=request.scores_prompt,
             cache=service.settings.cache_prompt and request.cache_prompt,
+            cache_reuse=service.settings.cache_reuse if reuse is None else reuse,
         )
 
     return [params(prompt, choice) for prompt in prompts for choice in range(request.n)]

@@ -52,6 +52,8 @@ class Delta:
     calls: Sequence[CallDelta] = ()
     tokens: Sequence[int] = ()
     scored: Sequence[Scored] = ()
+    prompt_scored: Sequence[Scored] = ()
+    """A choice's first delta has these, if they were asked for. The first logprob is NaN."""
     finish: Finish | None = None
 
     @classmethod
@@ -70,5 +72,6 @@ class Delta:
             ],
             tokens=[token for delta in deltas for token in delta.tokens],
             scored=[each for delta in deltas for each in delta.scored],
+            prompt_scored=deltas[0].prompt_scored,
             finish=deltas[-1].finish,
         )

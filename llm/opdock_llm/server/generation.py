@@ -8,13 +8,14 @@ from typing import Literal
 
 import numpy as np
 
+from opdock import OpdockError
 from opdock.backend import Array
 from opdock_llm.chat.grammar import GrammarConstraint
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.filters import likeliest
 from opdock_llm.engine.request import Request
-from opdock_llm.engine.sampler import Sampler
-from opdock_llm.model.viewer import length_of
+from opdock_llm.engine.sampler import NOT_FINITE, Sampler
+from opdock_llm.model.viewer import length_of, text_ids
 from opdock_llm.modeling.images import Image
 from opdock_llm.server.deltas import Scored, Usage
 from opdock_llm.server.mailbox import Mailbox
@@ -47,7 +48,9 @@ class GenerationParams:
     include_stop: bool
     """Whether the text keeps the stop string or end token that ends it."""
     top_logprobs: int | None
+    scores_prompt: bool
     cache: bool
+    cache_reuse: int
 
 
 @dataclass(slots=True)
@@ -62,6 +65,7 @@ class Piece:
     end: Literal["stop", "length", "paused"] | BaseException | None = None
     stop: str | None = None
     """The stop string that ended the choice."""
+    prompt_scored: abc.Sequence[Scored] = ()
 
 
 class Generation:
@@ -84,6 +88,7 @@ class Generation:
         self._last_sampled: int | None = None
         self._stops, self._length, self._released = StopStrings(params.stops), 0, 0
         self._scored: deque[Scored] = deque()
+        self._prompt_scored: list[Scored] = []
         self._request: Request | None = None
         self._first_token_at = math.nan
         self._drafts = 0, 0
@@ -101,6 +106,8 @@ class Generation:
             listener=self._on_update,
             cache=self.params.cache,
             cache_salt=self._cache_salt,
+            cache_reuse=self.params.cache_reuse,
+            scorer=self._score_prompt if self.params.scores_prompt and not self._tokens else None,
         )
 
     def cancel(self) -> None:
@@ -128,12 +135,21 @@ class Generation:
             allowed[list(self.params.end_ids)] = -np.inf
         token = self._last_sampled = self.params.sampler(allowed)
         self.sampled += 1
-        if self.params.top_logprobs is not None and token not in self.params.end_ids:
-            self._scored.append(self._score(logits, token, self.params.top_logprobs))
+        # An evaluator drops the last logprob as the reply's, so even an end token must have one.
+        shown = self.params.scores_prompt or token not in self.params.end_ids
+        if self.params.top_logprobs is not None and shown:
+            self._scored.append(self._score(logits, token))
         return token
 
-    def _score(self, logits: Array, token: int, count: int) -> Scored:
+    def _score_prompt(self, position: int, rows: Array) -> None:
+        if not np.isfinite(rows.max(axis=1)).all():
+            raise OpdockError(NOT_FINITE)
+        following = text_ids(self.params.prompt[position + 1 : position + 1 + len(rows)])
+        self._prompt_scored[position:] = map(self._score, rows, following)
+
+    def _score(self, logits: Array, token: int) -> Scored:
         """A token's logprobs under the model itself, before any bias, filter or temperature."""
+        count = self.params.top_logprobs
         shifted = logits.astype(np.float64) - logits.max()
         ids = [token, *(likeliest(logits, min(count, len(logits))).tolist() if count else ())]
         own, *top = (shifted[ids] - np.log(np.exp(shifted).sum())).clip(_MIN_LOGPROB).tolist()
@@ -143,7 +159,10 @@ class Generation:
         if self._over:
             return
         try:
-            piece = self._piece(request)
+            is_first, piece = not self._tokens, self._piece(request)
+            if is_first and self.params.scores_prompt:
+                first = Scored(text_ids(self.params.prompt)[0], math.nan, [], 0)
+                piece.prompt_scored = [first, *self._prompt_scored]
         except Exception as error:
             piece = Piece(self._index, self.usage, end=error)
         self._over = piece.end not in (None, "paused")

@@ -118,7 +118,10 @@ class GenerationRequest:
     top_logprobs: int | None
     """How many of the likeliest tokens come with each one's logprob. None asks for no logprobs."""
     cache_prompt: bool
+    cache_reuse: int | None
     cache_salt: str
+    scores_prompt: bool = False
+    """Whether the prompt's tokens get logprobs too, and so does an end token."""
 
     @property
     def choices(self) -> int:

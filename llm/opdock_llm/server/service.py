@@ -34,6 +34,7 @@ class Settings:
     """Fields of the ChatML template that a model with no template of its own gets."""
     api_keys: abc.Sequence[str] = ()
     cache_prompt: bool = True
+    cache_reuse: int = 0
     chat_page: bool = True
 
 

@@ -121,6 +121,7 @@ class Options(_SamplingFields):
     guided_regex: GuidedRegex = ""
     guided_choice: GuidedChoices = []
     cache_prompt: bool | None = None
+    n_cache_reuse: Annotated[int, Field(ge=0)] | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @model_validator(mode="after")
@@ -190,6 +191,7 @@ class Options(_SamplingFields):
             output=self._output(),
             top_logprobs=top_logprobs,
             cache_prompt=self.cache_prompt is not False,
+            cache_reuse=self.n_cache_reuse,
             cache_salt=self.cache_salt or "",
         )
         if request.choices > MAX_CHOICES:

@@ -1,6 +1,7 @@
 """`/v1/completions`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,12 +11,12 @@ from pydantic import Field
 from opdock_llm.server.apis.openai.chunks import ChunkOptions, ChunkWriter, finish_reason
 from opdock_llm.server.apis.options import MAX_CHOICES, TopCount
 from opdock_llm.server.deltas import Delta, Scored
-from opdock_llm.server.errors import ApiError
 from opdock_llm.server.exchange import Exchange
 from opdock_llm.server.request import GenerationRequest, RawPrompts
 from opdock_llm.server.service import Service
 from opdock_llm.server.wire import Some, Token
 from opdock_llm.server.writer import Json, Prepared
+from opdock_llm.tokenizer import TextStream
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -38,11 +39,10 @@ class CompletionBody(ChunkOptions):
 
     def request(self) -> GenerationRequest:
         top = max(self.logprobs or 0, self.n_probs) if self.n_probs else self.logprobs
-        if self.echo and top is not None:
-            raise ApiError(400, "echo is not supported with logprobs", param="echo")
         prompts = [[each] if isinstance(each, str) else each for each in self.prompts]
         given = RawPrompts(prompts, self.add_special_tokens)
-        return self.request_for(given, n=self.n, top_logprobs=top)
+        request = self.request_for(given, n=self.n, top_logprobs=top)
+        return replace(request, scores_prompt=self.echo and top is not None)
 
 
 class CompletionWriter(ChunkWriter):
@@ -56,33 +56,55 @@ class CompletionWriter(ChunkWriter):
         self._prompt_texts = [text for text in texts for _ in range(body.n)]
 
     def whole_choice(self, reply: Delta) -> Json:
-        echo = self._prompt_texts[reply.index] if self._echo else ""
-        finish = finish_reason(reply.finish)
-        return self._choice(reply.index, echo + reply.text, reply.scored, finish)
+        return self._choice(reply, echo=self._echo)
 
     def opening_choices(self, index: int) -> Iterator[Json]:
-        if self._echo:
-            yield self._choice(index, self._prompt_texts[index], (), None)
+        if self._echo and not self.prepared.request.scores_prompt:
+            text = self._prompt_texts[index]
+            yield {"index": index, "text": text, "logprobs": None, "finish_reason": None}
 
     def streamed_choices(self, delta: Delta) -> Iterator[Json]:
-        if delta.text or delta.scored or delta.finish:
-            yield self._choice(delta.index, delta.text, delta.scored, finish_reason(delta.finish))
+        if delta.text or delta.scored or delta.prompt_scored or delta.finish:
+            yield self._choice(delta, echo=bool(delta.prompt_scored))
 
-    def _choice(self, index: int, text: str, scored: Sequence[Scored], finish: str | None) -> Json:
-        asked = self.prepared.request.top_logprobs is not None
-        logprobs = self._logprobs(scored, len(self._prompt_texts[index])) if asked else None
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+    def _choice(self, delta: Delta, *, echo: bool) -> Json:
+        prompt, asked = self._prompt_texts[delta.index], self.prepared.request.top_logprobs
+        return {
+            "index": delta.index,
+            "text": prompt + delta.text if echo else delta.text,
+            "logprobs": None if asked is None else self._logprobs(delta, prompt),
+            "finish_reason": finish_reason(delta.finish),
+        }
 
-    def _logprobs(self, scored: Sequence[Scored], start: int) -> Json:
+    def _logprobs(self, delta: Delta, prompt: str) -> Json:
+        scored = [*delta.prompt_scored, *delta.scored]
+        unknown = [None] * bool(delta.prompt_scored)  # Nothing comes before the first token.
+        known = scored[len(unknown) :]
+        tops = ([*each.top, (each.token, each.logprob)] for each in known)
         return {
             "tokens": [self._name(each.token) for each in scored],
-            "token_logprobs": [each.logprob for each in scored],
-            "top_logprobs": [
-                {self._name(id): x for id, x in [*each.top, (each.token, each.logprob)]}
-                for each in scored
+            "token_logprobs": [*unknown, *(each.logprob for each in known)],
+            "top_logprobs": [*unknown, *map(self._by_name, tops)],
+            "text_offset": [
+                *self._offsets(delta.prompt_scored, prompt),
+                *(len(prompt) + each.offset for each in delta.scored),
             ],
-            "text_offset": [start + each.offset for each in scored],
         }
+
+    def _offsets(self, scored: Sequence[Scored], prompt: str) -> Iterator[int]:
+        """Where each token starts in a prompt's text, which may lack a BOS and a first space."""
+        stream, at = TextStream(self._service.spelled, strip_space=False), 0
+        for each in scored:
+            yield at
+            text = stream.push(each.token)
+            at += next((len(x) for x in (text, text.lstrip()) if prompt.startswith(x, at)), 0)
+
+    def _by_name(self, top: list[tuple[int, float]]) -> dict[str, float]:
+        """Of tokens that are spelled alike, the likeliest stands."""
+        named: dict[str, float] = {}
+        for token, logprob in top:
+            named.setdefault(self._name(token), logprob)
+        return named
 
     def _name(self, token: int) -> str:
         data = self._service.spelled(token)
