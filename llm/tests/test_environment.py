@@ -107,7 +107,7 @@ def test_a_bad_value_is_refused_with_its_variable(set_variables, refused, tiny_l
     [
         *("SSL_KEY=k.pem", "TLS_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
         *("API_KEY=hunter2", "API_KEY=", "APIKEYS=hunter2", "NO_CORS_CREDENTIALS=1", "TOOLS=all"),
-        *("ENDPOINT_METRICS=0", "OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
+        *("ENDPOINT_METRICS=0", "HF_OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
         *("ROPE_SCALING=yarn", "THINK_BUDGET=0"),
     ],
 )
@@ -120,9 +120,9 @@ def test_a_variable_that_cannot_be_ignored_stops_the_server(set_variables, setti
 
 
 def test_a_variable_for_a_download_yields_only_to_a_typed_model(set_variables):
-    set_variables(HF_REPO="a/b", MODEL="other.gguf", PORT=0)
+    set_variables(MODEL_URL="http://localhost/m.gguf", MODEL="other.gguf", PORT=0)
     for words in ["absent.gguf"], ["-m", "absent.gguf"], []:
-        with pytest.raises(InputError, match="no such file" if words else "HF_REPO is set"):
+        with pytest.raises(InputError, match="no such file" if words else "MODEL_URL is set"):
             serve(**parsed("serve", *words))
 
 

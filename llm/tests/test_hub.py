@@ -12,7 +12,10 @@ from huggingface_hub import constants
 
 from opdock import InputError
 from opdock_llm import Drafting, Model
-from opdock_llm.files import locate
+from opdock_llm.commands.model_flags import ModelFlags
+from opdock_llm.files import download, locate, repository
+from opdock_llm.files.gguf_choice import best_companion, best_model, models_among
+from opdock_llm.files.hub import companion_of
 from opdock_llm.planning.parts import open_parts
 
 COMMIT = "c" * 40
@@ -21,11 +24,14 @@ CLUTTER = ["README.md", "onnx/model.onnx", "original/model.safetensors", "pytorc
 INDEX = "model.safetensors.index.json"
 SHARDS = ["model-1.safetensors", "part-2.safetensors", INDEX]
 SPLIT = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
+TYPED = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "mmproj-m-F16.gguf", "mmproj-m-Q8_0.gguf"]
+TYPED += ["mtp-m-Q4_K_M.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 REPOSITORIES = {
     "acme/single": [*SETTINGS, *CLUTTER, "model.safetensors", "q4.gguf"],
     "acme/sharded": [*SETTINGS, *CLUTTER, *SHARDS, "model-1.fp32.safetensors"],
     "acme/one": ["config.json", "q4.gguf", "mmproj-f16.gguf", "mtp-q4.gguf", "imatrix.gguf"],
     "acme/many": ["q4.gguf", "q8.gguf", *SPLIT],
+    "acme/typed": [*TYPED, "config.json", "model.safetensors"],
     "acme/pickled": [*SETTINGS, *CLUTTER],
     "acme/gated": [*SETTINGS, "model.safetensors"],
 }
@@ -41,21 +47,27 @@ class Hub(BaseHTTPRequestHandler):
         repo, _, file = self.path.removeprefix("/api/models").lstrip("/").partition("/resolve/")
         file = file.partition("/")[2]
         status, body, headers = 200, self.server.contents.get(file, file.encode()), {}
+        headers["ETag"] = hashlib.sha256(body).hexdigest()
+        token = self.headers["Authorization"]
         if repo not in REPOSITORIES:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif not file:
             siblings = [{"rfilename": name} for name in REPOSITORIES[repo]]
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
-        elif repo == "acme/gated":
+        elif repo == "acme/gated" and token != "Bearer hf_mine":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif (wanted := self.headers["Range"]) and self.server.serves_ranges:
-            status, body = 206, body[: int(wanted.partition("-")[2]) + 1]
-        headers |= {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+            first, last = wanted.removeprefix("bytes=").split("-")
+            status, body = 206, body[int(first) : int(last or len(body)) + 1]
+        headers["X-Repo-Commit"] = COMMIT
         self.send_response(status)
         for header in (headers | {"Content-Length": len(body)}).items():
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
+            if file and self.server.cuts:
+                body = body[: self.server.cuts.pop(0)]
+            self.server.sent += len(body) * bool(file)
             self.wfile.write(body)
 
     def do_HEAD(self):
@@ -66,6 +78,9 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.serves_ranges = [], True
+        server.cuts, server.sent = [], 0  # The bytes after which each next connection closes.
+        monkeypatch.setattr(download, "_PAUSE", 0)
+        monkeypatch.setattr(repository, "access", repository.Access())
         server.contents = {INDEX: index_of(*SHARDS[:2]), "config.json": b"{}"}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -92,6 +107,10 @@ def downloaded(tmp_path):
         ("acme/single", False, COMMIT, SETTINGS),
         ("acme/single/q4.gguf", True, "q4.gguf", ["q4.gguf"]),
         ("acme/sharded", True, COMMIT, [*SETTINGS, *SHARDS]),
+        ("hf://acme/typed", True, TYPED[2], TYPED[2:3]),
+        ("hf://acme/sharded", True, COMMIT, [*SETTINGS, *SHARDS]),
+        ("acme/typed:f16", True, TYPED[1], TYPED[1:2]),
+        ("acme/typed:q8_0", True, TYPED[-2], TYPED[-2:]),
         ("acme/one", True, "q4.gguf", ["q4.gguf"]),
         ("acme/one", False, "q4.gguf", ["q4.gguf"]),
         ("acme/single:Q4", True, "q4.gguf", ["q4.gguf"]),
@@ -117,7 +136,7 @@ def test_fetches_only_what_is_needed_and_then_works_offline(
     [
         ("acme/many", f"name one:\n  acme/many/{SPLIT[0]}\n  acme/many/q4.gguf\n  acme/many/q8"),
         ("acme/one/q5.gguf", "there is no q5.gguf; it has:\n  acme/one/q4.gguf"),
-        ("acme/many:Q5", "no GGUF file has Q5 in its name"),
+        ("acme/typed:Q4_K", "no GGUF file is of the type Q4_K; it has:\n  acme/typed/Q8_0/m"),
         ("acme/pickled", "no safetensors weights"),
         ("acme/gated", "acme/gated: the repository is gated"),
         ("acme/typo", "acme/typo: .*no such model on the hub"),
@@ -238,3 +257,77 @@ def test_local_models_do_not_import_the_client():
         "import sys, opdock_llm.files as f; f.locate('.'); print('huggingface_hub' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_the_default_file_and_its_companions():
+    assert best_model(["a-F16.gguf", "b-Q8_0.gguf"], "") == "b-Q8_0.gguf"
+    assert best_model(["a-F16.gguf", "b-Q5_0.gguf"], "") == "a-F16.gguf"
+    names = ["m.imatrix.gguf", "imatrix_m.gguf", "m-Q4_0-imatrix.gguf", "eagle3-m.gguf"]
+    assert models_among(names) == ["m-Q4_0-imatrix.gguf"]
+    names = ["mmproj-Q4_0.gguf", "a/mmproj-F32.gguf", "b/c/mmproj-Q4_0.gguf"]
+    assert best_companion(names, "a/m-Q4_0.gguf", "mmproj") == names[1]
+    assert best_companion(names, "b/m-Q4_0.gguf", "mmproj") == names[0]
+    assert companion_of("hf://acme/typed", "mmproj") == "hf://acme/typed/mmproj-m-Q8_0.gguf"
+    assert companion_of("acme/typed:BF16", "mmproj") == "hf://acme/typed/mmproj-m-F16.gguf"
+    assert companion_of("acme/typed", "mmproj") is None
+
+
+WEIGHTS = bytes(range(256)) * 400
+
+
+def test_a_cut_connection_is_resumed(hub):
+    hub.contents["q4.gguf"], hub.cuts = WEIGHTS, [30_000, 0, 30_000]
+    assert locate("acme/one").read_bytes() == WEIGHTS
+    assert hub.sent == len(WEIGHTS)
+
+
+@pytest.mark.parametrize("fault", [None, "no ranges", "damaged"])
+def test_the_next_run_resumes_a_download(hub, tmp_path, fault):
+    hub.contents["q4.gguf"], hub.cuts = WEIGHTS, [30_000, 0, 0, 0]
+    with pytest.raises(InputError, match=r"stopped at 30,000 of 102,400 bytes .* resumes it"):
+        locate("acme/one")
+    hub.serves_ranges, (partial,) = fault != "no ranges", tmp_path.glob("cache/*/blobs/*")
+    if fault == "damaged":
+        partial.write_bytes(bytes(30_000))
+    assert locate("acme/one").read_bytes() == WEIGHTS
+    assert (hub.sent == len(WEIGHTS)) == (fault is None)
+    assert not partial.exists()
+
+
+def test_a_token_opens_a_gated_repository():
+    assert locate(ModelFlags(hf_repo="acme/gated", hf_token="hf_mine").path).is_dir()
+
+
+def test_hf_loads_a_model_and_its_drafter_and_then_does_so_offline(
+    hub, tmp_path, tiny_llama, write_gguf, capsys
+):
+    (tmp_path / "acme").mkdir()
+    hub.contents |= dict.fromkeys([TYPED[2], "q8.gguf"], tiny_llama().read_bytes())
+    projector = write_gguf({"clip.projector_type": "martian"}, architecture="clip")
+    hub.contents["mmproj-m-Q8_0.gguf"] = projector.read_bytes()
+    flags = {"hf_repo": "acme/typed", "draft_repo": "acme/many:Q8", "device": "reference"}
+    for offline in False, True:
+        hub.requests.clear()
+        with ModelFlags(**flags, offline=offline).plan() as planned:
+            assert planned.parts.file.path.name == TYPED[2]
+            assert planned.parts.drafter.layer_count == 2
+        assert bool(hub.requests) != offline
+    assert "'martian'" in capsys.readouterr().err
+    with pytest.raises(InputError, match="--offline is given"):
+        ModelFlags(**flags, hf_file=TYPED[0], offline=True).plan()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"hf_repo": "acme"}, "-hf takes USER/REPO"),
+        ({"hf_repo": "acme/one/q4.gguf"}, "-hf takes USER/REPO"),
+        ({"hf_repo": "acme/one", "hf_file": "config.json"}, "must be a GGUF file"),
+        ({"hf_repo": "acme/one", "model": "m.gguf"}, "both name a model"),
+        ({"hf_file": "q4.gguf"}, "--hf-file needs a repository"),
+    ],
+)
+def test_misused_flags(hub, flags, message):
+    with pytest.raises(InputError, match=message):
+        ModelFlags(**flags).plan()
+    assert hub.requests == []

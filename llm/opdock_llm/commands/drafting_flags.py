@@ -1,7 +1,7 @@
 """The flags of speculative decoding."""
 
 from opdock import InputError
-from opdock_llm.commands.flags import FlagGroup, flag, note
+from opdock_llm.commands.flags import FlagGroup, flag, note, yields_to
 from opdock_llm.planning.drafting import Drafting
 
 _MODELS = ("draft-simple", "draft-mtp")
@@ -13,6 +13,12 @@ class DraftingFlags(FlagGroup, title="Drafting"):
         "--spec-draft-model --model-draft -md MODEL", env="SPEC_DRAFT_MODEL MODEL_DRAFT"
     )
     """A smaller model with the same vocabulary, a Gemma 4's assistant, or an MTP head's file."""
+    draft_repo: str | None = flag(
+        "--spec-draft-hf --hf-repo-draft -hfd -hfrd USER/REPO[:QUANT]",
+        env="SPEC_DRAFT_HF_REPO HFD_REPO",
+        callback=yields_to("draft_model"),
+    )
+    """As -hf, for the drafter. A drafting head there comes before a model."""
     draft_types: str | None = flag("--spec-type TYPES", env="SPEC_TYPE")
     """none, or a comma list: ngram-simple, draft-simple, draft-mtp."""
     draft_default: bool = flag("--spec-default", False)

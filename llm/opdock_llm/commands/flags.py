@@ -145,13 +145,13 @@ def among(choices: Collection[str]) -> Callable[[str | None], str | None]:
     return check
 
 
-def yields_to(other: str) -> Callable[..., Any]:
-    """A callback that drops a variable's value if `other`, which sets the same thing, is typed."""
+def yields_to(*others: str) -> Callable[..., Any]:
+    """A callback that drops a variable's value if a flag that sets the same thing is typed."""
 
     # Click handles all that is on the command line before it reads any variable.
     def resolve(context: Context, parameter: CallbackParam, value: Any) -> Any:
-        overridden = _is_typed(context, other) and not _is_typed(context, parameter.name)
-        return None if overridden else value
+        overridden = any(_is_typed(context, other) for other in others)
+        return None if overridden and not _is_typed(context, parameter.name) else value
 
     return resolve
 

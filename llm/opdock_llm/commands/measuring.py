@@ -51,7 +51,7 @@ def bench(flags: BenchFlags, work: WorkFlags) -> None:
     from opdock_llm.model import open_runner
 
     _check_work(work.prompt, work.gen)
-    model = flags.path if flags.model or flags.model_flag else None
+    model = flags.path if flags.names_a_model else None
     options: dict[str, Any] = {"kv_type": flags.kv_type, "quant": flags.quant}
     options["limits"] = Limits(state_budget=ALL_FREE)
     if flags.by_op:

@@ -4,10 +4,11 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from opdock import OpdockError, OutOfMemoryError
+from opdock import InputError, OpdockError, OutOfMemoryError
 from opdock.backend import Device
 from opdock_llm.commands.drafting_flags import DraftingFlags
 from opdock_llm.commands.flags import OFF, ON, FlagGroup, among, flag, note, switch, yields_to
+from opdock_llm.commands.hub_flags import hub_name
 from opdock_llm.commands.ignored_flags import IgnoredFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.rope_flags import RopeFlags
@@ -62,6 +63,34 @@ class ImageFlags(FlagGroup, title="Images"):
 class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags):
     def plan(self, under_test: Device | None = None) -> "PlannedModel":
         """The model on its devices, or on one that is `under_test`, before its weights load."""
+        from opdock_llm.files.gguf_choice import PROJECTOR
+        from opdock_llm.files.hub import companion_of
+
+        flags = replace(self, draft_model=self._drafter(), draft_repo=None)
+        wanted = self.use_mmproj and self.mmproj is None
+        if not (projector := wanted and companion_of(self.path, PROJECTOR)):
+            return flags._plan_or_advise(under_test)
+        try:
+            return replace(flags, mmproj=projector)._plan_or_advise(under_test)
+        except InputError as error:
+            planned = flags._plan_or_advise(under_test)  # It raises if the model was at fault.
+            note(f"{error}; so the model loads without its projector")
+            return planned
+
+    def _drafter(self) -> str | None:
+        """The drafter's file, which may be a drafting head beside a model on the hub."""
+        from opdock_llm.files.gguf_choice import DRAFTING_HEAD
+        from opdock_llm.files.hub import companion_of
+
+        model, types = self.path, self.draft_types or ""
+        if not self.draft_repo or types.strip() == "none":
+            beside = "draft-mtp" in types and not self.draft_model
+            return companion_of(model, DRAFTING_HEAD) if beside else self.draft_model
+        name = hub_name("-hfd", self.draft_repo, self.draft_model)
+        head = not self.draft_model and (not types or "draft-mtp" in types)
+        return (head and companion_of(name, DRAFTING_HEAD)) or name
+
+    def _plan_or_advise(self, under_test: Device | None) -> "PlannedModel":
         flags, drafting = replace(self, kv_type=self._one_kv_type()), self.drafting()
         if not self.use_mmproj and self.mmproj is not None:
             note("--mmproj: no effect, as --no-mmproj is given")

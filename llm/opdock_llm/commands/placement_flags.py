@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from opdock import InputError
 from opdock.backend import DeviceInfo
-from opdock_llm.commands.flags import AUTO, PREFIX, FlagGroup, flag, note, switch, yields_to
+from opdock_llm.commands.flags import AUTO, PREFIX, flag, note, switch, yields_to
+from opdock_llm.commands.hub_flags import HubFlags, hub_name
 from opdock_llm.planning.placement import Placement, is_host
 
 _MAX_DIGITS = 18
@@ -16,12 +17,14 @@ _SPELLING = re.compile(rf"\b({'|'.join(_BACKENDS)})(\d+)\b")
 _OVERRIDE = "([^=]*)=([^,]+)(?:,|$)"
 
 
-class SourceFlags(FlagGroup, title="Model"):
+class SourceFlags(HubFlags, title="Model"):
     """The flags of every command that takes a model."""
 
     model: str | None = flag("MODEL")
     """A GGUF file, a Hugging Face folder or a hub name."""
-    model_flag: str | None = flag("--model -m MODEL", env="MODEL", callback=yields_to("model"))
+    model_flag: str | None = flag(
+        "--model -m MODEL", env="MODEL", callback=yields_to("model", "hf_repo")
+    )
     """The same as the argument."""
     device: str | None = flag("--device -dev D", env="DEVICE")
     """A device, or a comma list to share the model. By default, the best GPU or else the CPU."""
@@ -33,11 +36,22 @@ class SourceFlags(FlagGroup, title="Model"):
     """For work on the host. -1 is its physical cores."""
 
     @property
+    def names_a_model(self) -> bool:
+        return bool(self.model or self.model_flag or self.hf_repo)
+
+    @property
     def path(self) -> str:
+        self.reach_hub()
+        if self.hf_repo and self.model:
+            raise InputError(f"{self.model!r} and -hf both name a model; give one")
+        if self.hf_repo:  # As in llama.cpp, -m then names a file of the repository.
+            return hub_name("-hf", self.hf_repo, self.hf_file or self.model_flag)
+        if self.hf_file and self.hf_file != os.environ.get(f"{PREFIX}HF_FILE"):
+            raise InputError("--hf-file needs a repository, as -hf")
         if self.model and self.model_flag:
             raise InputError(f"{self.model!r} and -m both name a model; give one")
         if not (path := self.model or self.model_flag):
-            raise InputError("name a model, as MODEL or with -m")
+            raise InputError("name a model, as MODEL or with -m or -hf")
         return path
 
     @property

@@ -148,7 +148,7 @@ def _serve_one(
 
 def _name_of(model: str) -> str:
     """The name that clients see, which leaves out the server's folders."""
-    return Path(model).absolute().name if Path(model).exists() else model
+    return Path(model).absolute().name if Path(model).exists() else model.removeprefix("hf://")
 
 
 def _prioritize(level: int) -> None:

@@ -42,7 +42,7 @@ MODEL_RULES = (
         "ARG_MODELS_(DIR|PRESET)", "only `opdock serve` has a router mode; name the model as MODEL"
     ),
     Rule("MMPROJ_URL", "name the projector's file with --mmproj"),
-    Rule("OFFLINE", "HF_HUB_OFFLINE=1 keeps opdock off the network", _OFF),
+    Rule("OFFLINE", "use LLAMA_ARG_OFFLINE", _OFF),
     Rule("CHAT_TEMPLATE|NO_JINJA", "name a Jinja template with --chat-template-file"),
     Rule("JINJA", "templates are always Jinja", _ON),
     Rule("REASONING_(EFFORT|PRESERVE)", "use --chat-template-kwargs", ("", "default")),
@@ -53,7 +53,7 @@ MODEL_RULES = (
 )
 """For every command that generates text."""
 
-_SOURCE_RULE = Rule("ARG_(HF_|MODEL_URL|DOCKER_REPO)", "name the model as MODEL")
+_SOURCE_RULE = Rule("ARG_(HF_|MODEL_URL|DOCKER_REPO)", "name the model as MODEL or with -hf")
 
 
 def check_variables(

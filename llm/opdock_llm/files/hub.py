@@ -9,6 +9,7 @@ from typing import TypeAlias
 from opdock import InputError
 from opdock_llm.files.folder import INDEX, QUANTIZED, SINGLE, Folder, read_folder, read_index
 from opdock_llm.files.gguf import GgufFile, shard_names
+from opdock_llm.files.gguf_choice import DRAFTING_HEAD, best_companion, best_model, models_among
 from opdock_llm.files.gguf_header import leading_metadata
 from opdock_llm.files.repository import Repository
 
@@ -19,10 +20,9 @@ It sees no weights: only a folder's config.json, or the keys at the start of a G
 """
 
 _HUB_NAME = re.compile(
-    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?"
+    r"(?P<scheme>hf://)?(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))"
+    r"(/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?"
 )
-# GGUF files that are not models: vision towers, drafting heads and importance matrices.
-_NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
 _HEAD_BYTES = 1 << 18  # Enough of a GGUF file for its architecture, which precedes its vocabulary.
 _CONFIG = "config.json"
 _SETTINGS = (
@@ -47,38 +47,62 @@ _MODULES = re.compile(
 def locate(
     model: str | os.PathLike[str], *, weights: bool = True, check: Check | None = None
 ) -> Path:
-    """The local file or folder for a path, an `owner/name` or an `owner/name/file.gguf`."""
+    """The local file or folder for a path or a hub name.
+
+    A hub name is `owner/name`, `owner/name:QUANT` or `owner/name/file.gguf`. After `hf://` it is
+    never a path, and a bare `owner/name` is the GGUF that llama.cpp would choose, if there is one.
+    """
     name = os.path.expanduser(model)  # noqa: PTH111 - `Path` would drop a leading "./".
     if os.path.lexists(name):
         return Path(name)
-    hub = _HUB_NAME.fullmatch(name)
-    if not hub or os.path.lexists(hub["owner"]):
+    if not (hub := _parsed(name)):
         raise InputError(
             f"{name or repr(name)}: no such file or folder "
             "(a model on the hub is named owner/name, or owner/name/file.gguf)"
         )
     # Many repositories hold the same weights in several forms, and only one is fetched.
-    source, gguf = Repository(hub["repo"]), hub["file"]
-    if hub["quant"]:
-        gguf = _gguf_of_type(source, hub["quant"])
+    source = Repository(hub["repo"])
+    gguf = _chosen(source, hub)
     markers = {SINGLE, INDEX} if weights else {SINGLE, INDEX, "tokenizer.json"}
+    if gguf is None and _quant(hub):
+        raise source.error(f"no GGUF file is of the type {hub['quant']}{_choices(source)}")
     if gguf is None and markers & source.files:
         return _fetch_folder(source, weights, check)
     return _fetch_gguf(source, gguf, weights, check)
 
 
 def is_hub_name(model: str) -> bool:
-    hub = _HUB_NAME.fullmatch(model)
-    return hub is not None and not os.path.lexists(hub["owner"])
+    return _parsed(model) is not None
 
 
-def _gguf_of_type(source: Repository, quant: str) -> str:
-    """The file that llama.cpp's `owner/name:Q4_K_M` means."""
-    pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}[.-]", re.IGNORECASE)
-    ggufs = (name for name in source.files if name.endswith(".gguf") and not _NO_MODEL.search(name))
-    if not (names := [shard_names(name)[0] for name in ggufs if pattern.search(name)]):
-        raise source.error(f"no GGUF file has {quant} in its name")
-    return min(names, key=lambda name: (len(name), name))
+def companion_of(model: str, kind: str) -> str | None:
+    """The hub name of the projector or drafting head that llama.cpp's `-hf` takes with a model."""
+    if os.path.lexists(model) or not (hub := _parsed(model)) or not (hub["scheme"] or hub["quant"]):
+        return None
+    source = Repository(hub["repo"])
+    quant = _quant(hub) if kind == DRAFTING_HEAD else ""
+    file = best_companion(source.files, _chosen(source, hub) or "", kind, quant)
+    return file and f"hf://{source.name}/{file}"
+
+
+def _parsed(name: str) -> re.Match[str] | None:
+    hub = _HUB_NAME.fullmatch(name)
+    return hub if hub and (hub["scheme"] or not os.path.lexists(hub["owner"])) else None
+
+
+def _quant(hub: re.Match[str]) -> str:
+    return "" if hub["quant"] in (None, "latest") else hub["quant"]
+
+
+def _chosen(source: Repository, hub: re.Match[str]) -> str | None:
+    if hub["file"] or not (hub["scheme"] or hub["quant"]):
+        return hub["file"]
+    return best_model(models_among(source.files), _quant(hub))
+
+
+def _choices(source: Repository, opening: str = "; it has:") -> str:
+    lines = "".join(f"\n  {source.name}/{model}" for model in models_among(source.files))
+    return lines and opening + lines
 
 
 def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Path:
@@ -106,20 +130,16 @@ def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Pat
 
 
 def _fetch_gguf(source: Repository, gguf: str | None, weights: bool, check: Check | None) -> Path:
-    # A split model goes by the name of its first shard.
-    ggufs = [name for name in source.files if name.endswith(".gguf") and not _NO_MODEL.search(name)]
-    models = sorted({shard_names(name)[0] for name in ggufs})
-    choices = "".join(f"\n  {source.name}/{model}" for model in models)
     if gguf is None:
-        if not models:
+        if not (models := models_among(source.files)):
             lack = "safetensors weights" if weights else "tokenizer.json"
             raise source.error(f"the repository has no {lack} and no GGUF file")
         if len(models) > 1:
-            raise source.error(f"the repository has several models; name one:{choices}")
+            raise source.error(_choices(source, "the repository has several models; name one:"))
         gguf = models[0]
     shards = shard_names(gguf)[: None if weights else 1]
     if missing := [name for name in shards if name not in source.files]:
-        raise source.error(f"there is no {missing[0]}{choices and '; it has:'}{choices}")
+        raise source.error(f"there is no {missing[0]}{_choices(source)}")
     if check:
         metadata = leading_metadata(source.peek(shards[0], _HEAD_BYTES))
         if "general.architecture" in metadata:

@@ -5,11 +5,24 @@ library through, and which library that is depends on its version. Hence the bro
 """
 
 import contextlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opdock import InputError
 
 _TIMEOUT = 15  # The seconds to wait for the hub, before the cache stands in for it.
+_WEIGHTS = (".gguf", ".safetensors")
+
+
+@dataclass
+class Access:
+    """What a command's flags say about the hub, beyond the client's own variables."""
+
+    token: str | None = field(default=None, repr=False)
+    offline: bool = False
+
+
+access = Access()
 
 
 class Repository:
@@ -22,7 +35,9 @@ class Repository:
         self._outage: Exception | None = None
         """Why the hub gave no list of files, so that the cache stands in for it."""
         try:
-            info = HfApi().model_info(name, timeout=_TIMEOUT)
+            if access.offline:
+                raise ConnectionError("--offline is given")
+            info = HfApi().model_info(name, timeout=_TIMEOUT, token=access.token)
             self.files, self._commit = {x.rfilename for x in info.siblings or ()}, info.sha
         except Exception as error:
             self._outage = error
@@ -42,12 +57,18 @@ class Repository:
         """The local path of one of `files`, which is downloaded unless the cache has it."""
         from huggingface_hub import hf_hub_download
 
+        from opdock_llm.files.download import download
+
         if self._outage and self._snapshot:
             return self._snapshot / file
         # The first download resolves the branch. The rest come from the same commit.
         revision = self._snapshot.name if self._snapshot else None
         try:
-            path = Path(hf_hub_download(self.name, file, revision=revision))
+            if file.endswith(_WEIGHTS) and not self._is_cached(file):
+                download(self.name, file, revision or self._commit, access.token)
+            path = Path(hf_hub_download(self.name, file, revision=revision, token=access.token))
+        except InputError:
+            raise
         except Exception as error:
             raise self._explain(error) from error
         self._snapshot = path.parents[file.count("/")]
@@ -55,13 +76,13 @@ class Repository:
 
     def peek(self, file: str, size: int) -> bytes:
         """The start of a file that is yet to be downloaded. Any failure is left to `fetch`."""
-        from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
+        from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        if self._outage or try_to_load_from_cache(self.name, file, revision=self._commit):
+        if self._outage or self._is_cached(file):
             return b""
         url = hf_hub_url(self.name, file, revision=self._commit)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        headers = build_hf_headers(token=access.token) | {"Range": f"bytes=0-{size - 1}"}
         with (
             contextlib.suppress(Exception),
             get_session().stream(
@@ -70,6 +91,11 @@ class Repository:
         ):
             return next(response.raise_for_status().iter_bytes(size))  # A mirror may send it all.
         return b""
+
+    def _is_cached(self, file: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(self.name, file, revision=self._commit), str)
 
     def _explain(self, error: Exception) -> InputError:
         from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
