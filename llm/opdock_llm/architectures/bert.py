@@ -10,6 +10,7 @@ from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import TANH_GELU, Scope
+from opdock_llm.modeling.lora import look_up
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.whole_texts import WholeTexts
 
@@ -102,16 +103,16 @@ class Bert(Architecture):
 
     def _types(self, file: ModelFile) -> Weight | None:
         """GGUF keeps the only type of RoBERTa as a vector, or leaves it out."""
-        if file.is_gguf and "token_types.weight" not in file:
+        if not (stored := file.stored("token_types.weight")) and file.is_gguf:
             return None
-        if file.is_gguf and len(file.file.weights["token_types.weight"].shape) == 1:
+        if stored and len(stored.shape) == 1:
             return weights.reshaped(file.weight("token_types.weight", self.width), 1, self.width)
         return file.weight("token_types.weight", None, self.width, exact=True)
 
     def __call__(self, batch: Batch) -> Tensor:
         graph, texts = batch.graph, WholeTexts(batch)
         with graph.scope("embedding"):
-            x = ops.gather_rows(graph.tensor(self.embedding), batch.tokens)
+            x = look_up(self.embedding, batch.tokens)
             if self.types and self.types.shape[0] > 1:
                 x = x + ops.gather_rows(graph.tensor(self.types), texts.types)
             elif self.types:

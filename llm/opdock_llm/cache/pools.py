@@ -16,6 +16,7 @@ from opdock.backend import Array
 from opdock.dtypes import Bytes
 from opdock_llm.modeling.cache_layout import KeyValueLayout, PoolLayout
 from opdock_llm.modeling.images import Spans
+from opdock_llm.modeling.lora import Salt
 
 Cells: TypeAlias = dict[str, list[Bytes]]
 """What a page holds in each table, in host memory."""
@@ -46,8 +47,8 @@ class Sequence:
     """How many tokens its next step has, for which it already has pages."""
     drafted: int = 0
     """How many of those are a draft. After the step, its owner commits the ones that it keeps."""
-    salt: str | None = None
-    """It shares state only with sequences of the same salt."""
+    salt: Salt = None
+    """It shares state only with sequences of the same salt, which has its adapters' scales."""
     images: Spans = field(default_factory=Spans)
     """The images of its prompt, which may lie beyond its tokens so far."""
     approximate: bool = False

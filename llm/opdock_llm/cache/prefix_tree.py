@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from opdock_llm.cache.pools import Page, Pool, Sequence
+from opdock_llm.modeling.lora import Salt
 
 Tokens: TypeAlias = tuple[int, ...]
 
@@ -95,7 +96,7 @@ class PrefixTree:
         self._touch(node, parent.checkpoints.get(tokens))
 
     def restore(
-        self, tokens: list[int], salt: str | None = None, *, approximate: bool = False
+        self, tokens: list[int], salt: Salt = None, *, approximate: bool = False
     ) -> tuple[Sequence, int]:
         """The longest prefix of `tokens` whose state is held, and how many of them it has seen.
 
@@ -118,7 +119,7 @@ class PrefixTree:
             self._touch(node, checkpoint)
         return Sequence(tokens[:length], pages, salt=salt, approximate=approximate), seen
 
-    def nearest(self, tokens: list[int], salt: str | None) -> list[int]:
+    def nearest(self, tokens: list[int], salt: Salt) -> list[int]:
         """The latest of the stored sequences that start most like `tokens`, exact or not."""
 
         def in_tree(approximate: bool) -> tuple[int, list[int]]:

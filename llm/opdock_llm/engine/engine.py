@@ -24,6 +24,7 @@ from opdock_llm.engine.step_thread import StepThread
 from opdock_llm.engine.tower_runner import TowerRunner
 from opdock_llm.modeling.architecture import check_generates
 from opdock_llm.modeling.images import Prompt, Spans
+from opdock_llm.modeling.lora import Choice, Salt, Scales, salted
 from opdock_llm.modeling.pooling import Pooler
 
 
@@ -51,6 +52,17 @@ class Engine:
         """Whether `cache_reuse` has any effect."""
         self._batcher, self._lock = Batcher(runner, speculator, tower), StepLock()
         self._threads: list[StepThread] = []
+        self._adapters = runner.plan.graphs.adapters
+        self._lora = self._adapters.scales
+
+    @property
+    def lora(self) -> Scales:
+        """Each adapter's scale for a request that gives none. Setting it affects later requests."""
+        return self._lora
+
+    @lora.setter
+    def lora(self, choice: Choice) -> None:
+        self._lora = self._adapters.chosen(choice)
 
     @property
     def lost(self) -> bool:
@@ -114,6 +126,7 @@ class Engine:
         cache_salt: str | None = None,
         cache_reuse: int = 0,
         scorer: abc.Callable[[int, Array], None] | None = None,
+        lora: Choice | None = None,
     ) -> Request:
         """Queue a request. `sampler` turns each row of logits into a token, within the step.
 
@@ -149,7 +162,7 @@ class Engine:
             frozenset(ends),
             listener,
             cache,
-            cache_salt,
+            self._salt(cache_salt, lora),
             images,
             cache_reuse=cache_reuse if self.can_shift else 0,
             scorer=scorer,
@@ -166,11 +179,13 @@ class Engine:
         pooler: Pooler,
         token_types: abc.Sequence[int] = (),
         listener: abc.Callable[[Request], None] | None = None,
+        lora: Choice | None = None,
     ) -> Request:
         """Queue a request that gives its hidden states to `pooler`, and has no reply."""
         (tokens, images), request = self._checked(prompt), Request(self)
         greedy = Sampler(Sampling(temperature=0))  # It is never asked.
-        job = Job(request, tokens, len(tokens) + 1, greedy, (), listener, False, None, images)
+        salt = self._salt(None, lora)
+        job = Job(request, tokens, len(tokens) + 1, greedy, (), listener, False, salt, images)
         job.pooler, job.token_types = pooler, token_types
         return self._queued(job)
 
@@ -194,17 +209,17 @@ class Engine:
             self._lock.run(lambda: None)  # Within a step this raises, where joining would hang.
             thread.join()
 
-    def logits(self, tokens: Prompt) -> NDArray[np.float32]:
+    def logits(self, tokens: Prompt, *, lora: Choice | None = None) -> NDArray[np.float32]:
         """The logits after each token or image. It neither reads the cache nor adds to it."""
         check_generates(self._runner.architecture)
-        ids, images = self._checked(tokens)
+        (ids, images), salt = self._checked(tokens), self._salt(None, lora)
         rows = len(ids) - images.tokens + len(images)
         logits = np.empty((rows, self._runner.architecture.vocab_size), np.float32)
 
         def compute() -> None:
             with suppress(DeviceError):  # That error belongs to an earlier step.
                 self._batcher.use_devices(self._cache.settle)
-            self._batcher.use_devices(lambda: self._fill(logits, ids, images))
+            self._batcher.use_devices(lambda: self._fill(logits, ids, images, salt))
 
         self._lock.run(compute)
         return logits
@@ -232,6 +247,9 @@ class Engine:
         """Wait for the devices, and free the weights and the state."""
         self._runner.scheduler.close()
 
+    def _salt(self, cache_salt: str | None, lora: Choice | None) -> Salt:
+        return salted(cache_salt, self._lora if lora is None else self._adapters.chosen(lora))
+
     def _queued(self, job: Job) -> Request:
         try:
             self._lock.post(lambda: self._batcher.enqueue(job))
@@ -242,10 +260,10 @@ class Engine:
             raise
         return job.request
 
-    def _fill(self, logits: NDArray[np.float32], ids: list[int], images: Spans) -> None:
+    def _fill(self, logits: NDArray[np.float32], ids: list[int], images: Spans, salt: Salt) -> None:
         runner = self._runner
         sequence = self._cache.begin()
-        sequence.images = images
+        sequence.images, sequence.salt = images, salt
         while (done := len(sequence.tokens)) < len(ids):
             most, span = min(runner.plan.max_logit_rows, len(ids) - done), images.at(done)
             if span and self._tower:

@@ -14,6 +14,7 @@ from opdock_llm.cache.pools import Sequence
 from opdock_llm.cache.shifting import Shifts
 from opdock_llm.engine.request import Finish, Request
 from opdock_llm.modeling.images import Spans
+from opdock_llm.modeling.lora import Salt
 from opdock_llm.modeling.pooling import Pooler
 
 CHECKPOINT_SPACING = 2048
@@ -61,7 +62,7 @@ class Job:
     stop: abc.Container[int]
     listener: abc.Callable[[Request], None] | None
     cached: bool
-    salt: str | None
+    salt: Salt
     images: Spans
     cache_reuse: int = 0
     """The fewest tokens that it takes from other positions of the cache, or 0 for exact state."""

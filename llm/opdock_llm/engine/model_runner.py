@@ -11,6 +11,7 @@ from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.engine.inputs import Feed, pack, shape_for
 from opdock_llm.modeling.batch import BatchShape
+from opdock_llm.modeling.lora import pack_scales
 from opdock_llm.modeling.whole_texts import pack_texts
 from opdock_llm.planning.memory_plan import TextPlan
 
@@ -102,7 +103,9 @@ class ModelRunner:
         return row
 
     def _inputs(self, feeds: abc.Sequence[Feed], shape: BatchShape) -> dict[str, Array]:
-        return pack(feeds, shape, self.cache, self.architecture.rotaries)
+        runs = ((feed.sequence.salt, len(feed.tokens)) for feed in feeds)
+        scales = pack_scales(self.plan.graphs.adapters, runs, shape.tokens)
+        return pack(feeds, shape, self.cache, self.architecture.rotaries) | scales
 
     def _step_plan(self, shape: BatchShape) -> Plan:
         return self.compiled(shape, lambda: self.plan.graphs.graph_or_schedule(shape))

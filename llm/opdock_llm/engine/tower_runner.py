@@ -8,9 +8,10 @@ from opdock import Plan, Scheduler
 from opdock_llm.architectures.vision.tower import columns_for
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.modeling.images import Image
+from opdock_llm.modeling.lora import Salt
 from opdock_llm.planning.memory_plan import TowerPlan
 
-_Key: TypeAlias = tuple[str | None, int]
+_Key: TypeAlias = tuple[Salt, int]
 
 
 class TowerRunner:

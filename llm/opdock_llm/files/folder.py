@@ -18,6 +18,7 @@ from opdock_llm.files.gguf_types import plain
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZED = "its weights are quantized (see quantization_config); use the original model or a GGUF"
+IS_AN_ADAPTER = "this is a LoRA adapter, which runs only on its model; give it with --lora"
 
 _FLOATS = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
 _TYPES = {name: StoredType(dtype, dtype.block_bytes) for name, dtype in _FLOATS.items()}
@@ -49,6 +50,8 @@ def read_folder(path: str | os.PathLike[str], *, weights: bool = True) -> Folder
     config = _read_json(path / "config.json")
     if not weights:
         return Folder(path, config, {})
+    if not config and (path / "adapter_config.json").exists():
+        raise InputError(f"{path}: {IS_AN_ADAPTER}")
     if not config:
         raise InputError(f"{path}: config.json is missing or empty{_hint(path)}")
 
@@ -73,7 +76,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 def _read_tensors(folder: Path) -> dict[str, Weight | str]:
     if (folder / SINGLE).exists():
-        return _read_safetensors(folder / SINGLE)
+        return read_safetensors(folder / SINGLE)
     if not (folder / INDEX).exists():
         raise InputError(f"{folder}: there is no {SINGLE} or {INDEX}{_hint(folder)}")
 
@@ -81,14 +84,14 @@ def _read_tensors(folder: Path) -> dict[str, Weight | str]:
     for shard in sorted(set(homes.values())):
         if not os.path.lexists(folder / shard):
             raise InputError(f"{folder / shard}: this shard is missing; is the download complete?")
-        shards[shard] = _read_safetensors(folder / shard)
+        shards[shard] = read_safetensors(folder / shard)
     for name, shard in homes.items():
         if name not in shards[shard]:
             raise InputError(f"{folder / shard}: it lacks {name!r}, which the index puts there")
     return {name: shards[shard][name] for name, shard in homes.items()}
 
 
-def _read_safetensors(path: Path) -> dict[str, Weight | str]:
+def read_safetensors(path: Path) -> dict[str, Weight | str]:
     """Every tensor in a file. One that cannot be a weight gives the name of its type."""
     file = DiskFile.at(path)
     file.reject_impostor()

@@ -14,6 +14,7 @@ from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
 from opdock_llm.files import GgufFile
 from opdock_llm.model.loading import PlannedModel
+from opdock_llm.modeling.lora import Choice
 from opdock_llm.modeling.pooling import Pooler, checked_norm, normalized
 from opdock_llm.tokenizer import Pair
 
@@ -45,18 +46,23 @@ class Embedder:
         """How many inputs a caller queues at once. That fills the steps, and lets others in."""
 
     def embed(
-        self, inputs: Text | abc.Sequence[Text], *, dimensions: int | None, truncate: bool
+        self,
+        inputs: Text | abc.Sequence[Text],
+        *,
+        dimensions: int | None,
+        truncate: bool,
+        lora: Choice | None,
     ) -> NDArray[np.float32]:
         finish = self.vectors(dimensions)
         size = dimensions or min(self.pooling.dimensions or self.pooling.size, self.pooling.size)
-        rows = map(finish, self._results(self.encode(inputs, truncate=truncate), ranks=False))
-        return np.concatenate([np.empty((0, size), np.float32), *rows])
+        results = self._results(self.encode(inputs, truncate=truncate), lora, ranks=False)
+        return np.concatenate([np.empty((0, size), np.float32), *map(finish, results)])
 
     def rerank(
-        self, query: str, documents: abc.Sequence[str], *, truncate: bool
+        self, query: str, documents: abc.Sequence[str], *, truncate: bool, lora: Choice | None
     ) -> NDArray[np.float32]:
-        results = self._results(self.encode_pairs(query, documents, truncate=truncate), ranks=True)
-        return np.array([*map(self.score, results)], np.float32)
+        pairs = self.encode_pairs(query, documents, truncate=truncate)
+        return np.array([*map(self.score, self._results(pairs, lora, ranks=True))], np.float32)
 
     def encode(self, inputs: Text | abc.Sequence[Text], *, truncate: bool) -> list[Pair]:
         listed: Any = inputs.tolist() if isinstance(inputs, np.ndarray) else inputs
@@ -95,12 +101,17 @@ class Embedder:
         return pairs
 
     def submit(
-        self, text: Pair, *, ranks: bool, listener: abc.Callable[[Request], None] | None = None
+        self,
+        text: Pair,
+        lora: Choice | None = None,
+        *,
+        ranks: bool,
+        listener: abc.Callable[[Request], None] | None = None,
     ) -> tuple[Request, Pooler]:
         """Queue one input. Once the request has finished with no error, the pooler has a result."""
         scored_by = "last" if self._parts.architecture.causal else "cls"
         pooler = Pooler((scored_by,) if ranks else self.pooling.modes, len(text.ids))
-        return self._engine.pool(text.ids, pooler, text.token_types, listener), pooler
+        return self._engine.pool(text.ids, pooler, text.token_types, listener, lora), pooler
 
     def vectors(
         self, dimensions: int | None, norm: int | None = None
@@ -132,12 +143,15 @@ class Embedder:
         state = _finite(pooler.result())[0]
         return float(functools.reduce(lambda x, stage: stage(x), self.pooling.classifier, state)[0])
 
-    def _results(self, texts: list[Pair], *, ranks: bool) -> abc.Iterator[Pooler]:
+    def _results(
+        self, texts: list[Pair], lora: Choice | None, *, ranks: bool
+    ) -> abc.Iterator[Pooler]:
         queued: deque[tuple[Request, Pooler]] = deque()
+        lora = self._engine.lora if lora is None else lora  # It may be set between two inputs.
         try:
             for done in range(len(texts)):
                 for text in texts[done + len(queued) : done + self.window]:
-                    queued.append(self.submit(text, ranks=ranks))
+                    queued.append(self.submit(text, lora, ranks=ranks))
                 list(queued[0][0])  # This runs the steps, and raises the request's error.
                 yield queued.popleft()[1]
         finally:

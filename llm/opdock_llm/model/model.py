@@ -27,6 +27,8 @@ from opdock_llm.model.pictures import Source
 from opdock_llm.model.viewer import text_ids
 from opdock_llm.modeling.architecture import check_generates
 from opdock_llm.modeling.images import Image, Prompt
+from opdock_llm.modeling.lora import Choice
+from opdock_llm.modeling.lora_matching import Lora
 from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
 from opdock_llm.planning.limits import Limits
@@ -74,6 +76,7 @@ class Model:
         image_max_tokens: int | None = None,
         pooling: str | None = None,
         embd_normalize: int | None = None,
+        lora: Lora | None = None,
     ) -> Self:
         """Load a GGUF file, a Hugging Face folder or a hub name.
 
@@ -81,7 +84,7 @@ class Model:
         or else the CPU. `quant` converts the matrices to that type as they load. The manual has
         the rest: `context` to `checkpoints` in engine.md, `split_mode` to `cpu_ffn` in devices.md,
         `rope` in architectures.md, `drafting` in drafting.md, `mmproj` to `image_max_tokens` in
-        images.md, and `pooling` and `embd_normalize` in embeddings.md.
+        images.md, `pooling` and `embd_normalize` in embeddings.md, and `lora` in lora.md.
         """
         placement = Placement(
             split_mode=split_mode,
@@ -115,6 +118,7 @@ class Model:
             limits=limits,
             pooling=pooling,
             embd_normalize=embd_normalize,
+            lora=lora,
         )
         with ExitStack() as stack:
             model = cls(stack.enter_context(planned))
@@ -154,9 +158,9 @@ class Model:
         """The prompt for the reply to a chat, as `logits` and `engine.submit` take it."""
         return self.prompter.chat(messages, prefill_assistant=prefill_assistant).tokens
 
-    def logits(self, tokens: Prompt) -> NDArray[np.float32]:
+    def logits(self, tokens: Prompt, *, lora: Choice | None = None) -> NDArray[np.float32]:
         """The logits after each token or image, as `[len(tokens), vocab_size]`."""
-        return self._engine.logits(tokens)
+        return self._engine.logits(tokens, lora=lora)
 
     def embed(
         self,
@@ -164,19 +168,25 @@ class Model:
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        lora: Choice | None = None,
     ) -> NDArray[np.float32]:
         """A vector for each input, which is text or token ids, as `[len(inputs), size]`.
 
         `dimensions` keeps a vector's first values, before it is normalized. An input that is too
         long is an error, unless `truncate` is set.
         """
-        return self.embedder.embed(inputs, dimensions=dimensions, truncate=truncate)
+        return self.embedder.embed(inputs, dimensions=dimensions, truncate=truncate, lora=lora)
 
     def rerank(
-        self, query: str, documents: abc.Sequence[str], *, truncate: bool = False
+        self,
+        query: str,
+        documents: abc.Sequence[str],
+        *,
+        truncate: bool = False,
+        lora: Choice | None = None,
     ) -> NDArray[np.float32]:
         """A reranker's score for each document, in their order. The best match has the highest."""
-        return self.embedder.rerank(query, documents, truncate=truncate)
+        return self.embedder.rerank(query, documents, truncate=truncate, lora=lora)
 
     def generate(
         self,
@@ -186,6 +196,7 @@ class Model:
         max_tokens: int | None = None,
         raw: bool = False,
         prefill_assistant: bool = True,
+        lora: Choice | None = None,
         **settings: Any,
     ) -> abc.Generator[str, None, None]:
         """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
@@ -193,7 +204,8 @@ class Model:
         `prompt` is a chat's messages, or the text of one from the user. Text is continued as it
         stands if `raw` is set or the model has no chat template. So is a last message that is the
         assistant's, unless `prefill_assistant` is false. `images` come before the text of the last
-        message that is not continued. Closing the generator ends the reply.
+        message that is not continued. `lora` has the adapters' scales for this reply. Closing the
+        generator ends the reply.
 
         `settings` are those of sampling.md, such as `temperature`, and `seed` and `logit_bias`. One
         that is absent or None has the value that the model's files recommend, or opdock's default.
@@ -220,6 +232,7 @@ class Model:
                 sampling, text_ids(tokens), prompter.suppressed, spell=self.tokenizer.piece
             ),
             stop_ids=prompter.vocabulary.end_ids,
+            lora=lora,
         )
         pieces = self._pieces(request, continuation=continued)
         weakref.finalize(pieces, request.cancel).atexit = False  # It may never be started.

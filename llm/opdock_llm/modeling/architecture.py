@@ -7,6 +7,8 @@ from types import MappingProxyType
 from typing import ClassVar
 
 from opdock import InputError, Tensor, installed
+from opdock_llm.files import GgufFile
+from opdock_llm.files.folder import IS_AN_ADAPTER
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.cache_layout import KeyValues
 from opdock_llm.modeling.hugging_face import Dialect
@@ -76,6 +78,8 @@ def _check_family(family: type[Architecture]) -> None:
 
 def family_of(file: ModelFile) -> type[Architecture]:
     """The family that runs a model, which its settings tell without its weights."""
+    if isinstance(file.file, GgufFile) and file.file.metadata.get("general.type") == "adapter":
+        file.fail(IS_AN_ADAPTER)
     if file.is_assistant:
         file.fail("this is a drafter, which runs only beside its model; give it with -md")
     if file.architecture == "clip":

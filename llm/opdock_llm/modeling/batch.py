@@ -11,6 +11,7 @@ from opdock import Graph, State, Tensor, ops
 from opdock.dtypes import f32, i32
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout, table_names
 from opdock_llm.modeling.images import FIRST_ROW
+from opdock_llm.modeling.lora import AdaptedGraph, Adapters
 from opdock_llm.modeling.rotary import Rotary
 
 
@@ -62,8 +63,9 @@ class Batch:
         image_embeddings: abc.Sequence[State] = (),
         *,
         all_hidden: bool = False,
+        adapters: Adapters | None = None,
     ) -> None:
-        self.graph = graph = Graph()
+        self.graph = graph = AdaptedGraph(adapters, shape.tokens) if adapters else Graph()
         self.shape, self._cache, self._image_embeddings = shape, cache, image_embeddings
         self.takes_images = bool(image_embeddings)
         self._segments = dict(zip(cache.pools, shape.segments, strict=True))
@@ -122,7 +124,10 @@ class Batch:
 
     def logit_rows(self, x: Tensor) -> Tensor:
         """The rows of `x` that need logits. There may be none."""
-        return ops.gather_rows(x, self._logit_rows)
+        rows = ops.gather_rows(x, self._logit_rows)
+        if isinstance(self.graph, AdaptedGraph):
+            self.graph.narrow(rows, self._logit_rows)
+        return rows
 
     def _table(self, pool: PoolLayout, name: str) -> list[Tensor]:
         return pool.table(self.graph, name, self._segments[pool])

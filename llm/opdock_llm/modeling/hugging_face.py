@@ -32,6 +32,7 @@ LLAMA_NAMES = {
 
 _EMBEDDING = "embed_tokens.weight"
 _LAYER = re.compile(r"layers\.(\d+)\.(.+)")
+_HOLDERS = re.compile(r"^((model|language_model|text_model)\.)*")
 _EXPERTS = re.compile(
     r"(?:mlp\.)?experts\.(?:(\d{1,9})\.)?(gate|up|gate_up|down)_proj(?:\.weight)?"
 )
@@ -92,6 +93,15 @@ def text_weights(folder: Folder, dialect: Dialect) -> dict[str, Weight]:
         name = f"{names[stem]}.{suffix}" if stem in names else names.get(name, name)
         weights[block + name] = dialect.convert(name, weight)
     return weights | {name: _stack(folder, name, parts) for name, parts in experts.items()}
+
+
+def gguf_name(key: str, dialect: Dialect) -> str:
+    """GGUF's name for one tensor of the text model, whatever model holds that."""
+    name = _HOLDERS.sub("", dialect.respell(key))
+    layer = _LAYER.fullmatch(name)
+    stem, _, suffix = (layer[2] if layer else name).rpartition(".")
+    stem = (LLAMA_NAMES | {"lm_head": "output"} | dict(dialect.names)).get(stem, stem)
+    return f"blk.{layer[1]}.{stem}.{suffix}" if layer else f"{stem}.{suffix}"
 
 
 def _text_prefix(folder: Folder) -> str:

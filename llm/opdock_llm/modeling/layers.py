@@ -15,6 +15,7 @@ from opdock import Tensor, Weight, ops
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.cache_layout import KeyValues
+from opdock_llm.modeling.lora import adapted
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.rotary import Rotary
 
@@ -38,6 +39,8 @@ def _spans(widths: tuple[int, ...]) -> list[tuple[int, int]]:
 class Linear:
     weight: Weight
     bias: Weight | None = None
+    first_row: int = 0
+    """Where its weight starts in the file's tensor, which is what an adapter is for."""
 
     @property
     def outputs(self) -> int:
@@ -46,13 +49,18 @@ class Linear:
     def split(self, *widths: int) -> list[Linear]:
         """The layers that give consecutive parts of this one's output."""
         return [
-            Linear(weights.rows(self.weight, *span), self.bias and weights.rows(self.bias, *span))
+            Linear(
+                weights.rows(self.weight, *span),
+                self.bias and weights.rows(self.bias, *span),
+                self.first_row + span[0],
+            )
             for span in _spans(widths)
         ]
 
     def __call__(self, x: Tensor) -> Tensor:
         y = ops.matmul(x, x.graph.tensor(self.weight))
-        return y + x.graph.tensor(self.bias) if self.bias else y
+        y = y + x.graph.tensor(self.bias) if self.bias else y
+        return adapted(y, x, self.weight, self.first_row)
 
 
 @dataclass(frozen=True)

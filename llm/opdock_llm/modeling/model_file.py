@@ -226,6 +226,10 @@ class ModelFile:
         sensitive = self.quant is dtypes.q4_0 and name in _EIGHT_BITS_AT_LEAST
         return converted(weight, dtypes.q8_0 if sensitive else self.quant)
 
+    def stored(self, name: str) -> Weight | None:
+        """The tensor `name` in the file's own type, if there is one. It does not count as used."""
+        return self._weights.get(name)
+
     def permutation(self, name: str, size: int) -> Array:
         """The tensor `name`, which must have each number below `size` once."""
         weight = self._tensor(name)

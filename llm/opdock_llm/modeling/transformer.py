@@ -4,10 +4,11 @@ import functools
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
-from opdock import Tensor, ops
+from opdock import Tensor
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.layers import Linear, Mixer, Rowwise, Scope
+from opdock_llm.modeling.lora import look_up
 from opdock_llm.modeling.model_file import ModelFile
 
 
@@ -86,7 +87,7 @@ class Transformer(Architecture, Generic[L]):
         return scope.rms_norm("output_norm")
 
     def embed(self, batch: Batch) -> Tensor:
-        return ops.gather_rows(batch.graph.tensor(self.embedding), batch.tokens)
+        return look_up(self.embedding, batch.tokens)
 
     def body(self, batch: Batch, x: Tensor) -> Tensor:
         for layer in self.layers:

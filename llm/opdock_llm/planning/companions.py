@@ -10,6 +10,7 @@ from opdock import OutOfMemoryError, Schedule, ops
 from opdock.backend import Device
 from opdock_llm.architectures.vision.tower import Tower, columns_for
 from opdock_llm.modeling.architecture import Architecture, DraftHead
+from opdock_llm.modeling.lora import Adapters
 from opdock_llm.planning.drafting import Drafting, step_rows
 from opdock_llm.planning.limits import ALL_FREE, Limits
 from opdock_llm.planning.memory_plan import TextPlan, TowerPlan
@@ -109,6 +110,7 @@ def drafter_needs(
 def draft_sizer(target: TextSizer, limits: Limits) -> TextSizer:
     assert target.parts.drafter
     parts = replace(target.parts, architecture=target.parts.drafter, drafter=None, pooling=None)
+    parts = replace(parts, adapters=Adapters())
     return replace(target, parts=parts, limits=limits, tower=None)
 
 

@@ -18,6 +18,8 @@ from opdock_llm.modeling.architecture import (
     family_of,
 )
 from opdock_llm.modeling.cache_layout import PAGE_SIZE
+from opdock_llm.modeling.lora import Adapters
+from opdock_llm.modeling.lora_matching import Lora, open_adapters
 from opdock_llm.modeling.model_file import QUANT_TYPES, ModelFile
 from opdock_llm.modeling.pooling import Pooling
 from opdock_llm.modeling.pooling_files import read_pooling
@@ -44,6 +46,7 @@ class ModelParts:
     """A draft model, or a head that drafts from the model's own cache."""
     page_size: int = PAGE_SIZE
     pooling: Pooling | None = None
+    adapters: Adapters = field(default_factory=Adapters)
 
     @property
     def head(self) -> DraftHead | None:
@@ -65,6 +68,7 @@ def open_parts(
     image_tokens: ImageTokens | None = None,
     pooling: str | None = None,
     embd_normalize: int | None = None,
+    lora: Lora | None = None,
 ) -> ModelParts:
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"a model is a path or a hub name, not {model!r:.40}")
@@ -77,8 +81,11 @@ def open_parts(
     # The checks refuse a model on the hub before its weights download.
     file = open_model(model, check=lambda settings: family_of(ModelFile(settings)))
     architecture = architecture_of(ModelFile(file, weights, rope=rope))
-    own = read_pooling(ModelFile(file, dialect=architecture.dialect), architecture)
-    pooled = own.as_asked(pooling, embd_normalize, architecture.width)
+    text_model = ModelFile(file, dialect=architecture.dialect)
+    adapters = open_adapters(lora, text_model, architecture)
+    pooled = read_pooling(text_model, architecture).as_asked(
+        pooling, embd_normalize, architecture.width
+    )
     if pooling == "rank" and not pooled.classifier:
         raise InputError(f"{file.path} is no reranker: it has no classifier that gives one score")
     if drafting.ngram or drafting.mtp or drafting.model is not None:
@@ -96,7 +103,9 @@ def open_parts(
         _check_vocabulary(draft, drafter.vocab_size, file, architecture.vocab_size)
     elif drafting.mtp:
         drafter = qwen35_mtp.head_of(ModelFile(file, weights), architecture)
-    return ModelParts(file, architecture, kv, encoder, drafting, drafter, pooling=pooled)
+    return ModelParts(
+        file, architecture, kv, encoder, drafting, drafter, pooling=pooled, adapters=adapters
+    )
 
 
 def type_among(option: str, name: str, choices: abc.Sequence[str]) -> DType:

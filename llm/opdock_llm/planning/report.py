@@ -31,6 +31,10 @@ def _describe_shapes(plan: MemoryPlan) -> str:
 
 def describe_memory(plan: MemoryPlan) -> str:
     budget, lines = plan.model.budget, []
+    if adapters := plan.model.graphs.adapters:
+        lines.append(
+            f"LoRA adapters: {len(adapters)}, with {format_bytes(adapters.nbytes)} of the weights"
+        )
     cache, page_bytes = budget.cache, budget.page_bytes
     rooms = ((budget.rooms.devices[at], holding) for at, holding in _holdings(plan).items())
     used = [(room, holding) for room, holding in rooms if room.in_use]

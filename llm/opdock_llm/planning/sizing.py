@@ -73,6 +73,7 @@ class TextSizer:
             head=self.parts.head,
             fixed=self._fixed_shapes(cache, shares),
             fixed_pools=self._has_fixed_pools(shares),
+            adapters=self.parts.adapters,
             texts=min(self.limits.parallel, MAX_LOGIT_ROWS),
         )
 

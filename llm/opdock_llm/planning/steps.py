@@ -9,6 +9,7 @@ from opdock.dtypes import i32
 from opdock_llm.modeling.architecture import Architecture, DraftHead
 from opdock_llm.modeling.batch import Batch, BatchShape, bucket, power_of_two
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
+from opdock_llm.modeling.lora import Adapters
 from opdock_llm.planning.fixed_shapes import FixedShapes
 
 
@@ -27,6 +28,7 @@ class StepGraphs:
     """The only shapes, if a device has asked for few."""
     fixed_pools: bool = False
     """Whether the pools are whole from the start, as they are with fixed shapes."""
+    adapters: Adapters = field(default_factory=Adapters)
     texts: int = 1
     """The most sequences in a step of an encoder."""
     _schedules: dict[BatchShape, Schedule] = field(default_factory=dict, init=False)
@@ -61,7 +63,14 @@ class StepGraphs:
     def graph(self, shape: BatchShape) -> Graph:
         head, rotaries = self.head, self.architecture.rotaries
         follows = bool(head and head.caches)
-        batch = Batch(shape, self.cache, rotaries, self.image_embeddings, all_hidden=follows)
+        batch = Batch(
+            shape,
+            self.cache,
+            rotaries,
+            self.image_embeddings,
+            all_hidden=follows,
+            adapters=self.adapters,
+        )
         logits, hidden = self.architecture(batch), batch.hidden
         if head and follows and hidden is not None:
             with batch.graph.scope("drafting head"):

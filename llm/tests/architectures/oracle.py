@@ -93,6 +93,35 @@ def outputs(folder, loader, name, inputs):
     return [model(**each)[name][0].tolist() for each in batches]
 
 
+def save_adapter(base, folder, settings, loader="AutoModelForCausalLM"):
+    import peft
+
+    torch.manual_seed(len(json.dumps(settings)))
+    model = getattr(transformers, loader).from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+
+
+def adapted(base, scales, tokens, loader="AutoModelForCausalLM"):
+    """The logits, or a bare model's hidden states, with each adapter's folder at its scale."""
+    import peft
+
+    model, names = _load(base, loader), [f"adapter{at}" for at in range(len(scales))]
+    first, *others = scales
+    model = peft.PeftModel.from_pretrained(model, first, names[0])
+    for name, folder in zip(names[1:], others, strict=True):
+        model.load_adapter(folder, name)
+    model.base_model.set_adapter(names)
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            for name, scale in zip(names, scales.values(), strict=True):
+                module.set_scale(name, scale)
+    return model.double()(input_ids=torch.tensor([tokens]))[0][0].tolist()
+
+
 def _image_processor(folder, config):
     """The Pillow backend, as in opdock. torchvision would round some resized pixels differently."""
     if config.model_type != "gemma4_unified":
