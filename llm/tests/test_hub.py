@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from opdock import InputError
+from opdock.cli import application
 from opdock_llm import Drafting, Model
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.files import download, locate, repository
@@ -292,6 +293,13 @@ def test_the_next_run_resumes_a_download(hub, tmp_path, fault):
     assert locate("acme/one").read_bytes() == WEIGHTS
     assert (hub.sent == len(WEIGHTS)) == (fault is None)
     assert not partial.exists()
+
+
+@pytest.mark.parametrize("command", ["serve", "run", "plan", "bench"])
+def test_each_command_takes_its_model_from_hf(monkeypatch, command):
+    monkeypatch.setenv("LLAMA_ARG_PORT", "0")
+    with pytest.raises(InputError, match="no GGUF file is of the type Q2_K"):
+        application()([command, "-hf", "acme/typed:Q2_K"], standalone_mode=False)
 
 
 def test_a_token_opens_a_gated_repository():

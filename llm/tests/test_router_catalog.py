@@ -140,8 +140,8 @@ def test_switches_and_variables_as_keys(listed, line, arguments):
 def test_keys_that_are_no_flags(listed, caplog):
     preset = "[*]\nstop-timeout=3\ndedup-cache-models=1\n[a]\nhf=o/n:Q8_0\nload-on-startup=true\n"
     a, b, _ = listed(preset + "[b]\nhfr=o/n\nhff=f.gguf\ntags=x,y\n[c]\nm=gone.gguf").values()
-    assert (a.arguments, a.load_on_startup, a.stop_seconds) == (["--model", "o/n:Q8_0"], True, 3)
-    assert (b.arguments, b.load_on_startup) == (["--model", "o/n/f.gguf"], False)
+    assert (a.arguments, a.load_on_startup, a.stop_seconds) == (["--hf-repo", "o/n:Q8_0"], True, 3)
+    assert (b.arguments, b.load_on_startup) == (["--hf-repo", "o/n", "--hf-file", "f.gguf"], False)
     assert b.tags == ["x", "y"]
     assert caplog.messages == [
         "warning: p.ini, line 12: [c] m: there is no gone.gguf, so c cannot load"

@@ -56,7 +56,9 @@ class SourceFlags(HubFlags, title="Model"):
 
     @property
     def model_is_typed(self) -> bool:
-        return bool(self.model) or self.model_flag not in (None, os.environ.get(f"{PREFIX}MODEL"))
+        flags = {"MODEL": self.model_flag, "HF_REPO": self.hf_repo}
+        typed = (x not in (None, os.environ.get(PREFIX + name)) for name, x in flags.items())
+        return bool(self.model) or any(typed)
 
     @property
     def devices(self) -> str | None:

@@ -12,15 +12,8 @@ from opdock import InputError, OpdockError
 from opdock_llm.commands.flags import OFF, ON, PREFIX, flags_of
 from opdock_llm.server.router.preset_file import Pair
 
-PRESET_ONLY = {
-    "load-on-startup": (),
-    "stop-timeout": (),
-    "dedup-cache-models": (),
-    "tags": (),
-    "hf-repo": ("hf", "hfr"),
-    "hf-file": ("hff",),
-}
-"""The keys that are no flag of `serve`, with their short forms."""
+PRESET_ONLY = "load-on-startup", "stop-timeout", "dedup-cache-models", "tags"
+"""The keys that are no flag of `serve`."""
 
 _NEGATION = f"{PREFIX}NO_"
 
@@ -49,9 +42,7 @@ class PresetKeys:
         self._options: dict[str, Any] = {option.name: option for option in options}
         self.variables = {name: flag.variables for name, flag in flags_of(check).items()}
         """The variables of each flag."""
-        self._spellings = {
-            key: _Spelling(name) for name, short in PRESET_ONLY.items() for key in (name, *short)
-        }
+        self._spellings = {name: _Spelling(name) for name in PRESET_ONLY}
         for name, option in self._options.items():
             self._spellings |= {x.lstrip("-"): _Spelling(name) for x in option.opts}
             self._spellings |= {x.lstrip("-"): _Spelling(name, True) for x in option.secondary_opts}

@@ -23,7 +23,7 @@ from opdock_llm.server.router.preset_file import SHARED, UNNAMED, Pair
 _KEYS, _TLS, _ROUTING = ({x.name for x in fields(y)} for y in (KeyFlags, TlsFlags, RouterFlags))
 _ROUTERS_OWN = _KEYS | _TLS | _ROUTING | {"host", "port", "chat_page"}
 """No model is given these flags, or their variables."""
-_OF_ONE_MODEL = {"model_flag", "mmproj", "alias"}
+_OF_ONE_MODEL = {"model_flag", "hf_repo", "hf_file", "mmproj", "alias"}
 """Only a preset can give these."""
 _FILES = "model_flag", "mmproj", "draft_model"
 _UNSET = Setting("")
@@ -73,14 +73,15 @@ class CatalogReader:
             else:
                 self._keys.check_alone(setting)
                 settings[name] = setting
-        if (repo := settings.get("hf-repo", _UNSET)).value:
-            file = settings.get("hf-file", _UNSET).value
-            model = f"{repo.value.partition(':')[0]}/{file}" if file else repo.value
-            settings["model_flag"] = self._keys.setting("model_flag", model, repo.where)
+        if settings.get("hf_repo", _UNSET).value:  # It replaces any file from --models-dir.
+            settings.setdefault("model_flag", _UNSET)
         return settings
 
     def _entry(self, name: str, settings: Settings, *, in_preset: bool) -> Entry:
-        if not (model := settings.get("model_flag", _UNSET).value):
+        if not (
+            model := settings.get("model_flag", _UNSET).value
+            or settings.get("hf_repo", _UNSET).value
+        ):
             cause = f"[{name}] has no `model` key, and --models-dir has no model of that name"
             hint = f"; keys for every model go under [{SHARED}]" * (name == UNNAMED)
             raise InputError(f"{self._flags.models_preset}: {cause}{hint}")

@@ -59,13 +59,13 @@ def serve(
     if is_router:
         assert invocation
         _route(own, invocation)
-    elif flags.model or flags.model_flag:
+    elif flags.names_a_model:
         if own.models_dir or own.models_preset:
             note("--models-dir, --models-preset: no effect, as a model is named")
         _serve_one(flags, sampling, chat, own)
     else:
         raise InputError(
-            "name a model, as MODEL or with -m, or give --models-dir or --models-preset"
+            "name a model, as MODEL or with -m or -hf, or give --models-dir or --models-preset"
         )
 
 
