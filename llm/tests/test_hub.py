@@ -188,7 +188,7 @@ ROLES = {
         ("model", {"model_type": "llama", "quantization_config": AWQ}, "its weights are quantized"),
         ("drafter", {"model_type": "mamba"}, "unknown architecture 'mamba'"),
         ("drafter", {"model_type": "x_assistant"}, "unknown drafter 'x_assistant'"),
-        ("tower", {"model_type": "llava", "vision_config": {"depth": 1}}, "unknown projector"),
+        ("tower", {"model_type": "paligemma", "vision_config": {"depth": 1}}, "unknown projector"),
         ("tower", {"model_type": "gemma4", "vision_config": {"depth": 1}}, "it does not match"),
     ],
 )

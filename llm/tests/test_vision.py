@@ -150,7 +150,7 @@ def narrower(tensors):
         ("gemma4", "qwen35", {}, dict, "does not match .* it is for qwen35, and not gemma4"),
         ("qwen35moe", "gemma4", {}, dict, "does not match .* it is for gemma4"),
         ("qwen35", "qwen35", {}, narrower, "does not match .* 48 wide, and the model's are 64"),
-        ("qwen35", "qwen35", {"clip.projector_type": "mlp"}, dict, "unknown projector 'mlp'"),
+        ("qwen35", "qwen35", {"clip.projector_type": "ldp"}, dict, "unknown projector 'ldp'"),
         ("qwen35", "qwen35", {"clip.projector_type": None}, dict, "no projector"),
         ("qwen35", "qwen35", {}, adding("v.deepstack.1.norm.weight"), "Qwen3-VL's"),
         ("qwen35", "qwen35", {}, without("v.patch_embd.weight.1"), "no tensor patch_embd.weight.1"),

@@ -1,11 +1,10 @@
 """`TowerRunner`: encodes one image at a time, a little between each two steps of the text model."""
 
-import itertools
 from collections import abc
 from typing import TypeAlias
 
 from opdock import Plan, Scheduler
-from opdock_llm.architectures.vision.tower import columns_for
+from opdock_llm.architectures.vision.tower import Run, columns_for
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.modeling.images import Image
 from opdock_llm.modeling.lora import Salt
@@ -25,8 +24,8 @@ class TowerRunner:
         self._columns = columns_for(plan.tower.max_patches)
         self._stages: list[Plan] = []
         self._key: _Key | None = None
-        self._left: list[tuple[int, int]] = []
-        """The stage and the first patch of each run that is still to come, the next one last."""
+        self._left: list[Run] = []
+        """The runs that are still to come, the next one last."""
 
     def load(self) -> None:
         """Load the weights, and take the memory of the largest image."""
@@ -50,10 +49,8 @@ class TowerRunner:
         if self._key is None or self._key not in images:
             self._key = next(iter(images))
             self._begin(images[self._key])
-        image, runs = images[self._key], []
-        for stage, start in [self._left.pop() for _ in self._stages if self._left]:
-            inputs = self._tower.inputs(image, stage, start, self.plan.chunk)
-            runs.append(self._stages[stage].submit(inputs))
+        due, chunk = [self._left.pop() for _ in self._stages if self._left], self.plan.chunk
+        runs = [self._stages[x.stage].submit(self._tower.inputs(x, chunk)) for x in due]
         for run in runs:
             run.result()
 
@@ -63,14 +60,13 @@ class TowerRunner:
 
     def _begin(self, image: Image) -> None:
         tower, chunk = self._tower, self.plan.chunk
-        patches = len(image) * tower.encoder.merge**2
+        patches = max(map(tower.patches_in, image._tiles))
         columns = columns_for(patches) if self.plan.decomposed else self._columns
         if not self._stages or columns != self._columns:
             self._stages, self._columns = [], columns
             graphs = (tower.graph(stage, chunk, columns) for stage in tower.stages)
             self._stages = [*map(self._scheduler.compile, graphs)]
-        runs = itertools.product(tower.stages, range(0, patches, chunk))
-        self._left, self.runs = [*runs][::-1], self.runs + 1
+        self._left, self.runs = [*tower.runs(image, chunk)][::-1], self.runs + 1
 
 
 def _key(sequence: Sequence, image: Image) -> _Key:

@@ -3,10 +3,9 @@
 import base64
 import contextlib
 import io
-import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -20,7 +19,8 @@ from PIL.WebPImagePlugin import WebPImageFile
 from opdock import InputError
 from opdock.backend import Array
 from opdock_llm.architectures.vision.encoder import Encoder
-from opdock_llm.modeling.images import Image
+from opdock_llm.architectures.vision.tiling import Layout
+from opdock_llm.modeling.images import FIRST_ROW, Image
 
 Source: TypeAlias = bytes | str | os.PathLike[str] | PIL.Image.Image
 """A file's bytes, its path or its data URL, or Pillow's image."""
@@ -73,10 +73,19 @@ class Picture:
         return cls(_carried_by(url, name), name, max_side)
 
     def tokens(self, encoder: Encoder) -> int:
-        return math.prod(self._grid(encoder, self.height, self.width))
+        """The fewest that it may take. Markers are left out, and its EXIF may yet turn it."""
+        return min(layout.embeddings for layout in self._layouts(encoder))
 
-    def resized_for(self, encoder: Encoder) -> Image:
-        """The image as the model takes it: upright, in RGB, and on white where transparent."""
+    def resized_pixels(self, encoder: Encoder) -> int:
+        return max(layout.pixels for layout in self._layouts(encoder))
+
+    def resized_for(
+        self, encoder: Encoder, encode: Callable[[str], Iterable[int]] = lambda _: ()
+    ) -> Image:
+        """The image as the model takes it: upright, in RGB, and on white where transparent.
+
+        `encode` gives the ids of the markers between its tiles.
+        """
         with self._opened() as image:
             image.load()
             with contextlib.suppress(Exception):  # As in viewers, broken EXIF is ignored.
@@ -85,16 +94,20 @@ class Picture:
                 else:
                     ImageOps.exif_transpose(image, in_place=True)
             shown = _rgb(image)
-            rows, columns = self._grid(encoder, shown.height, shown.width)
-            size = columns * encoder.side, rows * encoder.side
-            pixels = np.asarray(shown.resize(size, PIL.Image.Resampling.BICUBIC))
-        return Image(pixels, rows, columns, encoder.style)
+            layout = encoder.layout(shown.height, shown.width, self._max_side)
+            resized, thumbnail = encoder.resize(shown, layout)
+            pixels = np.asarray(resized)
+            tiles = layout.tiles(pixels) + ([np.asarray(thumbnail)] if thumbnail else [])
+        ids: list[int] = []
+        for run in layout.tokens:
+            ids += encode(run) if isinstance(run, str) else (FIRST_ROW - row for row in run)
+        sides = zip(layout.size, layout.tile, strict=True)
+        rows, columns = (whole // tile * (tile // encoder.side) for whole, tile in sides)
+        return Image(pixels, rows, columns, encoder.style, tiles, np.array(ids, np.int32))
 
-    def _grid(self, encoder: Encoder, height: int, width: int) -> tuple[int, int]:
-        rows, columns = encoder.grid(height, width)
-        longer = max(rows, columns)
-        most = min(longer, self._max_side // encoder.side) if self._max_side else longer
-        return max(1, rows * most // longer), max(1, columns * most // longer)
+    def _layouts(self, encoder: Encoder) -> Iterator[Layout]:
+        for height, width in {(self.height, self.width), (self.width, self.height)}:
+            yield encoder.layout(height, width, self._max_side)
 
     def _screened(self, data: bytes) -> bytes:
         if data.startswith(_JPEG) and len(_SCAN.findall(data)) > MAX_SCANS:

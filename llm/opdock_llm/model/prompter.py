@@ -24,7 +24,7 @@ class Prompter:
 
     def __init__(self, parts: ModelParts, context: int) -> None:
         self._file, self._vocab_size = parts.file, parts.architecture.vocab_size
-        self.viewer = Viewer(parts.encoder, context)
+        self.viewer = Viewer(parts.encoder, context, lambda: self.vocabulary)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:

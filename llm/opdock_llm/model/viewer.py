@@ -3,7 +3,7 @@
 import itertools
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -37,8 +37,11 @@ def length_of(prompt: Sequence[int | Image]) -> int:
 class Viewer:
     """Prepares images for one model, in the caller's thread. With no `encoder` it refuses them."""
 
-    def __init__(self, encoder: Encoder | None, context: int) -> None:
-        self.encoder, self._context = encoder, context
+    def __init__(
+        self, encoder: Encoder | None, context: int, vocabulary: Callable[[], Vocabulary]
+    ) -> None:
+        """It asks for the vocabulary only when an image has markers between its tiles."""
+        self.encoder, self._context, self._vocabulary = encoder, context, vocabulary
 
     def read(self, sources: Sequence[Source | Picture | Image]) -> list[Image]:
         """Decodes and resizes images, once their headers show that all are within the limits."""
@@ -46,23 +49,30 @@ class Viewer:
             raise InputError(f"images must be a list, not {sources!r:.40}")
         opened = [x if isinstance(x, Picture | Image) else Picture(x) for x in sources]
         self.measure(opened)
-        return [x if isinstance(x, Image) else x.resized_for(self._encoder) for x in opened]
+        return [
+            x if isinstance(x, Image) else x.resized_for(self._encoder, self._marker_ids)
+            for x in opened
+        ]
 
     def measure(self, images: Sequence[Picture | Image]) -> int:
         """The bytes that one prompt's images take once resized, if they are within its limits."""
-        if not images:
-            return 0
-        encoder, area = self._encoder, self._encoder.side**2
-        counts = [len(x) if isinstance(x, Image) else x.tokens(encoder) for x in images]
-        if (tokens := sum(counts)) > self._context:
-            raise TooLongError(
-                f"images of {tokens:,} tokens exceed the context of {self._context:,}; "
-                "--image-max-tokens makes each smaller"
-            )
-        own = (0 if isinstance(x, Image) else x.width * x.height for x in images)
-        if sum(map(max, own, (count * area for count in counts))) > MAX_PROMPT_PIXELS:
+        tokens = resized = counted = 0
+        for image in images:
+            encoder = self._encoder
+            if isinstance(image, Image):
+                count, pixels, own = len(image), sum(x.size for x in image._tiles) // 3, 0
+            else:
+                count, pixels = image.tokens(encoder), image.resized_pixels(encoder)
+                own = image.width * image.height
+            tokens, resized, counted = tokens + count, resized + pixels, counted + max(own, pixels)
+            if tokens > self._context:
+                raise TooLongError(
+                    f"images of at least {tokens:,} tokens exceed the context of "
+                    f"{self._context:,}; --image-max-tokens makes each smaller"
+                )
+        if counted > MAX_PROMPT_PIXELS:
             raise InputError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
-        return 3 * area * tokens
+        return 3 * resized
 
     def text(
         self,
@@ -97,11 +107,15 @@ class Viewer:
     @property
     def _encoder(self) -> Encoder:
         if not self.encoder:
-            raise InputError(
-                "this model takes no images, as no projector is loaded; "
-                "--mmproj names one, for Gemma 4 or Qwen3.5"
-            )
+            cause = "no projector is loaded; --mmproj names one"
+            raise InputError(f"this model takes no images, as {cause}")
         return self.encoder
+
+    def _marker_ids(self, text: str) -> list[int]:
+        """The ids of text within an image, which gets no space that starts an input."""
+        vocabulary = self._vocabulary()
+        parts = [_PLACE, *vocabulary.controls.split(text)]
+        return vocabulary.encode(parts, add_bos=False, add_eos=False)[1:]
 
     def _as_template_places(
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
@@ -119,9 +133,14 @@ class Viewer:
     ) -> list[int | Image]:
         opening, _, closing = map(vocabulary.controls.split, self._encoder.markers)
         marked: list[str | int] = []
-        for part in parts:
-            bare = part == _PLACE and marked[-1:] != opening  # Qwen's template writes the markers.
-            marked += [*opening, part, *closing] if bare else [part]
+        for before, part in itertools.pairwise(["", *parts]):
+            bare = part == _PLACE and [before] != opening  # Qwen's template writes the markers.
+            first, *rest = [*opening, part, *closing] if bare else [part]
+            # The newlines in Gemma 3's markers are encoded with the text that they touch.
+            touches = _PLACE in (before, part) and marked and isinstance(marked[-1], str)
+            if touches and isinstance(first, str):
+                first = f"{marked.pop()}{first}"
+            marked += first, *rest
         ids, left = vocabulary.encode(marked, add_bos=True, add_eos=False), iter(images)
         return [next(left) if id == _PLACE else id for id in ids]
 

@@ -11,12 +11,13 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from opdock.backend import Array
 
 FIRST_ROW = -2
-"""The id that a step is given for an image's first token. The rest count down. Padding is -1."""
+"""The id in a step for an image's first embedding. The rest count down. Padding is -1."""
 
 _INDEX_BITS = 32
 
@@ -28,28 +29,38 @@ class Style:
     spatial: bool = False
     """Whether RoPE uses their rows and columns. An image then spans its longer side."""
     bidirectional: Literal["sliding", "all"] | None = None
-    """The layers in which they attend to their image's later tokens. `all` also ignores windows."""
+    """The layers in which they attend to their image's later tokens."""
+    ignores_windows: bool = False
+    """Whether they attend to all of their image, however short a layer's window is."""
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """An image from `Model.image`, resized for that model to `rows` x `columns` tokens."""
+    """An image from `Model.image`, resized for that model to `rows` x `columns` tokens.
+
+    One of several tiles may have more tokens: a thumbnail's, and the markers between the tiles.
+    """
 
     pixels: Array = field(repr=False)
     """The resized image, as u8 `[height, width, 3]`."""
     rows: int
     columns: int
     _style: Style = field(repr=False)
+    _tiles: abc.Sequence[Array] = field(repr=False)
+    """The pixels that go through the tower one after another: its tiles, then any thumbnail."""
+    _ids: Array = field(repr=False)
+    """What a step is given for each token: a marker's id, or that of a row of the embeddings."""
     _key: int = field(init=False, repr=False)
-    """A hash of its pixels."""
+    """A hash of all its tiles and their order."""
 
     def __post_init__(self) -> None:
-        digest = hashlib.sha256(repr(self.pixels.shape).encode())
-        digest.update(self.pixels.data)
+        digest = hashlib.sha256(repr([x.shape for x in (self._ids, *self._tiles)]).encode())
+        for part in self._ids, *self._tiles:
+            digest.update(np.ascontiguousarray(part).data)
         object.__setattr__(self, "_key", int.from_bytes(digest.digest()))
 
     def __len__(self) -> int:
-        return self.rows * self.columns
+        return len(self._ids)
 
 
 Prompt: TypeAlias = ArrayLike | abc.Sequence[int | Image]
@@ -114,7 +125,7 @@ class Spans(tuple[Span, ...]):
         if not (span := self.at(done)):
             return tokens, positions, []
         indices = range(done - span.start, done - span.start + len(tokens))
-        ids = [FIRST_ROW - index for index in indices]
+        ids = span.image._ids[indices.start : indices.stop].tolist()
         if not span.image._style.spatial:
             return ids, positions, []
         cells = [divmod(index, span.image.columns) for index in indices]
@@ -122,5 +133,6 @@ class Spans(tuple[Span, ...]):
 
     def sight(self, done: int, sliding: bool) -> tuple[bool, bool]:
         """Whether every token of the step at position `done` attends to its last, and its first."""
-        layers = span.image._style.bidirectional if (span := self.at(done)) else None
-        return layers == "all" or (layers == "sliding" and sliding), layers == "all"
+        style = span.image._style if (span := self.at(done)) else Style()
+        layers = style.bidirectional
+        return layers == "all" or (layers == "sliding" and sliding), style.ignores_windows

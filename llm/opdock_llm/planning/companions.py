@@ -54,7 +54,10 @@ def plan_tower(
     notes = schedule(stages[-1], 1).notes
     decomposed = any(x.kind == "decomposed" and x.op == ops.attention.name for x in notes)
     most = DECOMPOSED_CHUNK if decomposed else TOWER_CHUNK
-    tokens = max(1, min(most // square, tower.max_tokens))
+    runs = math.ceil(tower.max_tokens / max(1, most // square))
+    tokens = math.ceil(
+        tower.max_tokens / runs
+    )  # Equal runs, so that little of the last is padding.
     while tokens > 1:
         with contextlib.suppress(OutOfMemoryError):
             for stage in {0, *stages[1:2], stages[-1]}:

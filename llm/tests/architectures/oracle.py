@@ -1,9 +1,11 @@
 """Runs transformers for the tests. Each line of input is a call, and gets one line in answer."""
 
 import contextlib
+import importlib
 import json
 import sys
 import traceback
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -11,10 +13,10 @@ import transformers
 from PIL import Image, ImageOps
 
 
-def _load(folder, loader):
+def _load(folder, loader, dtype=torch.float64):
     model, report = getattr(transformers, loader).from_pretrained(
         folder,
-        dtype=torch.float64,
+        dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
@@ -152,6 +154,59 @@ def seen_logits(folder, prompt):
     kinds = (ids == placeholder).int()
     outputs = model(input_ids=ids, mm_token_type_ids=kinds, use_cache=False, **inputs)
     return outputs.logits[0, ends].tolist()
+
+
+def _lfm2_processor(folder):
+    """LFM2-VL's processor needs torchvision. Here its own tiling gets Pillow's resizing."""
+    backends = importlib.import_module("transformers.image_processing_backends")
+
+    class OnTensors(backends.PilBackend):
+        def process_image(self, *args, **kwargs):
+            return torch.from_numpy(super().process_image(*args, **kwargs).copy())
+
+        def resize(self, images, size, resample, **_):
+            resize = super().resize
+            return torch.stack([torch.tensor(resize(x.numpy(), size, resample)) for x in images])
+
+        def rescale_and_normalize(self, images, _, factor, __, mean, std):
+            mean, std = (torch.tensor(x)[:, None, None] for x in (mean, std))
+            return (images * factor - mean) / std
+
+    absent = dict.fromkeys(["torchvision", "torchvision.transforms.v2"], mock.Mock())
+    with (
+        mock.patch.dict(sys.modules, absent),
+        mock.patch.object(backends, "TorchvisionBackend", OnTensors),
+    ):
+        module = importlib.import_module("transformers.models.lfm2_vl.image_processing_lfm2_vl")
+    images = module.Lfm2VlImageProcessor.from_pretrained(folder)
+    template = transformers.Lfm2VlProcessor.get_processor_dict(folder)[0]["chat_template"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.Lfm2VlProcessor(images, tokenizer, chat_template=template)
+
+
+def _processor(folder, config):
+    if config.model_type == "lfm2_vl":
+        return _lfm2_processor(folder)
+    return transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+
+
+def chat_logits(folder, chat, rows, dtype="float64", image_settings=None):
+    """The processor's ids for a chat, with -1 for each embedding of an image, and some logits."""
+    model = _load(folder, "AutoModelForImageTextToText", getattr(torch, dtype))
+    processor = _processor(folder, model.config)
+    paths = [part["image"] for each in chat for part in each["content"] if "image" in part]
+    images = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    inputs = processor(images=[images], text=[text], return_tensors="pt", **image_settings or {})
+    ids = [-1 if x == model.config.image_token_id else x for x in inputs["input_ids"][0].tolist()]
+    logits = model(**inputs.to(model.dtype), use_cache=False).logits[0]
+    return ids, logits[[row for row in rows if row < len(ids)]].tolist()
+
+
+def save_again(folder, target, original):
+    model = _load(folder, "AutoModelForImageTextToText", torch.float32)
+    model.save_pretrained(target, save_original_format=original)
+    _processor(folder, model.config).save_pretrained(target)
 
 
 def save_multimodal(folder, model_type, settings, original):

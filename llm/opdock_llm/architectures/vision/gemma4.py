@@ -9,7 +9,7 @@ import numpy as np
 from opdock import Tensor, Weight, dtypes, ops
 from opdock.backend import Array
 from opdock_llm.architectures.gemma4 import Gemma4
-from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Markers
+from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Inputs, Markers
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.hugging_face import LLAMA_NAMES
 from opdock_llm.modeling.images import Style
@@ -74,13 +74,13 @@ class Gemma4Block(Block):
         self.up = Clipped(scope, "ffn_up", inner := self.gate.linear.outputs)
         self.down = Clipped(scope, "ffn_down", scope.width, inner)
 
-    def keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
         x = self.norm(x)
         k, v = self.k_norm(self._heads(self.k(x))), self.v_norm(self._heads(self.v(x)))
-        return _turned(k, angles), v
+        return _turned(k, inputs["angles"]), v
 
-    def queries(self, x: Tensor, angles: Tensor) -> Tensor:
-        return _turned(self.q_norm(self._heads(self.q(self.norm(x)))), angles)
+    def queries(self, x: Tensor, inputs: Inputs) -> Tensor:
+        return _turned(self.q_norm(self._heads(self.q(self.norm(x)))), inputs["angles"])
 
     def __call__(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self.after_attention(self.output(mixed))
@@ -128,9 +128,9 @@ class _Common(Encoder):
         most = min(self.max_tokens, self._longest // self.merge)
         return max(1, min(rows, most)), max(1, min(columns, most))
 
-    def blend(self, cells: Array, grid: tuple[int, int]) -> tuple[Array, Array]:
+    def position_inputs(self, cells: Array, grid: tuple[int, int]) -> dict[str, Array]:
         along, across = self._strides
-        return cells[:, ::-1] * along + [0, across], np.ones(cells.shape)
+        return {"places": cells[:, ::-1] * along + [0, across], "shares": np.ones(cells.shape)}
 
     def flatten(self, patches: Array) -> Array:
         stored = patches.reshape(len(patches), -1)
@@ -215,7 +215,7 @@ class Gemma4UnifiedVision(_Common):
         sizes_by_name = {"patch_norm.1": inputs, "patch_norm.2": width, "patch_norm.3": width}
         self.norms = [scope.layer_norm(name, size) for name, size in sizes_by_name.items()]
         causal = not text.is_gguf and text.setting(None, "use_bidirectional_attention") != "vision"
-        self.style = Style(bidirectional=None if causal else "all")
+        self.style = Style() if causal else Style(bidirectional="all", ignores_windows=True)
 
     def embed(self, patches: Tensor, places: Tensor) -> Tensor:
         first, second, third = self.norms

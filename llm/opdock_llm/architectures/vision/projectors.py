@@ -10,7 +10,11 @@ from typing import Any, TypeAlias
 
 from opdock import InputError, Weight
 from opdock_llm.architectures.vision.encoder import Encoder, ImageTokens
+from opdock_llm.architectures.vision.gemma3 import Gemma3Vision
 from opdock_llm.architectures.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
+from opdock_llm.architectures.vision.idefics3 import Idefics3Vision
+from opdock_llm.architectures.vision.lfm2 import Lfm2Vision
+from opdock_llm.architectures.vision.llava import LlavaVision
 from opdock_llm.architectures.vision.qwen35 import Qwen35Vision
 from opdock_llm.files import Folder, GgufFile, open_model
 from opdock_llm.modeling.architecture import Architecture
@@ -18,12 +22,20 @@ from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import Transformer
 from opdock_llm.modeling.weights import reshaped
 
-ENCODERS: tuple[type[Encoder], ...] = (Gemma4Vision, Gemma4UnifiedVision, Qwen35Vision)
+ENCODERS: tuple[type[Encoder], ...] = (
+    Gemma3Vision,
+    Gemma4Vision,
+    Gemma4UnifiedVision,
+    Idefics3Vision,
+    Lfm2Vision,
+    LlavaVision,
+    Qwen35Vision,
+)
 
 _NO_ENCODER = "this is no projector, as it has no vision encoder"
 
 Projector: TypeAlias = str | os.PathLike[str] | bool
-"""A path or a hub name. True is the one in the model's own folder, if opdock can run that."""
+"""A path or a hub name. True is the model's own, if it has one that opdock can run."""
 
 
 def open_encoder(projector: Projector, text: Architecture, sizes: ImageTokens) -> Encoder | None:
@@ -53,8 +65,10 @@ def open_encoder(projector: Projector, text: Architecture, sizes: ImageTokens) -
 def _encoder(file: GgufFile | Folder, text: Transformer[Any], sizes: ImageTokens) -> Encoder | None:
     """The file's vision encoder, or None if it has no weights for one."""
     family = _matching_family(file, text)
-    if len(part := ModelFile(_vision_part(file, family))) == 0:
+    if not (own := _vision_part(file, family)).weights:
         return None
+    own = family.adapt(own)
+    part = ModelFile(replace(own, weights=_flattened(own.weights)))
     encoder = family(part, text.scope.checkpoint, sizes)
     part.refuse_unused()
     return encoder
@@ -83,18 +97,21 @@ def _family(file: GgufFile | Folder) -> type[Encoder] | None:
 def _kind(file: GgufFile | Folder) -> object:
     if isinstance(file, Folder):
         return file.config.get("model_type") if file.config.get("vision_config") else None
-    only = file.metadata.get("clip.projector_type")  # A file with no audio encoder has this key.
+    if "gemma3.vision.block_count" in file.metadata:  # ollama's model, with its tower inside.
+        return Gemma3Vision.projector
+    # A file with no audio encoder has this key, except for the first ones, which were all LLaVA's.
+    oldest = LlavaVision.projector if file.metadata.get("clip.has_llava_projector") else None
+    only = file.metadata.get("clip.projector_type", oldest)
     return file.metadata.get("clip.vision.projector_type", only)
 
 
 def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | Folder:
     """The encoder as if it were a model of its own, without any audio encoder beside it."""
     if isinstance(file, GgufFile):
-        named = {
-            x.removeprefix("v."): w for x, w in file.weights.items() if x.startswith(("v.", "mm."))
-        }
+        own = (x for x in file.weights if x.startswith(("v.", "mm.", "model.image_newline")))
+        named = {x.removeprefix("v.").removeprefix("model."): file.weights[x] for x in own}
         metadata = {**file.metadata, "general.architecture": "clip.vision"}
-        return replace(file, metadata=metadata, weights=_flattened(named))
+        return replace(file, metadata=metadata, weights=named)
     named = {}
     for pattern, name in family.names.items():
         whole = re.compile(rf"(?:model\.)?{pattern}(?P<suffix>\.\w+)?")
@@ -102,19 +119,24 @@ def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | F
         named |= {match.expand(rf"{name}\g<suffix>"): weight for match, weight in found if match}
     if not isinstance(given := file.config["vision_config"], Mapping):
         raise InputError(f"{file.path}: vision_config in config.json must be an object")
-    config = {**family.defaults, **given, "model_type": family.projector}
-    config["num_hidden_layers"] = config.get("depth", config.get("num_hidden_layers"))
-    if named:
-        config["processor"] = file.read_json("processor_config.json").get("image_processor")
-        config["processor"] = config["processor"] or file.read_json("preprocessor_config.json")
-    weights = {f"model.{name}": weight for name, weight in _flattened(named).items()}
-    return replace(file, config=config, weights=weights)
+    config = {key: file.config.get(key) for key in family.outer_settings}
+    config |= {**family.defaults, **given, "model_type": family.projector}
+    if "depth" in config:
+        config["num_hidden_layers"] = config["depth"]
+    config["processor"] = _processor(file) if named else None
+    return replace(file, config=config, weights={f"model.{k}": x for k, x in named.items()})
 
 
-def _flattened(weights: dict[str, Weight]) -> dict[str, Weight]:
+def _processor(folder: Folder) -> object:
+    """The processor's settings. Older folders keep those for images in a file of their own."""
+    outer = folder.read_json("processor_config.json")
+    inner = outer.get("image_processor") or folder.read_json("preprocessor_config.json")
+    return outer | inner if isinstance(inner, dict) else inner
+
+
+def _flattened(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """The patch embedding as a matrix, which a convolution whose stride is its size amounts to."""
-    return weights | {
-        name: reshaped(x, x.shape[0], math.prod(x.shape[1:]))
+    return {
+        name: reshaped(x, x.shape[0], math.prod(x.shape[1:])) if "patch_embd.weight" in name else x
         for name, x in weights.items()
-        if name.startswith("patch_embd.weight")
     }

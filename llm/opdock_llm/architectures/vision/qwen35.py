@@ -9,7 +9,9 @@ from opdock import Tensor, Weight, ops
 from opdock.backend import Array
 from opdock.dtypes import Bytes, f32
 from opdock_llm.architectures.qwen35 import Qwen35
-from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Markers
+from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Inputs, Markers
+from opdock_llm.architectures.vision.tiling import grid_within
+from opdock_llm.architectures.vision.vit import exact_gelu
 from opdock_llm.modeling.images import Style
 from opdock_llm.modeling.layers import TANH_GELU, Heads, Linear, Scope
 from opdock_llm.modeling.model_file import ModelFile
@@ -36,19 +38,19 @@ class Qwen35Block(Block):
         self.output, self.up = scope.linear("attn_out", width), scope.linear("ffn_up", None)
         self.down = scope.linear("ffn_down", width, self.up.outputs)
 
-    def keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
         x = self.norm(x)
-        return self._turned(self.k(x), angles), self.v(x).reshape(x.shape[0], self.heads, -1)
+        return self._turned(self.k(x), inputs), self.v(x).reshape(x.shape[0], self.heads, -1)
 
-    def queries(self, x: Tensor, angles: Tensor) -> Tensor:
-        return self._turned(self.q(self.norm(x)), angles)
+    def queries(self, x: Tensor, inputs: Inputs) -> Tensor:
+        return self._turned(self.q(self.norm(x)), inputs)
 
     def __call__(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self.output(mixed)
         return x + self.down(ops.unary("gelu", self.up(self.ffn_norm(x))))
 
-    def _turned(self, x: Tensor, angles: Tensor) -> Tensor:
-        x = x.reshape(x.shape[0], self.heads, -1)
+    def _turned(self, x: Tensor, inputs: Inputs) -> Tensor:
+        x, angles = x.reshape(x.shape[0], self.heads, -1), inputs["angles"]
         return ops.rope(x, angles[:, 0], angles[:, 1], pairs="halves")
 
 
@@ -96,29 +98,21 @@ class Qwen35Vision(Encoder):
         self.output_width = self.down.outputs
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        side, lengths = self.side, (height, width)
-        rows, columns = (round(length / side) for length in lengths)
-        if rows * columns * side**2 > self._max_pixels:
-            shrink = math.sqrt(height * width / self._max_pixels)
-            rows, columns = (max(1, math.floor(length / shrink / side)) for length in lengths)
-        elif rows * columns * side**2 < self._min_pixels:
-            growth = math.sqrt(self._min_pixels / (height * width))
-            rows, columns = (math.ceil(length * growth / side) for length in lengths)
-        short = min(rows, columns, math.isqrt(self.max_tokens))  # Rounding up may pass the limit.
-        long = min(max(rows, columns), self.max_tokens // short)
-        return (long, short) if rows > columns else (short, long)
+        start = round(height / self.side), round(width / self.side)
+        return grid_within((height, width), start, self.side, self._min_pixels, self._max_pixels)
 
-    def blend(self, cells: Array, grid: tuple[int, int]) -> tuple[Array, Array]:
+    def position_inputs(self, cells: Array, grid: tuple[int, int]) -> dict[str, Array]:
         """Bilinear interpolation in the table, which is a square stretched over the image."""
         last = math.isqrt(self.places.shape[0]) - 1
         at = cells * last / np.maximum(np.array(grid) - 1, 1)
         near = np.minimum(at.astype(int)[..., None] + [0, 1], last)  # [patches, axis, 2]
         shares = np.stack([1 - at % 1, at % 1], axis=-1)
         rows = near[:, 0, :, None] * (last + 1) + near[:, 1, None]
-        return rows.reshape(-1, 4), (shares[:, 0, :, None] * shares[:, 1, None]).reshape(-1, 4)
+        shares = shares[:, 0, :, None] * shares[:, 1, None]
+        return {"places": rows.reshape(-1, 4), "shares": shares.reshape(-1, 4)}
 
     def project(self, x: Tensor) -> Tensor:
-        return self.down(_exact_gelu(self.up(self.norm(x).reshape(-1, self.up.outputs))))
+        return self.down(exact_gelu(self.up(self.norm(x).reshape(-1, self.up.outputs))))
 
     def _limit_sizes(self, file: ModelFile, sizes: ImageTokens) -> None:
         token = self.side**2
@@ -147,8 +141,3 @@ class Qwen35Vision(Encoder):
             return f32.encode(np.concatenate([*rows], axis=2).sum(axis=2))
 
         return Weight(parts[0].name, f32, (self.width, 3 * area), source)
-
-
-def _exact_gelu(x: Tensor) -> Tensor:
-    """GELU by the error function. `ops.unary` has the tanh form, which is up to 5e-4 away."""
-    return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
