@@ -207,13 +207,13 @@ def test_an_unsupported_folder_is_refused_by_its_config_alone(
     [
         ("model", "mamba", "unknown architecture 'mamba'"),
         ("drafter", "mamba", "unknown architecture 'mamba'"),
-        ("tower", "clip", "unknown projector 'mlp'"),
+        ("tower", "clip", "unknown projector 'ldp'"),
     ],
 )
 def test_an_unsupported_gguf_is_refused_by_its_first_bytes(
     hub, tmp_path, write_gguf, tiny_llama, serves_ranges, role, architecture, message
 ):
-    keys = {"clip.projector_type": "mlp", "tokenizer.ggml.tokens": ["long" * 100] * 1000}
+    keys = {"clip.projector_type": "ldp", "tokenizer.ggml.tokens": ["long" * 100] * 1000}
     hub.contents[SPLIT[0]] = write_gguf(keys, architecture=architecture).read_bytes()
     hub.serves_ranges = serves_ranges
     with pytest.raises(InputError, match=message):
