@@ -26,6 +26,9 @@ conda_forge() { tool "$1" micromamba create --quiet --yes -c conda-forge "${@:2}
 
 debian build-essential libvulkan1 mesa-vulkan-drivers vulkan-validationlayers oclgrind
 
+# playwright drives it through the chat page.
+debian chromium
+
 # With SIMDe the AVX-512 and NEON kernels run on any processor. Debian's is too old.
 conda_forge simde 'simde=0.8'
 export OPDOCK_TEST_SIMDE="$OPDOCK_GPU_TOOLS/simde/include"

@@ -26,6 +26,8 @@ _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!http)[\w+.-]+://.*"
 )
 """A page on this machine, or an application's own view, such as an editor's."""
+_LAN_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|[\w-]+(\.(local|lan|internal|home\.arpa))?)(:\d+)?")
+"""An address or a local name. Any site can point a public name of its own at this server."""
 
 
 def guarded(app: ASGIApp, api_keys: Sequence[str], *, images: bool) -> ASGIApp:
@@ -75,7 +77,7 @@ class Gate:
     def _authorize(self, headers: Headers) -> int | None:
         """The index of the request's API key."""
         if not self._keys:
-            if "origin" in headers and not _LOCAL_ORIGIN.fullmatch(headers["origin"]):
+            if "origin" in headers and not _may_call(headers["origin"], headers.get("host", "")):
                 raise ApiError(403, "other sites' pages may call only a server with an --api-key")
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -111,6 +113,12 @@ class Gate:
         else:
             return True
         raise ApiError(413, f"a body may have {most}", code="request_too_large")
+
+
+def _may_call(origin: str, host: str) -> bool:
+    """Whether a page needs no key: it is local, or is the server's own, opened over a network."""
+    is_own = origin in (f"http://{host}", f"https://{host}") and _LAN_HOST.fullmatch(host)
+    return bool(is_own or _LOCAL_ORIGIN.fullmatch(origin))
 
 
 def _base64(body: bytearray) -> int:
