@@ -149,7 +149,7 @@ def test_commands_in_the_text_have_their_flags(page, application):
 @each_page_of_both
 def test_named_routes_exist(page):
     source = "".join(x.read_text("utf-8") for x in ROOT.glob("llm/opdock_llm/server/**/*.py"))
-    pattern = r"(?:(?:localhost|127\.0\.0\.1):\d+|`GET |`POST )(/[\w/.]*\w)"
+    pattern = r"(?:(?:localhost|127\.0\.0\.1):\d+|`GET |`POST )(/[\w/.-]*\w)"
     for route in re.findall(pattern, page.read_text("utf-8")):
         # The first is the base URL for clients, and FastAPI adds the second.
         assert route in ("/v1", "/openapi.json") or f'"{route}"' in source, route

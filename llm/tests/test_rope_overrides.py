@@ -1,10 +1,5 @@
 """The RoPE and YaRN flags, against the same values in a file and against llama-server."""
 
-import contextlib
-import json
-import socket
-import subprocess
-
 import numpy as np
 import pytest
 
@@ -14,7 +9,7 @@ from opdock_llm.commands.rope_flags import RopeFlags
 from opdock_testing.cases import FAMILIES, SCALINGS, folder_of, gguf_of, scaled
 from opdock_testing.running import TOKENS, TOLERANCE, distance, whole
 
-from .serving.running import Peer, eventually
+from .serving.running import llama_server
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -92,25 +87,6 @@ def test_a_bad_value_is_refused_by_name(flags):
         rope_of(flags)
 
 
-@contextlib.contextmanager
-def llama_server(tool, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        peer = Peer(probe.getsockname()[1])
-
-    def is_ready():
-        assert process.poll() is None
-        with contextlib.suppress(ConnectionError):
-            return peer.call("/health")[0] == 200
-
-    command = [tool, "--port", peer.port, "-t", 1, *arguments]
-    with subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually(is_ready)
-            yield peer
-        finally:
-            process.kill()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
@@ -127,7 +103,7 @@ def test_llama_server_gives_the_same_logits(tiny_llama, llama_cpp_tool, flags):
     with llama_server(llama_cpp_tool("llama-server"), "-m", path, *exact, *flags.split()) as peer:
         request = {"prompt": TOKENS, "n_predict": 1, "n_probs": 20}
         request["logit_bias"] = [[ord("a"), 100]]  # A part of a character gets no probabilities.
-        answer = json.loads(peer.ok("/completion", request))
+        answer = peer.ok("/completion", request)
     theirs = {x["id"]: x["logprob"] for x in answer["completion_probabilities"][0]["top_logprobs"]}
 
     def difference(**options):

@@ -122,10 +122,10 @@ def test_schemathesis_finds_no_server_error(server, mode):
     @settings(max_examples=40, suppress_health_check=list(HealthCheck))
     @given(st.one_of([operation.as_strategy(generation_mode=mode) for operation in posts]))
     def check(case):
-        if isinstance(case.body, dict) and "completions" in case.path:
-            case.body |= {"max_completion_tokens": 3}
+        if isinstance(case.body, dict) and "tokenize" not in case.path:
+            case.body |= {"max_completion_tokens": 3, "max_output_tokens": 3}
         response = case.call(base_url=server.url, headers=server.headers)
-        assert response.status_code < 500, response.text
+        assert response.status_code < 500 or response.status_code == 501, response.text
         assert response.status_code < 400 or response.json()["error"]["message"]
         statuses.add(response.status_code)
 

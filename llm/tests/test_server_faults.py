@@ -1,5 +1,6 @@
 """Clients that leave, stall or crowd in, and devices that fail, cost only their own requests."""
 
+import contextlib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +11,29 @@ import pytest
 from opdock import DeviceError, DeviceLostError, open_device
 from opdock.simulated import Wrapper
 from opdock_llm.chat import ChatTemplate, sandbox
-from opdock_llm.server import gate
+from opdock_llm.server import exchange, gate
 from opdock_llm.server.service import MAX_QUEUE
 
 from .serving.models import random_model
-from .serving.running import HELLO, PATIENCE, answer_of, eventually, in_thread
+from .serving.running import HELLO, PATIENCE, Peer, answer_of, eventually, in_thread
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 ENDLESS = {"prompt": "a", "temperature": 0, "ignore_eos": True}
 EXACT = {"logprobs": 1, "ignore_eos": True}
 """Logprobs show any change in the logits, which greedy text would hide."""
+_INVALID = "invalid_request_error"
+_KINDS = f"{_INVALID} {_INVALID} not_found_error rate_limit_error server_error"
+FORMS = {
+    "/v1/responses": ({"input": "a"}, {"param", "code"}, _KINDS),
+    "/v1/messages": (
+        {"messages": HELLO},
+        set(),
+        f"{_INVALID} request_too_large not_found_error rate_limit_error api_error",
+    ),
+    "/completion": ({"prompt": "a"}, {"code"}, _KINDS),
+}
+"""A body for each API, the keys that only its errors have, and their types."""
 
 
 class Puppet(Wrapper):
@@ -156,6 +169,61 @@ def test_a_failing_step_fails_its_request_and_the_next_succeeds(server, fault):
     assert server.complete(**body)["choices"] == expected
     assert server.metrics()["failed"] == 2
     assert server.call("/health")[0] == (503 if fault is DeviceLostError else 200)
+
+
+@pytest.mark.parametrize("route", FORMS)
+def test_every_failure_has_the_form_of_its_routes_api(server, route):
+    def kind_of(answer):
+        assert {*answer, *answer["error"]} - {"error", "message", "type"} == keys
+        return answer["error"]["type"]
+
+    body, keys, kinds = FORMS[route]
+    assert server.call(route, body | {"max_tokens": 1})[0] == 200
+    refusals = [
+        server.call(route, b"{"),
+        server.call(route, b"[]," * 300_000),
+        server.call(route + "/a", body),
+    ]
+    with server.service.admit(MAX_QUEUE + 1):
+        refusals.append(server.call(route, body))
+    server.device.fault = DeviceError
+    refusals.append(server.call(route, body))
+    assert [status for status, _ in refusals] == [400, 413, 404, 429, 500]
+    assert [kind_of(answer) for _, answer in refusals] == kinds.split()
+
+    events = server.ok(route, body | {"stream": True})
+    if route == "/v1/responses":
+        assert events.pop()["response"]["status"] == "failed"
+    assert events[-1]["error"] == refusals[-1][1]["error"]
+    assert not server.service.generations
+
+
+def test_a_silent_stream_is_kept_alive_by_its_apis_own_event(server, monkeypatch):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    server.device.open.clear()
+    for route, event in ("/v1/messages", "ping"), ("/v1/responses", "response.in_progress"):
+        with contextlib.closing(server.send(route, FORMS[route][0] | {"stream": True})) as waiting:
+            names = (line for line in waiting.getresponse() if line.startswith(b"event: "))
+            assert [next(names) for _ in range(4)][-1] == f"event: {event}\n".encode()
+
+
+def test_slots_show_what_runs_but_nothing_of_another_keys_request(paths):
+    with Puppet() as device, in_thread(paths["llama"], device, ["a", "b"], parallel=1) as server:
+        own, other = Peer(server.port, "a"), Peer(server.port, "b")
+        (idle,) = own.ok("/slots?fail_on_no_slot=1")
+        device.open.clear()
+        try:
+            body = {"prompt": "secret", "stop": ["secret"], "n_predict": 7, "seed": 5}
+            connection = own.send("/completion", body)
+            eventually(lambda: server.model.engine.running)
+            (slot,), (hidden,) = own.ok("/slots"), other.ok("/slots")
+            assert own.call("/slots?fail_on_no_slot=1")[0] == 503
+        finally:
+            device.open.set()
+        assert (idle["is_processing"], hidden) == (False, idle | {"is_processing": True})
+        assert (slot["n_prompt_tokens"], slot["params"]["seed"]) == (6, 5)
+        assert (slot["next_token"][0]["n_remain"], "secret" in str(slot)) == (7, False)
+        assert (answer_of(connection)[0], own.ok("/slots")) == (200, [idle])
 
 
 def test_an_idle_server_finds_that_its_device_is_lost(server):

@@ -156,9 +156,7 @@ def said(**fields):
         (COMPLETIONS, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
         (COMPLETIONS, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
         (COMPLETIONS, {"samplers": ["temperature", "top_k", "top_p", "min_p"]}, "samplers"),
-        (COMPLETIONS, {"samplers": []}, "samplers"),
-        (COMPLETIONS, {"samplers": "kpmt", "repetition_penalty": 1.1}, "samplers"),
-        (COMPLETIONS, {"samplers": "k", "temperature": 0}, "samplers"),
+        (COMPLETIONS, {"samplers": "kpmte", "repetition_penalty": 1.1}, "samplers"),
         (COMPLETIONS, {"min_keep": 5}, "min_keep"),
         (COMPLETIONS, {"guided_regex": "abc", "stop_token_ids": [98]}, "stop_token_ids"),
         (COMPLETIONS, {"guided_regex": "(a"}, "guided_regex"),
@@ -199,6 +197,15 @@ def test_a_field_passes_where_the_other_settings_leave_it_no_effect(server, fiel
     assert (
         server.ok(COMPLETIONS, body | fields)["choices"] == server.ok(COMPLETIONS, body)["choices"]
     )
+
+
+def test_a_sampler_that_the_chain_leaves_out_is_off(server):
+    def choices(**fields):
+        return server.ok(COMPLETIONS, BODIES[COMPLETIONS] | {"n": 4} | fields)["choices"]
+
+    on = {"temperature": 0, "top_k": 9, "typical_p": 0.2, "repeat_penalty": 9}
+    off = {"temperature": 1, "top_k": 9, "top_p": 1, "min_p": 0}
+    assert choices(**on, samplers=["top_k"]) == choices(**off) != choices(**on)
 
 
 def test_every_setting_is_a_field_with_its_bounds(server):

@@ -87,7 +87,6 @@ def test_a_data_url_may_be_spelled_as_clients_do(server):
         (asking({"type": "image_url", "image_url": {}}), "image_url"),
         (asking({"type": "image_url"}), "needs image_url"),
         (asking(saved(picture(0)), role="system"), "content[0]: images come from a user"),
-        (asking(saved(picture(0)), role="tool"), "no place for an image"),
     ],
 )
 def test_a_bad_image_is_a_400(server, messages, cause):
@@ -106,6 +105,34 @@ def test_no_url_is_fetched_and_no_path_is_read(server, tmp_path):
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
             bait.accept()
+
+
+def test_every_api_shows_the_model_the_same_image(server, monkeypatch):
+    def blocks(image):
+        return [{"role": "user", "content": [image, {"type": "text", "text": "hi"}]}]
+
+    monkeypatch.setattr(gate, "MAX_BODY", 5000)  # Only its image makes each body longer.
+    url = url_of(file := saved(picture(7, 64, 64)))
+    data, fields = url.partition(",")[2], {"max_tokens": 1, "cache_salt": "same"}
+    prompt_tokens = server.chat(asking(file, "hi"), **fields)["usage"]["prompt_tokens"]
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    message = server.ok("/v1/messages", fields | {"messages": blocks(image)})
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "hi"}]
+    response = server.ok("/v1/responses", fields | {"input": [{"role": "user", "content": parts}]})
+    counted = server.ok("/v1/messages/count_tokens", {"messages": blocks(image)})["input_tokens"]
+    monkeypatch.undo()
+    text = server.ok("/apply-template", {"messages": asking(file, "hi")})["prompt"]
+    prompt = {"prompt_string": text, "multimodal_data": [data]}
+    native = server.ok("/completion", fields | {"prompt": prompt})
+    assert counted == prompt_tokens
+    assert message["usage"]["cache_read_input_tokens"] == prompt_tokens - 1
+    assert response["usage"]["input_tokens_details"]["cached_tokens"] == prompt_tokens - 1
+    assert native["tokens_cached"] == prompt_tokens - 1
+
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    call = {"type": "tool_use", "id": "1", "name": "look", "input": {}}
+    loop = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    assert server.prompt_of("/v1/messages", {"messages": asking("hi") + loop}).count("<image>") == 1
 
 
 def test_a_model_with_no_tower_refuses_images(files):

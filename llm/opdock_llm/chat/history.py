@@ -41,8 +41,8 @@ def as_plain_chat(messages: Sequence[Message], tools: Sequence[Any]) -> list[Mes
     plain: list[Message] = []
     for are_results, group in itertools.groupby(messages, lambda m: m["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{text_of(m['content'])}\n</tool_response>" for m in group)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            parts = [part for message in group for part in _tagged_result(message["content"])]
+            plain.append({"role": "user", "content": text_of(parts)})
         else:
             plain += map(_with_calls_as_text, group)
     if tools:
@@ -51,6 +51,13 @@ def as_plain_chat(messages: Sequence[Message], tools: Sequence[Any]) -> list[Mes
             text = f"{text_of(plain.pop(0)['content'])}\n\n{text}"
         plain.insert(0, {"role": "system", "content": text})
     return plain
+
+
+def _tagged_result(content: Any) -> list[Any]:
+    """A result's parts between their tags. Its images stay images."""
+    opening, closing = ({"type": "text", "text": f"<{x}tool_response>"} for x in ("", "/"))
+    parts = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+    return [opening, *parts, closing]
 
 
 def _recast(call: Message, textual: bool) -> Message:

@@ -34,6 +34,8 @@ class ServeFlags(RouterFlags, KeyFlags, TlsFlags, LengthFlags):
     """After an edit in a prompt, reuse cached runs of this many tokens. That is approximate."""
     chat_page: bool = switch("--webui/--no-webui --ui/--no-ui /--nowebui", True, env="UI WEBUI")
     """Serve the chat page at /."""
+    slots: bool = switch("--slots/--no-slots", True, env="ENDPOINT_SLOTS")
+    """Show the requests that are running at /slots."""
     warmup: bool = flag("--warmup/--no-warmup", True)
     """Build the plans for decoding before the first request."""
     prio: int = flag("--prio N", 0, min=-1, max=3)
@@ -119,6 +121,7 @@ def _serve_one(
         cache_prompt=own.cache_prompt,
         cache_reuse=own.cache_reuse,
         chat_page=own.chat_page,
+        slots=own.slots,
     )
     if own.prio:
         _prioritize(own.prio)  # Before any thread starts, so that all of them inherit it.

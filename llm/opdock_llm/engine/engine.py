@@ -46,6 +46,8 @@ class Engine:
         self._caches = [runner.cache, *filter(None, (each.cache for each in drafters))]
         self.parallel: int = runner.plan.parallel
         """The most requests that run at once."""
+        self.drafts: bool = speculator is not None
+        """Whether it has a drafter."""
         self.context_length: int = runner.plan.budget.longest
         """The longest sequence that the model and the budget allow."""
         self.can_shift: bool = runner.cache.can_shift and not runner.plan.graphs.fixed

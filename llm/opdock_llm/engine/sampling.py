@@ -5,7 +5,7 @@ import math
 from collections import abc
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from opdock import InputError
 
@@ -127,15 +127,28 @@ class Sampling:
 
     def agrees_with(self, samplers: abc.Iterable[str]) -> bool:
         """Whether llama.cpp would sample alike with this chain, given by names or by letters."""
-        names = (_CHAIN_ALIASES.get(name := x.replace("-", "_"), name) for x in samplers)
         active = self.active_samplers
-        return [name for name in names if name in active] == active
+        return [name for name in _chain_names(samplers) if name in active] == active
+
+    def with_only(self, samplers: abc.Iterable[str]) -> Self:
+        """These settings, with each sampler turned off that this chain of llama.cpp's lacks."""
+        unwanted = self._turned_on.difference(_chain_names(samplers))
+        off: dict[str, Any] = {
+            name: getattr(Sampling, name) if callable(setting.off) else setting.off
+            for name, setting in SETTINGS.items()
+            if (setting.sampler or name) in unwanted
+        }
+        return replace(self, **off)
 
     @functools.cached_property
     def _turned_on(self) -> set[str]:
         on = {x.sampler or k for k, x in SETTINGS.items() if x.is_on(getattr(self, k))}
         muted = {"xtc": self.xtc_threshold > 0.5, "dry": self.dry_penalty_last_n == 0}
         return {sampler for sampler in on if not muted.get(sampler)}
+
+
+def _chain_names(samplers: abc.Iterable[str]) -> list[str]:
+    return [_CHAIN_ALIASES.get(name := x.replace("-", "_"), name) for x in samplers]
 
 
 SETTINGS: dict[str, Setting] = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate, Message
+from opdock_llm.model.infill import FimTokens
 from opdock_llm.model.pictures import Source
 from opdock_llm.model.viewer import Viewer
 from opdock_llm.modeling.images import Image
@@ -39,6 +40,10 @@ class Prompter:
     def suppressed(self) -> frozenset[int]:
         """The tokens that no reply may have."""
         return frozenset(id for id in self.vocabulary.suppressed if 0 <= id < self._vocab_size)
+
+    @functools.cached_property
+    def fim_tokens(self) -> FimTokens | None:
+        return FimTokens.of(self._file, self.vocabulary)
 
     def chat(
         self,

@@ -87,6 +87,14 @@ class Viewer:
             return vocabulary.encode(parts, add_bos=True, add_eos=True)
         return self._encoded(vocabulary, [*[_PLACE] * len(images), *parts], images)
 
+    def interleaved(
+        self, vocabulary: Vocabulary, parts: Sequence[str | int | Picture]
+    ) -> Sequence[int | Image]:
+        """A prompt with no template, from its text, ids and images in their order."""
+        images = self.read([part for part in parts if isinstance(part, Picture)])
+        places = [_PLACE if isinstance(part, Picture) else part for part in parts]
+        return self._encoded(vocabulary, places, images)
+
     def chat(
         self,
         template: ChatTemplate,

@@ -8,8 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from opdock_llm.server.apis import monitoring
-from opdock_llm.server.apis.llama import tokens
-from opdock_llm.server.apis.openai import chat, completions, models
+from opdock_llm.server.apis.anthropic import messages
+from opdock_llm.server.apis.llama import completion, properties, tokens
+from opdock_llm.server.apis.openai import chat, completions, models, responses
 from opdock_llm.server.errors import ApiError, error_response
 from opdock_llm.server.gate import Gate
 from opdock_llm.server.service import Service
@@ -17,7 +18,11 @@ from opdock_llm.server.service import Service
 _ROUTES = (
     chat.add_routes,
     completions.add_routes,
+    responses.add_routes,
     models.add_routes,
+    messages.add_routes,
+    completion.add_routes,
+    properties.add_routes,
     tokens.add_routes,
     monitoring.add_routes,
 )

@@ -16,8 +16,9 @@ from opdock_llm.server.chat_prompt import ChatPrompt, demands_of
 from opdock_llm.server.deltas import Delta, Finish
 from opdock_llm.server.errors import ApiError, ContextError
 from opdock_llm.server.generation import GenerationParams, Piece
-from opdock_llm.server.raw_prompts import encode_raw
-from opdock_llm.server.request import Chat, GenerationRequest, OutputFormat
+from opdock_llm.server.line_limits import LineLimits
+from opdock_llm.server.raw_prompts import encode_infill, encode_raw, fim_tokens
+from opdock_llm.server.request import Chat, GenerationRequest, Infill, OutputFormat
 from opdock_llm.server.service import Service
 from opdock_llm.tokenizer import TextStream
 
@@ -60,7 +61,12 @@ def choices_of(service: Service, request: GenerationRequest, held: ExitStack) ->
     """The `n` choices of each prompt. Any images count against the server until `held` closes."""
     if isinstance(request.input, Chat):
         return _chat_choices(service, request, request.input, held)
-    grammar, prompts = _content_grammar(request.output), encode_raw(service, request.input)
+    prompts: Sequence[Sequence[int | Image]]
+    if isinstance(request.input, Infill):
+        prompts = [encode_infill(service, request.input, _limit(service, request))]
+    else:
+        prompts = encode_raw(service, request.input, held)
+    grammar = _content_grammar(request.output)
     return list(map(Choice, _params(service, request, prompts, grammar, strip_space=False)))
 
 
@@ -111,7 +117,11 @@ def _params(
         cause = f"the prompts would have {held:,} logprobs, and the most is {MAX_HELD_LOGPROBS:,}"
         raise _refusal("echo", cause)
     limit, sampling = _limit(service, request), _sampling(service, request)
-    end_ids = {id for id in service.tokenizer.end_ids if id < service.model.vocab_size}
+    end_ids = set(service.tokenizer.end_ids)
+    if isinstance(request.input, Infill):
+        end_ids |= fim_tokens(service).end_ids
+    end_ids = {id for id in end_ids if id < service.model.vocab_size}
+    cache = service.settings.cache_prompt and request.cache_prompt
     ignore_eos = request.ignore_eos and not grammar
     banned = service.prompter.suppressed.union(end_ids if ignore_eos else ())
     service.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
@@ -145,8 +155,10 @@ def _params(
             include_stop=request.include_stop,
             top_logprobs=request.top_logprobs,
             scores_prompt=request.scores_prompt,
-            cache=service.settings.cache_prompt and request.cache_prompt,
             cache_reuse=service.settings.cache_reuse if reuse is None else reuse,
+            lines=LineLimits(request.min_indent, request.line_seconds),
+            cache=cache,
+            warms_cache=cache and request.warms_cache,
         )
 
     return [params(prompt, choice) for prompt in prompts for choice in range(request.n)]
@@ -178,6 +190,8 @@ def _sampling(service: Service, request: GenerationRequest) -> Sampling:
     defaults = service.model.planned.sampling_defaults
     sampling = defaults.under(request.sampling, service.settings.sampling)
     service.check_known(max(sampling.logit_bias, default=0), "logit_bias")
+    if request.samplers is not None:
+        sampling = sampling.with_only(request.samplers)
     active = sampling.active_samplers
     if request.samplers is not None and not sampling.agrees_with(request.samplers):
         raise _refusal("samplers", f"it must have {', '.join(active)}, in that order")

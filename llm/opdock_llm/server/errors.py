@@ -121,7 +121,8 @@ def explained(error: BaseException) -> ApiError:
 
 
 def _invalid(error: RequestValidationError) -> ApiError:
-    problem = max(error.errors(), key=lambda each: len(each["loc"]))  # A union's closest miss.
+    # A union's closest miss is its deepest, or else one that a validator of ours raised.
+    problem = max(error.errors(), key=lambda x: (len(x["loc"]), x["type"] == "value_error"))
     if problem["type"] == "json_invalid":
         cause = f"{problem['ctx']['error'].removesuffix(' at')} at character {problem['loc'][-1]}"
         return ApiError(400, f"the body is not JSON: {cause}")
@@ -139,6 +140,9 @@ def _path(value: Any, location: tuple[str | int, ...], *, missing: bool) -> str:
     """A field's path, as `messages[0].role`. Pydantic's has the names of union members in it."""
     path = ""
     for at, step in enumerate(location, 1):
+        following = location[at] if at < len(location) else None
+        if isinstance(value, dict) and step == value.get("type") and following in value:
+            continue  # This step names a member of a union, though a field has the same name.
         if isinstance(value, list) and isinstance(step, int) and step < len(value):
             path, value = f"{path}[{step}]", value[step]
         elif isinstance(value, dict) and (step in value or (missing and at == len(location))):

@@ -15,7 +15,7 @@ from opdock_llm.server.errors import explained
 from opdock_llm.server.gate import KEY_INDEX
 from opdock_llm.server.generation import MAX_BACKLOG, Generation, Piece
 from opdock_llm.server.mailbox import Mailbox
-from opdock_llm.server.request import Chat, GenerationRequest
+from opdock_llm.server.request import GenerationRequest
 from opdock_llm.server.service import Service
 from opdock_llm.server.writer import Json, Prepared, Writer
 
@@ -34,8 +34,7 @@ class Exchange(Admitted[Writer]):
     def __init__(
         self, service: Service, request: GenerationRequest, writer: Callable[[Prepared], Writer]
     ) -> None:
-        has_images = isinstance(request.input, Chat) and request.input.images > 0
-        super().__init__(service, request.choices, has_images=has_images)
+        super().__init__(service, request.choices, has_images=request.input.images > 0)
         self._request, self._new_writer = request, writer
         self._choices: list[Choice] = []
         self._generations: list[Generation] = []

@@ -22,6 +22,8 @@ KEY_INDEX = "opdock.key_index"
 """In a request's scope: which of the API keys it came with, or None if the server has none."""
 
 _URLS_SOUGHT = 1024
+_IMAGE_START = re.compile(rb';base64,|"data": ?"')
+"""What comes before an image's base64: in a data URL, or in Anthropic's API."""
 _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!http)[\w+.-]+://.*"
 )
@@ -122,10 +124,11 @@ def _may_call(origin: str, host: str) -> bool:
 
 
 def _base64(body: bytearray) -> int:
-    """How many bytes of the body are data URLs."""
+    """How many bytes of the body are images."""
     total = end = 0
     for _ in range(_URLS_SOUGHT):
-        if (start := body.find(b";base64,", end)) < 0 or (end := body.find(b'"', start)) < 0:
+        found = _IMAGE_START.search(body, end, total + MAX_BODY)
+        if not found or (end := body.find(b'"', found.end())) < 0:
             break
-        total += end - start
+        total += end - found.end()
     return total

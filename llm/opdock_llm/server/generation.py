@@ -18,6 +18,7 @@ from opdock_llm.engine.sampler import NOT_FINITE, Sampler
 from opdock_llm.model.viewer import length_of, text_ids
 from opdock_llm.modeling.images import Image
 from opdock_llm.server.deltas import Scored, Usage
+from opdock_llm.server.line_limits import LineLimits
 from opdock_llm.server.mailbox import Mailbox
 from opdock_llm.server.stops import StopStrings
 from opdock_llm.tokenizer import TextStream
@@ -49,8 +50,11 @@ class GenerationParams:
     """Whether the text keeps the stop string or end token that ends it."""
     top_logprobs: int | None
     scores_prompt: bool
+    lines: LineLimits
     cache: bool
     cache_reuse: int
+    warms_cache: bool
+    """Whether the prompt is computed even if `max_tokens` is 0."""
 
 
 @dataclass(slots=True)
@@ -100,7 +104,7 @@ class Generation:
         self._drafts, self._request = (self.usage.drafted, self.usage.accepted), None
         self._request = self._engine.submit(
             [*self.params.prompt, *self._tokens],
-            max_tokens=self.params.max_tokens - len(self._tokens),
+            max_tokens=self.params.max_tokens - len(self._tokens) or int(self.params.warms_cache),
             sampler=self._sample,
             stop_ids=self.params.end_ids,
             listener=self._on_update,
@@ -116,6 +120,12 @@ class Generation:
             self._request.cancel()
 
     @property
+    def is_running(self) -> bool:
+        """Whether it has left the queue, and has neither ended nor paused."""
+        request = self._request
+        return request is not None and request.started is not None and not request.finish_reason
+
+    @property
     def usage(self) -> Usage:
         drafted, accepted = self._drafts
         return Usage(
@@ -129,6 +139,8 @@ class Generation:
         )
 
     def _sample(self, logits: Array) -> int:
+        if not self.params.max_tokens:  # It only warms the cache, so this token is dropped.
+            return 0
         allowed = logits
         if self.sampled < self.params.min_tokens:
             allowed = logits.copy()
@@ -184,6 +196,8 @@ class Generation:
         end = "stop" if params.constraint and params.constraint.complete else request.finish_reason
         text = params.text.push(token) if params.include_stop or token not in params.end_ids else ""
         text += params.text.flush() if end else ""
+        if (kept := params.lines.cut(text, self.reply_seconds)) is not None:
+            text, end = text[:kept], "length"
         self._length += len(text)
 
         may_stop = self.sampled > params.min_tokens

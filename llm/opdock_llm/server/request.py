@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from opdock_llm.chat import Message
+from opdock_llm.model.infill import Gap
 
 
 class ImageUrl(NamedTuple):
@@ -65,8 +66,8 @@ class Chat:
         return replace(self, messages=list(map(recast, self.messages)))
 
 
-RawPrompt: TypeAlias = Sequence[str | int]
-"""Token ids, and text in which control tokens are read as such."""
+RawPrompt: TypeAlias = Sequence[str | int | ImageUrl]
+"""Token ids, images, and text in which control tokens are read as such."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,19 @@ class RawPrompts:
     add_special: bool = True
     """Whether one that starts with text gets the BOS and EOS that the model expects."""
     param: str = "prompt"
+
+    @property
+    def images(self) -> int:
+        return sum(isinstance(part, ImageUrl) for prompt in self.prompts for part in prompt)
+
+
+@dataclass(frozen=True)
+class Infill:
+    """A gap in a file, for a model that can fill in the middle."""
+
+    gap: Gap
+    param: str = "prompt"
+    images = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +110,7 @@ class OutputFormat:
 class GenerationRequest:
     """Its unexplained fields mean what those of the same names do in a chat completion."""
 
-    input: Chat | RawPrompts
+    input: Chat | RawPrompts | Infill
     model: str | None
     stream: bool
     n: int
@@ -122,6 +136,12 @@ class GenerationRequest:
     cache_salt: str
     scores_prompt: bool = False
     """Whether the prompt's tokens get logprobs too, and so does an end token."""
+    warms_cache: bool = False
+    """Whether the prompt is computed, for the cache's sake, even if `max_tokens` is 0."""
+    min_indent: int = 0
+    """The reply ends at a later line that starts with fewer spaces and tabs."""
+    line_seconds: float | None = None
+    """The reply ends at the first newline that comes this long after its first token."""
 
     @property
     def choices(self) -> int:

@@ -16,6 +16,7 @@ from opdock_llm.server.errors import ApiError, ContextError
 from opdock_llm.server.generation import Generation
 from opdock_llm.server.images import ImageMemory
 from opdock_llm.server.metrics import Metrics
+from opdock_llm.tokenizer import TextStream
 
 MAX_QUEUE = 128
 """The choices that may wait, beyond those that run."""
@@ -36,6 +37,7 @@ class Settings:
     cache_prompt: bool = True
     cache_reuse: int = 0
     chat_page: bool = True
+    slots: bool = True
 
 
 class Service:
@@ -68,6 +70,11 @@ class Service:
         """A token's bytes in a reply, which spells out only the marks of thoughts and calls."""
         is_mark = self._controls.get(token) in MARKS
         return self.spelled(token) if is_mark else self.tokenizer.piece(token)
+
+    def detokenize(self, tokens: abc.Iterable[int]) -> str:
+        """The text of tokens, with control tokens spelled out."""
+        text = TextStream(self.spelled, strip_space=self.vocabulary.space_prefix)
+        return "".join(map(text.push, tokens)) + text.flush()
 
     @contextmanager
     def admit(self, count: int) -> abc.Iterator[None]:

@@ -1,4 +1,4 @@
-"""The request fields of llama-server, OpenAI and vLLM that are refused rather than ignored.
+"""The request fields of llama-server, OpenAI, Anthropic and vLLM that are refused, not ignored.
 
 To ignore one would be to answer another request than the one that was made. But clients send many
 of them by default, so each field maps to a test of whether its value is neutral.
@@ -51,7 +51,10 @@ SAMPLERS: Table = {
 
 GENERATION: Table = {
     **SAMPLERS,
-    # One route takes these, and the other does not.
+    # Some routes take these, and the others do not.
+    **_unless_empty("logprobs", "n_probs", "n_indent", "response_fields", "return_tokens"),
+    "n": _one_of(1),
+    "t_max_predict_ms": _number(lambda limit: limit <= 0),
     **_unless_empty("prompt", "echo", "add_special_tokens", "messages", "tools", "top_logprobs"),
     **_unless_empty("reasoning_effort", "chat_template_kwargs", "continue_final_message"),
     "tool_choice": _one_of("none", "auto"),
@@ -66,8 +69,8 @@ GENERATION: Table = {
     "web_search_options": _never,
     # llama-server
     **_unless_empty("chat_format", "chat_parser", "generation_prompt", "preserved_tokens"),
-    **_unless_empty("grammar", "grammar_lazy", "n_indent"),
-    **_unless_empty("post_sampling_probs", "response_fields", "return_tokens", "verbose"),
+    **_unless_empty("grammar", "grammar_lazy"),
+    **_unless_empty("post_sampling_probs", "verbose"),
     "lora": _no_adapter,
     "n_cmpl": _same_as("n", 1),
     "parse_tool_calls": lambda parse, fields: bool(parse) or not fields.get("tools"),
@@ -75,7 +78,6 @@ GENERATION: Table = {
     "reasoning_format": lambda form, fields: (
         form in ("auto", "deepseek") or (form == "none" and "messages" not in fields)
     ),
-    "t_max_predict_ms": _number(lambda limit: limit <= 0),
     "thinking_budget_tokens": _one_of(-1),
     # vLLM
     **_unless_empty("allowed_token_ids", "bad_words", "logits_processors", "repetition_detection"),
@@ -89,6 +91,17 @@ GENERATION: Table = {
     "prompt_logprobs": _never,
     "thinking_token_budget": _one_of(-1),
 }
+RESPONSES: Table = {
+    **GENERATION,
+    **_unless_empty("background", "context_management", "personality"),
+}
+REASONING: Table = {"mode": _one_of("standard"), **_unless_empty("experimental")}
+MESSAGES: Table = {
+    **GENERATION,
+    **_unless_empty("compaction", "container", "mcp_servers", "resumption", "thread"),
+}
+OUTPUT_CONFIG = _unless_empty("task_budget")
+CITED: Table = {"citations": _one_of({}, {"enabled": False})}
 STRUCTURED_OUTPUTS = _unless_empty("grammar", "structural_tag", "whitespace_pattern")
 MESSAGE = _unless_empty("audio", "function_call", "task", "tools")
 TOKENIZE: Table = {

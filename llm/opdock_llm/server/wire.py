@@ -48,6 +48,8 @@ Some = Annotated[list[T], Field(fail_fast=True)]
 """A list whose validation stops at the first error, however long the list is."""
 JsonObject = Annotated[dict[str, Any], AfterValidator(shallow)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
+BY_TYPE = Field(discriminator="type")
+"""For a union whose members differ in their field `type`."""
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 

@@ -4,9 +4,11 @@ import contextlib
 import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -32,8 +34,10 @@ class Peer:
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._key = key
 
-    def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "none", max_retries=0)
+    def client(self, *, strict=False):
+        """A `strict` client raises at any answer that does not fit the SDK's types."""
+        options = {"api_key": self._key or "none", "_strict_response_validation": strict}
+        return openai.OpenAI(base_url=f"{self.url}/v1", max_retries=0, **options)
 
     def send(self, path, body=None, headers=None):
         """Gives the connection, for the caller to read or to abandon."""
@@ -57,6 +61,17 @@ class Peer:
     def chat(self, messages=HELLO, **fields):
         return self.ok("/v1/chat/completions", {"messages": messages, "temperature": 0, **fields})
 
+    def prompt_of(self, path, body):
+        """The text of the prompt that the engine gets, with `<image>` for each image."""
+        engine = self.model.engine
+        with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
+            self.ok(path, {"max_tokens": 0} | body)
+        spelled = (
+            self.service.spelled(x) if isinstance(x, int) else b"<image>"
+            for x in submit.call_args.args[0]
+        )
+        return b"".join(spelled).decode()
+
     def metrics(self):
         families = text_string_to_metric_families(self.ok("/metrics"))
         samples = (sample for family in families for sample in family.samples)
@@ -69,10 +84,11 @@ def answer_of(connection):
         response = connection.getresponse()
         text, kind = response.read().decode(), response.getheader("content-type")
     if kind.startswith("text/event-stream"):
-        *events, last = re.findall("^data: (.*)\n\n", text, re.MULTILINE)
-        assert last == "[DONE]"
+        events = re.findall("^data: (.*)\n\n", text, re.MULTILINE)
+        if '"choices":' in text or events[-1] == "[DONE]":  # Only OpenAI's older routes end so.
+            assert events.pop() == "[DONE]"
         return response.status, list(map(json.loads, events))
-    return response.status, json.loads(text) if kind == "application/json" else text
+    return response.status, json.loads(text) if kind.startswith("application/json") else text
 
 
 @contextlib.contextmanager
@@ -98,6 +114,25 @@ def in_process(*arguments, key=None):
                 assert line, log
             peer = Peer(int(found[1]), key)
             peer.process, peer.log = process, log
+            yield peer
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def llama_server(tool, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        peer = Peer(probe.getsockname()[1])
+
+    def is_ready():
+        assert process.poll() is None
+        with contextlib.suppress(ConnectionError):
+            return peer.call("/health")[0] == 200
+
+    command = [tool, "--port", peer.port, "-t", 1, *arguments]
+    with subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(is_ready)
             yield peer
         finally:
             process.kill()

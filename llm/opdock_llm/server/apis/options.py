@@ -12,7 +12,7 @@ from opdock_llm.chat.template import RESERVED
 from opdock_llm.engine.sampling import SETTINGS, Setting
 from opdock_llm.server import unsupported
 from opdock_llm.server.errors import ApiError
-from opdock_llm.server.request import Chat, GenerationRequest, OutputFormat, RawPrompts
+from opdock_llm.server.request import Chat, GenerationRequest, Infill, OutputFormat, RawPrompts
 from opdock_llm.server.wire import MAX_DEPTH, Body, FieldError, JsonObject, Some, Token
 
 MAX_CHOICES = 32
@@ -42,6 +42,8 @@ BiasPair = Annotated[tuple[Token, Bias], Field(strict=False)]
 Limit = Annotated[int, Field(ge=-1)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=1024)]
+Stops = Annotated[Some[Stop], Field(max_length=64)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 GuidedJson = Annotated[JsonObject, BeforeValidator(_parsed)]
 GuidedRegex = Annotated[str, Field(max_length=MAX_PATTERN)]
 GuidedChoices = Annotated[
@@ -100,7 +102,7 @@ class Options(_SamplingFields):
     max_tokens: Limit | None = None
     n_predict: Limit | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
-    stop: Stop | Annotated[Some[Stop], Field(max_length=64)] = []
+    stop: Stop | Stops = []
     stop_token_ids: Annotated[Some[Token], Field(max_length=MAX_STOP_TOKENS)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -109,7 +111,7 @@ class Options(_SamplingFields):
     top_k: Limit | None = None
     """Unlike the flag, it may be -1, which keeps all tokens in vLLM."""
     repetition_penalty: Annotated[float, _bounds(SETTINGS["repeat_penalty"])] | None = None
-    samplers: Stop | Annotated[Some[Stop], Field(max_length=64)] | None = None
+    samplers: Stop | Stops | None = None
     min_keep: int = 0
     dry_sequence_breakers: list[str] | Json[list[str]] | None = None
     truncate_prompt_tokens: Limit = -1
@@ -167,7 +169,7 @@ class Options(_SamplingFields):
 
     def request_for(
         self,
-        given: Chat | RawPrompts,
+        given: Chat | RawPrompts | Infill,
         *,
         n: int = 1,
         top_logprobs: int | None = None,
@@ -236,6 +238,16 @@ class ChatOptions(Options):
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_extra_params(cls, fields: Any) -> Any:
+        """llama-server takes its own fields in `extra_params`, for APIs that lack them."""
+        if not isinstance(fields, dict) or (extra := fields.get("extra_params")) is None:
+            return fields
+        if not isinstance(extra, dict):
+            raise FieldError("extra_params", "must be a JSON object")
+        return fields | extra
 
     def templated(self, chat: Chat) -> Chat:
         """A chat under these fields, which override what its API's own fields have set."""

@@ -9,7 +9,6 @@ from opdock_llm.server.encoding import json_response
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.service import Service
 from opdock_llm.server.wire import Body, Some, Token
-from opdock_llm.tokenizer import TextStream
 
 MAX_TOKENIZED = 2 << 20
 """Characters for `/tokenize`, and tokens for `/detokenize`."""
@@ -46,8 +45,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def detokenize(body: DetokenizeBody) -> Response:
         _check_length(len(body.tokens), "tokens")
         service.check_known(max(body.tokens, default=0), "tokens")
-        text = TextStream(service.spelled, strip_space=service.vocabulary.space_prefix)
-        return json_response({"content": "".join(map(text.push, body.tokens)) + text.flush()})
+        return json_response({"content": service.detokenize(body.tokens)})
 
 
 def _check_length(length: int, param: str) -> None:

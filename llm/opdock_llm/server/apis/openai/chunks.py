@@ -3,13 +3,11 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, ClassVar
-
-from pydantic import Field
+from typing import ClassVar
 
 from opdock_llm.model.viewer import length_of
 from opdock_llm.server.apis.llama.timings import timings
-from opdock_llm.server.apis.options import MAX_CHOICES, Options, TopCount
+from opdock_llm.server.apis.options import Choices, Options, TopCount
 from opdock_llm.server.deltas import Delta, Finish, Usage
 from opdock_llm.server.encoding import encoded
 from opdock_llm.server.errors import ApiError, openai_error
@@ -23,7 +21,7 @@ class StreamOptions(Body):
 
 
 class ChunkOptions(Options):
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    n: Choices = 1
     n_probs: TopCount = 0
     stream_options: StreamOptions = StreamOptions()
     timings_per_token: bool = False

@@ -1,0 +1,92 @@
+"""The bodies of `/completion` and `/infill`."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from opdock_llm.model.infill import Gap, Snippet
+from opdock_llm.server.apis.options import MAX_CHOICES, Choices, Options, Stops, TopCount
+from opdock_llm.server.request import GenerationRequest, ImageUrl, Infill, RawPrompt, RawPrompts
+from opdock_llm.server.wire import Body, FieldError, Some, Token
+
+MEDIA_MARKER = "<__media__>"
+"""The place of an image in a prompt's text."""
+MAX_IMAGES = MAX_SNIPPETS = 1024
+
+
+class NativeOptions(Options):
+    n: Choices = 1
+    n_cmpl: Choices | None = None
+    n_probs: TopCount = 0
+    n_indent: Annotated[int, Field(ge=0)] = 0
+    t_max_predict_ms: float = 0
+    return_tokens: bool = False
+    response_fields: Stops = []
+    timings_per_token: bool = False
+
+    def native_request(self, given: RawPrompts | Infill) -> GenerationRequest:
+        n, top, milliseconds = self.n_cmpl or self.n, self.n_probs or None, self.t_max_predict_ms
+        return replace(
+            self.request_for(given, n=n, top_logprobs=top),
+            warms_cache=True,
+            min_indent=self.n_indent,
+            line_seconds=milliseconds / 1000 if milliseconds > 0 else None,
+        )
+
+
+class MediaPrompt(Body):
+    prompt_string: str
+    multimodal_data: Annotated[Some[str], Field(max_length=MAX_IMAGES)] = []
+
+    @model_validator(mode="after")
+    def _has_a_place_for_each(self) -> Self:
+        images = len(self.multimodal_data)
+        if images and (places := self.prompt_string.count(MEDIA_MARKER)) != images:
+            cause = f"has {images} images, but prompt_string has {MEDIA_MARKER} {places} times"
+            raise FieldError("multimodal_data", cause)
+        return self
+
+    def parts(self) -> RawPrompt:
+        first, *rest = self.prompt_string.split(MEDIA_MARKER, len(self.multimodal_data))
+        parts: list[str | ImageUrl] = [first]
+        for at, (data, text) in enumerate(zip(self.multimodal_data, rest, strict=True)):
+            parts += ImageUrl(f"data:;base64,{data}", f"prompt.multimodal_data[{at}]"), text
+        return parts
+
+
+Prompt: TypeAlias = str | Some[Token | str] | MediaPrompt
+
+
+class NativeBody(NativeOptions):
+    prompt: Prompt | Annotated[Some[Prompt], Field(max_length=MAX_CHOICES)]
+
+    def request(self) -> GenerationRequest:
+        """A list with any id in it is one prompt, and any other list is several."""
+        given: Any = self.prompt
+        several = isinstance(given, list) and given and not any(type(x) is int for x in given)
+        return self.native_request(RawPrompts(list(map(_parts, given if several else [given]))))
+
+
+class Extra(Body):
+    filename: str = "tmp"
+    text: str
+
+
+class InfillBody(NativeOptions):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[Some[Extra], Field(max_length=MAX_SNIPPETS)] = []
+    prompt: str = ""
+
+    def request(self) -> GenerationRequest:
+        snippets = [Snippet(each.filename, each.text) for each in self.input_extra]
+        prefix, suffix = self.input_prefix, self.input_suffix
+        gap = Gap(prefix=prefix, suffix=suffix, typed=self.prompt, snippets=snippets)
+        return self.native_request(Infill(gap))
+
+
+def _parts(prompt: Prompt) -> RawPrompt:
+    if isinstance(prompt, MediaPrompt):
+        return prompt.parts()
+    return [prompt] if isinstance(prompt, str) else prompt
