@@ -16,6 +16,8 @@ import pytest
 from opdock import ConformanceWarning, Verdict, dtypes, installed, ops
 from opdock_conformance import automatic, values
 from opdock_llm import Drafting, Model
+from opdock_llm.model import PlannedModel
+from opdock_llm.planning.placement import Placement
 
 CARD = (Path(__file__).parent / "simulated_gpu" / "opdock_card.py").read_text("utf-8")
 PASSED = Verdict(status="passed", profile="standard", seed=0, date="2000-01-01")
@@ -92,6 +94,14 @@ def load(path, device=None, **options):
         logits,
         "\n".join(str(x.message) for x in caught if x.category is ConformanceWarning),
     )
+
+
+@pytest.mark.slow
+def test_an_override_that_names_a_second_gpu_opens_it(card, tiny_llama):
+    card(cards=2)
+    with PlannedModel(tiny_llama(), placement=Placement(override_tensor={"ffn": "card:1"})) as x:
+        (moved,) = x.plan.overridden
+        assert (x.plan.devices[moved.device].info.name, len(moved.weights)) == ("card:1", 8)
 
 
 def test_a_gpu_that_is_wrong_only_for_q4_k_is_passed_over_and_the_answer_is_right(

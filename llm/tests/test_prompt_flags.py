@@ -74,8 +74,8 @@ def test_a_seed_repeats_a_reply_and_minus_one_does_not(tiny_llama, capsys, monke
 def test_a_servers_seed_is_the_default_of_its_requests(tiny_llama):
     with in_process(tiny_llama(), "-dev", "cpu", "-t", 1, "-s", 7, "-n", -2) as server:
         fields = {"temperature": 9, "max_tokens": 20, "ignore_eos": True}
-        default, same, other = (server.complete(seed=x, **fields)["choices"] for x in (None, 7, 8))
-    assert default == same != other
+        default, same, new = (server.complete(seed=x, **fields)["choices"] for x in (None, 7, -1))
+    assert default == same != new
 
 
 @pytest.mark.parametrize("words", [[], ["devices"], ["run"]])

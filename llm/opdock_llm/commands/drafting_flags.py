@@ -24,14 +24,14 @@ class DraftingFlags(FlagGroup, title="Drafting"):
     draft_default: bool = flag("--spec-default", False)
     """The same as --spec-type ngram-simple."""
     draft_max: int = flag(
-        "--spec-draft-n-max --draft-max N",
+        "--spec-draft-n-max --draft-max --draft-n --draft N",
         Drafting.max_tokens,
         env="SPEC_DRAFT_N_MAX DRAFT_MAX",
         min=0,
     )
     """The most tokens in a draft."""
     draft_min: int = flag(
-        "--spec-draft-n-min --draft-min N",
+        "--spec-draft-n-min --draft-min --draft-n-min N",
         Drafting.min_tokens,
         env="SPEC_DRAFT_N_MIN DRAFT_MIN",
         min=0,

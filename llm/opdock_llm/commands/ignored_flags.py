@@ -36,7 +36,10 @@ _USAGES_BY_REASON = {
         "--poll --poll-batch --prio-batch N",
     ],
     "requests are always batched": ["--cont-batching -cb --no-cont-batching -nocb"],
-    "sampling is always on the host": ["--backend-sampling -bs"],
+    "sampling is always on the host": [
+        "--backend-sampling -bs",
+        "--spec-draft-backend-sampling --no-spec-draft-backend-sampling",
+    ],
     "all requests always share one pool": [
         "--kv-unified -kvu --no-kv-unified -no-kvu",
         "--cache-idle-slots --no-cache-idle-slots",
@@ -50,7 +53,12 @@ _USAGES_BY_REASON = {
     "the cache is always on the model's device": ["--kv-offload -kvo --no-kv-offload -nkvo"],
     "the log has one form, and goes to standard error": [
         *("--verbose --log-verbose -v", "--verbosity --log-verbosity -lv N", "--log-disable"),
-        *("--log-file FILE", "--log-colors on|off|auto", "--perf --no-perf"),
+        *(
+            "--log-file FILE",
+            "--log-colors on|off|auto",
+            "--log-jsonl --no-log-jsonl",
+            "--perf --no-perf",
+        ),
         "--log-prefix --no-log-prefix --log-timestamps --no-log-timestamps",
     ],
     "/metrics is always served": ["--metrics"],
@@ -62,16 +70,24 @@ _USAGES_BY_REASON = {
     "a prompt is taken as it is written": ["--no-escape"],
     "a context is never shifted": ["--no-context-shift", "--keep N"],
     "templates are always Jinja": ["--jinja"],
-    "the chat page has no tools": [
-        "--webui-mcp-proxy --ui-mcp-proxy --no-webui-mcp-proxy --no-ui-mcp-proxy"
+    "the chat page has no tools or settings": [
+        "--webui-config --ui-config --webui-config-file --ui-config-file X",
+        "--webui-mcp-proxy --ui-mcp-proxy --no-webui-mcp-proxy --no-ui-mcp-proxy",
     ],
-    "the tower is on the first device": ["--mmproj-offload --no-mmproj-offload"],
+    "the tower is on the first device": [
+        "--mmproj-offload --no-mmproj-offload",
+        "--mmproj-device -mmdev D",
+    ],
+    "the plan sizes the steps of a drafter and a tower": [
+        "--spec-draft-n-ubatch --mtmd-batch-max-tokens N"
+    ],
+    "a draft never branches": ["--spec-draft-p-split --draft-p-split X"],
     "a lookup finds its own lengths": [" ".join([*_NGRAM_TUNING, "N"])],
     "a drafter runs on the model's devices": [
         "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ngld LAYERS",
         "--spec-draft-device --device-draft -devd D",
         "--spec-draft-cpu-moe --cpu-moe-draft -cmoed",
-        "--spec-draft-n-cpu-moe --n-cpu-moe-draft -ncmoed N",
+        "--spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft -ncmoed N",
         "--spec-draft-override-tensor --override-tensor-draft -otd X",
     ],
     "a drafter's cache has the type of the model's": [

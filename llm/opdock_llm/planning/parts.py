@@ -102,7 +102,7 @@ def open_parts(
             check_generates(drafter := architecture_of(draft), "the drafter")
         _check_vocabulary(draft, drafter.vocab_size, file, architecture.vocab_size)
     elif drafting.mtp:
-        drafter = qwen35_mtp.head_of(ModelFile(file, weights), architecture)
+        drafter = qwen35_mtp.head_of(ModelFile(file, weights, rope=rope), architecture)
     return ModelParts(
         file, architecture, kv, encoder, drafting, drafter, pooling=pooled, adapters=adapters
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import secrets
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -154,9 +155,10 @@ class Options(_SamplingFields):
             unused = given.get("repeat_penalty", 1) == 1
             given.pop("repeat_penalty" if unused else "repetition_penalty", None)
         pairs = dict(self.logit_bias).items()
+        seed = secrets.randbits(63) if self.seed == -1 else self.seed  # It overrides `--seed` too.
         return given | {
             "top_k": 0 if self.top_k == -1 else self.top_k,
-            "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
+            "seed": None if seed is None else seed % 2**64,
             "logit_bias": {int(id): -math.inf if x is False or x == -100 else x for id, x in pairs},
         }
 
