@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -317,3 +319,43 @@ def test_ms_marco_agrees_with_transformers(published, transformers):
             model.rerank(QUERY, ["a", "a " * 510])
         with pytest.raises(InputError, match="is loaded as a reranker"):
             model.embed("a")
+
+
+def test_a_decoder_reranks_by_its_template(tiny_llama):
+    yes_and_no = RNG.normal(0, 0.2, (2, 64)).astype(np.float32)
+    template = {"tokenizer.chat_template.rerank": "<s>Q: {query} D: {document}</s>"}
+    path = tiny_llama({"pooling_type": 4}, {"cls.output.weight": yes_and_no}, metadata=template)
+    with load(path, pooling="last", embd_normalize=-1, context=64) as model:
+        text = model.tokenizer.encode("Q: a D: the </s>", add_special=False)
+        yes, no = np.exp(yes_and_no @ model.embed([259, *text, 260])[0])
+        np.testing.assert_allclose(model.rerank("a", ["the </s>"]), [yes / (yes + no)], rtol=1e-5)
+        with pytest.raises(InputError, match="document 0, with the query, has 110 tokens"):
+            model.rerank("a", ["x" * 100])
+        assert model.rerank("a", ["x" * 100], truncate=True) == model.rerank("a", ["x" * 54])
+
+
+def converted(llama_cpp_source, folder, path):
+    script = llama_cpp_source / "convert_hf_to_gguf.py"
+    subprocess.run(
+        [sys.executable, script, folder, "--outtype", "f32", "--outfile", path], check=True
+    )
+    return path
+
+
+@pytest.mark.slow
+def test_minilms_gguf_agrees_with_its_folder_and_with_llama_cpp(
+    published, llama_cpp_source, llama_cpp_tool, tmp_path
+):
+    path = converted(llama_cpp_source, published(MINILM), tmp_path / "model.gguf")
+    command = [llama_cpp_tool("llama-embedding"), "-m", path, "-t", "1", "-p", "\n".join(TEXTS)]
+    theirs = json.loads(subprocess.check_output([*command, "--embd-output-format", "array"]))
+    with load(path) as model, load(published(MINILM)) as original:
+        np.testing.assert_allclose(model.embed(TEXTS), original.embed(TEXTS), atol=1e-6)
+        np.testing.assert_allclose(model.embed(TEXTS), theirs, atol=1e-3)  # Its GELU is tanh's.
+
+
+@pytest.mark.slow
+def test_ms_marcos_gguf_is_known_to_lack_its_pooler(published, llama_cpp_source, tmp_path):
+    path = converted(llama_cpp_source, published(MARCO), tmp_path / "model.gguf")
+    with pytest.warns(UserWarning, match=r"lacks cls\.weight"), load(path) as model:
+        assert model.rerank(QUERY, TEXTS).argmax() == 1

@@ -38,7 +38,6 @@ UNSUPPORTED = {
     "grammar": ('root ::= "a"', ""),
     "guided_grammar": ('root ::= "a"', ""),
     "include_reasoning": (False, True),
-    "lora": ([{"id": 0, "scale": 1}], [{"id": 0, "scale": 0}]),
     "mirostat": (2, 0),
     "modalities": (["text", "audio"], ["text"]),
     "n_cmpl": (2, 1),

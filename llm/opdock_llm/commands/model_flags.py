@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from opdock import InputError, OpdockError, OutOfMemoryError
 from opdock.backend import Device
 from opdock_llm.commands.drafting_flags import DraftingFlags
+from opdock_llm.commands.embedding_flags import EmbeddingFlags
 from opdock_llm.commands.flags import OFF, ON, FlagGroup, among, flag, note, switch, yields_to
 from opdock_llm.commands.hub_flags import hub_name
 from opdock_llm.commands.ignored_flags import IgnoredFlags
+from opdock_llm.commands.lora_flags import LoraFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.rope_flags import RopeFlags
 from opdock_llm.planning.drafting import Drafting
@@ -60,7 +62,16 @@ class ImageFlags(FlagGroup, title="Images"):
     """Larger images are scaled down."""
 
 
-class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags, PlacementFlags):
+class ModelFlags(
+    IgnoredFlags,
+    EmbeddingFlags,
+    LoraFlags,
+    RopeFlags,
+    ImageFlags,
+    DraftingFlags,
+    MemoryFlags,
+    PlacementFlags,
+):
     def plan(self, under_test: Device | None = None) -> "PlannedModel":
         """The model on its devices, or on one that is `under_test`, before its weights load."""
         from opdock_llm.files.gguf_choice import PROJECTOR
@@ -118,6 +129,7 @@ class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags
         if self.quant is not None:
             type_among("--quant", self.quant, QUANT_TYPES)
         _ = self._one_kv_type(), self.drafting(), self._limits(), self.placement, self.rope()
+        _ = self.chosen_pooling(), self.adapters()
 
     def _plan(
         self, drafting: Drafting | None, device: Device | None = None, *, vet: bool = False
@@ -135,6 +147,9 @@ class ModelFlags(IgnoredFlags, RopeFlags, ImageFlags, DraftingFlags, MemoryFlags
             limits=self._limits(),
             placement=self.placement,
             mmproj=self.use_mmproj and (self.mmproj is None or self.mmproj),
+            pooling=self.chosen_pooling(),
+            embd_normalize=self.embd_normalize,
+            lora=self.adapters(),
             vet=vet,
         )
 

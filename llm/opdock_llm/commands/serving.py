@@ -120,6 +120,7 @@ def _serve_one(
         template_options=(choice := chat.read()).options,
         cache_prompt=own.cache_prompt,
         cache_reuse=own.cache_reuse,
+        embeddings=flags.embeddings,
         chat_page=own.chat_page,
         slots=own.slots,
     )
@@ -135,7 +136,7 @@ def _serve_one(
         flags.plan() as planned,
     ):
         choice.apply(planned.prompter)
-        if planned.prompter.template is None:
+        if planned.prompter.template is None and planned.parts.architecture.generates:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
         planned.sampling_defaults.under(settings.sampling)  # A damaged value stops the start.
         print(describe_memory(planned.plan), file=sys.stderr)

@@ -14,6 +14,7 @@ from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
 from opdock_llm.files import GgufFile
 from opdock_llm.model.loading import PlannedModel
+from opdock_llm.model.viewer import TooLongError
 from opdock_llm.modeling.lora import Choice
 from opdock_llm.modeling.pooling import Pooler, checked_norm, normalized
 from opdock_llm.tokenizer import Pair
@@ -24,12 +25,6 @@ Text: TypeAlias = str | abc.Sequence[int] | NDArray[np.integer[Any]]
 _CHARACTERS_PER_TOKEN = 32
 """Few texts have more, so a longer text is first tried in part, and may be refused by that."""
 _SLOTS = re.compile(r"(\{query\}|\{document\})")
-
-
-class TooLongError(InputError):
-    def __init__(self, message: str, tokens: int, limit: int) -> None:
-        super().__init__(message)
-        self.tokens, self.limit = tokens, limit
 
 
 class Embedder:
@@ -201,12 +196,8 @@ class Embedder:
     def _too_long(self, subject: str, tokens: int) -> TooLongError:
         context = self._parts.architecture.context_length
         advice = f" (-c allows up to {context})" if self.longest < context else ""
-        return TooLongError(
-            f"{subject} {tokens} tokens, but the limit is {self.longest}{advice}; "
-            "shorten it, or set truncate",
-            tokens,
-            self.longest,
-        )
+        cause = f"{subject} {tokens} tokens, but the limit is {self.longest}{advice}"
+        return TooLongError(f"{cause}; shorten it, or set truncate")
 
     def _by_template(
         self, query: str, document: str, ids: list[int]

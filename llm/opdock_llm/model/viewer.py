@@ -22,7 +22,7 @@ _PLACE = -1
 
 
 class TooLongError(InputError):
-    """A prompt's images alone take more than the context."""
+    """A prompt's images alone, or a text to embed, take more than the context."""
 
 
 def text_ids(prompt: Sequence[int | Image]) -> list[int]:

@@ -9,8 +9,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 from opdock_llm.server.apis import monitoring
 from opdock_llm.server.apis.anthropic import messages
-from opdock_llm.server.apis.llama import completion, properties, tokens
-from opdock_llm.server.apis.openai import chat, completions, models, responses
+from opdock_llm.server.apis.llama import completion, lora, properties, rerank, tokens
+from opdock_llm.server.apis.openai import chat, completions, embeddings, models, responses
 from opdock_llm.server.errors import ApiError, error_response
 from opdock_llm.server.gate import Gate
 from opdock_llm.server.service import Service
@@ -24,6 +24,9 @@ _ROUTES = (
     completion.add_routes,
     properties.add_routes,
     tokens.add_routes,
+    embeddings.add_routes,
+    rerank.add_routes,
+    lora.add_routes,
     monitoring.add_routes,
 )
 

@@ -131,6 +131,7 @@ def _params(
     end_ids |= set(request.stop_token_ids)
     seed, spaced, reuse = sampling.seed, service.vocabulary.space_prefix, request.cache_reuse
     constraint = _constraint(service, request, grammar) if grammar else None
+    lora = service.lora_scales(request.lora)
     bytes_of = service.shown if request.skip_special_tokens else service.spelled
 
     def hidden_name(token: int) -> str:
@@ -156,6 +157,7 @@ def _params(
             top_logprobs=request.top_logprobs,
             scores_prompt=request.scores_prompt,
             cache_reuse=service.settings.cache_reuse if reuse is None else reuse,
+            lora=lora,
             lines=LineLimits(request.min_indent, request.line_seconds),
             cache=cache,
             warms_cache=cache and request.warms_cache,

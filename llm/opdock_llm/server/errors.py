@@ -30,7 +30,10 @@ _ANTHROPIC_TYPES = _TYPES | {
 _LLAMA_TYPES = _TYPES | {501: "not_supported_error", 503: "unavailable_error"}
 _INVALID, _TOO_LONG = "invalid_request_error", "context_length_exceeded"
 _ANTHROPIC_PATHS = re.compile(r"/v1/messages(/|$)")
-_LLAMA_PATHS = re.compile(r"/(completions?|infill|props|slots|apply-template)(/|$)")
+_LLAMA_PATHS = re.compile(
+    r"/(completions?|infill|props|slots|apply-template)(/|$)"
+    r"|/(embeddings?|lora-adapters|(v1/)?rerank(ing)?)$"
+)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from opdock_llm.modeling.architecture import check_generates
 from opdock_llm.server.admission import Admitted
 from opdock_llm.server.choices import Choice, choices_of
 from opdock_llm.server.errors import explained
@@ -34,6 +35,7 @@ class Exchange(Admitted[Writer]):
     def __init__(
         self, service: Service, request: GenerationRequest, writer: Callable[[Prepared], Writer]
     ) -> None:
+        check_generates(service.model.planned.parts.architecture)
         super().__init__(service, request.choices, has_images=request.input.images > 0)
         self._request, self._new_writer = request, writer
         self._choices: list[Choice] = []

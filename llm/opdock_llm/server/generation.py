@@ -17,6 +17,7 @@ from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampler import NOT_FINITE, Sampler
 from opdock_llm.model.viewer import length_of, text_ids
 from opdock_llm.modeling.images import Image
+from opdock_llm.modeling.lora import Scales
 from opdock_llm.server.deltas import Scored, Usage
 from opdock_llm.server.line_limits import LineLimits
 from opdock_llm.server.mailbox import Mailbox
@@ -53,6 +54,7 @@ class GenerationParams:
     lines: LineLimits
     cache: bool
     cache_reuse: int
+    lora: Scales
     warms_cache: bool
     """Whether the prompt is computed even if `max_tokens` is 0."""
 
@@ -111,6 +113,7 @@ class Generation:
             cache=self.params.cache,
             cache_salt=self._cache_salt,
             cache_reuse=self.params.cache_reuse,
+            lora=self.params.lora,
             scorer=self._score_prompt if self.params.scores_prompt and not self._tokens else None,
         )
 

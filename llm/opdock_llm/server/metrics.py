@@ -18,6 +18,7 @@ class Metrics(Collector):
         self._ended = dict.fromkeys(("stop", "length", "cancelled", "failed"), 0)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._decoded = 0
         self._prompt_seconds = self._reply_seconds = 0.0
+        self.embedded_tokens = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -46,6 +47,7 @@ class Metrics(Collector):
             "prompt_tokens": (self._prompt_tokens, "Tokens in prompts."),
             "cached_tokens": (self._cached_tokens, "Tokens in prompts that came from the cache."),
             "generated_tokens": (self._generated_tokens, "Tokens in replies."),
+            "embedded_tokens": (self.embedded_tokens, "Tokens that were embedded or reranked."),
             "prompt_seconds": (self._prompt_seconds, "From leaving the queue to the first token."),
             "generation_seconds": (self._reply_seconds, "From the first token to the last."),
             "draft_tokens": (engine.drafted, "Tokens that were drafted."),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from opdock_llm.chat import Message
 from opdock_llm.model.infill import Gap
+from opdock_llm.server.wire import LoraScale
 
 
 class ImageUrl(NamedTuple):
@@ -134,6 +135,7 @@ class GenerationRequest:
     cache_prompt: bool
     cache_reuse: int | None
     cache_salt: str
+    lora: Sequence[LoraScale] = ()
     scores_prompt: bool = False
     """Whether the prompt's tokens get logprobs too, and so does an end token."""
     warms_cache: bool = False

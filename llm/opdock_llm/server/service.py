@@ -1,5 +1,6 @@
 """What all routes share: the model, the user's settings, and the count of requests in flight."""
 
+import asyncio
 import threading
 import time
 from collections import abc
@@ -7,15 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from opdock import InputError
 from opdock_llm.chat import ChatTemplate
 from opdock_llm.chat.dialects import MARKS
 from opdock_llm.chat.grammar import Grammars
 from opdock_llm.chat.template import CHATML
 from opdock_llm.model import Model
+from opdock_llm.modeling.lora import Scales
 from opdock_llm.server.errors import ApiError, ContextError
 from opdock_llm.server.generation import Generation
 from opdock_llm.server.images import ImageMemory
 from opdock_llm.server.metrics import Metrics
+from opdock_llm.server.wire import LoraScale
 from opdock_llm.tokenizer import TextStream
 
 MAX_QUEUE = 128
@@ -36,6 +40,8 @@ class Settings:
     api_keys: abc.Sequence[str] = ()
     cache_prompt: bool = True
     cache_reuse: int = 0
+    embeddings: bool = False
+    """Whether to serve those of a model that states no pooling."""
     chat_page: bool = True
     slots: bool = True
 
@@ -51,6 +57,8 @@ class Service:
         self.metrics, self.image_memory = Metrics(model.engine), ImageMemory()
         self.generations: dict[Generation, int | None] = {}
         """The choices in flight, oldest first, each with the index of its API key."""
+        self.embedding_turns = asyncio.Semaphore(model.embedder.window)
+        """All requests' inputs share these, so a reply never queues behind more than a few."""
         self._controls = self.vocabulary.controls.texts
         self._in_flight = 0
         self._grammars: Grammars | None = None
@@ -87,6 +95,16 @@ class Service:
             yield
         finally:
             self._in_flight -= count
+
+    def lora_scales(self, given: abc.Sequence[LoraScale]) -> Scales:
+        """A request's scales. As in llama-server, an empty list asks for the server's."""
+        if not given:
+            return self.engine.lora
+        by_id = {each.id: each.scale for each in given}
+        try:
+            return self.model.planned.parts.adapters.chosen({k: x for k, x in by_id.items() if x})
+        except InputError as error:
+            raise ApiError(400, f"lora: {error}", param="lora") from None
 
     def check_size(self, characters: int, param: str) -> None:
         if characters > CHARACTERS_PER_TOKEN * self.engine.context_length:

@@ -36,11 +36,6 @@ def _same_as(name: str, default: Any) -> IsNeutral:
     return lambda value, fields: bool(value == fields.get(name, default))
 
 
-def _no_adapter(adapters: Any, fields: Mapping[str, Any]) -> bool:
-    listed = adapters if isinstance(adapters, list) else [None]
-    return not adapters or all(isinstance(x, dict) and not x.get("scale") for x in listed)
-
-
 SAMPLERS: Table = {
     "adaptive_target": _number(lambda target: target < 0),
     "dynatemp_range": _number(lambda spread: spread <= 0),
@@ -71,7 +66,6 @@ GENERATION: Table = {
     **_unless_empty("chat_format", "chat_parser", "generation_prompt", "preserved_tokens"),
     **_unless_empty("grammar", "grammar_lazy"),
     **_unless_empty("post_sampling_probs", "verbose"),
-    "lora": _no_adapter,
     "n_cmpl": _same_as("n", 1),
     "parse_tool_calls": lambda parse, fields: bool(parse) or not fields.get("tools"),
     "reasoning_budget_tokens": _one_of(-1),
@@ -109,3 +103,13 @@ TOKENIZE: Table = {
     "prompt": _same_as("content", None),
     "add_special_tokens": _same_as("add_special", False),
 }
+EMBEDDING: Table = {
+    **_unless_empty("messages", "truncate_prompt_tokens", "prompt_name"),
+    "add_special_tokens": _one_of(True),
+    "embed_dtype": _one_of("float32"),
+    "endianness": _one_of("native", "little"),
+    "normalize": _never,
+    "use_activation": _never,
+}
+RERANK = _unless_empty("truncate_prompt_tokens", "max_tokens_per_doc", "rank_fields", "instruction")
+DOCUMENT = _unless_empty("image", "video")

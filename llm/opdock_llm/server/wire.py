@@ -69,3 +69,11 @@ class Body(BaseModel):
             if name not in cls.model_fields and not cls.refused[name](given[name], given):
                 raise FieldError(name, "is not supported here, except at a value with no effect")
         return given | {k: int(x) for k, x in given.items() if type(x) is float and x.is_integer()}
+
+
+class LoraScale(Body):
+    id: Annotated[int, Field(ge=0)]
+    scale: float = 0
+
+
+LoraScales = Annotated[Some[LoraScale], Field(max_length=1024)]

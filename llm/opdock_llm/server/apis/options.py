@@ -14,7 +14,7 @@ from opdock_llm.engine.sampling import SETTINGS, Setting
 from opdock_llm.server import unsupported
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.request import Chat, GenerationRequest, Infill, OutputFormat, RawPrompts
-from opdock_llm.server.wire import MAX_DEPTH, Body, FieldError, JsonObject, Some, Token
+from opdock_llm.server.wire import MAX_DEPTH, Body, FieldError, JsonObject, LoraScales, Some, Token
 
 MAX_CHOICES = 32
 MAX_LOGPROBS = 20
@@ -125,6 +125,7 @@ class Options(_SamplingFields):
     guided_choice: GuidedChoices = []
     cache_prompt: bool | None = None
     n_cache_reuse: Annotated[int, Field(ge=0)] | None = None
+    lora: LoraScales = []
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @model_validator(mode="after")
@@ -196,6 +197,7 @@ class Options(_SamplingFields):
             top_logprobs=top_logprobs,
             cache_prompt=self.cache_prompt is not False,
             cache_reuse=self.n_cache_reuse,
+            lora=self.lora,
             cache_salt=self.cache_salt or "",
         )
         if request.choices > MAX_CHOICES:
