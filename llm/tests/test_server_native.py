@@ -153,6 +153,7 @@ def test_props_show_the_defaults_and_no_path(server):
         ("/completion", {}, "prompt"),
         ("/completion", {"prompt": []}, "empty"),
         ("/completion", {"prompt": [1.5]}, "prompt"),
+        ("/completion", {"prompt": [1] + [""] * 40_000}, "at most 32,768 parts"),
         ("/completion", {"prompt": [9999]}, "outside the vocabulary"),
         ("/completion", {"prompt": ["a"] * 9, "n_cmpl": 4}, "at most 32 choices"),
         ("/completion", {"prompt": "a", "post_sampling_probs": True}, "post_sampling_probs"),

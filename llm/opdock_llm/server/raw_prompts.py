@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from opdock_llm.model.infill import FimTokens
 from opdock_llm.model.pictures import Picture
 from opdock_llm.modeling.images import Image
-from opdock_llm.server.errors import ApiError
+from opdock_llm.server.errors import ApiError, ContextError
 from opdock_llm.server.images import picture_of
 from opdock_llm.server.request import ImageUrl, Infill, RawPrompt, RawPrompts
 from opdock_llm.server.service import Service
+from opdock_llm.server.wire import MAX_PARTS
 
 
 def encode_raw(service: Service, given: RawPrompts, held: ExitStack) -> list[Sequence[int | Image]]:
@@ -17,6 +18,9 @@ def encode_raw(service: Service, given: RawPrompts, held: ExitStack) -> list[Seq
     vocabulary, viewer = service.vocabulary, service.prompter.viewer
 
     def encoded(prompt: RawPrompt) -> Sequence[int | Image]:
+        # Any part but an empty text is a token at least, so millions of ids need no closer look.
+        if len(prompt) > MAX_PARTS + (context := service.engine.context_length):
+            raise ContextError(len(prompt), "tokens", context, given.param)
         service.check_size(sum(len(x) for x in prompt if isinstance(x, str)), given.param)
         parts: list[str | int | Picture] = []
         for part in prompt:

@@ -78,11 +78,9 @@ class RawPrompts:
     prompts: Sequence[RawPrompt]
     add_special: bool = True
     """Whether one that starts with text gets the BOS and EOS that the model expects."""
+    images: int = 0
+    """How many of the parts are images. A prompt may have millions of ids to count them among."""
     param: str = "prompt"
-
-    @property
-    def images(self) -> int:
-        return sum(isinstance(part, ImageUrl) for prompt in self.prompts for part in prompt)
 
 
 @dataclass(frozen=True)

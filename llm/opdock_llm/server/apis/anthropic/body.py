@@ -93,7 +93,7 @@ class MessagesBody(ChatOptions):
     system: Annotated[str | Some[Text], BeforeValidator(few_parts)] = ""
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     stop_sequences: Stops = []
-    tools: Annotated[Some[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Some[Tool], Field(max_length=MAX_TOOLS), BeforeValidator(few_parts)] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()

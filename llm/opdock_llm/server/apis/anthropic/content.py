@@ -11,7 +11,7 @@ from opdock_llm.server.errors import ApiError
 from opdock_llm.server.request import ImageUrl
 from opdock_llm.server.wire import BY_TYPE, Body, JsonObject, Some
 
-_BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
+_BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]{0,256};){0,32}\s*")
 """Claude Code starts its system prompt with this. It changes each time, and so spoils the cache."""
 
 

@@ -1,14 +1,15 @@
 """The bodies of `/completion` and `/infill`."""
 
 from dataclasses import replace
+from operator import countOf
 from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from opdock_llm.model.infill import Gap, Snippet
 from opdock_llm.server.apis.options import MAX_CHOICES, Choices, Options, Stops, TopCount
 from opdock_llm.server.request import GenerationRequest, ImageUrl, Infill, RawPrompt, RawPrompts
-from opdock_llm.server.wire import Body, FieldError, Some, Token
+from opdock_llm.server.wire import MAX_PARTS, Body, FieldError, Some, Token
 
 MEDIA_MARKER = "<__media__>"
 """The place of an image in a prompt's text."""
@@ -55,17 +56,31 @@ class MediaPrompt(Body):
         return parts
 
 
-Prompt: TypeAlias = str | Some[Token | str] | MediaPrompt
+Prompt: TypeAlias = (
+    str | Some[Annotated[Token | str, Field(union_mode="left_to_right")]] | MediaPrompt
+)
 
 
 class NativeBody(NativeOptions):
     prompt: Prompt | Annotated[Some[Prompt], Field(max_length=MAX_CHOICES)]
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _few_texts(cls, prompt: Any) -> Any:
+        """Counts them first, since each costs the event loop far more than an id does."""
+        if isinstance(prompt, list):
+            lists = [prompt, *(x for x in prompt[: MAX_CHOICES + 1] if isinstance(x, list))]
+            if sum(len(x) - countOf(map(type, x), int) for x in lists) > MAX_PARTS:
+                raise ValueError(f"there may be at most {MAX_PARTS:,} parts that are not ids")
+        return prompt
+
     def request(self) -> GenerationRequest:
         """A list with any id in it is one prompt, and any other list is several."""
         given: Any = self.prompt
-        several = isinstance(given, list) and given and not any(type(x) is int for x in given)
-        return self.native_request(RawPrompts(list(map(_parts, given if several else [given]))))
+        several = isinstance(given, list) and given and int not in map(type, given)
+        prompts = given if several else [given]
+        images = sum(len(x.multimodal_data) for x in prompts if isinstance(x, MediaPrompt))
+        return self.native_request(RawPrompts(list(map(_parts, prompts)), images=images))
 
 
 class Extra(Body):

@@ -50,7 +50,9 @@ class ResponseBody(ChatOptions):
     input: Annotated[str | Some[Item], BeforeValidator(few_parts)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=0)] | None = None
-    tools: Annotated[Some[Annotated[AnyTool, BY_TYPE]], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[
+        Some[Annotated[AnyTool, BY_TYPE]], Field(max_length=MAX_TOOLS), BeforeValidator(few_parts)
+    ] = []
     tool_choice: (
         Annotated[NamedTool | AllowedTools, BY_TYPE] | Literal["none", "auto", "required"]
     ) = "auto"
