@@ -60,13 +60,14 @@ def test_token_by_token_has_the_bits_of_the_whole(write_gguf, family):
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal"])
 @pytest.mark.parametrize(
     "family",
-    ["gemma4moe", "lfm2", "phi2", "qwen35moe", pytest.param("gemma4", marks=pytest.mark.slow)],
+    ["gemma4moe", "gptoss", "lfm2", "phi2", "qwen35moe"]
+    + [pytest.param(x, marks=pytest.mark.slow) for x in ("gemma4", "gpt2", "lfm2moe")],
 )
 def test_a_device_without_kernels_runs_every_part(tmp_path, family, device):
     assert from_record(family, whole(folder_of(tmp_path, FAMILIES[family]), device)) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["gemma4", "phi2", "qwen35moe"])
+@pytest.mark.parametrize("family", ["gemma4", "gptoss", "lfm2moe", "phi2", "qwen35moe"])
 def test_a_chunk_may_want_no_logits(tmp_path, family):
     path, limits = folder_of(tmp_path, FAMILIES[family]), Limits(chunk=16)
     with open_runner(path, "cpu", kv_type="f32", threads=1, limits=limits) as (runner, _):
@@ -249,13 +250,35 @@ def test_a_quantized_file_equals_its_values_in_f32(write_gguf, family, edit):
 @pytest.mark.parametrize(
     ("family", "changes", "tensors", "message"),
     [
-        ("llama", {"expert_count": 8}, {}, "llama.expert_count: 8 is not supported"),
-        ("llama", {"attention.sliding_window": 9}, {}, "sliding_window: 9 is not supported"),
+        ("llama", {"expert_count": 8}, {}, "no tensor blk.0.ffn_gate_inp.weight"),
+        ("qwen3", {"expert_count": 8}, {}, "qwen3.expert_count: 8 is not supported"),
+        ("qwen3", {"attention.sliding_window": 9}, {}, "sliding_window: 9 is not supported"),
         ("llama", {"attention.max_alibi_bias": 8.0}, {}, "max_alibi_bias"),
         ("llama", {"attention.value_length": 8}, {}, "value_length: 8 is not supported"),
         ("llama", {}, {"blk.1.attn_sinks.weight": (4,)}, "attn_sinks.weight is not supported"),
         ("llama", {"rope.freq_base": 1.0}, {}, "base of RoPE"),
-        ("llama, yarn", {"rope.scaling.yarn_log_multiplier": 0.1}, {}, "yarn_log_multiplier"),
+        ("mistral3", {"rope.scaling.yarn_log_multiplier": -1.0}, {}, "yarn_log_multiplier must"),
+        ("mistral3", {"rope.dimension_count": 16}, {}, "RoPE must turn the whole of each head"),
+        (
+            "mistral3",
+            {},
+            {"blk.0.ffn_norm_ada_up.weight": (64, 8)},
+            "ffn_norm_ada_up.weight is not",
+        ),
+        ("phi3", {}, {"rope_factors_short.weight": None}, "no tensor rope_factors_short.weight"),
+        ("phi3", {"rope.dimension_count": 16}, {}, r"rope_factors_short.weight is f32\[6\]"),
+        ("phi3", {"rope.scaling.original_context_length": None}, {}, "context_length is missing"),
+        ("phi3", {}, {"blk.1.ffn_up.weight": (96, 64)}, r"call for \[192, 64\]"),
+        ("gptoss", {}, {"blk.1.attn_sinks.weight": None}, "no tensor blk.1.attn_sinks.weight"),
+        ("gptoss", {}, {"blk.0.attn_sinks.weight": (2,)}, r"attn_sinks.weight is f32\[2\]"),
+        ("gptoss", {}, {"blk.0.ffn_up_exps.bias": None}, "no tensor blk.0.ffn_up_exps.bias"),
+        ("gptoss", {}, {"blk.0.ffn_gate_up_exps.bias": (6,)}, "must have a row for each output"),
+        ("gptoss", {"attention.sliding_window": None}, {}, "sliding_window is missing"),
+        ("gptoss", {"rope.freq_base": 0.0}, {}, "freq_base must be a positive number"),
+        ("gptoss", {"swiglu_clamp_exp": 3.0}, {}, "swiglu_clamp_exp: 3.0 is not supported"),
+        ("lfm2moe", {"expert_gating_func": 1}, {}, "expert_gating_func: 1 is not supported"),
+        ("lfm2moe", {"expert_group_count": 2}, {}, "expert_group_count: 2 is not supported"),
+        ("gpt2", {}, {"position_embd.weight": None}, "no tensor position_embd.weight"),
         ("llama, yarn", {"rope.scaling.yarn_ext_factor": 0.5}, {}, "yarn_ext_factor"),
         ("qwen2", {"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
         ("qwen3", {"attention.causal": False}, {}, "attention.causal"),
@@ -313,6 +336,20 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
         ("gemma4", {"use_bidirectional_attention": "all"}, {}, "use_bidirectional_attention"),
         ("lfm2", {"conv_bias": True}, {}, "conv_bias is set"),
         ("phi2", {"hidden_act": "gelu"}, {}, "'gelu' is not supported"),
+        ("phi3", {"rope_scaling": {"long_factor": [1] * 5}}, {}, "long_factor .* 6 positive"),
+        ("phi3", {"rope_scaling": {"short_factor": [0] * 6}}, {}, "short_factor .* 6 positive"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope"}}, {}, "short_factor .* list of 8"),
+        ("mistral", {"sliding_window": -1}, {}, "sliding_window in config.json must be a positive"),
+        ("mixtral", {}, {EXPERT: None}, "not that of expert 2"),
+        ("gptoss", {"swiglu_limit": "7"}, {}, "swiglu_limit in config.json must be a positive"),
+        (
+            "lfm2moe",
+            {},
+            {"model.layers.1.feed_forward.expert_bias": None},
+            "no tensor .*exp_probs_b",
+        ),
+        ("gpt2", {"activation_function": "relu"}, {}, "'relu' is not supported"),
+        ("gpt2", {}, {"transformer.h.0.crossattention.q_attn.weight": (4, 4)}, "crossattention"),
     ],
 )
 def test_a_folder_is_refused_by_name(tmp_path, family, changes, tensors, message):
@@ -364,7 +401,7 @@ def test_a_multiplier_under_the_gains_key_multiplies(write_gguf):
     [
         ("gemma3", {"rope.freq_base": None}, {}, "rope.freq_base is missing"),
         ("llama", {}, {"output_norm.bias": (4,)}, "output_norm.bias is not supported"),
-        ("llama", {}, {"rope_factors_long.weight": (8,)}, "rope_factors_long.weight is not"),
+        ("llama", {}, {"rope_factors_long.weight": (8,)}, "no tensor rope_factors_short.weight"),
         ("llama", {}, {"position_embd.weight": (9, 64)}, "position_embd.weight is not"),
         ("llama", {}, {"token_embd_norm.weight": (64,)}, "token_embd_norm.weight is not"),
         ("llama", {"attention.temperature_scale": 0.1}, {}, "temperature_scale"),

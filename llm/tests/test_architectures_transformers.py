@@ -12,7 +12,7 @@ import pytest
 from opdock_testing import cases
 from opdock_testing.cases import FAMILIES, MODELS, SCALINGS, SPELLINGS, folder_of, gguf_of
 from opdock_testing.conversion import split_experts
-from opdock_testing.folders import one_by_one
+from opdock_testing.folders import numbered, one_by_one
 from opdock_testing.running import TOKENS, TOLERANCE, distance, whole
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
@@ -21,12 +21,13 @@ LONGER = np.random.RandomState(3).randint(3, 90, 80).tolist()
 """More tokens than a page holds, and than the context length before RoPE scaling."""
 
 
-def families_with(values):
+def families_with(values, but=()):
     """Each family with each value. The third that is not slow has every family and every value."""
     return [
         pytest.param(family, value, marks=pytest.mark.slow if (row + column) % 3 else ())
         for row, family in enumerate(FAMILIES)
         for column, value in enumerate(values)
+        if family not in but
     ]
 
 
@@ -69,7 +70,9 @@ def test_real_head_sizes(tmp_path, write_gguf, oracle, check, family, size):
     check(gguf_of(write_gguf, config, edit=split_experts), expected, LONGER)
 
 
-@pytest.mark.parametrize(("family", "scaling"), families_with(SCALINGS))
+@pytest.mark.parametrize(
+    ("family", "scaling"), families_with(SCALINGS, but=("phi3", "mistral3", "gptoss", "gpt2"))
+)
 def test_rope_scalings(tmp_path, write_gguf, oracle, check, family, scaling):
     config = cases.scaled(cases.with_heads_of(FAMILIES[family], 128), SCALINGS[scaling])
     expected = oracle(folder_of(tmp_path, config), LONGER)
@@ -85,6 +88,22 @@ def test_older_spellings_and_defaults(tmp_path, oracle, check, name, changes):
 @pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe"])
 def test_a_matrix_for_each_expert(tmp_path, oracle, check, family):
     check(tmp_path, oracle(folder_of(tmp_path, FAMILIES[family], edit=one_by_one)))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "lfm2moe"])
+def test_experts_of_numbered_matrices(tmp_path, oracle, check, name):
+    check(tmp_path, oracle(folder_of(tmp_path, MODELS[name], edit=numbered)))
+
+
+@pytest.mark.parametrize("context", [16, 17])
+def test_the_context_picks_longropes_factors(tmp_path, write_gguf, oracle, context):
+    """transformers picks them by the sequence's length, so the two agree on a full context."""
+    config, tokens = FAMILIES["phi3"], TOKENS[:context]
+    expected = oracle(folder_of(tmp_path, config), tokens)
+    for path in tmp_path, gguf_of(write_gguf, config):
+        logits = whole(path, tokens=tokens, context=context)
+        assert distance(logits, expected) < TOLERANCE
+        assert (distance(whole(path, tokens=tokens), expected) < TOLERANCE) == (context > 16)
 
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -111,6 +130,8 @@ WRAPPERS = {
     "qwen2_vl": (_with_sections("qwen2", "qwen2_vl_text", 2, 3, 3), {"depth": 1, "embed_dim": 32}),
     "qwen2_5_vl": (_with_sections("qwen2", "qwen2_5_vl_text", 2, 3, 3), _QWEN_TOWER),
     "qwen3_vl": (_with_sections("qwen3", "qwen3_vl_text", 6, 5, 5), _QWEN_TOWER),
+    "qwen3_vl_moe": (_with_sections("qwen3moe", "qwen3_vl_moe_text", 6, 5, 5), _QWEN_TOWER),
+    "mistral3": (FAMILIES["mistral3"], _SIGLIP | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_5": (FAMILIES["qwen35"], _QWEN_TOWER),
     "qwen3_5_moe": (FAMILIES["qwen35moe"], _QWEN_TOWER),
 }

@@ -54,6 +54,15 @@ _GEMMA4: Config = _GEMMA | {
     "rope_parameters": _LOCAL
     | {FULL: PLAIN | {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
 }
+_MISTRAL = _RMS | {"model_type": "mistral", "head_dim": 32, "tie_word_embeddings": False}
+_BRIEF = {"original_max_position_embeddings": 16}
+"""A context that is shorter than the tests' prompts."""
+
+
+def longrope(pairs: int) -> Config:
+    short, long = (np.geomspace(1.1, most, pairs).round(2).tolist() for most in (2, 20))
+    return {"rope_type": "longrope", "short_factor": short, "long_factor": long, **_BRIEF}
+
 
 FAMILIES: dict[str, Config] = {
     "llama": _RMS | {"model_type": "llama"},
@@ -87,6 +96,32 @@ FAMILIES: dict[str, Config] = {
     "phi2": _BASE
     | {"model_type": "phi", "layer_norm_eps": 1e-4, "tie_word_embeddings": False}
     | {"rope_parameters": PLAIN | {"rope_theta": 10000.0, "partial_rotary_factor": 0.5}},
+    "phi3": _RMS
+    | _BRIEF
+    | {"model_type": "phi3", "sliding_window": 5, "pad_token_id": 0}
+    | {"rope_parameters": PLAIN | longrope(6) | {"partial_rotary_factor": 0.75}},
+    "mistral3": _MISTRAL
+    | {"model_type": "ministral3"}
+    | {
+        "rope_parameters": PLAIN
+        | {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8}
+        | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}
+    },
+    "gptoss": _RMS
+    | {"model_type": "gpt_oss", "head_dim": 32, "tie_word_embeddings": False}
+    | {"layer_types": [SLIDING, FULL], "sliding_window": 5, "attention_bias": True}
+    | {"num_local_experts": 6, "num_experts_per_tok": 2}
+    | {"rope_parameters": PLAIN | SCALINGS["yarn"] | {"truncate": False}},
+    "lfm2moe": _BASE
+    | _EXPERTS
+    | {"model_type": "lfm2_moe", "norm_eps": 1e-4, "conv_L_cache": 3, "conv_bias": False}
+    | {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1}
+    | {"num_experts_per_tok": 2, "use_expert_bias": True},
+    "gpt2": {
+        key: x for key, x in _BASE.items() if key.startswith(("vocab", "hidden", "max", "tie"))
+    }
+    | {"model_type": "gpt2", "num_hidden_layers": 2, "num_attention_heads": 4}
+    | {"layer_norm_epsilon": 1e-4},
 }
 """One model of each family, by a short name."""
 
@@ -106,7 +141,11 @@ def scaled(config: Config, scaling: Config) -> Config:
 
 def with_heads_of(config: Config, size: int) -> Config:
     """The same model with heads of `size`. Gemma 4's sliding layers get heads of half that."""
-    config = config | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = config | {"num_attention_heads": 2}
+    if "num_key_value_heads" in config:
+        config["num_key_value_heads"] = 1
+    if "long_factor" in (rope := config.get("rope_parameters", {})):
+        config["rope_parameters"] = rope | longrope(int(size * rope["partial_rotary_factor"]) // 2)
     if "head_dim" not in config:
         return config | {"hidden_size": 2 * size}
     if "per_layer_config" in config:
@@ -138,7 +177,15 @@ BOTH_FORMS = (
         "gemma4, untied": _variant("gemma4", tie_word_embeddings=False, attention_k_eq_v=True),
         "lfm2, adjusted": _variant("lfm2", block_auto_adjust_ff_dim=True, block_multiple_of=40),
         "lfm2, biases": _variant("lfm2", conv_bias=True, conv_L_cache=5),
+        "phi2, as published": _variant("phi2", num_key_value_heads=4),
         "phi2, normed heads": _variant("phi2", qk_layernorm=True, num_key_value_heads=4),
+        "phi3, plain": _variant("phi3", rope_parameters=PLAIN) | {"sliding_window": None},
+        "phi3, short": _variant(
+            "phi3", max_position_embeddings=32, original_max_position_embeddings=32
+        ),
+        "mistral": _MISTRAL | {"sliding_window": None},
+        "mixtral": _MISTRAL
+        | {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 3},
     }
 )
 """The models that can be written both as a Hugging Face folder and as a GGUF file."""
@@ -177,12 +224,33 @@ FOLDERS_ONLY = {
         | {FULL: _GEMMA4["rope_parameters"][FULL] | {"rope_theta": 1e6}},
     ),
     "lfm2, defaults": _variant("lfm2", norm_eps=1e-5, rope_parameters=PLAIN | {"rope_theta": 1e6}),
+    "lfm2moe, raw shares": _variant(
+        "lfm2moe", norm_topk_prob=False, use_expert_bias=False, routed_scaling_factor=2.5
+    ),
+    "mistral, window": _MISTRAL | {"sliding_window": 5},
+    "ministral": _MISTRAL
+    | {"model_type": "ministral", "sliding_window": 5, "layer_types": [FULL, SLIDING]},
+    "gptoss, own clamp": _variant("gptoss", swiglu_limit=1.0, swiglu_alpha=1.2),
+    "gptoss, defaults": _variant(
+        "gptoss",
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131072,
+        rope_parameters={"rope_type": "yarn", "rope_theta": 150000.0, "factor": 32.0}
+        | {"original_max_position_embeddings": 4096, "truncate": False},
+    ),
+    "gpt2, own scales": _variant(
+        "gpt2", scale_attn_weights=False, scale_attn_by_inverse_layer_idx=True
+    ),
 }
 """The models that are tested only as Hugging Face folders."""
 
 MODELS = BOTH_FORMS | FOLDERS_ONLY
 
 _OLDER: Config = {"rope_parameters": None, "rope_theta": 500.0}
+_FACTORS = {key: x for key, x in longrope(6).items() if key.endswith("_factor")}
+GPT2_AS_PUBLISHED: Config = dict.fromkeys(
+    ["hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"]
+) | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "n_ctx": 256}
 SPELLINGS: list[tuple[str, Config]] = [
     ("llama", _OLDER),
     ("llama, linear", _OLDER | {"rope_scaling": {"type": "linear", "factor": 4.0}}),
@@ -225,6 +293,20 @@ SPELLINGS: list[tuple[str, Config]] = [
     ),
     ("lfm2, defaults", dict.fromkeys(["rope_parameters", "norm_eps", "conv_L_cache"])),
     ("phi2", {"rope_parameters": None, "tie_word_embeddings": None}),
+    *(
+        (
+            "phi3",
+            _OLDER | {"partial_rotary_factor": 0.75, "rope_scaling": _FACTORS | {"type": kind}},
+        )
+        for kind in ("longrope", "su", "yarn")
+    ),
+    ("llama", {"sliding_window": 5}),
+    ("llama", {"model_type": "mistral"}),
+    ("ministral", {"model_type": "mistral"}),
+    ("gptoss", _OLDER | {"rope_scaling": SCALINGS["yarn"] | {"truncate": False}}),
+    ("gptoss, defaults", dict.fromkeys(["rope_parameters", "layer_types", "rms_norm_eps"])),
+    ("lfm2moe", _OLDER | {"use_expert_bias": None}),
+    ("gpt2", GPT2_AS_PUBLISHED),
 ]
 """Changes to a model's config.json that keep its meaning, as models on the hub spell them."""
 

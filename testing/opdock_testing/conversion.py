@@ -16,6 +16,11 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "phi": "phi2",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "gpt_oss": "gpt-oss",
+    "lfm2_moe": "lfm2moe",
 }
 _COPIED = {
     "block_count": "num_hidden_layers",
@@ -24,13 +29,12 @@ _COPIED = {
     "attention.head_count": "num_attention_heads",
     "attention.key_length": "head_dim",
     "attention.value_length": "head_dim",
-    "attention.layer_norm_epsilon": "layer_norm_eps",
     "attention.sliding_window": "sliding_window",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
-    "expert_count": "num_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
     "final_logit_softcapping": "final_logit_softcapping",
+    "leading_dense_block_count": "num_dense_layers",
     "shortconv.l_cache": "conv_L_cache",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
@@ -43,14 +47,21 @@ _SCALING = {
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_log_multiplier": "mscale_all_dim",
+    "yarn_truncate": "truncate",
 }
 _RESPELLED = {
     "dt_bias": "dt_proj.bias",
     "layer_scalar": "layer_scalar.weight",
     "router.scale": "router.proj.scale",
     "router.per_expert_scale": "experts.down_proj.scale",
+    "feed_forward.experts.down_proj": "mlp.experts.down_proj.weight",
+    "feed_forward.experts.gate_up_proj": "mlp.experts.gate_up_proj.weight",
     "experts.down_proj": "experts.down_proj.weight",
     "experts.gate_up_proj": "experts.gate_up_proj.weight",
+    "_proj_bias": "_proj.bias",
+    "expert_bias": "expert_bias.bias",
+    "sinks": "sinks.weight",
 }
 """Endings of tensor names that the `gguf` package's table knows only in another spelling."""
 
@@ -63,10 +74,11 @@ def convert(config: Config, tensors: Tensors) -> tuple[str, dict[str, Any], Tens
     for name, x in tensors.items():
         name = _name(architecture, config, name)
         converted[name] = _values(architecture, config, name, x)
-    if architecture == "qwen3moe":
+    if architecture in ("qwen3moe", "llama", "gpt-oss", "lfm2moe"):
         converted = split_experts(converted)
-    if (divisors := _rope(keys, config)) is not None:
-        converted["rope_freqs.weight"] = divisors.astype(np.float32)
+    if "rope_parameters" in config:
+        divisors = _rope(keys, config).items()
+        converted |= {f"{name}.weight": np.asarray(x, np.float32) for name, x in divisors}
     return architecture, {key: each for key, each in keys.items() if each is not None}, converted
 
 
@@ -91,6 +103,11 @@ def fuse_qkv(tensors: Tensors) -> Tensors:
 def _keys(architecture: str, config: Config) -> dict[str, Any]:
     keys = {key: config.get(source) for key, source in _COPIED.items()}
     keys["attention.layer_norm_rms_epsilon"] = config.get("rms_norm_eps", config.get("norm_eps"))
+    keys["attention.layer_norm_epsilon"] = config.get(
+        "layer_norm_eps", config.get("layer_norm_epsilon")
+    )
+    keys["expert_count"] = config.get("num_experts", config.get("num_local_experts"))
+    keys["expert_gating_func"] = 2 if architecture == "lfm2moe" else None
     keys["expert_used_count"] = config.get("num_experts_per_tok", config.get("top_k_experts"))
     kinds = config.get("layer_types", ["full_attention"] * config["num_hidden_layers"])
     heads = [
@@ -112,8 +129,8 @@ def _keys(architecture: str, config: Config) -> dict[str, Any]:
     return keys
 
 
-def _rope(keys: dict[str, Any], config: Config) -> Array | None:
-    """Adds the keys of RoPE, and gives the divisors of its frequencies if there are any."""
+def _rope(keys: dict[str, Any], config: Config) -> Tensors:
+    """Adds the keys of RoPE, and gives any tensors of divisors for its frequencies."""
     rope = config["rope_parameters"]
     if "full_attention" in rope:
         keys["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
@@ -123,20 +140,28 @@ def _rope(keys: dict[str, Any], config: Config) -> Array | None:
         keys["rope.freq_base"] = rope["rope_theta"]
     if kind == "proportional":
         pairs = keys["rope.dimension_count"] // 2
-        return np.where(np.arange(pairs) < share * pairs, 1, 1e30)
+        return {"rope_freqs": np.where(np.arange(pairs) < share * pairs, 1, 1e30)}
     width = keys.get("rope.dimension_count") or int(head_size(config, 0) * share)
     if share != 1:
         keys["rope.dimension_count"] = width
     if kind in ("linear", "yarn"):
         keys["rope.scaling.type"] = kind
         keys |= {f"rope.scaling.{key}": rope.get(source) for key, source in _SCALING.items()}
+    keys["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
+    if kind == "longrope":
+        context = keys["rope.scaling.original_context_length"] = config[
+            "original_max_position_embeddings"
+        ]
+        growth = np.log(keys["context_length"] / context) / np.log(context)
+        keys["rope.scaling.attn_factor"] = float(np.sqrt(1 + growth))
+        return {f"rope_factors_{each}": rope[f"{each}_factor"] for each in ("long", "short")}
     if kind != "llama3":
-        return None
+        return {}
     wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, width, 2) / width)
     turns = rope["original_max_position_embeddings"] / wavelengths
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     fast = np.clip((turns - low) / (high - low), 0, 1)
-    return np.asarray(rope["factor"] / (1 + fast * (rope["factor"] - 1)))
+    return {"rope_freqs": rope["factor"] / (1 + fast * (rope["factor"] - 1))}
 
 
 @functools.cache
@@ -159,7 +184,12 @@ def _values(architecture: str, config: Config, name: str, x: Array) -> Array:
     part = name.split(".", 2)[-1]
     if name.endswith(("conv.weight", "conv1d.weight", "inp_shexp.weight")):
         x = x.squeeze()
-    if architecture == "llama" and part.startswith(("attn_q.", "attn_k.")):
+    if architecture == "gpt2" and name.startswith("blk."):
+        x = x.T
+    if architecture == "gpt-oss" and "_exps" in part:
+        x = x.swapaxes(1, -1)
+        x = np.concatenate((x[:, 0::2], x[:, 1::2]), axis=1) if "gate_up" in part else x
+    if architecture in ("llama", "mistral3") and part.startswith(("attn_q.", "attn_k.")):
         x = (
             x.reshape(-1, 2, head_size(config, 0) // 2, *x.shape[1:])
             .swapaxes(1, 2)

@@ -37,7 +37,9 @@ def random_tensors(config: Config) -> Tensors:
     tensors = {}
     for name, shape in sorted(_shapes(config).items()):
         x = rng.standard_normal(shape)
-        if len(shape) > 1:
+        if name.endswith(("sinks", "gate_up_proj_bias")):  # Some reach gpt-oss's clamp.
+            x *= 2 * len(shape)
+        elif len(shape) > 1:
             x /= np.sqrt(shape[-1])
         elif name.endswith(("bias", "A_log")):
             x *= 0.5
@@ -59,10 +61,14 @@ def write_folder(folder: Path, config: Config, tensors: Tensors) -> Path:
 
 
 def one_by_one(tensors: Tensors) -> Tensors:
-    """The same tensors, with each stack of experts split into a matrix for each expert."""
+    """The same tensors, with each stack of experts split into a matrix for each expert.
+
+    gpt-oss, whose experts have biases, has no such form.
+    """
     result: Tensors = {}
     for name, x in tensors.items():
-        if found := re.fullmatch(r"(.*experts)\.(\w+)_proj", name):
+        found = re.fullmatch(r"(.*experts)\.(\w+)_proj", name)
+        if found and f"{name}_bias" not in tensors:
             parts = found[2].split("_")
             for part, stack in zip(parts, np.split(x, len(parts), axis=1), strict=True):
                 result |= {f"{found[1]}.{n}.{part}_proj.weight": m for n, m in enumerate(stack)}
@@ -71,8 +77,57 @@ def one_by_one(tensors: Tensors) -> Tensors:
     return result
 
 
+def numbered(tensors: Tensors) -> Tensors:
+    """The same tensors as Mixtral and LFM2 are published, with experts of `w1`, `w2` and `w3`."""
+    result = {}
+    for name, x in one_by_one(tensors).items():
+        for part, number in zip(PARTS, "132", strict=True):
+            name = re.sub(rf"(?<=\d\.){part}_proj", f"w{number}", name)
+        result[name.replace(".mlp.", ".block_sparse_moe.")] = x
+    return result
+
+
+def in_mxfp4(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """gpt-oss with random experts in MXFP4: as it is published, and with the same values in f32."""
+    rng, published, plain = np.random.RandomState(6), dict(tensors), dict(tensors)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    for name in filter(re.compile(r"experts\.\w+_proj$").search, tensors):
+        count, inputs, outputs = published.pop(name).shape
+        codes = rng.randint(16, size=(count, outputs, inputs // 32, 32)).astype(np.uint8)
+        exponents = rng.randint(121, 124, size=codes.shape[:3]).astype(np.uint8)
+        published[f"{name}_blocks"] = codes[..., 0::2] | codes[..., 1::2] << 4
+        published[f"{name}_scales"] = exponents
+        values = np.ldexp(np.r_[levels, -levels][codes], exponents[..., None].astype(int) - 127)
+        plain[name] = values.reshape(count, outputs, inputs).swapaxes(1, 2)
+    return published, plain
+
+
+def _gpt2_shapes(config: Config) -> _Shapes:
+    """Its matrices are [inputs, outputs]."""
+    width = config["hidden_size"]
+    matrices = {
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
+    layer = _norms(width, "ln_1", "ln_2", bias=True)
+    for name, (inputs, outputs) in matrices.items():
+        layer |= {
+            f"{name}.weight": (inputs * width, outputs * width),
+            f"{name}.bias": (outputs * width,),
+        }
+    shapes = _norms(width, "ln_f", bias=True) | _linear("wte", config["vocab_size"], width)
+    shapes |= _linear("wpe", config["max_position_embeddings"], width)
+    for at in range(config["num_hidden_layers"]):
+        shapes |= {f"h.{at}.{name}": shape for name, shape in layer.items()}
+    return {f"transformer.{name}": shape for name, shape in shapes.items()}
+
+
 def _shapes(config: Config) -> _Shapes:
-    kind, width, vocab = config["model_type"], config["hidden_size"], config["vocab_size"]
+    kind, width, vocab = _kind(config), config["hidden_size"], config["vocab_size"]
+    if kind == "gpt2":
+        return _gpt2_shapes(config)
     layers, norm = config["num_hidden_layers"], {"phi": "final_layernorm", "lfm2": "embedding_norm"}
     shapes: _Shapes = {"embed_tokens.weight": (vocab, width)}
     shapes |= _norms(width, norm.get(kind, "norm"), bias=kind == "phi")
@@ -89,6 +144,11 @@ def _shapes(config: Config) -> _Shapes:
     return shapes
 
 
+def _kind(config: Config) -> str:
+    """The model's type, where LFM2's mixture counts as LFM2."""
+    return str(config["model_type"]).replace("lfm2_moe", "lfm2")
+
+
 def _linear(name: str, outputs: int, inputs: int, bias: bool = False) -> _Shapes:
     weight: _Shapes = {f"{name}.weight": (outputs, inputs)}
     return weight | {f"{name}.bias": (outputs,)} if bias else weight
@@ -99,7 +159,7 @@ def _norms(size: int, *names: str, bias: bool = False) -> _Shapes:
 
 
 def _layer_norms(config: Config) -> _Shapes:
-    kind, width = config["model_type"], config["hidden_size"]
+    kind, width = _kind(config), config["hidden_size"]
     if kind == "phi":
         return _norms(width, "input_layernorm", bias=True)
     if kind == "lfm2":
@@ -135,7 +195,7 @@ def _delta_net(config: Config) -> _Shapes:
 
 
 def _attention(config: Config, at: int, layer_kind: str) -> _Shapes:
-    kind, width, size = config["model_type"], config["hidden_size"], head_size(config, at)
+    kind, width, size = _kind(config), config["hidden_size"], head_size(config, at)
     query = config["num_attention_heads"] * size
     key_value = layer_setting(config, at, "num_key_value_heads") * size
     parts = {"q": query * (2 if kind.startswith("qwen3_5") else 1)}
@@ -144,6 +204,10 @@ def _attention(config: Config, at: int, layer_kind: str) -> _Shapes:
         parts |= dict.fromkeys("k" if v_is_k else "kv", key_value)
     bias = config.get("attention_bias", kind == "phi")
     shapes = _linear({"phi": "dense", "lfm2": "out_proj"}.get(kind, "o_proj"), width, query, bias)
+    if kind == "phi3":
+        parts = {"qkv": sum(parts.values())}
+    if kind == "gpt_oss":
+        shapes["sinks"] = (config["num_attention_heads"],)
     for part, outputs in parts.items():
         shapes |= _linear(f"{part}_proj", outputs, width, bias or kind == "qwen2")
         if part != "v" and config.get("qk_layernorm", kind.startswith(("gemma", "lfm2", "qwen3"))):
@@ -159,7 +223,8 @@ def _gated(names: Sequence[str], width: int, inner: int, bias: bool = False) -> 
 
 
 def _experts(name: str, config: Config) -> _Shapes:
-    count, inner = config["num_experts"], config["moe_intermediate_size"]
+    count = config.get("num_local_experts") or config["num_experts"]
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     return {
         f"{name}.gate_up_proj": (count, 2 * inner, config["hidden_size"]),
         f"{name}.down_proj": (count, config["hidden_size"], inner),
@@ -170,8 +235,29 @@ def _feed_forward(config: Config, at: int) -> _Shapes:
     kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
     if kind == "phi":
         return _linear("mlp.fc1", inner, width, True) | _linear("mlp.fc2", width, inner, True)
-    if kind == "lfm2":
-        if config["block_auto_adjust_ff_dim"]:
+    if kind == "phi3":
+        return _linear("mlp.gate_up_proj", 2 * inner, width) | _linear(
+            "mlp.down_proj", width, inner
+        )
+    if kind == "mixtral":
+        return _experts("mlp.experts", config) | _linear(
+            "mlp.gate", config["num_local_experts"], width
+        )
+    if kind == "gpt_oss":
+        shapes = _linear("mlp.router", config["num_local_experts"], width, True)
+        for name, (count, outputs, inputs) in _experts("mlp.experts", config).items():
+            shapes |= {name: (count, inputs, outputs), f"{name}_bias": (count, outputs)}
+        return shapes
+    if kind == "lfm2_moe" and at >= config["num_dense_layers"]:
+        count = config["num_experts"]
+        shapes = _experts("feed_forward.experts", config) | _linear(
+            "feed_forward.gate", count, width
+        )
+        return shapes | (
+            {"feed_forward.expert_bias": (count,)} if config["use_expert_bias"] else {}
+        )
+    if kind.startswith("lfm2"):
+        if config.get("block_auto_adjust_ff_dim"):
             step = config["block_multiple_of"]
             inner = -(-(2 * inner // 3) // step) * step
         return _gated([f"feed_forward.w{n}" for n in (1, 3, 2)], width, inner)

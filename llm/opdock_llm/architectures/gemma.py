@@ -8,6 +8,7 @@ from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.layers import TANH_GELU, Mixer, Rowwise, Scope
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import Layer, Transformer
+from opdock_llm.modeling.windows import sliding_layers, windows_of
 
 DEFAULTS = {
     "hidden_size": 2304,
@@ -52,20 +53,11 @@ class Gemma(Transformer[S]):
         file.require(None, "attn_logit_softcapping", among=(0,))
         file.require(None, "use_bidirectional_attention", among=(False, "vision"))
         self.softcap = file.optional_number("final_logit_softcapping", "final_logit_softcapping")
-        window = file.optional_count("attention.sliding_window", "sliding_window") or None
-        self.windows = [window if slides else None for slides in self.sliding(file)]
-        """Each layer's sliding window, or None for a global layer."""
+        self.windows = windows_of(file, self.sliding(file))
         super().__init__(file)
 
     def sliding(self, file: ModelFile) -> list[bool]:
-        """Whether each layer slides. Files list that, or give the period of the global layers."""
-        if kinds := file.kinds(None, "layer_types", among=("full_attention", "sliding_attention")):
-            return [kind == "sliding_attention" for kind in kinds]
-        keys = "attention.sliding_window_pattern", "sliding_window_pattern"
-        if isinstance(file.setting(*keys), list):
-            return file.kinds(*keys, among=(False, True))
-        period = file.count(*keys, default=6)
-        return [(at + 1) % period != 0 for at in range(file.layers)]
+        return sliding_layers(file, period=6)
 
     def embed(self, batch: Batch) -> Tensor:
         return super().embed(batch) * math.sqrt(self.scope.width)

@@ -96,7 +96,9 @@ class Gemma4Layer(Sandwich):
 class Gemma4(Gemma[Gemma4Layer]):
     names: ClassVar[tuple[str, ...]] = ("gemma4", "gemma4_text")
     dialect = Dialect(
-        _DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256}, _NAMES
+        _DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
+        _NAMES,
+        aliases={"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"},
     )
 
     def __init__(self, file: ModelFile) -> None:

@@ -1,5 +1,7 @@
 """LFM2: short gated convolutions in most layers, and attention in the rest."""
 
+from typing import ClassVar
+
 from opdock import Tensor
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.hugging_face import Dialect
@@ -33,7 +35,7 @@ class ShortConvolution(Mixer):
 
 
 class Lfm2(Transformer[PreNorm]):
-    names = ("lfm2",)
+    names: ClassVar[tuple[str, ...]] = ("lfm2",)
     dialect = Dialect(
         defaults={
             "hidden_size": 2560,
@@ -55,6 +57,7 @@ class Lfm2(Transformer[PreNorm]):
             "feed_forward.w3": "ffn_up",
             "feed_forward.w2": "ffn_down",
         },
+        aliases={"output_norm": "token_embd_norm"},
     )
 
     def layer(self, scope: Scope) -> PreNorm:
@@ -65,7 +68,10 @@ class Lfm2(Transformer[PreNorm]):
             if "attn_output.weight" in scope
             else ShortConvolution(scope)
         )
-        return PreNorm(scope, mixer, GatedFfn(scope, "silu"))
+        return PreNorm(scope, mixer, self.ffn(scope))
+
+    def ffn(self, scope: Scope) -> Rowwise:
+        return GatedFfn(scope, "silu")
 
     def epsilon(self, file: ModelFile) -> float:
         return file.number("attention.layer_norm_rms_epsilon", "norm_eps", default=1e-5)

@@ -47,7 +47,7 @@ class Qwen2(Transformer[PreNorm]):
 
 
 class Qwen2Vl(Qwen2):
-    names = ("qwen2vl", "qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
+    names = ("qwen2vl", "qwen25vl", "qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
     dialect = Dialect(
         DEFAULTS
         | {"hidden_size": 8192, "num_hidden_layers": 80, "max_window_layers": 80}

@@ -2,7 +2,9 @@
 
 from typing import ClassVar
 
+from opdock import Weight
 from opdock_llm.architectures.qwen2 import DEFAULTS, Qwen2
+from opdock_llm.modeling import weights
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Attention, Experts, Rowwise, Scope
 
@@ -23,7 +25,7 @@ class Qwen3Vl(Qwen3):
 
 
 class Qwen3Moe(Qwen3):
-    names = ("qwen3moe", "qwen3vlmoe", "qwen3_moe")
+    names: ClassVar[tuple[str, ...]] = ("qwen3moe", "qwen3_moe")
     dialect = Dialect(
         DEFAULTS
         | {"hidden_size": 2048, "num_hidden_layers": 24, "num_key_value_heads": 4}
@@ -34,9 +36,28 @@ class Qwen3Moe(Qwen3):
         if "ffn_gate.weight" in scope:  # As `mlp_only_layers` and `decoder_sparse_step` leave it.
             return super().ffn(scope)
         file = scope.checkpoint
-        by_ollama = file.flag("norm_top_k_prob", default=True)
-        renormalize = file.flag("expert_weights_norm", "norm_topk_prob", default=by_ollama)
+        renormalize = file.flag("expert_weights_norm", "norm_topk_prob", default=True)
         return Experts(scope, "silu", renormalize=renormalize)
 
     def slides(self, scope: Scope) -> bool:
         return True
+
+
+def _outputs_first(every: dict[str, Weight]) -> dict[str, Weight]:
+    """Its published folders keep the experts as [experts, inputs, outputs], and others do not."""
+    result = dict(every)
+    for name in filter(lambda name: name.endswith("gate_up_exps.weight"), every):
+        down = name.replace("gate_up", "down")
+        if down in every and every[name].shape[-1:] == tuple(2 * n for n in every[down].shape[1:2]):
+            result |= {each: weights.transposed(every[each]) for each in (name, down)}
+    return result
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    names = ("qwen3vlmoe", "qwen3_vl_moe", "qwen3_vl_moe_text")
+    dialect = Dialect(
+        {**Qwen3Moe.dialect.defaults, "num_attention_heads": 16, "num_key_value_heads": 16}
+        | {"rope_theta": 5e5, "max_position_embeddings": 128000}
+        | {"num_experts_per_tok": 4, "norm_topk_prob": True},
+        regroup=_outputs_first,
+    )

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from opdock import InputError, Weight, dtypes
+from opdock_llm.files import mxfp4
 from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile, StoredType
 from opdock_llm.files.gguf_types import plain
 
@@ -24,6 +25,7 @@ _FLOATS = {"F32": dtypes.f32, "F16": dtypes.f16, "BF16": dtypes.bf16}
 _TYPES = {name: StoredType(dtype, dtype.block_bytes) for name, dtype in _FLOATS.items()}
 _TYPES["F64"] = plain(np.dtype("<f8"))
 _TYPES["I64"] = plain(np.dtype("<i8"))  # A drafter keeps a table of token ids in it.
+_EXPONENTS = StoredType(dtypes.i32, 1, lambda data: data.astype(np.int32).view(np.uint8))
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Folder:
     path: Path
     config: Mapping[str, Any] = field(repr=False)
     weights: Mapping[str, Weight] = field(repr=False)
-    """The float and I64 tensors. A scalar has one axis, and axes past a fourth are joined to it."""
+    """The float, I64 and MXFP4 tensors. A scalar has one axis, and any past a fourth join it."""
 
     def read_text(self, name: str) -> str | None:
         """The text of one of the folder's files, or None if there is no such file."""
@@ -63,7 +65,8 @@ def read_folder(path: str | os.PathLike[str], *, weights: bool = True) -> Folder
         # A mask can be left out, but the model would run without a head or a bias, and be wrong.
         if kind.startswith("F") or name.endswith(".weight"):
             raise InputError(f"{path}: tensor {name!r} has the type {kind}, which opdock lacks")
-    return Folder(path, config, {name: x for name, x in tensors.items() if isinstance(x, Weight)})
+    readable = {name: x for name, x in tensors.items() if isinstance(x, Weight)}
+    return Folder(path, config, mxfp4.joined(path, readable))
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -106,9 +109,15 @@ def read_safetensors(path: Path) -> dict[str, Weight | str]:
     header.pop("__metadata__", None)
 
     def weight(name: str, entry: Mapping[str, Any]) -> Weight | str:
-        if not (stored := _TYPES.get(entry["dtype"])):
+        stored, shape = _TYPES.get(entry["dtype"]), tuple(entry["shape"] or [1])
+        if entry["dtype"] == "U8" and name.endswith("_proj_scales"):
+            stored = _EXPONENTS
+        elif entry["dtype"] == "U8" and name.endswith("_proj_blocks"):
+            if shape[3:] != (mxfp4.CODE_BYTES,):
+                raise file.error(f"tensor {name!r} is U8{list(shape)}, not blocks of MXFP4")
+            stored, shape = mxfp4.CODES, (*shape[:2], shape[2] * mxfp4.CODES.dtype.block)
+        if not stored:
             return str(entry["dtype"])
-        shape = tuple(entry["shape"] or [1])
         if len(shape) > MAX_RANK:
             shape = (*shape[: MAX_RANK - 1], math.prod(shape[MAX_RANK - 1 :]))
         return file.weight(name, stored, shape, data + entry["data_offsets"][0])

@@ -52,7 +52,7 @@ def read_header(file: DiskFile, start: int = 0, *, weights: bool = True) -> Head
         reader = _Reader(file, stream)
         tensor_count, key_count = reader.preamble()
         metadata = dict(reader.metadata(key_count))
-        table = reader.tensors(tensor_count if weights else 0)
+        table = reader.tensors(tensor_count if weights else 0, metadata.get("general.architecture"))
         header_end = stream.tell()
 
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
@@ -122,16 +122,16 @@ class _Reader:
             seen.add(key)
             yield key, self._values(self._scalar("I"), 1)[0]
 
-    def tensors(self, count: int) -> list[_Tensor]:
+    def tensors(self, count: int, architecture: object) -> list[_Tensor]:
         self._require(count * 24)  # At least a name's length, a rank, a type and an offset each.
-        return [self._tensor() for _ in range(count)]
+        return [self._tensor(architecture) for _ in range(count)]
 
     def _scalar(self, code: str) -> int:
         form = self._order + code
         value: int = struct.unpack(form, self._take(struct.calcsize(form)))[0]
         return value
 
-    def _tensor(self) -> _Tensor:
+    def _tensor(self, architecture: object) -> _Tensor:
         name = self._name()
         what = f"tensor {name!r:.80}"
         rank = self._scalar("I")
@@ -140,7 +140,7 @@ class _Reader:
         shape = tuple(reversed([self._scalar("Q") for _ in range(rank)])) or (1,)
         number = self._scalar("I")
         try:
-            stored = stored_type(number, self._order)
+            stored = stored_type(number, self._order, architecture)
         except ValueError as error:
             raise self._file.error(f"{what} has {error}") from None
         if shape[-1] % stored.dtype.block or prod(filter(None, shape)) > MAX_ELEMENTS:

@@ -6,6 +6,7 @@ import numpy as np
 
 from opdock import InputError, dtypes
 from opdock.dtypes import Bytes
+from opdock_llm.files import mxfp4
 from opdock_llm.files.disk import StoredType
 
 _WITHDRAWN = (4, 5, 31, 32, 33, 36, 37, 38)
@@ -20,13 +21,15 @@ _WORDS = {name: dtypes.named(name).f16_scales for name in _SWAP_ONLY_SCALES.spli
 _WORDS |= {"bf16": (0,), "iq4_xs": (0, 2)}
 
 
-def stored_type(number: int, order: str) -> StoredType:
+def stored_type(number: int, order: str, architecture: object = None) -> StoredType:
     """How to read a tensor of the GGUF type `number`, in the byte order "<" or ">".
 
     The message of the `ValueError` for an unusable type completes "the tensor has ...".
     """
     from gguf import GGMLQuantizationType  # Slow to import, and only weights need it.
 
+    if (number, architecture) == (4, "gptoss"):  # ollama reused the id before GGUF had MXFP4.
+        return mxfp4.OLLAMA
     if number in _WITHDRAWN:
         raise ValueError(f"the type {number}, which GGUF has dropped; get a newer file")
     try:

@@ -43,7 +43,7 @@ class PlannedModel:
         with ExitStack() as stack:
             # A mistyped device should not wait for a download, nor a mistyped model for a check.
             devices = choice.open_named(stack)
-            self.parts = open_parts(path, image_tokens=sizes, **options)
+            self.parts = open_parts(path, image_tokens=sizes, context=limits.context, **options)
             while True:
                 devices = devices or choice.open_defaults(stack)
                 fallbacks = open_hosts(stack, devices, threads)

@@ -7,7 +7,7 @@ import math
 from collections import abc
 from typing import NamedTuple
 
-from opdock import Graph, State, Tensor, ops
+from opdock import Graph, State, Tensor, Weight, ops
 from opdock.dtypes import f32, i32
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout, table_names
 from opdock_llm.modeling.images import FIRST_ROW
@@ -98,18 +98,25 @@ class Batch:
         angles = self._angles[rotary]
         return ops.rope(x, angles[:, 0], angles[:, 1], pairs=rotary.pairs)
 
+    def positions(self, layer: int) -> Tensor:
+        """Each token's position, from the spans of a layer that has no window."""
+        return self._rows[self._cache.pool_of(layer)][:, 3] - 1
+
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Put the tokens' keys and values into the cache of `layer`."""
         pool = self._cache.pool_of(layer)
         for name, rows in zip(table_names(layer), (k, v), strict=True):
             ops.scatter_rows(self._table(pool, name), self._rows[pool][:, 0], rows)
 
-    def attend(self, layer: int, q: Tensor, *, scale: float) -> Tensor:
+    def attend(self, layer: int, q: Tensor, *, scale: float, sinks: Weight | None = None) -> Tensor:
         """Causal attention over the cache of `layer`, which must hold this batch already."""
         pool = self._cache.pool_of(layer)
         keys, values = (self._table(pool, name) for name in table_names(layer))
         pages, spans = self._page_tables[pool], self._rows[pool][:, 1:]
-        return ops.attention(keys, values, q, pages, spans, page_size=pool.page_size, scale=scale)
+        given = self.graph.tensor(sinks) if sinks else None
+        return ops.attention(
+            keys, values, q, pages, spans, sinks=given, page_size=pool.page_size, scale=scale
+        )
 
     def convolve(self, name: str, x: Tensor, weight: Tensor) -> Tensor:
         """`ops.causal_conv1d`, on the recurrence `name`."""

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from opdock import InputError, Weight
@@ -34,13 +35,15 @@ _EMBEDDING = "embed_tokens.weight"
 _LAYER = re.compile(r"layers\.(\d+)\.(.+)")
 _HOLDERS = re.compile(r"^((model|language_model|text_model)\.)*")
 _EXPERTS = re.compile(
-    r"(?:mlp\.)?experts\.(?:(\d{1,9})\.)?(gate|up|gate_up|down)_proj(?:\.weight)?"
+    r"(?:(?:mlp|feed_forward|block_sparse_moe)\.)?experts\.(?:(\d{1,9})\.)?"
+    r"(?:(gate|up|gate_up|down)_proj|(w[123]))(?:\.weight)?"
 )
+_NUMBERED_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """How a family's folders differ from its GGUF files."""
+    """How a family's folders, and other converters' files, differ from llama.cpp's GGUF files."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes where config.json is silent."""
@@ -54,6 +57,20 @@ class Dialect:
     """The settings that it needs from outside `text_config`."""
     respell: Callable[[str], str] = lambda key: key
     """Gives a tensor's whole name the layout of Llama's: `model.embed_tokens`, `model.layers.N`."""
+    setting_names: Mapping[str, str] = field(default_factory=dict)
+    """Llama's names for the settings that config.json names otherwise."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """llama.cpp's names for the tensors that another converter names otherwise, as in `names`."""
+    corrections: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda keys: {}
+    """Given a GGUF's keys without their prefix, those that its converter left out or got wrong."""
+    regroup: Callable[[dict[str, Weight]], dict[str, Weight]] = dict
+    """Splits or drops tensors of either form, once they have GGUF's names."""
+
+
+def renamed(name: str, names: Mapping[str, str]) -> str:
+    """A tensor's name by a table that has it whole, or without its last part."""
+    stem, _, suffix = name.rpartition(".")
+    return f"{names[stem]}.{suffix}" if stem in names else names.get(name, name)
 
 
 def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
@@ -63,11 +80,13 @@ def text_settings(folder: Folder, dialect: Dialect) -> dict[str, Any]:
     if not isinstance(text, Mapping):
         raise InputError(f"{folder.path}: text_config in config.json must be an object")
     settings = {"model_type": outer.get("model_type"), **dialect.defaults, **text}
+    settings |= {usual: text[own] for own, usual in dialect.setting_names.items() if own in text}
     settings |= {key: outer.get(key) for key in dialect.outer_settings}
     if outer.get("tie_word_embeddings"):
         settings["tie_word_embeddings"] = True
-    if not settings.get("rope_parameters"):
-        settings["rope_parameters"] = dialect.defaults.get("rope_parameters")
+    if not text.get("rope_parameters"):
+        usual = dialect.defaults.get("rope_parameters")
+        settings["rope_parameters"] = None if text.get("rope_scaling") else usual
     return settings
 
 
@@ -85,14 +104,14 @@ def text_weights(folder: Folder, dialect: Dialect) -> dict[str, Weight]:
         if layer := _LAYER.fullmatch(name):
             block, name = f"blk.{layer[1]}.", layer[2]
         if expert := _EXPERTS.fullmatch(name):
-            name = f"ffn_{expert[2]}_exps.weight"
+            name = f"ffn_{expert[2] or _NUMBERED_PARTS[expert[3]]}_exps.weight"
             if expert[1]:
                 experts[block + name][int(expert[1])] = weight
                 continue
-        stem, _, suffix = name.rpartition(".")
-        name = f"{names[stem]}.{suffix}" if stem in names else names.get(name, name)
+        name = renamed(name, names)
         weights[block + name] = dialect.convert(name, weight)
-    return weights | {name: _stack(folder, name, parts) for name, parts in experts.items()}
+    stacks = {name: stack_experts(folder.path, name, parts) for name, parts in experts.items()}
+    return dialect.regroup(weights | stacks)
 
 
 def gguf_name(key: str, dialect: Dialect) -> str:
@@ -123,15 +142,15 @@ def _head(folder: Folder, prefix: str) -> dict[str, Weight]:
     return {}
 
 
-def _stack(folder: Folder, name: str, experts: Mapping[int, Weight]) -> Weight:
+def stack_experts(path: Path, name: str, experts: Mapping[int, Weight]) -> Weight:
     first = experts[min(experts)]
     for index in range(len(experts)):
         if index not in experts:
-            raise InputError(f"{folder.path}: it has {first.name}, but not that of expert {index}")
+            raise InputError(f"{path}: it has {first.name}, but not that of expert {index}")
         each = experts[index]
         if len(each.shape) != 2 or (each.dtype, each.shape) != (first.dtype, first.shape):
             raise InputError(
-                f"{folder.path}: experts must be matrices of one type and shape, "
+                f"{path}: experts must be matrices of one type and shape, "
                 f"but {each.name} is {each.dtype}{list(each.shape)}"
             )
     return stacked(name, [experts[index] for index in range(len(experts))])

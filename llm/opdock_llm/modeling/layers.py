@@ -97,7 +97,7 @@ class Scope:
     checkpoint: ModelFile
     width: int
     eps: float
-    rotary: Callable[[int, str, bool], Rotary]
+    rotary: Callable[[int, str, bool, bool], Rotary]
     """`Rotary.from_file`, cached so that the layers with the same RoPE share one."""
     prefix: str = ""
     index: int = -1
@@ -167,7 +167,7 @@ class Attention(Mixer):
         layer: Scope,
         heads: Heads | None = None,
         *,
-        pairs: str = "halves",
+        pairs: str | None = "halves",
         local_rope: bool = False,
         window: int | None = None,
         scale: float | None = None,
@@ -175,13 +175,18 @@ class Attention(Mixer):
         v_norm: Rowwise | None = None,
         v_is_k: bool = False,
         gated: bool = False,
+        sinks: bool = False,
+        tempered: bool = False,
         source: int | None = None,
     ) -> None:
         """The less obvious options:
 
+        pairs: which elements RoPE turns together, or None for no RoPE
         qk_norm: loads the norm that each head of q and k gets before RoPE
         v_is_k: v is the projection of k, before its norm
         gated: each head of q is followed by a gate for that head's result
+        sinks: each head has a learned score that takes a share of its attention
+        tempered: q has a RoPE of its own, whose gain grows with the position
         source: an earlier layer whose keys and values to read, so that this one has none
         """
         file = layer.checkpoint
@@ -206,9 +211,13 @@ class Attention(Mixer):
         self.output = layer.linear("attn_output", layer.width, query * size)
         if file.flag(None, "attention_bias") and not linears[0].bias:
             file.fail("attention_bias is set in config.json, but it has no such biases")
-        self.rotaries = (layer.rotary(size, pairs, local_rope),)
+        self.sinks = layer.weight("attn_sinks.weight", query) if sinks else None
+        if pairs:  # That of k comes first.
+            kinds = (False, True) if tempered else (False,)
+            self.rotaries = tuple(layer.rotary(size, pairs, local_rope, each) for each in kinds)
         if source is None:
-            self.caches = {layer.index: KeyValues(key_value, size, size, window, *self.rotaries)}
+            cache = KeyValues(key_value, size, size, window, *self.rotaries[:1])
+            self.caches = {layer.index: cache}
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         tokens, (query, _, size) = x.shape[0], self.heads
@@ -216,7 +225,7 @@ class Attention(Mixer):
         q = self._position(batch, "q", projected["q"][..., :size])
         if "k" in projected:
             self._store(batch, projected)
-        mixed = batch.attend(self.source, q, scale=self.scale)
+        mixed = batch.attend(self.source, q, scale=self.scale, sinks=self.sinks)
         if self.gated:
             mixed = ops.glu("sigmoid", projected["q"][..., size:], mixed)
         return self.output(mixed.reshape(tokens, query * size))
@@ -234,7 +243,8 @@ class Attention(Mixer):
         batch.store(self.source, k, self.v_norm(v) if self.v_norm else v)
 
     def _position(self, batch: Batch, part: str, x: Tensor) -> Tensor:
-        return batch.rotate(self.rotaries[0], self.norms[part](x) if self.norms else x)
+        x = self.norms[part](x) if self.norms else x
+        return batch.rotate(self.rotaries[-1 if part == "q" else 0], x) if self.rotaries else x
 
 
 class Convolution:
@@ -254,20 +264,44 @@ class Convolution:
 class GatedFfn:
     """`down(activation(gate(x)) * up(x))`, as wide as its tensors are."""
 
-    def __init__(self, layer: Scope, activation: str, suffix: str = "") -> None:
+    def __init__(
+        self, layer: Scope, activation: str, suffix: str = "", *, fused: bool = False
+    ) -> None:
+        """With `fused`, the gate is the first half of the tensor `ffn_up`."""
         self.activation = activation
-        self.gate = layer.linear(f"ffn_gate{suffix}", None)
-        self.up = layer.linear(f"ffn_up{suffix}", self.gate.outputs)
+        if fused:
+            inner = layer.weight(f"ffn_down{suffix}.weight", layer.width, None).shape[1]
+            self.gate, self.up = layer.linear(f"ffn_up{suffix}", 2 * inner).split(inner, inner)
+        else:
+            self.gate = layer.linear(f"ffn_gate{suffix}", None)
+            self.up = layer.linear(f"ffn_up{suffix}", self.gate.outputs)
         self.down = layer.linear(f"ffn_down{suffix}", layer.width, self.gate.outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(ops.glu(self.activation, self.gate(x), self.up(x)))
 
 
+@dataclass(frozen=True)
+class ExpertLinear:
+    """One linear layer of every expert. It maps `[tokens, used or 1, inputs]` by the given ids."""
+
+    weight: Weight
+    bias: Weight | None
+
+    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+        y = ops.matmul_experts(x.graph.tensor(self.weight), x, ids)
+        if not self.bias:
+            return y
+        biases = ops.gather_rows(x.graph.tensor(self.bias), ids.reshape(ids.size))
+        return y + biases.reshape(*y.shape)
+
+
 class Experts:
     """Gated FFNs, of which a router picks a few for each token and weighs their results."""
 
-    def __init__(self, layer: Scope, activation: str, *, renormalize: bool = True) -> None:
+    def __init__(
+        self, layer: Scope, activation: str, *, renormalize: bool = True, biased: bool = False
+    ) -> None:
         file, width = layer.checkpoint, layer.width
         self.activation, self.renormalize = activation, renormalize
         stated = file.optional_count("expert_count", "num_experts", "num_local_experts")
@@ -276,25 +310,32 @@ class Experts:
         self.used = file.count("expert_used_count", "num_experts_per_tok", "top_k_experts")
         if self.used > count:
             file.fail(f"each token cannot use {self.used} of its {count} experts")
-        self.down = layer.weight("ffn_down_exps.weight", count, width, None)
-        inner = self.down.shape[2]
+
+        def linear(part: str, outputs: int, inputs: int | None) -> ExpertLinear:
+            name = f"ffn_{part}_exps"
+            bias = layer.weight(f"{name}.bias", count, outputs, exact=True) if biased else None
+            return ExpertLinear(layer.weight(f"{name}.weight", count, outputs, inputs), bias)
+
+        self.down = linear("down", width, None)
+        self.inner = inner = self.down.weight.shape[2]
         fused = "ffn_gate_up_exps.weight" in layer
         rows = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
-        self.gate_up = [layer.weight(f"ffn_{n}_exps.weight", count, rows[n], width) for n in rows]
+        self.gate_up = [linear(part, outputs, width) for part, outputs in rows.items()]
         self.scales = None
         if "ffn_down_exps.scale" in layer:
             self.scales = weights.reshaped(layer.weight("ffn_down_exps.scale", count), count, 1)
 
     def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
-        graph, inner = x.graph, self.down.shape[2]
-        shares, ids = self._route(x if routed_by is None else routed_by)
-        parts = [ops.matmul_experts(graph.tensor(w), x[:, None], ids) for w in self.gate_up]
-        gate, up = parts if len(parts) == 2 else split(parts[0], inner, inner)
-        hidden = ops.glu(self.activation, gate, up)
-        results = ops.matmul_experts(graph.tensor(self.down), hidden, ids) * shares[..., None]
+        shares, ids = self.route(x if routed_by is None else routed_by)
+        parts = [linear(x[:, None], ids) for linear in self.gate_up]
+        gate, up = parts if len(parts) == 2 else split(parts[0], self.inner, self.inner)
+        results = self.down(self.activate(gate, up), ids) * shares[..., None]
         return functools.reduce(operator.add, (results[:, slot] for slot in range(self.used)))
 
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return ops.glu(self.activation, gate, up)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The share and the id of each chosen expert, as `[tokens, used]`."""
         scores = self.router(x)
         if self.renormalize:

@@ -11,6 +11,7 @@ import numpy as np
 from opdock import DType, InputError, Weight, dtypes
 from opdock.backend import Array
 from opdock_llm.files import Folder, GgufFile
+from opdock_llm.modeling.gguf_spellings import OLLAMA_KEYS, gguf_settings, gguf_weights
 from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
 from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.modeling.weights import converted, reshaped
@@ -23,6 +24,7 @@ QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 _EIGHT_BITS_AT_LEAST = (
     "token_embd.weight",
     "output.weight",
+    "position_embd.weight",
     "per_layer_token_embd.weight",
     "per_layer_model_proj.weight",
 )
@@ -48,23 +50,12 @@ _INERT: Mapping[str, tuple[Any, ...]] = {
     "final_logit_softcapping": (0,),
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
-    "rope.global.freq_base": (),
     "rope.scaling.alpha": (0,),
-    "rope.scaling.yarn_log_multiplier": (0,),
     "router_logit_softcapping": (0,),
     "swiglu_clamp_exp": (0,),
     "swiglu_clamp_shexp": (0,),
 }
 """GGUF keys that change a model's output, with the values at which they do not."""
-
-_OLLAMA_KEYS = {
-    "rope.dimension_sections": "rope.mrope_section",
-    "rope.freq_base_swa": "rope.local.freq_base",
-    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
-    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
-    "rope.scaling.yarn_ext_factor": "rope.scaling.extrapolation_factor",
-}
-"""What ollama's converter writes in the place of llama.cpp's keys."""
 
 _OUTER_TENSORS = (
     *("output.", "output_norm.", "token_embd.", "token_embd_norm.", "per_layer_"),
@@ -86,6 +77,8 @@ class ModelFile:
     """Matrices are converted to this type as they load."""
     dialect: Dialect = field(default_factory=Dialect)
     rope: RopeOverrides = field(default_factory=RopeOverrides)
+    context: int | None = None
+    """The longest sequence that the user allows, if they have said. It picks LongRoPE's factors."""
     _used: set[str] = field(default_factory=set, init=False, repr=False)
     """The tensors, GGUF keys and per-layer settings that were asked for."""
 
@@ -268,13 +261,13 @@ class ModelFile:
     @functools.cached_property
     def _settings(self) -> Mapping[str, Any]:
         if isinstance(self.file, GgufFile):
-            return self.file.metadata
+            return gguf_settings(self.file, self.dialect)
         return text_settings(self.file, self.dialect)
 
     @functools.cached_property
     def _weights(self) -> Mapping[str, Weight]:
         if isinstance(self.file, GgufFile):
-            return self.file.weights
+            return gguf_weights(self.file, self.dialect)
         return text_weights(self.file, self.dialect)
 
     @property
@@ -305,7 +298,7 @@ class ModelFile:
         """A setting's name in this file."""
         gguf, hugging_face = keys[0], keys[1:]
         if self.is_gguf:
-            names = [f"{self.architecture}.{x}" for x in (gguf, _OLLAMA_KEYS.get(gguf or "", gguf))]
+            names = [f"{self.architecture}.{x}" for x in (gguf, OLLAMA_KEYS.get(gguf or "", gguf))]
             return next((name for name in names if name in self._settings), names[0])
         given = (key for key in hugging_face if self.setting(None, key) is not None)
         return f"{next(given, hugging_face[0])} in config.json"

@@ -19,6 +19,12 @@ _LLAMA3_FACTORS = ("factor", "low_freq_factor", "high_freq_factor")
 _FOR_YARN_ALONE = ("yarn_orig_ctx", "yarn_beta_fast", "yarn_beta_slow")
 _AHEAD = 64
 
+TEMPERATURE = (
+    "attention.temperature_scale",
+    *(f"{place}.llama_4_scaling_beta" for place in ("rope_scaling", "rope_parameters")),
+)
+"""The keys of how fast the gain of tempered queries grows."""
+
 
 @dataclass(eq=False)
 class Rotary:
@@ -32,6 +38,8 @@ class Rotary:
     """The context length that its scaling provides for, if that is stated."""
     sections: tuple[int, int] = (0, 0)
     """How many pairs an image's rows and columns rotate. Each takes every third pair."""
+    temperature: tuple[float, int] | None = None
+    """`(beta, span)`, for a further gain of `1 + beta * log(1 + position // span)`."""
 
     def __post_init__(self) -> None:
         self._spatial = np.zeros((2, len(self.frequencies)), int)
@@ -40,8 +48,13 @@ class Rotary:
         self._ahead_from, self._ahead = 0, self._computed(np.arange(0))
 
     @classmethod
-    def from_file(cls, file: ModelFile, head_size: int, pairs: str, local: bool) -> Self:
-        """`local` asks for the RoPE that a family keeps apart for its sliding layers."""
+    def from_file(
+        cls, file: ModelFile, head_size: int, pairs: str, local: bool, tempered: bool = False
+    ) -> Self:
+        """`local` asks for the RoPE that a family keeps apart for its sliding layers.
+
+        `tempered` asks for that of queries whose gain grows with the position.
+        """
         rope = _Settings(file, local)
         kind = rope.kind()
         share = file.number(None, *rope.keys("partial_rotary_factor", top=True), default=1)
@@ -55,6 +68,9 @@ class Rotary:
             kept = np.interp(turns, [low, high], [0, 1])
             frequencies *= kept + (1 - kept) / factor
         gain = file.number(*rope.scaling("attn_factor", "attn_factor"), default=1)
+        if kind == "longrope":
+            frequencies /= rope.longrope_factors(len(frequencies))
+            gain = rope.longrope_gain()
         gain *= asked.yarn_attn_factor or 1
         factor, yarn = rope.stretch(kind)
         if yarn:
@@ -68,7 +84,10 @@ class Rotary:
         if kind == "proportional":  # Pairs span the whole head, but only the first ones turn.
             frequencies[int(share * width // 2) :] = 0
         frequencies /= rope.divisors(len(frequencies))
-        return cls(frequencies, pairs, gain, reach, rope.sections())
+        if tempered and width < head_size:
+            file.fail("its queries have a temperature, so RoPE must turn the whole of each head")
+        temperature = (file.number(*TEMPERATURE), rope.original_context()) if tempered else None
+        return cls(frequencies, pairs, gain, reach, rope.sections(), temperature)
 
     def angles(
         self, positions: list[int], cells: Mapping[int, tuple[int, int]] | None = None
@@ -95,7 +114,11 @@ class Rotary:
     def _computed(self, positions: Array, offsets: Array | int = 0) -> Array:
         angles = (positions[:, None] + offsets) * self.frequencies  # In f32, large ones drift.
         turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
-        turns[:, 0], turns[:, 1] = self.gain * np.cos(angles), self.gain * np.sin(angles)
+        gain: Array | float = self.gain
+        if self.temperature:
+            beta, span = self.temperature
+            gain = gain * (1 + beta * np.log1p(np.maximum(positions[:, None], 0) // span))
+        turns[:, 0], turns[:, 1] = gain * np.cos(angles), gain * np.sin(angles)
         return turns
 
 
@@ -124,9 +147,16 @@ class _Settings:
         return None if self.local else f"rope.scaling.{gguf}", *self.keys(*names)
 
     def kind(self) -> str:
-        file, kinds = self.file, (*_UNSCALED, "linear", "yarn")
-        among = kinds if file.is_gguf else (*kinds, "llama3", "proportional")
-        return file.require(*self.scaling("type", "rope_type", "type"), among=among) or "linear"
+        file, kinds = self.file, (*_UNSCALED, "linear", "yarn", "longrope")
+        among = kinds if file.is_gguf else (*kinds, "llama3", "proportional", "su")
+        kind = file.require(*self.scaling("type", "rope_type", "type"), among=among)
+        # Phi-3's first folders call LongRoPE `su` or `yarn`, and its GGUF files give it no name.
+        has_factors = "rope_factors_long.weight" in file or file.setting(
+            None, *self.keys("long_factor")
+        )
+        if kind == "su" or (has_factors and kind in (None, "yarn") and not self.local):
+            return "longrope"
+        return kind or "linear"
 
     def width(self, head_size: int, share: float) -> int:
         width = self.file.count("rope.dimension_count", default=int(head_size * share) or 1)
@@ -154,7 +184,7 @@ class _Settings:
         """The factor of the file's own linear or YaRN scaling."""
         if kind == "yarn":
             return self.factor() or self.context() / self.original_context()
-        return 1 if kind in (*_UNSCALED, "llama3") else self.factor() or 1
+        return 1 if kind in (*_UNSCALED, "llama3", "longrope") else self.factor() or 1
 
     def stretch(self, kind: str) -> tuple[float, float]:
         """The factor by which positions are stretched, and how much of YaRN applies: 0 to 1."""
@@ -186,13 +216,49 @@ class _Settings:
 
     def divisors(self, count: int) -> Array | float:
         """The frequencies' divisors, by which GGUF gives Llama 3's and Gemma 4's scaling."""
-        file, name = self.file, "rope_freqs.weight"
-        if self.local or name not in file:
-            return 1.0
-        divisors = dtypes.f32.decode(file.weight(name, count).read())
-        if not (divisors > 0).all():
-            file.fail(f"the entries of {name} must be positive")
-        return divisors
+        name = "rope_freqs.weight"
+        return 1.0 if self.local or name not in self.file else self._positive_entries(name, count)
+
+    def _positive_entries(self, name: str, count: int) -> Array:
+        entries = dtypes.f32.decode(self.file.weight(name, count).read())
+        if not (entries > 0).all():
+            self.file.fail(f"the entries of {name} must be positive")
+        return entries
+
+    def longrope_factors(self, count: int) -> Array:
+        """LongRoPE's divisors: the short ones if no sequence may pass the original context.
+
+        A sequence's own length cannot decide, since its cached keys would change as it grew.
+        """
+        file = self.file
+        short, long = (self._listed_factors(kind, count) for kind in ("short", "long"))
+        name = "original_max_position_embeddings"
+        gguf, *keys = self.scaling("original_context_length", name)
+        longest = min(self.context(), file.context or self.context())
+        return long if longest > file.count(gguf, name, *keys) else short
+
+    def _listed_factors(self, kind: str, count: int) -> Array:
+        file = self.file
+        if file.is_gguf:
+            return self._positive_entries(f"rope_factors_{kind}.weight", count)
+        given = file.setting(None, *self.keys(f"{kind}_factor"))
+        valid = (
+            [x for x in given if type(x) in (int, float) and 0 < x < 2**63]
+            if isinstance(given, list)
+            else []
+        )
+        if len(valid) != count or valid != given:
+            file.fail(f"{kind}_factor in config.json must be a list of {count} positive numbers")
+        return np.array(valid, float)
+
+    def longrope_gain(self) -> float:
+        """It is the same for the short factors as for the long ones."""
+        file, context = self.file, self.original_context()
+        growth = math.log(max(self.factor() or self.context() / context, 1)) / math.log(
+            max(context, 2)
+        )
+        keys = self.scaling("attn_factor", "attention_factor")
+        return file.number(*keys, default=math.sqrt(1 + growth))
 
     def yarn_ramp(self, width: int, base: float, context: int) -> Array:
         """How much of each frequency is kept: all at `beta_fast` turns, none at `beta_slow`."""
@@ -215,8 +281,9 @@ class _Settings:
     def yarn_gain(self, factor: float) -> float:
         """YaRN's attention factor, which sharpens the attention that slower frequencies flatten."""
         file, growth = self.file, 0.1 * math.log(max(factor, 1))
-        above = file.optional_number(None, *self.keys("mscale"))
-        below = file.optional_number(None, *self.keys("mscale_all_dim"))
+        # llama.cpp stores only the second of these, and takes 1 for the first.
+        above = file.optional_number(*self.scaling("mscale", "mscale")) or float(file.is_gguf)
+        below = file.optional_number(*self.scaling("yarn_log_multiplier", "mscale_all_dim"))
         derived = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
         if self.asked.yarn_attn_factor:
             return derived

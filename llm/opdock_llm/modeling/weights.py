@@ -37,6 +37,43 @@ def reshaped(weight: Weight, *shape: int) -> Weight:
     )
 
 
+def transposed(weight: Weight) -> Weight:
+    """A matrix, or each of a stack of them, transposed. Anything else stays as it is."""
+    if len(weight.shape) not in (2, 3) or weight.dtype.block > 1:
+        return weight
+    *stack, height, width = weight.shape
+    whole: list[dtypes.Bytes] = []
+
+    def source(start: int, stop: int) -> dtypes.Bytes:
+        element = f"u{weight.dtype.block_bytes}"
+        if stack:
+            values = weight.read(start, stop).view(element)
+        else:  # Each row needs the whole matrix, so that is kept until the last has been read.
+            data = whole.pop() if whole else weight.read()
+            whole[:] = [data] * (stop < width)
+            values = data.view(element)[:, start:stop]
+        return np.ascontiguousarray(values.swapaxes(-1, -2)).view(np.uint8)
+
+    return Weight(weight.name, weight.dtype, (*stack, width, height), source)
+
+
+def unzipped(weight: Weight) -> tuple[Weight, Weight]:
+    """`weight[:, 0::2]` and `weight[:, 1::2]`."""
+    if len(weight.shape) < 2 or (len(weight.shape) == 2 and weight.dtype.block > 1):
+        raise InputError(f"tensor {weight.name!r} must have a row for each output of each expert")
+    count, pairs, *rest = weight.shape
+
+    def half(first: int) -> Weight:
+        def source(start: int, stop: int) -> dtypes.Bytes:
+            data = weight.read(start, stop).reshape(stop - start, pairs, -1)
+            return np.ascontiguousarray(data[:, first::2])
+
+        shape = count, len(range(first, pairs, 2)), *rest
+        return Weight(weight.name, weight.dtype, shape, source)
+
+    return half(0), half(1)
+
+
 def mapped(weight: Weight, function: Callable[[Array], Array]) -> Weight:
     """`function` of each element, in f32."""
     wide, f32 = weight.astype(dtypes.f32), dtypes.f32

@@ -64,6 +64,7 @@ def open_parts(
     quant: str | None = None,
     drafting: Drafting | None = None,
     rope: RopeOverrides | None = None,
+    context: int | None = None,
     mmproj: Projector = False,
     image_tokens: ImageTokens | None = None,
     pooling: str | None = None,
@@ -80,7 +81,7 @@ def open_parts(
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     # The checks refuse a model on the hub before its weights download.
     file = open_model(model, check=lambda settings: family_of(ModelFile(settings)))
-    architecture = architecture_of(ModelFile(file, weights, rope=rope))
+    architecture = architecture_of(ModelFile(file, weights, rope=rope, context=context))
     text_model = ModelFile(file, dialect=architecture.dialect)
     adapters = open_adapters(lora, text_model, architecture)
     pooled = read_pooling(text_model, architecture).as_asked(
@@ -93,7 +94,9 @@ def open_parts(
     encoder = open_encoder(mmproj, architecture, image_tokens or ImageTokens())
     drafter: Architecture | None = None
     if drafting.model is not None:
-        draft = ModelFile(open_model(drafting.model, check=_check_drafter), weights, rope=rope)
+        draft = ModelFile(
+            open_model(drafting.model, check=_check_drafter), weights, rope=rope, context=context
+        )
         if draft.is_assistant:
             drafter = gemma4_assistant.assistant_of(draft, architecture)
         elif qwen35_mtp.is_head_alone(draft):

@@ -7,6 +7,7 @@ import sys
 import traceback
 from unittest import mock
 
+import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -28,6 +29,14 @@ def _load(folder, loader, dtype=torch.float64):
 def logits(folder, tokens, loader):
     model = _load(folder, loader)
     return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].tolist()
+
+
+def save_logits(folder, text, path):
+    """Saves a published model's logits in f32, which are too many for JSON. Gives the tokens."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text)["input_ids"]
+    np.save(path, model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy())
+    return tokens
 
 
 def assistant_logits(target, assistant, tokens, drafted):
