@@ -53,6 +53,15 @@ def a_matrix_for_each_expert(tensors):
     return result
 
 
+def delta_net_in_pairs(tensors):
+    result, pairs = dict(tensors), {"attn_qkv_gate": ("attn_qkv", "attn_gate")}
+    for name, parts in (pairs | {"ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}).items():
+        for at in 0, 2:
+            joined = [result.pop(f"blk.{at}.{part}.weight") for part in parts]
+            result[f"blk.{at}.{name}.weight"] = np.concatenate(joined)
+    return result
+
+
 NO_FACTORS = {f"rope_factors_{x}.weight": np.zeros(0, np.float32) for x in ("long", "short")}
 SPELLINGS = {
     "ollama's Gemma 3 1B": (
@@ -86,6 +95,7 @@ SPELLINGS = {
         dict,
     ),
     "ollama's Phi-4": ("phi3, plain", {"attention.sliding_window": 0}, lambda x: x | NO_FACTORS),
+    "the latest Qwen3.5": ("qwen35, wider values", {}, delta_net_in_pairs),
     "the first Mixtral": ("mixtral", {}, a_matrix_for_each_expert),
     "the first gpt-oss": ("gptoss", {"rope.scaling.yarn_truncate": None}, dict),
     "Mistral with a window": ("mistral, window", {}, dict),
@@ -144,6 +154,11 @@ def test_gpt2_without_a_prefix_and_with_its_masks(tmp_path):
         from_record("gpt2", whole(folder_of(tmp_path, MODELS["gpt2"], edit=as_published)))
         < TOLERANCE
     )
+
+
+def test_rotated_weights_are_refused(tiny_llama):
+    with pytest.raises(InputError, match=r"prism\.hadamard\.version"):
+        loaded(tiny_llama(metadata={"prism.hadamard.version": 1}))
 
 
 def test_gpt2s_context_is_within_its_positions(write_gguf):
@@ -228,8 +243,8 @@ def llama_cpp_converts(llama_cpp_source, lacking):
 
 
 AS_PUBLISHED = {"mixtral": numbered, "lfm2_moe": numbered, "qwen3_moe": one_by_one}
-NOT_CONVERTED = "lfm2, biases", "phi2", "phi2, normed heads"
-"""The converter fails on the extra tensors of two, and says that Phi-2's heads share no keys."""
+NOT_CONVERTED = "lfm2, biases", "phi2, normed heads", "phi2", "gemma3"
+"""The converter fails on the first two. It loses these heads of Phi-2 and pattern of Gemma 3."""
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Qwen3.5: gated DeltaNet in most layers and gated attention in the rest, dense or routed."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -62,6 +63,25 @@ def _convert(name: str, weight: Weight) -> Weight:
     return weight
 
 
+def _unfused(every: dict[str, Weight]) -> dict[str, Weight]:
+    """llama.cpp's newer files join the projections of a DeltaNet in pairs."""
+    result = dict(every)
+    for name, weight in every.items():
+        block, _, part = name.removesuffix(".weight").rpartition(".")
+        output, rows = every.get(f"{block}.ssm_out.weight"), weight.shape[0]
+        if part == "attn_qkv_gate" and output:
+            cut, parts = max(0, rows - output.shape[-1]), ("attn_qkv", "attn_gate")
+        elif part == "ssm_beta_alpha":
+            cut, parts = rows // 2, ("ssm_beta", "ssm_alpha")
+        else:
+            continue
+        del result[name]
+        for each, span in zip(parts, ((0, cut), (cut, rows)), strict=True):
+            own = f"{block}.{each}.weight"
+            result[own] = replace(weights.rows(weight, *span), name=own)
+    return result
+
+
 class DeltaNet(Mixer):
     def __init__(self, layer: Scope) -> None:
         file = layer.checkpoint
@@ -113,7 +133,7 @@ class DeltaNet(Mixer):
 
 class Qwen35(Transformer[PreNorm]):
     names: ClassVar[tuple[str, ...]] = ("qwen35", "qwen3_5", "qwen3_5_text")
-    dialect = Dialect(_DEFAULTS, _NAMES, _convert)
+    dialect = Dialect(_DEFAULTS, _NAMES, _convert, regroup=_unfused)
 
     def layer(self, scope: Scope) -> PreNorm:
         file = scope.checkpoint
@@ -141,6 +161,7 @@ class Qwen35Moe(Qwen35):
         | {"num_experts_per_tok": 8},
         _NAMES,
         _convert,
+        regroup=_unfused,
     )
 
     def ffn(self, scope: Scope) -> Rowwise:

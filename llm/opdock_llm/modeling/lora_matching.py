@@ -26,7 +26,8 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _PERMUTED = ("llama", "mistral3")
 """The GGUF architectures whose q and k the converter reorders for RoPE's adjacent pairs."""
-_CONVERTED_AS = {"mistral": "llama", "ministral": "llama"}
+_CONVERTED_AS = dict.fromkeys(("mistral", "ministral", "mixtral"), "llama")
+_CONVERTED_AS["ministral3"] = "mistral3"
 _CONVERTED_AS |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), "bert")
 _COMPARED_AT_ONCE = 1 << 20
 

@@ -240,6 +240,8 @@ class ModelFile:
         for key in _INERT:
             if key not in self._used:
                 self.require(key, among=_INERT[key])
+        if self.is_gguf and "prism.hadamard.version" in self._settings:
+            self.fail("its weights are rotated (see prism.hadamard.version), which opdock lacks")
         self.require(None, "is_causal", among=(True,))
         if self.setting(None, "quantization_config.quant_method") == "bitnet":
             self.fail("quant_method in config.json is bitnet, which opdock lacks; use a GGUF")
