@@ -7,7 +7,9 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -19,6 +21,11 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 KEY = "open-sesame"
 LONG = {"prompt": "hello", "stream": True, "ignore_eos": True, "logprobs": 20, "n": 8}
 """Far more than the sockets between a model and a client can hold."""
+LOSING = """
+from pathlib import Path
+from opdock_llm import Engine
+Engine.lost = property(lambda _: Path(__file__).with_name("lost").exists())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +128,26 @@ def test_keys_guard_the_models_and_each_has_its_own_cache(router):
     assert [Peer(address.port, key).call("/v1/models")[0] for key in (None, KEY)] == [401, 401]
 
 
+def test_each_key_has_its_own_view_of_the_slots(router):
+    def busy(key):
+        slots = router.call("/slots?model=a", headers={"X-Api-Key": key})[1]
+        return {"n_prompt_tokens" in slot for slot in slots if slot["is_processing"]}
+
+    body = {"model": "a", "prompt": "hello", "ignore_eos": True, "n": 16}
+    with contextlib.closing(router.send("/v1/completions", body)):
+        eventually(lambda: busy(KEY) == {True})
+        assert busy("other") == {False}
+    eventually(lambda: not metric(router, "requests_running") + metric(router, "requests_waiting"))
+
+
+def test_a_body_that_the_model_refuses_unread_does_not_unload_it(router):
+    router.complete(model="a", max_tokens=1)
+    before, image = processes(router), "data:image/png;base64," + "A" * (20 << 20)
+    assert router.call("/v1/completions", {"model": "a", "prompt": image})[0] == 413
+    router.complete(model="a", max_tokens=1)
+    assert processes(router) == before
+
+
 def test_a_stream_waits_for_its_reader_and_ends_when_it_leaves(router):
     before = metric(router, 'requests_total{finish="cancelled"}')
     with contextlib.closing(router.send("/v1/completions", LONG | {"model": "a"})) as connection:
@@ -169,6 +196,37 @@ def test_one_models_failure_leaves_the_others_and_it_starts_again(folder):
         everything = psutil.Process(router.process.pid).children(recursive=True)
         router.process.kill()
         eventually(lambda: all(map(has_ended, everything)))
+
+
+@pytest.mark.slow
+def test_each_sdk_hears_of_a_crash_in_its_own_form(folder):
+    with routing(folder) as router:
+        asked = {"model": "a", "stream": True, "extra_body": {"ignore_eos": True}}
+        claude = anthropic.Anthropic(base_url=router.url, api_key=KEY, max_retries=0)
+        for create, error in (
+            (partial(router.client().responses.create, input="hello"), openai.APIError),
+            (partial(claude.messages.create, messages=HELLO, max_tokens=2000), anthropic.APIError),
+        ):
+            with create(**asked) as stream:
+                next(stream)
+                processes(router)[0].kill()
+                with pytest.raises(error, match="stopped in mid-request"):
+                    list(stream)
+        status, answer = router.call("/v1/messages", {"model": "absent"})
+        assert (status, answer["type"]) == (400, "error")
+
+
+@pytest.mark.slow
+def test_a_model_whose_device_is_lost_starts_again(folder, install, tmp_path, monkeypatch):
+    install("losing", LOSING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with routing(folder) as router:
+        answer, before = router.complete(model="a", max_tokens=2), processes(router)
+        (tmp_path / "lost").touch()
+        eventually(lambda: statuses(router)["a"].get("failed"))
+        (tmp_path / "lost").unlink()
+        assert router.complete(model="a", max_tokens=2)["choices"] == answer["choices"]
+        assert processes(router) != before
 
 
 @pytest.mark.slow

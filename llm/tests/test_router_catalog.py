@@ -101,6 +101,7 @@ def test_the_command_line_beats_a_section_then_the_shared_one_then_variables(
         CLEAN.replace("\n", " \t; a [note]\n\n# more\n   ").replace(" = ", "\t=  "),
         CLEAN.replace(" = ", "=").replace("512", "512#tokens").replace("[one]", "[ one ]"),
         CLEAN.replace("a b/100%.gguf", '"a b/100%.gguf" # it').replace("512", "'512'"),
+        CLEAN.replace("version", "VERSION").replace("model", "Model").replace("ngl", "NGL"),
         CLEAN.replace("{", "'{").replace("}", "}'").replace("ngl", "--n-gpu-layers"),
     ],
 )

@@ -145,6 +145,14 @@ async def test_a_failed_load_fails_its_own_requests_and_models_load_one_at_a_tim
 
 
 @in_loop
+async def test_a_load_that_hangs_holds_up_no_other_for_long(monkeypatch):
+    monkeypatch.setattr(pool, "HEAD_START_SECONDS", 0)
+    scene = Scene(2)
+    scene.ask("a"), scene.ask("b")
+    assert await scene.settle(load=False) == "ab"
+
+
+@in_loop
 async def test_a_new_list_unloads_only_what_changed_and_only_when_it_is_idle():
     scene = Scene(3)
     busy = scene.ask("a")

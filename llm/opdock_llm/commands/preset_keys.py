@@ -61,7 +61,8 @@ class PresetKeys:
                 yield name, self.setting(name, value, option.opts[0])
 
     def read(self, pair: Pair) -> tuple[str, Setting]:
-        key = pair.key
+        key = pair.key.upper() if pair.key.upper().startswith("LLAMA_") else pair.key.lower()
+        key = pair.key if len(key) == 1 else key  # In llama-server, -C is not -c.
         if key not in self._spellings and key.startswith(PREFIX):
             key = key.removeprefix(PREFIX).lower().replace("_", "-")
         # Some switches have only one of their two forms here, and `false` may ask for that one.

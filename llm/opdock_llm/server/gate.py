@@ -64,7 +64,7 @@ class Gate:
         try:
             headers = MutableHeaders(scope=scope)
             headers["content-type"] = "application/json"  # `curl -d` says that it is a form.
-            if scope["path"] != "/health":
+            if scope["path"] not in ("/health", "/v1/health"):
                 scope[KEY_INDEX] = self._authorize(headers)
                 if not await self._read(body, int(headers.get("content-length", 0)), receive):
                     return

@@ -42,7 +42,7 @@ class Child:
         # `-P` keeps a file in the working folder from standing in for a module.
         command = [sys.executable, "-P", "-m", "opdock", "serve", "--host", _HOST, "--port", "0"]
         self._process = subprocess.Popen(
-            [*command, *entry.arguments],
+            [*command, "--no-webui", *entry.arguments],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -62,6 +62,13 @@ class Child:
         """Waits until the model has loaded, or else the process has ended."""
         await asyncio.wait([self._port, self.exited], return_when=asyncio.FIRST_COMPLETED)
         return not self.exited.done()
+
+    async def is_dead(self, error: Exception) -> bool:
+        """Whether a request that broke with `error` shows that the process takes no more."""
+        if not isinstance(error, httpcore2.ConnectError):
+            await asyncio.wait([self.exited], timeout=2 * _LAST_WORDS_SECONDS)
+            return self.exited.done()
+        return True
 
     def stop(self) -> None:
         if not self.stopping:
@@ -89,7 +96,8 @@ class Child:
         """A request on a connection of its own, so that leaving the block cancels it."""
         url = httpcore2.URL(scheme="http", host=_HOST, port=self._port.result(), target=target)
         key = f"Bearer {self._link.api_key(key_index)}".encode()
-        headers = [*headers, (b"authorization", key), (b"connection", b"close")]
+        # With `Connection: close`, refusing a body that is too long would reset the connection.
+        headers = [*headers, (b"authorization", key)]
         options = [(SOL_SOCKET, SO_RCVBUF, _RECEIVE_BUFFER)]
         async with (
             httpcore2.AsyncHTTPConnection(url.origin, socket_options=options) as connection,

@@ -21,6 +21,9 @@ from opdock_llm.server.router.child import BROKEN, Child
 
 MAX_WAITING = 256
 """The requests that may wait for a model to load."""
+HEAD_START_SECONDS = 60
+"""Two models that load at once would both plan to use the same free memory. So one waits for the
+other, but only this long, as that may be a download or may have hung."""
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Instance:
     child: Child
     card: dict[str, Any] | None = None
     """What the model says of itself in `/v1/models`, or None while it loads."""
+    has_head_start: bool = True
     leaving: bool = False
     """It takes no more requests, and stops when it has none."""
     failed: bool = False
@@ -167,8 +171,8 @@ class Pool:
                 instance.child.stop()
 
     def _launch(self, entry: Entry, waiter: _Waiter) -> None:
-        if not all(each.ready for each in self.instances.values()):
-            return  # Two models that load at once would both plan to use the same free memory.
+        if any(each.has_head_start for each in self.instances.values()):
+            return
         log.info("[%s] loading", entry.name)
         try:
             child = self._start(entry)
@@ -185,6 +189,9 @@ class Pool:
 
     async def _supervise(self, instance: Instance) -> None:
         name, child = instance.entry.name, instance.child
+        timer = asyncio.get_running_loop().call_later(
+            HEAD_START_SECONDS, self._end_head_start, instance
+        )
         if await child.ready():
             with suppress(*BROKEN):
                 async with child.request("GET", b"/v1/models") as response:
@@ -198,8 +205,9 @@ class Pool:
             # All that have waited go at once, even past other models' requests, which saves swaps.
             for waiter in [each for each in self._queue if each.name == name]:
                 self._admit(waiter, instance)
-            self._advance()
+            self._end_head_start(instance)
         status = await child.exited
+        timer.cancel()
         del self.instances[name]
         if instance.failed or not child.stopping:
             self.exit_codes[name] = status
@@ -210,6 +218,10 @@ class Pool:
         else:
             log.info("[%s] unloaded", name)
         instance.gone.set()
+        self._advance()
+
+    def _end_head_start(self, instance: Instance) -> None:
+        instance.has_head_start = False
         self._advance()
 
     def _admit(self, waiter: _Waiter, instance: Instance) -> None:

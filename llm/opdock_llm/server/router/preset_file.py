@@ -53,7 +53,7 @@ def parse(text: str, file: str) -> dict[str, list[Pair]]:
             # The line may hold an API key, so the message leaves it out.
             raise InputError(f"{place}: in [{section}], expected `key = value` or a `[section]`")
         pair = Pair(key[1], _value(rest.strip()), f"{place}: [{section}] {key[1]}")
-        if pair.key != "version":
+        if pair.key.lower() != "version":
             sections.setdefault(section, []).append(pair)
         elif pair.value != "1":
             raise InputError(f"{place}: the version is {pair.value!r:.20}, and only 1 can be read")

@@ -49,7 +49,8 @@ class Relay:
                 try:
                     return await self._exchange(model.child, scope, send)
                 except BROKEN as error:
-                    self._pool.unload(model, failed=True)
+                    if await model.child.is_dead(error):
+                        self._pool.unload(model, failed=True)
                     # A connection is refused or reset if the process ended before it had read the
                     # request. One that it did read may be what ended it, and is not sent again.
                     unread = isinstance(error, httpcore2.NetworkError) and not self._started
