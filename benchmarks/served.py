@@ -13,6 +13,7 @@ from http.client import HTTPConnection
 from typing import Any
 
 SERVE = [sys.executable, "-m", "opdock", "serve", "--port", "0"]
+CHAT = "/v1/chat/completions"
 
 
 class RefusedError(Exception):
@@ -23,20 +24,23 @@ class RefusedError(Exception):
 class Served:
     process: "subprocess.Popen[str]"
     port: int
+    key: str = ""
 
     @contextmanager
-    def post(self, body: dict[str, Any]) -> Iterator[HTTPConnection]:
-        """Send a chat request. Leaving the block hangs up."""
+    def post(self, body: dict[str, Any], path: str = CHAT) -> Iterator[HTTPConnection]:
+        """Send a request. Leaving the block hangs up."""
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body))
+            connection.request("POST", path, json.dumps(body), {"X-Api-Key": self.key})
             yield connection
 
-    def chunks(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    def chunks(
+        self, body: dict[str, Any], path: str = CHAT
+    ) -> Generator[dict[str, Any], None, None]:
         """Those of a streamed answer, or the one whole answer."""
-        with self.post(body) as connection, connection.getresponse() as response:
+        with self.post(body, path) as connection, connection.getresponse() as response:
             for line in response:
                 if (text := line.removeprefix(b"data: ")).startswith(b"{"):
-                    if "error" in (chunk := json.loads(text)):
+                    if (chunk := json.loads(text)).get("error"):
                         raise RefusedError(chunk["error"]["message"])
                     yield chunk
 

@@ -31,10 +31,10 @@ _ATTENTION: Shapes = {
 }
 
 
-def write_sliding(path: Path) -> Path:
+def write_sliding(path: Path, seed: int = 0) -> Path:
     layer = _FFN | _ATTENTION | {"ffn_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
     settings = {"attention.sliding_window": 96, "attention.sliding_window_pattern": 2}
-    return _write(path, "gemma3", settings, [layer, layer])
+    return _write(path, "gemma3", settings, [layer, layer], seed)
 
 
 def write_recurrent(path: Path) -> Path:
@@ -52,7 +52,9 @@ def write_recurrent(path: Path) -> Path:
     return _write(path, "qwen35", settings | {"full_attention_interval": 2}, [_FFN | delta, gated])
 
 
-def _write(path: Path, family: str, settings: dict[str, int], layers: list[Shapes]) -> Path:
+def _write(
+    path: Path, family: str, settings: dict[str, int], layers: list[Shapes], seed: int = 0
+) -> Path:
     alphabet = gguf.vocab.bytes_to_unicode()
     vocabulary: dict[str, Any] = {
         "model": "gpt2",
@@ -68,7 +70,7 @@ def _write(path: Path, family: str, settings: dict[str, int], layers: list[Shape
     shapes |= {"output_norm.weight": (WIDTH,)}
     shapes |= {f"blk.{at}.{name}": x for at, each in enumerate(layers) for name, x in each.items()}
 
-    writer, rng = gguf.GGUFWriter(path, family), np.random.default_rng(0)
+    writer, rng = gguf.GGUFWriter(path, family), np.random.default_rng(seed)
     for key, value in metadata.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, shape in shapes.items():

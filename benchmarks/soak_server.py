@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from opdock import OutOfMemoryError, open_device
 from opdock.backend import Buffer, Device, DeviceInfo, Fence, Program, Purpose, Step
@@ -37,7 +38,7 @@ class Unreliable(Wrapper):
 
 
 def main(path: str, fault_rate: str) -> None:
-    settings = server.Settings(names=["soak"])
+    settings = server.Settings(names=[Path(path).stem])
     with (
         Unreliable(Lazy(open_device("cpu", threads=1))) as device,
         Model.load(path, device, context=CONTEXT, parallel=6, cache_ram=CACHE_RAM) as model,
