@@ -1,7 +1,6 @@
 """The chat page in Chromium, against real servers."""
 
 import contextlib
-import io
 import itertools
 import json
 import shutil
@@ -217,16 +216,17 @@ def test_it_asks_for_the_key_and_waits_for_the_model(open_tab, reciter):
 
 
 @slow
-def test_large_images_are_sent_and_kept(open_tab, write_gguf, byte_level_metadata):
+def test_large_images_are_sent_and_kept(open_tab, write_gguf, byte_level_metadata, tmp_path):
     text, tower = seeing_model(write_gguf, byte_level_metadata, "qwen35")
     noise = np.random.default_rng(0).integers(256, size=(1500, 2400, 3), dtype=np.uint8)
-    PIL.Image.fromarray(noise).save(data := io.BytesIO(), "bmp")
-    photo = {"name": "noise.bmp", "mimeType": "image/bmp", "buffer": data.getvalue()}
+    PIL.Image.fromarray(noise).save(photo := tmp_path / "noise.bmp")
+    (damaged := tmp_path / "cut.bmp").write_bytes(b"BM")
     with in_thread(text, mmproj=tower, **sizes("qwen35")) as server:
         tab = open_tab(server.url)
         expect(tab.button("Attach image")).to_be_visible()
         files = tab.page.locator("input[type=file]")
-        files.set_input_files([photo] * 3 + [photo | {"name": "cut.bmp", "buffer": b"BM"}])
+        files.set_input_files([damaged, photo, photo, photo])
+        expect(tab.page.get_by_role("button", name="Remove image")).to_have_count(3)
         expect(tab.page.get_by_text("cut.bmp is not an image")).to_be_visible()
         tab.ask("What is this?")
         expect(tab.reply).to_contain_text("tokens/s")

@@ -23,7 +23,7 @@ def rope_of(line):
     return RopeFlags(**values).rope()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "gemma3"])
 @pytest.mark.parametrize(
     ("own", "flags", "keys"),
     [

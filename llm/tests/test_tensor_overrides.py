@@ -79,6 +79,8 @@ def test_experts_compute_on_the_cpu_and_the_rest_on_the_gpu(tmp_path, gpu, famil
 
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 def test_a_layers_experts_are_one_visit_to_the_cpu(moe, mode):
+    got = whole(moe, [GPU, GPU], split_mode=mode, cpu_moe=True)
+    assert distance(got, whole(moe)) < TOLERANCE
     with placed(moe, [GPU, GPU], split_mode=mode, cpu_moe=True) as runner:
         first, second, cpu = re.split(r"\n(?=cpu)", runner.plan.schedule(1).explain())[:3]
     assert "matmul_experts" not in first + second
@@ -86,6 +88,7 @@ def test_a_layers_experts_are_one_visit_to_the_cpu(moe, mode):
     assert f"; {MOE['num_hidden_layers']} programs" in cpu
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 @pytest.mark.parametrize(
     "overrides", [{"exps": "cpu"}, {"attn_k|ssm|ffn_down|embd": "cpu"}, {"": "cpu+linked"}]

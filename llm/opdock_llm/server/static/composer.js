@@ -82,7 +82,7 @@ export class Composer {
     }
     const image = await readImage(file).catch(() => null);
     if (image) this.#showImages([...this.#images, image]);
-    showNotice(image ? "" : `${file.name} is not an image that this browser can read.`);
+    else showNotice(`${file.name} is not an image that this browser can read.`);
   }
 
   #fill(text, images) {
