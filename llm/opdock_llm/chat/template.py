@@ -152,6 +152,8 @@ def _without_developer(messages: Sequence[Message]) -> list[Message]:
 
 def _with_usable_content(message: Message, source: str) -> Message:
     content = message.get("content")
+    if isinstance(content, str) and _reads_only_parts(source, message["role"]):
+        return {**message, "content": [{"type": "text", "text": content}]}
     if not isinstance(content, list | tuple) or _reads_parts(source, message["role"]):
         return message
     return {**message, "content": text_of(content)}
@@ -159,11 +161,23 @@ def _with_usable_content(message: Message, source: str) -> Message:
 
 @lru_cache(maxsize=64)
 def _reads_parts(source: str, role: str) -> bool:
-    asking: Message = {"role": "user", "content": "a"}
-    sample = {"role": role, "content": [{"type": "text", "text": "sample", "unread": ""}]}
-    before = [] if role in ("system", "developer", "user") else [asking]
-    text = probe(source, [*before, sample, *([] if role == "user" else [asking])])
+    text = _sample(source, role, [{"type": "text", "text": "sample", "unread": ""}])
     return "sample" in text and "unread" not in text
+
+
+@lru_cache(maxsize=64)
+def _reads_only_parts(source: str, role: str) -> bool:
+    """Whether it would drop a message that is a string, as LLaVA's template does."""
+    if "image" not in source:  # Only templates for images do that, so the others need no probe.
+        return False
+    return "sample" not in _sample(source, role, "sample") and _reads_parts(source, role)
+
+
+def _sample(source: str, role: str, content: object) -> str:
+    asking: Message = {"role": "user", "content": "a"}
+    before = [] if role in ("system", "developer", "user") else [asking]
+    after = [] if role == "user" else [asking]
+    return probe(source, [*before, {"role": role, "content": content}, *after])
 
 
 def _checked(file: GgufFile | Folder, source: object) -> str | None:
