@@ -22,7 +22,7 @@ from .seeing import vits
 from .seeing.models import picture, saved
 from .seeing.vits import MODELS, RECORD, folder_of, mmproj, seen, text_gguf
 
-pytestmark = pytest.mark.usefixtures("needs_cpu")
+pytestmark = [pytest.mark.usefixtures("needs_cpu"), pytest.mark.slow]
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -47,12 +47,12 @@ def oracle(transformers, tmp_path_factory):
 def check(oracle, record_property):
     """Compares a model, given as for `seen`, with the folder that it came from."""
 
-    def compare(folder, path=None, items=None, tolerance=TOLERANCE, **options):
+    def compare(folder, path=None, items=None, **options):
         ids, ends, logits = seen(path or folder, items, **options)
         expected_ids, expected = oracle(folder, items or vits.parts(), ends)
         assert np.maximum(ids, -1).tolist() == expected_ids
         record_property("furthest", float(abs(logits - expected).max()))
-        assert distance(logits, expected) < tolerance
+        assert distance(logits, expected) < TOLERANCE
         return expected
 
     return compare
@@ -99,7 +99,6 @@ FOLDERS_ONLY = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS | FOLDERS_ONLY)
 def test_other_settings(tmp_path, write_gguf, byte_level_metadata, check, name):
     check(folder := folder_of(tmp_path, model := (VARIANTS | FOLDERS_ONLY)[name]))
@@ -108,7 +107,6 @@ def test_other_settings(tmp_path, write_gguf, byte_level_metadata, check, name):
         check(folder, text, mmproj=mmproj(write_gguf, model))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["smolvlm", "lfm2", "llava", "llava 1.6", "cropped"])
 def test_images_of_many_shapes(tmp_path, check, name):
     sizes = itertools.product((16, 17, 33, 40, 48, 97), repeat=2)
@@ -116,7 +114,6 @@ def test_images_of_many_shapes(tmp_path, check, name):
     check(folder_of(tmp_path, (MODELS | VARIANTS)[name]), items=files)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("original", [True, False])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder_as_transformers_saves_it_today(tmp_path, transformers, name, original):
@@ -172,7 +169,6 @@ def in_f16(*endings):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVERTED)
 def test_an_mmproj_from_llama_cpp_s_converter(
     tmp_path, write_gguf, byte_level_metadata, convert, check, name
@@ -200,7 +196,6 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llava", "several layers", "tinyllava"])
 def test_an_mmproj_from_llama_cpp_s_llava_converter(
     tmp_path, write_gguf, byte_level_metadata, llama_cpp_source, run_script, check, name
@@ -236,7 +231,6 @@ def sign(word):
     return saved(image)
 
 
-@pytest.mark.slow
 def test_smolvlm_agrees_with_transformers(published, oracle, record_property):
     """Two tiles and a thumbnail, where its own settings would make four tiles and one."""
     folder, items = published(SMOLVLM), [sign("HARBOR"), "What word is written here?"]
@@ -251,7 +245,6 @@ def test_smolvlm_agrees_with_transformers(published, oracle, record_property):
     assert np.array_equal(logits.argmax(axis=1), expected.argmax(axis=1))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("form", "word"), [("folder", "HARBOR"), ("mmproj", "PLANET")])
 def test_smolvlm_reads_a_word(published, request, form, word):
     folder = published(SMOLVLM)

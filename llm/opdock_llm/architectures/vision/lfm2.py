@@ -55,7 +55,8 @@ class Lfm2Vision(vit.Vit):
 
         scope, merged = replace(self.scope, eps=_TORCH_EPS), self.width * self.merge**2
         self.norm = self.scope.layer_norm("post_ln")
-        normed = file.flag(None, "projector_use_layernorm", default="mm.input_norm.weight" in file)
+        stored = any(f"mm.input_norm.{part}" in file for part in ("weight", "bias"))
+        normed = file.flag(None, "projector_use_layernorm", default=stored)
         self.token_norm = scope.layer_norm("mm.input_norm", merged) if normed else None
         self.up = scope.linear("mm.1", None, merged)
         self.activation = vit.activation_of(file, "projector_hidden_act", "gelu")
