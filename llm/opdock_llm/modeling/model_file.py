@@ -249,7 +249,8 @@ class ModelFile:
             for key, value in overrides.items():
                 if f"{layer}.{key}" not in self._used and value != self._settings.get(key):
                     self.fail(f"{key} in per_layer_config is not supported")
-        self.refuse_unused_in(range(self.layers))
+        if self._block_of:  # Gemma 4's unified tower has no layers, and states no count of them.
+            self.refuse_unused_in(range(self.layers))
         for name in self._weights.keys() - self._used:
             if name.startswith(_OUTER_TENSORS):
                 self.fail(f"the tensor {self._weights[name].name} is not supported")
