@@ -6,6 +6,9 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 from opdock import dtypes, ops
 from opdock.backend import INTERFACE
 from opdock.c_interface import abi, ids
@@ -24,6 +27,21 @@ TYPES_HEAD = """\
 // OD_<name> is the type's id, which is ggml's and never changes. A block of OD_<name>_BLOCK
 // consecutive elements takes OD_<name>_BLOCK_BYTES bytes. A plain type has blocks of one element.
 """
+
+GRIDS_HEAD = """\
+// The grids of GGUF's IQ1, IQ2 and IQ3 types. Do not edit: framework/generate_headers.py writes this
+// file from the values that the gguf package decodes. It has only macros.
+//
+// OD_<name>_GRID(X) gives X(codes) for each entry. That is eight codes of two bits, or in IQ3 four
+// of four bits, the first lowest. OD_<name>_LEVEL(code) is the value that a code stands for.
+"""
+GRIDS = {
+    "iq1": {"iq1": gguf.quants.IQ1_S},
+    "iq2": {name: getattr(gguf.quants, name.upper()) for name in ("iq2_xxs", "iq2_xs", "iq2_s")},
+    "iq3_xxs": {"iq3_xxs": gguf.quants.IQ3_XXS},
+    "iq3_s": {"iq3_s": gguf.quants.IQ3_S},
+}
+"""gguf's class for each grid, under the name of the levels that it has."""
 
 GENERATED = """
 // opdock's framework/generate_headers.py writes it from the declarations in Python.
@@ -130,8 +148,27 @@ def interface_header() -> str:
     return text[: text.index(START)] + START + generated + text[text.index(END) :]
 
 
+def grids_header() -> str:
+    lines = [GRIDS_HEAD.rstrip()]
+    for family, grids in GRIDS.items():
+        *levels, last = next(iter(grids.values())).grid_map
+        cases = (f"(code) == {code} ? {level} : " for code, level in enumerate(levels))
+        lines += "", macro(f"OD_{family}_LEVEL(code)", f"({''.join(cases)}{last})")
+        for name, quant in grids.items():
+            quant.init_grid()
+            codes = np.searchsorted(quant.grid_map, quant.grid[0, 0])
+            entries = codes @ 2 ** np.arange(0, 16, 16 // codes.shape[1])
+            lines.append(macro(f"OD_{name}_GRID(X)", " ".join(f"X({x:#06x})" for x in entries)))
+    return "\n".join([*lines, ""])
+
+
+def macro(head: str, body: str) -> str:
+    return " \\\n    ".join([f"#define {head}", *textwrap.wrap(body, 94)])
+
+
 def headers() -> dict[Path, str]:
-    return {dtypes.HEADER: types_header(), abi.HEADER: interface_header()}
+    grids = dtypes.HEADER.with_name("opdock_grids.h")
+    return {dtypes.HEADER: types_header(), grids: grids_header(), abi.HEADER: interface_header()}
 
 
 if __name__ == "__main__":

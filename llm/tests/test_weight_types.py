@@ -11,9 +11,6 @@ from opdock import InputError, dtypes
 from opdock_llm import Model
 from opdock_llm.files import read_gguf
 
-# `cpu` converts the types that it has no kernel for. Any other fallback is still an error.
-pytestmark = pytest.mark.filterwarnings(r"ignore:\w+ reads \w+ weights converted")
-
 Kind = gguf.GGMLQuantizationType
 BIG = gguf.GGUFEndian.BIG
 WIDTH, VOCAB, TOKENS = 256, 32, [3, 1, 4, 1, 5]

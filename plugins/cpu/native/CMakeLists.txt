@@ -13,9 +13,9 @@ find_package(Threads REQUIRED)
 # The same sources make one library for each instruction set. The plugin picks one at run time.
 function(add_kernels isa)
   add_library(${isa} MODULE
-    attention.c cache_blocks.c cache_tiles.c convert.c device.c elementwise.c encoding.c experts.c
-    formats.c int8_matmul.c matmul.c matmul_band.c movement.c panels.c pool.c processor.c
-    quantize.c recurrent.c rowwise.c)
+    attention.c cache_blocks.c cache_tiles.c codebook_formats.c codebooks.c convert.c device.c
+    elementwise.c encoding.c experts.c formats.c int8_matmul.c matmul.c matmul_band.c movement.c
+    panels.c pool.c processor.c quantize.c recurrent.c rowwise.c)
   target_include_directories(${isa} PRIVATE ../../../framework/opdock/include)
   set_target_properties(${isa} PROPERTIES
     PREFIX "kernels_" SUFFIX ".native"

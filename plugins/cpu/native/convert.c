@@ -4,12 +4,18 @@
 #include "cache_blocks.h"
 #include "panels.h"
 
+static float span_scale(const od_format *f, int8_t scale) {
+    return f->float_scales ? from_f16(float_scale_bits((uint8_t)scale)) : scale;
+}
+
 // Rounds each step as the gguf package does, so the values are the same bits.
 static void decode_block(od_row out, int out_type, int64_t at, od_block *b, const od_format *f) {
-    float d = f->d_is_exponent ? from_exponent((uint8_t)b->d) : from_f16(b->d);
+    float d = f->d == D_F16   ? from_f16((uint16_t)b->d)
+              : f->d == D_F32 ? float_of(b->d)
+                              : from_exponent((uint8_t)b->d);
     for (int i = 0; f->levels && i < f->size; i++) b->codes[i] = (uint8_t)f->levels[b->codes[i]];
     for (int span = 0, i = 0; i < f->size; span++) {
-        float scale = span_count(f) ? d * b->scales[span] : d;
+        float scale = span_count(f) ? d * span_scale(f, b->scales[span]) : d;
         float min = f->has_m ? from_f16(b->m) * (span_count(f) ? b->mins[span] : 1) : 0;
         for (; i < (span + 1) * f->span; i += LANES) {
             vf level = vf_sub(vf_load_i8(b->codes + i), vf_splat((float)f->zero));
@@ -20,7 +26,15 @@ static void decode_block(od_row out, int out_type, int64_t at, od_block *b, cons
 }
 
 void convert_row(od_row out, int out_type, od_row x, int type) {
-    if (is_block_type(type)) {
+    if (has_codebook(type)) {
+        for (int64_t at = 0; at < x.length; at += SUPERBLOCK) {
+            float values[SUPERBLOCK];
+            decode_indexed_block(values, type, x.data + at / SUPERBLOCK * x.stride);
+            for (int i = 0; i < SUPERBLOCK; i += LANES) {
+                row_store_as(out, out_type, at + i, vf_load(values + i));
+            }
+        }
+    } else if (is_block_type(type)) {
         const od_format *f = &FORMATS[type];
         for (int64_t i = 0; i < x.length / f->size; i++) {
             od_block block;
@@ -54,10 +68,13 @@ void read_row(od_row out, int out_type, const od_view *table, int64_t row, int64
         convert_row(out, out_type, (od_row){panel + lane * size, PANEL * size, k}, type);
         return;
     }
-    const od_format *f = &FORMATS[type];
-    for (int64_t at = 0; at < k; at += f->size, panel += layout_of(f).end) {
+    const int read_as = has_codebook(type) ? OD_expanded : type;
+    const od_format *f = &FORMATS[read_as];
+    for (int64_t at = 0; at < k; at += f->size, panel += panel_bytes(type, f->size)) {
+        expanded_superblock expanded;
         od_block block;
-        read_panel_block(&block, type, panel, lane);
+        if (read_as != type) expand_panel(&expanded, type, panel, SUPERBLOCK);
+        read_panel_block(&block, read_as, read_as != type ? (const char *)&expanded : panel, lane);
         decode_block(out, out_type, at, &block, f);
     }
 }

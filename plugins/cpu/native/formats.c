@@ -178,8 +178,50 @@ OD_INLINE void unpack_iq4_xs(od_block *b, const stored_iq4_xs *s) {
     spread(b->codes, SUPERBLOCK, 0, s->codes, 4, 16);
 }
 
-#define OD_CHECK_SIZE(name)                                                                        \
-    _Static_assert(sizeof(stored_##name) == OD_##name##_BLOCK_BYTES, "a block of " #name);
+typedef struct {
+    uint8_t codes[64];
+    half d;
+} stored_tq2_0;
+
+OD_INLINE void unpack_tq2_0(od_block *b, const stored_tq2_0 *s) {
+    b->d = half_bits(s->d);
+    spread(b->codes, SUPERBLOCK, 0, s->codes, 2, 32);
+}
+
+// Each of `width` bytes is a fraction of 256, whose first digits in base 3 are codes `width` apart.
+OD_INLINE void read_ternary(uint8_t *codes, const uint8_t *bytes, int width, int digits) {
+    for (int digit = 0, power = 1; digit < digits; digit++, power *= 3) {
+        for (int i = 0; i < width; i++) {
+            codes[digit * width + i] = (uint8_t)((uint8_t)(bytes[i] * power) * 3 >> 8);
+        }
+    }
+}
+
+typedef struct {
+    uint8_t first[32], second[16], third[4];
+    half d;
+} stored_tq1_0;
+
+OD_INLINE void unpack_tq1_0(od_block *b, const stored_tq1_0 *s) {
+    b->d = half_bits(s->d);
+    read_ternary(b->codes, s->first, 32, 5);
+    read_ternary(b->codes + 5 * 32, s->second, 16, 5);
+    read_ternary(b->codes + 5 * 48, s->third, 4, 4);
+}
+
+typedef struct {
+    uint8_t scales[4], codes[32];
+} stored_nvfp4;
+
+// Its scales are unsigned E4M3, whose NaN counts as 0. As bits of an f16 they are 256 times too
+// small, and the levels are twice too large, which d makes up for.
+OD_INLINE void unpack_nvfp4(od_block *b, const stored_nvfp4 *s) {
+    enum { F16_128 = 0x5800, E4M3_NAN = 0x7F };
+    b->d = F16_128;
+    for (int i = 0; i < 4; i++) b->scales[i] = s->scales[i] == E4M3_NAN ? 0 : s->scales[i] & 0x7F;
+    spread(b->codes, OD_nvfp4_BLOCK, 0, s->codes, 4, 8);
+}
+
 OD_BLOCK_TYPES(OD_CHECK_SIZE)
 
 #define OD_UNPACK(name)                                                                            \

@@ -52,12 +52,11 @@ OD_INLINE void fetch_for(cursor *at, variant v, int bytes) {
     if (v.is_wide) pass_over(&at->ahead, bytes - CACHE_LINE);
 }
 
-// The dots of block `inner` from the cursor on, for the stream whose `fields` and `scales` these
-// are.
+// The dots of block `inner` from the cursor on, for the stream whose `fields` these are. `scales`
+// are the block's own.
 OD_INLINE void dots_at(vp dots[], variant v, const cursor *at, const char *fields,
                        const char *scales, int inner) {
-    block_source s = {fields + layout_of(v.f).codes + inner * code_bytes(v.f),
-                      scales ? scales + inner * (BLOCK / v.f->span) * PANEL : NULL, v.is_wide,
+    block_source s = {fields + layout_of(v.f).codes + inner * code_bytes(v.f), scales, v.is_wide,
                       v.is_wide ? at->wide + inner : NULL};
     const int8_block *a[INT8_ROWS];
     OD_UNROLL
@@ -72,6 +71,12 @@ OD_INLINE vp span_sum(const int8_block *a, const od_format *f, int span) {
                                      : a->sum - a->first_half_sum);
 }
 
+OD_INLINE vp load_d(const od_format *f, const char *fields) {
+    return f->d == D_F16   ? vp_load_f16(fields)
+           : f->d == D_F32 ? vp_load(fields)
+                           : vp_load_exponents(fields);
+}
+
 OD_INLINE void add_simple_block(vp sums[], variant v, cursor *at) {
     fetch_for(at, v, layout_of(v.f).end);
     OD_UNROLL
@@ -79,7 +84,7 @@ OD_INLINE void add_simple_block(vp sums[], variant v, cursor *at) {
         const char *fields = at->fields + stream * at->apart;
         tile dots;
         dots_at(dots, v, at, fields, NULL, 0);
-        vp d = v.f->d_is_exponent ? vp_load_exponents(fields) : vp_load_f16(fields);
+        vp d = load_d(v.f, fields);
         vp m = v.f->has_m ? vp_load_f16(fields + layout_of(v.f).m) : vp_zero();
         OD_UNROLL
         for (int r = 0; r < v.rows; r++) {
@@ -95,10 +100,34 @@ OD_INLINE void clear(vp x[], int count) {
     for (int i = 0; i < count; i++) x[i] = vp_zero();
 }
 
-// sums += part * the f16 factors at `factors`.
-OD_INLINE void add_scaled(vp sums[], const vp part[], const char *factors, int rows) {
+OD_INLINE void add_scaled(vp sums[], const vp part[], vp factors, int rows) {
     OD_UNROLL
-    for (int r = 0; r < rows; r++) sums[r] = vp_fma(part[r], vp_load_f16(factors), sums[r]);
+    for (int r = 0; r < rows; r++) sums[r] = vp_fma(part[r], factors, sums[r]);
+}
+
+OD_INLINE vp load_float_scales(const char *scales) {
+    uint16_t bits[PANEL];
+    OD_KEEP_LOOP
+    for (int i = 0; i < PANEL; i++) bits[i] = float_scale_bits((uint8_t)scales[i]);
+    return vp_load_f16((const char *)bits);
+}
+
+// The dots of a block, with the `scales` of its spans. Integer ones are applied before rounding.
+OD_INLINE void scaled_dots(vp dots[], variant v, const cursor *at, const char *fields,
+                           const char *scales, int inner) {
+    // The integer scales with which a block gives the dots of just its first or its second half.
+    static const char ONE_HALF[3][PANEL] = {[1] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
+    if (!v.f->float_scales) {
+        dots_at(dots, v, at, fields, scales, inner);
+        return;
+    }
+    clear(dots, v.rows);
+    OD_UNROLL
+    for (int half = 0; half < 2; half++) {
+        tile part;
+        dots_at(part, v, at, fields, (const char *)ONE_HALF + (1 - half) * PANEL, inner);
+        add_scaled(dots, part, load_float_scales(scales + half * PANEL), v.rows);
+    }
 }
 
 OD_INLINE void add_mins(vp sums[], variant v, const cursor *at, const char *fields,
@@ -116,12 +145,12 @@ OD_INLINE void add_mins(vp sums[], variant v, const cursor *at, const char *fiel
             }
         }
     }
-    add_scaled(sums, part, fields + layout_of(v.f).m, v.rows);
+    add_scaled(sums, part, vp_load_f16(fields + layout_of(v.f).m), v.rows);
 }
 
 // The spans' scales are applied in integers, and d and m only once.
 OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
-    enum { BLOCKS = SUPERBLOCK / BLOCK };
+    const int blocks = v.f->size / BLOCK;
     wide_scales wide[MAX_STREAMS];
     const char *scales[MAX_STREAMS];
     OD_UNROLL
@@ -132,13 +161,14 @@ OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
     tile parts;
     clear(parts, v.streams * v.rows);
     OD_KEEP_LOOP
-    for (int inner = 0; inner < BLOCKS; inner++) {
-        fetch_for(at, v, layout_of(v.f).end / BLOCKS);
+    for (int inner = 0; inner < blocks; inner++) {
+        fetch_for(at, v, layout_of(v.f).end / blocks);
         OD_UNROLL
         for (int stream = 0; stream < v.streams; stream++) {
             vp *part = parts + stream * v.rows;
             tile dots;
-            dots_at(dots, v, at, at->fields + stream * at->apart, scales[stream], inner);
+            const char *own = scales[stream] + inner * (BLOCK / v.f->span) * PANEL;
+            scaled_dots(dots, v, at, at->fields + stream * at->apart, own, inner);
             OD_UNROLL
             for (int r = 0; r < v.rows; r++) {
                 part[r] = vp_fma(dots[r], vp_splat(at->a[r][inner].scale), part[r]);
@@ -148,7 +178,7 @@ OD_INLINE void add_superblock(vp sums[], variant v, cursor *at) {
     OD_UNROLL
     for (int stream = 0; stream < v.streams; stream++, sums += v.rows) {
         const char *fields = at->fields + stream * at->apart;
-        add_scaled(sums, parts + stream * v.rows, fields, v.rows);
+        add_scaled(sums, parts + stream * v.rows, load_d(v.f, fields), v.rows);
         if (v.f->has_m) add_mins(sums, v, at, fields, scales[stream] + span_count(v.f) * PANEL);
     }
 }
@@ -219,12 +249,13 @@ bool worth_widening(int type, int64_t rows) { return rows >= least_rows_to_widen
         widen_as(wide, &FORMATS[OD_##name], panel, k);                                             \
     }
 OD_BLOCK_TYPES(OD_DEFINE)
+OD_DEFINE(expanded)
 
 #define OD_ENTRY(name) [OD_##name] = {multiply_##name, widen_##name},
 static const struct {
     void (*multiply)(const int8_matmul *p, int64_t rows);
     void (*widen)(wide_block *wide, const char *panel, int64_t k);
-} COMPILED[OD_TYPE_COUNT] = {OD_BLOCK_TYPES(OD_ENTRY)};
+} COMPILED[OD_FORMAT_COUNT] = {OD_BLOCK_TYPES(OD_ENTRY) OD_ENTRY(expanded)};
 
 void multiply_int8(const int8_matmul *p, int type, int64_t rows) {
     COMPILED[type].multiply(p, rows);

@@ -25,7 +25,7 @@ OD_INLINE void widen_block_as(wide_block *wide, const od_format *f, const char *
 
 // Unpacks one block's planes.
 static void widen_block(wide_block *wide, const od_format *f, const char *codes) {
-    switch (f - FORMATS) { OD_BLOCK_TYPES(OD_WIDEN) }
+    switch (f - FORMATS) { OD_BLOCK_TYPES(OD_WIDEN) OD_WIDEN(expanded) }
 }
 
 // GCC makes vectors of the longer loop and then unrolls it, but would unroll the shorter one first.
@@ -65,7 +65,7 @@ static void block_dots(vp dots[], const od_format *f, block_source s, const int8
         s.wide = &own;
     }
     for (int r = 0; r < rows; r++) {
-        if (f->size == BLOCK) {
+        if (!span_count(f)) {
             dots[r] = row_dots(s, a[r], 0);
         } else if (f->span == BLOCK) {
             dots[r] = row_dots(s, a[r], 1);

@@ -136,8 +136,23 @@ static void multiply(const od_task *task, const band *x, slice s, int type) {
     }
 }
 
-// Multiplies a band by some terms of one panel, which it first packs if it must and widens if that
-// pays. Neither changes a bit.
+// Multiplies a band by a slice of a type with a codebook, a stretch at a time.
+static void multiply_expanded(const od_task *task, const band *x, slice s, int type) {
+    expanded_superblock expanded[STRETCH / SUPERBLOCK];
+    slice part = s;
+    part.panel = (const char *)expanded;
+    do {
+        int64_t k = min64(STRETCH, s.terms.stop - part.terms.start);
+        part.terms.stop = part.terms.start + k;
+        expand_panel(expanded, type, s.panel + panel_bytes(type, part.terms.start - s.terms.start),
+                     k);
+        multiply(task, x, part, OD_expanded);
+        part.terms.start += k;
+    } while (part.terms.start < s.terms.stop);
+}
+
+// Multiplies a band by some terms of one panel, which it first packs or expands if it must, and
+// widens if that pays. None of those changes a bit.
 static void multiply_stretch(const od_task *task, const band *x, const od_view *b, int64_t panel,
                              od_range terms) {
     _Alignas(CACHE_LINE) char packed[UNPACKED_STRETCH * PANEL * sizeof(float)];
@@ -149,6 +164,10 @@ static void multiply_stretch(const od_task *task, const band *x, const od_view *
         s.next = (uintptr_t)s.panel + (uintptr_t)panel_bytes(b->type, k);
     } else {
         pack_panel(packed, b, panel * PANEL, terms);
+    }
+    if (has_codebook(b->type)) {
+        multiply_expanded(task, x, s, b->type);
+        return;
     }
     bool fits = terms.stop - terms.start <= STRETCH;
     if (fits && is_block_type(b->type) && worth_widening(b->type, x->rows)) {
@@ -175,7 +194,8 @@ static od_range multiply_pairs(const od_task *task, const band *x, const od_view
 
 void multiply_band(const od_task *task, const band *x, const od_view *b, od_range panels) {
     int64_t k = b->shape[3], stretch = b->packed ? stretch_of(k, x->rows) : UNPACKED_STRETCH;
-    if (b->packed && k && x->rows <= STREAMING_ROWS) panels = multiply_pairs(task, x, b, panels);
+    bool streams = b->packed && k && x->rows <= STREAMING_ROWS && !has_codebook(b->type);
+    if (streams) panels = multiply_pairs(task, x, b, panels);
     od_range terms = {0, 0};
     do {
         terms = (od_range){terms.stop, min64(k, terms.stop + stretch)};

@@ -28,19 +28,6 @@ OD_INLINE void write_plane(char *plane, int bits, const uint8_t *codes, int lowe
     }
 }
 
-// The reverse of `spread`, for one run: `bits` bits of each of `count` bytes, from bit `lowest` up.
-OD_INLINE void squeeze(char *to, const uint8_t *from, int count, int lowest, int bits) {
-    int layers = 8 / bits, width = count / layers;
-    for (int i = 0; i < width; i++) {
-        int byte = 0;
-        OD_UNROLL
-        for (int layer = 0; layer < layers; layer++) {
-            byte |= (from[layer * width + i] >> lowest & ((1 << bits) - 1)) << layer * bits;
-        }
-        to[i] = (char)byte;
-    }
-}
-
 OD_INLINE void write_scales(char *to, const od_block *blocks, int64_t rows, const od_format *f) {
     const int count = scale_count(f);
     wide_scales wide = {0};
@@ -57,11 +44,7 @@ OD_INLINE void write_scales(char *to, const od_block *blocks, int64_t rows, cons
 // Writes a block to row `lane` of a panel, all but its scales and mins.
 OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, const od_format *f) {
     panel_layout at = layout_of(f);
-    if (f->d_is_exponent) {
-        data[lane] = (char)b->d;
-    } else {
-        store_u16(data + 2 * lane, b->d);
-    }
+    memcpy(data + lane * d_bytes(f), &b->d, (size_t)d_bytes(f));
     if (f->has_m) store_u16(data + at.m + 2 * lane, b->m);
     char *low = data + at.codes + lane * GROUP;
     for (int i = 0; i < f->size; i += BLOCK, low += code_bytes(f)) {
@@ -74,7 +57,8 @@ OD_INLINE void write_panel_block(char *data, int64_t lane, const od_block *b, co
 
 OD_INLINE void read_block_as(od_block *b, const od_format *f, const char *data, int64_t lane) {
     panel_layout at = layout_of(f);
-    b->d = f->d_is_exponent ? (uint8_t)data[lane] : load_u16(data + 2 * lane);
+    b->d = 0;
+    memcpy(&b->d, data + lane * d_bytes(f), (size_t)d_bytes(f));
     if (f->has_m) b->m = load_u16(data + at.m + 2 * lane);
     wide_scales wide;
     const char *scales = span_count(f) ? widen_scales(&wide, f, data + at.scales) : NULL;
@@ -94,7 +78,7 @@ OD_INLINE void read_block_as(od_block *b, const od_format *f, const char *data, 
     case OD_##name: read_block_as(b, &FORMATS[OD_##name], data, lane); break;
 
 void read_panel_block(od_block *b, int type, const char *data, int64_t lane) {
-    switch (type) { OD_BLOCK_TYPES(OD_READ) }
+    switch (type) { OD_BLOCK_TYPES(OD_READ) OD_READ(expanded) }
 }
 
 OD_INLINE void pack_blocks(char *panel, const od_view *b, od_range rows, od_range columns,
@@ -109,6 +93,15 @@ OD_INLINE void pack_blocks(char *panel, const od_view *b, od_range rows, od_rang
             write_panel_block(panel, lane, blocks + lane, f);
         if (span_count(f)) write_scales(panel + layout_of(f).scales, blocks, count, f);
         panel += layout_of(f).end;
+    }
+}
+
+static void pack_indexed(char *panel, const od_view *b, od_range rows, od_range columns) {
+    const char *first = b->data + rows.start * b->stride[2];
+    for (int64_t i = columns.start / SUPERBLOCK; i < columns.stop / SUPERBLOCK; i++) {
+        pack_indexed_panel(panel, b->type, first + i * b->stride[3], b->stride[2],
+                           rows.stop - rows.start);
+        panel += indexed_panel_bytes(b->type);
     }
 }
 
@@ -132,7 +125,9 @@ void pack_panel(char *panel, const od_view *b, int64_t first, od_range columns) 
     switch (b->type) {
         OD_BLOCK_TYPES(OD_PACK)
     case OD_f32: pack_plain(panel, b, rows, columns, 4); break;
-    default: pack_plain(panel, b, rows, columns, 2);
+    case OD_f16:
+    case OD_bf16: pack_plain(panel, b, rows, columns, 2); break;
+    default: pack_indexed(panel, b, rows, columns);
     }
 }
 

@@ -4,7 +4,7 @@
 // A plain type is [k][16 rows] elements. A block type has, for each block or superblock, those of
 // these fields that its format calls for:
 //
-//   d       [16 rows] f16, or bytes
+//   d       [16 rows] f16, f32 or bytes
 //   m       [16 rows] f16
 //   scales  [spans][16 rows] scales and then as many mins: as bytes, or else their low four bits
 //           and then any high two, each as one run that `spread` reads
@@ -14,7 +14,7 @@
 // byte of a word. The groups fill the first word from its lowest bits up, and then the next.
 #pragma once
 
-#include "formats.h"
+#include "codebooks.h"
 #include "panel_vector.h"
 
 enum { GROUP = 4, GROUPS = BLOCK / GROUP, WORD_BYTES = PANEL * GROUP };
@@ -42,16 +42,18 @@ typedef struct {
 OD_INLINE const char *widen_scales(wide_scales *wide, const od_format *f, const char *stored) {
     const int count = scale_count(f);
     const uint8_t *low = (const uint8_t *)stored;
-    if (f->scale_bits == 8) return stored;
+    if (f->scale_bits % 8 == 0) return stored;
     spread(wide->bytes, count, 0, low, 4, count / 2);
     if (f->scale_bits == 6) spread(wide->bytes, count, 4, low + count / 2, 2, count / 4);
     for (int i = 0; scale_zero(f) && i < count; i++) wide->bytes[i] -= SIX_BIT_ZERO;
     return (const char *)wide->bytes;
 }
 
+OD_INLINE int d_bytes(const od_format *f) { return f->d == D_F16 ? 2 : f->d == D_F32 ? 4 : 1; }
+
 OD_INLINE panel_layout layout_of(const od_format *f) {
     panel_layout at;
-    at.m = PANEL * (f->d_is_exponent ? 1 : 2);
+    at.m = PANEL * d_bytes(f);
     at.scales = at.m + (f->has_m ? PANEL * 2 : 0);
     at.codes = at.scales + scale_count(f) * f->scale_bits / 8;
     at.end = at.codes + f->size / BLOCK * code_bytes(f);
@@ -60,6 +62,7 @@ OD_INLINE panel_layout layout_of(const od_format *f) {
 
 OD_INLINE int64_t panel_bytes(int type, int64_t k) {
     const od_format *f = &FORMATS[type];
+    if (has_codebook(type)) return k / SUPERBLOCK * indexed_panel_bytes(type);
     return is_block_type(type) ? k / f->size * layout_of(f).end : k * PANEL * plain_size(type);
 }
 
@@ -80,6 +83,19 @@ OD_INLINE uint32_t read_group(const char *codes, const od_format *f, int group) 
     uint32_t low = read_fields(codes, f->low_bits, group);
     if (!f->high_bits) return low;
     return low | read_fields(codes + f->low_bits * WORD_BYTES, f->high_bits, group) << f->low_bits;
+}
+
+// The reverse of `spread`, for one run: `bits` bits of each of `count` bytes, from bit `lowest` up.
+OD_INLINE void squeeze(char *to, const uint8_t *from, int count, int lowest, int bits) {
+    int layers = 8 / bits, width = count / layers;
+    for (int i = 0; i < width; i++) {
+        int byte = 0;
+        OD_UNROLL
+        for (int layer = 0; layer < layers; layer++) {
+            byte |= (from[layer * width + i] >> lowest & ((1 << bits) - 1)) << layer * bits;
+        }
+        to[i] = (char)byte;
+    }
 }
 
 // The bytes of a matrix in panels.

@@ -16,24 +16,29 @@
 #define OD_OUTLINE static
 #define OD_UNROLL
 #define OD_KEEP_LOOP
+#define OD_KEEP_SCALAR(x)
 #elif defined(_MSC_VER)
 #define OD_INLINE static __forceinline
 #define OD_OUTLINE static __declspec(noinline)
 #define OD_UNROLL
 #define OD_KEEP_LOOP
+#define OD_KEEP_SCALAR(x)
 #else
 #define OD_INLINE static inline __attribute__((always_inline))
 #define OD_OUTLINE static __attribute__((noinline))
 #define OD_UNROLL _Pragma("GCC unroll 16")
 // A short loop that is unrolled first is no longer turned into vector instructions.
 #define OD_KEEP_LOOP _Pragma("GCC unroll 1")
+// A loop of table lookups is slower when the compiler builds vectors of their results.
+#define OD_KEEP_SCALAR(x) __asm__("" : "+r"(x))
 #endif
 
 // The block types that have kernels, and the kernels: those of the ops, and then their helpers.
 // clang-format off
 #define OD_BLOCK_TYPES(X)                                                                          \
     X(q8_0) X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(iq4_nl) X(mxfp4) X(q2_k) X(q3_k) X(q4_k) X(q5_k)     \
-    X(q6_k) X(iq4_xs)
+    X(q6_k) X(iq4_xs) X(tq1_0) X(tq2_0) X(nvfp4)
+#define OD_CODEBOOK_TYPES(X) X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s)
 #define OD_KERNELS(X)                                                                              \
     X(copy) X(gather_rows) X(scatter_rows) X(unary) X(binary) X(where) X(reduce) X(matmul)         \
     X(top_k) X(rms_norm) X(layer_norm) X(softmax) X(glu) X(rope) X(attention) X(matmul_experts)    \

@@ -18,10 +18,7 @@ MACROS = {
     "neon": "-DOD_NEON",
     "portable": "",
 }
-BLOCK_TYPES = (
-    *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "mxfp4"),
-    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
-)
+BLOCK_TYPES = [dtype.name for dtype in dtypes.ALL if dtype.block > 1]
 
 
 @pytest.fixture

@@ -58,12 +58,14 @@ def test_every_exponent_scales_a_matmul(isa):
     np.testing.assert_array_equal(run(graph, x=x)["y"], x @ mxfp4.decode(blocks).T)
 
 
-def test_panels_take_the_bytes_of_the_file(needs_cpu, weight_type):
+def test_panels_take_about_the_bytes_of_the_file(needs_cpu, weight_type):
     with open_device("cpu") as device:
         buffer = device.allocate(64, "state")
         experts = View(buffer, 0, weight_type, (3, 32, 512), (32 * 512, 512, 1))
         packing = device.packing(Step(ops.matmul_experts, ((experts,),), (), (), {}), experts)
-    assert packing.size == weight_type.nbytes(3 * 32 * 512)
+    most = {"tq1_0": 1.23, "nvfp4": 1.06, "iq1_s": 1.08, "iq1_m": 1.04, "iq2_xxs": 1.07}
+    most |= {"iq2_xs": 1.06, "iq3_xxs": 1.05}
+    assert 1 <= packing.size / weight_type.nbytes(3 * 32 * 512) <= most.get(weight_type.name, 1)
 
 
 def scattered(dtype, rows):
