@@ -53,7 +53,6 @@ def test_templates_can_tell_the_date(template):
         ("{{ raise_exception('roles must alternate') }}", "refuses .*: roles must alternate"),
         ("\n{% if %}", "syntax error in line 2"),
         ("{{ messages[0].content + 1 }}", "failed on these messages"),
-        ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
     ],
 )

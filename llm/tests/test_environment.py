@@ -108,7 +108,7 @@ def test_a_bad_value_is_refused_with_its_variable(set_variables, refused, tiny_l
         *("SSL_KEY=k.pem", "TLS_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
         *("API_KEY=hunter2", "API_KEY=", "APIKEYS=hunter2", "NO_CORS_CREDENTIALS=1", "TOOLS=all"),
         *("ENDPOINT_METRICS=0", "HF_OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
-        *("ROPE_SCALING=yarn", "THINK_BUDGET=0"),
+        *("ROPE_SCALING=yarn", "REASONING_BUDGET=0"),
     ],
 )
 def test_a_variable_that_cannot_be_ignored_stops_the_server(set_variables, setting):

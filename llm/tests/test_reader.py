@@ -1,142 +1,314 @@
 """A reply means the same wherever its tokens cut it, and text that is no call is never lost."""
 
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opdock_llm.chat.calls import Call, Tool
+from opdock_llm.chat import history
+from opdock_llm.chat.calls import Tool
+from opdock_llm.chat.demands import Demands
 from opdock_llm.chat.dialects import Dialect
-from opdock_llm.chat.reader import Parts, ReplyReader
-from opdock_llm.chat.scanner import Scanner
+from opdock_llm.chat.probes import probe
+from opdock_llm.chat.reader import CallDelta, ReplyReader
 from opdock_llm.chat.schemas import Schema
+from opdock_llm.chat.stream import Stream
 
-from .serving.templates import TEMPLATES
+from .serving import replies
+from .serving.replies import Reply, rest_after
+from .serving.templates import NOTATIONS, TEMPLATES
 
-TYPES = {"text": "string", "number": "integer", "list": "array", "maybe": ["string", "null"]}
-TOOLS = {"f": Tool("f", Schema.of({"properties": {k: {"type": x} for k, x in TYPES.items()}}))}
+SOURCES = TEMPLATES | NOTATIONS
+PROPERTIES = {
+    "q": {"type": "string"},
+    "number": {"type": "integer"},
+    "list": {"type": "array", "items": {"type": "number"}},
+    "maybe": {"type": ["string", "null"]},
+    "either": {"anyOf": [{"$ref": "#/$defs/flag"}, {"type": "null"}]},
+    "inner": {"type": "object", "properties": {"id": {"type": "string"}}},
+}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"flag": {"type": "boolean"}}}
+TOOLS = {"look": Tool("look", Schema.of(SCHEMA))}
+OWLS = "look", {"q": "owls"}
+JSON_CALL = '{"name": "look", "arguments": {"q": "owls"}}'
+TAGGED_CALL = "<function=look>\n<parameter=q>\nowls\n</parameter>\n</function>"
 
 
-def read(template, pieces, tools=TOOLS, prefill=""):
-    reader, whole = ReplyReader(Dialect.of(TEMPLATES[template]), tools, thinking=False), Parts()
-    if prefill:
-        reader.resume(prefill)
-    for parts in [*map(reader.push, pieces), reader.push("", last=True)]:
-        whole.thought += parts.thought
-        whole.content += parts.content
-        whole.calls += [Call(x.name, json.loads(x.arguments)) for x in parts.calls]
+def reader_of(template, tools=TOOLS, **options):
+    return ReplyReader(Dialect.of(SOURCES[template]), tools, **{"thinking": False} | options)
+
+
+def read(template, text, *, cut=False, **options):
+    """The reply, which must be the same whole as a character at a time."""
+    whole, streamed = (
+        replies.read(reader_of(template, **options), pieces, cut=cut) for pieces in ([text], text)
+    )
+    assert whole == streamed
     return whole
 
 
 def tagged(**values):
     parameters = "".join(f"<parameter={k}>\n{x}\n</parameter>\n" for k, x in values.items())
-    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+    return f"<tool_call>\n<function=look>\n{parameters}</function>\n</tool_call>"
 
 
-@pytest.mark.parametrize(
-    ("template", "text", "arguments"),
-    [
-        ("qwen3", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', {"a": 1}),
-        (
-            "qwen3",
-            '<tool_call>{"name": "f", "arguments": {"a": "\n</tool_call>"}}</tool_call>\n',
-            {"a": "\n</tool_call>"},
-        ),
-        ("qwen35", tagged(), {}),
-        ("qwen35", tagged(text=" 1\n", number=1), {"text": " 1\n", "number": 1}),
-        ("qwen35", tagged(text="</parameter>", maybe=12), {"text": "</parameter>", "maybe": "12"}),
-        (
-            "qwen35",
-            tagged(list=["a"], maybe=None, x=True),
-            {"list": ["a"], "maybe": None, "x": True},
-        ),
-        (
-            "gemma4",
-            '<|tool_call>call:f{a b:[-1.5e1,{c:null}], d:<|"|>e:"{\\<|"|>,"g":"h:"}<tool_call|>',
-            {"a b": [-15, {"c": None}], "d": 'e:"{\\', "g": "h:"},
-        ),
-        ("llama3", ' {"type": "function", "name": "f", "parameters": {"a": 1}};', {"a": 1}),
-    ],
-)
-def test_calls_as_models_write_them(template, text, arguments):
-    assert read(template, [text]) == read(template, text) == Parts(calls=[Call("f", arguments)])
+@pytest.mark.parametrize("template", [*NOTATIONS, "qwen3", "qwen35", "llama3"])
+def test_a_notation_is_learned_from_the_template(template):
+    arguments = {"q": 'a "b"\n<c> é', "number": -3, "list": [1, 2.5], "maybe": None}
+    arguments |= {"either": True, "inner": {"id": "7"}}
+    calls = [("look", arguments), OWLS][: 1 if template in ("harmony", "llama3") else 2]
+    listed = [{"id": "1", "function": {"name": x, "arguments": y}} for x, y in calls]
+    message = {"role": "assistant", "content": "", "tool_calls": listed}
+    thought = "Hm." * (template in NOTATIONS)
+    message |= {"reasoning_content": thought, "thinking": thought}
+    source = SOURCES[template]
+    prompt = probe(source, history.recast([message], [], source)[0])
+    text = prompt.partition("assistant")[2].removeprefix(":").partition("<|im_end|>")[0].strip("\n")
+    assert read(template, text) == Reply(thought, "", calls)
+    demands = Demands(tools=[Tool("look", Schema.of(SCHEMA), strict=True)], must_call=True)
+    grammar = demands.grammar(Dialect.of(source), "possible")
+    assert rest_after(grammar, text) == ""
+    assert rest_after(grammar, text.replace("-3", "-3.5")) is None
 
 
 @pytest.mark.parametrize(
     ("template", "text"),
     [
-        ("qwen3", " \n<thin and a <think>late</think> <tool_cal \n"),
-        ("qwen3", 'a\n<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call> b'),
-        ("qwen3", "<tool_call>" + "[" * 5000),
-        ("qwen35", tagged(text="cut short")[:-30]),
-        ("gemma4", '<|tool_call>call:f{a:<|"|>}<tool_call|>'),
+        ("qwen3", f"<tool_call>{JSON_CALL}"),
+        ("qwen3", f"<tool_call>\n<tool_call>\n{JSON_CALL}\n</tool_call>\n</tool_call>"),
+        ("qwen3", f"{JSON_CALL}\n</tool_call>"),
+        ("qwen3", f"```json\n{JSON_CALL}\n```"),
+        ("qwen3", f"```xml\n<tool_call>\n{JSON_CALL}\n</tool_call>\n```"),
+        ("qwen3", f"<tool_call>\n```json\n{JSON_CALL}\n```\n</tool_call>"),
+        ("qwen3", f"<tool_call>{JSON_CALL[:-2]}\n</tool_call>"),
+        ("qwen3", f"<tool_call>{JSON_CALL}}}</tool_call>"),
+        ("qwen3", f"<tool_call>{JSON_CALL.replace(chr(34), chr(39))}</tool_call>"),
+        ("qwen3", '<tool_call>{"name": "look", "arguments": {q: "owls",},}</tool_call>'),
+        ("qwen3", '<tool_call>{"arguments": {"q": "owls"}, "name": "look"}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "look", "arguments": "{\\"q\\": \\"owls\\"}"}'),
+        ("qwen3", '<tool_call>{"name": "look", "q": "owls"}</tool_call>'),
+        ("qwen3", f'<tool_call>{{"type": "function", "function": {JSON_CALL}}}</tool_call>'),
+        ("qwen35", f"{TAGGED_CALL}\n</tool_call>"),
+        ("qwen35", f"<tool_call>\n{JSON_CALL}\n</tool_call>"),
+        ("qwen35", "<tool_call>\n<function=look>\n<parameter=q>\nowls\n</function>\n</tool_call>"),
+        ("qwen35", "<tool_call>\n<function=look>\n<parameter=q>\nowls"),
+        ("qwen35", "<function=look><parameter=q>owls</parameter></parameter></tool_call>"),
+        ("qwen35", '<function="look">{"q": "owls"}</function>'),
+        ("gemma4", '<|tool_call>call:look{q:"owls"}'),
+        ("gemma4", 'call:look{q:<|"|>owls<|"|>}<tool_call|>'),
+        ("llama3", ' {"type": "function", "name": "look", "parameters": {"q": "owls"}};'),
+        ("plain", '<|tool_call_start|>[look(q="owls")]<|tool_call_end|>'),
+        ("plain", f"[TOOL_CALLS][{JSON_CALL}]"),
+        ("plain", f"<|tool_call|>[{JSON_CALL}]"),
+        ("python", "[look('owls')]"),
+        ("ids", '[RUN]look{"q": "owls"}'),
+        ("typed", "<do name='look'><arg name='q' raw='True'>owls</arg></do></calls>"),
+        (
+            "harmony",
+            '<|channel|>commentary to=functions.look <|constrain|>json<|message|>{"q":"owls"}',
+        ),
+        ("harmony", '<|channel|>analysis to=functions.look code<|message|>{"q":"owls"}'),
+    ],
+)
+def test_a_call_is_read_wherever_its_meaning_is_plain(template, text):
+    assert read(template, text) == Reply(calls=[OWLS])
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "arguments"),
+    [
+        ("qwen35", tagged(), {}),
+        ("qwen35", tagged(q=" 1\n", number=1), {"q": " 1\n", "number": 1}),
+        ("qwen35", tagged(q="</parameter>.", maybe=12), {"q": "</parameter>.", "maybe": "12"}),
+        ("qwen35", tagged(q="</function> <parameter=q>"), {"q": "</function> <parameter=q>"}),
+        ("qwen35", tagged(maybe='"a"', either="True"), {"maybe": '"a"', "either": True}),
+        ("qwen35", tagged(list=["1"], maybe=None, x=2), {"list": [1], "maybe": None, "x": 2}),
+        ("qwen35", tagged(number="many"), {"number": "many"}),
+        (
+            "qwen35",
+            tagged(q="a", number=1).replace("</parameter>\n", "", 1),
+            {"q": "a", "number": 1},
+        ),
+        (
+            "qwen3",
+            '{"name": "look", "arguments": {"q": 1.0, "number": "2", "inner": "{\\"id\\": 3}"}}',
+            {"q": "1.0", "number": 2, "inner": {"id": "3"}},
+        ),
+        (
+            "qwen3",
+            '{"name": "look", "arguments": {"q": "\n</tool_call> a "b" \\ud83e\\udd89 \\d"}}',
+            {"q": '\n</tool_call> a "b" 🦉 \\d'},
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:look{a b:[-1.5e1,{c:null}], d:<|"|>e:"{\\<|"|>,"g":"h:"}<tool_call|>',
+            {"a b": [-15, {"c": None}], "d": 'e:"{\\', "g": "h:"},
+        ),
+        ("typed", '<do name="look"><arg name="maybe" raw="True">null</arg>', {"maybe": "null"}),
+    ],
+)
+def test_arguments_are_typed_by_the_schema(template, text, arguments):
+    assert read(template, text) == Reply(calls=[("look", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("qwen3", " \n<thin and a <think>late\n</think>\n <tool_cal \n"),
+        ("qwen3", "Put it between `<tool_call>` and `</tool_call>`, or end with <tool_call>"),
+        ("qwen3", '<tool_call>{"name": "look", "arguments": {...}}</tool_call> is the form.'),
+        ("qwen3", f"You would send {JSON_CALL} to it."),
+        ("qwen3", '{"name": "look", "description": "Looks.", "parameters": {"type": "object"}}'),
+        ("qwen3", "<tool_call>" + "[" * 500),
+        ("qwen3", '<tool_call>{"a": ' + "[" * 500),
+        ("qwen35", "Write <function=look> and then <parameter=q>."),
         ("llama3", '{"name": "Alice"}'),
+        ("python", "look(q='owls') is how"),
+        ("pairs", "look"),
     ],
     ids=lambda text: text[:20],
 )
 def test_whatever_is_no_call_is_content_unchanged(template, text):
-    assert read(template, [text]) == read(template, text) == Parts(content=text)
+    assert read(template, text) == Reply(content=text)
 
 
 CALLS = {
     "qwen3": '<tool_call>\n{"name": "NAME", "arguments": {}}\n</tool_call>',
     "qwen35": "<tool_call>\n<function=NAME>\n</function>\n</tool_call>",
     "gemma4": "<|tool_call>call:NAME{}<tool_call|>",
+    "python": "<|py|>[NAME()]<|yp|>",
     "llama3": '{"name": "NAME", "parameters": {}}',
 }
 
 
 @pytest.mark.parametrize("template", CALLS)
 def test_a_call_of_a_tool_that_was_not_offered_is_content(template):
-    shell, offered = (CALLS[template].replace("NAME", name) for name in ("shell", "f"))
+    shell, offered = (CALLS[template].replace("NAME", name) for name in ("shell", "look"))
     for text in shell, f"Well. {shell}\nDone.", shell.rpartition("<")[0]:
-        assert read(template, [text]) == read(template, text) == Parts(content=text)
+        assert read(template, text) == Reply(content=text)
     if template != "llama3":
         for text in shell + offered, offered + shell:
-            assert read(template, text) == Parts(content=shell, calls=[Call("f", {})])
+            assert read(template, text) == Reply(content=shell, calls=[("look", {})])
+
+
+def test_a_call_within_the_arguments_of_another_is_only_text():
+    text = tagged(q=CALLS["qwen3"].replace("NAME", "look") + ".").replace("=look", "=shell")
+    assert read("qwen35", text) == Reply(content=text)
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        ("qwen35", f"Hm.\n{tagged(q='owls')}", Reply("Hm.", "", [OWLS])),
+        ("qwen35", f"Hm.\n{tagged(q='owls')}\nSo.</think>Yes", Reply("Hm.\nSo.", "Yes", [OWLS])),
+        ("qwen35", f"{tagged(q='owls')}</think>{tagged(q='owls')}", Reply(calls=[OWLS])),
+        ("qwen35", "<think>\nHm.\n</think>\n</think>\n\nYes", Reply("Hm.", "Yes")),
+        ("qwen35", "Use <tool_call>?</think>No", Reply("Use <tool_call>?", "No")),
+        ("qwen3", f"{JSON_CALL}</think>No", Reply(JSON_CALL, "No")),
+        ("qwen3", f"</think>A\n{JSON_CALL}</tool_call>\nB", Reply("", "A\nB", [OWLS])),
+    ],
+)
+def test_an_open_thought(template, text, expected):
+    assert read(template, text, thinking=True) == expected
+
+
+def test_a_reply_of_several_messages():
+    start = "<|end|><|start|>assistant<|channel|>"
+    text = f"<|channel|>analysis<|message|>Hm.{start}commentary<|message|>Wait.{start}"
+    call = 'commentary to=functions.look<|message|>{"q": "owls"}'
+    assert read("harmony", text + call) == Reply("Hm.", "Wait.", [OWLS])
+    assert read("harmony", text + "final<|message|>Yes", tools={}) == Reply("Hm.", "Wait.\nYes")
+    assert read("harmony", text + call.replace("look", "rm")).content == 'Wait.\n{"q": "owls"}'
+
+
+def test_where_a_grammar_holds_the_calls_no_slip_gets_round_it():
+    strict = {"look": Tool("look", Schema.of(SCHEMA), strict=True)}
+    assert read("qwen35", TAGGED_CALL, tools=strict) == Reply(content=TAGGED_CALL)
+    assert read("qwen35", tagged(), tools=strict, thinking=True) == Reply(tagged())
+    assert read("qwen35", tagged(q="owls"), tools=strict) == Reply(calls=[OWLS])
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen35"])
+def test_arguments_come_as_they_are_written_and_a_limit_leaves_them_open(template):
+    text = {"qwen3": f"<tool_call>{JSON_CALL}", "qwen35": TAGGED_CALL}[template].partition("ls")[0]
+    reader = reader_of(template)
+    assert reader.push(text).calls == [CallDelta(0, "look", '{"q": "ow')]
+    assert reader.push("ls").calls == [CallDelta(0, None, "ls")]
+    assert read(template, f"So. {text}", cut=True) == Reply("", "So.", [("look", '{"q": "ow')])
+    assert read(template, "So. <tool_call>\n", cut=True) == Reply("", "So.")
+
+
+@pytest.mark.parametrize(
+    ("form", "thought"), [("none", ""), ("deepseek-legacy", "Hm.")], ids=["none", "legacy"]
+)
+def test_a_format_may_leave_the_thought_in_the_content(form, thought):
+    expected = Reply(thought, "<think>\nHm.\n</think>\n\nYes")
+    assert read("qwen3", expected.content, reasoning_format=form) == expected
+    assert read("qwen35", expected.content[8:], reasoning_format=form, thinking=True) == expected
 
 
 @pytest.mark.parametrize(
     ("prefill", "reply", "expected"),
     [
-        ("Once ", "upon", Parts(content="upon")),
-        ("Once", " upon", Parts(content=" upon")),
-        ("a <tool", "box>", Parts(content="box>")),
-        ("<", "b>", Parts(content="b>")),
-        ("<think>\nHm, ", "so.</think> Yes", Parts("so.", "Yes")),
-        ("<think>Hm.\n</th", "ink>Yes", Parts(content="Yes")),
-        ('<tool_call>{"name": ', '"f"}</tool_call>Done', Parts("", "Done", [Call("f", {})])),
-        ('<tool_call>{"name": ', '"g"}</tool_call>', Parts(content='"g"}</tool_call>')),
+        ("Once ", "upon", Reply(content="upon")),
+        ("Once", " upon", Reply(content=" upon")),
+        ("a <tool", "box>", Reply(content="box>")),
+        ("<", "b>", Reply(content="b>")),
+        ("<think>\nHm, ", "so.</think> Yes", Reply("so.", "Yes")),
+        ("<think>Hm.\n</th", "ink>Yes", Reply(content="Yes")),
+        ('<tool_call>{"name": ', '"look"}</tool_call>Done', Reply("", "Done", [("look", {})])),
+        (f"<tool_call>{JSON_CALL[:-5]}", JSON_CALL[-5:], Reply(calls=[OWLS])),
+        ('<tool_call>{"name": ', '"g"}</tool_call>', Reply(content='"g"}</tool_call>')),
     ],
 )
 def test_a_reply_goes_on_from_its_prefill_and_does_not_repeat_it(prefill, reply, expected):
-    assert read("qwen3", reply, prefill=prefill) == expected
+    reader = reader_of("qwen3")
+    reader.resume(prefill)
+    assert replies.read(reader.copy(), reply) == replies.read(reader, [reply]) == expected
 
 
-@settings(max_examples=200)
-@given(
-    st.sampled_from(list(TEMPLATES)),
-    st.lists(
-        st.sampled_from(
-            [
-                *("<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f"}', "\n", "<"),
-                *("<|channel>thought", "<channel|>", "<|tool_call>call:f{}", "<tool_call|>", "a"),
-            ]
-        )
-    ),
+@st.composite
+def jumbles(draw):
+    """Pieces of a dialect's own marks and calls, in any order."""
+    template = draw(st.sampled_from(sorted(SOURCES)))
+    dialect = Dialect.of(SOURCES[template])
+    call = dialect.calls.example.replace("tool_name", "look").replace("parameter_name", "q")
+    ends = st.integers(0, len(call))
+    words = st.sampled_from(
+        [
+            *sorted(dialect.marks),
+            *dialect.thought,
+            call,
+            JSON_CALL,
+            "look",
+            "```",
+            *" \n\"'\\{}[(,:a1",
+        ]
+    )
+    parts = words | ends.map(lambda at: call[:at]) | ends.map(lambda at: call[at:])
+    return template, draw(st.lists(parts, max_size=8))
+
+
+@settings(max_examples=100)
+@given(jumbles(), st.booleans(), st.booleans())
+def test_the_cuts_between_tokens_change_nothing(jumble, thinking, cut):
+    template, pieces = jumble
+    in_pieces = replies.read(reader_of(template, thinking=thinking), pieces, cut=cut)
+    assert in_pieces == read(template, "".join(pieces), thinking=thinking, cut=cut)
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [
+        *(("", piece) for piece in ("<tool_call>", " ", '{"name"', "<function=")),
+        ("<tool_call>\n<function=look>\n<parameter=q>", "</parameter> <"),
+        ("<tool_call>\n<function=look>\n<parameter=list>", "[1, "),
+        ('<tool_call>{"name": "shell", "arguments": {"a": "', '" "'),
+    ],
 )
-def test_the_cuts_between_tokens_change_nothing(template, pieces):
-    text = "".join(pieces)
-    assert read(template, pieces) == read(template, text) == read(template, [text])
-
-
-@given(st.text("ab", min_size=1, max_size=4), st.lists(st.text("abc", max_size=3)))
-def test_a_scanner_stops_at_the_first_mark(mark, pieces):
-    scanner, text, passed = Scanner(mark), "".join(pieces), ""
-    for before, after in map(scanner.push, pieces):
-        passed += before
-        if after is not None:
-            break
-    assert passed + scanner.held == text.partition(mark)[0]
-    assert mark.startswith(scanner.held)
+def test_the_text_that_is_held_and_read_again_does_not_grow(start, piece, monkeypatch):
+    feed, held = Stream.feed, []
+    monkeypatch.setattr(
+        Stream, "feed", lambda x, *a, **k: held.append(len(x.held)) or feed(x, *a, **k)
+    )
+    replies.read(reader_of("qwen35"), [start, *[piece] * 400])
+    assert max(held[200:]) <= max(held[:200]) < 200

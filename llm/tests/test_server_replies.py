@@ -10,7 +10,7 @@ from opdock_llm.chat import ChatTemplate
 
 from .serving.models import END, FIRST_ADDED, Reciter, random_model
 from .serving.running import HELLO, in_thread, reciting
-from .serving.templates import TEMPLATES
+from .serving.templates import NOTATIONS, TEMPLATES
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -55,7 +55,7 @@ def server(write_gguf, byte_level_metadata):
 
 def speaking(peer, template):
     peer.model.prompter.template = ChatTemplate(
-        TEMPLATES.get(template, template), peer.model.prompter.vocabulary
+        (TEMPLATES | NOTATIONS).get(template, template), peer.model.prompter.vocabulary
     )
     return peer
 
@@ -154,10 +154,10 @@ def test_thoughts_and_calls_are_told_from_the_content(reciter, template):
     deltas = [event["choices"][0]["delta"] for event in reciter.chat(**fields, stream=True)]
     for name, text in zip(("reasoning_content", "content"), said, strict=True):
         assert "".join(delta.get(name, "") for delta in deltas) == (text or "")
-    streamed = [
-        (x["index"], x["function"]) for delta in deltas for x in delta.get("tool_calls", ())
-    ]
-    assert streamed == list(enumerate(calls))
+    streamed = [x for delta in deltas for x in delta.get("tool_calls", ())]
+    for index, call in enumerate(calls):
+        pieces = [x["function"] for x in streamed if x["index"] == index]
+        assert pieces[0] | {"arguments": "".join(x["arguments"] for x in pieces)} == call
     single = reciter.chat(**fields, parallel_tool_calls=False)["choices"][0]["message"]
     assert len(single["tool_calls"]) == 1
     assert "tool_calls" not in reciter.chat(**fields, tool_choice="none")["choices"][0]["message"]
@@ -194,7 +194,7 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", [*TEMPLATES, *NOTATIONS])
 def test_a_forced_call_fits_its_schema_whatever_the_model(server, template):
     tools = [*TOOLS, {"type": "function", "function": {"name": "g", "parameters": SCHEMA}}]
     fields = {"tools": tools, "tool_choice": tools[1], "n": 6, "temperature": 3, "min_p": 0}
@@ -280,13 +280,32 @@ def test_a_history_of_calls_reaches_the_prompt(
     assert text.index(call) < text.index(result)
 
 
-def test_instructions_reach_a_strict_template_and_its_refusal_is_a_400(server, monkeypatch):
+def test_instructions_reach_a_strict_template_wherever_they_are(server, monkeypatch):
     parts = [{"type": "text", "text": text} for text in "bc"]
     leading = [{"role": "system", "content": "a"}, {"role": "developer", "content": parts}]
     text = prompt_text(speaking(server, "qwen35"), [*leading, *HELLO], monkeypatch)
     assert text.startswith("<|im_start|>system\na\n\nb\nc<|im_end|>")
-    status, answer = server.call("/v1/chat/completions", {"messages": [*HELLO, leading[0]]})
-    assert (status, answer["error"]["message"][-11:]) == (400, "late system")
+    text = prompt_text(server, [leading[0], leading[0], *HELLO, leading[0]], monkeypatch)
+    assert text.startswith(
+        "<|im_start|>system\na\n\na<|im_end|>\n<|im_start|>user\nhello\n\na<|im_"
+    )
+
+
+def test_a_templates_refusal_is_a_400(server):
+    speaking(server, "{{ raise_exception('no chats') }}")
+    status, answer = server.call("/v1/chat/completions", {"messages": HELLO})
+    assert (status, answer["error"]["message"][-8:]) == (400, "no chats")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen35"])
+def test_a_pattern_that_cannot_be_enforced_is_ignored_unless_it_is_strict(server, template):
+    schema = {"properties": {"pattern": {"type": "string", "pattern": "^(?!-)[a-z-]+$"}}}
+    for strict, status in (False, 200), (True, 400):
+        form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        forced = tool_with(parameters=schema, strict=strict) | {"tool_choice": "required"}
+        for fields in forced, {"response_format": form}:
+            body = {"messages": HELLO, "max_tokens": 1, **fields}
+            assert speaking(server, template).call("/v1/chat/completions", body)[0] == status
 
 
 def test_no_text_of_a_client_becomes_a_control_token(server, monkeypatch):
@@ -348,7 +367,7 @@ def test_a_small_schema_cannot_make_a_huge_grammar(server):
         "$defs": levels | {3: {"const": "a" * 999}},
     }
     body = {"messages": HELLO, "tool_choice": "required", **tool_with(parameters=schema)}
-    status, answer = speaking(server, "{# <|tool_call> #}a").call("/v1/chat/completions", body)
+    status, answer = speaking(server, "gemma4").call("/v1/chat/completions", body)
     assert (status, "a grammar of more than" in answer["error"]["message"]) == (400, True)
 
 
@@ -406,7 +425,7 @@ def called_with(arguments):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {"9999": 1}}, "outside the vocabulary"),
         ({"logit_bias": {str(id): -100 for id in range(268)}}, "is banned"),
-        ({"grammar": "root ::= 'a'"}, "grammar is not supported"),
+        ({"grammar": "root ::= 'a'"}, "grammar: the grammar has an error in line 1"),
         ({"response_format": {"type": "json_schema"}}, "needs the field json_schema"),
         ({"json_schema": {"type": "colour"}}, "cannot be enforced"),
         ({"json_schema": {"$ref": "#/absent"}}, "cannot be enforced"),

@@ -2,7 +2,6 @@
 
 import codecs
 import copy
-from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -10,9 +9,9 @@ from numpy.typing import NDArray
 
 from opdock_llm.chat.grammar import GrammarConstraint
 from opdock_llm.chat.reader import ReplyReader
-from opdock_llm.tokenizer import Vocabulary
+from opdock_llm.chat.tokens import ReplyTokens
 
-_GRACE = 8
+_GRACE = 16
 """The tokens by which a thought may overrun, to finish a character or a mark that it has begun."""
 
 
@@ -20,33 +19,29 @@ class ThoughtBudget:
     """A sampler's constraint. All of a reply's thoughts together may have `tokens` tokens.
 
     It then allows only the `message` and the thought's closing mark. `reader` has read any prefill,
-    and is left as it is. `shown` gives the bytes of each of `vocab_size` tokens in a reply.
+    and is left as it is.
     """
 
     def __init__(
         self,
         tokens: int,
         reader: ReplyReader,
-        vocabulary: Vocabulary,
-        shown: Callable[[int], bytes],
-        vocab_size: int,
+        reply_tokens: ReplyTokens,
         *,
         message: str = "",
         grammar: GrammarConstraint | None = None,
     ) -> None:
         self._left, self._reader, self._grammar = tokens, reader.copy(), grammar
-        self._shown, self._vocab_size = shown, vocab_size
+        self._shown, self._vocab_size = reply_tokens.shown, reply_tokens.size
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._ending = _spelling([message], vocabulary, shown) + _spelling(
-            vocabulary.controls.split(reader.dialect.thought_ending), vocabulary, shown
-        )
+        dialect, said = reader.dialect, reply_tokens.encode(message, with_marks=False)
+        self._ending = said + reply_tokens.encode(dialect.turn.thought.closing, with_marks=True)
+        # A model that may call must choose what follows, unless it chooses to think again.
+        self._last_ending = reply_tokens.encode(dialect.thought_ending, with_marks=True)
+        if not reader.reads_calls:
+            self._ending = said + self._last_ending
         self._forced: list[int] = []
         self._close_if_due()
-
-    @property
-    def complete(self) -> bool:
-        """Whether nothing more can follow."""
-        return bool(self._grammar and self._grammar.complete)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -77,19 +72,7 @@ class ThoughtBudget:
     def _close_if_due(self) -> None:
         if self._left <= 0 and self._reader.thinking and not self._forced:
             midway = self._utf8.getstate()[0] or self._reader.undecided
-            self._forced = [] if midway and self._left > -_GRACE else self._ending
+            if not midway or self._left <= -_GRACE:
+                self._forced, self._ending = self._ending, self._last_ending
         if self._forced and self._grammar and not self._grammar.allows(self._forced[0]):
             self._forced = []  # The grammar has other ideas of what follows the mark.
-
-
-def _spelling(
-    parts: Sequence[str | int], vocabulary: Vocabulary, shown: Callable[[int], bytes]
-) -> list[int]:
-    """The tokens of texts and control tokens, in mid-reply."""
-    ids: list[int] = []
-    for part in filter(lambda part: part != "", parts):
-        tokens = [part] if isinstance(part, int) else vocabulary.later_encoder(part)
-        # SentencePiece may put a space in front, which is no part of the text.
-        added = isinstance(part, str) and not part.startswith(" ") and tokens[:1]
-        ids += tokens[1:] if added and shown(tokens[0]) == b" " else tokens
-    return ids

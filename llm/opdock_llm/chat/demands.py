@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
+from opdock_llm.chat.call_rules import CallRules
 from opdock_llm.chat.calls import Tool
 from opdock_llm.chat.dialects import Dialect
-from opdock_llm.chat.rules import ANYTHING, GAP, Rules, either, literal
+from opdock_llm.chat.gbnf import Gbnf
+from opdock_llm.chat.reader import ReasoningFormat, ReplyReader
+from opdock_llm.chat.rules import GAP, Rules, either
+from opdock_llm.chat.skeleton_rules import loosely
+
+ThoughtState: TypeAlias = Literal["open", "possible", "none"]
+"""Whether the prompt has opened a thought, or the reply may open one."""
 
 
 @dataclass(frozen=True)
@@ -16,40 +23,60 @@ class Demands:
     schema: dict[str, Any] | None = None
     """The JSON schema that the content must match."""
     strict: bool = True
-    pattern: str | Sequence[str] | None = None
-    """Instead of a schema: a regex that the content must match, or the texts that it may be."""
+    pattern: Gbnf | str | Sequence[str] | None = None
+    """Instead of a schema: a grammar or a regex for the content, or the texts that it may be."""
     tools: Sequence[Tool] = ()
     """The tools that the reply may call."""
     must_call: bool = False
     several_calls: bool = True
 
-    def grammar(self, dialect: Dialect, thought: Literal["open", "possible", "none"]) -> str | None:
+    def reader(
+        self, dialect: Dialect, thought: ThoughtState, reasoning_format: ReasoningFormat = "auto"
+    ) -> ReplyReader:
+        return ReplyReader(
+            dialect,
+            {tool.name: tool for tool in self.tools},
+            thinking=thought == "open",
+            several_calls=self.several_calls,
+            must_call=self.must_call,
+            reasoning_format=reasoning_format,
+        )
+
+    def text_grammar(self) -> str | None:
+        """The grammar in Lark of a text that is no chat's reply, or None if any will do."""
+        content = self._content(rules := Rules())
+        return content and rules.grammar(content)
+
+    def _content(self, rules: Rules) -> str | None:
+        """The expression that the content must match, if there is one."""
+        if self.schema is not None:
+            return rules.json(self.schema, strict=self.strict)
+        if isinstance(self.pattern, Gbnf):
+            return self.pattern.rule(rules)
+        return None if self.pattern is None else rules.matching(self.pattern)
+
+    def grammar(self, dialect: Dialect, thought: ThoughtState) -> str | None:
         """The grammar in Lark, or None if any reply will do. A `thought` may be any text."""
-        free_text = self.schema is None and self.pattern is None and not self.must_call
+        rules = Rules()
+        content = None if self.must_call else self._content(rules)
+        free_text = content is None and not self.must_call
         if free_text and not any(tool.strict for tool in self.tools):
             return None
-        rules, answers = Rules(), []
-        if self.tools:
-            answers.append(self._calls(rules, dialect, after_text=free_text))
+        calls = CallRules(rules, dialect, self.tools, several=self.several_calls)
+        thinking = rules.through(dialect.thought.closing)
         if free_text:
-            answers.append(ANYTHING if dialect.calls.marks else r"/(?s:\s*[^\s{].*)/")
-        elif self.schema is not None and not self.must_call:
-            answers.append(rules.json(self.schema, strict=self.strict))
-        elif self.pattern is not None and not self.must_call:
-            answers.append(rules.matching(self.pattern))
+            return rules.grammar(f"{thinking if thought == 'open' else ''} {calls.amid_text()}")
 
-        thinking = f"{rules.through(dialect.thought.closing)} {'' if free_text else GAP}"
+        starts, answers = ([dialect.calls.first], [calls.at_start()]) if self.tools else ([], [])
+        if content:
+            starts.append(opening := "".join(dialect.turn.content_openings[:1]))
+            answers.append(f"{loosely(opening.lstrip())} {content}")
+        answer = either(answers)
         if thought == "open":
-            return rules.grammar(f"{thinking} {either(answers)}")
-        if thought == "possible" and not free_text:
-            opening = literal(dialect.thought.opening)
-            return rules.grammar(f"({opening} {thinking})? {either(answers)}")
-        return rules.grammar(either(answers))
-
-    def _calls(self, rules: Rules, dialect: Dialect, *, after_text: bool) -> str:
-        call = rules.rule(either([dialect.calls.rule(rules, tool) for tool in self.tools]))
-        if not (marks := dialect.calls.marks):
-            return call
-        opening, closing = map(literal, marks)
-        first = f"{rules.through(marks.opening) if after_text else opening} {call} {closing}"
-        return f"{first} ({GAP} {opening} {call} {closing})*" if self.several_calls else first
+            return rules.grammar(f"{thinking} {GAP} {answer}")
+        if thought == "possible":
+            starts.append(dialect.turn.thought.opening)
+            opening, closing = map(loosely, dialect.thought)  # Some skip one with its closing mark.
+            skipped = [] if dialect.turn.content_openings else [closing]
+            answer = f"({either([f'{opening} {thinking}', *skipped])} {GAP})? {answer}"
+        return rules.grammar(f"{GAP if any(x[:1].isspace() for x in starts) else ''} {answer}")

@@ -20,14 +20,18 @@ _STRING = r'"(?:[^"\\]|\\.)*+"'
 _REFERENCE, _PATTERN = re.compile(rf'"\$ref": {_STRING}'), re.compile(rf'"pattern": ({_STRING})')
 _LISTING = re.compile(r"\n +\d+ \||<non-verbose/>|<backtrace>")
 _MAX_SYMBOLS = 20_000
+_MAX_ITEMS = 5_000_000
+"""The parser's work for one token. A recursive GBNF grammar needs some for each possible token."""
 _MESSAGE = 300
 
 
 class Grammars:
     """A vocabulary, indexed once for all grammars. `pieces` has the bytes of each row of logits."""
 
-    def __init__(self, vocabulary: Vocabulary, pieces: abc.Sequence[bytes]) -> None:
-        self._ends = frozenset(id for id in vocabulary.end_ids if id < len(pieces))
+    def __init__(
+        self, vocabulary: Vocabulary, pieces: abc.Sequence[bytes], end_ids: abc.Set[int]
+    ) -> None:
+        self._ends = end_ids
         pieces = [b"" if id in self._ends else piece for id, piece in enumerate(pieces)]
         self._textual = np.array([bool(piece) for piece in pieces])
         self._library = LLTokenizer(TokenizerWrapper(_Spelling(vocabulary, pieces)))
@@ -38,7 +42,9 @@ class Grammars:
         if max(map(len, _PATTERN.findall(lark)), default=0) > MAX_PATTERN:
             raise InputError(f"a schema's pattern may have at most {MAX_PATTERN:,} characters")
         try:
-            limits = LLParserLimits(max_grammar_size=_MAX_SYMBOLS, verbose_errors=False)
+            limits = LLParserLimits(
+                max_grammar_size=_MAX_SYMBOLS, step_max_items=_MAX_ITEMS, verbose_errors=False
+            )
             matcher = LLMatcher(self._library, lark, log_level=0, limits=limits)
         except ValueError as error:
             raise InputError(f"the schema is not Unicode text: {error}") from None
@@ -122,4 +128,4 @@ def _check(matcher: LLMatcher) -> None:
         cause = matcher.get_error().rpartition("compile JSON schema:")[2]
         cause = " ".join(_LISTING.split(cause)[0].split())
         cause = "nothing can satisfy it" if cause.startswith("NoExtension") else cause[:_MESSAGE]
-        raise InputError(f"the schema cannot be enforced: {cause}")
+        raise InputError(f"it cannot be enforced: {cause}")

@@ -1,55 +1,109 @@
 """Tools, calls and results in OpenAI's form, recast as a template needs them."""
 
 import itertools
-import json
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from opdock import InputError
 from opdock_llm.chat.calls import JSON
-from opdock_llm.chat.template import Message, probe, text_of
+from opdock_llm.chat.dialects import Dialect
+from opdock_llm.chat.habits import Habits
+from opdock_llm.chat.messages import THOUGHT_FIELDS, Message, text_of, thought_of
+from opdock_llm.chat.values import dumps
 
+_CALL_MARKS = "<tool_call>", "<|tool_call>", "<|tool_call|>"
+"""A template that has one of these tells the model how to call, even if it writes no call."""
 _INSTRUCTIONS = """\
 These tools are available, each described by a line of JSON:
 {tools}
 
 To use one, write a block like this, and its result will follow:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+{example}"""
 
 
-def for_template(messages: Sequence[Message], source: str) -> list[Message]:
-    """The messages for a template that supports tools."""
-    names: dict[Any, str] = {}
+def recast(
+    messages: Sequence[Message], tools: Sequence[Any], source: str
+) -> tuple[list[Message], Sequence[Any] | None]:
+    """The messages and the `tools` for a template. What it cannot write itself becomes text."""
+    dialect, habits = Dialect.of(source), Habits.of(source)
+    explains_calls = not dialect.native and any(mark in source for mark in _CALL_MARKS)
+    if dialect.native or ("tool_calls" in source and (explains_calls or not tools)):
+        messages = _with_calls_recast(messages, habits)
+        messages = _with_results_folded(messages) if habits.results_with_calls else messages
+    else:
+        messages = _with_calls_as_text(messages)
+    if not tools or explains_calls or (dialect.native and habits.lists_tools):
+        return messages, tools or None
+    listed = "\n".join(dumps(tool["function"]) for tool in tools)
+    text = _INSTRUCTIONS.format(tools=listed, example=dialect.calls.example)
+    if messages[0]["role"] in ("system", "developer"):
+        text = f"{text_of(messages.pop(0)['content'])}\n\n{text}"
+    return [{"role": "system", "content": text}, *messages], None
+
+
+def _with_calls_recast(messages: Sequence[Message], habits: Habits) -> list[Message]:
     recast: list[Message] = []
+    known: dict[Any, Message] = {}  # For each id that the client gave, the fields of its result.
+    numbers = itertools.count()
     for message in messages:
-        if calls := message.get("tool_calls"):
-            names |= {call.get("id"): call["function"]["name"] for call in calls}
-            textual = _wants_text(source)
-            message = {**message, "tool_calls": [_recast(call, textual) for call in calls]}
-        elif message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):
-            message = {"name": name, **message}
+        if given := message.get("tool_calls"):
+            calls = []
+            for call in given:
+                name = call["function"]["name"]
+                id = habits.call_id(call.get("id"), name, next(numbers))
+                function = {"name": name, "arguments": habits.arguments(_arguments(call))}
+                calls.append({**call, "function": function} | ({"id": id} if id else {}))
+                known[call.get("id")] = {"name": name} | ({"tool_call_id": id} if id else {})
+            message = _fitted({**message, "tool_calls": calls}, habits)
+        elif message["role"] == "tool" and (fields := known.get(message.get("tool_call_id"))):
+            message = {**message, **fields, "name": message.get("name", fields["name"])}
         recast.append(message)
-    early_gemma = "tool_responses" in source and "tool_call_id" not in source
-    return _with_results_folded(recast) if early_gemma else recast
+    return recast if habits.several_calls else _with_one_call_each(recast)
 
 
-def as_plain_chat(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """The messages for a template without tools: calls become text, in `TaggedJson`'s format."""
+def _fitted(message: Message, habits: Habits) -> Message:
+    """A message with calls, for a template that drops or refuses them beside content."""
+    content = text_of(message.get("content"))
+    if content and habits.content_with_calls:
+        return message
+    fitted = {**message, "content": habits.no_content}
+    if content and isinstance(content, str):
+        thought = "\n\n".join(filter(None, [thought_of(message), content]))
+        fitted |= dict.fromkeys(THOUGHT_FIELDS, thought)
+    return fitted
+
+
+def _with_one_call_each(messages: Sequence[Message]) -> list[Message]:
+    """Gives each call a message of its own, which its result follows."""
+    groups: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    split: list[Message] = []
+    for message, results in groups:
+        calls = message.get("tool_calls") or []
+        order = {call.get("id"): at for at, call in enumerate(calls)}
+        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
+        bare = {"role": "assistant", "content": ""}
+        alone: list[Message] = [
+            {**(bare if at else message), "tool_calls": [x]} for at, x in enumerate(calls)
+        ]
+        pairs = itertools.zip_longest(alone or [message], results)
+        split += (each for pair in pairs for each in pair if each)
+    return split
+
+
+def _with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    """The messages for a template without calls, in the notation that is `TAUGHT`."""
     plain: list[Message] = []
     for are_results, group in itertools.groupby(messages, lambda m: m["role"] == "tool"):
         if are_results:
             parts = [part for message in group for part in _tagged_result(message["content"])]
             plain.append({"role": "user", "content": text_of(parts)})
         else:
-            plain += map(_with_calls_as_text, group)
-    if tools:
-        text = _INSTRUCTIONS.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))
-        if plain[0]["role"] in ("system", "developer"):
-            text = f"{text_of(plain.pop(0)['content'])}\n\n{text}"
-        plain.insert(0, {"role": "system", "content": text})
+            plain += map(_as_text, group)
     return plain
 
 
@@ -60,7 +114,16 @@ def _tagged_result(content: Any) -> list[Any]:
     return [opening, *parts, closing]
 
 
-def _recast(call: Message, textual: bool) -> Message:
+def _as_text(message: Message) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    objects = ({"name": x["function"]["name"], "arguments": _arguments(x)} for x in calls)
+    blocks = (f"<tool_call>\n{dumps(each)}\n</tool_call>" for each in objects)
+    content = "\n".join(filter(None, [text_of(message["content"]), *blocks]))
+    return {key: x for key, x in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def _arguments(call: Message) -> dict[str, Any]:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if isinstance(arguments, str):
         try:
@@ -69,27 +132,10 @@ def _recast(call: Message, textual: bool) -> Message:
             raise InputError(f"the arguments of a call of {name} are not JSON: {error}") from None
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of a call of {name} must be a JSON object")
-    arguments = _dumps(arguments) if textual else arguments
-    return {**call, "function": {"name": name, "arguments": arguments}}
-
-
-@lru_cache(maxsize=16)
-def _wants_text(source: str) -> bool:
-    """Whether the template needs a call's arguments as JSON text, and not as an object."""
-
-    def rendered(arguments: Any) -> str:
-        function = {"name": "f", "arguments": arguments}
-        call = {"id": "a" * 9, "type": "function", "function": function}
-        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return probe(source, [{"role": "user", "content": "a"}, reply])
-
-    from_object = rendered({"sample": 1})
-    wrong = "sample" not in from_object or "{'sample'" in from_object
-    return wrong and '{"sample": 1}' in rendered('{"sample": 1}')
+    return arguments
 
 
 def _with_results_folded(messages: Sequence[Message]) -> list[Message]:
-    """Gemma 4's first templates look for a call's results in the message that has the call."""
     folded: list[dict[str, Any]] = []
     for message in messages:
         if message["role"] == "tool" and folded and "tool_calls" in folded[-1]:
@@ -98,15 +144,3 @@ def _with_results_folded(messages: Sequence[Message]) -> list[Message]:
         else:
             folded.append(dict(message))
     return [*folded]
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    if not (calls := message.get("tool_calls")):
-        return message
-    blocks = (f"<tool_call>\n{_dumps(_recast(c, False)['function'])}\n</tool_call>" for c in calls)
-    content = "\n".join(filter(None, [text_of(message["content"]), *blocks]))
-    return {"role": message["role"], "content": content}
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from opdock_llm.chat.dialects import MARKS
+from opdock_llm.chat.dialects import MARKS, Dialect
 from opdock_llm.tokenizer.roles import MARKUP, TAGS
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
@@ -21,8 +21,8 @@ class Mask:
     Digits come unchanged through trimming, changes of case, JSON and `repr`.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._controls = vocabulary.controls
+    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+        self._controls, self._source = vocabulary.controls, source
         self._key = str(10**30 + secrets.randbelow(10**30))
         # The encoder always matches these, so they can only be kept from it in two parts.
         library = vocabulary.encoder.library
@@ -57,7 +57,12 @@ class Mask:
     def _is_mark(self, text: str) -> bool:
         """Whether `text` starts with a mark that this vocabulary has as a control token."""
         first, *_ = self._controls.split(text)
-        return isinstance(first, int) and self._controls.texts[first] in MARKS
+        if not isinstance(first, int):
+            return False
+        if (mark := self._controls.texts[first]) in MARKS:
+            return True
+        dialect = Dialect.of(self._source)  # Marks that also end a message could forge a turn.
+        return mark in dialect.thought and not dialect.turn.content_openings
 
     def _hide_controls(self, value: str, marks: bool) -> str:
         starts = list(self._controls.starts(value))

@@ -39,12 +39,12 @@ def is_continued(
 def written(thought: str, content: str, source: str) -> str:
     """A prefill as the model would have written it. A thought with no content is left open."""
     dialect = Dialect.of(source)
-    opening, closing = dialect.thought
-    if not thought or content.lstrip().startswith(opening) or (content and closing not in source):
+    is_marked = content.lstrip().startswith(dialect.thought.opening)
+    if not thought or is_marked or (content and not dialect.turn.thinks):
         return content
     if not content:
-        return f"{opening}\n{thought}"
-    return f"{opening}\n{thought.rstrip()}{dialect.thought_ending}{content}"
+        return dialect.turn.thought.opening + thought
+    return dialect.turn.thought.opening + thought.rstrip() + dialect.thought_ending + content
 
 
 def joined(prompt: str, as_history: str, prefill: str, source: str) -> str:
@@ -58,7 +58,7 @@ def joined(prompt: str, as_history: str, prefill: str, source: str) -> str:
     before, opened, after = prompt.rpartition(opening)
     if prefill.lstrip().startswith(opening):  # Its thought replaces any that the template began.
         begun = opened and after.strip() in ("", closing)
-        return (before if begun else prompt) + prefill
+        return before + prefill.lstrip() if begun else prompt + prefill
     if opened and not after.strip():
         if closing in prefill:  # It goes on from the mark that the template wrote.
             return prompt + prefill

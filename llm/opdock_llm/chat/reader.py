@@ -1,40 +1,28 @@
 """Telling a reply's thought, content and tool calls apart, while its text arrives."""
 
-import copy
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import math
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal, TypeAlias
 
-from opdock_llm.chat.calls import Call, Tool
+from opdock_llm.chat.call_reader import CallReader, Place
+from opdock_llm.chat.calls import Tool
 from opdock_llm.chat.dialects import Dialect
-from opdock_llm.chat.scanner import Scanner
+from opdock_llm.chat.parts import CallDelta, Calls, Parts, Passage
+from opdock_llm.chat.patterns import patterns_of
+from opdock_llm.chat.stream import Reading, Stream
 
+__all__ = ["CallDelta", "Parts", "ReasoningFormat", "ReplyReader"]
 
-@dataclass(frozen=True)
-class CallDelta:
-    """A piece of a call. A call's first piece has its name, and its pieces' arguments join to JSON.
-
-    Calls are numbered from 0, and each ends before the next starts. `Parts` has at most one piece
-    of each call, so a reply that is pushed whole gives whole calls.
-    """
-
-    index: int
-    name: str | None
-    arguments: str
-
-
-@dataclass
-class Parts:
-    thought: str = ""
-    content: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+ReasoningFormat: TypeAlias = Literal["auto", "deepseek", "deepseek-legacy", "none"]
+"""llama-server's names. With the last two the content has the thought, and with `none` only it."""
 
 
 class ReplyReader:
-    """A streaming parser of one reply: a state machine whose states are methods.
+    """A streaming parser of one reply. What it gives does not depend on where the text is cut.
 
-    A state takes text and returns any that is for the next state. White space beside a mark is
-    dropped, and a call of a tool that was not offered is content.
+    White space beside a mark is dropped, and a call of a tool that was not offered is content.
     """
 
     def __init__(
@@ -44,154 +32,166 @@ class ReplyReader:
         *,
         thinking: bool,
         several_calls: bool = True,
+        must_call: bool = False,
+        reasoning_format: ReasoningFormat = "auto",
     ) -> None:
         """`thinking` says that the prompt has already opened a thought."""
-        self._several_calls, self.call_count = several_calls, 0
-        self._dialect, self._tools = dialect, tools
-        self._marks = dialect.calls.marks if tools else None
-        self._state: Callable[[str], str] = self._opening
-        self._scanner, self._parts = Scanner(""), Parts()
-        self._held = ""
-        """Text that the next piece may yet show to be part of a mark or a call, or beside one."""
-        self._after_mark = False
-        self._prefilled = 0
-        """How much of the held text is the prefill's, which the client already has."""
-        if thinking:
-            self._pass_mark(self._thought, dialect.thought.closing)
+        self._fresh = partial(
+            ReplyReader,
+            dialect,
+            tools,
+            thinking=thinking,
+            several_calls=several_calls,
+            must_call=must_call,
+            reasoning_format=reasoning_format,
+        )
+        self.dialect, self.reads_calls, self._format = dialect, bool(tools), reasoning_format
+        self._stream, self._patterns = Stream(), patterns_of(dialect, bool(tools))
+        self._thought, self._content = Passage(holds_space=True), Passage(holds_space=bool(tools))
+        self._calls = Calls(math.inf if several_calls else 1)
+        bound = must_call or any(tool.strict for tool in tools.values())
+        self._call_reader = CallReader(
+            self._stream, dialect, self._patterns, tools, self._calls, bound=bound
+        )
+        self._prefill, self._pushed = "", list[str]()
+        self._in_thought = self._has_thought = thinking
+        self.spoken: deque[range] = deque()
+        """The spans of the pushed text that are content. Whoever uses them removes them."""
+        self._reading = self._reply()
 
     @property
-    def dialect(self) -> Dialect:
-        return self._dialect
+    def call_count(self) -> int:
+        return self._calls.count
 
     @property
     def thinking(self) -> bool:
-        """Whether the text so far ends within a thought."""
-        return self._state == self._thought
+        """Whether the text so far ends within a thought, and not within a call in it."""
+        return self._in_thought and not self._call_reader.is_writing
 
     @property
-    def undecided(self) -> bool:
-        """Whether the text so far ends in what may be the start of a mark."""
-        return bool(self._scanner.held)
+    def in_content(self) -> bool:
+        return not (self._in_thought or self._call_reader.is_writing)
+
+    @property
+    def undecided(self) -> int:
+        """How many of the last characters may yet prove to be a mark or a call."""
+        return len(self._stream.held) + self._stream.recorded
 
     def copy(self) -> "ReplyReader":
-        return copy.deepcopy(self, {id(self._tools): self._tools})
+        twin = self._fresh()
+        twin.resume(self._prefill)
+        if self._pushed:
+            twin.push("".join(self._pushed))
+        return twin
 
     def resume(self, prefill: str) -> None:
-        """Goes on from text that the prompt has already put in the reply."""
-        self.push(prefill)
-        self._prefilled = len(self._held + self._scanner.held)
+        """Goes on from text that the prompt has already put in the reply, which is not given."""
+        self._prefill = prefill
+        self._stream.feed(prefill)
+        next(self._reading, None)
 
     def push(self, text: str, *, last: bool = False, cut: bool = False) -> Parts:
         """The parts that this piece completes. `cut` says that a limit ends the reply here."""
-        while text:
-            text = self._state(text)
-        parts, self._parts = self._parts, Parts()
-        if last:
-            rest = self._held + self._scanner.held
-            calls = self._calls_in(rest) if self._state in (self._call, self._bare_calls) else []
-            if self._state == self._thought:
-                parts.thought += self._new(rest.rstrip())
-            elif self._are_offered(calls) and not cut:
-                parts.calls += self._deltas(calls)  # Models often leave out the closing mark.
+        stream = self._stream
+        self._pushed.append(text)
+        stream.feed(text, last=last and not cut)
+        next(self._reading, None)
+        if last and not self._call_reader.is_writing:
+            self._release()
+        return Parts(self._thought.drain(), self._content.drain(), self._calls.drain())
+
+    def _release(self) -> None:
+        """Gives what was held back, unless it is the start of a call that a limit has cut."""
+        stream = self._stream
+        stream.start_record()
+        stream.advance(len(stream.held))
+        rest = stream.end_record()
+        if not rest.lstrip().startswith(tuple(self.dialect.marks)):
+            (self._think if self._in_thought else self._say)(rest)
+            self._content.release_space()
+
+    def _reply(self) -> Reading[None]:
+        if self._in_thought:
+            self._show(self.dialect.turn.thought.opening.lstrip(), is_known=bool(self._prefill))
+            yield from self._read_thought()
+        while True:
+            yield from self._read_opening()
+            if not (yield from self._read_content()):
+                return
+
+    def _read_opening(self) -> Reading[None]:
+        """Reads all that precedes content: thoughts, calls, and the marks that go with them."""
+        stream, patterns = self._stream, self._patterns
+        while True:
+            if mark := (yield from stream.take(patterns.thought_opening)):
+                self._show(mark.lstrip())
+                yield from self._read_thought()
+            elif (yield from self._call_reader.read(Place.START, self._say, self._content)):
+                if not self._content.after_mark:
+                    return
+            elif mark := (yield from stream.take(patterns.after_thought)):
+                self._pass_thought_mark(mark)
             else:
-                parts.content += self._new(rest)
-        return parts
+                if mark := (yield from stream.take(patterns.content_opening)):
+                    self._pass_thought_mark(mark)
+                return
 
-    def _enter(self, state: Callable[[str], str], mark: str = "") -> None:
-        self._state, self._scanner = state, Scanner(mark)
-        self._held, self._after_mark = "", False
+    def _read_thought(self) -> Reading[None]:
+        stream, patterns = self._stream, self._patterns
+        self._in_thought = self._has_thought = True
+        self._thought.pass_mark()
+        while (yield from stream.take(patterns.thought_opening)):
+            pass
+        while found := (yield from stream.until(patterns.in_thought, self._think)):
+            if found["closing"]:
+                self._in_thought = False
+                self._pass_thought_mark(stream.accept(found))
+                return
+            reading = self._call_reader.read(Place.THOUGHT, self._think, self._thought)
+            if not (yield from reading):
+                self._think(stream.advance(1))
 
-    def _pass_mark(self, state: Callable[[str], str], mark: str = "") -> None:
-        """Enters a state, and drops the held text, which was a mark or a call."""
-        self._enter(state, mark)
-        self._after_mark, self._prefilled = True, 0
+    def _read_content(self) -> Reading[bool]:
+        """Reads to the end of a message, and says whether another may follow."""
+        stream = self._stream
+        while found := (yield from stream.until(self._patterns.in_content, self._say)):
+            if found.lastgroup == "ending":
+                stream.accept(found)
+                self._content.pass_mark()
+                return True
+            self._has_thought |= found.lastgroup == "opening"  # Both marks are then only text.
+            if found.lastgroup == "closing" and not self._has_thought:
+                self._has_thought = True  # It ends a thought that was never opened.
+                self._pass_thought_mark(stream.accept(found))
+                self._content.pass_mark()
+            elif not (yield from self._call_reader.read(Place.CONTENT, self._say, self._content)):
+                self._say(stream.advance(1))
+        return False
 
-    def _opening(self, text: str) -> str:
-        self._held += text
-        start, thought = self._held.lstrip(), self._dialect.thought
-        if start.startswith(thought.opening):
-            self._pass_mark(self._thought, thought.closing)
-            return start.removeprefix(thought.opening)
-        if thought.opening.startswith(start):
-            return ""
-        text = self._held
-        self._enter(self._answer)
-        return text
+    def _known(self, text: str) -> int:
+        """How much of the text that was just taken is the prefill's."""
+        return len(self._prefill) - self._stream.position + len(text)
 
-    def _thought(self, text: str) -> str:
-        before, after = self._scanner.push(text)
-        self._parts.thought += self._new(self._trimmed(before))
-        if after is not None:
-            self._pass_mark(self._answer)
-        return after or ""
+    def _say(self, text: str) -> None:
+        end = self._stream.position - len(self._prefill)
+        if not (count := self._content.add(text, self._known(text))):
+            return
+        joins = self.spoken and self.spoken[-1].stop == end - count
+        self.spoken.append(range(self.spoken.pop().start if joins else end - count, end))
 
-    def _answer(self, text: str) -> str:
-        text = text.lstrip() if self._after_mark else text
-        if self._tools and not self._marks and text.lstrip().startswith("{"):
-            self._enter(self._bare_calls)
-        elif text:
-            self._enter(self._content, self._marks.opening if self._marks else "")
-        return text
+    def _think(self, text: str) -> None:
+        self._show(text)
+        if self._format != "none":
+            self._thought.add(text, self._known(text))
 
-    def _content(self, text: str) -> str:
-        if not self._marks:
-            self._parts.content += self._new(text)
-            return ""
-        before, after = self._scanner.push(text)
-        self._parts.content += self._new(self._trimmed(before))
-        if after is not None:
-            opening = self._held + self._marks.opening
-            self._enter(self._call, self._marks.closing)
-            self._held = opening
-        return after or ""
+    def _show(self, text: str, *, is_known: bool | None = None) -> None:
+        """Puts part of a thought in the content, if the format has it there."""
+        if self._format in ("none", "deepseek-legacy"):
+            known = self._known(text) if is_known is None else len(text) * is_known
+            self._content.add(text, known)
 
-    def _call(self, text: str) -> str:
-        assert self._marks
-        before, after = self._scanner.push(text)
-        self._held += before
-        if after is None:
-            return ""
-        if self._are_offered(calls := self._calls_in(self._held)):
-            self._parts.calls += self._deltas(calls)
-            self._pass_mark(self._content, self._marks.opening)
-        elif calls:
-            self._parts.content += self._new(self._held + self._marks.closing)
-            self._enter(self._content, self._marks.opening)
+    def _pass_thought_mark(self, mark: str) -> None:
+        if self._format in ("none", "deepseek-legacy") and self._has_thought:
+            self._show(mark)
         else:
-            self._held += self._marks.closing  # It may stand within a string.
-        return after
-
-    def _bare_calls(self, text: str) -> str:
-        self._held += text
-        return ""
-
-    def _calls_in(self, text: str) -> list[Call]:
-        text = text.lstrip().removeprefix(self._marks.opening) if self._marks else text
-        try:
-            return self._dialect.calls.read(text, self._tools)
-        except (ValueError, RecursionError):
-            return []
-
-    def _deltas(self, calls: list[Call]) -> list[CallDelta]:
-        first = self.call_count
-        calls = calls if self._several_calls else calls[: 1 - first]
-        self.call_count += len(calls)
-        return [
-            CallDelta(index, call.name, json.dumps(call.arguments, ensure_ascii=False))
-            for index, call in enumerate(calls, first)
-        ]
-
-    def _are_offered(self, calls: list[Call]) -> bool:
-        return bool(calls) and all(call.name in self._tools for call in calls)
-
-    def _new(self, text: str) -> str:
-        """The part of some released text that was not in the prefill."""
-        new, self._prefilled = text[self._prefilled :], max(self._prefilled - len(text), 0)
-        return new
-
-    def _trimmed(self, text: str) -> str:
-        """The text without white space that follows a mark, or that may precede one."""
-        text = text.lstrip() if self._after_mark else self._held + text
-        kept = text.rstrip()
-        self._held, self._after_mark = text[len(kept) :], self._after_mark and not kept
-        return kept
+            self._content.pass_mark()

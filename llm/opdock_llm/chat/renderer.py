@@ -8,7 +8,7 @@ import faulthandler
 import json
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache
@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _LONGEST_ERROR = 1000
 
@@ -42,9 +42,10 @@ def main() -> None:
 
 def _answer(source: str, variables: dict[str, Any] | None, max_length: int) -> dict[str, str]:
     """The template's output, or why there is none. With no `variables` it is only compiled."""
+    today = {"datetime": datetime.now().strftime("%b %d %Y")}  # As llama.cpp gives it.
     try:
         template, pieces, length = _compile(source), [], 0
-        for piece in () if variables is None else template.generate(variables):
+        for piece in () if variables is None else template.generate(today | variables):
             pieces.append(piece)
             if (length := length + len(piece)) > max_length:
                 return {"exceeded": "length"}
@@ -58,7 +59,8 @@ def _answer(source: str, variables: dict[str, Any] | None, max_length: int) -> d
 
 @lru_cache(maxsize=4)
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    # A template may change its variables, as each run has a copy of its own.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
@@ -85,7 +87,14 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """The `tojson` filter. Jinja's own would sort the keys and escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
+
+
+def _listed(value: Any) -> list[Any]:
+    """Filters such as `map` give generators, which llama.cpp's Jinja treats as lists."""
+    if not isinstance(value, Iterator | KeysView | ValuesView | ItemsView):
+        raise TypeError(f"JSON has no {type(value).__name__}")
+    return list(value)
 
 
 def _refuse(reason: str) -> NoReturn:

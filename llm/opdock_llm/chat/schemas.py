@@ -9,8 +9,11 @@ from typing import Any
 from urllib.parse import unquote
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_ANNOTATIONS |= {"$comment", "deprecated", "example", "nullable", "readOnly", "writeOnly"}
 _INDEX = re.compile("0|[1-9][0-9]{0,8}")
-_MAX_HOPS = 16
+_MAX_HOPS, _MAX_OPTIONS = 16, 1024
+_IMPLYING = {"properties": "object", "items": "array"}
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Schema:
 
     def only(self, kind: str | None, *others: str) -> bool:
         """Whether it has this type, and restricts a value by no keyword but these."""
-        used = self.keywords.keys() - _ANNOTATIONS
+        used = {key for key in self.keywords if not key.startswith("x-")} - _ANNOTATIONS
         return self.keywords.get("type") == kind and used <= {"type", *others}
 
     @cached_property
@@ -64,11 +67,80 @@ class Schema:
             return [self.part({**self.keywords, "type": kind}) for kind in kinds]
         return [self.part(each) for each in self._list("anyOf")] if self.only(None, "anyOf") else []
 
-    @property
+    @cached_property
+    def options(self) -> list[Schema]:
+        """The schemas within it that name the type of its value, through unions and references.
+
+        There are none if the value may be of any type.
+        """
+        found: list[Schema] = []
+        seen: dict[int, Schema] = {}
+        left = [(self, True)]
+        while left and len(seen) < _MAX_OPTIONS:
+            schema, decides = left.pop()
+            if id(keywords := schema.keywords) in seen:
+                continue
+            seen[id(keywords)] = schema
+            either = [*schema._list("anyOf"), *schema._list("oneOf")]
+            both = [*schema._list("allOf")]
+            both += [resolve(self.root, str(keywords["$ref"]))] if "$ref" in keywords else []
+            if schema._own_types:
+                found.append(schema)
+            elif decides and not (either or both):
+                return []
+            decides &= not schema._own_types
+            left += [(self.part(each), decides) for each in either]
+            left += [(self.part(each), decides and len(both) == 1) for each in both]
+        return [] if left else found
+
+    @cached_property
     def types(self) -> set[str]:
-        """The types that it names, itself or in its alternatives."""
-        options = [self, *map(self.part, self._list("oneOf")), *self.alternatives]
-        return {kind for each in options if isinstance(kind := each.keywords.get("type"), str)}
+        """The types that a value may have. There are none if it may have any."""
+        return {kind for option in self.options for kind in option._own_types}
+
+    @cached_property
+    def members(self) -> dict[str, Schema]:
+        """The properties of all its options."""
+        found: dict[str, list[Any]] = {}
+        for option in self.options:
+            for key, part in option.properties.items():
+                found.setdefault(key, []).append(part.keywords)
+        return {key: self._any_of(parts) for key, parts in found.items()}
+
+    def member(self, key: str) -> Schema:
+        return self.members.get(key) or self._other_member
+
+    @cached_property
+    def item(self) -> Schema:
+        arrays = (each.keywords for each in self.options if "array" in each._own_types)
+        return self._any_of(["prefixItems" in x or x.get("items") for x in arrays])
+
+    @cached_property
+    def takes_text(self) -> bool:
+        """Whether a string for it is written as it is, where a notation has no quotes."""
+        return not self.options or any(
+            each.is_text for option in self.options for each in option.alternatives or [option]
+        )
+
+    @cached_property
+    def _other_member(self) -> Schema:
+        objects = (each.keywords for each in self.options if "object" in each._own_types)
+        return self._any_of([each.get("additionalProperties") for each in objects])
+
+    @cached_property
+    def _own_types(self) -> set[str]:
+        keywords = self.keywords
+        if kinds := keywords.get("type"):
+            named = {x for x in self._list("type") or [kinds] if isinstance(x, str)}
+            return named | ({"null"} if keywords.get("nullable") is True else set())
+        values = [keywords["const"]] if "const" in keywords else self._list("enum")
+        implied = {kind for key, kind in _IMPLYING.items() if key in keywords}
+        return {type_of(value) for value in values} or implied
+
+    def _any_of(self, parts: list[Any]) -> Schema:
+        if not parts:
+            return ANY
+        return self.part(parts[0] if len(parts) == 1 else {"anyOf": parts})
 
     @property
     def choices(self) -> list[str]:
@@ -92,6 +164,14 @@ class Schema:
     def _list(self, keyword: str) -> list[Any]:
         listed = self.keywords.get(keyword)
         return listed if isinstance(listed, list) else []
+
+
+ANY = Schema({}, {})
+
+
+def type_of(value: Any) -> str:
+    """The name of a JSON value's type."""
+    return "null" if value is None else _TYPES.get(type(value), "object")
 
 
 def resolve(root: dict[str, Any], reference: str) -> Any:

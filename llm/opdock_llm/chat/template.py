@@ -1,22 +1,23 @@
 """Chat templates: from a list of messages to a prompt's token ids."""
 
-import re
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from opdock import InputError
 from opdock_llm.chat import sandbox
 from opdock_llm.chat.dialects import reopen_turns
+from opdock_llm.chat.habits import Habits
+from opdock_llm.chat.instructions import with_usable_instructions
 from opdock_llm.chat.mask import Mask
+from opdock_llm.chat.messages import Message, text_of, thought_of
 from opdock_llm.chat.prefill import is_continued, joined, written
+from opdock_llm.chat.probes import probe, variables_for
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.tokenizer import Vocabulary
-
-Message: TypeAlias = Mapping[str, Any]
 
 CHATML = (
     "{% for message in messages %}"
@@ -58,8 +59,8 @@ class ChatTemplate:
     def _written(self, message: Message, tools: object) -> str:
         source = self.source_for(tools)
         content = _with_usable_content(message, source).get("content") or ""
-        thought, content = message.get("reasoning_content") or "", text_of(content, separator="")
-        if not (isinstance(thought, str) and isinstance(content, str)):
+        thought, content = thought_of(message), text_of(content, separator="")
+        if not isinstance(content, str):
             raise InputError("the assistant's last message can be continued only if it is text")
         return written(thought, content, source)
 
@@ -81,17 +82,19 @@ class ChatTemplate:
         if continue_final_message:
             return self._render_prefilled(messages, kwargs)
         source = self.source_for(kwargs.get("tools"))
-        if not re.search("[\"']developer[\"']", source):
-            messages = _without_developer(messages)
+        messages = with_usable_instructions(messages, source)
+        messages = [_with_usable_content(message, source) for message in messages]
+        if any(message["role"] == "assistant" for message in messages):
+            messages = list(map(Habits.of(source).complete, messages))
         markers = {"bos_token": self.vocabulary.bos, "eos_token": self.vocabulary.eos}
         variables = {
             **{name: marker.text for name, marker in markers.items() if marker},
             **self.variables,
             **kwargs,
-            "messages": [_with_usable_content(message, source) for message in messages],
+            "messages": messages,
             "add_generation_prompt": add_generation_prompt,
         }
-        prompt = sandbox.render(source, {"tools": None, "documents": None} | variables)
+        prompt = sandbox.render(source, variables_for(source, variables))
         return reopen_turns(prompt, source, add_generation_prompt=add_generation_prompt)
 
     def _render_prefilled(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
@@ -112,42 +115,11 @@ class ChatTemplate:
 
     def parts(self, messages: Sequence[Message], /, **kwargs: Any) -> list[str | int]:
         """The ids of the prompt's control tokens, and the runs of text between them."""
-        mask = Mask(self.vocabulary)
+        mask = Mask(self.vocabulary, self.source_for(kwargs.get("tools")))
         hidden = {name: mask.hide(value) for name, value in kwargs.items()}
         if isinstance(messages, list | tuple):
             messages = list(map(mask.hide_message, messages))
         return mask.parts(self.render(messages, **hidden))
-
-
-def probe(source: str, messages: Sequence[Message], **variables: Any) -> str:
-    """What a template makes of a sample chat, or nothing if it fails on it."""
-    given = {"bos_token": "", "eos_token": "", "tools": None, "add_generation_prompt": False}
-    try:
-        return sandbox.render(source, given | variables | {"messages": messages})
-    except sandbox.StoppedError:
-        raise  # That says nothing of what the template can do, and callers remember the answer.
-    except InputError:
-        return ""
-
-
-def text_of(content: Any, separator: str = "\n") -> Any:
-    """A list of text parts as one text. Other content stays as it is."""
-    if isinstance(content, list | tuple) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return separator.join(part["text"] for part in content)
-    return content
-
-
-def _without_developer(messages: Sequence[Message]) -> list[Message]:
-    """Renames OpenAI's role "developer" to "system", as an older template may drop its text."""
-    renamed = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-    leading = next((at for at, m in enumerate(renamed) if m["role"] != "system"), len(renamed))
-    texts = [text_of(message.get("content")) for message in renamed[:leading]]
-    merges = any(message["role"] == "developer" for message in messages[:leading])
-    if leading > 1 and merges and all(isinstance(text, str) for text in texts):
-        renamed[:leading] = [{"role": "system", "content": "\n\n".join(texts)}]  # Many take one.
-    return renamed
 
 
 def _with_usable_content(message: Message, source: str) -> Message:

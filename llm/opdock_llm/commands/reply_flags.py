@@ -12,10 +12,12 @@ from opdock_llm.commands.text_input import argument_text, read_file
 from opdock_llm.engine.sampling import SETTINGS, Sampling
 
 if TYPE_CHECKING:
+    from opdock_llm.chat.shaping import Shaping
     from opdock_llm.model.prompter import Prompter
 
 _RANDOM_SEEDS = -1, 2**32 - 1
 """llama.cpp's seed is unsigned, so its logs and some of its users give -1 as the second."""
+_REASONING_FORMATS = "auto", "deepseek", "deepseek-legacy", "none"
 
 
 def _setting_flag(name: str, help: str) -> tuple[Any, Any]:
@@ -71,6 +73,20 @@ class TemplateFlags(FlagGroup, title="Chat"):
         "--reasoning -rea on|off|auto", "auto", env="REASONING", callback=among(ON + OFF + AUTO)
     )
     """on or off sets the template's enable_thinking."""
+    reasoning_budget: int = flag("--reasoning-budget N", -1, env="THINK_BUDGET", min=-1)
+    """Close a reply's thought after this many tokens. -1 is no limit."""
+    reasoning_budget_message: str = flag(
+        "--reasoning-budget-message TEXT", "", env="THINK_BUDGET_MESSAGE", callback=argument_text
+    )
+    """The last words of a thought that the budget closes."""
+    reasoning_format: str = flag(
+        "--reasoning-format FORMAT", "auto", env="THINK", callback=among(_REASONING_FORMATS)
+    )
+    """A server gives thoughts apart (auto, deepseek), as content (none) or as both."""
+    grammar: str | None = flag("--grammar GBNF", callback=argument_text)
+    """A grammar that the content must match, unless a request asks for another form."""
+    grammar_file: Path | None = flag("--grammar-file FILE")
+    """A file with that grammar."""
     prefill_assistant: bool = switch(
         "--prefill-assistant/--no-prefill-assistant", True, env="PREFILL_ASSISTANT"
     )
@@ -91,7 +107,20 @@ class TemplateFlags(FlagGroup, title="Chat"):
             variables.setdefault("enable_thinking", self.reasoning in ON)
         source = _template_in(self.chat_template_file) if self.chat_template_file else None
         options = {"variables": variables, "prefill_assistant": self.prefill_assistant}
-        return TemplateChoice(source, options)
+        return TemplateChoice(source, options, self._shaping())
+
+    def _shaping(self) -> "Shaping":
+        from opdock_llm.chat.gbnf import Gbnf
+        from opdock_llm.chat.shaping import Shaping
+
+        if self.grammar and self.grammar_file:
+            raise InputError("--grammar and --grammar-file both give a grammar; give one")
+        grammar = read_file(self.grammar_file) if self.grammar_file else self.grammar or None
+        return Shaping(grammar=None if grammar is None else Gbnf.parse(grammar)).under(
+            reasoning_budget=self.reasoning_budget,
+            reasoning_budget_message=self.reasoning_budget_message,
+            reasoning_format=self.reasoning_format,
+        )
 
 
 def _template_in(path: Path) -> str:
@@ -114,6 +143,7 @@ class TemplateChoice(NamedTuple):
     source: str | None
     options: dict[str, Any]
     """Fields of `ChatTemplate`, for whichever template is used."""
+    shaping: "Shaping"
 
     def apply(self, prompter: "Prompter") -> None:
         from opdock_llm.chat import ChatTemplate

@@ -75,6 +75,7 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
         limit = _CHARACTERS_PER_TOKEN * planned.plan.model.budget.longest
         files = [
             template.chat_template_file,
+            template.grammar_file,
             own.file,
             own.system_file,
             *map(Path, own.images or []),
@@ -83,6 +84,7 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
             prompt = _joined(piped_text(limit), prompt)
         with Model(planned) as model:
             settings |= {"max_tokens": own.limit, "raw": own.raw}
+            settings |= choice.shaping.keywords
             generate: Generate = functools.partial(model.generate, **settings)
             if prompt is not None:
                 chat = [*history, {"role": "user", "content": prompt}]

@@ -118,6 +118,7 @@ def _serve_one(
         sampling=sampling.read(),
         max_tokens=-1 if own.limit is None else own.limit,
         template_options=(choice := chat.read()).options,
+        shaping=choice.shaping,
         cache_prompt=own.cache_prompt,
         cache_reuse=own.cache_reuse,
         embeddings=flags.embeddings,

@@ -33,7 +33,6 @@ SERVER_RULES = (
     Rule("ALLOW|ARG_(TOOLS|AGENT|MCP_SERVERS|CONNECT)", _ACCESS, _OFF),
     Rule("ENDPOINT_METRICS", "/metrics is served to every client that may use the server", _ON),
     Rule("ARG_(EMBEDDING|RERANK|POOLING|SKIP_CHAT_PARSING)", _REPLIES, _OFF),
-    Rule("ARG_THINK$", _REPLIES, ("", "auto", "deepseek")),
 )
 """For `serve` alone. The first rule that matches a name decides."""
 

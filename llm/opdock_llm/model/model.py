@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from opdock import InputError
 from opdock_llm.architectures.vision.projectors import Projector
 from opdock_llm.chat import Message
+from opdock_llm.chat.gbnf import Gbnf
+from opdock_llm.chat.shaping import Shaping
 from opdock_llm.engine.building import build
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
@@ -33,7 +35,7 @@ from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
 from opdock_llm.planning.limits import Limits
 from opdock_llm.planning.placement import Placement
-from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer import TextStream, Tokenizer
 
 
 class Model:
@@ -197,6 +199,9 @@ class Model:
         raw: bool = False,
         prefill_assistant: bool = True,
         lora: Choice | None = None,
+        grammar: str | None = None,
+        reasoning_budget: int = -1,
+        reasoning_budget_message: str = "",
         **settings: Any,
     ) -> abc.Generator[str, None, None]:
         """The reply, piece by piece, up to an end token, `max_tokens` or the end of the context.
@@ -206,6 +211,9 @@ class Model:
         assistant's, unless `prefill_assistant` is false. `images` come before the text of the last
         message that is not continued. `lora` has the adapters' scales for this reply. Closing the
         generator ends the reply.
+
+        The content matches any `grammar`, which is in GBNF. A chat's thought is closed after
+        `reasoning_budget` tokens, with the message as its last words.
 
         `settings` are those of sampling.md, such as `temperature`, and `seed` and `logit_bias`. One
         that is absent or None has the value that the model's files recommend, or opdock's default.
@@ -217,24 +225,37 @@ class Model:
         sampling = self.planned.sampling_defaults.under(settings)
         if not all(id in range(self.vocab_size) for id in sampling.logit_bias):
             raise InputError(f"logit_bias has a token outside the vocabulary of {self.vocab_size}")
+        shaping = Shaping(
+            grammar=None if grammar is None else Gbnf.parse(grammar),
+            reasoning_budget=reasoning_budget,
+            reasoning_budget_message=reasoning_budget_message,
+        )
         prompter, continued = self.prompter, raw or not self.has_chat_template
         if isinstance(prompt, str) and continued:
             tokens = prompter.viewer.text(prompter.vocabulary, prompt, images, parse_special=raw)
+            form = prompter.text_form(shaping)
         elif raw:
             raise InputError("`raw` skips the chat template, so the prompt must be text")
         else:
             chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            tokens, continued = prompter.chat(chat, images, prefill_assistant=prefill_assistant)
+            encoded = prompter.chat(chat, images, prefill_assistant=prefill_assistant)
+            tokens, continued = encoded.tokens, bool(encoded.prefill)
+            form = prompter.chat_form(encoded, shaping)
         request = self._engine.submit(
             tokens,
             max_tokens=max_tokens,
             sampler=Sampler(
-                sampling, text_ids(tokens), prompter.suppressed, spell=self.tokenizer.piece
+                sampling,
+                text_ids(tokens),
+                prompter.suppressed,
+                form.constraint,
+                spell=self.tokenizer.piece,
             ),
-            stop_ids=prompter.vocabulary.end_ids,
+            stop_ids=form.tokens.end_ids,
             lora=lora,
         )
-        pieces = self._pieces(request, continuation=continued)
+        strip_space = prompter.vocabulary.space_prefix and not continued
+        pieces = self._pieces(request, TextStream(form.tokens.shown, strip_space=strip_space))
         weakref.finalize(pieces, request.cancel).atexit = False  # It may never be started.
         return pieces
 
@@ -248,8 +269,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pieces(self, request: Request, continuation: bool) -> abc.Generator[str, None, None]:
-        text = self.tokenizer.stream(continuation=continuation)
+    def _pieces(self, request: Request, text: TextStream) -> abc.Generator[str, None, None]:
         try:
             yield from filter(None, map(text.push, request))
             if piece := text.flush():

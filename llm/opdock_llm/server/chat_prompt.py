@@ -1,12 +1,11 @@
 """From a chat request to its prompt, and to what it demands of the reply."""
 
-import functools
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Any
 
 from opdock_llm.chat import history
 from opdock_llm.chat.calls import Tool
-from opdock_llm.chat.demands import Demands
+from opdock_llm.chat.demands import Demands, ThoughtState
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.schemas import Schema
 from opdock_llm.model.viewer import image_sources, text_ids
@@ -14,9 +13,6 @@ from opdock_llm.server.errors import ApiError
 from opdock_llm.server.images import picture_of
 from opdock_llm.server.request import Chat, OutputFormat, ToolDefinition
 from opdock_llm.server.service import Service
-
-_TAIL = 32
-"""This many of a prompt's last tokens are enough to spell a mark."""
 
 
 class ChatPrompt:
@@ -29,11 +25,7 @@ class ChatPrompt:
         given = chat.with_images_as(lambda x: {"type": "image", "image": picture_of(x)}).messages
         tools, variables = [each.shown for each in chat.tools], dict(chat.variables)
         service.check_size(_characters([given, tools, variables]), chat.param)
-        if self.dialect.native or (not tools and "tool_calls" in self._source):
-            messages = history.for_template(given, self._source)
-            variables["tools"] = tools or None
-        else:
-            messages = history.as_plain_chat(given, tools)
+        messages, variables["tools"] = history.recast(given, tools, self._source)
         prefill = template.prefill(
             given,
             variables.get("tools"),
@@ -57,23 +49,10 @@ class ChatPrompt:
         return self._service.template.render(self._messages, **self._variables)
 
     @property
-    def thought(self) -> Literal["open", "possible", "none"]:
-        """The state of the reply's thought, before any prefill. A template may open or end it."""
-        opening, closing = self.dialect.thought
-        encode = functools.partial(self._service.tokenizer.encode, add_special=False)
-        last = self.tokens[-_TAIL - 4 * len(self.prefill) :]  # A character is at most 4 tokens.
-        tail = self._spelled(text_ids(last)).removesuffix(self._spelled(encode(self.prefill)))
-        if tail.endswith(opening.encode()):
-            return "open"
-        if self.prefill:
-            return "possible" if self.prefill.lstrip().startswith(opening) else "none"
-        is_token = len(encode(closing, parse_special=True)) <= 2  # A space may come before it.
-        over = tail.endswith(closing.encode())
-        return "possible" if is_token and closing in self._source and not over else "none"
-
-    def _spelled(self, ids: list[int]) -> bytes:
-        """The text of tokens without white space, which SentencePiece adds after a mark."""
-        return b"".join(b"".join(map(self._service.spelled, ids)).split())
+    def thought(self) -> ThoughtState:
+        """The state of the reply's thought, before any prefill."""
+        tokens = self._service.prompter.reply_tokens(self.dialect)
+        return tokens.thought_state(self.dialect, text_ids(self.tokens), self.prefill)
 
 
 def demands_of(chat: Chat, output: OutputFormat) -> Demands:

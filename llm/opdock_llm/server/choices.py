@@ -5,9 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from opdock import InputError
+from opdock_llm.chat.demands import Demands
 from opdock_llm.chat.grammar import GrammarConstraint
 from opdock_llm.chat.reader import ReplyReader
-from opdock_llm.chat.rules import Rules
+from opdock_llm.chat.shaping import Shaping
+from opdock_llm.chat.tokens import ReplyTokens
 from opdock_llm.engine.sampler import Sampler
 from opdock_llm.engine.sampling import Sampling
 from opdock_llm.model.viewer import length_of, text_ids
@@ -20,6 +22,7 @@ from opdock_llm.server.line_limits import LineLimits
 from opdock_llm.server.raw_prompts import encode_infill, encode_raw, fim_tokens
 from opdock_llm.server.request import Chat, GenerationRequest, Infill, OutputFormat
 from opdock_llm.server.service import Service
+from opdock_llm.server.stops import StopStrings
 from opdock_llm.tokenizer import TextStream
 
 MAX_HELD_LOGPROBS = 1 << 20
@@ -42,7 +45,7 @@ class Choice:
             prompt_scored=piece.prompt_scored,
         )
         if self.reader:
-            parts = self.reader.push(piece.text, last=piece.end is not None)
+            parts = self.reader.push(piece.text, last=bool(piece.end), cut=piece.end == "length")
             delta.thought, delta.text, delta.calls = parts.thought, parts.content, parts.calls
         if piece.end:
             delta.finish = self._finish(piece)
@@ -57,8 +60,21 @@ class Choice:
         return Finish("end_token") if piece.stop is None else Finish("stop_string", piece.stop)
 
 
+@dataclass(frozen=True)
+class _Form:
+    """What shapes each choice of a request."""
+
+    tokens: ReplyTokens
+    grammar: GrammarConstraint | None
+    shaping: Shaping
+    reader: ReplyReader | None = None
+    strip_space: bool = False
+
+
 def choices_of(service: Service, request: GenerationRequest, held: ExitStack) -> list[Choice]:
     """The `n` choices of each prompt. Any images count against the server until `held` closes."""
+    if (default := service.settings.shaping.grammar) and not request.output.params:
+        request = replace(request, output=OutputFormat(pattern=default, params=["--grammar"]))
     if isinstance(request.input, Chat):
         return _chat_choices(service, request, request.input, held)
     prompts: Sequence[Sequence[int | Image]]
@@ -66,50 +82,41 @@ def choices_of(service: Service, request: GenerationRequest, held: ExitStack) ->
         prompts = [encode_infill(service, request.input, _limit(service, request))]
     else:
         prompts = encode_raw(service, request.input, held)
-    grammar = _content_grammar(request.output)
-    return list(map(Choice, _params(service, request, prompts, grammar, strip_space=False)))
+    output, tokens = request.output, service.prompter.reply_tokens(None)
+    grammar = Demands(output.schema, output.strict, output.pattern).text_grammar()
+    form = _Form(tokens, _constraint(tokens, request, grammar), service.settings.shaping)
+    return list(map(Choice, _params(service, request, prompts, form)))
 
 
 def _chat_choices(
     service: Service, request: GenerationRequest, chat: Chat, held: ExitStack
 ) -> list[Choice]:
     demands, prompt = demands_of(chat, request.output), ChatPrompt(service, chat, held)
-    dialect, thought, prefill = prompt.dialect, prompt.thought, prompt.prefill
-    tools = {tool.name: tool for tool in demands.tools}
-
-    def choice(params: GenerationParams) -> Choice:
-        reader = ReplyReader(
-            dialect, tools, thinking=thought == "open", several_calls=demands.several_calls
-        )
-        if prefill:  # It is read, and held to its grammar, as if it had written the prefill.
-            reader.resume(prefill)
-            if params.constraint and not params.constraint.resume(prefill):
-                cause = "the assistant's last message does not start a reply of the form required"
-                fields = " or ".join(request.grammar_params)
-                raise ApiError(400, f"{cause} by {fields}", param=chat.param)
-        return Choice(params, reader)
-
-    grammar = demands.grammar(dialect, thought)
+    dialect, thought = prompt.dialect, prompt.thought
+    shaping = service.settings.shaping.under(**chat.reasoning)
+    reader = demands.reader(dialect, thought, shaping.reasoning_format)
+    tokens = service.prompter.reply_tokens(dialect)
+    grammar = _constraint(tokens, request, demands.grammar(dialect, thought))
+    if prompt.prefill:  # It is read, and held to its grammar, as if it had written the prefill.
+        reader.resume(prompt.prefill)
+        if grammar and not grammar.resume(prompt.prefill):
+            cause = "the assistant's last message does not start a reply of the form required"
+            fields = " or ".join(request.grammar_params)
+            raise ApiError(400, f"{cause} by {fields}", param=chat.param)
     # After a prefill, a space is part of the text.
-    params = _params(service, request, [prompt.tokens], grammar, strip_space=not prefill)
-    return list(map(choice, params))
-
-
-def _content_grammar(output: OutputFormat) -> str | None:
-    rules = Rules()
-    if output.schema is not None:
-        return rules.grammar(rules.json(output.schema, strict=output.strict))
-    return None if output.pattern is None else rules.grammar(rules.matching(output.pattern))
+    form = _Form(tokens, grammar, shaping, reader, strip_space=not prompt.prefill)
+    return [
+        Choice(each, reader.copy()) for each in _params(service, request, [prompt.tokens], form)
+    ]
 
 
 def _params(
     service: Service,
     request: GenerationRequest,
     prompts: Sequence[Sequence[int | Image]],
-    grammar: str | None,
-    *,
-    strip_space: bool,
+    form: _Form,
 ) -> list[GenerationParams]:
+    tokens, grammar, reader = form.tokens, form.grammar, form.reader
     for prompt in prompts:
         _check_prompt(service, request, prompt)
     held = request.n * sum(map(len, prompts)) * (1 + (request.top_logprobs or 0))
@@ -117,7 +124,7 @@ def _params(
         cause = f"the prompts would have {held:,} logprobs, and the most is {MAX_HELD_LOGPROBS:,}"
         raise _refusal("echo", cause)
     limit, sampling = _limit(service, request), _sampling(service, request)
-    end_ids = set(service.tokenizer.end_ids)
+    end_ids = set(tokens.end_ids)
     if isinstance(request.input, Infill):
         end_ids |= fim_tokens(service).end_ids
     end_ids = {id for id in end_ids if id < service.model.vocab_size}
@@ -125,14 +132,13 @@ def _params(
     ignore_eos = request.ignore_eos and not grammar
     banned = service.prompter.suppressed.union(end_ids if ignore_eos else ())
     service.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
-    if grammar and any(map(service.shown, set(request.stop_token_ids) - end_ids)):
+    if grammar and any(map(tokens.shown, set(request.stop_token_ids) - end_ids)):
         fields = " or ".join(request.grammar_params)
         raise _refusal("stop_token_ids", f"a token with text may break {fields}")
     end_ids |= set(request.stop_token_ids)
     seed, spaced, reuse = sampling.seed, service.vocabulary.space_prefix, request.cache_reuse
-    constraint = _constraint(service, request, grammar) if grammar else None
     lora = service.lora_scales(request.lora)
-    bytes_of = service.shown if request.skip_special_tokens else service.spelled
+    bytes_of = tokens.shown if request.skip_special_tokens else service.spelled
 
     def hidden_name(token: int) -> str:
         hidden = not bytes_of(token) or (token in end_ids and not request.include_stop)
@@ -140,19 +146,20 @@ def _params(
 
     def params(prompt: Sequence[int | Image], choice: int) -> GenerationParams:
         room = service.engine.context_length - length_of(prompt)
-        own = constraint and constraint.copy()
+        own = grammar and grammar.copy()
+        constraint = form.shaping.constraint(reader, tokens, own) if reader else own
         seeded = replace(sampling, seed=None if seed is None else seed + choice)
         return GenerationParams(
             prompt=prompt,
             max_tokens=room if limit < 0 else min(limit, room),
             fills_context=not 0 <= limit <= room,
             min_tokens=request.min_tokens,
-            sampler=Sampler(seeded, text_ids(prompt), banned, own, spell=service.spelled),
+            sampler=Sampler(seeded, text_ids(prompt), banned, constraint, spell=service.spelled),
             constraint=own,
-            text=TextStream(bytes_of, strip_space=strip_space and spaced),
+            text=TextStream(bytes_of, strip_space=form.strip_space and spaced),
             hidden_name=hidden_name,
             end_ids=end_ids,
-            stops=request.stops,
+            stops=StopStrings(request.stops, reader),
             include_stop=request.include_stop,
             top_logprobs=request.top_logprobs,
             scores_prompt=request.scores_prompt,
@@ -202,10 +209,11 @@ def _sampling(service: Service, request: GenerationRequest) -> Sampling:
     return sampling
 
 
-def _constraint(service: Service, request: GenerationRequest, grammar: str) -> GrammarConstraint:
-    grammars = service.grammars()
+def _constraint(
+    tokens: ReplyTokens, request: GenerationRequest, grammar: str | None
+) -> GrammarConstraint | None:
     try:
-        return grammars.constraint(grammar)
+        return tokens.constraint(grammar) if grammar else None
     except InputError as error:
         fields = request.grammar_params
         param = fields[0] if len(fields) == 1 else None

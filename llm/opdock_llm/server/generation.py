@@ -46,7 +46,7 @@ class GenerationParams:
     hidden_name: abc.Callable[[int], str]
     """The name of a control token that `text` leaves out. Any other token has none."""
     end_ids: abc.Set[int]
-    stops: abc.Sequence[str]
+    stops: StopStrings
     include_stop: bool
     """Whether the text keeps the stop string or end token that ends it."""
     top_logprobs: int | None
@@ -92,7 +92,7 @@ class Generation:
         self.prompt_seconds = self.reply_seconds = 0.0
         self._tokens: list[int] = []
         self._last_sampled: int | None = None
-        self._stops, self._length, self._released = StopStrings(params.stops), 0, 0
+        self._stops, self._length, self._released = params.stops, 0, 0
         self._scored: deque[Scored] = deque()
         self._prompt_scored: list[Scored] = []
         self._request: Request | None = None
@@ -204,7 +204,8 @@ class Generation:
         self._length += len(text)
 
         may_stop = self.sampled > params.min_tokens
-        text, stop = self._stops.push(text, params.hidden_name(token), may_stop=may_stop)
+        name = params.hidden_name(token)
+        text, stop = self._stops.push(text, name, may_stop=may_stop, last=bool(end))
         whole = end and stop is None
         text += self._stops.held if whole else ""
         text += stop if stop and params.include_stop else ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from opdock_llm.chat import Message
+from opdock_llm.chat.gbnf import Gbnf
 from opdock_llm.model.infill import Gap
 from opdock_llm.server.wire import LoraScale
 
@@ -46,6 +47,8 @@ class Chat:
     several_calls: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)
     """More variables for the template."""
+    reasoning: Mapping[str, Any] = field(default_factory=dict)
+    """The settings of its thoughts that it gives, as `Shaping.under` takes them."""
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     param: str = "messages"
@@ -99,8 +102,8 @@ class OutputFormat:
     schema: dict[str, Any] | None = None
     strict: bool = True
     """Whether to refuse a schema that cannot be wholly enforced."""
-    pattern: str | Sequence[str] | None = None
-    """Instead of a schema: a regex, or the texts that the content may be."""
+    pattern: Gbnf | str | Sequence[str] | None = None
+    """Instead of a schema: a grammar, a regex, or the texts that the content may be."""
     params: Sequence[str] = ()
     """The body's fields that ask for it, for errors."""
 

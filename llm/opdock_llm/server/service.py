@@ -1,7 +1,6 @@
 """What all routes share: the model, the user's settings, and the count of requests in flight."""
 
 import asyncio
-import threading
 import time
 from collections import abc
 from contextlib import contextmanager
@@ -10,8 +9,7 @@ from typing import Any
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate
-from opdock_llm.chat.dialects import MARKS
-from opdock_llm.chat.grammar import Grammars
+from opdock_llm.chat.shaping import Shaping
 from opdock_llm.chat.template import CHATML
 from opdock_llm.model import Model
 from opdock_llm.modeling.lora import Scales
@@ -37,6 +35,7 @@ class Settings:
     max_tokens: int = -1
     template_options: abc.Mapping[str, Any] = field(default_factory=dict)
     """Fields of the ChatML template that a model with no template of its own gets."""
+    shaping: Shaping = field(default_factory=Shaping)
     api_keys: abc.Sequence[str] = ()
     cache_prompt: bool = True
     cache_reuse: int = 0
@@ -61,8 +60,6 @@ class Service:
         """All requests' inputs share these, so a reply never queues behind more than a few."""
         self._controls = self.vocabulary.controls.texts
         self._in_flight = 0
-        self._grammars: Grammars | None = None
-        self._indexing = threading.Lock()
 
     @property
     def template(self) -> ChatTemplate:
@@ -73,11 +70,6 @@ class Service:
     def spelled(self, token: int) -> bytes:
         """A token's bytes, or a control token's name."""
         return self.tokenizer.piece(token) or self._controls.get(token, "").encode()
-
-    def shown(self, token: int) -> bytes:
-        """A token's bytes in a reply, which spells out only the marks of thoughts and calls."""
-        is_mark = self._controls.get(token) in MARKS
-        return self.spelled(token) if is_mark else self.tokenizer.piece(token)
 
     def detokenize(self, tokens: abc.Iterable[int]) -> str:
         """The text of tokens, with control tokens spelled out."""
@@ -109,14 +101,6 @@ class Service:
     def check_size(self, characters: int, param: str) -> None:
         if characters > CHARACTERS_PER_TOKEN * self.engine.context_length:
             raise ContextError(characters, "characters", self.engine.context_length, param)
-
-    def grammars(self) -> Grammars:
-        """The vocabulary's index for grammars, which the first request that needs it builds."""
-        with self._indexing:
-            if self._grammars is None:
-                pieces = list(map(self.shown, range(self.model.vocab_size)))
-                self._grammars = Grammars(self.vocabulary, pieces)
-            return self._grammars
 
     def check_known(self, token: int, param: str) -> None:
         if token >= (size := self.model.vocab_size):

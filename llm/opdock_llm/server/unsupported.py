@@ -54,6 +54,9 @@ GENERATION: Table = {
     **_unless_empty("reasoning_effort", "chat_template_kwargs", "continue_final_message"),
     "tool_choice": _one_of("none", "auto"),
     "add_generation_prompt": _one_of(True),
+    "reasoning_format": _one_of("auto", "deepseek", "none"),
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens"), _one_of(-1)),
+    "thinking_token_budget": _one_of(-1),
     # OpenAI
     **_unless_empty("audio", "functions", "suffix"),
     "best_of": _same_as("n", 1),
@@ -64,26 +67,20 @@ GENERATION: Table = {
     "web_search_options": _never,
     # llama-server
     **_unless_empty("chat_format", "chat_parser", "generation_prompt", "preserved_tokens"),
-    **_unless_empty("grammar", "grammar_lazy"),
+    **_unless_empty("grammar_lazy"),
     **_unless_empty("post_sampling_probs", "verbose"),
     "n_cmpl": _same_as("n", 1),
     "parse_tool_calls": lambda parse, fields: bool(parse) or not fields.get("tools"),
-    "reasoning_budget_tokens": _one_of(-1),
-    "reasoning_format": lambda form, fields: (
-        form in ("auto", "deepseek") or (form == "none" and "messages" not in fields)
-    ),
-    "thinking_budget_tokens": _one_of(-1),
     # vLLM
     **_unless_empty("allowed_token_ids", "bad_words", "logits_processors", "repetition_detection"),
     **_unless_empty("use_beam_search", "watermarking", "priority", "vllm_xargs"),
-    **_unless_empty("guided_grammar", "guided_whitespace_pattern", "structural_tag"),
+    **_unless_empty("guided_whitespace_pattern", "structural_tag"),
     **_unless_empty("chat_template", "documents", "prompt_embeds"),
     **_unless_empty("media_io_kwargs", "mm_processor_kwargs"),
     **_unless_empty("ec_transfer_params", "kv_transfer_params", "logprob_token_ids"),
     **_unless_empty("return_prompt_text", "return_token_ids", "return_tokens_as_token_ids"),
     "include_reasoning": _one_of(True),
     "prompt_logprobs": _never,
-    "thinking_token_budget": _one_of(-1),
 }
 RESPONSES: Table = {
     **GENERATION,
@@ -96,7 +93,7 @@ MESSAGES: Table = {
 }
 OUTPUT_CONFIG = _unless_empty("task_budget")
 CITED: Table = {"citations": _one_of({}, {"enabled": False})}
-STRUCTURED_OUTPUTS = _unless_empty("grammar", "structural_tag", "whitespace_pattern")
+STRUCTURED_OUTPUTS = _unless_empty("structural_tag", "whitespace_pattern")
 MESSAGE = _unless_empty("audio", "function_call", "task", "tools")
 TOKENIZE: Table = {
     **_unless_empty("messages", "return_token_strs"),

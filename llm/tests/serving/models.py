@@ -39,8 +39,8 @@ class Reciter:
 
     WIDTH = 128
 
-    def __init__(self, write_gguf, byte_level_metadata, scripts):
-        metadata = byte_level_metadata(controls=CONTROLS + MARKS)
+    def __init__(self, write_gguf, byte_level_metadata, scripts, controls=()):
+        metadata = byte_level_metadata(controls=[*CONTROLS, *MARKS, *controls])
         tokens, kinds = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
         alphabet, follows, self._firsts = gguf.vocab.bytes_to_unicode(), {}, {}
         for name, script in scripts.items():
@@ -48,7 +48,7 @@ class Reciter:
             for piece in script:
                 follows[len(tokens)] = len(tokens) + 1
                 data = piece if isinstance(piece, bytes) else piece.encode()
-                control = piece in (*MARKS, FILE_SEPARATOR)
+                control = piece in (*MARKS, FILE_SEPARATOR, *controls)
                 tokens.append(piece if control else "".join(map(alphabet.get, data)))
                 kinds.append(3 if control else 1)
             follows[len(tokens) - 1] = END

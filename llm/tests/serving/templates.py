@@ -35,3 +35,55 @@ GEMMA4 = (
 PLAIN = "{% for m in messages %}" + _TURN + "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 
 TEMPLATES = {"qwen3": QWEN3, "qwen35": QWEN35, "llama3": LLAMA3, "gemma4": GEMMA4, "plain": PLAIN}
+
+
+def _calling(each, before="", between="", after="", thought="<think>{}</think>"):
+    """A template that writes `each` call. `f` is its function, and `arguments` their JSON."""
+    thought = thought.format("{{ m.reasoning_content }}")
+    return (
+        f"{_TOOLS}{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}:"
+        f"{{% if m.reasoning_content %}}{thought}{{% endif %}}{{{{ m.content }}}}"
+        "{% for c in m.tool_calls %}{% set f = c.function %}"
+        "{% set arguments = f.arguments | tojson %}"
+        f"{{{{ {before!r} if loop.first else {between!r} }}}}{each}{{{{ {after!r} if loop.last }}}}"
+        "{% endfor %}<|im_end|>{% endfor %}{{ '<|im_start|>assistant:' if add_generation_prompt }}"
+    )
+
+
+_EACH_ARGUMENT = "{% for k, v in f.arguments.items() %}"
+HARMONY = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}"
+    "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant"
+    "{% endif %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions."
+    "{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'assistant' %}<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last else '<|end|>' }}{% else %}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+NOTATIONS = {
+    "harmony": HARMONY,
+    "ids": _calling(
+        "{{ raise_exception('bad id') if c.id | length != 9 }}"
+        "[RUN]{{ f.name }}[ID]{{ c.id }}[WITH]{{ arguments }}",
+        thought="[MUSE]{}[/MUSE]",
+    ),
+    "list": _calling(
+        '{"n": {{ loop.index0 }}, "tool": "{{ f.name }}", "with": {{ arguments }}}',
+        *("<acts>[", ", ", "]</acts>"),
+    ),
+    "python": _calling(
+        "{{ f.name }}(" + _EACH_ARGUMENT + "{{ k }}={{ [v] | string | replace('[', '', 1)"
+        " | reverse | replace(']', '', 1) | reverse }}{{ ', ' if not loop.last }}{% endfor %})",
+        *("<|py|>[", ", ", "]<|yp|>"),
+    ),
+    "typed": _calling(
+        '<do name="{{ f.name }}">' + _EACH_ARGUMENT + '<arg name="{{ k }}" raw="{{ v is string }}">'
+        "{{ v if v is string else v | tojson }}</arg>{% endfor %}</do>",
+        *("<calls>", "\n", "</calls>"),
+    ),
+    "pairs": _calling(
+        "<use>{{ f.name }}" + _EACH_ARGUMENT + "<key>{{ k }}</key><value>{{ v }}</value>"
+        "{% endfor %}</use>"
+    ),
+}
+"""Notations with marks that no model has, so they can only be learned."""

@@ -8,7 +8,11 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, Json, field_validator, model_validator
 
+from opdock import InputError
+from opdock_llm.chat.gbnf import MAX_LENGTH, Gbnf
 from opdock_llm.chat.grammar import MAX_PATTERN
+from opdock_llm.chat.reader import ReasoningFormat
+from opdock_llm.chat.shaping import MAX_BUDGET_MESSAGE
 from opdock_llm.chat.template import RESERVED
 from opdock_llm.engine.sampling import SETTINGS, Setting
 from opdock_llm.server import unsupported
@@ -51,8 +55,16 @@ GuidedChoices = Annotated[
     Some[Annotated[str, Field(min_length=1, max_length=MAX_PATTERN)]],
     Field(max_length=MAX_GUIDED_CHOICES),
 ]
+GrammarText = Annotated[str, Field(max_length=MAX_LENGTH)]
 Constraint: TypeAlias = dict[str, Any] | str | list[str]
-"""What the content of a reply must match: a JSON schema, a regex, or one of some choices."""
+"""What the content of a reply must match: a JSON schema, a regex or grammar, or some choices."""
+
+
+def _pattern(field: str, given: str | list[str]) -> Gbnf | str | list[str]:
+    try:
+        return Gbnf.parse(given) if field.endswith("grammar") and isinstance(given, str) else given
+    except InputError as error:
+        raise ApiError(400, f"{field}: {error}", param=field) from None
 
 
 class NamedSchema(Body):
@@ -83,6 +95,7 @@ class StructuredOutputs(Body):
     json_object: bool = False
     regex: GuidedRegex = ""
     choice: GuidedChoices = []
+    grammar: GrammarText = ""
 
 
 class _SamplingFields(Body):
@@ -123,6 +136,8 @@ class Options(_SamplingFields):
     guided_json: GuidedJson | None = None
     guided_regex: GuidedRegex = ""
     guided_choice: GuidedChoices = []
+    grammar: GrammarText = ""
+    guided_grammar: GrammarText = ""
     cache_prompt: bool | None = None
     n_cache_reuse: Annotated[int, Field(ge=0)] | None = None
     lora: LoraScales = []
@@ -209,7 +224,9 @@ class Options(_SamplingFields):
         return OutputFormat(
             schema=next((x for x in constraints.values() if isinstance(x, dict)), None),
             strict=form.json_schema.strict if form and form.json_schema else True,
-            pattern=next((x for x in constraints.values() if not isinstance(x, dict)), None),
+            pattern=next(
+                (_pattern(k, x) for k, x in constraints.items() if not isinstance(x, dict)), None
+            ),
             params=list(constraints),
         )
 
@@ -223,6 +240,9 @@ class Options(_SamplingFields):
             "guided_json": self.guided_json,
             "guided_regex": self.guided_regex or None,
             "guided_choice": self.guided_choice or None,
+            "grammar": self.grammar or None,
+            "guided_grammar": self.guided_grammar or None,
+            "structured_outputs.grammar": outputs.grammar or None,
             "structured_outputs.json": outputs.definition,
             "structured_outputs.regex": outputs.regex or None,
             "structured_outputs.choice": outputs.choice or None,
@@ -239,6 +259,11 @@ class ChatOptions(Options):
     """The fields that every route with a chat takes."""
 
     reasoning_effort: str | None = None
+    reasoning_format: ReasoningFormat | None = None
+    reasoning_budget_tokens: Limit = -1
+    thinking_budget_tokens: Limit = -1
+    thinking_token_budget: Limit = -1
+    reasoning_budget_message: Annotated[str, Field(max_length=MAX_BUDGET_MESSAGE)] | None = None
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -261,6 +286,15 @@ class ChatOptions(Options):
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
         choices = {"continue_final_message", "add_generation_prompt"}
         given = self.model_dump(include=choices, exclude_none=True)
+        budgets = (
+            self.reasoning_budget_tokens,
+            self.thinking_budget_tokens,
+            self.thinking_token_budget,
+        )
+        reasoning = self.model_dump(include={"reasoning_format", "reasoning_budget_message"})
+        if (budget := next((x for x in budgets if x >= 0), None)) is not None:
+            reasoning["reasoning_budget"] = budget
+        given["reasoning"] = {**chat.reasoning, **reasoning}
         return replace(chat, variables={**chat.variables, **variables}, **given)
 
 

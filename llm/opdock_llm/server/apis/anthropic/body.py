@@ -126,6 +126,7 @@ class MessagesBody(ChatOptions):
             must_call=choice.type in ("any", "tool"),
             several_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             variables=variables,
+            reasoning={"reasoning_budget": self.thinking and self.thinking.budget_tokens},
         )
         return self.templated(chat)
 

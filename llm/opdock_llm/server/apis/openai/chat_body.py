@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from opdock_llm.chat.messages import with_plain_thought
 from opdock_llm.server import unsupported
 from opdock_llm.server.apis.openai.chunks import ChunkOptions
 from opdock_llm.server.apis.options import ChatOptions, TopCount
@@ -48,7 +49,6 @@ class Message(Body):
     content: str | Some[Part] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: Any = Field(None, exclude=True)
     refusal: str = Field("", exclude=True)
     tool_calls: Some[ToolCall] = []
     tool_call_id: str | None = None
@@ -57,10 +57,16 @@ class Message(Body):
     def parts(self) -> list[Part]:
         return [] if isinstance(self.content, str) else self.content
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_thought(cls, fields: Any) -> Any:
+        """Clients have many names for a past thought, and some make it a part of the content."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        return with_plain_thought(fields)
+
     @model_validator(mode="after")
     def _with_content(self) -> Self:
-        if self.reasoning_content is None and isinstance(self.reasoning, str):
-            self.reasoning_content = self.reasoning
         if self.refusal and self.parts:
             self.content = [*self.parts, Part(type="text", text=self.refusal)]
         elif self.refusal:

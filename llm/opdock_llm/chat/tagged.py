@@ -1,0 +1,89 @@
+"""Reading arguments that each have marks of their own, and writing them as JSON."""
+
+import contextlib
+import re
+
+from opdock_llm.chat.calls import JSON
+from opdock_llm.chat.literals import MAX_DEPTH, UnfinishedError
+from opdock_llm.chat.patterns import TagPatterns
+from opdock_llm.chat.schemas import Schema
+from opdock_llm.chat.stream import Reading, Sink, Stream
+from opdock_llm.chat.values import dumps, meant, typed
+
+
+class TagReader:
+    def __init__(self, stream: Stream, patterns: TagPatterns) -> None:
+        self._stream, self._patterns, self._tags = stream, patterns, patterns.tags
+
+    def arguments(self, schema: Schema, write: Sink, depth: int = 1) -> Reading[None]:
+        write("{")
+        unseen, separator = set(schema.members), ""
+        while opening := (yield from self._stream.peek(self._patterns.opening)):
+            self._stream.accept(opening)
+            unseen.discard(key := _key(opening))
+            write(f"{separator}{dumps(key)}: ")
+            yield from self._value(opening, schema.member(key), unseen, write, depth)
+            separator = ", "
+        write("}")
+
+    def _list(self, schema: Schema, write: Sink, depth: int) -> Reading[None]:
+        write("[")
+        separator = ""
+        while opening := (yield from self._stream.peek(self._patterns.opening)):
+            self._stream.accept(opening)
+            write(separator)
+            yield from self._value(opening, schema.item, set(), write, depth)
+            separator = ", "
+        write("]")
+
+    def _value(
+        self, opening: re.Match[str], schema: Schema, unseen: set[str], write: Sink, depth: int
+    ) -> Reading[None]:
+        stream, tags, pieces = self._stream, self._tags, list[str]()
+        if tags.item_key and (inner := (yield from stream.peek(self._patterns.opening))):
+            if depth == MAX_DEPTH:
+                raise UnfinishedError
+            is_list = _key(inner) == tags.item_key and tags.item_key not in schema.members
+            yield from (self._list if is_list else self.arguments)(schema, write, depth + 1)
+            yield from stream.take(self._patterns.closing)
+            return
+        is_string = opening["type"] == tags.type_names[0][1] if tags.type_names else None
+        only_text = schema.types == {"string"} or (is_string and "string" in schema.types)
+        if only_text and schema.takes_text and not tags.quoted:
+            write('"')
+            yield from self._text(unseen, lambda text: write(dumps(text)[1:-1]))
+            write('"')
+        else:
+            yield from self._text(unseen, pieces.append)
+            write(dumps(self._meant("".join(pieces), schema, is_string)))
+        if not tags.item_key:
+            while tags.closing.strip() and (yield from stream.take(self._patterns.closing)):
+                pass
+
+    def _text(self, unseen: set[str], sink: Sink) -> Reading[None]:
+        """A value and its closing mark. Without that mark, it ends at a key that is yet to come."""
+        stream, patterns = self._stream, self._patterns
+        if self._tags.guard and (yield from stream.take(patterns.guard)):
+            if end := (yield from stream.until(patterns.guard_end, sink)):
+                stream.accept(end)
+            return
+        while end := (yield from stream.until(patterns.value_end, sink)):
+            if end["closed"]:
+                stream.accept(end)
+            elif end["key"] and _key(end) not in unseen:
+                sink(stream.advance(1))
+                continue
+            return
+
+    def _meant(self, text: str, schema: Schema, is_string: bool | None) -> object:
+        if self._tags.quoted:
+            with contextlib.suppress(ValueError, RecursionError):
+                return typed(JSON.decode(text), schema)
+        if self._tags.item_key and not text and "string" not in schema.types:
+            empty: dict[str, object] = {"array": [], "object": {}, "null": None}
+            return next((x for kind, x in empty.items() if kind in schema.types), text)
+        return meant(text, schema, is_string=is_string)
+
+
+def _key(opening: re.Match[str]) -> str:
+    return opening["key"].strip().removesuffix("'")
