@@ -12,6 +12,7 @@ import itertools
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ HEADER = (
 )
 LONG = 20
 """In so many rounds the cache must have filled."""
-WRITERS = {
+WRITERS: dict[str, Callable[[Path], Path]] = {
     "sliding": soak_models.write_sliding,
     "recurrent": soak_models.write_recurrent,
     "other": partial(soak_models.write_sliding, seed=1),

@@ -138,6 +138,14 @@ def test_switches_and_variables_as_keys(listed, line, arguments):
     assert listed(f"[one]\nm = a\n{line}")["one"].arguments[2:] == arguments
 
 
+def test_a_hub_token_is_no_argument(listed):
+    for entry in (
+        listed("[a]\nhf=o/n\nhft=sesame")["a"],
+        listed("[a]\nhf=o/n", "-hft", "sesame")["a"],
+    ):
+        assert (entry.arguments, entry.environment["HF_TOKEN"]) == (["--hf-repo", "o/n"], "sesame")
+
+
 def test_keys_that_are_no_flags(listed, caplog):
     preset = "[*]\nstop-timeout=3\ndedup-cache-models=1\n[a]\nhf=o/n:Q8_0\nload-on-startup=true\n"
     a, b, _ = listed(preset + "[b]\nhfr=o/n\nhff=f.gguf\ntags=x,y\n[c]\nm=gone.gguf").values()

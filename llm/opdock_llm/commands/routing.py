@@ -78,14 +78,13 @@ class CatalogReader:
         return settings
 
     def _entry(self, name: str, settings: Settings, *, in_preset: bool) -> Entry:
-        if not (
-            model := settings.get("model_flag", _UNSET).value
-            or settings.get("hf_repo", _UNSET).value
-        ):
+        model = settings.get("model_flag", _UNSET).value
+        if not (model or settings.get("hf_repo", _UNSET).value):
             cause = f"[{name}] has no `model` key, and --models-dir has no model of that name"
             hint = f"; keys for every model go under [{SHARED}]" * (name == UNNAMED)
             raise InputError(f"{self._flags.models_preset}: {cause}{hint}")
         aliases, tags = (_names(settings.pop(key, _UNSET)) for key in ("alias", "tags"))
+        token = settings.pop("hf_token", _UNSET).value  # Arguments show in `ps` and in /models.
         self._keys.check_together(settings)
         for where, path, _ in (settings[key] for key in _FILES if key in settings):
             # A disk that is not mounted must not keep the other models from being served.
@@ -93,15 +92,17 @@ class CatalogReader:
                 log.warning("warning: %s: there is no %s, so %s cannot load", where, path, name)
         replaced = _ROUTERS_OWN | _OF_ONE_MODEL | settings.keys()
         unset = {variable for key in replaced for variable in self._keys.variables.get(key, ())}
-        has_tower = settings.get("mmproj", _UNSET).value or models_dir.has_own_tower(Path(model))
+        environment = {key: value for key, value in os.environ.items() if key not in unset}
+        has_tower = model and models_dir.has_own_tower(Path(model))
         return Entry(
             name=name,
             arguments=arguments_of(settings),
-            environment={key: value for key, value in os.environ.items() if key not in unset},
+            environment=environment | ({"HF_TOKEN": token} if token else {}),
             source="preset" if in_preset else "models_dir",
             aliases=aliases,
             tags=tags,
-            sees_images=bool(has_tower) and _switch(settings, "use_mmproj", default=True),
+            sees_images=bool(has_tower or settings.get("mmproj", _UNSET).value)
+            and _switch(settings, "use_mmproj", default=True),
             load_on_startup=_switch(settings, "load-on-startup", default=False),
             stop_seconds=_stop_seconds(settings.get("stop-timeout", _UNSET)),
         )

@@ -106,7 +106,7 @@ class Router:
         """The model that a request names. `status` is for a name that is not on the list."""
         name = _model_in(await request.body()) or request.query_params.get("model")
         if not name:
-            how = "give `model` in the body, or in the query of a GET; /models lists the names"
+            how = "give `model` in the body, or in the query; /models lists the names"
             raise ApiError(400, f"the model name is missing: {how}", param="model")
         entry = self._find(name, status)
         request.scope[MODEL_NAME] = entry.name
@@ -162,8 +162,8 @@ def _model_in(body: bytes) -> str | None:
         fields = json.loads(body or b"{}")
     except ValueError as error:
         raise ApiError(400, f"the body is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ApiError(400, "the body must be a JSON object")
+    if not isinstance(fields, dict):  # Such as the list that `/lora-adapters` takes.
+        return None
     if not isinstance(name := fields.get("model"), str | None):
         raise ApiError(400, "model must be a string", param="model")
     return name
