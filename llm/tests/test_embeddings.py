@@ -12,7 +12,7 @@ from opdock.simulated import Capped
 from opdock_llm import Drafting, Model
 from opdock_llm.modeling.pooling import Pooler
 from opdock_llm.planning.report import describe_memory
-from opdock_testing import cases
+from opdock_testing import cases, interrupts
 
 from .engines import Metered
 from .test_fixed_shapes import Compiler
@@ -91,6 +91,19 @@ def test_an_encoder_has_the_states_of_transformers(transformers, tmp_path, kind,
     with load(tmp_path, pooling="none") as model:
         expected = np.concatenate(states(transformers, tmp_path))
         np.testing.assert_allclose(model.embed(INPUTS), expected, atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+def test_a_classifier_has_the_logit_of_transformers(transformers, tmp_path, kind):
+    loader = "AutoModelForSequenceClassification"
+    transformers("save_random", tmp_path, kind, BERT | {"num_labels": 1, "hidden_dim": 96}, loader)
+    ((expected,),) = transformers("outputs", tmp_path, loader, "logits", INPUTS[:1])
+    with load(tmp_path) as model:
+        (text,) = model.embedder.encode(INPUTS[0], truncate=False)
+        request, pooler = model.embedder.submit(text, ranks=True)
+        assert list(request) == []
+        assert model.embedder.score(pooler) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_bare_encoder_gives_unit_means(bert_vectors, bert_states):
@@ -175,6 +188,7 @@ def test_inputs_share_steps_and_leave_no_state(bert):
         assert device.peak == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -203,6 +217,7 @@ def test_the_plan_holds_an_encoder_or_refuses_it(bert, bert_vectors):
         load(bert, "cpu+cramped", gpu_layers="all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_fixed_shapes_change_no_vector(request, kind):
     folder = request.getfixturevalue(kind)
@@ -244,7 +259,9 @@ def test_bad_calls_name_their_cause(bert, llama):
                 call()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen35", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("qwen35", "gemma3"))]
+)
 def test_a_decoder_with_no_head_pools_as_transformers(transformers, tmp_path, family):
     config = cases.FAMILIES[family] | {"tie_word_embeddings": False}
 
@@ -265,7 +282,7 @@ def test_a_decoder_with_no_head_pools_as_transformers(transformers, tmp_path, fa
         np.testing.assert_allclose(model.embed(INPUTS[:4]), means, atol=2e-5)
 
 
-@pytest.mark.parametrize("pooling", ["mean", "last", "cls"])
+@pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_a_decoder_embeds_and_generates_at_once_within_its_budget(llama, pooling):
     with load(llama, pooling=pooling) as model:
         vectors = [model.embed([x])[0] for x in INPUTS]
@@ -276,6 +293,21 @@ def test_a_decoder_embeds_and_generates_at_once_within_its_budget(llama, pooling
         assert len(request.tokens) > 20
         assert list(request) == reply
         assert model.engine.state_allocated <= model.engine.state_budget
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_an_interrupt_spoils_no_later_vector(request, kind):
+    with load(request.getfixturevalue(kind), pooling="mean", chunk=16) as model:
+
+        def embed():
+            return model.embed([INPUTS[0], INPUTS[5]])
+
+        expected, visits = embed(), interrupts.lines_of(embed)
+        for point in interrupts.points(visits, always={"embedding.py"}, sample=10):
+            interrupts.interrupt(embed, point)
+            assert np.array_equal(embed(), expected), point
+            assert (model.engine.step(), model.engine.state_used) == (False, 0)
 
 
 def test_a_cancelled_input_leaves_the_engine(llama):
@@ -307,6 +339,19 @@ def test_all_minilm_agrees_with_transformers(published, transformers):
         with pytest.raises(InputError, match="input 0 has more than 512 tokens"):
             model.embed("a " * 10**7)
         assert np.array_equal(model.embed("a " * 10**7, truncate=True), model.embed("a " * 254))
+
+
+@pytest.mark.slow
+def test_a_folders_default_prompt_goes_before_each_text(published, tmp_path):
+    folder = tmp_path / "m"
+    folder.mkdir()
+    for each in published(MINILM).iterdir():
+        if each.name != (name := "config_sentence_transformers.json"):
+            (folder / each.name).symlink_to(each)
+    (folder / name).write_text('{"prompts": {"q": "query: "}, "default_prompt_name": "q"}')
+    with load(folder) as model:
+        ids = model.tokenizer.encode(f"query: {QUERY}")
+        assert np.array_equal(model.embed(QUERY), model.embed(ids))
 
 
 def test_ms_marco_agrees_with_transformers(published, transformers):

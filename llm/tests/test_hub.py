@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
 
 from opdock import InputError
@@ -15,6 +18,7 @@ from opdock.cli import application
 from opdock_llm import Drafting, Model
 from opdock_llm.commands.model_flags import ModelFlags
 from opdock_llm.files import download, locate, repository
+from opdock_llm.files.adapter import open_adapter
 from opdock_llm.files.gguf_choice import best_companion, best_model, models_among
 from opdock_llm.files.hub import companion_of
 from opdock_llm.planning.parts import open_parts
@@ -27,6 +31,9 @@ SHARDS = ["model-1.safetensors", "part-2.safetensors", INDEX]
 SPLIT = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
 TYPED = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "mmproj-m-F16.gguf", "mmproj-m-Q8_0.gguf"]
 TYPED += ["mtp-m-Q4_K_M.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+MODULES = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json"]
+MODULES += ["2_Dense/config.json", "2_Dense/model.safetensors"]
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 REPOSITORIES = {
     "acme/single": [*SETTINGS, *CLUTTER, "model.safetensors", "q4.gguf"],
     "acme/sharded": [*SETTINGS, *CLUTTER, *SHARDS, "model-1.fp32.safetensors"],
@@ -34,6 +41,8 @@ REPOSITORIES = {
     "acme/many": ["q4.gguf", "q8.gguf", *SPLIT],
     "acme/typed": [*TYPED, "config.json", "model.safetensors"],
     "acme/pickled": [*SETTINGS, *CLUTTER],
+    "acme/pooled": [*SETTINGS, *MODULES, "model.safetensors", "2_Dense/pytorch_model.bin"],
+    "acme/adapter": [*ADAPTER, "README.md", "checkpoint-1/adapter_model.safetensors"],
     "acme/gated": [*SETTINGS, "model.safetensors"],
 }
 
@@ -106,6 +115,7 @@ def downloaded(tmp_path):
     [
         ("acme/single", True, COMMIT, [*SETTINGS, "model.safetensors"]),
         ("acme/single", False, COMMIT, SETTINGS),
+        ("acme/pooled", True, COMMIT, [*SETTINGS, *MODULES, "model.safetensors"]),
         ("acme/single/q4.gguf", True, "q4.gguf", ["q4.gguf"]),
         ("acme/sharded", True, COMMIT, [*SETTINGS, *SHARDS]),
         ("hf://acme/typed", True, TYPED[2], TYPED[2:3]),
@@ -339,3 +349,18 @@ def test_misused_flags(hub, flags, message):
     with pytest.raises(InputError, match=message):
         ModelFlags(**flags).plan()
     assert hub.requests == []
+
+
+def test_an_adapter_is_refused_by_its_settings_or_fetched_whole(hub, tmp_path):
+    tensors = {f"m.lora_{side}.weight": np.ones((8, 8), np.float32) for side in "AB"}
+    hub.contents |= {ADAPTER[0]: b'{"use_dora": true}', ADAPTER[1]: safetensors.numpy.save(tensors)}
+    with pytest.raises(InputError, match="DoRA"):
+        open_adapter("acme/adapter")
+    assert downloaded(tmp_path) == ADAPTER[:1]
+    shutil.rmtree(tmp_path / "cache")
+    hub.contents[ADAPTER[0]] = b'{"lora_alpha": 16}'
+    assert open_adapter("acme/adapter").factors["m.weight"].factor == 2
+    assert downloaded(tmp_path) == ADAPTER
+    with pytest.raises(InputError, match="this is no LoRA adapter"):
+        open_adapter("acme/single")
+    assert not list(tmp_path.glob("cache/*single/snapshots/*/model.safetensors"))

@@ -97,13 +97,8 @@ def both(peft, llama, adapters):
     return scales, np.array(peft("adapted", llama, scales, TOKENS))
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        name if name in ("qwen35", "gemma4", "phi2") else pytest.param(name, marks=pytest.mark.slow)
-        for name in cases.FAMILIES
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", cases.FAMILIES)
 def test_each_family_equals_peft_from_a_folder_and_from_gguf(peft, write_gguf, tmp_path, family):
     config = cases.FAMILIES[family]
     base = cases.folder_of(tmp_path / "base", config)
@@ -134,6 +129,7 @@ def test_a_gguf_adapter_fits_either_form_of_its_model(write_gguf, llama, adapter
         assert_close(logits(base, adapter), expected)
 
 
+@pytest.mark.slow
 def test_a_fused_adapter_fits_a_fused_model_and_one_that_is_not(write_gguf, adapters):
     def share_a(tensors):
         return {
@@ -151,6 +147,7 @@ def test_a_fused_adapter_fits_a_fused_model_and_one_that_is_not(write_gguf, adap
         assert_close(logits(base, as_gguf(write_gguf, adapters[0], edit=fuse)), expected)
 
 
+@pytest.mark.slow
 def test_a_quantized_base_equals_peft_on_its_rounded_weights(peft, write_gguf, tmp_path, adapters):
     def rounded(tensors):
         q4 = dtypes.q4_0
@@ -177,6 +174,7 @@ def test_a_quantized_base_equals_peft_on_its_rounded_weights(peft, write_gguf, t
     logits(base, adapters[1])  # Its copy of the embedding is known in spite of the rounding.
 
 
+@pytest.mark.slow
 def test_an_encoder_equals_peft(peft, tmp_path):
     sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     base, adapter = tmp_path / "base", tmp_path / "adapter"
@@ -233,6 +231,7 @@ def test_cached_state_is_shared_only_at_the_same_scales(llama, adapters):
         assert (model.engine.lora, cached(None), cached([1.001])) == ((1.001, 0), 0, 69)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"tensor_split": "1,1"}, {"split_mode": "tensor"}], ids=str)
 def test_adapters_follow_a_split(llama, both, options):
     scales, expected = both
@@ -250,6 +249,7 @@ def test_adapters_follow_a_split(llama, both, options):
     assert 0 < parts.min() <= parts.max() < whole <= parts.sum()
 
 
+@pytest.mark.slow
 def test_drafts_change_no_reply(llama, adapters):
     def replies(**options):
         with load(llama, adapters, **options) as model:
@@ -298,8 +298,17 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
             "lacks the other",
         ),
         ({}, lambda x: x | {f"{Q}.lora_B.bias": np.ones(64)}, "lora_B.bias is no LoRA factor"),
-        ({}, lambda x: x | {"lm_head.weight": np.ones((96, 64))}, "no copy of the model's own"),
+        (
+            {},
+            lambda x: x | {"lm_head.weight": np.ones((96, 64))},
+            "no copy of the model's embedding",
+        ),
         ({}, lambda x: x | {f"{Q}.lora_A.weight": np.full((4, 64), np.nan)}, "has a NaN"),
+        (
+            {"modules_to_save": ["norm"]},
+            lambda x: x | {"model.norm.weight": np.ones(64)},
+            "norm.weight is of modules_to_save",
+        ),
         ({}, lambda x: {}, "it has no pair of LoRA tensors"),
     ],
 )
@@ -349,7 +358,8 @@ def test_llama_cpps_converter_gives_the_same_adapter(
 ):
     config = cases.FAMILIES[family] | {"tie_word_embeddings": False}
     kind = {"llama": "LlamaForCausalLM", "qwen35": "Qwen3_5ForCausalLM"}[family]
-    base = cases.folder_of(tmp_path / "base", config, {"architectures": [kind]})
+    published = {"architectures": [kind], "mtp_num_hidden_layers": 1}
+    base = cases.folder_of(tmp_path / "base", config, published)
     targets = {"target_modules": r".*(proj\w*|lm_head|embed_tokens)"}
     peft("save_adapter", base, adapter := tmp_path / "adapter", ALL | targets)
     converted, script = tmp_path / "adapter.gguf", llama_cpp_source / "convert_lora_to_gguf.py"

@@ -65,7 +65,7 @@ def test_a_bad_request_names_its_cause(minilm, path, body, status, cause):
 
 
 def test_rerank_has_both_forms(published):
-    with in_process(published(MARCO), "--reranking", "-t", "1", "--device", "cpu") as peer:
+    with in_thread(published(MARCO)) as peer:
         body = {"query": QUERY, "documents": [*TEXTS[:2], {"text": TEXTS[2]}], "top_n": 2}
         answer = peer.ok("/v1/rerank", body | {"return_documents": True})
         best, second = answer["results"]
@@ -105,6 +105,7 @@ def test_a_long_request_starves_no_reply_and_ends_when_its_client_leaves(tiny_ll
         assert peer.metrics()["embedded_tokens_total"] < 100
 
 
+@pytest.mark.slow
 def test_a_failed_step_fails_its_request_alone(tiny_llama):
     with in_thread(tiny_llama(), pooling="mean") as peer:
         runner = peer.model.engine._runner

@@ -1,6 +1,5 @@
-"""BERT, RoBERTa and XLM-R: encoders with learned positions, and a norm after each part."""
+"""BERT and its relatives: encoders with learned positions, and a norm after each part."""
 
-import math
 import re
 from typing import ClassVar
 
@@ -9,11 +8,12 @@ from opdock_llm.modeling import weights
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.hugging_face import Dialect
-from opdock_llm.modeling.layers import TANH_GELU, Scope
+from opdock_llm.modeling.layers import TANH_GELU, Scope, exact_gelu
 from opdock_llm.modeling.lora import look_up
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.whole_texts import WholeTexts
 
+_EPSILON = 1e-12
 _DEFAULTS = {
     "hidden_size": 768,
     "num_hidden_layers": 12,
@@ -40,7 +40,8 @@ _NAMES = {
 
 
 def _respelled(key: str) -> str:
-    key = re.sub(r"^(bert|roberta)\.", "", key).replace("encoder.layer.", "layers.")
+    key = re.sub(r"^(bert|roberta|distilbert)\.", "", key)
+    key = re.sub(r"^(encoder|transformer)\.layer\.", "layers.", key)
     key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
     # The head that fills in masked words is of no use here.
     key = key.replace("lm_head.", "masked_words.")
@@ -71,7 +72,7 @@ class PostNorm:
 
     def _activated(self, x: Tensor) -> Tensor:
         if self.activation == "gelu":
-            return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
+            return exact_gelu(x)
         return ops.unary("gelu" if self.activation in TANH_GELU else self.activation, x)
 
 
@@ -84,24 +85,26 @@ class Bert(Architecture):
         file.require("attention.causal", "is_decoder", among=(False,))
         file.require(None, "position_embedding_type", among=("absolute",))
         activation = file.require(None, "hidden_act", among=("gelu", "relu", *TANH_GELU))
-        eps = file.number("attention.layer_norm_epsilon", "layer_norm_eps", default=1e-12)
         self.width = width = file.count("embedding_length", "hidden_size")
-        scope = Scope.of(file, width, eps)
+        scope = Scope.of(file, width, self.epsilon(file))
         self.embedding = file.weight("token_embd.weight", None, width)
         places = file.weight("position_embd.weight", None, width, exact=True)
         if (first := self.first_position(file)) >= places.shape[0]:
             file.fail(f"pad_token_id leaves none of its {places.shape[0]} positions")
         self.places = weights.rows(places, first, places.shape[0])
-        self.types = self._types(file)
+        self.types = self.token_types(file)
         self.norm = scope.layer_norm("token_embd_norm")
         self.layers = [PostNorm(each, activation or "gelu") for each in scope.layers()]
         self.vocab_size, self.context_length = self.embedding.shape[0], self.places.shape[0]
         self.layer_count, self.caches, self.rotaries = file.layers, {}, ()
 
+    def epsilon(self, file: ModelFile) -> float:
+        return file.number("attention.layer_norm_epsilon", "layer_norm_eps", default=_EPSILON)
+
     def first_position(self, file: ModelFile) -> int:
         return 0
 
-    def _types(self, file: ModelFile) -> Weight | None:
+    def token_types(self, file: ModelFile) -> Weight | None:
         """GGUF keeps the only type of RoBERTa as a vector, or leaves it out."""
         if not (stored := file.stored("token_types.weight")) and file.is_gguf:
             return None
@@ -132,3 +135,26 @@ class Roberta(Bert):
 
     def first_position(self, file: ModelFile) -> int:
         return file.optional_count(None, "pad_token_id") + 1
+
+
+class DistilBert(Bert):
+    """It has no token types. Its GGUF files are named `bert` too."""
+
+    names = ("distilbert",)
+    dialect = Dialect(
+        _DEFAULTS | {"num_hidden_layers": 6, "classifier_activation": "relu"},
+        _NAMES
+        | {f"attention.{part}_lin": f"attn_{part}" for part in "qkv"}
+        | {"attention.out_lin": "attn_output", "sa_layer_norm": "attn_output_norm"}
+        | {"ffn.lin1": "ffn_up", "ffn.lin2": "ffn_down", "output_layer_norm": "layer_output_norm"}
+        | {"pre_classifier": "cls"},
+        respell=_respelled,
+        setting_names={"dim": "hidden_size", "activation": "hidden_act"}
+        | {"n_layers": "num_hidden_layers", "n_heads": "num_attention_heads"},
+    )
+
+    def epsilon(self, file: ModelFile) -> float:
+        return _EPSILON
+
+    def token_types(self, file: ModelFile) -> Weight | None:
+        return None

@@ -185,9 +185,8 @@ class Engine:
     ) -> Request:
         """Queue a request that gives its hidden states to `pooler`, and has no reply."""
         (tokens, images), request = self._checked(prompt), Request(self)
-        greedy = Sampler(Sampling(temperature=0))  # It is never asked.
         salt = self._salt(None, lora)
-        job = Job(request, tokens, len(tokens) + 1, greedy, (), listener, False, salt, images)
+        job = Job(request, tokens, len(tokens) + 1, _never_asked, (), listener, False, salt, images)
         job.pooler, job.token_types = pooler, token_types
         return self._queued(job)
 
@@ -331,3 +330,7 @@ class Engine:
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {vocabulary}")
         return images.merged(ids.tolist()), images
+
+
+def _never_asked(logits: Array) -> int:
+    raise AssertionError("a request that pools has no logits to sample from")

@@ -102,6 +102,10 @@ def _read_peft(path: Path) -> AdapterFile:
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
     factors, copies = _paired(path, weights, _PEFT_FACTOR, factor)
+    trained = listed if isinstance(listed := config.get("modules_to_save"), list) else []
+    for name, weight in copies.items():
+        if any(f".{each}." in f".{name}" for each in trained):
+            _fail(path, f"tensor {weight.name} is of modules_to_save, which is not supported")
     return AdapterFile(path, None, {f"{k}.weight": x for k, x in factors.items()}, copies)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -24,6 +25,11 @@ Rowwise: TypeAlias = Callable[[Tensor], Tensor]
 
 SILU = ("silu", "swish")
 TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
+
+
+def exact_gelu(x: Tensor) -> Tensor:
+    """GELU by the error function. `ops.unary` has the tanh form, which is up to 5e-4 away."""
+    return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
 
 
 def split(x: Tensor, *widths: int) -> list[Tensor]:

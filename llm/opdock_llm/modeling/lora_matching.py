@@ -1,5 +1,6 @@
 """Matches adapters' tensors to a model's matrices, whichever form either file has."""
 
+import math
 import os
 import re
 from collections import abc, defaultdict
@@ -28,7 +29,7 @@ _PERMUTED = ("llama", "mistral3")
 """The GGUF architectures whose q and k the converter reorders for RoPE's adjacent pairs."""
 _CONVERTED_AS = dict.fromkeys(("mistral", "ministral", "mixtral"), "llama")
 _CONVERTED_AS["ministral3"] = "mistral3"
-_CONVERTED_AS |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), "bert")
+_CONVERTED_AS |= dict.fromkeys(("roberta", "xlm-roberta", "camembert", "distilbert"), "bert")
 _COMPARED_AT_ONCE = 1 << 20
 
 
@@ -104,11 +105,12 @@ class _Matcher:
         if not found:
             self._misfit("the model has none of its matrices")
         for key, weight in self._adapter.copies.items():
-            own = self._stored(self._gguf_name(key))
+            name = self._gguf_name(key)
+            own = self._stored(name) if name in (_EMBEDDING, _HEAD, "output.bias") else None
             if not own or own.shape != weight.shape or not _is_copy(weight, own):
                 self.fail(
-                    f"tensor {weight.name} is no LoRA factor and no copy of the model's own, which "
-                    "is not supported; merge the adapter into its model"
+                    f"tensor {weight.name} is no LoRA factor and no copy of the model's embedding "
+                    "or head, so it is not supported; merge the adapter into its model"
                 )
 
     def _misfit(self, cause: str) -> NoReturn:
@@ -206,8 +208,7 @@ def _is_copy(weight: Weight, base: Weight) -> bool:
     """
     bits = min(8 * x.dtype.block_bytes / x.dtype.block for x in (weight, base))
     tolerance = max(2.0 ** (2.5 - bits), 2**-7)
-    count, size = weight.shape[0], int(np.prod(weight.shape[1:]))
-    step = max(1, _COMPARED_AT_ONCE // max(1, size)) if len(weight.shape) > 1 else count
+    count, step = weight.shape[0], max(1, _COMPARED_AT_ONCE // math.prod(weight.shape[1:]))
     for start in range(0, count, step):
         ours, theirs = (
             x.dtype.decode(x.read(start, min(count, start + step))).astype(np.float32)

@@ -62,7 +62,8 @@ def _classifier(file: ModelFile, architecture: Architecture) -> tuple[Stage, ...
         return ()
     width, stages = architecture.width, list[Stage]()
     if "cls.weight" in file:
-        activation = file.require("classifier.activation", among=ACTIVATIONS) or "tanh"
+        keys = "classifier.activation", "classifier_activation"
+        activation = file.require(*keys, among=ACTIVATIONS) or "tanh"
         stages.append(inner := Dense.named(file, "cls", width, ACTIVATIONS[activation]))
         width = len(inner.weight)
     output = Dense.named(file, "cls.output", width, ACTIVATIONS["identity"])

@@ -11,9 +11,8 @@ from opdock.dtypes import Bytes, f32
 from opdock_llm.architectures.qwen35 import Qwen35
 from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Inputs, Markers
 from opdock_llm.architectures.vision.tiling import grid_within
-from opdock_llm.architectures.vision.vit import exact_gelu
 from opdock_llm.modeling.images import Style
-from opdock_llm.modeling.layers import TANH_GELU, Heads, Linear, Scope
+from opdock_llm.modeling.layers import TANH_GELU, Heads, Linear, Scope, exact_gelu
 from opdock_llm.modeling.model_file import ModelFile
 
 MIN_TOKENS, MAX_TOKENS = 64, 4096

@@ -11,7 +11,7 @@ from opdock.backend import Array
 from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Inputs
 from opdock_llm.architectures.vision.tiling import Layout, Size
 from opdock_llm.modeling.images import Style
-from opdock_llm.modeling.layers import SILU, TANH_GELU, Heads, Linear, Rowwise, Scope
+from opdock_llm.modeling.layers import SILU, TANH_GELU, Heads, Linear, Rowwise, Scope, exact_gelu
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.weights import reshaped
 
@@ -43,11 +43,6 @@ SIGLIP = {
     "layer_norm_eps": 1e-6,
 }
 """What transformers assumes where a SigLIP's `vision_config` is silent."""
-
-
-def exact_gelu(x: Tensor) -> Tensor:
-    """GELU by the error function. `ops.unary` has the tanh form, which is up to 5e-4 away."""
-    return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
 
 
 ACTIVATIONS: dict[str, Rowwise] = {
