@@ -94,7 +94,16 @@ def test_each_way_to_stop(ask):
     assert (said(cut), cut.stop_reason, cut.stop_sequence) == (["So."], "max_tokens", None)
     full = ask("answer", messages=[{"role": "user", "content": "a" * 2026}])
     assert full.stop_reason == "model_context_window_exceeded"
-    assert ask("calls", tools=TOOLS, max_tokens=9).stop_reason == "max_tokens"
+    in_call = ask("calls", tools=TOOLS, max_tokens=9)
+    assert (in_call.stop_reason, said(in_call)[2:]) == ("max_tokens", [{}])
+
+
+def test_a_thought_is_closed_at_its_budget(ask):
+    # Once it is off its script, the model needs a schema to have an answer.
+    answer = {"format": {"type": "json_schema", "schema": {"const": 7}}}
+    for budget, thought in (1, "Look"), (9, "Look it up."):
+        thinking = {"type": "enabled", "budget_tokens": budget}
+        assert said(ask("calls", thinking=thinking, output_config=answer)) == [thought, "7"]
 
 
 def test_a_limit_of_no_tokens_warms_the_cache(ask, request):

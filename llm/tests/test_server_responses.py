@@ -110,6 +110,15 @@ def test_a_reply_that_is_cut_short_is_incomplete(ask):
     assert cut.incomplete_details.reason == "max_output_tokens"
 
 
+def test_a_call_that_was_cut_short_may_be_sent_back(server, ask):
+    call = ask("calls", tools=TOOLS, max_output_tokens=9).output[2]
+    assert (call.arguments, call.status) == ('{"q": "ow', "incomplete")
+    body = {"input": [*ASK["input"], call.model_dump()], "tools": TOOLS}
+    assert '{"name": "look", "arguments": {}}' in server.prompt_of(RESPONSES, body)
+    body["input"][1]["arguments"] = "owls"
+    assert "not JSON" in server.call(RESPONSES, body)[1]["error"]["message"]
+
+
 def test_custom_tools_and_namespaces_keep_their_own_forms(server, ask):
     patch, read = ask("patch", tools=[PATCH, FILES]).output
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "a\nb")

@@ -1,15 +1,15 @@
 """A reply as a row of thoughts, texts and calls, as the Messages and Responses APIs have it."""
 
 import base64
-import json
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json
 
+from opdock_llm.chat.calls import JSON
 from opdock_llm.model.viewer import length_of
 from opdock_llm.server.deltas import Delta, Finish, Scored, Usage
 from opdock_llm.server.encoding import encoded
@@ -35,13 +35,6 @@ class Block:
     def text(self) -> str:
         """All of it so far. A call's is the JSON of its arguments."""
         return "".join(self.fragments)
-
-    def arguments(self) -> Json:
-        """A call's arguments. If it was cut short, those that are whole."""
-        try:
-            return dict(json.loads(self.text or "{}"))
-        except ValueError:
-            return dict(from_json(self.text.encode(errors="replace"), allow_partial=True))
 
 
 class BlockWriter(Writer):
@@ -117,6 +110,14 @@ class BlockWriter(Writer):
         if self.blocks:
             self.blocks[-1].status = "incomplete" if cut_short else "completed"
             yield from self.ended(self.blocks[-1])
+
+
+def whole_arguments(text: str) -> Any:
+    """The value of a call's JSON, or if that was cut short, the arguments that are whole."""
+    try:
+        return JSON.decode(text.strip() or "{}")
+    except ValueError:
+        return from_json(text.encode(errors="replace"), allow_partial=True, allow_inf_nan=False)
 
 
 def packed(thought: str) -> str:

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 from opdock_llm.model.viewer import length_of
 from opdock_llm.server.admission import Inspection
 from opdock_llm.server.apis.anthropic.body import MessagesBody
-from opdock_llm.server.apis.blocks import Block, BlockWriter, packed
+from opdock_llm.server.apis.blocks import Block, BlockWriter, packed, whole_arguments
 from opdock_llm.server.deltas import Scored, Usage
 from opdock_llm.server.errors import ApiError, anthropic_error
 from opdock_llm.server.exchange import Exchange
@@ -87,8 +87,8 @@ class MessageWriter(BlockWriter):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            id = f"toolu_{block.id}"
-            return {"type": "tool_use", "id": id, "name": block.name, "input": block.arguments()}
+            id, arguments = f"toolu_{block.id}", whole_arguments(block.text)
+            return {"type": "tool_use", "id": id, "name": block.name, "input": arguments}
         thinking = "" if self._omits_thoughts else block.text
         return {"type": "thinking", "thinking": thinking, "signature": self._signature(block)}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator
 
-from opdock_llm.server.apis.blocks import unpacked
+from opdock_llm.server.apis.blocks import unpacked, whole_arguments
 from opdock_llm.server.apis.openai.response_tools import INPUT, full_name
 from opdock_llm.server.apis.transcript import Part, Transcript, Turn
 from opdock_llm.server.errors import ApiError
@@ -67,10 +67,22 @@ class FunctionCall(_Call):
     type: Literal["function_call"]
     arguments: str
 
+    @property
+    def given(self) -> Any:
+        """An agent keeps a call that was cut short, so refusing it would end its conversation."""
+        try:
+            return whole_arguments(self.arguments)
+        except ValueError:
+            return self.arguments
+
 
 class CustomCall(_Call):
     type: Literal["custom_tool_call"]
     input: str
+
+    @property
+    def given(self) -> Any:
+        return {INPUT: self.input}
 
 
 class CallOutput(Body):
@@ -109,8 +121,7 @@ def transcript_of(instructions: str, items: str | Sequence[AnyItem]) -> Transcri
                 transcript.turn_of("assistant").thoughts.append(thought)
             case FunctionCall() | CustomCall():
                 name = full_name(item.namespace, item.name)
-                given = {INPUT: item.input} if isinstance(item, CustomCall) else item.arguments
-                transcript.turn_of("assistant").add_call(item.call_id, name, given)
+                transcript.turn_of("assistant").add_call(item.call_id, name, item.given)
             case CallOutput():
                 parts = _parts(item.output, "tool", f"input[{at}].output")
                 transcript.append(Turn("tool", parts, call_id=item.call_id))

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 
 from opdock_llm.server.admission import Inspection
-from opdock_llm.server.apis.blocks import Block, BlockWriter, packed
+from opdock_llm.server.apis.blocks import Block, BlockWriter, packed, whole_arguments
 from opdock_llm.server.apis.logprobs import logprobs
 from opdock_llm.server.apis.openai.chat import input_tokens
 from opdock_llm.server.apis.openai.response_body import ResponseBody
@@ -152,7 +152,7 @@ class ResponseWriter(BlockWriter):
         call |= {"namespace": namespace} if namespace else {}
         if not isinstance(tool, Custom):
             return {"type": "function_call", **call, "arguments": block.text}
-        arguments = block.arguments()  # A model may give the one parameter another name.
+        arguments = whole_arguments(block.text)  # A model may give the one parameter another name.
         text = arguments.get(INPUT, next(iter(arguments.values()), ""))
         text = text if isinstance(text, str) else block.text
         return {"type": "custom_tool_call", **call, "input": text}
