@@ -29,8 +29,8 @@ TYPES_HEAD = """\
 """
 
 GRIDS_HEAD = """\
-// The grids of GGUF's IQ1, IQ2 and IQ3 types. Do not edit: framework/generate_headers.py writes this
-// file from the values that the gguf package decodes. It has only macros.
+// The grids of GGUF's IQ1, IQ2 and IQ3 types. Do not edit: framework/generate_headers.py writes
+// this file from the values that the gguf package decodes. It has only macros.
 //
 // OD_<name>_GRID(X) gives X(codes) for each entry. That is eight codes of two bits, or in IQ3 four
 // of four bits, the first lowest. OD_<name>_LEVEL(code) is the value that a code stands for.
