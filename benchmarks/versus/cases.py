@@ -44,4 +44,11 @@ CASES = (
     Case("1b-Q4_K_M", runs=1, prompt=300, gen=0),
     Case("experts-Q4_0", runs=3),
     Case("deltanet-Q8_0", runs=1),
+    *(
+        Case(f"family-{name}", runs=1, prompt=256, gen=32)
+        for name in (
+            *(f"{family}-Q4_K_M" for family in ("mistral", "mixtral", "phi3", "phi4", "lfm2moe")),
+            *("gptoss-MXFP4", "gpt2-Q8_0"),
+        )
+    ),
 )

@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the cases whose title has this")
     parser.add_argument("--chart", type=Path, help="draw the ratios there; needs matplotlib")
     args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
     models = {x: args.folder / f"{x.model}.gguf" for x in CASES if args.only in x.title}
     for case, path in models.items():
         if not path.exists() and case.model in recipes.MODELS:

@@ -7,7 +7,8 @@ import pytest
 
 from opdock_llm import Model
 from opdock_llm.model import open_runner
-from opdock_testing.cases import FAMILIES, folder_of
+from opdock_testing.cases import FAMILIES, MODELS, folder_of, recorded, summary
+from opdock_testing.folders import in_mxfp4
 from opdock_testing.running import TOKENS, distance, token_by_token, whole
 
 pytestmark = pytest.mark.usefixtures("needs_vulkan", "needs_cpu")
@@ -36,6 +37,24 @@ def serve(model, prompts, max_tokens):
 def test_a_family_gives_the_logits_of_the_cpu(tmp_path, family):
     path = folder_of(tmp_path, FAMILIES[family])
     assert distance(whole(path, "vulkan"), whole(path)) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [whole, token_by_token])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gptoss", "lfm2moe", "ministral", "mistral3", "mixtral", "phi3"]
+)
+def test_a_model_gives_the_logits_of_transformers(tmp_path, name, run):
+    logits = run(folder_of(tmp_path, MODELS[name]), "vulkan")
+    assert distance(summary(logits), recorded(name)) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [whole, token_by_token])
+def test_experts_in_mxfp4_are_read_in_place(tmp_path, run):
+    path = folder_of(tmp_path, FAMILIES["gptoss"], edit=lambda tensors: in_mxfp4(tensors)[0])
+    # A tiled matmul may round its activations to int8.
+    assert distance(run(path, "vulkan"), whole(path, "reference")) < 0.02
 
 
 @pytest.mark.slow
