@@ -211,6 +211,13 @@ def test_an_unsupported_folder_is_refused_by_its_config_alone(
     assert downloaded(tmp_path) == ["config.json"]
 
 
+def test_gpt_oss_is_the_one_quantized_folder_that_downloads(hub, tmp_path):
+    config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    hub.contents["config.json"] = json.dumps(config).encode()
+    locate("acme/single")
+    assert "model.safetensors" in downloaded(tmp_path)
+
+
 @pytest.mark.parametrize("serves_ranges", [True, False])
 @pytest.mark.parametrize(
     ("role", "architecture", "message"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,13 @@ CODES = StoredType(_MXFP4, CODE_BYTES, lambda codes: _blocks(0, codes))
 """A folder's `_blocks` tensor. The exponents are in its `_scales` tensor."""
 OLLAMA = StoredType(_MXFP4, _MXFP4.block_bytes, _with_exponents)
 """ollama's first form, in which each exponent comes before its codes."""
+
+
+def is_used_by(config: Mapping[str, Any]) -> bool:
+    """Whether a folder's config.json says that it is gpt-oss with its experts in MXFP4."""
+    scheme = config.get("quantization_config")
+    method = scheme.get("quant_method") if isinstance(scheme, Mapping) else None
+    return (config.get("model_type"), method) == ("gpt_oss", "mxfp4")
 
 
 def joined(folder: Path, weights: Mapping[str, Weight]) -> dict[str, Weight]:

@@ -293,6 +293,7 @@ class ExpertLinear:
 
     weight: Weight
     bias: Weight | None
+    """`[experts, 1, outputs]`. A device may pack a matrix for matmuls, which slows its gathers."""
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
         y = ops.matmul_experts(x.graph.tensor(self.weight), x, ids)
@@ -320,6 +321,7 @@ class Experts:
         def linear(part: str, outputs: int, inputs: int | None) -> ExpertLinear:
             name = f"ffn_{part}_exps"
             bias = layer.weight(f"{name}.bias", count, outputs, exact=True) if biased else None
+            bias = bias and weights.reshaped(bias, count, 1, outputs)
             return ExpertLinear(layer.weight(f"{name}.weight", count, outputs, inputs), bias)
 
         self.down = linear("down", width, None)
