@@ -2,9 +2,10 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from opdock import InputError, Profile, cli, open_device, ops
+from opdock import Graph, InputError, Profile, Scheduler, Weight, cli, dtypes, open_device, ops
 from opdock.backend import Declined
 from opdock.simulated import Wrapper
 from opdock_llm.measuring import profile_tables, profiling, roofline
@@ -121,6 +122,18 @@ def test_a_device_without_a_matmul_still_has_a_bandwidth():
         limits = roofline.measure(device, [])
     assert (limits.bandwidth > 0, limits.flop_rate, limits.probed) == (True, 0, False)
     assert limits.least_seconds(10**9, 1) == 1 / limits.bandwidth
+
+
+def test_the_limits_are_probed_in_a_type_that_has_no_encoder(monkeypatch):
+    monkeypatch.setattr(roofline, "_MATMUL_SIDES", (256,))
+    graph, dtype = Graph(), dtypes.named("q4_k")
+    weight = Weight.from_bytes("w", dtype, (1, 256), np.zeros(dtype.block_bytes, np.uint8))
+    graph.output("y", ops.matmul(graph.constant(np.ones((1, 256))), graph.tensor(weight)))
+    with open_device("cpu", threads=1) as device:
+        with Scheduler(device) as scheduler, Profile(scheduler) as profile:
+            scheduler.compile(graph).run()
+        limits = roofline.measure(device, [span for span in profile.spans if span.calls])
+    assert (limits.probed, limits.weight_type) == (True, "q4_k")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

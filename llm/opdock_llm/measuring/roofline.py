@@ -12,6 +12,7 @@ from opdock import (
     FallbackWarning,
     Graph,
     GraphError,
+    InputError,
     OutOfMemoryError,
     Profile,
     ProfileSpan,
@@ -114,7 +115,10 @@ def _copy(side: int) -> Graph:
 
 
 def _weight(dtype: DType, rows: int, width: int) -> Weight:
-    some = dtype.encode(np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, width)))
+    try:
+        some = dtype.encode(np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, width)))
+    except InputError:  # The type has no encoder. Blocks of zeros are valid in every type.
+        some = np.zeros((_DISTINCT_ROWS, dtype.nbytes(width)), np.uint8)
 
     def source(start: int, stop: int) -> Bytes:
         return some[np.arange(start, stop) % _DISTINCT_ROWS]
