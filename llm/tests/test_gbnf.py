@@ -51,6 +51,7 @@ def test_a_grammar_allows_just_its_texts(body, good, bad, recursion):
         ("root ::= !<think>*", "tokens such as"),
         ("root ::= " + "(" * 99, "nested more than"),
         ("".join(f'r{n} ::= "a"\n' for n in range(1001)), "at most 1,000 rules"),
+        ("".join(f'r{n} ::= (("a"))\n' for n in range(900)), "more than 2,500 rules and levels"),
         (" " * 200_000, "at most 131,072 characters"),
     ],
     ids=lambda text: text[:20],

@@ -1,9 +1,12 @@
 """Every template that llama.cpp collects renders, and its own calls and thoughts are read back."""
 
+import random
 import re
 from dataclasses import replace
 
+import jsonschema_rs
 import pytest
+from llguidance import LLMatcher
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate, history
@@ -15,7 +18,7 @@ from opdock_llm.chat.schemas import Schema
 from opdock_llm.files import open_model
 from opdock_llm.tokenizer import read_vocabulary
 
-from .serving.replies import Reply, read, rest_after
+from .serving.replies import BYTES, Reply, read, rest_after
 
 pytestmark = pytest.mark.slow
 
@@ -231,3 +234,41 @@ def test_thoughts_and_content_are_read_back(templates):
     thoughts = []
     assert not (found := failures(check, templates)), found
     assert sum(map(bool, thoughts)) > 30
+
+
+def random_text(grammar, rng):
+    """A text that the grammar allows. Characters that close things are the likeliest."""
+    matcher, data = LLMatcher(BYTES, grammar, log_level=0), bytearray()
+    while len(data) < 2000 and not (matcher.is_accepting() and rng.random() < 0.3):
+        bias = matcher.compute_logit_bias()
+        if not (allowed := [byte for byte in range(256) if bias[byte]]):
+            break
+        weights = [30 if byte in b"\"'<>]}\n" else 1 if byte < 128 else 0.1 for byte in allowed]
+        data += bytes(rng.choices(allowed, weights))
+        matcher.consume_token(data[-1])
+    return data.decode() if matcher.is_accepting() else None
+
+
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(templates):
+    short = {"type": "string", "maxLength": 3}
+    inner = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    properties = {
+        "a": short,
+        "b": {"enum": [1, 2]},
+        "c": inner,
+        "d": {"type": "array", "items": inner},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["b"]}
+    tools = [Tool(name, Schema.of(schema), strict=True) for name in ("get", "get_all")]
+    demands, rng = Demands(tools=tools, must_call=True), random.Random(0)
+
+    def check(name, template):
+        dialect = Dialect.of(template.source)
+        texts = [random_text(demands.grammar(dialect, "none"), rng) for _ in range(6)]
+        assert any(texts)
+        for text in filter(None, texts):
+            reply = read(demands.reader(dialect, "none"), [text])
+            assert (bool(reply.calls), reply.content) == (True, ""), text
+            assert all(jsonschema_rs.is_valid(schema, x) for _, x in reply.calls), text
+
+    assert not (found := failures(check, templates)), found

@@ -193,6 +193,7 @@ def test_a_call_of_a_tool_that_was_not_offered_is_content(template):
 def test_a_call_within_the_arguments_of_another_is_only_text():
     text = tagged(q=CALLS["qwen3"].replace("NAME", "look") + ".").replace("=look", "=shell")
     assert read("qwen35", text) == Reply(content=text)
+    assert read("qwen35", text[:50], cut=True) == Reply(content=text[:50])
 
 
 @pytest.mark.parametrize(
@@ -221,10 +222,16 @@ def test_a_reply_of_several_messages():
 
 
 def test_where_a_grammar_holds_the_calls_no_slip_gets_round_it():
-    strict = {"look": Tool("look", Schema.of(SCHEMA), strict=True)}
-    assert read("qwen35", TAGGED_CALL, tools=strict) == Reply(content=TAGGED_CALL)
-    assert read("qwen35", tagged(), tools=strict, thinking=True) == Reply(tagged())
-    assert read("qwen35", tagged(q="owls"), tools=strict) == Reply(calls=[OWLS])
+    demands = Demands(tools=[Tool("look", Schema.of(SCHEMA), strict=True)])
+    for thought, text, expected in [
+        ("none", TAGGED_CALL, Reply(content=TAGGED_CALL)),
+        ("open", tagged(), Reply(tagged())),
+        ("possible", f"<think>{tagged(q='owls')}", Reply(calls=[OWLS])),
+        ("none", tagged(q="owls"), Reply(calls=[OWLS])),
+    ]:
+        assert (
+            replies.read(demands.reader(Dialect.of(SOURCES["qwen35"]), thought), text) == expected
+        )
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen35"])

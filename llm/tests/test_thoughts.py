@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from opdock import cli
 from opdock_llm import Drafting, Model
 from opdock_llm.chat import ChatTemplate
 from opdock_llm.chat.gbnf import Gbnf
@@ -136,10 +137,10 @@ def test_each_spelling_of_a_grammar_holds_a_completion(server):
 
 
 def test_the_longest_chain_of_rules_does_not_overflow_the_stack(server):
-    chain = "".join(f"r{n} ::= {'(' * 24}r{n + 1}{')' * 24}\n" for n in range(998))
-    for last in '"7"', '"7" | "8" root':
-        grammar = f"root ::= r0\n{chain}r998 ::= {last}"
-        assert server.complete(grammar=grammar)["choices"][0]["text"] == "7"
+    chain = "".join(f'r{n} ::= ("a" ("a" | r{n + 1}))\n' for n in range(832))
+    for last in '"7"', '"7" root':
+        grammar = f"root ::= r0\n{chain}r832 ::= {last}"
+        assert "".join(server.model.generate("a", grammar=grammar, raw=True, max_tokens=1)) == "a"
 
 
 @pytest.mark.parametrize(
@@ -159,3 +160,23 @@ def test_a_past_thought_reaches_the_template_under_any_name(server, monkeypatch,
     assert "analysis<|message|>Hm.<|end|>" in prompt_text(
         speaking(server, HARMONY), messages, monkeypatch
     )
+
+
+def test_a_past_reply_with_its_headers_is_split_for_the_template(server, monkeypatch):
+    text = "".join(SCRIPTS["channels"][:-2])
+    messages = [*HELLO, {"role": "assistant", "content": text}, *HELLO]
+    assert f"assistant{text}<|end|>" in prompt_text(
+        speaking(server, HARMONY), messages, monkeypatch
+    )
+
+
+def test_the_flags_shape_a_reply_on_the_command_line(reciter, tmp_path, capsys, monkeypatch):
+    (tmp_path / "template").write_text(TEMPLATES["qwen35"])
+    (tmp_path / "grammar").write_text(DIGIT)
+    monkeypatch.setattr("opdock_llm.commands.running.piped_text", lambda limit: "")
+    files = "--chat-template-file", tmp_path / "template", "--grammar-file", tmp_path / "grammar"
+    thinking = "-rea", "on", "--reasoning-budget", "0", "--reasoning-budget-message", "So."
+    arguments = reciter.path, "-p", "a", "-t", 1, "--temp", 0, *files, *thinking
+    command = cli.application().commands["run"]
+    command.invoke(command.make_context("run", list(map(str, arguments))))
+    assert capsys.readouterr().out.split() == ["So.", "</think>", "7"]

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping
 from enum import Enum, auto
+from typing import Literal, TypeAlias
 
 from opdock_llm.chat.calls import Literals, Notation, Tool
 from opdock_llm.chat.dialects import Dialect
@@ -20,6 +21,9 @@ _NAME_KEYS, _ARGUMENT_KEYS = ("name", "function"), ("arguments", "parameters", "
 _OTHER_KEYS = "type", "id"
 _BRACE, _FENCE = re.compile(exact("{")), re.compile(SPACE + exact("```"))
 _OBJECTS = Schema.of({"type": ["object", "null"]})
+
+Bound: TypeAlias = Literal["none", "answer", "reply"]
+"""The part of a reply in which a grammar holds calls. A call that it would miss is then text."""
 
 
 class Place(Enum):
@@ -48,15 +52,16 @@ class CallReader:
         tools: Mapping[str, Tool],
         calls: Calls,
         *,
-        bound: bool,
+        bound: Bound,
     ) -> None:
-        """`bound` says that a grammar holds the calls. One that it would miss is then text."""
         self._stream, self._dialect, self._patterns = stream, dialect, patterns
         self._tools, self._calls, self._bound = tools, calls, bound
         self._in_thoughts: dict[str, set[str]] = {}
         """The arguments of the calls in thoughts, by name. A model may make one again after."""
         self.is_writing = False
         """Whether a call has gone out in part."""
+        self.is_unoffered = False
+        """Whether the text that is held back is a call of a tool that was not offered."""
 
     def read(self, place: Place, sink: Sink, passage: Passage) -> Reading[bool]:
         """Reads the calls amid `passage`, and says whether it took any text.
@@ -70,7 +75,8 @@ class CallReader:
                 stream.start_record()
                 opening = stream.accept(head[1])
                 call = yield from self._call(*head, place)
-                text, self.is_writing = stream.end_record(), False
+                text = stream.end_record()
+                self.is_writing = self.is_unoffered = False
                 fenced ^= opening.count("```") % 2 == 1
                 was_call = call.is_out or (call.is_whole and call.name in self._tools)
                 if was_call:
@@ -98,7 +104,9 @@ class CallReader:
             match = yield from self._stream.peek(head.leading if leading else head.marked)
             if match and self._is_plain(head, match, place):
                 return head, match
-        if place is Place.CONTENT and not self._bound:  # It counts only if a closing mark follows.
+        if (
+            place is Place.CONTENT and self._bound == "none"
+        ):  # It counts only if a closing mark follows.
             head = next(x for x in self._patterns.heads if "name" not in x.leading.groupindex)
             if match := (yield from self._stream.peek(head.leading)):
                 return head, match
@@ -111,11 +119,12 @@ class CallReader:
             return False  # It is a message to someone else, with a header like any other.
         if place is Place.AFTER_CALL:
             return not name or name in self._tools or bool(MARKER.search(match["opening"]))
-        if self._bound:
+        if self._bound != "none":
             trigger = self._dialect.trigger
             is_bare = place is Place.START and not MARKER.search(notation.first)
             is_bare &= match[0].strip().startswith(notation.first.strip()[:1])
-            is_own = notation == self._dialect.calls and place is not Place.THOUGHT
+            is_held = place is not Place.THOUGHT or self._bound == "reply"
+            is_own = is_held and notation == self._dialect.calls
             return is_own and (is_bare or bool(trigger and trigger in match[0]))
         if place is Place.THOUGHT:
             return bool(MARKER.search(match[0]))
@@ -200,7 +209,7 @@ class CallReader:
             if call.is_out:
                 self._calls.write(text)
 
-        call.name = name
+        call.name, self.is_unoffered = name, name not in self._tools
         if name in self._tools and not call.held and name not in self._in_thoughts:
             call.is_out = self.is_writing = True
             self._stream.end_record()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from opdock_llm.chat.call_reader import Bound
 from opdock_llm.chat.call_rules import CallRules
 from opdock_llm.chat.calls import Tool
 from opdock_llm.chat.dialects import Dialect
@@ -38,9 +39,19 @@ class Demands:
             {tool.name: tool for tool in self.tools},
             thinking=thought == "open",
             several_calls=self.several_calls,
-            must_call=self.must_call,
+            bound=self._bound(thought),
             reasoning_format=reasoning_format,
         )
+
+    def _bound(self, thought: ThoughtState) -> Bound:
+        if not (self.must_call or any(tool.strict for tool in self.tools)):
+            return "none"
+        # Where the content is free, the grammar takes a thought that the model opens for content.
+        return "reply" if self._has_free_text and thought != "open" else "answer"
+
+    @property
+    def _has_free_text(self) -> bool:
+        return self.schema is None and self.pattern is None and not self.must_call
 
     def text_grammar(self) -> str | None:
         """The grammar in Lark of a text that is no chat's reply, or None if any will do."""
@@ -57,20 +68,21 @@ class Demands:
 
     def grammar(self, dialect: Dialect, thought: ThoughtState) -> str | None:
         """The grammar in Lark, or None if any reply will do. A `thought` may be any text."""
+        if self._has_free_text and self._bound(thought) == "none":
+            return None
         rules = Rules()
         content = None if self.must_call else self._content(rules)
-        free_text = content is None and not self.must_call
-        if free_text and not any(tool.strict for tool in self.tools):
-            return None
         calls = CallRules(rules, dialect, self.tools, several=self.several_calls)
         thinking = rules.through(dialect.thought.closing)
-        if free_text:
+        if self._has_free_text:
             return rules.grammar(f"{thinking if thought == 'open' else ''} {calls.amid_text()}")
 
         starts, answers = ([dialect.calls.first], [calls.at_start()]) if self.tools else ([], [])
         if content:
             starts.append(opening := "".join(dialect.turn.content_openings[:1]))
-            answers.append(f"{loosely(opening.lstrip())} {content}")
+            marks = loosely(opening.lstrip())
+            # Before a prefill, the template has written them.
+            answers.append(f"{f'({marks})?' if marks and thought == 'none' else marks} {content}")
         answer = either(answers)
         if thought == "open":
             return rules.grammar(f"{thinking} {GAP} {answer}")

@@ -14,6 +14,9 @@ from opdock import InputError
 from opdock_llm.chat.rules import Rules
 
 MAX_LENGTH, MAX_RULES, MAX_NESTING, MAX_REPEATS = 1 << 17, 1000, 24, 10_000
+MAX_LEVELS = 2500
+"""The rules, and the levels of parentheses in each, together. llguidance recurses through them,
+and with this many it needs about 5 MiB of stack."""
 
 _LEXEME = re.compile(
     r"""(?P<space>[ \t]+|\#[^\r\n]*) | (?P<line>[\r\n]+)
@@ -78,6 +81,7 @@ class _Parser:
         self._body, self._used = list[str](), set[str]()
         self._groups: list[int] = []
         """Where each open parenthesis is in the body."""
+        self._levels = self._deepest = 0
         self._item: int | None = None
         """Where the last item starts in the body, if a repetition may follow it."""
 
@@ -100,6 +104,9 @@ class _Parser:
     def _end_rule(self) -> None:
         if self._groups:
             self._fail("a parenthesis is not closed")
+        self._levels, self._deepest = self._levels + self._deepest + bool(self._bodies), 0
+        if self._levels > MAX_LEVELS:
+            self._fail(f"there are more than {MAX_LEVELS:,} rules and levels of parentheses")
         self._end_alternative()
 
     def _end_alternative(self) -> None:
@@ -121,7 +128,8 @@ class _Parser:
             self._groups.append(len(body))
             self._item = None
             body.append("(")
-            if len(self._groups) > MAX_NESTING:
+            self._deepest = max(self._deepest, len(self._groups))
+            if self._deepest > MAX_NESTING:
                 self._fail(f"parentheses are nested more than {MAX_NESTING} deep")
         elif sign == ")" and self._groups:
             self._end_alternative()

@@ -1,7 +1,7 @@
 """Tools, calls and results in OpenAI's form, recast as a template needs them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opdock import InputError
@@ -9,6 +9,8 @@ from opdock_llm.chat.calls import JSON
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.habits import Habits
 from opdock_llm.chat.messages import THOUGHT_FIELDS, Message, text_of, thought_of
+from opdock_llm.chat.reader import ReplyReader
+from opdock_llm.chat.skeletons import markers
 from opdock_llm.chat.values import dumps
 
 _CALL_MARKS = "<tool_call>", "<|tool_call>", "<|tool_call|>"
@@ -26,6 +28,7 @@ def recast(
 ) -> tuple[list[Message], Sequence[Any] | None]:
     """The messages and the `tools` for a template. What it cannot write itself becomes text."""
     dialect, habits = Dialect.of(source), Habits.of(source)
+    messages = with_replies_read(messages, source)
     explains_calls = not dialect.native and any(mark in source for mark in _CALL_MARKS)
     if dialect.native or ("tool_calls" in source and (explains_calls or not tools)):
         messages = _with_calls_recast(messages, habits)
@@ -39,6 +42,26 @@ def recast(
     if messages[0]["role"] in ("system", "developer"):
         text = f"{text_of(messages.pop(0)['content'])}\n\n{text}"
     return [{"role": "system", "content": text}, *messages], None
+
+
+def with_replies_read(messages: Sequence[Message], source: str) -> list[Message]:
+    """Splits each past reply that is a series of messages, which no template takes as content."""
+
+    def split(message: Any) -> Any:
+        is_reply = isinstance(message, Mapping) and message.get("role") == "assistant"
+        if not (is_reply and isinstance(text := message.get("content"), str)):
+            return message
+        dialect = Dialect.of(source)
+        if not any(
+            opening.strip() in text for opening in dialect.turn.content_openings if markers(opening)
+        ):
+            return message
+        opening, closing = dialect.thought
+        is_open = opening not in text and closing in text
+        parts = ReplyReader(dialect, {}, thinking=is_open).push(text, last=True)
+        return {"reasoning_content": parts.thought, **message, "content": parts.content}
+
+    return [*map(split, messages[:-1]), *messages[-1:]]
 
 
 def _with_calls_recast(messages: Sequence[Message], habits: Habits) -> list[Message]:

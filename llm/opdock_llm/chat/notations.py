@@ -21,7 +21,7 @@ from opdock_llm.chat.turns import Replies, Turn, past_thought
 
 _A, _B = VALUES
 _PAIR = dict(zip(KEYS, VALUES, strict=True))
-_NUMBER = 7351
+_NUMBER, _MAX_HOLES = 7351, 10
 _AWKWARD = f"{_A}<&\né{_B}"
 _HOLES = {NAME: "|".join(FUNCTIONS), KEY: "|".join(KEYS), ID: "|".join(IDS), NUMBER: r"\b[0-2]\b"}
 _LITERAL = re.compile(
@@ -58,7 +58,11 @@ def learn_notation(replies: Replies, turn: Turn) -> Notation | None:
     """None if the template writes no calls, or writes them in a way that cannot be read."""
     samples = _Samples(replies, turn)
     one = samples.skeleton(_PAIR) if replies.habits.writes_calls else ""
-    if not re.search(f"{NAME}.*?{KEY}.*?{_A}.*?{KEY}.*?{_B}", one, re.DOTALL):
+    holes = "".join(re.findall(f"[{NAME}{KEY}{ID}{NUMBER}]|{_A}|{_B}", one))
+    # Each hole is a repetition in a pattern, so a template may not have them at will.
+    if len(holes) > _MAX_HOLES + len(_A + _B) or not re.search(
+        f"{NAME}.*{KEY}.*{_A}.*{KEY}.*{_B}", holes
+    ):
         return None
     if not (found := _literals(samples, one) or _tags(samples, one)):
         return None

@@ -32,6 +32,7 @@ from opdock_llm.chat.stream import (
 )
 
 QUOTE = one_of("\"'")
+_ANY_QUOTE = f"(?>{maybe(QUOTE)})"
 BARE_KEY = none_of(r"""\s:=,(){}\[\]"'<.""") + maybe(run_without(r"""\n:=,(){}\[\]"'<""", 128))
 IDENTIFIER = run_of(r"\w\-.$", 128)
 FENCE = exact("```") + maybe(run_of("a-z_", 16)) + SPACE
@@ -57,7 +58,7 @@ def loose(skeleton: str, **groups: str) -> str:
         elif piece.isspace():
             parts.append(SPACE)
         else:
-            parts.append(maybe(QUOTE) if piece in "\"'" else _HOLES.get(piece) or exact(piece))
+            parts.append(_ANY_QUOTE if piece in "\"'" else _HOLES.get(piece) or exact(piece))
     return "".join(parts)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Literal, TypeAlias
 
-from opdock_llm.chat.call_reader import CallReader, Place
+from opdock_llm.chat.call_reader import Bound, CallReader, Place
 from opdock_llm.chat.calls import Tool
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.parts import CallDelta, Calls, Parts, Passage
@@ -32,7 +32,7 @@ class ReplyReader:
         *,
         thinking: bool,
         several_calls: bool = True,
-        must_call: bool = False,
+        bound: Bound = "none",
         reasoning_format: ReasoningFormat = "auto",
     ) -> None:
         """`thinking` says that the prompt has already opened a thought."""
@@ -42,14 +42,13 @@ class ReplyReader:
             tools,
             thinking=thinking,
             several_calls=several_calls,
-            must_call=must_call,
+            bound=bound,
             reasoning_format=reasoning_format,
         )
         self.dialect, self.reads_calls, self._format = dialect, bool(tools), reasoning_format
         self._stream, self._patterns = Stream(), patterns_of(dialect, bool(tools))
         self._thought, self._content = Passage(holds_space=True), Passage(holds_space=bool(tools))
         self._calls = Calls(math.inf if several_calls else 1)
-        bound = must_call or any(tool.strict for tool in tools.values())
         self._call_reader = CallReader(
             self._stream, dialect, self._patterns, tools, self._calls, bound=bound
         )
@@ -106,7 +105,8 @@ class ReplyReader:
         stream.start_record()
         stream.advance(len(stream.held))
         rest = stream.end_record()
-        if not rest.lstrip().startswith(tuple(self.dialect.marks)):
+        is_marked = rest.lstrip().startswith(tuple(self.dialect.marks))
+        if self._call_reader.is_unoffered or not is_marked:
             (self._think if self._in_thought else self._say)(rest)
             self._content.release_space()
 

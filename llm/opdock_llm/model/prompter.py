@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opdock import InputError
-from opdock_llm.chat import ChatTemplate, Message
+from opdock_llm.chat import ChatTemplate, Message, history
 from opdock_llm.chat.demands import Demands
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.shaping import Shaping
@@ -97,6 +97,7 @@ class Prompter:
             raise InputError("the chat has no messages")
         if not self.template:
             raise InputError(f"{self._file.path} has no chat template, so the prompt must be text")
+        messages = history.with_replies_read(messages, self.template.source)
         prefill = self.template.prefill(messages, tools=None) if prefill_assistant else None
         variables = {"continue_final_message": prefill is not None}
         tokens = self.viewer.chat(self.template, messages, images, variables)
