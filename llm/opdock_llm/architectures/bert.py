@@ -7,6 +7,7 @@ from opdock import Tensor, Weight, ops
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import TANH_GELU, Scope, exact_gelu
 from opdock_llm.modeling.lora import look_up
@@ -126,6 +127,12 @@ class Bert(Architecture):
                 x = layer(texts, x)
         batch.hidden = x
         return x
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        export.architecture, export.tensors["position_embd.weight"] = "bert", self.places
+        export.keys |= {"context_length": self.context_length, "attention.causal": False}
+        export.keys["attention.head_count"] = self.layers[0].heads.query
+        export.add_ffn_sizes()
 
 
 class Roberta(Bert):

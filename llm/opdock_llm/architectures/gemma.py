@@ -5,8 +5,10 @@ from typing import TypeVar
 
 from opdock import Tensor, ops
 from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.layers import TANH_GELU, Mixer, Rowwise, Scope
 from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.rotary import export_rope
 from opdock_llm.modeling.transformer import Layer, Transformer
 from opdock_llm.modeling.windows import sliding_layers, windows_of
 
@@ -65,3 +67,9 @@ class Gemma(Transformer[S]):
     def __call__(self, batch: Batch) -> Tensor:
         logits, cap = super().__call__(batch), self.softcap
         return cap * ops.unary("tanh", logits / cap) if cap else logits
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        super().export(file, export)
+        export.windows(self.windows, period=6)
+        size = min(cache.key_size for cache in self.caches.values())
+        export_rope(file, size, export, local=True)

@@ -7,6 +7,7 @@ from opdock import Tensor, ops
 from opdock_llm.architectures.gemma import DEFAULTS, NAMES, Gemma, Sandwich, normed
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Attention, Experts, GatedFfn, Heads, RmsNorm, Rowwise, Scope
 from opdock_llm.modeling.model_file import ModelFile
@@ -157,6 +158,19 @@ class Gemma4(Gemma[Gemma4Layer]):
         if not alike:
             file.fail(f"layer {scope.index} shares keys and values, but none of its kind has any")
         return alike[-1]
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        fused = {name: x for name, x in export.tensors.items() if "gate_up_exps" in name}
+        export.tensors = {name: x for name, x in export.tensors.items() if name not in fused}
+        super().export(file, export)
+        export.architecture, size = "gemma4", min(x.key_size for x in self.caches.values())
+        export.tensors |= fused  # llama.cpp's Gemma 4 has always had them as one.
+        export.keys |= {
+            "attention.sliding_window_pattern": [window is not None for window in self.windows],
+            "attention.key_length_swa": size,
+            "attention.value_length_swa": size,
+            "embedding_length_per_layer_input": self.input_size,
+        }
 
 
 class Gemma4Unified(Gemma4):

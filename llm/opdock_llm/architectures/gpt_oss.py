@@ -5,6 +5,7 @@ from typing import Any
 
 from opdock import Tensor, Weight, ops
 from opdock_llm.modeling import weights
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Attention, Experts, Scope
 from opdock_llm.modeling.model_file import ModelFile
@@ -100,3 +101,7 @@ class GptOss(Transformer[PreNorm]):
 
     def epsilon(self, file: ModelFile) -> float:
         return file.number("attention.layer_norm_rms_epsilon", "rms_norm_eps", default=1e-5)
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        super().export(file, export)
+        export.windows(self.windows, period=2)

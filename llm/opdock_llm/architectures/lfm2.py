@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from opdock import Tensor
 from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import (
     Attention,
@@ -78,3 +79,11 @@ class Lfm2(Transformer[PreNorm]):
 
     def last_norm(self, scope: Scope) -> Rowwise:
         return scope.rms_norm("token_embd_norm")  # In spite of its name, it comes last.
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        super().export(file, export)
+        # llama.cpp knows a convolution by its lack of heads.
+        heads = [x.heads if (x := self.caches.get(at)) else 0 for at in range(self.layer_count)]
+        export.keys["attention.head_count_kv"] = heads
+        if any(name.endswith(".bias") and "shortconv" in name for name in export.tensors):
+            export.beyond_llama_cpp("biases in its convolutions")

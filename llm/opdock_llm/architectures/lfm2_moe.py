@@ -6,7 +6,9 @@ import numpy as np
 
 from opdock import Tensor, dtypes, ops
 from opdock_llm.architectures.lfm2 import Lfm2
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.layers import Experts, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 
 _SIGMOID = 2
 """GGUF's number for that gating function."""
@@ -49,3 +51,12 @@ class Lfm2Moe(Lfm2):
 
     def ffn(self, scope: Scope) -> Rowwise:
         return super().ffn(scope) if "ffn_gate.weight" in scope else SigmoidExperts(scope)
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        super().export(file, export)
+        dense = sum(name.endswith("ffn_gate.weight") for name in export.tensors)
+        renormalize = file.flag(None, "norm_topk_prob", default=True)
+        export.keys |= {"leading_dense_block_count": dense, "expert_gating_func": _SIGMOID}
+        export.keys["expert_weights_norm"] = renormalize
+        if not (renormalize and file.flag(None, "use_expert_bias")):
+            export.beyond_llama_cpp("routing without a bias or without norm_topk_prob")

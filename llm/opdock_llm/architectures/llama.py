@@ -6,6 +6,11 @@ GGUF also gives its name to Mistral and Mixtral, so a file may have experts or a
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
+
+from opdock import Weight
+from opdock_llm.modeling import weights
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import SILU, Attention, Experts, GatedFfn, Rowwise, Scope
 from opdock_llm.modeling.model_file import ModelFile
@@ -44,3 +49,25 @@ class Llama(Transformer[PreNorm]):
     def ffn(self, scope: Scope) -> Rowwise:
         routed = scope.checkpoint.optional_count("expert_count") or "ffn_gate_inp.weight" in scope
         return Experts(scope, "silu") if routed else GatedFfn(scope, "silu")
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        export.architecture = (
+            "mistral3" if "attention.temperature_scale" in export.keys else "llama"
+        )
+        super().export(file, export)
+        self.export_windows(export)
+        size, turned = export.keys["attention.key_length"], export.keys["rope.dimension_count"]
+        head = np.r_[np.arange(turned).reshape(2, -1).T.flat, turned:size]
+
+        def paired(weight: Weight) -> Weight:
+            return weights.taken(
+                weight, np.arange(weight.shape[0]).reshape(-1, size)[:, head].ravel()
+            )
+
+        export.change(("attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias"), paired)
+
+    def export_windows(self, export: Export) -> None:
+        if any(self.windows):
+            export.windows(self.windows, period=None)
+        if any(cache.window for cache in self.caches.values()):
+            export.beyond_llama_cpp("sliding windows")

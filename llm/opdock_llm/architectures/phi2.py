@@ -2,6 +2,7 @@
 
 from opdock import Tensor, ops
 from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import TANH_GELU, Attention, Rowwise, Scope
 from opdock_llm.modeling.model_file import ModelFile
@@ -48,3 +49,8 @@ class Phi2(Transformer[Parallel]):
 
     def last_norm(self, scope: Scope) -> Rowwise:
         return scope.layer_norm("output_norm")
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        super().export(file, export)
+        if any(name.endswith("attn_q_norm.weight") for name in export.tensors):
+            export.beyond_llama_cpp("qk_layernorm")

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from opdock_llm.architectures.llama import DEFAULTS, Llama
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Attention, GatedFfn, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.transformer import Transformer
 
 
 def _corrections(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,3 +33,8 @@ class Phi3(Llama):
 
     def ffn(self, scope: Scope) -> Rowwise:
         return GatedFfn(scope, "silu", fused=True)
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        Transformer.export(self, file, export)  # Its q and k keep their order.
+        export.keys["attention.sliding_window"] = 0
+        self.export_windows(export)

@@ -5,8 +5,10 @@ from typing import ClassVar
 from opdock import Weight
 from opdock_llm.architectures.qwen2 import DEFAULTS, Qwen2
 from opdock_llm.modeling import weights
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import Attention, Experts, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 
 
 class Qwen3(Qwen2):
@@ -41,6 +43,14 @@ class Qwen3Moe(Qwen3):
 
     def slides(self, scope: Scope) -> bool:
         return True
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        super().export(file, export)
+        if not file.flag(None, "norm_topk_prob", default=True):
+            export.keys["expert_weights_norm"] = False
+            export.beyond_llama_cpp("routing without norm_topk_prob")
+        if any(name.endswith("ffn_gate.weight") for name in export.tensors):
+            export.beyond_llama_cpp("dense layers")
 
 
 def _outputs_first(every: dict[str, Weight]) -> dict[str, Weight]:

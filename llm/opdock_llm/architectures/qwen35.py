@@ -8,6 +8,7 @@ import numpy as np
 from opdock import Tensor, Weight, ops
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.batch import Batch
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import (
     SILU,
@@ -21,6 +22,7 @@ from opdock_llm.modeling.layers import (
     Scope,
     split,
 )
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 _L2_EPS = 1e-6
@@ -130,6 +132,23 @@ class DeltaNet(Mixer):
         weight = x.graph.constant(np.full(size, length * size**-0.5))
         return ops.rms_norm(x.reshape(-1, self.key_heads, size), weight, eps=_L2_EPS / size)
 
+    def export(self, export: Export) -> None:
+        """Reorder the value heads as GGUF has them."""
+        prefix, inner = self.state.removesuffix("ssm_state"), self.widths[2]
+        export.keys["ssm.inner_size"] = inner
+        heads = np.arange(self.value_heads).reshape(self.key_heads, -1).T.ravel()
+        channels = np.arange(inner).reshape(len(heads), -1)[heads].ravel()
+        keys = np.arange(2 * self.widths[0])
+        after_keys = np.concatenate([keys, len(keys) + channels])
+        orders = {
+            **dict.fromkeys(("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"), heads),
+            **dict.fromkeys(("attn_gate.weight", "ssm_out.weight"), channels),
+            **dict.fromkeys(("attn_qkv.weight", "ssm_conv1d.weight"), after_keys),
+        }
+        for part, order in orders.items():
+            weight, axis = export.tensors[prefix + part], int(part == "ssm_out.weight")
+            export.tensors[prefix + part] = weights.taken(weight, order, axis)
+
 
 class Qwen35(Transformer[PreNorm]):
     names: ClassVar[tuple[str, ...]] = ("qwen35", "qwen3_5", "qwen3_5_text")
@@ -151,6 +170,19 @@ class Qwen35(Transformer[PreNorm]):
 
     def ffn(self, scope: Scope) -> Rowwise:
         return GatedFfn(scope, "silu")
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        export.keys["rope.dimension_sections"] = [11, 11, 10, 0]
+        super().export(file, export)
+        recurrent = [isinstance(layer.mixer, DeltaNet) for layer in self.layers]
+        export.keys["full_attention_interval"] = period = [*recurrent, False].index(False) + 1
+        if recurrent != [(at + 1) % period != 0 for at in range(len(recurrent))]:
+            export.keys["attention.recurrent_layers"] = recurrent
+        nets = [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)]
+        for net in nets:
+            net.export(export)
+        if all(recurrent) or any(x.widths[2] != x.value_heads * x.key_size for x in nets):
+            export.beyond_llama_cpp("models with no attention, or with values wider than keys")
 
 
 class Qwen35Moe(Qwen35):

@@ -45,7 +45,7 @@ class ChatTemplate:
     @classmethod
     def from_file(cls, file: GgufFile | Folder, vocabulary: Vocabulary) -> Self | None:
         """The model's template, or None if it has none."""
-        source, tool_source = (_checked(file, each) for each in _sources(file))
+        source, tool_source = template_sources(file)
         return cls(source, vocabulary, tool_source) if source else None
 
     def source_for(self, tools: object) -> str:
@@ -150,6 +150,11 @@ def _sample(source: str, role: str, content: object) -> str:
     before = [] if role in ("system", "developer", "user") else [asking]
     after = [] if role == "user" else [asking]
     return probe(source, [*before, {"role": role, "content": content}, *after])
+
+
+def template_sources(file: GgufFile | Folder) -> list[str | None]:
+    """The default template and the one for tools."""
+    return [_checked(file, each) for each in _sources(file)]
 
 
 def _checked(file: GgufFile | Folder, source: object) -> str | None:

@@ -29,7 +29,7 @@ class SourceFlags(HubFlags, title="Model"):
     device: str | None = flag("--device -dev D", env="DEVICE")
     """A device, or a comma list to share the model. By default, the best GPU or else the CPU."""
     quant: str | None = flag("--quant TYPE")
-    """Convert the matrices to q8_0, q4_0, f16, bf16 or f32."""
+    """Convert the matrices to a type such as q8_0, q4_k or f16."""
     kv_type: str = flag("--kv-type TYPE", "f16")
     """The KV cache's type: f16, bf16, f32, q8_0 or q4_0."""
     thread_count: int = flag("--threads -t N", -1, env="THREADS", min=-1)

@@ -55,6 +55,17 @@ def read_prompt(path: Path) -> str:
     return text.removesuffix("\n")
 
 
+@contextlib.contextmanager
+def file_pieces(path: Path) -> Iterator[Iterator[str]]:
+    """The text of a file or a pipe of any length, in pieces, with its line ends as they are."""
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    with stream:
+        yield _decoded(stream, str(path))
+
+
 def piped_text(limit: int) -> str:
     """All of standard input, or nothing if it is a terminal or is closed."""
     if sys.stdin is None or sys.stdin.isatty():

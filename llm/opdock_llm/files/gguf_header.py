@@ -86,6 +86,20 @@ def leading_metadata(head: bytes) -> dict[str, Any]:
     return metadata
 
 
+def stored_metadata(file: DiskFile) -> dict[str, bytes]:
+    """The type and value of each key of a sound file, as a little-endian one stores them."""
+    with file.open() as stream:
+        stream.seek(len(MAGIC))
+        reader = _Reader(file, stream)
+        _, key_count = reader.preamble()
+        return dict(reader.stored_key() for _ in range(key_count))
+
+
+def stored_string(text: str | bytes) -> bytes:
+    data = text.encode() if isinstance(text, str) else text
+    return len(data).to_bytes(8, "little") + data
+
+
 class _Tensor(NamedTuple):
     offset: int
     nbytes: int
@@ -121,6 +135,10 @@ class _Reader:
                 raise self._file.error(f"duplicate key {key!r:.80}; the file is damaged")
             seen.add(key)
             yield key, self._values(self._scalar("I"), 1)[0]
+
+    def stored_key(self) -> tuple[str, bytes]:
+        name, kind = self._name(), self._scalar("I")
+        return name, struct.pack("<I", kind) + self._stored(kind, 1)
 
     def tensors(self, count: int, architecture: object) -> list[_Tensor]:
         self._require(count * 24)  # At least a name's length, a rank, a type and an offset each.
@@ -163,6 +181,14 @@ class _Reader:
             raise self._file.error("its arrays nest too deeply; the file is damaged")
         self._require(count * 12)
         return [self._values(self._scalar("I"), self._scalar("Q"), depth + 1) for _ in range(count)]
+
+    def _stored(self, kind: int, count: int) -> bytes:
+        if kind == STRING:
+            return b"".join(map(stored_string, self._strings(count)))
+        if kind in SCALARS:
+            return np.array(self._values(kind, count), "<" + SCALARS[kind]).tobytes()
+        heads = ((self._scalar("I"), self._scalar("Q")) for _ in range(count))
+        return b"".join(struct.pack("<IQ", *head) + self._stored(*head) for head in heads)
 
     def _name(self) -> str:
         (name,) = self._strings(1)

@@ -8,6 +8,7 @@ import numpy as np
 from opdock import DType, Graph, State, Weight, ops
 from opdock.backend import Array
 from opdock.dtypes import f32, i32
+from opdock_llm.files.encoders import encode
 from opdock_llm.modeling.cache_layout import PAGE_SIZE
 
 _WIDTH, _HIDDEN, _HEADS, _KV_HEADS, _HEAD = 2048, 8192, 32, 8, 64
@@ -103,6 +104,7 @@ class Samples:
         return state
 
     def _weight(self, dtype: DType, *shape: int) -> Weight:
-        rows = dtype.encode(0.02 * self._rng.standard_normal((_DISTINCT_ROWS, shape[-1])))
+        rows = encode(dtype, 0.02 * self._rng.standard_normal((_DISTINCT_ROWS, shape[-1])))
+        rows = rows.reshape(_DISTINCT_ROWS, -1)
         data = np.resize(rows, (*shape[:-1], rows.shape[1]))
         return Weight.from_bytes("sample", dtype, shape, data)

@@ -11,6 +11,7 @@ from opdock_llm.files import GgufFile
 from opdock_llm.files.folder import IS_AN_ADAPTER
 from opdock_llm.modeling.batch import Batch
 from opdock_llm.modeling.cache_layout import KeyValues
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.rotary import Rotary
@@ -46,6 +47,10 @@ class Architecture(ABC):
     @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:
         """The forward pass, from `batch.tokens` to the logits of `batch.logit_rows`."""
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        """Complete what its folder's settings and tensors have put in `export`, for a GGUF file."""
+        file.fail(f"opdock cannot write a {file.architecture} as a GGUF file")
 
 
 class DraftHead(Architecture):

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from opdock import DType, InputError, Weight, dtypes
-from opdock.backend import Array
-from opdock_llm.files import Folder, GgufFile
+from opdock.backend import Array, host_cpus
+from opdock_llm.files import Folder, GgufFile, encoders
 from opdock_llm.modeling.gguf_spellings import OLLAMA_KEYS, gguf_settings, gguf_weights
 from opdock_llm.modeling.hugging_face import Dialect, text_settings, text_weights
 from opdock_llm.modeling.rope_overrides import RopeOverrides
@@ -19,7 +19,7 @@ from opdock_llm.modeling.weights import converted, reshaped
 _Keys: TypeAlias = tuple[Any, ...]
 """A setting's GGUF key or None, and then its keys in config.json."""
 
-QUANT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+QUANT_TYPES = encoders.TYPES
 
 _EIGHT_BITS_AT_LEAST = (
     "token_embd.weight",
@@ -28,7 +28,7 @@ _EIGHT_BITS_AT_LEAST = (
     "per_layer_token_embd.weight",
     "per_layer_model_proj.weight",
 )
-"""Four bits cost far more quality in these matrices than in any other."""
+"""Fewer bits cost far more quality in these matrices than in any other."""
 _LARGEST = 2**63
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
@@ -214,10 +214,11 @@ class ModelFile:
             weight = reshaped(weight, *extents)
         if exact or len(shape) == 1:
             return weight.astype(dtypes.f32)
-        if self.quant is None or weight.shape[-1] % self.quant.block:
+        if self.quant is None or (self.quant.block > 1 and weight.shape[-1] % dtypes.q8_0.block):
             return weight
-        sensitive = self.quant is dtypes.q4_0 and name in _EIGHT_BITS_AT_LEAST
-        return converted(weight, dtypes.q8_0 if sensitive else self.quant)
+        sensitive = self.quant.block > 1 and name in _EIGHT_BITS_AT_LEAST
+        dtype = dtypes.q8_0 if sensitive else encoders.fitting(self.quant, weight.shape[-1])
+        return converted(weight, dtype, host_cpus() if encoders.is_searched(dtype) else 1)
 
     def stored(self, name: str) -> Weight | None:
         """The tensor `name` in the file's own type, if there is one. It does not count as used."""

@@ -4,12 +4,13 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from opdock import dtypes
 from opdock.backend import Array
+from opdock_llm.modeling.export import Export
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.rope_overrides import RopeOverrides, flag_of
 
@@ -122,6 +123,41 @@ class Rotary:
         return turns
 
 
+def export_rope(file: ModelFile, head_size: int, export: Export, *, local: bool = False) -> None:
+    """State a folder's RoPE in GGUF's keys, with divisors for any scaling that those lack."""
+    rope, rotary = _Settings(file, local), Rotary.from_file(file, head_size, "halves", local)
+    kind, pairs, suffix = rope.kind(), len(rotary.frequencies), "_swa" * local
+    export.keys[f"rope.freq_base{suffix}"] = rope.base()
+    export.keys[f"rope.dimension_count{suffix}"] = 2 * pairs
+    if local:
+        return
+    if sections := file.setting(None, *rope.keys("mrope_section")):
+        export.keys["rope.dimension_sections"] = [*sections[:3], 0]
+    factor, gain, scaling = rope.own_factor(kind), rotary.gain, dict[str, Any]()
+    if kind in ("llama3", "proportional"):
+        plain = rope.base() ** (-np.arange(pairs) / pairs)
+        export.add_vector(
+            "rope_freqs.weight", plain / np.maximum(rotary.frequencies, plain * 1e-30)
+        )
+    elif kind == "longrope":
+        for length in "long", "short":
+            export.add_vector(f"rope_factors_{length}.weight", rope.listed_factors(length, pairs))
+    elif kind == "yarn" or factor != 1:
+        scaling = {"type": kind, "factor": float(factor)}
+    if kind in ("yarn", "longrope") or file.setting(*TEMPERATURE):
+        scaling["original_context_length"] = rope.original_context()
+    if kind == "yarn":
+        gain /= 1 + 0.1 * math.log(max(factor, 1))
+        for name, usual in ("beta_fast", 32), ("beta_slow", 1):
+            scaling[f"yarn_{name}"] = turns = file.number(None, *rope.keys(name), default=usual)
+            if turns != usual and export.architecture != "mistral3":
+                export.beyond_llama_cpp(f"YaRN's {name}")
+        scaling["yarn_truncate"] = file.flag(None, *rope.keys("truncate"), default=True)
+    if kind == "longrope" or not math.isclose(gain, 1):
+        scaling["attn_factor"] = float(gain)
+    export.keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
+
+
 @dataclass(frozen=True)
 class _Settings:
     """Where GGUF and the versions of transformers keep the settings of one RoPE."""
@@ -231,13 +267,13 @@ class _Settings:
         A sequence's own length cannot decide, since its cached keys would change as it grew.
         """
         file = self.file
-        short, long = (self._listed_factors(kind, count) for kind in ("short", "long"))
+        short, long = (self.listed_factors(kind, count) for kind in ("short", "long"))
         name = "original_max_position_embeddings"
         gguf, *keys = self.scaling("original_context_length", name)
         longest = min(self.context(), file.context or self.context())
         return long if longest > file.count(gguf, name, *keys) else short
 
-    def _listed_factors(self, kind: str, count: int) -> Array:
+    def listed_factors(self, kind: str, count: int) -> Array:
         file = self.file
         if file.is_gguf:
             return self._positive_entries(f"rope_factors_{kind}.weight", count)

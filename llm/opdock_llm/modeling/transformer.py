@@ -7,9 +7,11 @@ from typing import Any, Generic, TypeVar
 from opdock import Tensor
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.batch import Batch
-from opdock_llm.modeling.layers import Linear, Mixer, Rowwise, Scope
+from opdock_llm.modeling.export import Export
+from opdock_llm.modeling.layers import Attention, Linear, Mixer, Rowwise, Scope
 from opdock_llm.modeling.lora import look_up
 from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.rotary import export_rope
 
 
 class Layer(ABC):
@@ -101,3 +103,15 @@ class Transformer(Architecture, Generic[L]):
         with batch.graph.scope("head"):
             x = batch.hidden = self.norm(x)
             return self.head(batch.logit_rows(x) if batch.all_hidden else x)
+
+    def export(self, file: ModelFile, export: Export) -> None:
+        attentions = [x.mixer for x in self.layers if isinstance(x.mixer, Attention)]
+        heads = [x.heads for x in attentions] or [self.scope.layers()[0].heads()]
+        export.by_layer("attention.head_count", [x.query for x in heads])
+        export.by_layer("attention.head_count_kv", [x.key_value for x in heads])
+        size = max(x.size for x in heads)
+        export.keys |= {"attention.key_length": size, "attention.value_length": size}
+        if self.rotaries or not attentions:
+            export_rope(file, size, export)
+        export.add_ffn_sizes()
+        export.split_experts()

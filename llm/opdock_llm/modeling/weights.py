@@ -8,7 +8,11 @@ import numpy as np
 
 from opdock import DType, InputError, Weight, dtypes
 from opdock.backend import Array
+from opdock_llm.files.encoders import encode
 from opdock_llm.files.finite import is_finite
+
+_VALUES_PER_THREAD = 1 << 19
+"""How many values are decoded at a time for a conversion."""
 
 
 def rows(weight: Weight, start: int, stop: int) -> Weight:
@@ -74,6 +78,19 @@ def unzipped(weight: Weight) -> tuple[Weight, Weight]:
     return half(0), half(1)
 
 
+def taken(weight: Weight, indices: Array, axis: int = 0) -> Weight:
+    """`np.take` of a weight of floats."""
+
+    def source(start: int, stop: int) -> dtypes.Bytes:
+        wanted = indices[start:stop] if axis == 0 else indices
+        span = (wanted.min(), wanted.max() + 1) if axis == 0 else (start, stop)
+        values = weight.read(*map(int, span)).view(f"u{weight.dtype.block_bytes}")
+        return values.take(wanted - span[0] if axis == 0 else wanted, axis).view(np.uint8)
+
+    shape = (*weight.shape[:axis], len(indices), *weight.shape[axis + 1 :])
+    return Weight(weight.name, weight.dtype, shape, source)
+
+
 def mapped(weight: Weight, function: Callable[[Array], Array]) -> Weight:
     """`function` of each element, in f32."""
     wide, f32 = weight.astype(dtypes.f32), dtypes.f32
@@ -81,11 +98,24 @@ def mapped(weight: Weight, function: Callable[[Array], Array]) -> Weight:
     return _checked(result, "comes to a NaN or an infinity; the file is damaged")
 
 
-def converted(weight: Weight, dtype: DType) -> Weight:
+def converted(weight: Weight, dtype: DType, threads: int = 1, option: str = "--quant") -> Weight:
     """The same values in a type that may be too narrow for them, which is then an error."""
     if dtype is weight.dtype:
         return weight
-    return _checked(weight.astype(dtype), f"has values too large for {dtype}; use another --quant")
+    row = math.prod(weight.shape[1:])
+    step = max(1, threads * _VALUES_PER_THREAD // max(1, row))
+
+    def source(start: int, stop: int) -> dtypes.Bytes:
+        data = np.empty(dtype.nbytes((stop - start) * row), np.uint8)
+        for at in range(start, stop, step):
+            part = encode(
+                dtype, weight.dtype.decode(weight.read(at, min(at + step, stop))), threads
+            )
+            data[dtype.nbytes((at - start) * row) :][: part.size] = part
+        return data
+
+    result = Weight(weight.name, dtype, weight.shape, source)
+    return _checked(result, f"has values too large for {dtype}; use another {option}")
 
 
 def _checked(weight: Weight, fault: str) -> Weight:

@@ -21,16 +21,21 @@ def from_json(text: str, listed: Mapping[int, Spec] | None = None) -> Vocabulary
     `listed` has the added tokens of those settings, by id. The file gains any that it lacks.
     """
     try:
-        # Many files have padding and truncation left over from training.
-        spec = json.loads(text) | {"padding": None, "truncation": None}
-        added = spec["added_tokens"] = [x for x in spec.get("added_tokens") or () if x["content"]]
-        added += _missing_tokens(spec, listed or {})
-        for token in added:
-            if token["content"] in (MARKUP if token.get("special") else END_OF_TURN):
-                token.update(special=not token.get("special"), normalized=False, single_word=False)
-        return _vocabulary(_sealed(spec))
+        return _vocabulary(_sealed(spec_of(text, listed or {})))
     except (AttributeError, LookupError, TypeError, RecursionError) as error:
         raise ValueError(f"it is not in the format of tokenizer.json ({error!r})") from None
+
+
+def spec_of(text: str, listed: Mapping[int, Spec]) -> Spec:
+    """The file's contents, with the added tokens that it lacks and the roles that it mistakes."""
+    # Many files have padding and truncation left over from training.
+    spec: Spec = json.loads(text) | {"padding": None, "truncation": None}
+    added = spec["added_tokens"] = [x for x in spec.get("added_tokens") or () if x["content"]]
+    added += _missing_tokens(spec, listed)
+    for token in added:
+        if token["content"] in (MARKUP if token.get("special") else END_OF_TURN):
+            token.update(special=not token.get("special"), normalized=False, single_word=False)
+    return spec
 
 
 def _sealed(spec: Spec) -> Spec:
@@ -50,7 +55,7 @@ def _sealed(spec: Spec) -> Spec:
 
 def _vocabulary(spec: Spec) -> Vocabulary:
     model = spec["model"]
-    if _is_word_piece(model) and model["unk_token"] not in model["vocab"]:
+    if is_word_piece(model) and model["unk_token"] not in model["vocab"]:
         raise ValueError(f"it lacks its unknown token, {model['unk_token']!r:.40}")
     encoder, decoders = Encoder(spec), list(steps_of(spec.get("decoder")))
     piece, ids = _spelling(decoders, model), encoder.library.get_vocab()
@@ -71,7 +76,7 @@ def _vocabulary(spec: Spec) -> Vocabulary:
         encoder=encoder,
         later_encoder=_later_encoder(spec) or encoder,
         pieces=[pieces.get(id, b"") for id in range(highest + 1)],
-        space_prefix=_is_word_piece(model) or any(map(_strips_space, decoders)),
+        space_prefix=is_word_piece(model) or any(map(_strips_space, decoders)),
         controls=trie,
         end_ids=reply_ends(trie.texts),
         pair=encoder.pair_template(),
@@ -106,20 +111,22 @@ def _missing_tokens(spec: Spec, listed: Mapping[int, Spec]) -> list[Spec]:
 
 
 def steps_of(part: Spec | None) -> Iterator[Spec]:
-    """The steps of a decoder or a pre-tokenizer, which may be a nest of sequences."""
+    """The steps of a decoder, pre-tokenizer or normalizer, which may be a nest of sequences."""
     if part and part.get("type") == "Sequence":
-        for step in part.get("decoders") or part.get("pretokenizers") or ():
+        for step in (
+            part.get("decoders") or part.get("pretokenizers") or part.get("normalizers") or ()
+        ):
             yield from steps_of(step)
     elif part:
         yield part
 
 
-def _is_word_piece(model: Spec) -> bool:
+def is_word_piece(model: Spec) -> bool:
     return "max_input_chars_per_word" in model  # Old files do not give a model's type.
 
 
 def _spelling(decoders: list[Spec], model: Spec) -> Callable[[str], bytes]:
-    if _is_word_piece(model):
+    if is_word_piece(model):
         return partial(spelling.word_piece, continuation=model["continuing_subword_prefix"])
     types = {step.get("type") for step in decoders}
     if "ByteLevel" in types:

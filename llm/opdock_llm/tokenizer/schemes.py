@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from opdock_llm.tokenizer import spelling
 from opdock_llm.tokenizer.encoder import Spec, split_step
 from opdock_llm.tokenizer.gguf_keys import Keys
-from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, implied_label
+from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, implied_label
 from opdock_llm.tokenizer.scored_merges import scored_merges
 from opdock_llm.tokenizer.word_piece import CONTINUATION, word_piece_spec
 
@@ -46,6 +46,11 @@ class Scheme:
     """Runs of newlines that are one token, whether or not the merges make them."""
 
 
+def pre_tokenizer_spec(pre: PreTokenizer) -> Spec:
+    steps = [*map(split_step, pre.patterns), _BYTE_LEVEL | {"use_regex": False}]
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
 def _byte_level(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
     name = keys.get("pre", "")
     if name in ("", "default"):
@@ -60,7 +65,6 @@ def _byte_level(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
         known = ", ".join(sorted(PRE_TOKENIZERS))
         raise ValueError(f"unknown pre-tokenizer {name!r}; opdock has {known}")
     pre, merges = PRE_TOKENIZERS[name], _listed_merges(keys, vocab)
-    steps = [*map(split_step, pre.patterns), _BYTE_LEVEL | {"use_regex": False}]
     spec = {
         "model": {
             "type": "BPE",
@@ -68,7 +72,7 @@ def _byte_level(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
             "merges": merges,
             "ignore_merges": pre.whole_words,
         },
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "pre_tokenizer": pre_tokenizer_spec(pre),
     }
     return Scheme(spec, spelling.byte_level_piece, keys.get("add_bos_token", pre.add_bos))
 
@@ -258,7 +262,7 @@ def _listed_merges(keys: Keys, vocab: dict[str, int]) -> Merges:
         raise ValueError("the file has no merges")
     # A merge that is listed twice keeps its first rank. The library would take the last.
     merges = list(dict.fromkeys(keys.strings("merges")))
-    # Nearly always they all fit, which takes a third of the time to find out in bulk.
+    # Nearly always they all fit, and the library reads them faster as the texts that they are.
     halves = " ".join(merges).split(" ")
     wholes = map(operator.add, halves[::2], halves[1::2])
     if (

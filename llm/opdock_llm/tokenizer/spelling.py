@@ -15,6 +15,7 @@ BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 # code points from 256 on, in order.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTES = {byte: byte for byte in _VISIBLE} | dict(enumerate(sorted({*range(256)} - _VISIBLE), 256))
+ALPHABET = "".join(map(chr, _BYTES))
 
 
 def byte_level_piece(token: str) -> bytes:

@@ -1,0 +1,1 @@
+"""`opdock perplexity`: llama-perplexity's method, its figures and its files of logits."""
