@@ -242,6 +242,42 @@ def test_large_images_are_sent_and_kept(open_tab, write_gguf, byte_level_metadat
         assert texts(tab.requests[-1])[0].startswith("What is this?")
 
 
+COPY = """async (kinds) => {
+  const canvas = new OffscreenCanvas(40, 30);
+  canvas.getContext("2d").fillRect(0, 0, 20, 30);
+  const data = { "image/png": await canvas.convertToBlob() };
+  for (const type of kinds) data[type] = new Blob(["owl"], { type });
+  await navigator.clipboard.write([new ClipboardItem(data)]);
+}"""
+
+
+@slow
+def test_an_image_can_be_pasted_or_dropped(open_tab, write_gguf, byte_level_metadata, tmp_path):
+    text, tower = seeing_model(write_gguf, byte_level_metadata, "qwen35")
+    PIL.Image.new("RGB", (40, 30)).save(photo := tmp_path / "photo.png")
+    with in_thread(text, mmproj=tower, **sizes("qwen35")) as server:
+        page = (tab := open_tab(server.url)).page
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        expect(tab.button("Attach image")).to_be_visible()
+        attached = page.get_by_role("button", name="Remove image")
+        # A screenshot, an image from a page, a file with its name, and then an office's text.
+        copied = [], ["text/html"], ["text/plain"], ["text/plain", "text/html"]
+        for kinds, count in zip(copied, (1, 2, 3, 3), strict=True):
+            page.evaluate(COPY, kinds)
+            (tab.prompt if kinds else page.locator("h1")).click()
+            page.keyboard.press("ControlOrMeta+v")
+            expect(attached).to_have_count(count, timeout=10_000)
+        expect(tab.prompt).to_have_value("owl")
+        devtools = page.context.new_cdp_session(page)
+        data = {"items": [], "files": [str(photo)], "dragOperationsMask": 1}
+        for step in "dragEnter", "dragOver", "drop":
+            devtools.send("Input.dispatchDragEvent", {"type": step, "x": 99, "y": 99, "data": data})
+        expect(attached).to_have_count(4)
+        tab.ask("What are these?")
+        expect(tab.reply).to_contain_text("tokens/s")
+        assert [part["type"] for part in texts(tab.requests[0])[0]] == ["image_url"] * 4 + ["text"]
+
+
 @slow
 def test_a_stored_chat_opens_and_a_later_version_is_left_alone(open_tab, server):
     question = {"role": "user", "content": "Hoo?", "images": []}
@@ -272,10 +308,13 @@ def test_a_routers_models_can_be_picked(open_tab, reciter, tmp_path):
         picker.select_option("a")
         tab.page.reload()
         expect(picker).to_have_value("a")
+        router.ok("/models/unload", {"model": "b"})
+        picker.select_option("b")  # The page still takes it for loaded, and must not load it.
         router.process.terminate()
         router.process.wait()
         tab.ask("count")
         expect(tab.reply.get_by_role("alert")).to_have_text("The server cannot be reached.")
+        assert not any("props" in url for url in tab.urls)
 
 
 RENDER = """async ([text, step]) => {

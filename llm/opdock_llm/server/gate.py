@@ -20,6 +20,8 @@ MAX_BRACKETS = 1 << 18
 BODY_SECONDS = 60
 KEY_INDEX = "opdock.key_index"
 """In a request's scope: which of the API keys it came with, or None if the server has none."""
+IS_EXPOSED = "opdock.is_exposed"
+"""In a request's scope: whether the server listens for other machines."""
 
 _URLS_SOUGHT = 1024
 _IMAGE_START = re.compile(rb';base64,|"data": ?"')
@@ -28,8 +30,8 @@ _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!http)[\w+.-]+://.*"
 )
 """A page on this machine, or an application's own view, such as an editor's."""
-_LAN_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|[\w-]+(\.(local|lan|internal|home\.arpa))?)(:\d+)?")
-"""An address or a local name. Any site can point a public name of its own at this server."""
+_ADDRESS = re.compile(r"([\d.]+|\[[\da-f:.]+\])(:\d+)?")
+_LAN_NAME = re.compile(r"[\w-]+(\.(local|lan|internal|home\.arpa))?(:\d+)?")
 
 
 def guarded(app: ASGIApp, api_keys: Sequence[str], *, images: bool) -> ASGIApp:
@@ -65,7 +67,7 @@ class Gate:
             headers = MutableHeaders(scope=scope)
             headers["content-type"] = "application/json"  # `curl -d` says that it is a form.
             if scope["path"] not in ("/health", "/v1/health"):
-                scope[KEY_INDEX] = self._authorize(headers)
+                scope[KEY_INDEX] = self._authorize(headers, scope.get(IS_EXPOSED, False))
                 if not await self._read(body, int(headers.get("content-length", 0)), receive):
                     return
             await self._app(scope, replay, watch)
@@ -76,11 +78,12 @@ class Gate:
         finally:
             self._buffered -= len(body)
 
-    def _authorize(self, headers: Headers) -> int | None:
+    def _authorize(self, headers: Headers, is_exposed: bool) -> int | None:
         """The index of the request's API key."""
         if not self._keys:
-            if "origin" in headers and not _may_call(headers["origin"], headers.get("host", "")):
-                raise ApiError(403, "other sites' pages may call only a server with an --api-key")
+            if not _needs_no_key(headers, is_exposed):
+                cause = "a page at this address may call only a server with an --api-key"
+                raise ApiError(403, cause)
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
@@ -117,9 +120,18 @@ class Gate:
         raise ApiError(413, f"a body may have {most}", code="request_too_large")
 
 
-def _may_call(origin: str, host: str) -> bool:
-    """Whether a page needs no key: it is local, or is the server's own, opened over a network."""
-    is_own = origin in (f"http://{host}", f"https://{host}") and _LAN_HOST.fullmatch(host)
+def _needs_no_key(headers: Headers, is_exposed: bool) -> bool:
+    """Whether a request is from no web page, from a local one, or from the server's own."""
+    origin, host = headers.get("origin"), headers.get("host", "")
+    if origin is None:
+        # A page's image or frame comes with no origin, and its GET could make a router swap models.
+        # In the mode `cors` a page always gives its origin, so that is a desktop application.
+        site, mode, kind = (headers.get(f"sec-fetch-{x}") for x in ("site", "mode", "dest"))
+        return site != "cross-site" or mode == "cors" or kind == "document"
+    # Whoever answers for a name can serve a page under it, and then point the name at this server.
+    # For a local name that is anyone on the network, who can reach an exposed server anyway.
+    is_trusted = _ADDRESS.fullmatch(host) or (is_exposed and _LAN_NAME.fullmatch(host))
+    is_own = is_trusted and origin in (f"http://{host}", f"https://{host}")
     return bool(is_own or _LOCAL_ORIGIN.fullmatch(origin))
 
 

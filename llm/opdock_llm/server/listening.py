@@ -23,7 +23,7 @@ from opdock_llm.model import Model
 from opdock_llm.server.app import create_app
 from opdock_llm.server.chat_page import ChatPage
 from opdock_llm.server.errors import ApiError, log
-from opdock_llm.server.gate import guarded
+from opdock_llm.server.gate import IS_EXPOSED, guarded
 from opdock_llm.server.logs import RequestLog, flush_log, start_logging
 from opdock_llm.server.router_link import RouterLink
 from opdock_llm.server.service import Service, Settings
@@ -136,6 +136,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self.app, self._is_open = app, not settings.api_keys
         self._host, self.port, *_ = listener.getsockname()
+        self.is_exposed = not ipaddress.ip_address(self._host).is_loopback
         self.thread = threading.Thread(target=self.run, args=[[listener]], daemon=True)
         """Runs it for `listen`, which leaves the main thread to load a model and take signals."""
 
@@ -157,7 +158,7 @@ class Server(uvicorn.Server):
 
     def announce(self) -> None:
         """Log the line that scripts wait for."""
-        if self._is_open and not ipaddress.ip_address(self._host).is_loopback:
+        if self._is_open and self.is_exposed:
             warning = "warning: there is no --api-key, so anyone who can reach %s can use it"
             log.warning(warning, self._host)
         log.info("listening on %s", self.url)
@@ -176,6 +177,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[IS_EXPOSED] = self.is_exposed
         await self.app(scope, receive, send)
 
     async def _drop_idle_connections(self) -> None:

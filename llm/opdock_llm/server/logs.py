@@ -19,7 +19,7 @@ MODEL_NAME = "opdock.model_name"
 MAX_BACKLOG = 10_000
 """The lines that may wait for a reader of the log. Any more are counted and dropped."""
 
-_LONGEST_PATH = 80
+_LONGEST_WORD = 80
 _FLUSH_SECONDS = 1
 _STDERR = 2
 
@@ -55,14 +55,19 @@ class RequestLog:
         try:
             await self._app(scope, receive, watch)
         finally:
-            path = quote(scope["path"][:_LONGEST_PATH], safe="/:")
-            words = [(scope["client"] or "-")[0], f"{scope['method']:.16}", path, str(status)]
+            # A local client chooses its address too, with `X-Forwarded-For`.
+            client, path = map(_word, [(scope["client"] or "-")[0], scope["path"]])
+            words = [client, f"{scope['method']:.16}", path, str(status)]
             words.append(f"{time.monotonic() - start:.3f}s")
             if (key := scope.get(KEY_INDEX)) is not None:
                 words.append(f"key={key + 1}")
             if MODEL_NAME in scope:
                 words.append(f"model={scope[MODEL_NAME]}")
             log.info("%s", " ".join(words if complete else [*words, "cancelled"]))
+
+
+def _word(text: str) -> str:
+    return quote(text[:_LONGEST_WORD], safe="/:")
 
 
 class BackgroundHandler(logging.Handler):

@@ -13,6 +13,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from opdock_llm.server.apis.openai.models import architecture
 from opdock_llm.server.encoding import json_response
 from opdock_llm.server.errors import ApiError, log
 from opdock_llm.server.gate import guarded
@@ -142,9 +143,8 @@ class Router:
         }
         if entry.name in self._pool.exit_codes:
             status |= {"failed": True, "exit_code": self._pool.exit_codes[entry.name]}
-        inputs = ["text", "image"] if entry.sees_images else ["text"]
         return {
-            "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
+            "architecture": architecture(sees_images=entry.sees_images),
             **((instance and instance.card) or {}),
             "id": entry.name,
             "object": "model",

@@ -24,10 +24,9 @@ export function isLoaded(model) {
 }
 
 export async function seesImages(model) {
-  // To ask a router for a model's properties would load that model.
-  if (!isLoaded(model)) return Boolean(model.architecture?.input_modalities?.includes("image"));
-  const response = await request(`props?${new URLSearchParams({ model: model.id })}`);
-  return Boolean((await response.json()).modalities?.vision);
+  // To ask a router would load the model, even one that was loaded when the list came.
+  if (model.status) return Boolean(model.architecture?.input_modalities?.includes("image"));
+  return Boolean((await (await request("props")).json()).modalities?.vision);
 }
 
 /** Gives the chunks of the reply to a chat. */

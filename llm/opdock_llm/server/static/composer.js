@@ -67,11 +67,14 @@ export class Composer {
       take(event, input.files);
       input.value = "";
     };
-    this.#prompt.onpaste = (event) => {
-      // Text that is copied from an office program comes with a picture of itself.
-      if (!event.clipboardData.getData("text/plain")) take(event, event.clipboardData.files);
+    document.onpaste = (event) => {
+      // An office program's text comes with a picture of itself, and a copied file with its name.
+      const { types, files } = event.clipboardData;
+      if (!(types.includes("text/plain") && types.includes("text/html"))) take(event, files);
     };
-    document.ondragover = (event) => event.preventDefault();
+    document.ondragover = (event) => {
+      if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+    };
     document.ondrop = (event) => take(event, event.dataTransfer.files);
   }
 
