@@ -76,6 +76,9 @@ def test_a_variable_is_its_flag_unless_that_is_given(set_variables, variable, fl
         ({"NO_PREFILL_ASSISTANT": ""}, [], "prefill_assistant", False),
         ({"WEBUI": "0"}, [], "chat_page", False),
         ({"NO_WEBUI": "1"}, [], "chat_page", False),
+        ({"CHAT_TEMPLATE": "chatml"}, ["--chat-template-file", "a"], "chat_template", None),
+        ({}, [], "reasoning_preserve", None),
+        ({"REASONING_PRESERVE": "0"}, [], "reasoning_preserve", False),
         ({"CPU_MOE": "1"}, [], "cpu_moe", True),
         ({"ROPE_SCALE": "2"}, ["--rope-freq-scale", "4"], "rope_scale", None),
         ({"MLOCK": "on"}, [], "mlock", True),
@@ -107,7 +110,7 @@ def test_a_bad_value_is_refused_with_its_variable(set_variables, refused, tiny_l
     [
         *("SSL_KEY=k.pem", "TLS_CERT_FILE=c.pem", "API_PREFIX=/llm", "CORS_ORIGINS=localhost"),
         *("API_KEY=hunter2", "API_KEY=", "APIKEYS=hunter2", "NO_CORS_CREDENTIALS=1", "TOOLS=all"),
-        *("ENDPOINT_METRICS=0", "HF_OFFLINE=1", "CHAT_TEMPLATE=chatml", "LORA=l.gguf"),
+        *("ENDPOINT_METRICS=0", "HF_OFFLINE=1", "CHAT_TEMPLATES=chatml", "LORA=l.gguf"),
         *("ROPE_SCALING=yarn", "REASONING_BUDGET=0"),
     ],
 )

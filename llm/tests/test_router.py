@@ -269,3 +269,15 @@ def test_startup_autoload_reload_and_a_stuck_process(folder, tmp_path):
         preset.write_text("[a]\nalias = new")
         assert router.ok("/models?reload=1")["data"][0]["aliases"] == ["new"]
         eventually(lambda: processes(router) == [b])
+
+
+@pytest.mark.slow
+def test_a_model_sleeps_until_its_next_request(folder):
+    with routing(folder, "--sleep-idle-seconds", 1, "--no-models-autoload") as router:
+        router.ok("/models/load", {"model": "a"})
+        eventually(lambda: statuses(router)["a"]["value"] == "sleeping")
+        assert not processes(router)
+        router.complete(model="a", max_tokens=1)
+        eventually(lambda: statuses(router)["a"]["value"] == "sleeping")
+        router.ok("/models/unload", {"model": "a"})
+        assert router.call("/v1/completions", {"model": "a", "prompt": "a"})[0] == 400

@@ -7,7 +7,9 @@ import pytest
 
 from opdock import InputError, cli
 from opdock_llm.commands import serve
+from opdock_llm.commands.preset_keys import PresetKeys
 from opdock_llm.server import router
+from opdock_llm.server.router.preset_file import Pair
 
 CLEAN = """version = 1
 [*]
@@ -132,6 +134,15 @@ def test_a_value_stays_text(listed, values, path):
         ("mlock = no", []),
         ("mmproj =", []),
         ("port = 1", []),
+        ("tools = all", []),
+        ("Cb = ff", ["--cpu-mask-batch", "ff"]),
+        ("LLAMA_ARG_ENDPOINT_METRICS = 1", ["--metrics"]),
+        ("mirostat = 0", ["--mirostat", "0"]),
+        ("samplers = top_k;temp ; two", ["--samplers", "top_k;temp"]),
+        (
+            "spec-type=draft-simple\nhfd=o/n",
+            ["--spec-type", "draft-simple", "--spec-draft-hf", "o/n"],
+        ),
     ],
 )
 def test_switches_and_variables_as_keys(listed, line, arguments):
@@ -144,6 +155,51 @@ def test_a_hub_token_is_no_argument(listed):
         listed("[a]\nhf=o/n", "-hft", "sesame")["a"],
     ):
         assert (entry.arguments, entry.environment["HF_TOKEN"]) == (["--hf-repo", "o/n"], "sesame")
+
+
+def test_a_section_may_be_named_for_a_repository(listed):
+    entries = listed("[o/n:UD-q4_k_xl]\nc = 8\n[o/n:UD-Q8_0]\n[o/n:Q8_0]\nsleep-idle-seconds = 5")
+    assert [(x.names, x.arguments[-2:], x.idle_seconds) for x in entries.values()] == [
+        (["o/n:Q8_0"], ["--hf-repo", "o/n:Q8_0"], 5),
+        (["o/n:UD-Q8_0"], ["--hf-repo", "o/n:UD-Q8_0"], None),
+        (["o/n:UD-q4_k_xl", "o/n:Q4_K_XL"], ["--hf-repo", "o/n:UD-q4_k_xl"], None),
+    ]
+
+
+def test_a_section_replaces_a_shared_flag_that_sets_the_same_thing(listed):
+    shared = "[*]\nrope-scale = 2\nchat-template-file = absent\n"
+    entry = listed(shared + "[a]\nm = a\nrope-freq-scale = 0.25\nchat-template = chatml")["a"]
+    assert sorted(entry.arguments[::2]) == ["--chat-template", "--model", "--rope-freq-scale"]
+
+
+REFUSED = {
+    *("help", "version", "cache-list", "completion-bash", "list-devices"),
+    *("control-vector", "control-vector-scaled", "control-vector-layer-range", "logit-bias"),
+    *("json-schema", "json-schema-file", "reverse-prompt", "special", "spm-infill", "escape"),
+    *("context-shift", "no-jinja", "skip-chat-parsing", "spec-synth-len", "spec-synth-rates"),
+    *("rpc", "ple", "model-url", "docker-repo", "mmproj-url", "tts-lang", "tts-voice"),
+    *("connect", "connect-code", "allow-unauthenticated-tools"),
+    *("media-allow-private-urls", "ui-mcp-proxy-allow-private-urls"),
+}
+"""The rows of llama-server's table of flags that have a spelling which opdock refuses."""
+
+
+@pytest.mark.slow
+def test_each_of_llama_servers_flags_and_variables_is_a_key(command, llama_cpp_source):
+    keys = PresetKeys(command.make_context("serve", []), serve)
+    readme = (llama_cpp_source / "tools/server/README.md").read_text("utf-8")
+    rows, unknown = re.findall(r"^\| `(-[^`]*)` \|(.*)", readme, re.MULTILINE), []
+    for usage, text in rows:
+        names = re.findall(r"(?:^| )--?([a-zA-Z][\w.-]*)", usage)
+        if REFUSED & {*names} or re.search("has been removed|can download weights", text):
+            continue
+        for key in names + re.findall(r"env: (LLAMA_\w+)", text):
+            try:
+                keys.read(Pair(key, "0", key))
+            except InputError:
+                unknown.append(key)
+    assert len(rows) > 200
+    assert unknown == []
 
 
 def test_keys_that_are_no_flags(listed, caplog):
@@ -172,6 +228,14 @@ def test_keys_that_are_no_flags(listed, caplog):
         ("spec-type = draft-simple", "[one] spec-type: "),
         ("chat-template-kwargs = {", "[one] chat-template-kwargs: "),
         ("c = 1\n[*]\nc = -1", "line 5: [*] c: "),
+        ("hf = name-alone", "[one] hf: -hf takes USER/REPO"),
+        ("hfd = name-alone", "[one] hfd: -hfd takes USER/REPO"),
+        ("lora-scaled = a.gguf", "[one] lora-scaled: "),
+        ("reranking = 1\npooling = cls", "[one] pooling: --reranking conflicts"),
+        ("override-kv = a=b", "[one] override-kv: "),
+        ("mirostat = 2", "[one] mirostat: opdock lacks"),
+        ("samplers = top_j", "[one] samplers: "),
+        ("chat-template = qwen", "[one] chat-template: "),
         ("mlock = maybe", "[one] mlock: must be true or false"),
         ("context-shift = true", "[one] context-shift: "),
         ("stop-timeout = soon", "[one] stop-timeout: must be"),

@@ -121,6 +121,22 @@ async def test_a_busy_model_finishes_first_but_its_later_requests_starve_nobody(
 
 
 @in_loop
+async def test_an_idle_model_sleeps_and_only_a_use_wakes_it_without_autoload():
+    scene = Scene(2)
+    entries = (replace(x, idle_seconds=1e-9) for x in scene.pool.catalog.entries)
+    scene.pool.replace_catalog(Catalog(entries))
+    busy = scene.ask("a")
+    assert await scene.settle() == "a"
+    busy.cancel()
+    assert (await scene.settle(), scene.pool.sleeping) == ("", {"a"})
+    look = scene.ask("a", may_load=False, is_use=False)
+    await scene.settle()
+    assert look.exception().code == "model_not_loaded"
+    use = scene.ask("a", may_load=False)
+    assert (await scene.settle(), scene.pool.sleeping, bool(use.served)) == ("a", set(), True)
+
+
+@in_loop
 async def test_a_request_that_leaves_the_queue_gives_up_its_claim():
     scene = Scene(1)
     scene.ask("a")

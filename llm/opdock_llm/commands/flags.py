@@ -1,5 +1,6 @@
 """How flags are declared: each is a field of a `FlagGroup`, whose docstring is the flag's help."""
 
+import csv
 import functools
 import inspect
 import os
@@ -46,7 +47,7 @@ def flag(usage: str, default: Any = None, *, env: str = "", **options: Any) -> A
     return Flag(usage, default, variables, {"envvar": envvar, **options})
 
 
-def switch(usage: str, default: bool, *, env: str, opposite: str = "") -> Any:
+def switch(usage: str, default: bool | None, *, env: str, opposite: str = "") -> Any:
     """Declares a flag with no value, whose variable follows llama-server's rules and not Typer's.
 
     If the flag has a `--no-` form, `LLAMA_ARG_NO_...` turns it off, whatever that is set to.
@@ -54,7 +55,7 @@ def switch(usage: str, default: bool, *, env: str, opposite: str = "") -> Any:
     """
     negations = [f"NO_{name}" for name in env.split() if "/" in usage]
 
-    def resolve(context: Context, parameter: CallbackParam, value: bool) -> bool:
+    def resolve(context: Context, parameter: CallbackParam, value: bool | None) -> bool | None:
         if _is_typed(context, parameter.name):
             return value
         negated = any(PREFIX + name in os.environ for name in negations)
@@ -162,6 +163,17 @@ def comma_list(name: str, text: str) -> list[str]:
     return items
 
 
+def quoted_lists(name: str, given: list[str] | None) -> list[str]:
+    """The entries of comma lists. As in llama.cpp, one that has a comma goes in double quotes."""
+    try:
+        rows = [next(csv.reader([text])) or [""] for text in given or ()]
+    except csv.Error as error:
+        raise InputError(f"{name} is no comma list: {error}") from None
+    if not all(entries := [entry for row in rows for entry in row]):
+        raise InputError(f"{name} has an empty entry")
+    return entries
+
+
 def note(text: str) -> None:
     print(f"opdock: note: {text}", file=sys.stderr)
 
@@ -176,7 +188,7 @@ def _is_typed(context: Context, parameter: str | None) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
-def _is_on(variable: str, default: bool) -> bool:
+def _is_on(variable: str, default: bool | None) -> bool | None:
     if (value := os.environ.get(name := PREFIX + variable)) and value not in ON + OFF:
         raise InputError(f"{name} must be one of {', '.join(ON + OFF)}, not {value!r:.40}")
     return value in ON if value else default

@@ -1,8 +1,12 @@
 """llama-server's flags that have no effect here. Each gets a note, and no line of help."""
 
+from collections.abc import Callable
 from typing import Any
 
+from typer import BadParameter
+
 from opdock_llm.commands.flags import AUTO, OFF, ON, FlagGroup, among, flag, note
+from opdock_llm.engine.sampling import SETTINGS
 
 _NGRAM_TUNING = [f"--spec-ngram-mod-n-{name}" for name in ("min", "max", "match")] + [
     f"--spec-ngram-{kind}-{name}"
@@ -23,7 +27,8 @@ _USAGES_BY_REASON = {
     ],
     "the main device is the first of --device": ["--main-gpu -mg N"],
     "the plan counts each buffer, and -c sets the context": [
-        "--fit-target -fitt --fit-ctx -fitc X"
+        "--fit-target -fitt --fit-ctx -fitc X",
+        "--kv-unified-per-slot N",
     ],
     "-t counts the threads for all work": [
         "--threads-batch -tb --threads-http N",
@@ -34,6 +39,13 @@ _USAGES_BY_REASON = {
         "--cpu-mask -C --cpu-range -Cr --cpu-strict --numa X",
         "--cpu-mask-batch -Cb --cpu-range-batch -Crb --cpu-strict-batch X",
         "--poll --poll-batch --prio-batch N",
+        "--spec-draft-cpu-mask --cpu-mask-draft -Cd X",
+        "--spec-draft-cpu-range --cpu-range-draft -Crd X",
+        "--spec-draft-cpu-mask-batch --cpu-mask-batch-draft -Cbd X",
+        "--spec-draft-cpu-strict --cpu-strict-draft N",
+        "--spec-draft-cpu-strict-batch --cpu-strict-batch-draft N",
+        "--spec-draft-prio --prio-draft --spec-draft-prio-batch --prio-batch-draft N",
+        "--spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft N",
     ],
     "requests are always batched": ["--cont-batching -cb --no-cont-batching -nocb"],
     "sampling is always on the host": [
@@ -54,7 +66,7 @@ _USAGES_BY_REASON = {
     "the log has one form, and goes to standard error": [
         *("--verbose --log-verbose -v", "--verbosity --log-verbosity -lv N", "--log-disable"),
         *(
-            "--log-file FILE",
+            "--log-file --log-prompts-dir PATH",
             "--log-colors on|off|auto",
             "--log-jsonl --no-log-jsonl",
             "--perf --no-perf",
@@ -63,8 +75,10 @@ _USAGES_BY_REASON = {
     ],
     "/metrics is always served": ["--metrics"],
     "/props is always served, and is read-only": ["--props"],
-    "the server's time limits are fixed": [
-        "--timeout -to --sse-ping-interval --sleep-idle-seconds N"
+    "the server's time limits are fixed": ["--timeout -to --sse-ping-interval N"],
+    "a router counts models, and not bytes": ["--models-memory-margin N"],
+    "a request cannot name a file, or hold a video": [
+        "--media-path --video-fps --video-timestamp-interval --video-ffmpeg-dir X"
     ],
     "the output is only ever the reply, as plain text": ["--no-display-prompt --simple-io"],
     "a prompt is taken as it is written": ["--no-escape"],
@@ -82,7 +96,11 @@ _USAGES_BY_REASON = {
         "--spec-draft-n-ubatch --mtmd-batch-max-tokens N"
     ],
     "a draft never branches": ["--spec-draft-p-split --draft-p-split X"],
+    "a drafter samples in one way": ["--spec-draft-sampling MODE"],
     "a lookup finds its own lengths": [" ".join([*_NGRAM_TUNING, "N"])],
+    "a lookup sees only the request's own tokens": [
+        "--lookup-cache-static -lcs --lookup-cache-dynamic -lcd FILE"
+    ],
     "a drafter runs on the model's devices": [
         "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ngld LAYERS",
         "--spec-draft-device --device-draft -devd D",
@@ -94,7 +112,14 @@ _USAGES_BY_REASON = {
         "--spec-draft-type-k --cache-type-k-draft -ctkd TYPE",
         "--spec-draft-type-v --cache-type-v-draft -ctvd TYPE",
     ],
+    "opdock lacks that sampler": ["--mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay X"],
 }
+_OFF_WHEN: dict[str, Callable[[float], bool]] = {
+    "mirostat": lambda version: version == 0,
+    "dynatemp_range": lambda spread: spread <= 0,
+    "adaptive_target": lambda target: target < 0,
+}
+"""The samplers that opdock lacks. A value that leaves one off is accepted."""
 
 
 def _ignored(usage: str, reason: str) -> tuple[Any, Any]:
@@ -110,7 +135,16 @@ def _ignored(usage: str, reason: str) -> tuple[Any, Any]:
     return kind, flag(usage, False if kind is bool else None, callback=noted, hidden=True)
 
 
+def _only_off(name: str) -> tuple[Any, Any]:
+    def check(value: float | None) -> None:
+        if value is not None and not _OFF_WHEN[name](value):
+            raise BadParameter("opdock lacks this sampler, so it can only be off")
+
+    return float | None, flag(f"--{name.replace('_', '-')} X", callback=check, hidden=True)
+
+
 _FLAGS = [_ignored(usage, why) for why, usages in _USAGES_BY_REASON.items() for usage in usages]
+_FLAGS += [_only_off(name) for name in _OFF_WHEN if name not in SETTINGS]
 
 
 class IgnoredFlags(FlagGroup, table={f"ignored_{at}": each for at, each in enumerate(_FLAGS)}):

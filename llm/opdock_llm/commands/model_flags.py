@@ -12,6 +12,7 @@ from opdock_llm.commands.flags import OFF, ON, FlagGroup, among, flag, note, swi
 from opdock_llm.commands.hub_flags import hub_name
 from opdock_llm.commands.ignored_flags import IgnoredFlags
 from opdock_llm.commands.lora_flags import LoraFlags
+from opdock_llm.commands.metadata_flags import MetadataFlags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.rope_flags import RopeFlags
 from opdock_llm.planning.drafting import Drafting
@@ -66,6 +67,7 @@ class ModelFlags(
     IgnoredFlags,
     EmbeddingFlags,
     LoraFlags,
+    MetadataFlags,
     RopeFlags,
     ImageFlags,
     DraftingFlags,
@@ -128,8 +130,13 @@ class ModelFlags(
 
         if self.quant is not None:
             type_among("--quant", self.quant, QUANT_TYPES)
-        _ = self._one_kv_type(), self.drafting(), self._limits(), self.placement, self.rope()
-        _ = self.chosen_pooling(), self.adapters()
+        _ = self._one_kv_type(), self._limits(), self.placement, self.rope()
+        replace(self, draft_model=self.draft_model or self.draft_repo).drafting()
+        _ = self.chosen_pooling(), self.adapters(), self.metadata()
+        if self.hf_repo:
+            hub_name("-hf", self.hf_repo, self.hf_file or self.model_flag)
+        if self.draft_repo:
+            hub_name("-hfd", self.draft_repo, self.draft_model)
 
     def _plan(
         self, drafting: Drafting | None, device: Device | None = None, *, vet: bool = False
@@ -142,6 +149,7 @@ class ModelFlags(
             kv_type=self.kv_type,
             quant=self.quant,
             threads=self.threads,
+            metadata=self.metadata(),
             rope=self.rope(),
             drafting=drafting,
             limits=self._limits(),

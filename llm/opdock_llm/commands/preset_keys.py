@@ -12,10 +12,25 @@ from opdock import InputError, OpdockError
 from opdock_llm.commands.flags import OFF, ON, PREFIX, flags_of
 from opdock_llm.server.router.preset_file import Pair
 
-PRESET_ONLY = "load-on-startup", "stop-timeout", "dedup-cache-models", "tags"
+PRESET_ONLY = "load-on-startup", "stop-timeout", "dedup-cache-models"
 """The keys that are no flag of `serve`."""
+BEHIND_ROUTER = (
+    *("path", "api-prefix", "reuse-port"),
+    *("cors-origins", "cors-methods", "cors-headers", "cors-credentials"),
+    *("tools", "tools-runtime", "agent", "ag", "mcp-servers-config", "mcp-servers-json"),
+)
+"""llama-server's flags for its own HTTP front. In a model's process they reach no client."""
 
 _NEGATION = f"{PREFIX}NO_"
+_FLAG_OF_VARIABLE = {
+    "endpoint-metrics": "metrics",
+    "endpoint-props": "props",
+    "static-path": "path",
+    "checkpoint-min-spacing-nt": "checkpoint-min-step",
+    "spec-draft-cache-type-k": "spec-draft-type-k",
+    "spec-draft-cache-type-v": "spec-draft-type-v",
+}
+"""The variables of flags with no effect, where they are not named after their flags."""
 
 
 class Setting(NamedTuple):
@@ -42,7 +57,7 @@ class PresetKeys:
         self._options: dict[str, Any] = {option.name: option for option in options}
         self.variables = {name: flag.variables for name, flag in flags_of(check).items()}
         """The variables of each flag."""
-        self._spellings = {name: _Spelling(name) for name in PRESET_ONLY}
+        self._spellings = {name: _Spelling(name) for name in (*PRESET_ONLY, *BEHIND_ROUTER)}
         for name, option in self._options.items():
             self._spellings |= {x.lstrip("-"): _Spelling(name) for x in option.opts}
             self._spellings |= {x.lstrip("-"): _Spelling(name, True) for x in option.secondary_opts}
@@ -62,9 +77,11 @@ class PresetKeys:
 
     def read(self, pair: Pair) -> tuple[str, Setting]:
         key = pair.key.upper() if pair.key.upper().startswith("LLAMA_") else pair.key.lower()
-        key = pair.key if len(key) == 1 else key  # In llama-server, -C is not -c.
+        if len(key) == 1 or pair.key in self._spellings:  # -C is not -c, and -Cb is not -cb.
+            key = pair.key
         if key not in self._spellings and key.startswith(PREFIX):
             key = key.removeprefix(PREFIX).lower().replace("_", "-")
+            key = _FLAG_OF_VARIABLE.get(key, key)
         # Some switches have only one of their two forms here, and `false` may ask for that one.
         opposite = key.removeprefix("no-") if key.startswith("no-") else f"no-{key}"
         if key in self._spellings:
@@ -81,8 +98,6 @@ class PresetKeys:
         if not (option and pair.value):  # An empty value leaves the flag at its default.
             return name, setting
         value: Any = pair.value.lower() if "on|off" in (option.metavar or "") else pair.value
-        if option.nargs > 1:
-            value = tuple(value.rsplit(maxsplit=option.nargs - 1))
         return name, self.setting(name, value, pair.where)
 
     def setting(self, name: str, value: Any, where: str) -> Setting:
@@ -91,7 +106,7 @@ class PresetKeys:
         if option.is_flag:
             return Setting(where, str(value), (option.opts if value else option.secondary_opts)[:1])
         for each in value if option.multiple and not isinstance(value, str) else [value]:
-            arguments += option.opts[0], *map(str, each if isinstance(each, tuple) else [each])
+            arguments += option.opts[0], str(each)
         return Setting(where, str(value), arguments)
 
     def check_alone(self, setting: Setting) -> None:

@@ -14,3 +14,5 @@ class RouterFlags(FlagGroup, title="Router mode (many models, and no MODEL)"):
         "--models-autoload/--no-models-autoload", True, env="MODELS_AUTOLOAD"
     )
     """Load a model when a request names it."""
+    sleep_idle_seconds: int = flag("--sleep-idle-seconds N", -1, min=-1, max=1 << 31)
+    """Unload a model that has been idle so long, until its next request. -1 is never."""

@@ -1,16 +1,25 @@
 """Router mode's list of models, from `--models-dir`, `--models-preset` and the command line."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from typer import Context
 
 from opdock import InputError
 from opdock_llm.commands.flags import comma_list
+from opdock_llm.commands.hub_flags import SCHEME
 from opdock_llm.commands.key_flags import KeyFlags
-from opdock_llm.commands.preset_keys import PresetKeys, Setting, Settings, arguments_of, is_on
+from opdock_llm.commands.preset_keys import (
+    BEHIND_ROUTER,
+    PresetKeys,
+    Setting,
+    Settings,
+    arguments_of,
+    is_on,
+)
 from opdock_llm.commands.router_flags import RouterFlags
 from opdock_llm.commands.text_input import read_file
 from opdock_llm.commands.tls_flags import TlsFlags
@@ -21,11 +30,20 @@ from opdock_llm.server.router.catalog import STOP_SECONDS
 from opdock_llm.server.router.preset_file import SHARED, UNNAMED, Pair
 
 _KEYS, _TLS, _ROUTING = ({x.name for x in fields(y)} for y in (KeyFlags, TlsFlags, RouterFlags))
-_ROUTERS_OWN = _KEYS | _TLS | _ROUTING | {"host", "port", "chat_page"}
+_ROUTERS_OWN = _KEYS | _TLS | (_ROUTING - {"sleep_idle_seconds"}) | {"host", "port", "chat_page"}
 """No model is given these flags, or their variables."""
 _OF_ONE_MODEL = {"model_flag", "hf_repo", "hf_file", "mmproj", "alias"}
 """Only a preset can give these."""
 _FILES = "model_flag", "mmproj", "draft_model"
+_RIVALS = (
+    {"chat_template", "chat_template_file"},
+    {"grammar", "grammar_file"},
+    {"rope_scale", "rope_freq_scale"},
+    {"samplers", "sampler_letters"},
+    {"draft_model", "draft_repo"},
+)
+"""Flags that set one thing, so that each replaces the other where that has less precedence."""
+_TAG = re.compile(r"(.*:)(?:[^:]*[-.])?(\w+)")
 _UNSET = Setting("")
 _MAX_STOP_SECONDS = 86_400
 
@@ -58,9 +76,9 @@ class CatalogReader:
         for name in {**found, **sections}:
             files = zip(_FILES, found.get(name, ()), strict=False)
             own = {key: self._keys.setting(key, x, "--models-dir") for key, x in files if x}
-            settings = shared | own | sections.get(name, {}) | self._typed
+            settings = _layered(shared, own, sections.get(name, {}), self._typed)
             entries.append(self._entry(name, settings, in_preset=name in sections))
-        return Catalog(entries)
+        return Catalog(_with_short_tags(entries))
 
     def _settings(self, pairs: Sequence[Pair]) -> Settings:
         settings = {}
@@ -70,6 +88,8 @@ class CatalogReader:
                 raise InputError(where)
             if name in _ROUTERS_OWN:
                 log.warning("note: %s, so it has no effect", where)
+            elif name in BEHIND_ROUTER:
+                log.warning("note: %s: no effect, as clients reach only the router", setting.where)
             else:
                 self._keys.check_alone(setting)
                 settings[name] = setting
@@ -80,11 +100,10 @@ class CatalogReader:
     def _entry(self, name: str, settings: Settings, *, in_preset: bool) -> Entry:
         model = settings.get("model_flag", _UNSET).value
         if not (model or settings.get("hf_repo", _UNSET).value):
-            cause = f"[{name}] has no `model` key, and --models-dir has no model of that name"
-            hint = f"; keys for every model go under [{SHARED}]" * (name == UNNAMED)
-            raise InputError(f"{self._flags.models_preset}: {cause}{hint}")
+            settings["hf_repo"] = self._repository(name)
         aliases, tags = (_names(settings.pop(key, _UNSET)) for key in ("alias", "tags"))
         token = settings.pop("hf_token", _UNSET).value  # Arguments show in `ps` and in /models.
+        idle = int(settings.pop("sleep_idle_seconds", _UNSET).value or -1)
         self._keys.check_together(settings)
         for where, path, _ in (settings[key] for key in _FILES if key in settings):
             # A disk that is not mounted must not keep the other models from being served.
@@ -105,7 +124,39 @@ class CatalogReader:
             and _switch(settings, "use_mmproj", default=True),
             load_on_startup=_switch(settings, "load-on-startup", default=False),
             stop_seconds=_stop_seconds(settings.get("stop-timeout", _UNSET)),
+            idle_seconds=idle if idle > 0 else None,
         )
+
+    def _repository(self, section: str) -> Setting:
+        """llama-server's name for a model of its cache is that of its repository."""
+        where = f"{self._flags.models_preset}: [{section}]"
+        if not is_hub_name(SCHEME + section):
+            cause = "has no `model` key, and --models-dir has no model of that name"
+            hint = f"; keys for every model go under [{SHARED}]" * (section == UNNAMED)
+            raise InputError(f"{where} {cause}{hint}")
+        return self._keys.setting("hf_repo", section, where)
+
+
+def _layered(*layers: Settings) -> Settings:
+    """Each layer overrides those before it."""
+    settings: Settings = {}
+    for layer in layers:
+        for rivals in _RIVALS:
+            if any(layer.get(name, _UNSET).value for name in rivals):
+                settings = {name: x for name, x in settings.items() if name not in rivals}
+        settings |= layer
+    return settings
+
+
+def _with_short_tags(entries: list[Entry]) -> list[Entry]:
+    """llama-server lists `[o/n:UD-q4_k_xl]` as `o/n:Q4_K_XL`, so its clients ask for that name."""
+    taken = {name for entry in entries for name in entry.names}
+    for at, entry in enumerate(entries):
+        found = _TAG.fullmatch(entry.name)
+        if found and (name := found[1] + found[2].upper()) not in taken:
+            entries[at] = replace(entry, aliases=[*entry.aliases, name])
+            taken.add(name)
+    return entries
 
 
 def _switch(settings: Settings, name: str, *, default: bool) -> bool:

@@ -2,10 +2,11 @@
 
 import functools
 import io
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from opdock import InputError
@@ -58,7 +59,8 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
     from opdock_llm.modeling.architecture import check_generates
 
     check_variables(run, MODEL_RULES, model_is_typed=flags.model_is_typed)
-    settings, choice, prompt = sampling.read(), template.read(), own.read_prompt()
+    sampling.read()
+    choice, prompt = template.read(), own.read_prompt()
     history = own.read_history()
     if not own.images and flags.mmproj is None:
         flags = replace(flags, use_mmproj=False)  # No image will come, so a folder's tower is left.
@@ -71,7 +73,10 @@ def run(flags: ModelFlags, sampling: SamplingFlags, template: TemplateFlags, own
         if history and not templated:
             raise InputError("a system prompt needs a chat template; give --chat-template-file")
         images = planned.prompter.viewer.read(own.images or [])
-        planned.sampling_defaults.under(settings)  # A damaged value should not wait for weights.
+        settings = asdict(sampling.over(planned.sampling_defaults))
+        if sampling.ignore_eos and not choice.shaping.grammar:
+            size, ends = planned.parts.architecture.vocab_size, planned.prompter.vocabulary.end_ids
+            settings["logit_bias"] = {id: -math.inf for id in ends if id < size}
         limit = _CHARACTERS_PER_TOKEN * planned.plan.model.budget.longest
         files = [
             template.chat_template_file,

@@ -40,6 +40,8 @@ class ServeFlags(RouterFlags, KeyFlags, TlsFlags, LengthFlags):
     """Build the plans for decoding before the first request."""
     prio: int = flag("--prio N", 0, min=-1, max=3)
     """The priority: -1 is low, 3 the highest."""
+    tags: str | None = flag("--tags NAMES", env="TAGS")
+    """A comma list, which a router's /models shows."""
     mlock: bool = switch("--mlock", False, env="MLOCK")
     """Keep the weights from being swapped."""
 
@@ -64,6 +66,8 @@ def serve(
     elif flags.names_a_model:
         if own.models_dir or own.models_preset:
             note("--models-dir, --models-preset: no effect, as a model is named")
+        if own.sleep_idle_seconds > 0:
+            note("--sleep-idle-seconds: no effect, as only a router unloads a model")
         _serve_one(flags, sampling, chat, own)
     else:
         raise InputError(
@@ -116,6 +120,8 @@ def _serve_one(
         names=comma_list("--alias", own.alias) if own.alias else [_name_of(flags.path)],
         api_keys=own.read(),
         sampling=sampling.read(),
+        samplers=sampling.chain(),
+        ignore_eos=sampling.ignore_eos,
         max_tokens=-1 if own.limit is None else own.limit,
         template_options=(choice := chat.read()).options,
         shaping=choice.shaping,
@@ -139,7 +145,7 @@ def _serve_one(
         choice.apply(planned.prompter)
         if planned.prompter.template is None and planned.parts.architecture.generates:
             note("the model has no chat template, so chats use ChatML; see --chat-template-file")
-        planned.sampling_defaults.under(settings.sampling)  # A damaged value stops the start.
+        sampling.over(planned.sampling_defaults)  # A damaged value stops the start.
         print(describe_memory(planned.plan), file=sys.stderr)
         with Model(planned) as model:
             if own.cache_reuse and not model.engine.can_shift:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import abc
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -15,7 +16,9 @@ MAX_BREAKERS, MAX_BREAKER = 64, 40
 _CHAIN = "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 """llama.cpp's default order of samplers. `Sampler` applies them in this order."""
 _CHAIN_ALIASES = dict(zip("edskypmxt", _CHAIN, strict=True))
-_CHAIN_ALIASES |= {"temp": "temperature", "nucleus": "top_p", "typical_p": "typ_p"}
+_CHAIN_ALIASES |= {name.replace("_", ""): name for name in _CHAIN}
+_CHAIN_ALIASES |= {"temp": "temperature", "nucleus": "top_p", "typ": "typ_p"}
+_CHAIN_ALIASES |= {"typical": "typ_p", "typicalp": "typ_p"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +151,11 @@ class Sampling:
 
 
 def _chain_names(samplers: abc.Iterable[str]) -> list[str]:
-    return [_CHAIN_ALIASES.get(name := x.replace("-", "_"), name) for x in samplers]
+    return [_CHAIN_ALIASES.get(re.sub("[-_]", "", x.lower()), x) for x in samplers]
+
+
+def unknown_samplers(samplers: abc.Iterable[str]) -> list[str]:
+    return [name for name in _chain_names(samplers) if name not in _CHAIN]
 
 
 SETTINGS: dict[str, Setting] = {

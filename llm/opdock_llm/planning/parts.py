@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import warnings
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from opdock import DType, InputError, dtypes
 from opdock_llm.architectures import gemma4_assistant, qwen35_mtp
@@ -63,6 +65,7 @@ def open_parts(
     kv_type: str = "f16",
     quant: str | None = None,
     drafting: Drafting | None = None,
+    metadata: abc.Mapping[str, Any] | None = None,
     rope: RopeOverrides | None = None,
     context: int | None = None,
     mmproj: Projector = False,
@@ -81,6 +84,7 @@ def open_parts(
     weights = None if quant is None else type_among("quant", quant, QUANT_TYPES)
     # The checks refuse a model on the hub before its weights download.
     file = open_model(model, check=lambda settings: family_of(ModelFile(settings)))
+    file = _with_metadata(file, metadata) if metadata else file
     architecture = architecture_of(ModelFile(file, weights, rope=rope, context=context))
     text_model = ModelFile(file, dialect=architecture.dialect)
     adapters = open_adapters(lora, text_model, architecture)
@@ -115,6 +119,20 @@ def type_among(option: str, name: str, choices: abc.Sequence[str]) -> DType:
     if str(name).lower() not in choices:
         raise InputError(f"{option} must be one of {', '.join(choices)}, not {name!r}")
     return dtypes.named(str(name))
+
+
+def _with_metadata(file: GgufFile | Folder, overrides: abc.Mapping[str, Any]) -> GgufFile:
+    if not isinstance(file, GgufFile):
+        raise InputError(f"--override-kv is for GGUF files; edit config.json in {file.path}")
+    prefixes = {key.partition(".")[0] for key in file.metadata}
+    for key, value in overrides.items():
+        if type(value) is not (kind := type(file.metadata.get(key, value))):
+            raise InputError(f"--override-kv: {key} has the type {kind.__name__} in {file.path}")
+        if key.partition(".")[0] not in prefixes:
+            known = ", ".join(sorted(prefixes))
+            cause = f"{key} has no effect, as this model's keys start with {known}"
+            warnings.warn(f"--override-kv: {cause}", stacklevel=2)
+    return replace(file, metadata={**file.metadata, **overrides})
 
 
 def _check_drafter(settings: GgufFile | Folder) -> None:

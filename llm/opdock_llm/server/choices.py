@@ -129,7 +129,7 @@ def _params(
         end_ids |= fim_tokens(service).end_ids
     end_ids = {id for id in end_ids if id < service.model.vocab_size}
     cache = service.settings.cache_prompt and request.cache_prompt
-    ignore_eos = request.ignore_eos and not grammar
+    ignore_eos = service.ignores_eos(request.ignore_eos) and not grammar
     banned = service.prompter.suppressed.union(end_ids if ignore_eos else ())
     service.check_known(max(request.stop_token_ids, default=0), "stop_token_ids")
     if grammar and any(map(tokens.shown, set(request.stop_token_ids) - end_ids)):
@@ -199,10 +199,11 @@ def _sampling(service: Service, request: GenerationRequest) -> Sampling:
     defaults = service.model.planned.sampling_defaults
     sampling = defaults.under(request.sampling, service.settings.sampling)
     service.check_known(max(sampling.logit_bias, default=0), "logit_bias")
-    if request.samplers is not None:
-        sampling = sampling.with_only(request.samplers)
+    chain = service.settings.samplers if request.samplers is None else request.samplers
+    if chain is not None:
+        sampling = sampling.with_only(chain)
     active = sampling.active_samplers
-    if request.samplers is not None and not sampling.agrees_with(request.samplers):
+    if chain is not None and not sampling.agrees_with(chain):
         raise _refusal("samplers", f"it must have {', '.join(active)}, in that order")
     if request.min_keep > 1 and (cuts := {"typ_p", "top_p", "min_p", "xtc"} & {*active}):
         raise _refusal("min_keep", f"it would change {min(cuts)}")

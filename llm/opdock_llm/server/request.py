@@ -124,7 +124,7 @@ class GenerationRequest:
     include_stop: bool
     """Whether the text keeps the stop string or end token that ends it."""
     skip_special_tokens: bool
-    ignore_eos: bool
+    ignore_eos: bool | None
     sampling: Mapping[str, Any]
     """The sampling settings that it gives, as `SamplingDefaults.under` takes them."""
     samplers: Sequence[str] | None

@@ -32,6 +32,8 @@ class Settings:
     """The model's names. The first is the default."""
     sampling: abc.Mapping[str, Any] = field(default_factory=dict)
     """The sampling flags, which lie between a request's fields and the model's own defaults."""
+    samplers: abc.Sequence[str] | None = None
+    ignore_eos: bool = False
     max_tokens: int = -1
     template_options: abc.Mapping[str, Any] = field(default_factory=dict)
     """Fields of the ChatML template that a model with no template of its own gets."""
@@ -87,6 +89,9 @@ class Service:
             yield
         finally:
             self._in_flight -= count
+
+    def ignores_eos(self, asked: bool | None) -> bool:
+        return self.settings.ignore_eos if asked is None else asked
 
     def lora_scales(self, given: abc.Sequence[LoraScale]) -> Scales:
         """A request's scales. As in llama-server, an empty list asks for the server's."""

@@ -120,7 +120,7 @@ class Options(_SamplingFields):
     stop_token_ids: Annotated[Some[Token], Field(max_length=MAX_STOP_TOKENS)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    ignore_eos: bool = False
+    ignore_eos: bool | None = None
     seed: int | None = None
     top_k: Limit | None = None
     """Unlike the flag, it may be -1, which keeps all tokens in vLLM."""

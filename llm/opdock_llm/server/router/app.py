@@ -125,11 +125,14 @@ class Router:
         await self._pool.load(entry.name)
 
     async def _unload(self, entry: Entry) -> None:
-        if not (instance := self._pool.instances.get(entry.name)):
+        if instance := self._pool.instances.get(entry.name):
+            self._pool.unload(instance)
+            if not instance.requests:
+                await instance.gone.wait()
+        elif entry.name in self._pool.sleeping:
+            self._pool.sleeping.remove(entry.name)
+        else:
             raise ApiError(400, f"model {entry.name!r} is not running", param="model")
-        self._pool.unload(instance)
-        if not instance.requests:
-            await instance.gone.wait()
 
     async def _reload(self) -> None:
         async with self._reading:
@@ -137,8 +140,9 @@ class Router:
 
     def _card(self, entry: Entry) -> dict[str, Any]:
         instance = self._pool.instances.get(entry.name)
+        absent = "sleeping" if entry.name in self._pool.sleeping else "unloaded"
         status: dict[str, Any] = {
-            "value": "unloaded" if not instance else "loaded" if instance.ready else "loading",
+            "value": absent if not instance else "loaded" if instance.ready else "loading",
             "args": ["opdock", "serve", *entry.arguments],
         }
         if entry.name in self._pool.exit_codes:

@@ -22,6 +22,8 @@ class Entry:
     load_on_startup: bool = False
     stop_seconds: int = STOP_SECONDS
     """How long its process has to end, once it is idle and told to, before it is killed."""
+    idle_seconds: float | None = None
+    """How long it may go unused before it sleeps."""
 
     @property
     def names(self) -> list[str]:

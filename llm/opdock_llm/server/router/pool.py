@@ -43,6 +43,7 @@ class Instance:
     """Those of its requests that are more than a look at its state."""
     last_start: int = 0
     last_end: int = 0
+    idle_timer: asyncio.TimerHandle | None = None
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -74,6 +75,8 @@ class Pool:
         self.instances: dict[str, Instance] = {}
         self.exit_codes: dict[str, int] = {}
         """For each model whose last process failed."""
+        self.sleeping = set[str]()
+        """The models that were unloaded for being idle. A use loads one, even without autoload."""
         self._queue: list[_Waiter] = []
         self._clock, self._tasks = itertools.count(1), set[asyncio.Task[None]]()
 
@@ -90,6 +93,7 @@ class Pool:
                 instance.requests -= 1
                 if is_use:
                     instance.uses, instance.last_end = instance.uses - 1, next(self._clock)
+                    self._restart_idle_timer(instance)
                 self._advance()
 
     async def load(self, name: str) -> None:
@@ -104,6 +108,7 @@ class Pool:
     def unload(self, instance: Instance, *, failed: bool = False) -> None:
         """Stop a model, once its requests have finished."""
         instance.leaving, instance.failed = True, instance.failed or failed
+        self.sleeping.discard(instance.entry.name)
         if not instance.ready:
             name = instance.entry.name
             self._refuse(name, ApiError(503, f"model {name!r} was unloaded while it was loading"))
@@ -111,6 +116,7 @@ class Pool:
 
     def replace_catalog(self, catalog: Catalog) -> None:
         """Models that are gone, or whose settings differ, are unloaded."""
+        self.sleeping = {x for x in self.sleeping if catalog.find(x) == self.catalog.find(x)}
         self.catalog = catalog
         self.exit_codes.clear()
         for name, instance in self.instances.items():
@@ -151,7 +157,7 @@ class Pool:
                 # A look is quick, so it does not hold up a model that is busy anyway.
                 if instance not in claimed or (instance.uses and not waiter.is_use):
                     self._admit(waiter, instance)
-            elif not waiter.may_load:
+            elif not (waiter.may_load or (waiter.is_use and name in self.sleeping)):
                 cause = f"model {name!r} is not loaded; POST /models/load loads it"
                 self._settle(waiter, ApiError(400, cause, param="model", code="model_not_loaded"))
             elif name not in placed:
@@ -183,6 +189,7 @@ class Pool:
             return
         self.instances[entry.name] = instance = Instance(entry, child)
         self.exit_codes.pop(entry.name, None)
+        self.sleeping.discard(entry.name)
         self._tasks.add(task := asyncio.create_task(self._supervise(instance)))
         task.add_done_callback(self._tasks.discard)
         self._admit(waiter, instance)
@@ -202,6 +209,7 @@ class Pool:
         if instance.ready and not instance.leaving:
             log.info("[%s] loaded", name)
             instance.last_end = next(self._clock)
+            self._restart_idle_timer(instance)
             # All that have waited go at once, even past other models' requests, which saves swaps.
             for waiter in [each for each in self._queue if each.name == name]:
                 self._admit(waiter, instance)
@@ -219,6 +227,19 @@ class Pool:
             log.info("[%s] unloaded", name)
         instance.gone.set()
         self._advance()
+
+    def _restart_idle_timer(self, instance: Instance) -> None:
+        if instance.idle_timer:
+            instance.idle_timer.cancel()
+        if seconds := instance.entry.idle_seconds:
+            loop = asyncio.get_running_loop()
+            instance.idle_timer = loop.call_later(seconds, self._sleep_if_idle, instance)
+
+    def _sleep_if_idle(self, instance: Instance) -> None:
+        if not (instance.uses or instance.leaving or instance.gone.is_set()):
+            instance.leaving = True
+            self.sleeping.add(instance.entry.name)
+            self._advance()
 
     def _end_head_start(self, instance: Instance) -> None:
         instance.has_head_start = False

@@ -52,7 +52,7 @@ def parse(text: str, file: str) -> dict[str, list[Pair]]:
         if not (equals and (key := _KEY.fullmatch(name.strip()))):
             # The line may hold an API key, so the message leaves it out.
             raise InputError(f"{place}: in [{section}], expected `key = value` or a `[section]`")
-        pair = Pair(key[1], _value(rest.strip()), f"{place}: [{section}] {key[1]}")
+        pair = Pair(key[1], _value(key[1], rest.strip()), f"{place}: [{section}] {key[1]}")
         if pair.key.lower() != "version":
             sections.setdefault(section, []).append(pair)
         elif pair.value != "1":
@@ -60,10 +60,11 @@ def parse(text: str, file: str) -> dict[str, list[Pair]]:
     return sections
 
 
-def _value(text: str) -> str:
+def _value(key: str, text: str) -> str:
     if quoted := _QUOTED.fullmatch(text):
         return "".join(quoted.groups(""))
-    if os.path.lexists(path := _SPACED_COMMENT.split(text, maxsplit=1)[0].rstrip()):
-        return path  # It may have a `#` or a `;` of its own.
+    whole = _SPACED_COMMENT.split(text, maxsplit=1)[0].rstrip()
+    if key.lower() == "samplers" or os.path.lexists(whole):
+        return whole  # It may have a `#` or a `;` of its own.
     found = _UNTIL_COMMENT.match(text)
     return found[0].rstrip() if found else text

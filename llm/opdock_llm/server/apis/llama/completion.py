@@ -86,7 +86,7 @@ class NativeWriter(Writer):
         request, params = self._prepared.request, self._prepared.choices[delta.index]
         settings = sampling_fields(params.sampler.sampling, request.max_tokens) | {
             "stop": request.stops,
-            "ignore_eos": request.ignore_eos,
+            "ignore_eos": self._prepared.service.ignores_eos(request.ignore_eos),
             "stream": request.stream,
             "n_probs": self._options.n_probs,
             "timings_per_token": self._options.timings_per_token,

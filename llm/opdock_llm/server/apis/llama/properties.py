@@ -58,6 +58,8 @@ def sampling_fields(sampling: Sampling, max_tokens: int) -> Json:
 def _props(service: Service) -> Json:
     settings, engine, template = service.settings, service.engine, service.template
     sampling = service.model.planned.sampling_defaults.under(settings.sampling)
+    if settings.samplers:
+        sampling = sampling.with_only(settings.samplers)
     defaults = {"params": sampling_fields(sampling, settings.max_tokens)}
     bos, eos = service.vocabulary.bos, service.vocabulary.eos
     sees = service.prompter.viewer.encoder is not None
