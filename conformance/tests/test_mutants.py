@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from opdock import ops
+from opdock import dtypes, ops
 from opdock_conformance import selftest
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.isolation import Isolated
@@ -19,6 +19,11 @@ from opdock_conformance.strategies import STRATEGIES
 
 def test_every_op_has_a_strategy():
     assert [strategy.op for strategy in STRATEGIES] == list(ops.ALL)
+
+
+def test_the_sinks_are_a_subject_beside_those_of_the_cache_types():
+    names = {x.name for x in SUBJECTS if (x.layer, x.op) == ("ops", "attention")}
+    assert {f"attention {x}" for x in (*dtypes.CACHE_TYPES, "f16 sinks")} <= names
 
 
 # A quick run checks only the first mutant of each family of suspected subjects.

@@ -16,7 +16,8 @@ from opdock_conformance.combinations.rows import Rows
 from opdock_conformance.combinations.signatures import Variant, type_of
 from opdock_conformance.drawing import Drawer
 from opdock_conformance.strategies import STRATEGIES
-from opdock_conformance.strategies.attention import attention, attention_with_sinks
+from opdock_conformance.strategies.attention import attention
+from opdock_conformance.strategies.attention_sinks import attention_with_sinks
 from opdock_conformance.strategies.base import Strategy
 
 

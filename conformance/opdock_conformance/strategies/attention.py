@@ -6,7 +6,7 @@ import numpy as np
 
 from opdock import DType, ops
 from opdock.backend import Array
-from opdock.dtypes import CACHE_TYPES, f16, i32
+from opdock.dtypes import CACHE_TYPES, i32
 from opdock_conformance.calls import Call, Operands
 from opdock_conformance.combinations.dimensions import OTHER_AXES
 from opdock_conformance.combinations.filling import MANY, SEGMENTS, Filler, segmented
@@ -69,11 +69,6 @@ _SIGNATURE = Signature(
     effort=4,
     wide=True,
 )
-_WITH_SINKS = replace(
-    _SIGNATURE,
-    slots={**_SIGNATURE.slots, "sinks": Slot("heads*group", role="weight")},
-    choices={**_SIGNATURE.choices, "the sinks": Choice((*["like scores"] * 3, "of any size"), 3)},
-)
 
 
 @strategy(ops.attention, _SIGNATURE, 1.1, CACHE_TYPES, batched=("q", "spans"))
@@ -122,18 +117,6 @@ def attention(f: Filler, dtype: DType) -> Call:
     attrs = {"page_size": page_size, "scale": scale, "softcap": float(f.levels["the softcap"])}
     out = f.output("out", (*q.shape[:2], value_width))
     return Call(ops.attention, operands, (out,), attrs, free_nans=True)
-
-
-@strategy(ops.attention, _WITH_SINKS, 1.1, [f16], batched=("q", "spans"))
-def attention_with_sinks(f: Filler, dtype: DType) -> Call:
-    """These cases are apart, so that a device that declines sinks loses none of the others."""
-    call = attention.build(f, dtype)
-    f.d.restart("sinks")
-    # A sink matters most where it weighs as much as all of a query's cells.
-    sinks = f.d.rng().normal(np.log1p(f.extents["context"]) / 2, 3, f.shape("sinks"))
-    if f.levels["the sinks"] == "of any size":
-        sinks = f.values("sinks", "any size")
-    return replace(call, operands={**call.operands, "sinks": f.operand("sinks", sinks)})
 
 
 def _page_table(f: Filler, lengths: Array, page_size: int) -> tuple[Array, int]:
