@@ -176,16 +176,28 @@ def through_gguf(folder, architecture="llama", name="tiny"):
     return original, Tokenizer(read_vocabulary(GgufFile(folder, keys, {}))), keys
 
 
-@pytest.mark.parametrize("name", quick_or_slow(vocabularies.PIPELINES, ["llama2", "qwen2"]))
+@pytest.mark.parametrize("name", quick_or_slow(vocabularies.PIPELINES, ["llama2", "phi2"]))
 def test_each_kind_of_vocabulary_keeps_its_ids(tmp_path, name):
     metadata = vocabularies.FAMILIES[name]()
     (tmp_path / "tokenizer.json").write_text(vocabularies.tokenizer_json(name, metadata))
-    _, stored, keys = through_gguf(tmp_path, name)
+    with warnings.catch_warnings(action="ignore" if name == "gemma4" else "error"):
+        original, stored, keys = through_gguf(tmp_path, name)  # Gemma 4 has a merge across lines.
+    assert all(original.piece(id) == stored.piece(id) for id in range(stored.vocab_size))
     expected = vocabularies.RECORDED[name]
     ids = stored.encode(vocabularies.SAMPLE, add_special=False)
     bos = [metadata["tokenizer.ggml.bos_token_id"]] * (not name.startswith(("qwen", "phi")))
     assert vocabularies.digest(bos + ids) == expected
     assert keys["tokenizer.ggml.model"] == metadata["tokenizer.ggml.model"]
+
+
+def test_added_runs_of_white_space_keep_their_ids(tmp_path, byte_level_metadata):
+    """Phi-2's lie beyond its model's vocabulary."""
+    spec = json.loads(byte_level_json(byte_level_metadata))
+    spec["added_tokens"].append(spec["added_tokens"][0] | {"id": 261, "content": "\t\t"})
+    spec["added_tokens"][-1]["special"] = False
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    for tokenizer in through_gguf(tmp_path)[:2]:
+        assert (tokenizer.encode("a\t\t"), tokenizer.decode([261])) == ([97, 261], "\t\t")
 
 
 def test_each_pre_tokenizer_gets_its_own_label(tmp_path, byte_level_metadata):

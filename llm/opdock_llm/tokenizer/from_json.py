@@ -58,7 +58,7 @@ def _vocabulary(spec: Spec) -> Vocabulary:
     if is_word_piece(model) and model["unk_token"] not in model["vocab"]:
         raise ValueError(f"it lacks its unknown token, {model['unk_token']!r:.40}")
     encoder, decoders = Encoder(spec), list(steps_of(spec.get("decoder")))
-    piece, ids = _spelling(decoders, model), encoder.library.get_vocab()
+    piece, ids = _spelling(decoders, model), token_ids(spec, encoder)
     pieces = {id: piece(token) for token, id in ids.items()}
     if (highest := max(pieces, default=-1)) > 2 * len(pieces) + _MAX_UNUSED_IDS:
         raise ValueError(f"it has only {len(pieces):,} tokens, but an id of {highest:,}")
@@ -81,6 +81,14 @@ def _vocabulary(spec: Spec) -> Vocabulary:
         end_ids=reply_ends(trie.texts),
         pair=encoder.pair_template(),
     )
+
+
+def token_ids(spec: Spec, encoder: Encoder) -> dict[str, int]:
+    """Each token as the file spells it. The library's list respells some, from version 1.0 on."""
+    listed = spec["model"]["vocab"]
+    ids = {x: id for id, (x, _) in enumerate(listed)} if isinstance(listed, list) else listed
+    added = (token["content"] for token in spec["added_tokens"])
+    return {**ids, **{x: encoder.library.token_to_id(x) for x in added if x not in ids}}
 
 
 def marker_of(

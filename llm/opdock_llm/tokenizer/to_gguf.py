@@ -21,7 +21,7 @@ from opdock_llm.tokenizer.from_gguf import (
     USER_DEFINED,
     from_gguf,
 )
-from opdock_llm.tokenizer.from_json import is_word_piece, spec_of, steps_of
+from opdock_llm.tokenizer.from_json import is_word_piece, spec_of, steps_of, token_ids
 from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, implied_label
 from opdock_llm.tokenizer.roles import reply_ends
 from opdock_llm.tokenizer.schemes import pre_tokenizer_spec
@@ -59,7 +59,7 @@ def tokenizer_keys(folder: Folder, architecture: str, name: str, size: int) -> d
 
 
 def _token_list(spec: Spec, vocabulary: Vocabulary, size: int) -> dict[str, Any]:
-    ids, model = vocabulary.encoder.library.get_vocab(), spec["model"]
+    ids, model = token_ids(spec, vocabulary.encoder), spec["model"]
     named = {id: token for token, id in ids.items()}
     kinds = dict.fromkeys(spelling.BYTE_TOKENS, BYTE) if model.get("byte_fallback") else {}
     for token in spec["added_tokens"]:
