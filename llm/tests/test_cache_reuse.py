@@ -85,6 +85,12 @@ def test_sliding_and_recurrent_state_is_never_shifted(family, tmp_path):
         assert np.array_equal(logits, run(model, TEXT[:5] + TEXT[10:60], cache=False)[0])
 
 
+def test_an_unrelated_prompt_is_not_pieced_together_from_single_tokens(one_layer):
+    with load(one_layer) as model:
+        run(model, TEXT)
+        assert run(model, TEXT[::-1], cache_reuse=1)[1] == 0
+
+
 def test_with_little_memory_the_tokens_are_computed(one_layer):
     with load(one_layer, context=300, parallel=3) as model:
         prompts = [edited for edited, _ in EDITS.values()]

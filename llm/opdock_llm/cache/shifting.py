@@ -10,6 +10,8 @@ from typing import NamedTuple
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 
+_SHORTEST_RUN = 32
+"""Unrelated texts share shorter runs by chance, and a prompt made of those loses its meaning."""
 _LONGEST_KEY = 16
 
 
@@ -64,6 +66,7 @@ class Shifts:
         # An image's tokens are negative, and may move the positions of all that follow them.
         if min(tokens, default=0) < 0 or min(self._cached, default=0) < 0:
             self._cached = []
+        least = max(least, _SHORTEST_RUN)
         self._matches = find_matches(tokens, self._cached, len(sequence.tokens), least)[::-1]
 
     @property
