@@ -48,6 +48,24 @@ def transformers(lacking):
         yield call
 
 
+@pytest.fixture(scope="module")
+def llama_cpp_converts(llama_cpp_source, lacking):
+    """Gives the GGUF that llama.cpp's own converter makes of a folder."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        lacking("torch or transformers is missing; `make oracles` installs them")
+    script = Path(__file__).parent / "architectures" / "llama_cpp_converter.py"
+    command, pipe = [sys.executable, script, llama_cpp_source], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def call(folder, *options):
+            arguments = [folder, "--outtype", "f32", "--outfile", folder / "out.gguf", *options]
+            print(json.dumps(arguments, default=str), file=process.stdin, flush=True)
+            assert not (error := json.loads(process.stdout.readline())), error
+            return folder / "out.gguf"
+
+        yield call
+
+
 @pytest.fixture
 def engines():
     with engine_maker() as make:

@@ -1,11 +1,6 @@
 """Each family as others write it: llama.cpp's converter today and in the past, ollama's, OpenAI."""
 
-import importlib.util
-import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -222,24 +217,6 @@ def test_damaged_blocks_and_scales_are_named(tmp_path, oss, end, damage, message
     tensors = changed(oss[0], {f"{GATE_UP}_{end}": damage(oss[0][f"{GATE_UP}_{end}"])})
     with pytest.raises(InputError, match=message):
         Model.load(folder_of(tmp_path, FAMILIES["gptoss"], QUANTIZED, lambda _: tensors), "cpu")
-
-
-@pytest.fixture(scope="module")
-def llama_cpp_converts(llama_cpp_source, lacking):
-    """Gives the GGUF that llama.cpp's own converter makes of a folder."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        lacking("torch or transformers is missing; `make oracles` installs them")
-    script = Path(__file__).parent / "architectures" / "llama_cpp_converter.py"
-    command, pipe = [sys.executable, script, llama_cpp_source], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
-
-        def call(folder, *options):
-            arguments = [folder, "--outtype", "f32", "--outfile", folder / "out.gguf", *options]
-            print(json.dumps(arguments, default=str), file=process.stdin, flush=True)
-            assert not (error := json.loads(process.stdout.readline())), error
-            return folder / "out.gguf"
-
-        yield call
 
 
 AS_PUBLISHED = {"mixtral": numbered, "lfm2_moe": numbered, "qwen3_moe": one_by_one}

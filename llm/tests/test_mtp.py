@@ -8,8 +8,10 @@ from opdock_llm import Drafting, Model
 from opdock_llm.engine.drafting.head import HeadDrafter
 from opdock_testing.cases import FAMILIES, FULL
 from opdock_testing.conversion import convert
-from opdock_testing.folders import random_tensors, write_folder
+from opdock_testing.folders import one_by_one, random_tensors, write_folder
 from opdock_testing.running import TOLERANCE, distance
+
+from .seeing import models as seeing
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -89,6 +91,41 @@ def test_drafts_match_transformers(tmp_path, transformers, write_gguf, monkeypat
             assert distance(np.array([row for *_, row in draft]), expected[key]) < TOLERANCE
 
 
+def head_logits(monkeypatch, *arguments, **options):
+    with load(*arguments, **options) as model:
+        return np.array([row for *_, row in passes(monkeypatch, model, TEXT, 6)[1]])
+
+
+def test_a_published_folder_drafts_after_an_image(tmp_path, monkeypatch):
+    """Its text model lies beside a tower, and its head has a matrix for each expert."""
+    config = seeing.CONFIGS["qwen35moe"]
+    text, head = config["text_config"], one_by_one(head_tensors(config["text_config"]))
+    folder = seeing.folder_of(tmp_path / "published", config, lambda x: x | head)
+    plain = folder_with_head(tmp_path / "plain", text)
+    assert np.array_equal(head_logits(monkeypatch, folder), head_logits(monkeypatch, plain))
+
+    def reply(model):
+        prompt = [*TEXT[:5], model.image(seeing.picture(0, 40, 24)), 7]
+        return list(model.engine.submit(prompt, max_tokens=8))
+
+    with load(folder) as model, Model.load(folder, "cpu", kv_type="f32", threads=1) as alone:
+        assert reply(model) == reply(alone)
+        assert (model.engine.drafted > 0, model.engine.failed_steps) == (True, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
+def test_what_llama_cpps_converter_writes(tmp_path, monkeypatch, llama_cpp_converts, family):
+    folder = folder_with_head(tmp_path, FAMILIES[family] | {"mtp_num_hidden_layers": 1})
+    whole, bare, head = (
+        llama_cpp_converts(folder, *options).rename(tmp_path / f"{at}.gguf")
+        for at, options in enumerate([(), ["--no-mtp"], ["--mtp"]])
+    )
+    expected = head_logits(monkeypatch, folder)
+    for path, drafter in (whole, None), (bare, head):
+        assert distance(head_logits(monkeypatch, path, drafter=drafter), expected) < TOLERANCE
+
+
 def test_replies_are_those_without_drafting(tmp_path, monkeypatch):
     """Its picks are replaced, so that every number of drafted tokens is kept at some time."""
     folder = folder_with_head(tmp_path, FAMILIES["qwen35"])
@@ -118,11 +155,9 @@ def test_replies_are_those_without_drafting(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("split_mode", ["layer", "tensor"])
 def test_a_split_model_drafts_alike(tmp_path, monkeypatch, split_mode):
-    folder, rows = folder_with_head(tmp_path, FAMILIES["qwen35"]), []
-    for devices, options in ("cpu", {}), (["cpu", "reference"], {"split_mode": split_mode}):
-        with load(folder, devices, **options) as model:
-            rows.append(np.array([row for *_, row in passes(monkeypatch, model, TEXT, 6)[1]]))
-    assert distance(*rows) < TOLERANCE
+    folder = folder_with_head(tmp_path, FAMILIES["qwen35"])
+    split = head_logits(monkeypatch, folder, ["cpu", "reference"], split_mode=split_mode)
+    assert distance(split, head_logits(monkeypatch, folder)) < TOLERANCE
 
 
 @pytest.mark.parametrize(

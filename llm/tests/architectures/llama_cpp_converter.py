@@ -31,7 +31,7 @@ def complete(folder):
 if __name__ == "__main__":
     sys.path[:0] = sys.argv[1], f"{sys.argv[1]}/gguf-py"
     converter = runpy.run_path(f"{sys.argv[1]}/convert_hf_to_gguf.py")
-    from conversion.base import ModelBase, TextModel
+    from conversion.base import ModelBase, ModelType, TextModel
 
     def without_vocabulary(self, vocab_only):
         ModelBase.prepare_metadata(self, vocab_only)
@@ -40,6 +40,10 @@ if __name__ == "__main__":
     TextModel.prepare_metadata = without_vocabulary
     for line in sys.stdin:
         sys.argv[1:], error = json.loads(line), None
+        # The converter keeps these options on the classes, where they would outlast this run.
+        for each in ModelBase._model_classes[ModelType.TEXT].values():
+            if each.supports_mtp_export:
+                each.no_mtp = each.mtp_only = False
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 complete(Path(sys.argv[1]))
