@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,6 +150,24 @@ def test_a_folder_from_tinyllava_factory(tmp_path):
     ids, _, logits = seen(folder)
     assert sum(id < 0 for id in ids) == 3 * 15
     assert np.array_equal(logits, seen(folder_of(tmp_path / "plain", plain))[2])
+
+
+def test_lfm2_s_first_folders_stop_at_their_feature_layer(tmp_path):
+    """transformers' own `lfm2_vl` ignores that setting."""
+
+    def logits(name, edit=dict, kind="lfm2-vl", layers=3):
+        folder = folder_of(tmp_path / name, MODELS["lfm2"], edit)
+        config = {"model_type": kind, "vision_feature_layer": -2}
+        config = MODELS["lfm2"].but(config, {"num_hidden_layers": layers}).config
+        (folder / "config.json").write_text(json.dumps(config))
+        return seen(folder, [picture(0, 20, 20)])[2]
+
+    def two_layers(tensors):
+        return {k: x for k, x in tensors.items() if "encoder.layers.2." not in k}
+
+    expected = logits("today", two_layers, "lfm2_vl", 2)
+    assert np.array_equal(logits("all stored"), expected)
+    assert np.array_equal(logits("those used", two_layers), expected)
 
 
 def square_ffn(tensors):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
-from opdock import Tensor, Weight, ops
+from opdock import Tensor, Weight, dtypes, ops
 from opdock_llm.architectures.gemma3 import Gemma3
 from opdock_llm.architectures.vision import vit
 from opdock_llm.architectures.vision.encoder import ImageTokens, Markers
@@ -57,7 +57,8 @@ class Gemma3Vision(vit.Vit):
         gain = gain if file.is_gguf else weights.mapped(gain, lambda offset: 1 + offset)
         self.token_norm = RmsNorm(gain, self.scope.eps)
         matrix = file.weight("mm.input_projection.weight", self.width, None)
-        self.projection, self.output_width = Linear(vit.transposed(matrix)), matrix.shape[1]
+        self.projection = Linear(weights.transposed(matrix.astype(dtypes.f32)))
+        self.output_width = self.projection.outputs
 
     def project(self, x: Tensor) -> Tensor:
         squares = self.norm(x).reshape(-1, self.merge**2, self.width).transpose(0, 2, 1)

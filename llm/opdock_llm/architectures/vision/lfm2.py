@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from opdock import Tensor
+from opdock import Tensor, dtypes
 from opdock.backend import Array
 from opdock_llm.architectures.lfm2 import Lfm2
 from opdock_llm.architectures.vision import vit
@@ -16,18 +16,21 @@ from opdock_llm.architectures.vision.tiling import MAX_TILES, Layout, Size, grid
 from opdock_llm.files import Folder, GgufFile
 from opdock_llm.modeling.layers import Linear
 from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.weights import transposed
 
 MIN_TOKENS, MAX_TOKENS = 64, 256
 """The default bounds for a thumbnail, or an image that is not split."""
 
 _TORCH_EPS = 1e-5
-_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_FIRST_TYPE = "lfm2-vl"
+"""The first folders' type. Their own code stops at a feature layer, and transformers does not."""
+_BLOCK = re.compile(r"(?:model\.)?blk\.(\d{1,9})\.")
 
 
 class Lfm2Vision(vit.Vit):
-    projector, model_types, family = "lfm2", ("lfm2_vl", "lfm2-vl"), Lfm2
+    projector, model_types, family = "lfm2", ("lfm2_vl", _FIRST_TYPE), Lfm2
     markers = Markers("<|image_start|>", "<image>", "<|image_end|>")
-    outer_settings = ("projector_hidden_act", "projector_use_layernorm")
+    outer_settings = ("projector_hidden_act", "projector_use_layernorm", "vision_feature_layer")
     names: ClassVar[dict[str, str]] = vit.NAMES | {
         r"multi_modal_projector\.layer_norm": "mm.input_norm",
         r"multi_modal_projector\.linear_(\d)": r"mm.\1",
@@ -35,10 +38,14 @@ class Lfm2Vision(vit.Vit):
 
     @classmethod
     def adapt(cls, file: GgufFile | Folder) -> GgufFile | Folder:
-        """llama.cpp's converter counts the layers up to the feature layer, but stores them all."""
+        """Drops the layers after the feature layer, which a file may store all the same."""
+        settings = ModelFile(file)
+        count = settings.count("block_count", "num_hidden_layers")
         if isinstance(file, Folder):
-            return file
-        count = ModelFile(file).count("block_count")
+            if file.config["outer_model_type"] != _FIRST_TYPE:
+                return file
+            count += 1 + (settings.require(None, "vision_feature_layer", among=(-1, -2)) or -1)
+            file = replace(file, config={**file.config, "num_hidden_layers": count})
         spare = {x for x in file.weights if (found := _BLOCK.match(x)) and int(found[1]) >= count}
         return replace(file, weights={k: x for k, x in file.weights.items() if k not in spare})
 
@@ -50,7 +57,7 @@ class Lfm2Vision(vit.Vit):
         self._table_side = math.isqrt(count := self.places.shape[0])
         if self._table_side**2 != count or self.leading:
             file.fail(f"its {count} position embeddings are not those of a square of patches")
-        self.blend = Linear(vit.transposed(self.places))
+        self.blend = Linear(transposed(self.places.astype(dtypes.f32)))
         self._limit_sizes(file, sizes)
 
         scope, merged = replace(self.scope, eps=_TORCH_EPS), self.width * self.merge**2

@@ -50,7 +50,7 @@ def open_encoder(projector: Projector, text: Architecture, sizes: ImageTokens) -
         file = open_model(projector, check=lambda settings: _matching_family(settings, text))
         if not (encoder := _encoder(file, text, sizes)):
             raise InputError(f"{file.path}: {_NO_ENCODER}")
-    elif _family(model):
+    elif has_tower(model):
         try:
             encoder = _encoder(model, text, sizes)
         except InputError as error:
@@ -60,6 +60,11 @@ def open_encoder(projector: Projector, text: Architecture, sizes: ImageTokens) -
         widths = f"{encoder.output_width} wide, and the model's are {text.scope.width}"
         raise InputError(f"{model.path}: {name} does not match it: its embeddings are {widths}")
     return encoder
+
+
+def has_tower(model: GgufFile | Folder) -> bool:
+    """Whether a model's own settings name a tower of a kind that opdock runs."""
+    return _family(model) is not None
 
 
 def _encoder(file: GgufFile | Folder, text: Transformer[Any], sizes: ImageTokens) -> Encoder | None:
@@ -121,6 +126,7 @@ def _vision_part(file: GgufFile | Folder, family: type[Encoder]) -> GgufFile | F
         raise InputError(f"{file.path}: vision_config in config.json must be an object")
     config = {key: file.config.get(key) for key in family.outer_settings}
     config |= {**family.defaults, **given, "model_type": family.projector}
+    config["outer_model_type"] = file.config["model_type"]
     if "depth" in config:
         config["num_hidden_layers"] = config["depth"]
     config["processor"] = _processor(file) if named else None

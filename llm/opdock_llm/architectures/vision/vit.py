@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from PIL.Image import Resampling
 
-from opdock import Tensor, Weight, dtypes, ops
+from opdock import Tensor, ops
 from opdock.backend import Array
 from opdock_llm.architectures.vision.encoder import Block, Encoder, ImageTokens, Inputs
 from opdock_llm.architectures.vision.tiling import Layout, Size
@@ -55,16 +55,6 @@ ACTIVATIONS: dict[str, Rowwise] = {
 
 def activation_of(file: ModelFile, key: str, default: str) -> Rowwise:
     return ACTIVATIONS[file.require(None, key, among=ACTIVATIONS) or default]
-
-
-def transposed(weight: Weight) -> Weight:
-    """A small matrix's transpose, in f32. Any read of it reads all of it."""
-
-    def source(start: int, stop: int) -> dtypes.Bytes:
-        values = weight.dtype.decode(weight.read()).reshape(weight.shape)
-        return dtypes.f32.encode(values.T[start:stop].copy())
-
-    return Weight(weight.name, dtypes.f32, weight.shape[::-1], source)
 
 
 class VitBlock(Block):
