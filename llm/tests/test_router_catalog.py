@@ -1,6 +1,8 @@
 """Router mode's list of models: `--models-dir`, presets, and the router's own flags."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -77,6 +79,17 @@ def test_a_folder_is_read_as_llama_server_reads_it(listed, values):
     assert [name for name, entry in entries.items() if entry.sees_images] == ["eye"]
     with pytest.raises(InputError, match="--models-dir absent: No such"):
         listed(None, "--models-dir", "absent")
+
+
+def test_a_model_sees_images_if_it_has_a_tower_inside_that_opdock_runs(listed, write_gguf):
+    touch("m/smol/model.safetensors", "m/pixtral/model.safetensors")
+    for name, kind in ("smol", "idefics3"), ("pixtral", "mistral3"):
+        config = {"model_type": kind, "vision_config": {"patch_size": 16}}
+        Path("m", name, "config.json").write_text(json.dumps(config))
+    for name, key in ("ollama", "gemma3.vision.block_count"), ("text", "gemma3.block_count"):
+        shutil.copy(write_gguf({key: 2}, {}, architecture="gemma3"), f"m/{name}.gguf")
+    entries = listed(None, "--models-dir", "m")
+    assert {name for name, entry in entries.items() if entry.sees_images} == {"ollama", "smol"}
 
 
 def test_the_command_line_beats_a_section_then_the_shared_one_then_variables(

@@ -18,6 +18,8 @@ MAGIC = b"GGUF"
 OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
+HEAD_BYTES = 1 << 18
+"""Enough of a file for its architecture's settings, which precede its vocabulary."""
 
 # Real headers stay under 50 MB. Without a cap, one wrong count in a large file would pass the
 # check against its size, and turn gigabytes of weights into Python objects.

@@ -11,7 +11,7 @@ from opdock_llm.files import mxfp4
 from opdock_llm.files.folder import INDEX, QUANTIZED, SINGLE, Folder, read_folder, read_index
 from opdock_llm.files.gguf import GgufFile, shard_names
 from opdock_llm.files.gguf_choice import DRAFTING_HEAD, best_companion, best_model, models_among
-from opdock_llm.files.gguf_header import leading_metadata
+from opdock_llm.files.gguf_header import HEAD_BYTES, leading_metadata
 from opdock_llm.files.repository import Repository
 
 Check: TypeAlias = Callable[[GgufFile | Folder], object]
@@ -24,7 +24,6 @@ _HUB_NAME = re.compile(
     r"(?P<scheme>hf://)?(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))"
     r"(/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?"
 )
-_HEAD_BYTES = 1 << 18  # Enough of a GGUF file for its architecture, which precedes its vocabulary.
 _CONFIG = "config.json"
 _SETTINGS = (
     _CONFIG,
@@ -142,7 +141,7 @@ def _fetch_gguf(source: Repository, gguf: str | None, weights: bool, check: Chec
     if missing := [name for name in shards if name not in source.files]:
         raise source.error(f"there is no {missing[0]}{_choices(source)}")
     if check:
-        metadata = leading_metadata(source.peek(shards[0], _HEAD_BYTES))
+        metadata = leading_metadata(source.peek(shards[0], HEAD_BYTES))
         if "general.architecture" in metadata:
             check(GgufFile(Path(source.name, shards[0]), metadata, {}))
     first, *_ = map(source.fetch, shards)

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opdock import InputError
+from opdock_llm.architectures.vision.projectors import has_tower
 from opdock_llm.files.folder import INDEX, SINGLE, read_folder
+from opdock_llm.files.gguf import GgufFile
+from opdock_llm.files.gguf_header import HEAD_BYTES, leading_metadata
 from opdock_llm.server.errors import log
 
 _NO_MODEL = re.compile(
@@ -40,9 +43,13 @@ def scan(folder: Path) -> dict[str, Found]:
 
 
 def has_own_tower(model: Path) -> bool:
-    """Whether this is a Hugging Face folder with a vision tower."""
+    """Whether a vision tower is inside this folder or file. It reads no vocabulary or weights."""
     with contextlib.suppress(InputError, OSError):
-        return model.is_dir() and "vision_config" in read_folder(model, weights=False).config
+        if model.is_dir():
+            return has_tower(read_folder(model, weights=False))
+        if model.is_file():
+            with model.open("rb") as file:
+                return has_tower(GgufFile(model, leading_metadata(file.read(HEAD_BYTES)), {}))
     return False
 
 
