@@ -16,7 +16,7 @@ from opdock_conformance.drawing import Plainest
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.layers import SUBJECTS, subjects_of
 from opdock_conformance.specs import OpStrategy
-from opdock_conformance.strategies import STRATEGIES
+from opdock_conformance.strategies import STRATEGIES, WITH_OPTIONAL_INPUTS
 from opdock_conformance.strategies.base import Strategy
 from opdock_conformance.strategies.declared import strategy_of
 
@@ -38,7 +38,9 @@ def problems() -> list[str]:
 
 
 def strategy_named(name: str) -> Strategy:
-    """The strategy of an op. Only a dotted name loads those of other packages."""
+    """The strategy with this `name`. Only a dotted name loads those of other packages."""
+    if name in WITH_OPTIONAL_INPUTS:
+        return WITH_OPTIONAL_INPUTS[name]
     if "." not in name:
         return next(each for each in STRATEGIES if each.op is ops.named(name))
     if (strategy := _added().strategies.get(name)) is None:

@@ -49,6 +49,7 @@ class RowDraw(Case, saved=False):
     """A row's case. The device's process draws it, so that jobs draw side by side."""
 
     op: str
+    """The `name` of its strategy."""
     row: Row
     key: str
 
@@ -116,7 +117,7 @@ def draws(subject: Subject, profile: str, seed: int) -> list[Draw | RowDraw]:
     if not isinstance(source, rows.Rows):
         return [Draw(source, key(at)) for at in range(depth.random_cases(subject.share))]
     planned = source.plan(depth, subject.share, seed, str(subject))
-    return [RowDraw(source.strategy.op.name, row, key(at)) for at, row in enumerate(planned)]
+    return [RowDraw(source.strategy.name, row, key(at)) for at, row in enumerate(planned)]
 
 
 def cases(subject: Subject, profile: str, seed: int) -> Iterator[Case]:

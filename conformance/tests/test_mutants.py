@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opdock import dtypes, ops
-from opdock_conformance import selftest
+from opdock_conformance import search, selftest
 from opdock_conformance.interpreter import Interpreter
 from opdock_conformance.isolation import Isolated
 from opdock_conformance.layers import SUBJECTS
@@ -24,6 +24,8 @@ def test_every_op_has_a_strategy():
 def test_the_sinks_are_a_subject_beside_those_of_the_cache_types():
     names = {x.name for x in SUBJECTS if (x.layer, x.op) == ("ops", "attention")}
     assert {f"attention {x}" for x in (*dtypes.CACHE_TYPES, "f16 sinks")} <= names
+    (subject,) = (x for x in SUBJECTS if x.name == "attention f16 sinks")
+    assert "sinks" in next(search.cases(subject, "quick", 0)).operands
 
 
 # A quick run checks only the first mutant of each family of suspected subjects.

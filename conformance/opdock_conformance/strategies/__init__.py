@@ -2,6 +2,7 @@
 
 from opdock import ops
 from opdock_conformance.strategies import attention, experts, primitives, recurrent, rowwise
+from opdock_conformance.strategies.attention_sinks import attention_with_sinks
 from opdock_conformance.strategies.base import Strategy
 
 _DECLARED = {
@@ -12,3 +13,5 @@ _DECLARED = {
 }
 
 STRATEGIES = tuple(_DECLARED[op] for op in ops.ALL if op in _DECLARED)
+WITH_OPTIONAL_INPUTS = {each.name: each for each in (attention_with_sinks,)}
+"""Further strategies of those ops, each of which has a subject of its own."""

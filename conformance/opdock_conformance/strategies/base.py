@@ -46,6 +46,12 @@ class Strategy:
     """The operands that have an entry for each row of a batch."""
 
     @property
+    def name(self) -> str:
+        """Its op's name, and then those of any optional inputs that its calls give."""
+        optional = (x for x in self.op.optional_inputs if x in self.signature.slots)
+        return " ".join([self.op.name, *optional])
+
+    @property
     def common(self) -> list[Variant]:
         return [each for each in self.variants if type_of(each) not in OTHER_BLOCKS]
 
