@@ -88,7 +88,8 @@ def test_sliding_and_recurrent_state_is_never_shifted(family, tmp_path):
 def test_an_unrelated_prompt_is_not_pieced_together_from_single_tokens(one_layer):
     with load(one_layer) as model:
         run(model, TEXT)
-        assert run(model, TEXT[::-1], cache_reuse=1)[1] == 0
+        assert run(model, TEXT[::-1], cache_reuse=1)[1] < 5
+        assert run(model, [*TEXT[:9], *TEXT[12:17], 1, *TEXT[20:25], 1], cache_reuse=4)[1] == 9 + 5
 
 
 def test_with_little_memory_the_tokens_are_computed(one_layer):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 
-_SHORTEST_RUN = 32
+_TELLING = 16
 """Unrelated texts share shorter runs by chance, and a prompt made of those loses its meaning."""
 _LONGEST_KEY = 16
 
@@ -51,6 +51,15 @@ def _agreeing(a: list[int], b: list[int], in_a: range, in_b: range) -> int:
     return next((count for count, (i, j) in pairs if a[i] != b[j]), min(len(in_a), len(in_b)))
 
 
+def _trusted(matches: list[Match], start: int) -> abc.Iterator[Match]:
+    """The long ones, and those that only a deletion parts from what was reused before them."""
+    source = start
+    for match in matches:
+        if match.length >= _TELLING or (match.start == start and match.source >= source):
+            start, source = match.start + match.length, match.source + match.length
+            yield match
+
+
 class Shifts:
     """What one sequence can take from the cached one that is most like it.
 
@@ -66,8 +75,8 @@ class Shifts:
         # An image's tokens are negative, and may move the positions of all that follow them.
         if min(tokens, default=0) < 0 or min(self._cached, default=0) < 0:
             self._cached = []
-        least = max(least, _SHORTEST_RUN)
-        self._matches = find_matches(tokens, self._cached, len(sequence.tokens), least)[::-1]
+        found = find_matches(tokens, self._cached, len(sequence.tokens), least)
+        self._matches = list(_trusted(found, len(sequence.tokens)))[::-1]
 
     @property
     def stops(self) -> abc.Iterator[int]:
