@@ -76,6 +76,13 @@ def test_each_way_to_stop(server, script, fields, content, stop_type):
     assert (answer["has_new_line"], answer["truncated"]) == (script == "code", False)
 
 
+def test_fields_have_llama_servers_other_spellings(server):
+    body = {"prompt": "a", "n_predict": 1, "logprobs": 2, "seed": 2**32 - 1} | server.cue("letters")
+    first, second = (server.ok("/completion", body) for _ in range(2))
+    assert len(first["completion_probabilities"][0]["top_logprobs"]) == 2
+    assert first["generation_settings"]["seed"] != second["generation_settings"]["seed"]
+
+
 def test_tokens_and_their_probabilities(server):
     answer = both_ways(server, **server.cue("letters"), n_probs=2)
     ids = [server.token("letters", at) for at in range(3)]

@@ -88,7 +88,7 @@ class NativeWriter(Writer):
             "stop": request.stops,
             "ignore_eos": self._prepared.service.ignores_eos(request.ignore_eos),
             "stream": request.stream,
-            "n_probs": self._options.n_probs,
+            "n_probs": request.top_logprobs or 0,
             "timings_per_token": self._options.timings_per_token,
         }
         result = self._result(delta) | {

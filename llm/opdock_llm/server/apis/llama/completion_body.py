@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from operator import countOf
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,20 +14,30 @@ from opdock_llm.server.wire import MAX_PARTS, Body, FieldError, Some, Token
 MEDIA_MARKER = "<__media__>"
 """The place of an image in a prompt's text."""
 MAX_IMAGES = MAX_SNIPPETS = 1024
+NO_SEED = 2**32 - 1
+"""How llama-server shows a seed of -1. Clients send it back with the other defaults."""
 
 
 class NativeOptions(Options):
     n: Choices = 1
     n_cmpl: Choices | None = None
     n_probs: TopCount = 0
+    logprobs: TopCount | Literal[False] = 0
+    """Another name for `n_probs`."""
     n_indent: Annotated[int, Field(ge=0)] = 0
     t_max_predict_ms: float = 0
     return_tokens: bool = False
     response_fields: Stops = []
     timings_per_token: bool = False
 
+    @field_validator("seed")
+    @classmethod
+    def _random_seed(cls, seed: int) -> int:
+        return -1 if seed == NO_SEED else seed
+
     def native_request(self, given: RawPrompts | Infill) -> GenerationRequest:
-        n, top, milliseconds = self.n_cmpl or self.n, self.n_probs or None, self.t_max_predict_ms
+        n, top = self.n_cmpl or self.n, self.n_probs or self.logprobs or None
+        milliseconds = self.t_max_predict_ms
         return replace(
             self.request_for(given, n=n, top_logprobs=top),
             warms_cache=True,

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 
 from opdock_llm.engine.sampling import SETTINGS, Sampling
 from opdock_llm.server.admission import Inspection
-from opdock_llm.server.apis.llama.completion_body import MEDIA_MARKER
+from opdock_llm.server.apis.llama.completion_body import MEDIA_MARKER, NO_SEED
 from opdock_llm.server.apis.openai.chat_body import ChatBody
 from opdock_llm.server.chat_prompt import ChatPrompt
 from opdock_llm.server.encoding import json_response
@@ -15,8 +15,6 @@ from opdock_llm.server.gate import KEY_INDEX
 from opdock_llm.server.generation import Generation
 from opdock_llm.server.service import Service
 from opdock_llm.server.writer import Json
-
-_NO_SEED = 2**32 - 1
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -48,7 +46,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 def sampling_fields(sampling: Sampling, max_tokens: int) -> Json:
     """The numbers that steer a reply. They hold no text of a request."""
     return {
-        "seed": _NO_SEED if sampling.seed is None else sampling.seed,
+        "seed": NO_SEED if sampling.seed is None else sampling.seed,
         **{name: getattr(sampling, name) for name in SETTINGS},
         "max_tokens": max_tokens,
         "n_predict": max_tokens,
