@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 MESSAGES = "/v1/messages"
 ASK = {"model": "any", "max_tokens": 99, "messages": [{"role": "user", "content": "Owls?"}]}
 TOOLS = [{"name": "look", "description": "Looks.", "input_schema": LOOK}]
+GONE = {"type": "tool_reference", "name": "gone"}
 
 
 @pytest.fixture(scope="module")
@@ -173,8 +174,36 @@ def test_what_claude_code_sends(server):
         "user\nWell?\n",
         "assistant\n",
     ]
-    off = server.prompt_of(MESSAGES, body | {"thinking": {"type": "disabled"}})
-    assert off == prompt + "<think>\n\n</think>\n\n"
+    for kind in "disabled", "between_tools":
+        off = server.prompt_of(MESSAGES, body | {"thinking": {"type": kind}})
+        assert off == prompt + "<think>\n\n</think>\n\n"
+
+
+def test_a_system_message_in_mid_chat_may_change_the_effort_and_the_tools(server):
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    def reminder(words):
+        return {"role": "system", "content": words, "clear_at": "next_user_message"}
+
+    wait = {"name": "wait", "input_schema": {"type": "object"}}
+    messages = [
+        *HELLO,
+        reminder("Old."),
+        change("tool_removal", type="tool_reference", name="look"),
+        {"role": "assistant", "content": "a"},
+        {"role": "system", "output_config": {"effort": "low"}},
+        *HELLO,
+        change("tool_addition", type="tool_definition", definition=wait),
+        reminder("New."),
+    ]
+    body = {"messages": messages, "tools": TOOLS, "output_config": {"effort": "high"}}
+    tools, _, chat = server.prompt_of(MESSAGES, body).partition("effort low\n")
+    assert ('"look"' in tools, '"wait"' in tools) == (False, True)
+    turns = chat.replace("<|im_end|>\n", "").split("<|im_start|>")[1:-1]
+    assert turns == ["user\nhello", "assistant\na", "user\nhello", "system\nNew."]
+    messages.append(change("tool_addition", type="tool_reference", name="look"))
+    assert '"look"' in server.prompt_of(MESSAGES, body)
 
 
 def test_context_management_clears_all_but_the_last_thoughts(server):
@@ -203,6 +232,10 @@ def with_block(role="user", **block):
     [
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content is required"),
+        ({"messages": [{"role": "system", "content": []}]}, "nothing for the model"),
+        ({"messages": [HELLO[0] | {"clear_at": "never"}]}, "only for a message with the role"),
+        (with_block("system", type="tool_removal", tool=GONE) | {"system": "a"}, "the tool gone"),
         ({"max_tokens": -1}, "max_tokens"),
         (with_block(type="text"), "messages[0].content[0].text: "),
         (with_block("assistant", type="thinking", signature=1), "content[0].signature: "),

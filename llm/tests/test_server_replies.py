@@ -440,7 +440,7 @@ def called_with(arguments):
         ({"tool_choice": "required"}, "not in tools"),
         (tool_with(parameters={"type": "string"}), "must be an object"),
         (tool_with(name='f"'), "tools[0].function.name"),
-        (called_with("{"), "are not JSON"),
+        (called_with("owls"), "are not JSON"),
         (called_with("[" * 100_000), "nested too deeply"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
     ],

@@ -17,6 +17,7 @@ TOOLS = [{"type": "function", "name": "look", "description": "Looks.", "paramete
 PATCH = {"type": "custom", "name": "patch"}
 FILES = {"type": "namespace", "name": "mcp__files__", "description": "Files."}
 FILES["tools"] = [{"type": "function", "name": "read"}]
+MANY_TOOLS = {"type": "additional_tools", "tools": TOOLS * 300}
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +120,74 @@ def test_a_call_that_was_cut_short_may_be_sent_back(server, ask):
     assert "not JSON" in server.call(RESPONSES, body)[1]["error"]["message"]
 
 
+def test_a_chat_takes_back_a_call_wherever_it_was_cut(server):
+    cut = set()
+    for limit in 9, 13:
+        body = {"messages": ASK["input"], "tools": [CHAT_TOOL]}
+        (choice,) = server.chat(**body, **server.cue("calls"), max_tokens=limit)["choices"]
+        cut |= {call["function"]["arguments"] for call in choice["message"]["tool_calls"]}
+        body["messages"] = [*ASK["input"], choice["message"], *ASK["input"]]
+        assert '{"name": "look", "arguments": {' in server.prompt_of("/v1/chat/completions", body)
+    assert '{"q": "ow' in cut
+
+
+def test_a_chat_may_allow_some_of_its_tools(server, client):
+    def calls(script, mode):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [wait]}}
+        fields = {"tools": [CHAT_TOOL, wait], "tool_choice": choice, "parallel_tool_calls": False}
+        (reply,) = client.chat.completions.create(
+            model="any", messages=ASK["input"], extra_body=server.cue(script), **fields
+        ).choices
+        return [call.function.name for call in reply.message.tool_calls or []]
+
+    wait = {"type": "function", "function": {"name": "wait"}}
+    assert (calls("calls", "auto"), calls("answer", "required")) == ([], ["wait"])
+
+
+def test_a_chat_reads_a_part_that_is_a_refusal(server):
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    body = {"messages": [*ASK["input"], refusal, *ASK["input"]]}
+    assert "assistant\nNo.<|im_end|>" in server.prompt_of("/v1/chat/completions", body)
+
+
+def test_a_call_within_a_thought_is_whole_before_the_thought_goes_on(ask):
+    assert said(ask("musing", tools=TOOLS)) == ["Hm.", '{"q": "a"}', "\nSo"]
+
+
+def test_items_may_add_tools_and_change_the_effort(server, ask):
+    def effort(level):
+        return {"type": "configuration_update", "reasoning": {"effort": level}}
+
+    main = {"type": "namespace", "name": "functions", "description": "", "tools": [PATCH]}
+    added = {"type": "additional_tools", "role": "developer", "tools": [main, FILES]}
+    fields = {"input": [added, effort("low"), *ASK["input"], effort("high")]}
+    fields |= {"tools": [*TOOLS, TOOLS[0] | {"name": "patch"}], "reasoning": {"effort": "medium"}}
+    patch, read = ask("patch", **fields).output
+    assert (patch.type, patch.namespace, patch.name) == ("custom_tool_call", "functions", "patch")
+    assert read.name == "read"
+    fields["input"].append(patch.model_dump())
+    prompt = server.prompt_of(RESPONSES, fields)
+    shown = json.loads(prompt.partition("\n")[2].partition("<|im_end|>")[0])
+    assert [tool["function"]["name"] for tool in shown] == ["look", "patch", "mcp__files__read"]
+    assert "effort high\n" in prompt
+    assert '<tool_call>\n{"name": "patch"' in prompt
+
+
+def test_a_message_from_another_agent_is_the_users(server):
+    head = {"type": "input_text", "text": "Sender: /root"}
+    task = {"type": "encrypted_content", "encrypted_content": "Say hi"}
+    item = {"type": "agent_message", "author": "/root", "recipient": "/root/a"}
+    prompt = server.prompt_of(RESPONSES, {"input": [item | {"content": [head, task]}]})
+    assert prompt.startswith("<|im_start|>user\nSender: /root\nSay hi<|im_end|>")
+
+
+def test_prewarming_fills_the_cache_and_generates_nothing(server):
+    body = {"input": "This prompt is prewarmed."} | server.cue("answer")
+    assert server.ok(RESPONSES, body | {"prompt_cache_options": {"prewarm": True}})["output"] == []
+    usage = server.ok(RESPONSES, body)["usage"]
+    assert usage["input_tokens_details"]["cached_tokens"] == usage["input_tokens"] - 1
+
+
 def test_custom_tools_and_namespaces_keep_their_own_forms(server, ask):
     patch, read = ask("patch", tools=[PATCH, FILES]).output
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "a\nb")
@@ -181,6 +250,7 @@ def test_what_codex_sends(server):
         "instructions": "One.",
         "input": [
             message("developer", "Two."),
+            message("user", "<environment_context>"),
             message("user", "Go."),
             thought,
             {"type": "function_call", "name": "look", "arguments": '{"q":"a"}', "call_id": "1"},
@@ -205,7 +275,7 @@ def test_what_codex_sends(server):
     assert chat.replace("<|im_end|>", "").split("<|im_start|>") == [
         "",
         "system\nOne.\n\nTwo.\n",
-        "user\nGo.\n",
+        "user\n<environment_context>\nGo.\n",
         'assistant\n<tool_call>\n{"name": "look", "arguments": {"q": "a"}}\n</tool_call>\n',
         "tool\na\nb\n",
         "assistant\n",
@@ -235,6 +305,8 @@ def with_part(role="user", **part):
         ({"tools": [{"type": "code_interpreter"}]}, "tools[0]", "code_interpreter"),
         ({"tools": [FILES | {"tools": FILES["tools"] * 300}] * 2}, "tools", "at most 512"),
         ({"tool_choice": {"type": "web_search_preview"}}, "tool_choice", "web_search_preview"),
+        ({"input": [MANY_TOOLS] * 2}, "tools", "at most 512"),
+        ({"input": [{"type": "configuration_update", "text": {"a": 1}}]}, "input[0].text", "not"),
         ({"background": True}, "background", "not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),

@@ -87,6 +87,7 @@ RESPONSES: Table = {
     **_unless_empty("background", "context_management", "personality"),
 }
 REASONING: Table = {"mode": _one_of("standard"), **_unless_empty("experimental")}
+CONFIGURATION_UPDATE = _unless_empty("text", "tools")
 MESSAGES: Table = {
     **GENERATION,
     **_unless_empty("compaction", "container", "mcp_servers", "resumption", "thread"),

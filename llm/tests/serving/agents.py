@@ -32,6 +32,7 @@ SCRIPTS = {
         *_call("look", '{"q": "é"}'),
     ],
     "answer": ["<think>", "\nSo.\n", "</think>", "\n\nThey ", "hoot", " END", " more"],
+    "musing": ["<think>", "Hm.", *_call("look", '{"q": ')[:3], '"a"}}</tool_call>So', "</think>"],
     "patch": [*_call("patch", '{"input": "a\\n', 'b"}'), *_call("mcp__files__read", "{}")],
 }
 LOOK = {"type": "object", "properties": {"q": {"type": "string"}}, "required": ["q"]}

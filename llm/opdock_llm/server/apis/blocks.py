@@ -5,11 +5,8 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from pydantic_core import from_json
-
-from opdock_llm.chat.calls import JSON
 from opdock_llm.model.viewer import length_of
 from opdock_llm.server.deltas import Delta, Finish, Scored, Usage
 from opdock_llm.server.encoding import encoded
@@ -70,12 +67,12 @@ class BlockWriter(Writer):
     def events(self, delta: Delta) -> Iterator[Json]:
         self.usage, scored = delta.usage, [*self._unshown, *delta.scored]
         self._unshown = [] if delta.thought or delta.text or delta.calls else scored
+        for call in delta.calls:
+            if call.name is None:  # It ends before any thought or text of the same token starts.
+                yield from self._grow(self._calls[call.index], call.arguments)
         if delta.thought:
             self.thought_tokens = delta.usage.completion_tokens
             yield from self._add("thought", delta.thought)
-        for call in delta.calls:
-            if call.name is None:  # It ends before any text of the same token starts.
-                yield from self._grow(self._calls[call.index], call.arguments)
         if delta.text:
             yield from self._add("text", delta.text, scored)
         for call in delta.calls:
@@ -110,14 +107,6 @@ class BlockWriter(Writer):
         if self.blocks:
             self.blocks[-1].status = "incomplete" if cut_short else "completed"
             yield from self.ended(self.blocks[-1])
-
-
-def whole_arguments(text: str) -> Any:
-    """The value of a call's JSON, or if that was cut short, the arguments that are whole."""
-    try:
-        return JSON.decode(text.strip() or "{}")
-    except ValueError:
-        return from_json(text.encode(errors="replace"), allow_partial=True, allow_inf_nan=False)
 
 
 def packed(thought: str) -> str:

@@ -1,6 +1,5 @@
 """The body of a request to `/v1/messages`."""
 
-import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -8,8 +7,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from opdock_llm.server import unsupported
 from opdock_llm.server.apis.anthropic.content import Message, Text, transcript_of
+from opdock_llm.server.apis.anthropic.tools import Tool, changed
 from opdock_llm.server.apis.options import ChatOptions, Constraint, Stops
-from opdock_llm.server.request import Chat, GenerationRequest, ToolDefinition
+from opdock_llm.server.errors import ApiError
+from opdock_llm.server.request import Chat, GenerationRequest
 from opdock_llm.server.wire import (
     BY_TYPE,
     MAX_TOOLS,
@@ -17,25 +18,8 @@ from opdock_llm.server.wire import (
     FieldError,
     JsonObject,
     Some,
-    ToolName,
     few_parts,
 )
-
-
-class Tool(Body):
-    type: Literal["custom"] = "custom"
-    """Every other type is a tool that Anthropic runs, or whose schema only its models know."""
-    name: ToolName
-    description: str = ""
-    input_schema: JsonObject
-    input_examples: Some[JsonObject] = []
-    strict: bool = False
-
-    @property
-    def definition(self) -> ToolDefinition:
-        examples = (f"Example: {json.dumps(x, ensure_ascii=False)}" for x in self.input_examples)
-        description = "\n".join([self.description, *examples])
-        return ToolDefinition.of(self.name, description, self.input_schema, self.strict)
 
 
 class ToolChoice(Body):
@@ -51,7 +35,7 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
     display: str = "summarized"
 
@@ -110,18 +94,22 @@ class MessagesBody(ChatOptions):
 
     def chat(self) -> Chat:
         transcript, choice = transcript_of(self.system, self.messages), self.tool_choice
+        if not transcript:
+            raise ApiError(400, "messages has nothing for the model to see", param="messages")
         for edit in self.context_management.edits:
             if isinstance(edit.keep, LastTurns):
                 for turn in [turn for turn in transcript if turn.thoughts][: -edit.keep.value]:
                     turn.thoughts.clear()
         variables: dict[str, Any] = {}
         if self.thinking:
-            variables["enable_thinking"] = self.thinking.type != "disabled"
-        if self.output_config.effort:
-            variables["reasoning_effort"] = self.output_config.effort
+            variables["enable_thinking"] = self.thinking.type in ("enabled", "adaptive")
+        updates = (message.output_config.effort for message in reversed(self.messages))
+        if effort := next(filter(None, updates), self.output_config.effort):
+            variables["reasoning_effort"] = effort
+        changes = (change for message in self.messages for change in message.tool_changes)
         chat = Chat(
             messages=transcript.messages(),
-            tools=[tool.definition for tool in self.tools],
+            tools=[tool.definition for tool in changed(self.tools, changes)],
             callable_tools={"none": [], "tool": [choice.name]}.get(choice.type),
             must_call=choice.type in ("any", "tool"),
             several_calls=not choice.disable_parallel_tool_use and choice.type != "tool",

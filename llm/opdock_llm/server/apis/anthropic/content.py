@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import model_validator
 
 from opdock_llm.server import unsupported
+from opdock_llm.server.apis.anthropic.tools import ToolAddition, ToolChange, ToolRemoval
 from opdock_llm.server.apis.blocks import unpacked
 from opdock_llm.server.apis.transcript import Part, Transcript, Turn
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.request import ImageUrl
-from opdock_llm.server.wire import BY_TYPE, Body, JsonObject, Some
+from opdock_llm.server.wire import BY_TYPE, Body, FieldError, JsonObject, Some
 
 _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]{0,256};){0,32}\s*")
 """Claude Code starts its system prompt with this. It changes each time, and so spoils the cache."""
@@ -92,17 +95,42 @@ class Thinking(Body):
     signature: str = ""
 
 
+class OutputUpdate(Body):
+    effort: str = ""
+
+
 class Message(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Some[Annotated[Shown | ToolResult | ToolUse | Thinking, BY_TYPE]]
+    content: (
+        str | Some[Annotated[Shown | ToolResult | ToolUse | Thinking | ToolChange, BY_TYPE]]
+    ) = []
+    output_config: OutputUpdate = OutputUpdate()
+    clear_at: Literal["never", "next_user_message"] = "never"
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        given = self.model_fields_set
+        if self.role != "system" and (misplaced := given & {"output_config", "clear_at"}):
+            raise FieldError(min(misplaced), "is only for a message with the role system")
+        if not given & {"content", "output_config"}:
+            raise FieldError("content", "is required")
+        return self
+
+    @property
+    def tool_changes(self) -> list[ToolChange]:
+        blocks = [] if isinstance(self.content, str) else self.content
+        return [block for block in blocks if isinstance(block, ToolChange)]
 
 
 def transcript_of(system: str | Sequence[Text], messages: Sequence[Message]) -> Transcript:
     texts = [system] if isinstance(system, str) else [block.text for block in system]
     kept: list[Part] = [rest for text in texts if (rest := _BILLING_STAMP.sub("", text))]
     transcript = Transcript([Turn("system", kept)] if kept else [])
+    last_user = max((at for at, x in enumerate(messages) if x.role == "user"), default=0)
     for at, message in enumerate(messages):
-        _add(transcript, message, f"messages[{at}].content")
+        is_cleared = message.clear_at == "next_user_message" and at < last_user
+        if message.role != "system" or (message.content and not is_cleared):
+            _add(transcript, message, f"messages[{at}].content")
     return transcript
 
 
@@ -125,6 +153,8 @@ def _add(transcript: Transcript, message: Message, param: str) -> None:
                 parts = list(_parts_of_all(block.content, f"{place}.content"))
                 parts[:0] = ["Error:"] if block.is_error else []
                 transcript.append(Turn("tool", parts, call_id=block.tool_use_id))
+            case "system", ToolAddition() | ToolRemoval():
+                pass  # It changes the list of tools, which a template shows only once.
             case _, Text():
                 transcript.turn_of(role).parts.append(block.text)
             case "user", Image() | Document() | SearchResult() | ToolReference():

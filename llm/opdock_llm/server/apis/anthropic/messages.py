@@ -8,7 +8,8 @@ from fastapi import FastAPI, Response
 from opdock_llm.model.viewer import length_of
 from opdock_llm.server.admission import Inspection
 from opdock_llm.server.apis.anthropic.body import MessagesBody
-from opdock_llm.server.apis.blocks import Block, BlockWriter, packed, whole_arguments
+from opdock_llm.server.apis.arguments import whole_arguments
+from opdock_llm.server.apis.blocks import Block, BlockWriter, packed
 from opdock_llm.server.deltas import Scored, Usage
 from opdock_llm.server.errors import ApiError, anthropic_error
 from opdock_llm.server.exchange import Exchange

@@ -7,11 +7,21 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from opdock_llm.chat.messages import with_plain_thought
 from opdock_llm.server import unsupported
+from opdock_llm.server.apis.arguments import past_arguments
 from opdock_llm.server.apis.openai.chunks import ChunkOptions
 from opdock_llm.server.apis.options import ChatOptions, TopCount
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.request import Chat, GenerationRequest, ImageUrl, ToolDefinition
-from opdock_llm.server.wire import MAX_TOOLS, Body, JsonObject, Some, ToolName, few_parts, shallow
+from opdock_llm.server.wire import (
+    BY_TYPE,
+    MAX_TOOLS,
+    Body,
+    JsonObject,
+    Some,
+    ToolName,
+    few_parts,
+    shallow,
+)
 
 
 class ImageSource(Body):
@@ -22,11 +32,12 @@ class ImageSource(Body):
 class Part(Body):
     type: str
     text: str | None = None
+    refusal: str | None = None
     image_url: ImageSource | str | None = None
 
     @model_validator(mode="after")
     def _has_its_field(self) -> Self:
-        if self.type in ("text", "image_url") and getattr(self, self.type) is None:
+        if self.type in ("text", "refusal", "image_url") and getattr(self, self.type) is None:
             raise ValueError(f"a part of type {self.type} needs {self.type}")
         return self
 
@@ -112,23 +123,35 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class ToolSubset(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[Some[NamedTool], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class ChatBody(ChatOptions, ChunkOptions):
     messages: Annotated[Some[Message], Field(min_length=1), BeforeValidator(few_parts)]
     tools: Annotated[Some[Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: (
+        Literal["none", "auto", "required"] | Annotated[NamedTool | AllowedTools, BY_TYPE]
+    ) = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     def chat(self) -> Chat:
         choice = self.tool_choice
-        named = [choice.function.name] if isinstance(choice, NamedTool) else None
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
         chat = Chat(
             messages=[_message(each, at) for at, each in enumerate(self.messages)],
             tools=[tool.definition for tool in self.tools],
-            callable_tools=() if choice == "none" else named,
-            must_call=bool(named) or choice == "required",
-            several_calls=self.parallel_tool_calls and not named,
+            callable_tools=self._callable_tools(),
+            must_call=mode not in ("none", "auto"),
+            several_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),
         )
         return self.templated(chat)
 
@@ -138,6 +161,12 @@ class ChatBody(ChatOptions, ChunkOptions):
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         top = max(self.top_logprobs, self.n_probs) if scored else None
         return self.request_for(self.chat(), n=self.n, top_logprobs=top)
+
+    def _callable_tools(self) -> list[str] | None:
+        if isinstance(choice := self.tool_choice, str):
+            return [] if choice == "none" else None
+        named = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else [choice]
+        return [each.function.name for each in named]
 
 
 def _message(message: Message, at: int) -> dict[str, Any]:
@@ -149,11 +178,14 @@ def _message(message: Message, at: int) -> dict[str, Any]:
         elif part.type == "image_url":
             cause = f"images come from a user or a tool, and its role is {message.role}"
             raise ApiError(400, f"{param}: {cause}", param=param)
-        elif part.type == "text":
-            fields["content"][number] = {"type": "text", "text": part.text}
+        elif part.type in ("text", "refusal"):
+            fields["content"][number] = {"type": "text", "text": getattr(part, part.type)}
         else:
             cause = f"this server takes only text and images, not content of type {part.type!r:.40}"
             raise ApiError(400, cause, param=f"messages[{at}].content")
+    for call in fields["tool_calls"]:
+        if isinstance(arguments := call["function"]["arguments"], str):
+            call["function"]["arguments"] = past_arguments(arguments)
     if not message.tool_calls:
         del fields["tool_calls"]  # Llama 3's template tests for the key.
     return fields

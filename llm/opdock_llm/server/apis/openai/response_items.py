@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
-from opdock_llm.server.apis.blocks import unpacked, whole_arguments
-from opdock_llm.server.apis.openai.response_tools import INPUT, full_name
+from opdock_llm.server import unsupported
+from opdock_llm.server.apis.arguments import past_arguments
+from opdock_llm.server.apis.blocks import unpacked
+from opdock_llm.server.apis.openai.response_tools import INPUT, Tools, full_name
 from opdock_llm.server.apis.transcript import Part, Transcript, Turn
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.request import ImageUrl
@@ -22,7 +24,7 @@ class Text(Body):
 
 class Refusal(Body):
     type: Literal["refusal"]
-    refusal: str
+    text: str = Field(alias="refusal")
 
 
 class Image(Body):
@@ -39,6 +41,20 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
     status: str = "completed"
+
+
+class Payload(Body):
+    """An argument of the sender's call. OpenAI would have encrypted it, but here it is plain."""
+
+    type: Literal["encrypted_content"]
+    text: str = Field(alias="encrypted_content")
+
+
+class AgentMessage(Body):
+    """A task or a result from another of Codex's agents. Its text says who sent it."""
+
+    type: Literal["agent_message"]
+    content: Some[Annotated[Text | Image | Payload, BY_TYPE]]
 
 
 class ReasoningText(Body):
@@ -69,11 +85,7 @@ class FunctionCall(_Call):
 
     @property
     def given(self) -> Any:
-        """An agent keeps a call that was cut short, so refusing it would end its conversation."""
-        try:
-            return whole_arguments(self.arguments)
-        except ValueError:
-            return self.arguments
+        return past_arguments(self.arguments)
 
 
 class CustomCall(_Call):
@@ -91,6 +103,24 @@ class CallOutput(Body):
     output: Content
 
 
+class AdditionalTools(Body):
+    type: Literal["additional_tools"]
+    tools: Tools
+
+
+class ReasoningUpdate(Body):
+    refused = unsupported.REASONING
+
+    effort: str | None = None
+
+
+class ConfigurationUpdate(Body):
+    refused = unsupported.CONFIGURATION_UPDATE
+
+    type: Literal["configuration_update"]
+    reasoning: ReasoningUpdate = ReasoningUpdate()
+
+
 def _typed(item: Any) -> Any:
     """A message and a reference may leave out their types."""
     if not isinstance(item, dict):
@@ -101,22 +131,27 @@ def _typed(item: Any) -> Any:
     return item | {"type": kind}
 
 
-AnyItem: TypeAlias = Message | Reasoning | FunctionCall | CustomCall | CallOutput
+_Part: TypeAlias = Text | Refusal | Image | Payload
+_Said: TypeAlias = Message | AgentMessage | Reasoning | FunctionCall | CustomCall | CallOutput
+AnyItem: TypeAlias = _Said | AdditionalTools | ConfigurationUpdate
 Item: TypeAlias = Annotated[AnyItem, BY_TYPE, BeforeValidator(_typed)]
 
 
 def transcript_of(instructions: str, items: str | Sequence[AnyItem]) -> Transcript:
-    """The assistant's items that stand together are one message."""
+    """Items of one role in a row are one message, as many templates need roles to alternate."""
     transcript = Transcript([Turn("system", [instructions])] if instructions else [])
     if isinstance(items, str):
         return Transcript([*transcript, Turn("user", [items])])
     for at, item in enumerate(items):
         match item:
             case Message():
-                if item.role != "assistant":
+                if item.role in ("system", "developer"):  # The template decides how to join these.
                     transcript.append(Turn(item.role))
                 parts = _parts(item.content, item.role, f"input[{at}].content")
                 transcript.turn_of(item.role).parts += parts
+            case AgentMessage():
+                parts = _parts(item.content, "user", f"input[{at}].content")
+                transcript.turn_of("user").parts += parts
             case Reasoning() if thought := item.thought:
                 transcript.turn_of("assistant").thoughts.append(thought)
             case FunctionCall() | CustomCall():
@@ -128,10 +163,10 @@ def transcript_of(instructions: str, items: str | Sequence[AnyItem]) -> Transcri
     return transcript
 
 
-def _parts(content: Content, role: str, param: str) -> list[Part]:
-    def translated(part: Text | Refusal | Image, place: str) -> Part:
+def _parts(content: str | Sequence[_Part], role: str, param: str) -> list[Part]:
+    def translated(part: _Part, place: str) -> Part:
         if not isinstance(part, Image):
-            return part.text if isinstance(part, Text) else part.refusal
+            return part.text
         if role not in ("user", "tool"):
             cause = f"images come from a user or a tool, and its role is {role}"
             raise ApiError(400, f"{place}: {cause}", param=place)

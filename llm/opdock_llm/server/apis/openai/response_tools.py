@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from opdock_llm.server.request import ToolDefinition
-from opdock_llm.server.wire import BY_TYPE, MAX_TOOLS, Body, JsonObject, Some, ToolName
+from opdock_llm.server.wire import BY_TYPE, MAX_TOOLS, Body, JsonObject, Some, ToolName, few_parts
 
 INPUT = "input"
 """The one parameter of the function that stands for a custom tool."""
+_DEFAULT_NAMESPACE = "functions"
+"""Codex puts its main tools in this one, and its prompts name them without it."""
 
 
 class Function(Body):
@@ -65,6 +67,9 @@ class Hosted(Body):
 
 
 AnyTool: TypeAlias = Function | Custom | Namespace | Hosted
+Tools = Annotated[
+    Some[Annotated[AnyTool, BY_TYPE]], Field(max_length=MAX_TOOLS), BeforeValidator(few_parts)
+]
 
 
 class Offered(NamedTuple):
@@ -88,7 +93,7 @@ class AllowedTools(Body):
 
 
 def full_name(namespace: str, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+    return name if namespace in ("", _DEFAULT_NAMESPACE) else f"{namespace.rstrip('_')}__{name}"
 
 
 def offered(tools: Sequence[AnyTool]) -> Iterator[Offered]:

@@ -9,11 +9,12 @@ from typing import Any
 from fastapi import FastAPI, Response
 
 from opdock_llm.server.admission import Inspection
-from opdock_llm.server.apis.blocks import Block, BlockWriter, packed, whole_arguments
+from opdock_llm.server.apis.arguments import whole_arguments
+from opdock_llm.server.apis.blocks import Block, BlockWriter, packed
 from opdock_llm.server.apis.logprobs import logprobs
 from opdock_llm.server.apis.openai.chat import input_tokens
 from opdock_llm.server.apis.openai.response_body import ResponseBody
-from opdock_llm.server.apis.openai.response_tools import INPUT, Custom, Hosted, offered
+from opdock_llm.server.apis.openai.response_tools import INPUT, Custom, Hosted
 from opdock_llm.server.deltas import Scored, Usage
 from opdock_llm.server.errors import ApiError, openai_error
 from opdock_llm.server.exchange import Exchange
@@ -39,7 +40,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 class ResponseWriter(BlockWriter):
     def __init__(self, body: ResponseBody, prepared: Prepared) -> None:
         super().__init__(prepared)
-        self._tools = {each.definition.name: each for each in offered(body.tools)}
+        self._tools = {each.definition.name: each for each in body.offered_tools()}
         self._packs_thoughts = "reasoning.encrypted_content" in body.include
         self._numbers, sampling = itertools.count(), prepared.choices[0].sampler.sampling
         dump: dict[str, Any] = {"by_alias": True, "exclude_none": True}
