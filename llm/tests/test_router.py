@@ -85,6 +85,9 @@ def metric(router, name):
         ("/models/load", {"model": "--help"}, 404, "not found"),
         ("/models/unload", {"model": "b"}, 400, "not running"),
         ("/models", {"model": "b"}, 405, "takes a GET"),
+        ("/api/show", {"model": "b"}, 404, "no route"),
+        ("/api/tags", None, 404, "no route"),
+        ("/v1/completions?model=b", None, 405, "takes POST"),
     ],
     ids=lambda value: str(value)[:30],
 )

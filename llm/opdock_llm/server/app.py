@@ -1,11 +1,13 @@
 """The application: every route, behind the gate."""
 
 from importlib.metadata import version
+from typing import cast
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from opdock_llm.server.apis import monitoring
 from opdock_llm.server.apis.anthropic import messages
@@ -50,6 +52,14 @@ def create_app(service: Service) -> FastAPI:
     for add_routes in _ROUTES:
         add_routes(app, service)
     return app
+
+
+def declared_routes() -> list[Route]:
+    """The routes of a model's server, to match a request against and never to call."""
+    app = FastAPI(docs_url=None, redoc_url=None)
+    for add_routes in _ROUTES:
+        add_routes(app, cast(Service, None))  # A route uses its service only when it is called.
+    return [route for route in app.routes if isinstance(route, Route)]
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opdock_llm.server.apis.openai.models import architecture
+from opdock_llm.server.app import declared_routes
 from opdock_llm.server.encoding import json_response
 from opdock_llm.server.errors import ApiError, log
 from opdock_llm.server.gate import guarded
@@ -64,6 +65,7 @@ class Router:
     ) -> None:
         self._pool, self._read_again, self._autoload = pool, read_again, autoload
         self._created, self._reading = int(time.time()), asyncio.Lock()
+        self._routes = declared_routes()
         self._props = {
             "role": "router",
             "max_instances": most,
@@ -99,9 +101,19 @@ class Router:
                 raise ApiError(405, f"{path} takes a POST", headers={"Allow": "POST"})
             case _, "/models" | "/v1/models" | "/health" | "/v1/health":
                 raise ApiError(405, f"{path} takes a GET", headers={"Allow": "GET"})
+        self._check_route(request.method, path)
         may_load = _switch(request, "autoload", default=self._autoload)
         entry = await self._named(request, 400)
         return Relay(self._pool, entry.name, await request.body(), may_load=may_load)
+
+    def _check_route(self, method: str, path: str) -> None:
+        """Clients probe for other servers' routes, and no model should be swapped for that."""
+        found = (route for route in self._routes if route.path_regex.fullmatch(path))
+        if not (methods := sorted({each for route in found for each in route.methods or ()})):
+            raise ApiError(404, f"there is no route {path!r:.80}")
+        if method not in methods:
+            allowed = ", ".join(methods)
+            raise ApiError(405, f"{path:.80} takes {allowed}", headers={"Allow": allowed})
 
     async def _named(self, request: Request, status: int) -> Entry:
         """The model that a request names. `status` is for a name that is not on the list."""
