@@ -61,8 +61,9 @@ def spans(page):
 
 def shell_commands(page):
     lines = "".join(fenced(page, "sh")).replace("\\\n", " ").splitlines()
-    commands = (shlex.split(x, comments=True) for line in lines for x in re.split(r"&&| \| ", line))
-    return [words for words in commands if words]
+    words = (shlex.split(line, comments=True) for line in lines)
+    runs = (run for x in words for run in itertools.groupby(x, ("&&", "|").__contains__))
+    return [list(command) for is_operator, command in runs if not is_operator]
 
 
 def opdock_commands(page):
