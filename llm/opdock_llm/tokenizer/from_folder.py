@@ -22,7 +22,8 @@ def from_folder(folder: Folder) -> Vocabulary:
         raise
     except ValueError as error:
         raise InputError(f"{folder.path / name}: cannot use it: {error}") from None
-    ends = vocabulary.end_ids.union(_configured_ids(folder, "eos"), [eos.id] if eos else [])
+    own = {_named_id(folder, vocabulary, "eos"), eos.id if eos else -1} - {-1}
+    ends = vocabulary.end_ids.union(_configured_ids(folder, "eos"), own)
     suppressed = folder.read_json("generation_config.json").get("suppress_tokens") or []
     if not isinstance(suppressed, list) or not all(type(id) is int for id in suppressed):
         raise InputError(f"{folder.path}: suppress_tokens must list ints, not {suppressed!r:.40}")
@@ -55,12 +56,16 @@ def added_tokens(folder: Folder) -> dict[int, Spec]:
 
 def _marker(folder: Folder, vocabulary: Vocabulary, name: str) -> Marker | None:
     """The "bos" or "eos" token, from the first of the many places that may name it."""
-    settings = token_settings(folder)
-    text = settings.get(f"{name}_token")
+    added, others = token_settings(folder).get(f"add_{name}_token"), _configured_ids(folder, name)
+    return marker_of(vocabulary, name, _named_id(folder, vocabulary, name), added, others)
+
+
+def _named_id(folder: Folder, vocabulary: Vocabulary, name: str) -> int:
+    """The id of the token that the tokenizer's settings name, or -1."""
+    text = token_settings(folder).get(f"{name}_token")
     text = text.get("content") if isinstance(text, dict) else text
     named = vocabulary.encoder.library.token_to_id(text) if isinstance(text, str) else None
-    added, others = settings.get(f"add_{name}_token"), _configured_ids(folder, name)
-    return marker_of(vocabulary, name, -1 if named is None else named, added, others)
+    return -1 if named is None else int(named)
 
 
 def _configured_ids(folder: Folder, name: str) -> Iterator[int]:

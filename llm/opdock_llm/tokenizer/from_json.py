@@ -94,12 +94,14 @@ def token_ids(spec: Spec, encoder: Encoder) -> dict[str, int]:
 def marker_of(
     vocabulary: Vocabulary, name: str, named: int, added: object, others: Iterable[int]
 ) -> Marker | None:
-    """The "bos" or "eos" token: the id `named`, else the file's own, else one of `others`."""
+    """The "bos" or "eos" token: the id `named`, the file's own, or else one of `others`."""
     # The file's own is whatever its post-processor puts at that end of a text.
     library, end = vocabulary.encoder.library, slice(1) if name == "bos" else slice(-1, None)
     plain, framed = (library.encode("a", add_special_tokens=on).ids[end] for on in (False, True))
     framing = framed if framed != plain else []
-    for id in named, *framing, *others:
+    # Qwen3-Embedding names the end of a chat's turn as its EOS, but closes a text with another.
+    closing = framing if name == "eos" and added is not False else []
+    for id in *closing, named, *framing, *others:
         if id in range(len(vocabulary.pieces)) and (token := library.id_to_token(id)):
             return Marker(id, token, added if isinstance(added, bool) else id in framing)
     return None
