@@ -42,13 +42,14 @@ def states(transformers, folder, inputs=INPUTS):
 def with_modules(source, target, *modules, files=()):
     """A copy of a folder with sentence-transformers' files. A module is a name and its settings."""
     shutil.copytree(source, target)
-    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    listed = [{"name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
     for at, (name, config) in enumerate(modules, 1):
         kind = name if "." in name else f"sentence_transformers.models.{name}"
-        listed.append({"path": f"{at}_{name}", "type": kind})
+        path = f"{at}_{name.rpartition('.')[2]}"
+        listed.append({"name": str(at), "path": path, "type": kind})
         if config:
-            (target / f"{at}_{name}").mkdir()
-            (target / f"{at}_{name}" / "config.json").write_text(json.dumps(config))
+            (target / path).mkdir()
+            (target / path / "config.json").write_text(json.dumps(config))
     for name, content in {"modules.json": listed, **dict(files)}.items():
         (target / name).write_text(content if isinstance(content, str) else json.dumps(content))
     return target
@@ -218,6 +219,31 @@ def test_the_plan_holds_an_encoder_or_refuses_it(bert, bert_vectors):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("pooling", ["mean", None])
+def test_a_decoder_embeds_within_the_memory_that_was_planned(llama, pooling):
+    options = {"pooling": pooling, "state_budget": 8 * 64 * 256, "chunk": 128, "gpu_layers": "all"}
+    with load(llama, **options) as model:
+        expected, budget = model.embed(INPUTS), model.planned.plan.model.budget
+        planned = budget.rooms.devices[0].model + budget.total
+    with (
+        Capped(open_device("cpu", threads=1), planned) as device,
+        load(llama, device, **options) as model,
+    ):
+        request = model.engine.submit(INPUTS[0], max_tokens=40)
+        for count in range(len(INPUTS), 0, -1):
+            assert np.array_equal(model.embed(INPUTS[:count]), expected[:count])
+        assert (len(list(request)), model.engine.failed_steps) == (40, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0", "bf16"])
+def test_rounded_weights_bring_in_no_neighbour(bert, llama, quant):
+    for folder in bert, llama:
+        with load(folder, quant=quant, pooling="mean") as model:
+            assert np.array_equal([model.embed([x])[0] for x in INPUTS], model.embed(INPUTS))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_fixed_shapes_change_no_vector(request, kind):
     folder = request.getfixturevalue(kind)
@@ -259,9 +285,8 @@ def test_bad_calls_name_their_cause(bert, llama):
                 call()
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("qwen35", "gemma3"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "qwen35", "gemma3"])
 def test_a_decoder_with_no_head_pools_as_transformers(transformers, tmp_path, family):
     config = cases.FAMILIES[family] | {"tie_word_embeddings": False}
 
@@ -282,7 +307,7 @@ def test_a_decoder_with_no_head_pools_as_transformers(transformers, tmp_path, fa
         np.testing.assert_allclose(model.embed(INPUTS[:4]), means, atol=2e-5)
 
 
-@pytest.mark.parametrize("pooling", ["mean", "last"])
+@pytest.mark.parametrize("pooling", ["mean", pytest.param("last", marks=pytest.mark.slow)])
 def test_a_decoder_embeds_and_generates_at_once_within_its_budget(llama, pooling):
     with load(llama, pooling=pooling) as model:
         vectors = [model.embed([x])[0] for x in INPUTS]
@@ -342,16 +367,23 @@ def test_all_minilm_agrees_with_transformers(published, transformers):
 
 
 @pytest.mark.slow
-def test_a_folders_default_prompt_goes_before_each_text(published, tmp_path):
-    folder = tmp_path / "m"
-    folder.mkdir()
-    for each in published(MINILM).iterdir():
-        if each.name != (name := "config_sentence_transformers.json"):
-            (folder / each.name).symlink_to(each)
-    (folder / name).write_text('{"prompts": {"q": "query: "}, "default_prompt_name": "q"}')
-    with load(folder) as model:
-        ids = model.tokenizer.encode(f"query: {QUERY}")
-        assert np.array_equal(model.embed(QUERY), model.embed(ids))
+@pytest.mark.parametrize("name", [MINILM, MARCO])
+def test_a_folders_default_prompt_goes_before_a_text_or_a_query(published, tmp_path, name):
+    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    prompts = {"prompts": {"q": "query: "}, "default_prompt_name": "q"}
+    files = {"config_sentence_transformers.json": prompts}
+    files |= {"modules.json": modules} if name == MARCO else {}
+    for each in published(name).iterdir():
+        if each.name not in files:
+            (tmp_path / each.name).symlink_to(each)
+    for each, content in files.items():
+        (tmp_path / each).write_text(json.dumps(content))
+
+    def result(path, text):
+        with load(path) as model:
+            return model.rerank(text, TEXTS[:1]) if name == MARCO else model.embed(text)
+
+    assert np.array_equal(result(tmp_path, QUERY), result(published(name), f"query: {QUERY}"))
 
 
 def test_ms_marco_agrees_with_transformers(published, transformers):
@@ -400,7 +432,25 @@ def test_minilms_gguf_agrees_with_its_folder_and_with_llama_cpp(
 
 
 @pytest.mark.slow
-def test_ms_marcos_gguf_is_known_to_lack_its_pooler(published, llama_cpp_source, tmp_path):
+def test_a_gguf_with_no_pooler_reranks_only_on_request(published, llama_cpp_source, tmp_path):
     path = converted(llama_cpp_source, published(MARCO), tmp_path / "model.gguf")
-    with pytest.warns(UserWarning, match=r"lacks cls\.weight"), load(path) as model:
+    with pytest.raises(InputError, match=r"lacks cls\.weight.*its folder, or pass --reranking"):
+        load(path)
+    with pytest.warns(UserWarning, match=r"lacks cls\.weight"), load(path, pooling="rank") as model:
         assert model.rerank(QUERY, TEXTS).argmax() == 1
+    with load(path, pooling="cls") as model, pytest.raises(InputError, match="is no reranker"):
+        model.rerank(QUERY, TEXTS)
+
+
+@pytest.mark.slow
+def test_distilberts_gguf_scores_as_its_folder(transformers, published, llama_cpp_source, tmp_path):
+    sizes = {"vocab_size": 30522, "num_labels": 1, "hidden_dim": 96, "layer_norm_eps": 1e-12}
+    transformers(
+        "save_random", tmp_path, "distilbert", BERT | sizes, "AutoModelForSequenceClassification"
+    )
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(published(MARCO) / name, tmp_path)
+    path = converted(llama_cpp_source, tmp_path, tmp_path / "model.gguf")
+    with load(path) as model, load(tmp_path) as original:
+        expected = original.rerank(QUERY, TEXTS)
+        np.testing.assert_allclose(model.rerank(QUERY, TEXTS), expected, atol=1e-5)

@@ -15,6 +15,9 @@ from opdock_llm.planning.report import describe_memory
 from opdock_testing import cases, conversion, folders
 
 from .engines import Metered
+from .seeing import models as seeing
+from .test_embeddings_decoders import reranker_in
+from .test_mtp import folder_with_head
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -261,6 +264,41 @@ def test_drafts_change_no_reply(llama, adapters):
     assert 0 < engine.accepted < engine.drafted
 
 
+@pytest.mark.slow
+def test_an_mtp_head_changes_no_reply_and_no_vector(peft, tmp_path):
+    base = folder_with_head(tmp_path / "base", config := cases.FAMILIES["qwen35"])
+    plain, settings = cases.folder_of(tmp_path / "plain", config), {"r": 4, "lora_alpha": 12}
+    settings["target_modules"] = r".*(proj\w*|lm_head|embed_tokens)"
+    peft("save_adapter", plain, adapter := tmp_path / "adapter", settings)
+
+    def results(**options):
+        with load(base, adapter, pooling="mean", chunk=32, **options) as model:
+            runs = [rows_of(model.engine, TOKENS, lora=[x]) for x in (1, 0, -0.5, 1)]
+            vectors = model.embed([TOKENS, TOKENS[:9]])
+            for request, _ in runs:
+                list(request)
+            return np.array([rows for _, rows in runs]), vectors, model.engine.drafted
+
+    *expected, _ = results()
+    *actual, drafted = results(drafting=Drafting(mtp=True, adaptive=False))
+    assert drafted
+    assert all(map(np.array_equal, actual, expected))
+
+
+@pytest.mark.slow
+def test_shifted_state_comes_only_from_the_same_scales(peft, tmp_path):
+    """With one layer, a right shift changes no logit."""
+    base = cases.folder_of(tmp_path / "base", LLAMA | {"num_hidden_layers": 1})
+    peft("save_adapter", base, adapter := tmp_path / "adapter", ALL)
+    with load(base, adapter) as model:
+        list(model.engine.submit(TOKENS, max_tokens=1))
+        for lora, cached in ([0.5], 0), ([], 0), ([1], 64):
+            request, rows = rows_of(model.engine, TOKENS[5:], lora=lora, cache_reuse=8)
+            list(request)
+            assert request.cached_tokens == cached
+            assert_close(rows[0], model.logits(TOKENS[5:], lora=lora)[-1])
+
+
 def edited(source, target, settings=(), edit=dict):
     shutil.copytree(source, target)
     config, weights = target / "adapter_config.json", target / "adapter_model.safetensors"
@@ -289,7 +327,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({"alpha_pattern": {"(": 1}}, dict, "alpha_pattern in adapter_config.json must map"),
         ({"r": 8}, dict, "has rank 4, but 8 by"),
         ({}, with_pair("model.layers.2.self_attn.q_proj"), "does not fit .* no matrix for tensor"),
-        ({}, with_pair("vision_tower.layers.0.self_attn.q_proj"), "no matrix for tensor .*vision"),
+        ({}, with_pair("decoder.layers.0.self_attn.q_proj"), "no matrix for tensor .*decoder"),
         ({}, with_pair("model.layers.0.self_attn.k_proj"), r"\[64, 64\], not \[32, 64\]"),
         ({}, with_pair("model.layers.0.mlp.experts.3.up_proj"), "is for an expert"),
         (
@@ -317,9 +355,75 @@ def test_a_folder_is_refused_by_name(llama, adapters, tmp_path, settings, edit, 
         load(llama, edited(adapters[0], tmp_path / "adapter", settings, edit))
 
 
-def test_a_part_that_was_never_trained_is_no_obstacle(llama, adapters, tmp_path):
-    adapter = edited(adapters[0], tmp_path / "a", edit=with_pair("vision_tower.q_proj", b=0))
+def test_other_trainers_names_and_parts_that_do_not_run_are_no_obstacle(llama, adapters, tmp_path):
+    def edit(tensors):
+        for part in "model.visual.blocks.0.attn.proj", "model.audio_tower.q_proj":
+            tensors = with_pair(part)(tensors)
+        for old, new in (
+            ("model.layers.0", "model.language_model.layers.0"),
+            ("model.layers.1", "language_model.model.layers.1"),
+            (".weight", ".default.weight"),
+        ):
+            tensors = {name.replace(old, new): x for name, x in tensors.items()}
+        return with_pair("mtp.fc", b=0)(tensors)
+
+    adapter = edited(adapters[0], tmp_path / "a", edit=edit)
     assert np.array_equal(logits(llama, adapter), logits(llama, adapters[0]))
+
+
+def test_an_adapter_of_a_rerankers_head_is_refused(peft, tmp_path):
+    folder = reranker_in(tmp_path, {"tie_word_embeddings": False})
+    peft("save_adapter", folder, adapter := tmp_path / "a", {"target_modules": ["lm_head"]})
+    with pytest.raises(InputError, match="is for a reranker's head"):
+        load(folder, adapter)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_phi3s_copy_as_a_llama_fits_its_fused_matrices(write_gguf, llama, adapters):
+    def fuse(tensors):
+        tensors = conversion.fuse_qkv(tensors)
+        for gate in [name for name in tensors if "ffn_gate" in name]:
+            up = gate.replace("gate", "up")
+            tensors[up] = np.concatenate([tensors.pop(gate), tensors[up]])
+        return tensors
+
+    # Phi-3's GGUF keeps the order of q and k, as Qwen's does.
+    _, keys, _ = conversion.convert(LLAMA, tensors := folders.random_tensors(LLAMA))
+    _, _, tensors = conversion.convert(LLAMA | {"model_type": "qwen2"}, tensors)
+    keys = {f"phi3.{key}": value for key, value in keys.items()}
+    phi3 = write_gguf(keys, fuse(tensors), architecture="phi3")
+    assert_close(logits(phi3, adapters[0]), logits(llama, adapters[0]))
+
+
+@pytest.mark.slow
+def test_tied_adapters_equal_peft(peft, llama, tmp_path):
+    settings = ALL | {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}
+    peft("save_adapter", llama, tmp_path, settings)
+    assert_close(logits(llama, tmp_path), peft("adapted", llama, {str(tmp_path): 1}, TOKENS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen35", "gemma4"])
+def test_an_adapter_applies_to_the_tokens_of_an_image(peft, tmp_path, name):
+    base = seeing.folder_of(tmp_path / "base", seeing.CONFIGS[name])
+    loader = "AutoModelForImageTextToText"
+    targets = r".*language_model.*(_proj|in_proj_\w+|projection|input_gate|embed_tokens)"
+    peft("save_adapter", base, adapter := tmp_path / "a", ALL | {"target_modules": targets}, loader)
+    seeing.picture(0).save(picture := tmp_path / "picture.png")
+    opening, closing = [5, seeing.OPENING], [seeing.CLOSING, 6, 7]
+    with load(base, adapter, **seeing.sizes(name)) as model:
+        prompt = [*opening, model.image(picture), *closing]
+        expected = peft("seen_logits", base, [*opening, str(picture), *closing], adapter)
+        assert_close(model.logits(prompt), expected)
+        for lora, is_cached in ([1], False), ([0.5], False), ([1], True):
+            request, rows = rows_of(model.engine, prompt, lora=lora)
+            list(request)
+            assert np.array_equal(rows[0], model.logits(prompt, lora=lora)[-1])
+            assert bool(request.cached_tokens) == is_cached
+    both = edited(adapter, tmp_path / "both", edit=with_pair("model.vision_tower.q_proj"))
+    with pytest.raises(InputError, match=r"is for the vision tower.*--no-mmproj"):
+        load(base, both)
+    assert np.array_equal(logits(base, both, mmproj=False), logits(base, adapter))
 
 
 def test_other_bad_adapters_and_choices_name_their_cause(write_gguf, llama, adapters, tmp_path):

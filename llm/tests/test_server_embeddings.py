@@ -9,6 +9,7 @@ from opdock_llm.commands.lora_flags import LoraFlags
 
 from .serving.running import HELLO, eventually, in_process, in_thread
 from .test_embeddings import MARCO, MINILM, QUERY, TEXTS
+from .test_embeddings_decoders import reranker_in
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
 
@@ -80,6 +81,14 @@ def test_rerank_has_both_forms(published):
         assert peer.call("/rerank", {"query": "a", "documents": []})[0] == 400
 
 
+@pytest.mark.slow
+def test_a_decoders_folder_is_served_as_a_reranker(tmp_path):
+    with in_thread(reranker_in(tmp_path)) as peer:
+        answer = peer.ok("/v1/rerank", {"query": QUERY, "documents": TEXTS[:3]})
+        scores = {each["index"]: each["relevance_score"] for each in answer["results"]}
+        assert scores == pytest.approx(dict(enumerate(peer.model.rerank(QUERY, TEXTS[:3]))))
+
+
 def test_a_decoder_embeds_only_on_request(tiny_llama):
     with in_thread(path := tiny_llama()) as peer:
         assert peer.call("/v1/embeddings", {"input": "a"})[0] == 501
@@ -122,7 +131,8 @@ def test_a_failed_step_fails_its_request_alone(tiny_llama):
         assert len(peer.ok("/v1/embeddings", {"input": [[5]] * 40})["data"]) == 40
 
 
-def test_adapters_are_chosen_by_request_and_by_default(tiny_llama, write_gguf):
+@pytest.mark.parametrize("by_flags", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_adapters_are_chosen_by_request_and_by_default(tiny_llama, write_gguf, by_flags):
     def adapter(seed):
         rng, name = np.random.default_rng(seed), "blk.0.ffn_down.weight.lora_"
         sides = {"a": (2, 96), "b": (64, 2)}
@@ -131,7 +141,12 @@ def test_adapters_are_chosen_by_request_and_by_default(tiny_llama, write_gguf):
 
     first, second = adapter(1), adapter(2)
     flags = "--lora", first, "--lora-scaled", f"{second}:0.5", "--embeddings", "-t", "1"
-    with in_process(tiny_llama(), *flags, "--device", "cpu") as peer:
+    serving = (
+        in_process(tiny_llama(), *flags, "--device", "cpu")
+        if by_flags
+        else in_thread(tiny_llama(), lora={first: 1, second: 0.5}, pooling="last")
+    )
+    with serving as peer:
 
         def reply(**fields):
             answer = peer.complete("hello there", max_tokens=3, logprobs=0, **fields)

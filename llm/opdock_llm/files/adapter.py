@@ -19,7 +19,9 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?<!\.gguf)")
 _GGUF_FACTOR = re.compile(r"(?P<matrix>.+)\.lora_(?P<side>[ab])")
-_PEFT_FACTOR = re.compile(r"(?P<matrix>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
+_PEFT_FACTOR = re.compile(
+    r"(?P<matrix>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.default)?(?:\.weight)?"
+)
 _VARIANT = re.compile(
     r"use_(?!rslora$)\w+|(?!runtime_|eva_|corda_|astra_|loftq_|lora_ga_)\w+_config"
     r"|alora_invocation_tokens|invocation_string|layer_replication|lora_bias|target_parameters"

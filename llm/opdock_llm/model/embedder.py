@@ -1,7 +1,6 @@
 """From texts to vectors, and from a query and its documents to scores."""
 
 import functools
-import re
 from collections import abc, deque
 from typing import Any, TypeAlias
 
@@ -12,11 +11,11 @@ from opdock import InputError, OpdockError
 from opdock.backend import Array
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.request import Request
-from opdock_llm.files import GgufFile
 from opdock_llm.model.loading import PlannedModel
+from opdock_llm.model.rerank_prompt import RerankPrompt
 from opdock_llm.model.viewer import TooLongError
 from opdock_llm.modeling.lora import Choice
-from opdock_llm.modeling.pooling import Pooler, checked_norm, normalized
+from opdock_llm.modeling.pooling import Pooler, Stage, checked_norm, normalized
 from opdock_llm.tokenizer import Pair
 
 Text: TypeAlias = str | abc.Sequence[int] | NDArray[np.integer[Any]]
@@ -24,7 +23,6 @@ Text: TypeAlias = str | abc.Sequence[int] | NDArray[np.integer[Any]]
 
 _CHARACTERS_PER_TOKEN = 32
 """Few texts have more, so a longer text is first tried in part, and may be refused by that."""
-_SLOTS = re.compile(r"(\{query\}|\{document\})")
 
 
 class Embedder:
@@ -77,20 +75,20 @@ class Embedder:
             raise InputError(f"the query must be text, not {query!r:.40}")
         if not isinstance(documents, list | tuple):
             raise InputError(f"documents must be a list of texts, not {documents!r:.40}")
-        own, template = (
-            self._ids("the query", query, truncate=False),
-            self._prompter.vocabulary.pair,
+        causal, pairs = self._parts.architecture.causal, []
+        own = self._ids(
+            "the query", ("" if causal else self.pooling.prefix) + query, truncate=False
         )
-        pairs = []
         for at, document in enumerate(documents):
             name = f"document {at}"
             if not isinstance(document, str):
                 raise InputError(f"{name} must be text, not {document!r:.40}")
             ids = self._ids(name, document, truncate=truncate)
             name += ", with the query,"
-            if self._parts.architecture.causal:
-                pairs.append(self._joined(name, *self._by_template(query, document, ids), truncate))
+            if causal:
+                pairs.append(self._prompted(name, query, document, ids, truncate))
             else:
+                template = self._prompter.vocabulary.pair
                 others = len(template.join(own, []).ids)
                 pairs.append(template.join(own, self._fitted(name, ids, others, truncate)))
         return pairs
@@ -126,17 +124,15 @@ class Embedder:
         order = pooling.normalize if norm is None else checked_norm(norm)
 
         def finish(pooler: Pooler) -> NDArray[np.float32]:
-            rows = _finite(pooler.result())
-            if pooling.modes == ("none",):
-                return rows[:, :size].astype(np.float32)
-            vector = functools.reduce(lambda x, stage: stage(x), pooling.stages, rows[0])
-            return normalized(vector[:size], order)[None].astype(np.float32)
+            rows = _through(pooling.stages, _finite(pooler.result()))[:, :size]
+            if pooling.modes != ("none",):
+                rows = normalized(rows[0], order)[None]
+            return rows.astype(np.float32)
 
         return finish
 
     def score(self, pooler: Pooler) -> float:
-        state = _finite(pooler.result())[0]
-        return float(functools.reduce(lambda x, stage: stage(x), self.pooling.classifier, state)[0])
+        return float(_through(self.pooling.classifier, _finite(pooler.result()))[0, 0])
 
     def _results(
         self, texts: list[Pair], lora: Choice | None, *, ranks: bool
@@ -163,6 +159,16 @@ class Embedder:
         if not isinstance(ids, list | tuple) or not all(map(_is_id, ids)):
             raise InputError(f"{name} must be text or a list of token ids, not {text!r:.40}")
         return self._joined(name, [], [*map(int, ids)], [], truncate)
+
+    def _prompted(
+        self, name: str, query: str, document: str, ids: list[int], truncate: bool
+    ) -> Pair:
+        """A decoder's prompt. A token may span the document's edge, so it is first tried whole."""
+        whole = self._prompt.whole(query, document) if len(ids) <= self.longest else None
+        if whole and len(whole) <= self.longest:
+            return self._joined(name, [], whole, [], truncate)
+        before, after = self._prompt.around(query)
+        return self._joined(name, before, ids, after, truncate)
 
     def _ids(self, name: str, text: str, *, truncate: bool) -> list[int]:
         """The tokens of a text. With `truncate`, those far past the limit may be missing."""
@@ -199,38 +205,19 @@ class Embedder:
         cause = f"{subject} {tokens} tokens, but the limit is {self.longest}{advice}"
         return TooLongError(f"{cause}; shorten it, or set truncate")
 
-    def _by_template(
-        self, query: str, document: str, ids: list[int]
-    ) -> tuple[list[int], list[int], list[int]]:
-        """A decoder's prompt: its part before the document, the document, and the rest."""
-        file, vocabulary = self._parts.file, self._prompter.vocabulary
-        settings = file.metadata if isinstance(file, GgufFile) else {}
-        template = settings.get("tokenizer.chat_template.rerank")
-        if not isinstance(template, str) or template.count("{document}") != 1:
-            raise InputError(f"{file.path.name} has no rerank template with one {{document}}")
-
-        def parts(text: str) -> list[str | int]:
-            """Only the template's own text may have control tokens."""
-            result: list[str | int] = []
-            for piece in _SLOTS.split(text):
-                given = {"{query}": query, "{document}": document}.get(piece)
-                for part in vocabulary.controls.split(piece) if given is None else [given]:
-                    if isinstance(part, str) and result and isinstance(result[-1], str):
-                        part = f"{result.pop()}{part}"
-                    result.append(part)
-            return result
-
-        def encode(text: str) -> list[int]:
-            return vocabulary.encode(parts(text), add_bos=False, add_eos=False)
-
-        if len(ids) <= self.longest and len(whole := encode(template)) <= self.longest:
-            return whole, [], []  # A token may span the document's edge.
-        before, after = map(encode, template.split("{document}"))
-        return before, ids, after
+    @functools.cached_property
+    def _prompt(self) -> RerankPrompt:
+        return RerankPrompt(self._parts.file, self._prompter.vocabulary, self.pooling.prefix)
 
 
 def _is_id(token: object) -> bool:
     return isinstance(token, int | np.integer) and not isinstance(token, bool)
+
+
+def _through(stages: abc.Sequence[Stage], rows: Array) -> Array:
+    for stage in stages:
+        rows = np.stack([*map(stage, rows)])
+    return rows
 
 
 def _finite(rows: Array) -> Array:

@@ -25,6 +25,8 @@ Lora: TypeAlias = _Path | abc.Mapping[_Path, float] | abc.Sequence[_Path | tuple
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
+_VISION = re.compile(r"\b(visual|vision_\w+|embed_vision|multi_modal_projector|connector)\.")
+_AUDIO = re.compile(r"\b(audio_tower|embed_audio)\.")
 _PERMUTED = ("llama", "mistral3")
 """The GGUF architectures whose q and k the converter reorders for RoPE's adjacent pairs."""
 _CONVERTED_AS = dict.fromkeys(("mistral", "ministral", "mixtral"), "llama")
@@ -33,14 +35,26 @@ _CONVERTED_AS |= dict.fromkeys(("roberta", "xlm-roberta", "camembert", "distilbe
 _COMPARED_AT_ONCE = 1 << 20
 
 
-def open_adapters(lora: Lora | None, file: ModelFile, architecture: Architecture) -> Adapters:
-    """The adapters of a model. Each of their tensors is applied, or known to change nothing."""
+def open_adapters(
+    lora: Lora | None,
+    file: ModelFile,
+    architecture: Architecture,
+    *,
+    sees: bool,
+    scores_by_head: bool,
+) -> Adapters:
+    """The adapters of a model. Each of their tensors is applied, or known to change nothing.
+
+    The model `sees` if its vision tower is loaded.
+    """
     listed = _listed(lora)
     matchers = [_Matcher(open_adapter(path), file, architecture) for path, _ in listed]
     matmuls, lookups = (defaultdict[str, list[Update]](list) for _ in range(2))
     sources: dict[Update, tuple[_Matcher, Factors]] = {}
     for id, matcher in enumerate(matchers):
-        for name, base, update, factors in matcher.updates(id):
+        for name, base, update, factors in matcher.updates(id, sees=sees):
+            if name == _HEAD and scores_by_head:
+                matcher.fail(f"tensor {factors.b.name} is for a reranker's head; merge the adapter")
             (lookups if name == _EMBEDDING else matmuls)[base.name].append(update)
             sources[update] = matcher, factors
     paths, scales = (os.fspath(path) for path, _ in listed), (scale for _, scale in listed)
@@ -86,15 +100,22 @@ class _Matcher:
     def fail(self, cause: str) -> NoReturn:
         raise InputError(f"{self._adapter.path}: {cause}")
 
-    def updates(self, id: int) -> abc.Iterator[tuple[str, Weight, Update, Factors]]:
+    def updates(self, id: int, *, sees: bool) -> abc.Iterator[tuple[str, Weight, Update, Factors]]:
         """Each update, with its matrix's GGUF name and weight, and the tensors that it is from."""
         found = False
         for key, factors in self._adapter.factors.items():
+            if _VISION.search(key) and sees and not _is_zero(factors):
+                self.fail(
+                    f"tensor {factors.b.name} is for the vision tower, which opdock cannot adapt; "
+                    "for text alone, pass --no-mmproj"
+                )
+            if _VISION.search(key) or _AUDIO.search(key):
+                continue
             name = self._gguf_name(key)
             if re.search(r"experts\.|_exps\.", key) and not _is_zero(factors):
                 self.fail(f"tensor {factors.b.name} is for an expert, which opdock cannot adapt")
             places = list(self._places(name, factors.b.shape[0]))
-            # Training leaves zeros in a part that it never ran, such as a vision tower.
+            # Training leaves zeros in a part that it never ran.
             if not places and not _is_zero(factors):
                 self._misfit(f"its text model has no matrix for tensor {factors.b.name}")
             for base, first_row, shape in places:
@@ -125,10 +146,16 @@ class _Matcher:
 
     def _places(self, name: str, rows: int) -> abc.Iterator[tuple[Weight, int, tuple[int, ...]]]:
         """Each tensor with some of the matrix, the matrix's first row there, and its shape."""
+        found = _IN_LAYER.fullmatch(name)
+        if found and found[2] in ("ffn_gate", "ffn_up") and (both := self._gate_and_up(found[1])):
+            half = both.shape[0] // 2
+            if rows == half:
+                yield both, half * (found[2] == "ffn_up"), (half, *both.shape[1:])
+                return
         if base := self._stored(name):
             yield base, 0, base.shape if len(base.shape) > 1 else (1, *base.shape)
             return
-        if not (found := _IN_LAYER.fullmatch(name)):
+        if not found:
             return
         parts = [self._file.stored(f"blk.{found[1]}.attn_{x}.weight") for x in ("qkv", *"qkv")]
         (fused, *apart), cache = parts, self._architecture.caches.get(int(found[1]))
@@ -142,6 +169,11 @@ class _Matcher:
             for part in filter(None, apart):
                 yield part, -start, (total, *part.shape[1:])
                 start += part.shape[0]
+
+    def _gate_and_up(self, layer: str) -> Weight | None:
+        """The matrix in which Phi-3 has both. Its copies in Llama's layout have them apart."""
+        up, down = (self._file.stored(f"blk.{layer}.ffn_{x}.weight") for x in ("up", "down"))
+        return up if up and down and up.shape[0] == 2 * down.shape[-1] else None
 
     def _in_the_models_layout(
         self, name: str, factors: Factors, shape: tuple[int, ...]

@@ -8,6 +8,7 @@ import numpy as np
 
 from opdock import InputError, Weight
 from opdock.backend import Array
+from opdock_llm.modeling import weights
 from opdock_llm.modeling.model_file import ModelFile
 
 POOLINGS = ("none", "mean", "cls", "last", "rank")
@@ -45,6 +46,12 @@ class Dense:
         bias = file.weight(f"{name}.bias", weight.shape[0]) if has_bias else None
         return cls.read(weight, bias, activation)
 
+    @classmethod
+    def of_rows(cls, weight: Weight, bias: Weight | None, rows: list[int]) -> "Dense":
+        """Some outputs of a large layer, whose other rows are not read."""
+        matrix = np.concatenate([_values(weights.rows(weight, at, at + 1)) for at in rows])
+        return cls(matrix, _values(bias)[rows] if bias else 0.0, ACTIVATIONS["identity"])
+
     def __call__(self, x: Array) -> Array:
         # Unlike a matmul, this starts none of BLAS's threads, which would spin beside the model's.
         return self.activation(np.einsum("oi,i->o", self.weight, x) + self.bias)
@@ -57,18 +64,22 @@ class Pooling:
     size: int
     """The length of a vector."""
     stages: tuple[Stage, ...] = ()
+    per_token: bool = False
+    """Whether the stages also apply with no pooling, as GGUF's do."""
     normalize: int = EUCLIDEAN
     """As `normalized` takes it."""
     max_length: int | None = None
     """The most tokens in an input, if the model was tuned for fewer than its context."""
     dimensions: int | None = None
     prefix: str = ""
-    """What goes before each text."""
+    """What goes before each text or query. For a decoder that reranks, it is the instruction."""
     lower_case: bool = False
     stated: bool = False
     """Whether the model's files or the user have said that it is for embedding."""
     classifier: tuple[Stage, ...] = ()
     """A reranker's layers, from the state of one token to a score."""
+    scores_by_head: bool = False
+    """Whether the classifier is made of rows of the model's head."""
 
     def as_asked(self, mode: str | None, normalize: int | None, width: int) -> "Pooling":
         """With the user's choices in the place of the model's."""
@@ -76,7 +87,8 @@ class Pooling:
         if mode is not None:
             if mode not in POOLINGS:
                 raise InputError(f"pooling must be one of {', '.join(POOLINGS)}, not {mode!r:.40}")
-            if len(self.modes) > 1 or mode == "none":  # Its stages cannot take the result.
+            if len(self.modes) > 1 or (mode == "none" and not self.per_token):
+                # Its stages are not for this result.
                 result = replace(result, size=width, stages=(), dimensions=None)
             result = replace(result, modes=(mode,), stated=True)
         return result if normalize is None else replace(result, normalize=checked_norm(normalize))

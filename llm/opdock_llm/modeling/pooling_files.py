@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ import numpy as np
 
 from opdock import InputError
 from opdock.backend import Array
-from opdock_llm.files import Folder, read_folder
+from opdock_llm.files import Folder, GgufFile, read_folder
 from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.pooling import (
@@ -38,32 +38,72 @@ _TRANSFORMER_CONFIGS = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "camembert", "xlm-roberta")
 ]
 _TASKS = (None, "feature-extraction", "sequence-classification")
+_NO_POOLER = (
+    "it lacks cls.weight, the pooler that llama.cpp's converter leaves out of a BERT reranker, "
+    "so its scores are not the original's; use its folder"
+)
 
 
-def read_pooling(file: ModelFile, architecture: Architecture) -> Pooling:
-    """The model's own pooling. One that states none gets its last token's state, or the mean."""
-    classifier = _classifier(file, architecture)
+def read_pooling(
+    file: ModelFile, architecture: Architecture, mode: str | None, normalize: int | None
+) -> Pooling:
+    """The model's own pooling, with the user's choices in its place."""
+    if architecture.causal:
+        _check_causal(file)
+    own = _own_pooling(file, architecture, _classifier(file, architecture, mode))
+    pooling = own.as_asked(mode, normalize, architecture.width)
+    if mode == "rank" and not pooling.classifier:
+        raise InputError(
+            f"{file.file.path} is no reranker: it has no classifier that gives one score"
+        )
+    return pooling
+
+
+def _check_causal(file: ModelFile) -> None:
+    """Many embedders have a decoder's tensors and its name, but attend in both directions."""
+    file.require(None, "use_bidirectional_attention", among=(False, "vision"))
+    if file.architecture == "gemma3" and file.setting("pooling_type"):
+        file.fail("this is ollama's EmbeddingGemma, whose bidirectional attention opdock lacks")
+    if not isinstance(file.file, Folder):
+        return
+    config = file.file.config
+    if "bidirectional" in (classes := str(config.get("architectures"))).lower():
+        file.fail(f"opdock lacks the bidirectional attention of {classes:.80}")
+    if file.is_backbone and config.get("auto_map") and not file.flag(None, "is_causal"):
+        file.fail(
+            "it embeds by code of its own (auto_map in config.json), which may attend in both "
+            "directions; if it does not, set is_causal to true there"
+        )
+
+
+def _own_pooling(
+    file: ModelFile, architecture: Architecture, classifier: tuple[Stage, ...]
+) -> Pooling:
+    """A model that states no pooling gets its last token's state, or the mean."""
     mode = "rank" if classifier else "last" if architecture.causal else "mean"
     stated = bool(classifier) or not architecture.generates
     usual = Pooling((mode,), architecture.width, stated=stated, classifier=classifier)
     if isinstance(file.file, Folder):
-        return _from_modules(file.file, usual)
+        modules = _modules(file.file)
+        if [kind for kind, _ in modules] == ["Transformer", "LogitScore"] and architecture.causal:
+            return _by_logits(file, file.file, f"{modules[1][1]}/config.json", usual)
+        return _from_modules(file.file, modules, usual) if modules else usual
     if (number := file.require("pooling_type", among=range(len(POOLINGS)))) is not None:
         usual = replace(usual, modes=(POOLINGS[int(number)],), stated=True)
     for name in (name for name in ("dense_2", "dense_3") if f"{name}.weight" in file):
         dense = Dense.named(file, name, usual.size, ACTIVATIONS["identity"])
         usual = replace(usual, size=len(dense.weight), stages=(*usual.stages, dense))
-    return usual
+    return replace(usual, per_token=True)
 
 
-def _classifier(file: ModelFile, architecture: Architecture) -> tuple[Stage, ...]:
+def _classifier(file: ModelFile, architecture: Architecture, mode: str | None) -> tuple[Stage, ...]:
     """The layers that give one score, or none if the model has no such head."""
     if "cls.output.weight" not in file:
         return ()
     width, stages = architecture.width, list[Stage]()
     if "cls.weight" in file:
         keys = "classifier.activation", "classifier_activation"
-        activation = file.require(*keys, among=ACTIVATIONS) or "tanh"
+        activation = file.require(*keys, among=ACTIVATIONS) or _usual_activation(file)
         stages.append(inner := Dense.named(file, "cls", width, ACTIVATIONS[activation]))
         width = len(inner.weight)
     output = Dense.named(file, "cls.output", width, ACTIVATIONS["identity"])
@@ -72,12 +112,19 @@ def _classifier(file: ModelFile, architecture: Architecture) -> tuple[Stage, ...
     if len(output.weight) != 1 or not (stages or file.is_gguf):
         return ()  # It labels texts or tokens, and does not rank them.
     if not stages and not architecture.causal:
-        warnings.warn(
-            f"{file.file.path} lacks cls.weight, the pooler that llama.cpp's converter leaves out "
-            "of a BERT classifier, so its scores are not those of the original; use its folder",
-            stacklevel=2,
-        )
+        if mode is None:
+            file.fail(f"{_NO_POOLER}, or pass --reranking to score without it, as llama.cpp does")
+        if mode != "rank":
+            return ()
+        warnings.warn(f"{file.file.path}: {_NO_POOLER}", stacklevel=2)
     return *stages, output
+
+
+def _usual_activation(file: ModelFile) -> str:
+    """GGUF does not state DistilBERT's. Only that model has WordPiece and no token types."""
+    keys = file.file.metadata if isinstance(file.file, GgufFile) else {}
+    is_word_piece = keys.get("tokenizer.ggml.model") == "bert"
+    return "relu" if is_word_piece and "token_types.weight" not in file else "tanh"
 
 
 def _chance_of_the_first(logits: Array) -> Array:
@@ -85,14 +132,34 @@ def _chance_of_the_first(logits: Array) -> Array:
     return ACTIVATIONS["sigmoid"](np.subtract(logits[:1], logits[1:]))
 
 
-def _from_modules(folder: Folder, usual: Pooling) -> Pooling:
-    if not (modules := _modules(folder)):
-        return usual
+def _by_logits(file: ModelFile, folder: Folder, name: str, usual: Pooling) -> Pooling:
+    """The module `LogitScore` scores by the head's rows for "yes" and perhaps for "no"."""
+    file.require(None, "final_logit_softcapping", among=(0,))
+    config, tied = folder.read_json(name), file.flag(None, "tie_word_embeddings", default=True)
+    source = "token_embd" if tied and "output.weight" not in file else "output"
+    head = file.weight(f"{source}.weight", None, usual.size, exact=True)
+    ids = [config.get("true_token_id"), config.get("false_token_id")]
+    ids = ids[: 1 if ids[1] is None else 2]
+    tokens = [id for id in ids if type(id) is int and 0 <= id < head.shape[0]]
+    if tokens != ids:
+        _fail(folder, name, f"true_token_id and false_token_id must be tokens, not {ids!r:.40}")
+    bias = file.weight("output.bias", head.shape[0]) if "output.bias" in file else None
+    rows = Dense.of_rows(head, bias, tokens)
+    return replace(
+        _with_text_settings(folder, usual, ["text-generation"], is_chat=True),
+        modes=("rank",),
+        stated=True,
+        classifier=(rows, _chance_of_the_first)[: len(tokens)],
+        scores_by_head=True,
+    )
+
+
+def _from_modules(folder: Folder, modules: list[tuple[str, str]], usual: Pooling) -> Pooling:
     (kind, path), *later = modules
     if (kind, path) != ("Transformer", ""):
         first = f"its first module is {kind} in {path or '.'!r}"
         _fail(folder, "modules.json", f"{first}, and only a Transformer in '.' is supported")
-    pooling = _with_text_settings(folder, replace(usual, normalize=NO_NORM, stated=True))
+    pooling = _with_text_settings(folder, replace(usual, normalize=NO_NORM, stated=True), _TASKS)
     is_pooled, width = False, usual.size
     for kind, path in later:
         config = folder.read_json(name := f"{path}/config.json")
@@ -136,11 +203,17 @@ def _modules(folder: Folder) -> list[tuple[str, str]]:
     ]
 
 
-def _with_text_settings(folder: Folder, pooling: Pooling) -> Pooling:
+def _with_text_settings(
+    folder: Folder, pooling: Pooling, tasks: Sequence[str | None], *, is_chat: bool = False
+) -> Pooling:
+    """With the `Transformer` module's settings. It `is_chat` if inputs go through a template."""
     found = (name for name in _TRANSFORMER_CONFIGS if folder.read_json(name))
     config = folder.read_json(name := next(found, _TRANSFORMER_CONFIGS[0]))
-    if (task := config.get("transformer_task")) not in _TASKS:
+    if (task := config.get("transformer_task")) not in tasks:
         _fail(folder, name, f"transformer_task: {task!r:.40} is not supported")
+    modalities = config.get("modality_config")
+    if is_chat != (isinstance(modalities, dict) and "message" in modalities):
+        _fail(folder, name, "modality_config must have message for LogitScore, and only for that")
     for key in "processing_kwargs", "config_args", "config_kwargs", "query_expansion":
         if config.get(key):
             _fail(folder, name, f"{key} is not supported")

@@ -87,15 +87,13 @@ def open_parts(
     file = _with_metadata(file, metadata) if metadata else file
     architecture = architecture_of(ModelFile(file, weights, rope=rope, context=context))
     text_model = ModelFile(file, dialect=architecture.dialect)
-    adapters = open_adapters(lora, text_model, architecture)
-    pooled = read_pooling(text_model, architecture).as_asked(
-        pooling, embd_normalize, architecture.width
-    )
-    if pooling == "rank" and not pooled.classifier:
-        raise InputError(f"{file.path} is no reranker: it has no classifier that gives one score")
+    pooled = read_pooling(text_model, architecture, pooling, embd_normalize)
     if drafting.ngram or drafting.mtp or drafting.model is not None:
         check_generates(architecture)
     encoder = open_encoder(mmproj, architecture, image_tokens or ImageTokens())
+    adapters = open_adapters(
+        lora, text_model, architecture, sees=bool(encoder), scores_by_head=pooled.scores_by_head
+    )
     drafter: Architecture | None = None
     if drafting.model is not None:
         draft = ModelFile(

@@ -104,6 +104,14 @@ def outputs(folder, loader, name, inputs):
     return [model(**each)[name][0].tolist() for each in batches]
 
 
+def next_logits(folder, chats):
+    """The logits after each chat, as its template renders it with no generation prompt."""
+    model = _load(folder, "AutoModelForCausalLM")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompts = (tokenizer.apply_chat_template(chat, return_tensors="pt") for chat in chats)
+    return [model(**each).logits[0, -1].tolist() for each in prompts]
+
+
 def save_adapter(base, folder, settings, loader="AutoModelForCausalLM"):
     import peft
 
@@ -145,9 +153,11 @@ def _image_processor(folder, config):
     )
 
 
-def seen_logits(folder, prompt):
+def seen_logits(folder, prompt, adapter=None):
     """The logits after each item of `prompt`, which is a token or the path of an image."""
     model = _load(folder, "AutoModelForImageTextToText")
+    if adapter:
+        model = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter).double()
     images = [ImageOps.exif_transpose(Image.open(item)) for item in prompt if isinstance(item, str)]
     inputs = dict(_image_processor(folder, model.config)(images, return_tensors="pt"))
     inputs["pixel_values"] = inputs["pixel_values"].double()
