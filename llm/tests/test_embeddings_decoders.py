@@ -146,6 +146,16 @@ def test_llama_cpps_converter_changes_no_vector_and_no_score(llama_cpp_source, t
             np.testing.assert_allclose(run(model), run(original), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_opdocks_converter_keeps_the_end_token_and_drops_no_module(opdock, tmp_path):
+    folder, path = embedder_in(tmp_path), tmp_path / "model.gguf"
+    assert (result := opdock("quantize", folder, path, "F32")).returncode == 0, result.stderr
+    with load(path) as model, load(folder) as original:
+        np.testing.assert_allclose(model.embed(TEXTS), original.embed(TEXTS), atol=1e-5)
+    result = opdock("quantize", reranker_in(tmp_path), tmp_path / "other.gguf", "F32")
+    assert "cannot hold the modules" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -45,7 +45,10 @@ _NO_POOLER = (
 
 
 def read_pooling(
-    file: ModelFile, architecture: Architecture, mode: str | None, normalize: int | None
+    file: ModelFile,
+    architecture: Architecture,
+    mode: str | None = None,
+    normalize: int | None = None,
 ) -> Pooling:
     """The model's own pooling, with the user's choices in its place."""
     if architecture.causal:

@@ -67,7 +67,8 @@ def _add_pooling(file: ModelFile, model: Architecture, export: Export) -> None:
     """Reading the pooling also records the tensors of a reranker's head."""
     if not (pooling := read_pooling(file, model)).stated:
         return
-    if pooling.stages or len(pooling.modes) > 1 or pooling.modes[0] not in POOLINGS:
+    has_other_mode = len(pooling.modes) > 1 or pooling.modes[0] not in POOLINGS
+    if pooling.stages or pooling.scores_by_head or has_other_mode:
         file.fail("a GGUF file cannot hold the modules of its modules.json")
     if pooling.prefix or pooling.dimensions or pooling.lower_case:
         cause = "a GGUF file has no default prompt, truncate_dim or do_lower_case"
