@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -10,6 +11,7 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from opdock import InputError, dtypes
 from opdock.cli import application
@@ -171,6 +173,33 @@ def test_a_killed_run_leaves_nothing(write_gguf, tmp_path):
         assert b"blk.0.a.weight" in process.stderr.readline()
         process.kill()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_leaves_nothing_where_every_file_has_a_name(tmp_path, name):
+    code = f"""
+import os, pathlib, signal
+from opdock_llm.files.new_file import new_file
+vars(os).pop("O_TMPFILE", None)
+signal.signal(signal.{name}, signal.SIG_DFL)
+with new_file(pathlib.Path("out.gguf"), 1, replace=False):
+    signal.raise_signal(signal.{name})
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False)
+    assert result.returncode == -getattr(signal, name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_file_of_a_folder_is_overwritten(tmp_path):
+    folder, blob = tmp_path / "model", tmp_path / "blob"
+    folder.mkdir()
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    safetensors.numpy.save_file({"a.weight": np.ones(2, np.float32)}, blob)
+    (folder / "model.safetensors").symlink_to(blob)
+    for output in blob, *folder.iterdir():
+        with pytest.raises(InputError, match="is a file of the input"):
+            quantize("--overwrite", folder, output, "Q8_0")
 
 
 def test_a_disk_that_is_too_small_is_refused_at_once(tiny_llama, tmp_path, monkeypatch):

@@ -4,11 +4,15 @@ import contextlib
 import os
 import secrets
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from opdock import InputError, format_bytes
+
+_STOPS = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")]
 
 
 @contextlib.contextmanager
@@ -17,11 +21,9 @@ def new_file(path: Path, size: int, *, replace: bool) -> Iterator[BinaryIO]:
     draft = path.with_name(f".opdock-{secrets.token_hex(8)}.partial")
     try:
         _check_vacant(path, replace)
-        if (free := shutil.disk_usage(path.parent).free) < size:
-            sizes = f"it takes {format_bytes(size)}, and its disk has {format_bytes(free)} free"
-            raise InputError(f"cannot write {path}: {sizes}")
+        check_room(path.parent, size, f"cannot write {path}")
         nameless = _nameless_file(path.parent)
-        with nameless or draft.open("xb") as stream:
+        with _removed_if_stopped(draft), nameless or draft.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
@@ -34,6 +36,31 @@ def new_file(path: Path, size: int, *, replace: bool) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def check_room(folder: Path, size: int, refusal: str) -> None:
+    """Refuse to start on `size` bytes that the disk cannot hold."""
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < size:  # Some mounts of remote storage report no size.
+        sizes = f"it takes {format_bytes(size)}, and its disk has {format_bytes(usage.free)} free"
+        raise InputError(f"{refusal}: {sizes}")
+
+
+@contextlib.contextmanager
+def _removed_if_stopped(path: Path) -> Iterator[None]:
+    """Unlike Ctrl-C, these signals end the process without running any `finally`."""
+
+    def stop(number: int, _: object) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with contextlib.ExitStack() as stack:
+        for each in _STOPS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(each) is signal.SIG_DFL:
+                stack.callback(signal.signal, each, signal.signal(each, stop))
+        yield
 
 
 def _check_vacant(path: Path, replace: bool) -> None:
