@@ -1,11 +1,14 @@
 """The real hub client against a stand-in for the hub, on loopback."""
 
+import contextlib
 import hashlib
 import json
 import shutil
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -17,7 +20,7 @@ from opdock import InputError
 from opdock.cli import application
 from opdock_llm import Drafting, Model
 from opdock_llm.commands.model_flags import ModelFlags
-from opdock_llm.files import download, locate, repository
+from opdock_llm.files import locate, repository
 from opdock_llm.files.adapter import open_adapter
 from opdock_llm.files.gguf_choice import best_companion, best_model, models_among
 from opdock_llm.files.hub import companion_of
@@ -44,6 +47,7 @@ REPOSITORIES = {
     "acme/pooled": [*SETTINGS, *MODULES, "model.safetensors", "2_Dense/pytorch_model.bin"],
     "acme/adapter": [*ADAPTER, "README.md", "checkpoint-1/adapter_model.safetensors"],
     "acme/gated": [*SETTINGS, "model.safetensors"],
+    "acme/astray": ["../../../../up.gguf", "/root.gguf", "..\\up.gguf", "C:drive.gguf"],
 }
 
 
@@ -59,6 +63,7 @@ class Hub(BaseHTTPRequestHandler):
         status, body, headers = 200, self.server.contents.get(file, file.encode()), {}
         headers["ETag"] = hashlib.sha256(body).hexdigest()
         token = self.headers["Authorization"]
+        self.server.tokens.add(token)
         if repo not in REPOSITORIES:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif not file:
@@ -66,6 +71,9 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
         elif repo == "acme/gated" and token != "Bearer hf_mine":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif self.server.storage and file.endswith(".gguf"):
+            headers |= {"Location": self.server.storage + self.path, "X-Linked-Size": len(body)}
+            status, body = 302, b""
         elif (wanted := self.headers["Range"]) and self.server.serves_ranges:
             first, last = wanted.removeprefix("bytes=").split("-")
             status, body = 206, body[int(first) : int(last or len(body)) + 1]
@@ -77,6 +85,8 @@ class Hub(BaseHTTPRequestHandler):
         if self.command == "GET":
             if file and self.server.cuts:
                 body = body[: self.server.cuts.pop(0)]
+            if file and self.server.garbled:
+                body, self.server.garbled = bytes(len(body)), self.server.garbled - 1
             self.server.sent += len(body) * bool(file)
             self.wfile.write(body)
 
@@ -84,14 +94,24 @@ class Hub(BaseHTTPRequestHandler):
         self.do_GET()
 
 
+@contextlib.contextmanager
+def serving():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.tokens, server.serves_ranges = [], set(), True
+        server.cuts, server.sent = [], 0  # The bytes after which each next connection closes.
+        server.garbled, server.storage = 0, None  # How many replies are zeros; where files are.
+        server.contents = {INDEX: index_of(*SHARDS[:2]), "config.json": b"{}"}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.serves_ranges = [], True
-        server.cuts, server.sent = [], 0  # The bytes after which each next connection closes.
-        monkeypatch.setattr(download, "_PAUSE", 0)
+    with serving() as server:
+        monkeypatch.setattr(time, "sleep", lambda _, sleep=time.sleep: sleep(0.001))
+        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
         monkeypatch.setattr(repository, "access", repository.Access())
-        server.contents = {INDEX: index_of(*SHARDS[:2]), "config.json": b"{}"}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -100,9 +120,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.chdir(tmp_path)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def downloaded(tmp_path):
@@ -293,6 +311,13 @@ def test_the_default_file_and_its_companions():
 WEIGHTS = bytes(range(256)) * 400
 
 
+def interrupt(hub):
+    hub.contents["q4.gguf"], hub.cuts = WEIGHTS, [30_000] + [0] * 20
+    with pytest.raises(InputError, match=r"stopped at 30,000 of 102,400 bytes .* resumes it"):
+        locate("acme/one")
+    hub.cuts = []
+
+
 def test_a_cut_connection_is_resumed(hub):
     hub.contents["q4.gguf"], hub.cuts = WEIGHTS, [30_000, 0, 30_000]
     assert locate("acme/one").read_bytes() == WEIGHTS
@@ -301,15 +326,67 @@ def test_a_cut_connection_is_resumed(hub):
 
 @pytest.mark.parametrize("fault", [None, "no ranges", "damaged"])
 def test_the_next_run_resumes_a_download(hub, tmp_path, fault):
-    hub.contents["q4.gguf"], hub.cuts = WEIGHTS, [30_000, 0, 0, 0]
-    with pytest.raises(InputError, match=r"stopped at 30,000 of 102,400 bytes .* resumes it"):
-        locate("acme/one")
+    interrupt(hub)
     hub.serves_ranges, (partial,) = fault != "no ranges", tmp_path.glob("cache/*/blobs/*")
     if fault == "damaged":
         partial.write_bytes(bytes(30_000))
     assert locate("acme/one").read_bytes() == WEIGHTS
     assert (hub.sent == len(WEIGHTS)) == (fault is None)
     assert not partial.exists()
+
+
+def test_a_file_that_changed_is_not_joined_to_the_old_ones_start(hub):
+    interrupt(hub)
+    hub.contents["q4.gguf"] = WEIGHTS[::-1]
+    assert locate("acme/one").read_bytes() == WEIGHTS[::-1]
+
+
+def test_a_corrupt_download_stays_out_of_the_cache(hub, tmp_path):
+    hub.contents["q4.gguf"], hub.garbled = WEIGHTS, 1
+    with pytest.raises(InputError, match=r"q4\.gguf does not have the hash"):
+        locate("acme/one")
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+    assert locate("acme/one").read_bytes() == WEIGHTS
+
+
+def test_two_downloads_at_once_fetch_the_file_once(hub):
+    hub.contents["q4.gguf"], hub.cuts = WEIGHTS, [10_000] * 9
+    with ThreadPoolExecutor() as pool:
+        assert [x.read_bytes() for x in pool.map(locate, ["acme/one"] * 2)] == [WEIGHTS] * 2
+    assert hub.sent == len(WEIGHTS)
+
+
+def test_the_disk_must_have_room_for_the_rest_of_a_download(hub, tmp_path, monkeypatch):
+    interrupt(hub)
+    usage, free = shutil.disk_usage(tmp_path), 70_000
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+    with pytest.raises(InputError, match=r"q4\.gguf.*its disk has .* free"):
+        locate("acme/one")
+    assert hub.sent == 30_000
+    free = 80_000
+    assert locate("acme/one").read_bytes() == WEIGHTS
+
+
+def test_a_cache_without_links_holds_a_file_once(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.are_symlinks_supported", lambda *_: False)
+    hub.contents["q4.gguf"] = WEIGHTS
+    assert locate("acme/one").read_bytes() == WEIGHTS
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+
+
+def test_the_token_does_not_follow_a_redirect(hub):
+    repository.access.token = "hf_mine"
+    with serving() as storage:
+        hub.storage, storage.cuts = f"http://127.0.0.1:{storage.server_port}", [10, 30_000]
+        hub.contents["q4.gguf"] = storage.contents["q4.gguf"] = WEIGHTS
+        assert locate("acme/one", check=lambda _: None).read_bytes() == WEIGHTS
+    assert (hub.tokens, storage.tokens) == ({"Bearer hf_mine"}, {None})
+
+
+def test_names_that_lead_out_of_the_cache_are_not_fetched(hub):
+    with pytest.raises(InputError, match="no GGUF file"):
+        locate("hf://acme/astray")
+    assert hub.requests == ["/api/models/acme/astray"]
 
 
 @pytest.mark.parametrize("command", ["serve", "run", "plan", "bench"])

@@ -6,7 +6,7 @@ library through, and which library that is depends on its version. Hence the bro
 
 import contextlib
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from opdock import InputError
 
@@ -38,7 +38,8 @@ class Repository:
             if access.offline:
                 raise ConnectionError("--offline is given")
             info = HfApi().model_info(name, timeout=_TIMEOUT, token=access.token)
-            self.files, self._commit = {x.rfilename for x in info.siblings or ()}, info.sha
+            names = (x.rfilename for x in info.siblings or ())
+            self.files, self._commit = set(filter(_stays_inside, names)), info.sha
         except Exception as error:
             self._outage = error
             try:
@@ -64,9 +65,12 @@ class Repository:
         # The first download resolves the branch. The rest come from the same commit.
         revision = self._snapshot.name if self._snapshot else None
         try:
+            blob = None
             if file.endswith(_WEIGHTS) and not self._is_cached(file):
-                download(self.name, file, revision or self._commit, access.token)
+                blob = download(self.name, file, revision or self._commit, access.token)
             path = Path(hf_hub_download(self.name, file, revision=revision, token=access.token))
+            if blob and not path.is_symlink():  # With no links, as on Windows, it has been copied.
+                blob.unlink(missing_ok=True)
         except InputError:
             raise
         except Exception as error:
@@ -108,3 +112,9 @@ class Repository:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             cause = f"no such folder or cached model; its download from the hub failed: {reason}"
         return InputError(f"{self.name}: {cause}")
+
+
+def _stays_inside(name: str) -> bool:
+    """Whether a file's name stays within a folder, under either kind of separator."""
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts
