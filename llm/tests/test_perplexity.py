@@ -116,6 +116,17 @@ def test_a_text_in_pieces_has_the_ids_of_the_whole(monkeypatch, tmp_path, family
     assert max(sizes) < 14_000 < len(whole) / 3
 
 
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_how_a_text_was_saved_does_not_count(perplexity, model, tmp_path, encoding, end):
+    path, lines = tmp_path / "text.txt", "O\xf9 est\nle caf\xe9?\n\n" * 4
+    path.write_bytes(lines.encode())
+    expected = perplexity(model, "-f", path, "-c", 16)
+    path.write_bytes(lines.replace("\n", end).encode(encoding))
+    assert perplexity(model, "-f", path, "-c", 16) == expected
+
+
 def test_percentiles_need_no_list_of_the_values():
     values, distribution = np.random.default_rng(0).standard_t(3, 500), Distribution()
     for value in values:

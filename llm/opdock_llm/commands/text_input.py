@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from io import BufferedIOBase
+from io import BufferedIOBase, IncrementalNewlineDecoder
 from pathlib import Path
 from typing import cast
 
@@ -57,13 +57,13 @@ def read_prompt(path: Path) -> str:
 
 @contextlib.contextmanager
 def file_pieces(path: Path) -> Iterator[Iterator[str]]:
-    """The text of a file or a pipe of any length, in pieces, with its line ends as they are."""
+    """The text of a file or a pipe of any length, in pieces, with every line ended by LF."""
     try:
         stream = path.open("rb")
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     with stream:
-        yield _decoded(stream, str(path))
+        yield _normalized_pieces(_decoded(stream, str(path)))
 
 
 def piped_text(limit: int) -> str:
@@ -151,6 +151,14 @@ def _whole(pieces: Iterable[str], limit: int, problem: str) -> str:
 def _normalized(text: str) -> str:
     """With LF for every line end, and without the byte order marks of files joined by `cat`."""
     return _LINE_END.sub("\n", text.replace(_BOM, ""))
+
+
+def _normalized_pieces(pieces: Iterable[str]) -> Iterator[str]:
+    """As `_normalized`, for a text whose CR and LF may come in two pieces."""
+    line_ends = IncrementalNewlineDecoder(None, translate=True)
+    for piece in pieces:
+        yield line_ends.decode(piece.replace(_BOM, ""))
+    yield line_ends.decode("", final=True)
 
 
 def _check_length(text: str, limit: int, problem: str) -> None:
