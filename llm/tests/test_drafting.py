@@ -309,6 +309,11 @@ def test_a_draft_ends_where_its_model_is_unsure(tmp_path):
     assert counts[0] > counts[1] > counts[2] > counts[3] == 0
 
 
+def test_a_drafter_with_the_very_same_tokens_builds_no_tokenizer(tiny_llama, monkeypatch):
+    monkeypatch.setattr("opdock_llm.planning.parts.read_vocabulary", pytest.fail)
+    Model.load(tiny_llama(), "cpu", drafting=Drafting(model=tiny_llama())).close()
+
+
 def test_a_draft_model_needs_the_same_vocabulary(tiny_llama, byte_level_metadata, tmp_path):
     def load(drafter):
         Model.load(tiny_llama(), "cpu", drafting=Drafting(model=drafter)).close()

@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import tokenizers
 
 from opdock import InputError
+from opdock_llm.files import open_model
 from opdock_llm.tokenizer import Tokenizer
+from opdock_llm.tokenizer.to_gguf import tokenizer_keys
 
 from .test_vocabularies import CONTROL, NORMAL, UNKNOWN, drawn, ggml
 from .test_vocabulary_labels import load
@@ -119,3 +122,26 @@ def test_a_published_word_piece_is_the_same_in_every_form(published, tmp_path):
         (expected,) = library.encode_batch([pair])
         for tokenizer in forms:
             assert tokenizer.encode_pair(*pair) == (expected.ids, expected.type_ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["google-bert/bert-base-cased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"],
+)
+def test_a_published_tokenizer_is_the_same_after_conversion(lacking, name):
+    try:
+        folder = open_model(name, weights=False)
+    except InputError as error:
+        lacking(str(error))
+    original = Tokenizer.load(folder.path)
+    keys = tokenizer_keys(folder, "bert", "model", original.vocab_size)
+    keys = {key: x.tolist() if isinstance(x, np.ndarray) else x for key, x in keys.items()}
+    forms = original, load(keys, "bert")
+    library = tokenizers.Tokenizer.from_file(str(folder.path / "tokenizer.json"))
+    library = library.compile() if hasattr(library, "compile") else library
+    for text in drawn(0, 300):
+        text = text.replace("\x85", " ")  # SentencePiece does not take it for white space.
+        text = f"a {text} b"  # At either end, `encode` would not repeat a BOS or an EOS.
+        for tokenizer in forms:
+            assert tokenizer.encode(text, parse_special=True) == library.encode(text).ids

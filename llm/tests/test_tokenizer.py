@@ -328,3 +328,11 @@ def test_outside_vocabularies_give_their_recorded_ids(shared, name):
         ids = [int(id) for id in line.split()]
         assert tokenizer.encode(text, add_special=False) == ids
         assert tokenizer.decode(ids) == text
+
+
+def test_a_merge_that_makes_no_token_is_an_input_error(tmp_path):
+    """Version 0.23 of the library panics if it is longer than every token."""
+    model = {"type": "BPE", "vocab": {"a": 0, "aa": 1}, "merges": ["aa aa"]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    with pytest.raises(InputError, match=r"tokenizer\.json: cannot use it"):
+        Tokenizer.load(tmp_path)

@@ -188,7 +188,8 @@ def test_a_family_with_one_pre_tokenizer_need_not_name_it(
 def test_smollm_is_known_by_its_merges_as_ollama_leaves_it(smollm):
     model = json.loads((smollm / "tokenizer.json").read_bytes())["model"]
     keys = {"model": "gpt2", "pre": "default", "merges": model["merges"]}
-    tokenizer = load(ggml(dict.fromkeys(model["vocab"], NORMAL), **keys))
+    with pytest.warns(UserWarning, match="its 48,900 merges suggest smollm; --override-kv"):
+        tokenizer = load(ggml(dict.fromkeys(model["vocab"], NORMAL), **keys))
     assert pieces_of(tokenizer, "in  1984") == ["in", "  ", "1", "9", "8", "4"]
 
 

@@ -27,7 +27,7 @@ from opdock_llm.modeling.pooling import Pooling
 from opdock_llm.modeling.pooling_files import read_pooling
 from opdock_llm.modeling.rope_overrides import RopeOverrides
 from opdock_llm.planning.drafting import Drafting
-from opdock_llm.tokenizer import read_vocabulary
+from opdock_llm.tokenizer import list_same_tokens, read_vocabulary
 
 KV_TYPES = tuple(dtype.name for dtype in dtypes.CACHE_TYPES)
 
@@ -144,7 +144,8 @@ def _check_vocabulary(
     """The same ids must be the same text. Where a file has no tokenizer, the sizes must agree."""
     slack, pieces = 0, list[abc.Sequence[bytes]]()
     with contextlib.suppress(InputError):
-        pieces = [read_vocabulary(each).pieces for each in (draft.file, model)]
+        if not list_same_tokens(draft.file, model):
+            pieces = [read_vocabulary(each).pieces for each in (draft.file, model)]
         slack = _PADDING
     needs = "a drafter needs the model's vocabulary"
     if abs(size - model_size) > slack:

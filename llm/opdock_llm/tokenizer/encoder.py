@@ -43,7 +43,8 @@ class Encoder:
         self._run: Callable[..., Any]
         self._run_pair: Callable[[str, str], Any]
         try:
-            library: Any = tokenizers.Tokenizer.from_str(json.dumps(spec, check_circular=False))
+            text = json.dumps(spec, check_circular=False, ensure_ascii=False)
+            library: Any = tokenizers.Tokenizer.from_str(text)
             if hasattr(library, "compile"):  # From version 1.0 on.
                 library = library.compile()
                 self._run = partial(library.encode, encode_special_tokens=True)
@@ -52,7 +53,9 @@ class Encoder:
                 library.encode_special_tokens = True
                 self._run = lambda text, **options: library.encode_batch_fast([text], **options)[0]
                 self._run_pair = library.encode
-        except Exception as error:  # Version 0.23 raises a bare `Exception`.
+        except BaseException as error:
+            if not _is_failure(error):
+                raise
             raise ValueError(error) from None
         self.library = library
 
@@ -82,7 +85,12 @@ class Encoder:
         try:
             ids: list[int] = self._run(text, add_special_tokens=False).ids
         except BaseException as error:
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            if not _is_failure(error):
                 raise
             raise InputError(f"the model's tokenizer cannot encode this text: {error}") from None
         return ids
+
+
+def _is_failure(error: BaseException) -> bool:
+    """Version 0.23 raises a bare `Exception`, or panics, which is no `Exception` at all."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

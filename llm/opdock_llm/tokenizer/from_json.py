@@ -109,9 +109,8 @@ def marker_of(
 
 def _missing_tokens(spec: Spec, listed: Mapping[int, Spec]) -> list[Spec]:
     """The library numbers added tokens in order, so unused tokens fill any gaps in their ids."""
-    known = {
-        x if isinstance(x, str) else x[0] for x in spec["model"]["vocab"]
-    }  # Unigram has pairs.
+    vocab = spec["model"]["vocab"]
+    known = {token for token, _ in vocab} if isinstance(vocab, list) else set(vocab)
     known.update(token["content"] for token in spec["added_tokens"])
     missing = {id: x for id, x in listed.items() if x["content"] and x["content"] not in known}
     ids = range(len(known), max(missing, default=-1) + 1)

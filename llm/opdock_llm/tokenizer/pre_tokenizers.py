@@ -104,6 +104,10 @@ _BY_MERGES = {
 """The published vocabularies of the architectures that have several, by their number of merges."""
 
 
-def implied_label(architecture: str, merges: int) -> str | None:
-    """The pre-tokenizer of a file that names none, as old ones and many of ollama's do."""
-    return _ONLY_ONE.get(architecture) or _BY_MERGES.get(architecture, {}).get(merges)
+def only_label(architecture: str) -> str | None:
+    return _ONLY_ONE.get(architecture)
+
+
+def label_by_merges(architecture: str, merges: int) -> str | None:
+    """A guess: a vocabulary of someone's own may have as many merges as a published one."""
+    return _BY_MERGES.get(architecture, {}).get(merges)

@@ -10,6 +10,7 @@ import logging
 import math
 import operator
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -17,7 +18,12 @@ from dataclasses import dataclass
 from opdock_llm.tokenizer import spelling
 from opdock_llm.tokenizer.encoder import Spec, split_step
 from opdock_llm.tokenizer.gguf_keys import Keys
-from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, implied_label
+from opdock_llm.tokenizer.pre_tokenizers import (
+    PRE_TOKENIZERS,
+    PreTokenizer,
+    label_by_merges,
+    only_label,
+)
 from opdock_llm.tokenizer.scored_merges import scored_merges
 from opdock_llm.tokenizer.word_piece import CONTINUATION, word_piece_spec
 
@@ -51,16 +57,29 @@ def pre_tokenizer_spec(pre: PreTokenizer) -> Spec:
     return {"type": "Sequence", "pretokenizers": steps}
 
 
+def _implied_label(keys: Keys) -> str:
+    """The pre-tokenizer of a file that names none, as old ones and many of ollama's do."""
+    if name := only_label(keys.architecture):
+        log.info("the file names no pre-tokenizer, and its architecture's is %s", name)
+        return name
+    merges, option = len(keys.get("merges", [])), "--override-kv tokenizer.ggml.pre=str:"
+    if not (name := label_by_merges(keys.architecture, merges)):
+        raise ValueError(
+            "the file names no pre-tokenizer in tokenizer.ggml.pre, and its architecture "
+            f"has several; convert the model again, or give {option}NAME"
+        )
+    warnings.warn(
+        f"the file names no pre-tokenizer, and its {merges:,} merges suggest {name}; "
+        f"{option}NAME sets it",
+        stacklevel=2,
+    )
+    return name
+
+
 def _byte_level(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Scheme:
     name = keys.get("pre", "")
     if name in ("", "default"):
-        name = implied_label(keys.architecture, len(keys.get("merges", []))) or ""
-        if not name:
-            raise ValueError(
-                "the file names no pre-tokenizer in tokenizer.ggml.pre, and its architecture "
-                "has several; convert the model again"
-            )
-        log.info("the file names no pre-tokenizer, and its vocabulary's is %s", name)
+        name = _implied_label(keys)
     if name not in PRE_TOKENIZERS:
         known = ", ".join(sorted(PRE_TOKENIZERS))
         raise ValueError(f"unknown pre-tokenizer {name!r}; opdock has {known}")
@@ -260,8 +279,10 @@ def _ranked_merges(keys: Keys, tokens: list[str], vocab: dict[str, int]) -> Merg
 def _listed_merges(keys: Keys, vocab: dict[str, int]) -> Merges:
     if "merges" not in keys:
         raise ValueError("the file has no merges")
-    # A merge that is listed twice keeps its first rank. The library would take the last.
-    merges = list(dict.fromkeys(keys.strings("merges")))
+    merges = keys.strings("merges")
+    if len(set(merges)) < len(merges):
+        # A merge that is listed twice keeps its first rank. The library would take the last.
+        merges = list(dict.fromkeys(merges))
     # Nearly always they all fit, and the library reads them faster as the texts that they are.
     halves = " ".join(merges).split(" ")
     wholes = map(operator.add, halves[::2], halves[1::2])

@@ -22,7 +22,7 @@ from opdock_llm.tokenizer.from_gguf import (
     from_gguf,
 )
 from opdock_llm.tokenizer.from_json import is_word_piece, spec_of, steps_of, token_ids
-from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, implied_label
+from opdock_llm.tokenizer.pre_tokenizers import PRE_TOKENIZERS, label_by_merges, only_label
 from opdock_llm.tokenizer.roles import reply_ends
 from opdock_llm.tokenizer.schemes import pre_tokenizer_spec
 from opdock_llm.tokenizer.vocabulary import Vocabulary
@@ -98,7 +98,7 @@ def _scheme(
         ranks = {"".join(pair): -float(rank) for rank, pair in reversed([*enumerate(pairs)])}
         scores = [ranks.get(token, _NO_MERGE) for token in tokens]
         return keys | {"model": "llama", "pre": "default", "scores": scores}
-    label = _label(spec, implied_label(architecture, len(pairs)))
+    label = _label(spec, only_label(architecture) or label_by_merges(architecture, len(pairs)))
     return {"model": "gpt2", "pre": label, "merges": [*map(" ".join, pairs)]}
 
 

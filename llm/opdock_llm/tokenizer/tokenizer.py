@@ -8,7 +8,7 @@ from typing import Self
 
 from opdock import InputError
 from opdock_llm.files import Folder, GgufFile, open_model
-from opdock_llm.tokenizer.from_folder import from_folder
+from opdock_llm.tokenizer.from_folder import added_tokens, from_folder, tokenizer_json
 from opdock_llm.tokenizer.from_gguf import from_gguf
 from opdock_llm.tokenizer.pairs import Pair
 from opdock_llm.tokenizer.stream import TextStream
@@ -23,6 +23,17 @@ def read_vocabulary(file: GgufFile | Folder) -> Vocabulary:
     finally:
         if collecting:
             gc.enable()
+
+
+def list_same_tokens(first: GgufFile | Folder, second: GgufFile | Folder) -> bool:
+    """Whether two files store the very same tokens, which is far quicker than reading either."""
+
+    def stored(file: GgufFile | Folder) -> object:
+        if isinstance(file, GgufFile):
+            return file.metadata.get("tokenizer.ggml.tokens")
+        return tokenizer_json(file), added_tokens(file)
+
+    return bool(tokens := stored(first)) and tokens == stored(second)
 
 
 class Tokenizer:
