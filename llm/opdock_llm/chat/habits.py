@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, Literal, Self
 
+from opdock_llm.chat import sandbox
 from opdock_llm.chat.messages import THOUGHT_FIELDS, Message, thought_of
 from opdock_llm.chat.probes import (
     ANSWER,
@@ -91,6 +92,7 @@ class Habits:
 
     @classmethod
     @lru_cache(maxsize=128)
+    @sandbox.shared_time()
     def of(cls, source: str) -> Self:
         def shown(message: Message, **variables: Any) -> str:
             text = probe(source, [ASKING, message], **variables)

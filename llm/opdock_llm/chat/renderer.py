@@ -8,6 +8,7 @@ import faulthandler
 import json
 import signal
 import sys
+import time
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from contextlib import contextmanager
 from datetime import datetime
@@ -30,13 +31,16 @@ class _TemplateError(Exception):
 def main() -> None:
     for line in sys.stdin.buffer:
         (seconds, memory, length), source, variables = json.loads(line)
+        start = time.process_time()
         with _time_limit(seconds):
             try:
                 with _memory_limit(memory):
                     answer = _answer(source, variables, length)
             except MemoryError:
                 answer = {"exceeded": "memory"}
-        sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
+        sys.stdout.buffer.write(
+            json.dumps({**answer, "seconds": time.process_time() - start}).encode() + b"\n"
+        )
         sys.stdout.buffer.flush()
 
 

@@ -13,8 +13,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,6 +40,14 @@ abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=
 """Whoever sets this event no longer wants what is being rendered in that context."""
 
 
+@dataclass
+class _Spent:
+    seconds: float = 0
+
+
+_shared: ContextVar[_Spent | None] = ContextVar("shared", default=None)
+
+
 class StoppedError(InputError):
     """A template was not allowed to finish."""
 
@@ -51,11 +60,21 @@ class _Limits(NamedTuple):
 
     def exceeded(self, limit: str) -> StoppedError:
         causes = {
-            "seconds": f"ran for more than {self.seconds} s",
+            "seconds": f"ran for more than {MAX_SECONDS} s",
             "memory": f"needs more than {self.memory_bytes >> 20:,} MiB of memory",
             "length": f"wrote more than {self.output_characters:,} characters",
         }
         return StoppedError(f"the chat template {causes[limit]}")
+
+
+@contextlib.contextmanager
+def shared_time() -> Iterator[None]:
+    """Makes `MAX_SECONDS` the limit on all the renders within it together."""
+    token = _shared.set(_shared.get() or _Spent())
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 def check(source: str) -> None:
@@ -70,7 +89,10 @@ def render(source: str, variables: Mapping[str, Any] | None) -> str:
     except (TypeError, ValueError) as error:
         raise InputError(f"a chat must hold only what JSON can: {error}") from None
     memory = _BASE_MEMORY + _MEMORY_PER_BYTE * len(data)
-    limits = _Limits(MAX_SECONDS, memory, _BASE_LENGTH + _LENGTH_PER_BYTE * len(data))
+    spent, length = _shared.get() or _Spent(), _BASE_LENGTH + _LENGTH_PER_BYTE * len(data)
+    limits = _Limits(MAX_SECONDS - spent.seconds, memory, length)
+    if limits.seconds <= 0:
+        raise limits.exceeded("seconds")
     request = f"[{json.dumps(limits)}, {json.dumps(source)}, {data}]\n".encode()
     worker = None
     try:
@@ -80,9 +102,10 @@ def render(source: str, variables: Mapping[str, Any] | None) -> str:
     finally:
         if worker:
             _idle.put(worker)
+    spent.seconds += answer["seconds"]
     if "error" in answer:
         raise InputError(f"the chat template {answer['error']}")
-    return answer["text"]
+    return str(answer["text"])
 
 
 def _as_json(value: Any) -> Any:
@@ -95,7 +118,7 @@ class _Worker:
 
     _process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, request: bytes, limits: _Limits) -> dict[str, str]:
+    def ask(self, request: bytes, limits: _Limits) -> dict[str, Any]:
         try:
             if self._process is None or self._process.poll() is not None:
                 self.stop()
@@ -140,7 +163,7 @@ def _start_renderer() -> subprocess.Popen[bytes]:
         raise OpdockError(f"the process that runs chat templates cannot start: {error}") from None
 
 
-def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits) -> dict[str, str]:
+def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits) -> dict[str, Any]:
     """The answer to a request. A thread waits for it, as Windows has no timeouts on pipes."""
     lines = queue.Queue[bytes]()
 
@@ -168,7 +191,7 @@ def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: _Limits)
         talker.join()  # It must be done with the pipes before they are closed.
         raise
     if line.endswith(b"\n"):
-        answer: dict[str, str] = json.loads(line)
+        answer: dict[str, Any] = json.loads(line)
         return answer
     if (status := process.wait()) == _TIMED_OUT:
         raise limits.exceeded("seconds")
