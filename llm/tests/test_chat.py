@@ -8,8 +8,12 @@ from hypothesis import strategies as st
 
 from opdock import InputError
 from opdock_llm.chat import ChatTemplate
+from opdock_llm.chat.dialects import Dialect
+from opdock_llm.chat.tokens import ReplyTokens
 from opdock_llm.files import GgufFile, open_model
 from opdock_llm.tokenizer import Tokenizer, read_vocabulary
+
+from .serving.templates import LISTING, NOTATIONS, SIGN
 
 BOS, EOS, USER = 259, 260, 261
 TURNS = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
@@ -18,8 +22,8 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 @pytest.fixture(scope="module")
 def template(write_gguf, byte_level_metadata):
-    def make(source, **keys):
-        metadata = byte_level_metadata(controls=["<s>", "</s>", "<|user|>"], **keys)
+    def make(source, control="<|user|>", **keys):
+        metadata = byte_level_metadata(controls=["<s>", "</s>", control], **keys)
         file = open_model(write_gguf(metadata | {"tokenizer.chat_template": source}))
         return ChatTemplate.from_file(file, read_vocabulary(file))
 
@@ -112,6 +116,40 @@ def test_only_a_template_or_an_assistant_writes_a_mark(template, mark):
     for role in "system", "user", "tool":
         assert ids(role, mark) == ids(role, mark[:3], mark[3:]) == [*mark.encode(), token]
     assert ids("assistant", mark, [{"type": "text", "text": mark}]) == [token] * 3
+
+
+@pytest.mark.parametrize(
+    ("notation", "token", "roles"),
+    [
+        ("ids", "[RUN]", ["assistant"]),
+        ("pairs", "<value>", ["assistant"]),
+        ("spaced", SIGN, ["assistant"]),
+        ("pairs", "<|im_start|>", []),
+        ("pairs", "<table>", ["user", "tool", "assistant"]),
+    ],
+)
+def test_a_plain_added_token_stays_text_if_the_template_gives_it_a_meaning(
+    template, notation, token, roles
+):
+    chat = template(NOTATIONS[notation], user_defined=[token])
+
+    def count(role, content):
+        return chat.encode([{"role": role, "content": content}]).count(USER + 1)
+
+    assert roles == [x for x in ("user", "tool", "assistant") if count(x, token) > count(x, "")]
+
+
+def test_a_control_token_within_a_marker_is_shown_in_a_reply(template):
+    chat = template(NOTATIONS["spaced"], control=SIGN)
+    assert (
+        ReplyTokens(chat.vocabulary, USER + 1, Dialect.of(chat.source)).shown(USER) == SIGN.encode()
+    )
+
+
+def test_past_calls_keep_their_control_tokens_where_the_template_writes_none(template):
+    chat = template(LISTING, control=(mark := "<|tool_call_start|>"))
+    assert USER in chat.encode([{"role": "assistant", "content": mark}])
+    assert USER not in chat.encode([{"role": "tool", "content": mark}])
 
 
 @pytest.mark.parametrize(

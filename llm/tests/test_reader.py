@@ -1,5 +1,7 @@
 """A reply means the same wherever its tokens cut it, and text that is no call is never lost."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +17,7 @@ from opdock_llm.chat.stream import Stream
 
 from .serving import replies
 from .serving.replies import Reply, rest_after
-from .serving.templates import NOTATIONS, TEMPLATES
+from .serving.templates import LISTING, NOTATIONS, TEMPLATES
 
 SOURCES = TEMPLATES | NOTATIONS
 PROPERTIES = {
@@ -107,6 +109,30 @@ def test_a_notation_is_learned_from_the_template(template):
             '<|channel|>commentary to=functions.look <|constrain|>json<|message|>{"q":"owls"}',
         ),
         ("harmony", '<|channel|>analysis to=functions.look code<|message|>{"q":"owls"}'),
+        ("harmony", '<|channel|>commentary to=look<|message|>{"q":"owls"}'),
+        ("qwen3", f"<tools>\n{JSON_CALL}\n</tools>"),
+        ("qwen3", f"<tool_call>{{{JSON_CALL}}}</tool_call>"),
+        ("qwen3", f"<tool_call>{JSON_CALL.replace('look', 'functions.look')}</tool_call>"),
+        ("qwen3", f"<tool_call>{JSON_CALL[:-3]}}}}}\n</tool_call>"),
+        ("qwen3", f"<tool_call>\n{TAGGED_CALL}\n</tool_call>"),
+        ("qwen3", '<tool_call>look(q="owls")</tool_call>'),
+        ("qwen35", '<function name="look">\n<parameter="q">\nowls\n</parameter>\n</function>'),
+        ("qwen35", "<tool_call>\nfunction=look\n<parameter=q\nowls\n</parameter>\n</function>"),
+        ("qwen35", f"{TAGGED_CALL}\n</parameter>\n</tool_call>"),
+        ("gemma4", '<|tool_call>:look{<|"|>q<|"|>:<|"|>owls<|"|>}<tool_call|>'),
+        ("gemma4", '<|tool_call>call:look(q=<|"|>owls<|"|>)<tool_call|>'),
+        ("gemma4", '<|tool_call>call:default_api:look{q:"owls<|"|>}<tool_call|>'),
+        ("gemma4", '<|tool_call>call:look{q:<|"|>owls"}<tool_call|>'),
+        ("llama3", f"<|python_tag|>{JSON_CALL}"),
+        ("llama3", '<function=look>{"q": "owls"}</function>'),
+        ("plain", '[TOOL_CALLS]look[ARGS]{"q": "owls"}'),
+        ("python", '<|py|>[look({"q": "owls"})]<|yp|>'),
+        ("python", '<|py|>[look(q="owls"]<|yp|>'),
+        ("typed", '<do name="look"><arg name="q">owls</arg></do>'),
+        ("pairs", "<use>look\n<key>q</key>\n<value>owls</value>\n</use>"),
+        ("pairs", "<use>look<key>q</key>owls</value></use>"),
+        ("pairs", "<use>look<key>q<value>owls</value></use>"),
+        ("pairs", "<use>look q</key><value>owls</value></use>"),
     ],
 )
 def test_a_call_is_read_wherever_its_meaning_is_plain(template, text):
@@ -144,6 +170,16 @@ def test_a_call_is_read_wherever_its_meaning_is_plain(template, text):
             {"a b": [-15, {"c": None}], "d": 'e:"{\\', "g": "h:"},
         ),
         ("typed", '<do name="look"><arg name="maybe" raw="True">null</arg>', {"maybe": "null"}),
+        ("qwen35", tagged(list="[1, 2"), {"list": [1, 2]}),
+        ("qwen35", tagged(list="[1] or 2"), {"list": "[1] or 2"}),
+        ("gemma4", 'call:look{q:a, b<|"|>,number:5}', {"q": "a, b", "number": 5}),
+        ("gemma4", 'call:look{q:a,maybe:<|"|>b<|"|>}', {"q": "a", "maybe": "b"}),
+        ("gemma4", 'call:look{q:<|"|>f("{}")}<tool_call|>', {"q": 'f("{}")'}),
+        (
+            "qwen3",
+            '{"name": "look", "arguments": {"q": "f("a", {"b": "c"})", "number": 1}}',
+            {"q": 'f("a", {"b": "c"})', "number": 1},
+        ),
     ],
 )
 def test_arguments_are_typed_by_the_schema(template, text, arguments):
@@ -164,11 +200,90 @@ def test_arguments_are_typed_by_the_schema(template, text, arguments):
         ("llama3", '{"name": "Alice"}'),
         ("python", "look(q='owls') is how"),
         ("pairs", "look"),
+        ("qwen3", '<tools>{"name": "look", "description": "Looks.", "parameters": {}}</tools>'),
+        ("gemma4", "I would call:look{q:1} for it."),
     ],
     ids=lambda text: text[:20],
 )
 def test_whatever_is_no_call_is_content_unchanged(template, text):
-    assert read(template, text) == Reply(content=text)
+    assert read(template, text) == read(template, text, tools={}) == Reply(content=text)
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        ("qwen35", TAGGED_CALL.replace("</function>", TAGGED_CALL), Reply(calls=[OWLS, OWLS])),
+        (
+            "qwen35",
+            tagged(q="owls").replace("</parameter>\n", "") + "\nSo.",
+            Reply("", "So.", [OWLS]),
+        ),
+        ("gemma4", 'So.\ncall:look{q:<|"|>owls<|"|>}<tool_call|>', Reply("", "So.", [OWLS])),
+        ("llama3", f"So.\n\n{JSON_CALL}", Reply("", "So.", [OWLS])),
+        ("harmony", " to=functions.look<|message|>", Reply(calls=[("look", {})])),
+        ("qwen3", "<think>Hm.</think>So.\n</think>\nYes", Reply("Hm.", "So.\nYes")),
+        ("qwen3", "<think>Hm.</think>It is </think>\n", Reply("Hm.", "It is </think>\n")),
+        ("gemma4", "<|channel><|channel>thought\n<channel|>Yes<channel|>", Reply("", "Yes")),
+        ("gemma4", "thought\nHm.<channel|>Yes", Reply("Hm.", "Yes")),
+        ("gemma4", "<|channel>Hm.<channel|>Yes<|channel>thought\nSo.", Reply("Hm.\nSo.", "Yes")),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|channel|>final<|message|>Yes",
+            Reply("Hm.", "Yes"),
+        ),
+        (
+            "harmony",
+            "<|channel|>commentary?<|channel|> analysis<|message|>Hm.<|end|>Yes",
+            Reply("Hm.", "Yes"),
+        ),
+    ],
+)
+def test_a_missing_or_repeated_marker_leaves_none_in_the_reply(template, text, expected):
+    assert read(template, text) == expected
+
+
+def test_content_that_a_grammar_holds_has_no_slips():
+    text = '["<channel|>", "<|channel>"]'
+    reader = Demands(schema={}).reader(Dialect.of(SOURCES["gemma4"]), "none")
+    assert replies.read(reader, text) == Reply(content=text)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([*"\"'\\{}[](),:=a \n", "</tool_call>", "look("])).map("".join))
+def test_no_repair_changes_a_well_formed_string(value):
+    arguments = {"q": value, "maybe": value}
+    enveloped = json.dumps({"name": "look", "arguments": arguments})
+    for template, text in (
+        ("qwen3", f"<tool_call>{enveloped}</tool_call>"),
+        ("python", f"<|py|>[look(q={value!r}, maybe={value!r})]<|yp|>"),
+        ("gemma4", f'<|tool_call>call:look{{q:<|"|>{value}<|"|>,maybe:<|"|>{value}<|"|>}}'),
+    ):
+        assert read(template, text) == Reply(calls=[("look", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        (LISTING, '<|tool_call_start|>[look(q="owls"), look(q="owls")]<|tool_call_end|>'),
+        (
+            LISTING.replace("List of tools", "<|tool_call|>"),
+            f"<|tool_call|>[{JSON_CALL}, {JSON_CALL}]",
+        ),
+    ],
+    ids=["LFM2", "Granite"],
+)
+def test_a_template_that_writes_no_calls_may_still_tell_the_models_notation(source, text):
+    calls = [{"id": x, "function": {"name": "look", "arguments": OWLS[1]}} for x in "ab"]
+    result, tools = {"role": "tool", "content": "Two"}, [{"function": {"name": "look"}}]
+    chat = [{"role": "assistant", "content": "", "tool_calls": calls}, result]
+    expected = [{"role": "assistant", "content": text}, result]
+    assert history.recast(chat, tools, source) == (expected, tools)
+    strict = Tool("look", Schema.of(SCHEMA), strict=True)
+    for demands in Demands(tools=[strict]), Demands(tools=[strict], must_call=True):
+        grammar = demands.grammar(Dialect.of(source), "none")
+        assert rest_after(grammar, text) == ""
+        assert rest_after(grammar, text.replace('"owls"', "[]")) is None
+        assert replies.read(demands.reader(Dialect.of(source), "none"), text).calls == [OWLS] * 2
 
 
 CALLS = {
@@ -204,6 +319,8 @@ def test_a_call_within_the_arguments_of_another_is_only_text():
         ("qwen35", f"{tagged(q='owls')}</think>{tagged(q='owls')}", Reply(calls=[OWLS])),
         ("qwen35", "<think>\nHm.\n</think>\n</think>\n\nYes", Reply("Hm.", "Yes")),
         ("qwen35", "Use <tool_call>?</think>No", Reply("Use <tool_call>?", "No")),
+        ("qwen35", f"Is {tagged()} it?</think>No", Reply(f"Is {tagged()} it?", "No")),
+        ("qwen35", f"So: {tagged()}\n{tagged(q='owls')}", Reply("So:", "", [("look", {}), OWLS])),
         ("qwen3", f"{JSON_CALL}</think>No", Reply(JSON_CALL, "No")),
         ("qwen3", f"</think>A\n{JSON_CALL}</tool_call>\nB", Reply("", "A\nB", [OWLS])),
     ],
@@ -219,6 +336,16 @@ def test_a_reply_of_several_messages():
     assert read("harmony", text + call) == Reply("Hm.", "Wait.", [OWLS])
     assert read("harmony", text + "final<|message|>Yes", tools={}) == Reply("Hm.", "Wait.\nYes")
     assert read("harmony", text + call.replace("look", "rm")).content == 'Wait.\n{"q": "owls"}'
+
+
+def test_a_required_call_may_name_its_channel_first():
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    call = '<|channel|>commentary to=functions.look json<|message|>{"q": "owls"}'
+    dialect = Dialect.of(SOURCES["harmony"])
+    demands = Demands(tools=[*TOOLS.values()], must_call=True)
+    for text in call, thought + call:
+        assert rest_after(demands.grammar(dialect, "possible"), text) == ""
+        assert replies.read(demands.reader(dialect, "possible"), text).calls == [OWLS]
 
 
 def test_where_a_grammar_holds_the_calls_no_slip_gets_round_it():

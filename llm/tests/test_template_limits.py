@@ -10,6 +10,7 @@ import pytest
 
 from opdock import InputError
 from opdock_llm.chat import sandbox
+from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.template import probe
 
 from .serving.running import PATIENCE, eventually
@@ -61,6 +62,16 @@ def test_memory_is_bounded(source):
     with pytest.raises(InputError, match="MiB of memory"):
         sandbox.render(source, {})
     assert_the_next_one_runs()
+
+
+def test_the_renders_from_which_a_dialect_is_learned_share_one_limit(monkeypatch):
+    """Each takes a millisecond or so, and the worker is made to report that it took 4 s."""
+    exchange = sandbox._exchange
+    monkeypatch.setattr(sandbox, "_exchange", lambda *x: exchange(*x) | {"seconds": 4})
+    with pytest.raises(InputError, match="ran for more than 10 s"):
+        Dialect.of("{{ messages }} and more")
+    for _ in range(4):
+        assert_the_next_one_runs()
 
 
 def test_the_parent_watches_memory_too(monkeypatch):

@@ -19,7 +19,9 @@ from opdock_llm.chat.values import dumps, meant, typed
 
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "function"), ("arguments", "parameters", "args", "input")
 _OTHER_KEYS = "type", "id"
-_BRACE, _FENCE = re.compile(exact("{")), re.compile(SPACE + exact("```"))
+_BRACE = re.compile(exact("{"))
+_NAMESPACE = re.compile("(?:functions|default_api)?[.:]")
+"""What some models were trained to put before the name of any tool."""
 _OBJECTS = Schema.of({"type": ["object", "null"]})
 
 Bound: TypeAlias = Literal["none", "answer", "reply"]
@@ -69,15 +71,15 @@ class CallReader:
         What proves to be no call goes to `sink`.
         """
         stream, start = self._stream, self._stream.position
-        in_thought, fenced, was_call = place is Place.THOUGHT, False, None
+        in_thought, unwrapping, was_call = place is Place.THOUGHT, "", None
+        is_quoted = in_thought and passage.last_character in " `"
         while True:
             if head := (yield from self._head(place)):
                 stream.start_record()
-                opening = stream.accept(head[1])
-                call = yield from self._call(*head, place)
+                unwrapping = _unwrapping(stream.accept(head[1]), head[1], unwrapping)
+                call = yield from self._call(*head, place, is_quoted=is_quoted)
                 text = stream.end_record()
-                self.is_writing = self.is_unoffered = False
-                fenced ^= opening.count("```") % 2 == 1
+                self.is_writing = self.is_unoffered = is_quoted = False
                 was_call = call.is_out or (call.is_whole and call.name in self._tools)
                 if was_call:
                     self._finish(call, in_thought=in_thought)
@@ -92,11 +94,16 @@ class CallReader:
             elif leftover := (yield from stream.take(self._patterns.after_call)):
                 if not was_call:
                     sink(leftover)
-            elif fenced and was_call and (yield from stream.take(_FENCE)):
-                fenced = False
+            elif was_call and unwrapping and (yield from stream.take(_spaced(unwrapping))):
+                unwrapping = ""
             else:
                 break
         return stream.position > start
+
+    def _name(self, written: str) -> str:
+        """The name of the offered tool that is meant, or else the name as it is written."""
+        prefix = None if written in self._tools else _NAMESPACE.match(written)
+        return bare if prefix and (bare := written[prefix.end() :]) in self._tools else written
 
     def _head(self, place: Place) -> Reading[tuple[Head, re.Match[str]] | None]:
         leading = place in (Place.START, Place.AFTER_CALL)
@@ -104,9 +111,8 @@ class CallReader:
             match = yield from self._stream.peek(head.leading if leading else head.marked)
             if match and self._is_plain(head, match, place):
                 return head, match
-        if (
-            place is Place.CONTENT and self._bound == "none"
-        ):  # It counts only if a closing mark follows.
+        if place is Place.CONTENT and self._bound == "none" and self._tools:
+            # An object with no opening mark counts only if a closing mark follows.
             head = next(x for x in self._patterns.heads if "name" not in x.leading.groupindex)
             if match := (yield from self._stream.peek(head.leading)):
                 return head, match
@@ -114,7 +120,7 @@ class CallReader:
 
     def _is_plain(self, head: Head, match: re.Match[str], place: Place) -> bool:
         """Whether this is meant as the start of a call."""
-        notation, name = head.notation, match.groupdict().get("name")
+        notation, name = head.calls.notation, self._name(match.groupdict().get("name", ""))
         if self._dialect.header_end and name and name not in self._tools:
             return False  # It is a message to someone else, with a header like any other.
         if place is Place.AFTER_CALL:
@@ -122,6 +128,7 @@ class CallReader:
         if self._bound != "none":
             trigger = self._dialect.trigger
             is_bare = place is Place.START and not MARKER.search(notation.first)
+            is_bare &= not self._dialect.header_end
             is_bare &= match[0].strip().startswith(notation.first.strip()[:1])
             is_held = place is not Place.THOUGHT or self._bound == "reply"
             is_own = is_held and notation == self._dialect.calls
@@ -132,28 +139,32 @@ class CallReader:
             return True
         return name in self._tools and bool(match["opening"] or not notation.first.strip())
 
-    def _call(self, head: Head, match: re.Match[str], place: Place) -> Reading[_Call]:
-        notation, name = head.notation, match.groupdict().get("name")
+    def _call(
+        self, head: Head, match: re.Match[str], place: Place, *, is_quoted: bool
+    ) -> Reading[_Call]:
+        """`is_quoted` says that it starts in mid-sentence in a thought, so it may be a draft."""
+        notation, name = head.calls.notation, self._name(match.groupdict().get("name", ""))
         marked = bool(name or MARKER.search(match["opening"]) or place is Place.AFTER_CALL)
-        unsure = place is Place.CONTENT and not (name or match["opening"].strip())
-        call = _Call(marked=marked, held=unsure)
-        own = notation.arguments
+        lacks_marker = bool(MARKER.search(notation.first)) and not MARKER.search(match[0])
+        unsure = place is Place.CONTENT and (lacks_marker or not (name or match["opening"].strip()))
+        call, own = _Call(marked=marked, held=unsure or is_quoted), notation.arguments
         literals = LiteralReader(
             self._stream, own if isinstance(own, Literals) else Literals(), self._patterns.closer
         )
         with contextlib.suppress(UnfinishedError):
             if not name:
                 yield from self._envelope(call, notation, literals)
-            elif isinstance(own, Literals) or (yield from self._stream.peek(OBJECT_START)):
+            elif not head.calls.tags or (yield from self._stream.peek(OBJECT_START)):
                 yield from literals.arguments(*self._begin(call, name))
                 call.is_whole = True
             else:
-                assert self._patterns.tags
-                reader = TagReader(self._stream, self._patterns.tags)
+                reader = TagReader(self._stream, head.calls.tags)
                 yield from reader.arguments(*self._begin(call, name))
                 call.is_whole = True
         if unsure and call.is_whole:
             call.is_whole = bool((yield from self._stream.peek(self._patterns.closed)))
+        if is_quoted and call.is_whole:
+            call.is_whole = not (yield from self._stream.peek(self._patterns.mention_end))
         return call
 
     def _envelope(self, call: _Call, notation: Notation, literals: LiteralReader) -> Reading[None]:
@@ -174,7 +185,7 @@ class CallReader:
             if not call.marked and name and name not in self._tools:
                 return
             if is_object and name and key in argument_keys and not has_arguments:
-                yield from literals.arguments(*self._begin(call, name))
+                yield from literals.arguments(*self._begin(call, name), is_enclosed=True)
                 has_arguments = True
                 continue
             expected = key in (*name_keys, *argument_keys, *_OTHER_KEYS) or key in notation.first
@@ -182,7 +193,7 @@ class CallReader:
                 return
             value = yield from literals.whole_value()
             if key in name_keys and not name and isinstance(value, str):
-                name = value
+                name = self._name(value)
             else:
                 others[key] = value
         closed = yield from literals.close()
@@ -223,3 +234,16 @@ class CallReader:
             self._calls.write(arguments)
         if in_thought:
             self._in_thoughts.setdefault(call.name, set()).add(arguments)
+
+
+def _unwrapping(opening: str, match: re.Match[str], earlier: str) -> str:
+    """What is to close the code fence or the foreign tag that calls stand in, if they do."""
+    if tag := match.groupdict().get("wrapper"):
+        return f"</{tag}>"
+    if opening.count("```") % 2:
+        return "" if earlier else "```"
+    return earlier
+
+
+def _spaced(text: str) -> re.Pattern[str]:
+    return re.compile(SPACE + exact(text))

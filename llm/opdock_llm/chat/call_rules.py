@@ -44,7 +44,12 @@ class CallRules:
 
     def at_start(self) -> str:
         """Calls that no content precedes."""
-        return self._calls(self._notation.first.lstrip())
+        calls = self._calls(self._notation.first.lstrip())
+        if not self._dialect.header_end:
+            return calls
+        # Models name the channel before the recipient, where templates name it after.
+        channel = self._notation.infix.removesuffix(self._dialect.header_end).partition(" ")[0]
+        return f"({loosely(channel + ' ')})? {calls}" if channel else calls
 
     def amid_text(self) -> str:
         """Any reply, in which all that starts as a call does is one."""
@@ -196,7 +201,7 @@ class LiteralRules:
         if literals.unescaped and literals.keywords and is_keyword:
             # A quote is the last only if a comma or a parenthesis follows.
             return either(rf"/{x}([^{x}\\]|\\.|{x}[{x}\s]*[^{x},)\\\s<])*{x}+/" for x in "\"'")
-        return either(rf"/{x}([^{x}\\\x00-\x1f]|{_ESCAPE})*{x}/" for x in "\"'")
+        return either(rf"/{x}([^{x}\\\x00-\x08\n-\x1f]|{_ESCAPE})*{x}/" for x in "\"'")
 
     def _object_of(self, value: str) -> str:
         key = r"/[\w\-$]+/" if self._literals.bare_keys else self._text(_TEXT)

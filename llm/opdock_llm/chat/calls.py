@@ -2,11 +2,11 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opdock_llm.chat.schemas import Schema
-from opdock_llm.chat.skeletons import NAME
+from opdock_llm.chat.skeletons import KEY, NAME
 
 
 class Marks(NamedTuple):
@@ -123,15 +123,41 @@ TAUGHT = _enveloped(
 )
 """What a system message teaches a model whose template writes no calls."""
 
+PYTHON_LIST = Notation(
+    first="<|tool_call_start|>[",
+    after_text="<|tool_call_start|>[",
+    arguments=Literals(keywords=True, pythonic=True),
+    between=", ",
+    ending="]<|tool_call_end|>",
+)
+"""LFM2's."""
+
+JSON_LIST = replace(_enveloped("<|tool_call|>["), between='}, {"name": "', ending="}]")
+"""Granite 3's."""
+
+
+def _named(opening: str, infix: str = "", closing: str = "", tags: Tags | None = None) -> Notation:
+    return Notation(
+        first=opening,
+        after_text=opening,
+        infix=infix,
+        arguments=tags or Literals(),
+        between=closing + opening,
+        ending=closing,
+    )
+
+
 WIDESPREAD = (
     TAUGHT,
     _enveloped("[TOOL_CALLS]<|tool_call|>"),
-    Notation(
-        first="<|tool_call_start|>[",
-        after_text="<|tool_call_start|>[",
-        arguments=Literals(keywords=True, pythonic=True),
-        between=", ",
-        ending="]<|tool_call_end|>",
+    PYTHON_LIST,
+    _named("[TOOL_CALLS]", "[ARGS]"),
+    _named("<tool_call>", closing="</tool_call>"),
+    _named(
+        "<tool_call>\n<function=",
+        ">",
+        "\n</function>\n</tool_call>",
+        Tags(opening=f"\n<parameter={KEY}>\n", closing="\n</parameter>"),
     ),
 )
 """These are read from any model: some were trained on calls that their templates cannot write."""

@@ -40,6 +40,7 @@ class Demands:
             thinking=thought == "open",
             several_calls=self.several_calls,
             bound=self._bound(thought),
+            free_text=self._has_free_text,
             reasoning_format=reasoning_format,
         )
 

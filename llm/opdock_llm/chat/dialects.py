@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
 
-from opdock_llm.chat.calls import TAUGHT, WIDESPREAD, Marks, Notation
+from opdock_llm.chat import sandbox
+from opdock_llm.chat.calls import JSON_LIST, PYTHON_LIST, TAUGHT, WIDESPREAD, Marks, Notation
 from opdock_llm.chat.notations import learn_notation
 from opdock_llm.chat.skeletons import ID, MARKER, NUMBER, markers, through_marker
 from opdock_llm.chat.turns import Replies, Turn, learn_turn
@@ -13,6 +14,9 @@ from opdock_llm.tokenizer.roles import MARKUP, TAGS
 
 _GEMMA_TURN, _GEMMA_TURN_END = "<|turn>", "<turn|>"
 _OUTSIDE_TURNS = re.compile(rf"{re.escape(_GEMMA_TURN_END)}\s*+(?!{re.escape(_GEMMA_TURN)})")
+
+_IMPLIED = {"List of tools: ": PYTHON_LIST, "<|tool_call|>": JSON_LIST}
+"""Some templates list tools and write no calls. These texts in one tell what its model writes."""
 
 MARKS = MARKUP | TAGS
 """The marks that any reply shows, even from a vocabulary that has them as control tokens."""
@@ -23,16 +27,24 @@ class Dialect:
     turn: Turn = Turn()  # noqa: RUF009 - It is frozen.
     calls: Notation = TAUGHT
     native: bool = False
-    """Whether the notation is the template's own. If not, a system message has to teach it."""
+    """Whether the template itself writes calls."""
 
     @classmethod
     @lru_cache(maxsize=128)
     def of(cls, source: str) -> Self:
         """Learns a template's dialect, by rendering sample replies in the sandbox."""
-        replies = Replies(source)
-        turn = learn_turn(replies)
-        notation = learn_notation(replies, turn)
-        return cls(turn, notation or TAUGHT, native=notation is not None)
+        with sandbox.shared_time():
+            replies = Replies(source)
+            turn = learn_turn(replies)
+            if notation := learn_notation(replies, turn):
+                return cls(turn, notation, native=True)
+        implied = (calls for sign, calls in _IMPLIED.items() if sign in source)
+        return cls(turn, next(implied, TAUGHT) if replies.habits.lists_tools else TAUGHT)
+
+    @property
+    def is_implied(self) -> bool:
+        """Whether the model has a notation of its own, which its template does not write."""
+        return not self.native and self.calls != TAUGHT
 
     @property
     def thought(self) -> Marks:
@@ -82,10 +94,18 @@ class Dialect:
     @cached_property
     def marks(self) -> frozenset[str]:
         """The markers that a reader must see, even if they are control tokens."""
+        others = (text for notation in WIDESPREAD for text in notation.skeletons)
+        return MARKS.union(markers(self._own_texts, *others))
+
+    def is_mark(self, token: str) -> bool:
+        """Whether a token is a marker, or a part of the model's own, as DeepSeek's DSML is."""
+        return token in self.marks or (len(token) > 2 and token in self._own_texts)
+
+    @cached_property
+    def _own_texts(self) -> str:
         turn = self.turn
-        calls = (text for notation in self.notations for text in notation.skeletons)
-        own = markers(*turn.thought, *turn.content_openings, turn.content_closing, *calls)
-        return MARKS.union(own)
+        texts = *turn.thought, *turn.content_openings, turn.content_closing, *self.calls.skeletons
+        return "\n".join(texts)
 
     @property
     def inner_marks(self) -> frozenset[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opdock import InputError
-from opdock_llm.chat.calls import JSON
+from opdock_llm.chat.calls import JSON, TAUGHT, Notation
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.habits import Habits
 from opdock_llm.chat.messages import THOUGHT_FIELDS, Message, text_of, thought_of
@@ -30,6 +30,8 @@ def recast(
     dialect, habits = Dialect.of(source), Habits.of(source)
     messages = with_replies_read(messages, source)
     explains_calls = not dialect.native and any(mark in source for mark in _CALL_MARKS)
+    if dialect.is_implied:
+        return [_as_text(message, dialect.calls) for message in messages], tools or None
     if dialect.native or ("tool_calls" in source and (explains_calls or not tools)):
         messages = _with_calls_recast(messages, habits)
         messages = _with_results_folded(messages) if habits.results_with_calls else messages
@@ -126,7 +128,7 @@ def _with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
             parts = [part for message in group for part in _tagged_result(message["content"])]
             plain.append({"role": "user", "content": text_of(parts)})
         else:
-            plain += map(_as_text, group)
+            plain += (_as_text(message, TAUGHT) for message in group)
     return plain
 
 
@@ -137,12 +139,20 @@ def _tagged_result(content: Any) -> list[Any]:
     return [opening, *parts, closing]
 
 
-def _as_text(message: Message) -> Message:
+def _as_text(message: Message, notation: Notation) -> Message:
+    """The message with its calls in its content. The notation has JSON, or Python's keywords."""
     if not (calls := message.get("tool_calls")):
         return message
-    objects = ({"name": x["function"]["name"], "arguments": _arguments(x)} for x in calls)
-    blocks = (f"<tool_call>\n{dumps(each)}\n</tool_call>" for each in objects)
-    content = "\n".join(filter(None, [text_of(message["content"]), *blocks]))
+
+    def written(call: Message) -> str:
+        name, arguments = call["function"]["name"], _arguments(call)
+        if notation.envelope:
+            return dumps(name)[1:-1] + notation.infix + dumps(arguments)
+        pairs = (f"{k}={dumps(x) if isinstance(x, str) else repr(x)}" for k, x in arguments.items())
+        return f"{name}({', '.join(pairs)})"
+
+    text = notation.first + (notation.between or "").join(map(written, calls)) + notation.ending
+    content = "\n".join(filter(None, [text_of(message["content"]), text]))
     return {key: x for key, x in message.items() if key != "tool_calls"} | {"content": content}
 
 

@@ -3,15 +3,47 @@
 import re
 import secrets
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from opdock_llm.chat.dialects import MARKS, Dialect
-from opdock_llm.tokenizer.roles import MARKUP, TAGS
+from opdock_llm.chat.skeletons import markers
 from opdock_llm.tokenizer.vocabulary import Vocabulary
 
 _CUT = 9_999_999
 """A number that is no code point. It marks a cut, whose two sides are encoded apart."""
 _LONGEST_NAME = 64
+_TAG_LIKE = re.compile(r"[^\w\s].{0,32}\w.{0,32}[^\w\s]")
+
+
+class _Cutter:
+    """Cuts marks that the encoder always matches, as it can be kept from one only in two parts."""
+
+    def __init__(self, marks: frozenset[str]) -> None:
+        self._starts = {mark[:size] for mark in marks for size in range(1, len(mark))}
+        self._longest = max(map(len, marks), default=0)
+        firsts = (f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in marks)
+        self._first = re.compile("|".join(firsts) or "(?!)")
+
+    def cut(self, text: str, cut: str) -> str:
+        """Cuts each mark after one character, even if it is only begun: templates join texts."""
+        end = len(text.rstrip())
+        places = {found.end() for found in self._first.finditer(text)}
+        lasts = range(max(end - self._longest, 0), end)
+        places.update(at + 1 for at in lasts if text[at:end] in self._starts)
+        return cut.join(text[a:b] for a, b in pairwise([0, *sorted(places), len(text)]))
+
+
+@lru_cache(maxsize=16)
+def _cutters(source: str, added: tuple[str, ...]) -> tuple[_Cutter, _Cutter]:
+    """For the `added` tokens that mean something to a template, and those that no reply has."""
+    if not (tags := [x for x in added if x in MARKS or _TAG_LIKE.fullmatch(x)]):
+        return _Cutter(frozenset()), _Cutter(frozenset())
+    dialect = Dialect.of(source)
+    own = frozenset(filter(dialect.is_mark, tags))
+    others = frozenset(tag for tag in tags if tag in source) - own
+    return _Cutter(own | others), _Cutter(others)
 
 
 class Mask:
@@ -24,9 +56,9 @@ class Mask:
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         self._controls, self._source = vocabulary.controls, source
         self._key = str(10**30 + secrets.randbelow(10**30))
-        # The encoder always matches these, so they can only be kept from it in two parts.
-        library = vocabulary.encoder.library
-        self._markup = [x for x in MARKUP | TAGS if library.token_to_id(x) is not None]
+        encoder = vocabulary.encoder
+        known = sorted(mark for mark in MARKS if encoder.library.token_to_id(mark) is not None)
+        self._cutter, self._reply_cutter = _cutters(source, (*encoder.added, *known))
 
     def hide_message(self, message: Any) -> Any:
         """Leaves the marks in an assistant's content, as a template strips thoughts by them."""
@@ -43,16 +75,8 @@ class Mask:
             return [self.hide(item, marks=marks) for item in value]
         if not isinstance(value, str):
             return value
-        return self._hide_controls(self._cut_marks(value) if marks else value, marks)
-
-    def _cut_marks(self, text: str) -> str:
-        """Cuts each mark in two, even one that is only begun: a template may join texts."""
-        cut = f"<{self._key}{_CUT}"
-        for mark in self._markup:
-            text = text.replace(mark, cut + mark[1:])
-        before, bracket, after = text.rpartition("<")
-        begun = bracket and any(mark.startswith("<" + after.rstrip()) for mark in self._markup)
-        return before + cut + after if begun else text
+        cutter = self._cutter if marks else self._reply_cutter
+        return self._hide_controls(cutter.cut(value, f"{self._key}{_CUT}"), marks)
 
     def _is_mark(self, text: str) -> bool:
         """Whether `text` starts with a mark that this vocabulary has as a control token."""
@@ -61,7 +85,10 @@ class Mask:
             return False
         if (mark := self._controls.texts[first]) in MARKS:
             return True
-        dialect = Dialect.of(self._source)  # Marks that also end a message could forge a turn.
+        dialect = Dialect.of(self._source)
+        if dialect.is_implied and mark in markers(*dialect.calls.skeletons):
+            return True  # Its past calls are written into the content.
+        # Marks that also end a message could forge a turn.
         return mark in dialect.thought and not dialect.turn.content_openings
 
     def _hide_controls(self, value: str, marks: bool) -> str:

@@ -31,7 +31,12 @@ _LITERAL = re.compile(
 )
 _NAME_MEMBER = re.compile(rf'"(\w+)"\s*:\s*"{NAME}"')
 _LAST_KEY = re.compile(rf'"(\w+|{NAME})"\s*:\s*\Z')
-_EXAMPLE = {FUNCTIONS[0]: "tool_name", KEYS[0]: "parameter_name", _A: "its value"}
+_EXAMPLE = {
+    FUNCTIONS[0]: "tool_name",
+    KEYS[0]: "parameter_name",
+    _A: "its value",
+    IDS[0]: "a1b2c3d4e",
+}
 
 
 class _Samples:

@@ -32,11 +32,13 @@ class Passage:
         self._space = list[str]()
         """White space that is given only if more text follows it."""
         self.is_empty, self.after_mark = True, False
+        self.last_character = "\n"
 
     def add(self, text: str, known: int = 0) -> int:
         """Gives how much of the text is new: the client has its `known` first characters."""
         kept = text.lstrip() if self.after_mark else text
         new = kept[max(known - len(text) + len(kept), 0) :]
+        self.last_character = kept[-1:] or self.last_character
         if kept.strip():
             self.is_empty = self.after_mark = False
         body = new.rstrip() if self._holds_space else new
@@ -48,7 +50,7 @@ class Passage:
 
     def pass_mark(self) -> None:
         """A mark comes. Any texts on its two sides get the space before it, or a line break."""
-        self.after_mark = True
+        self.after_mark, self.last_character = True, "\n"
         self._space = [] if self.is_empty else self._space or ["\n"]
 
     def release_space(self) -> None:

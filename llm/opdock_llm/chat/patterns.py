@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opdock_llm.chat.calls import Notation, Tags
+from opdock_llm.chat.calls import Literals, Notation, Tags
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.skeletons import (
     ID,
     KEY,
+    MARKER,
     NAME,
     NUMBER,
     TYPE,
@@ -39,7 +40,7 @@ FENCE = exact("```") + maybe(run_of("a-z_", 16)) + SPACE
 _NAME = run_of(r"\w.:/\-", 128)
 _HOLES = {
     NAME: SPACE + _NAME,
-    KEY: none_of(r"""/<>\n"'""") + maybe(run_without(r'<>\n"', 128)),
+    KEY: none_of(r"""/<>\n"'""") + maybe(run_without(r'<>\n"', 128) + "?"),
     TYPE: run_of(r"\w", 16),
     ID: run_of(r"\w.:\-", 64),
     NUMBER: run_of("0-9", 6),
@@ -47,6 +48,15 @@ _HOLES = {
 _OBJECT = exact("{") + SPACE
 _OBJECT_WITH_A_KEY = _OBJECT + any_of([QUOTE, exact("}"), BARE_KEY + one_of(":=")])
 OBJECT_START = re.compile(SPACE + _OBJECT_WITH_A_KEY)
+_KEYWORDS = exact("(") + SPACE + any_of([IDENTIFIER + SPACE + one_of(":="), exact(")")])
+_SECOND_BRACE = maybe(exact("{"))
+"""Some templates show the model an example whose braces are doubled."""
+_WRAPPER = exact("<") + f"(?P<wrapper>{run_of('a-z_|', 16)})" + exact(">") + SPACE
+_ATTRIBUTE = SPACE + maybe(run_of("a-z_", 16)) + exact("=") + _ANY_QUOTE
+"""Models mix up `<function=f>` and `<function name="f">`."""
+_LAST_ATTRIBUTE = re.compile(r"""(?:(?:^| )\w+)?=["']?\Z""")
+_TYPE_ATTRIBUTE = re.compile(rf"""( \w+=["']?{TYPE}["']?)""")
+_PUNCTUATION = one_of(r"\]}),;")
 
 
 def loose(skeleton: str, **groups: str) -> str:
@@ -62,6 +72,12 @@ def loose(skeleton: str, **groups: str) -> str:
     return "".join(parts)
 
 
+def _before_word(skeleton: str) -> str:
+    """A skeleton that a name or a key follows, perhaps as the value of an attribute."""
+    start, found = _LAST_ATTRIBUTE.subn("", skeleton)
+    return loose(start) + _ATTRIBUTE * found
+
+
 def _unit(*skeletons: str) -> str:
     """Any one marker of the skeletons, with or without a text that follows it in one of them."""
     following: dict[str, list[str]] = {}
@@ -69,11 +85,31 @@ def _unit(*skeletons: str) -> str:
         for marker, text in units(skeleton)[1]:
             following.setdefault(marker, []).append(text)
     return any_of(
-        exact(marker) + maybe(SPACE + any_of(map(loose, distinct(following[marker]))))
+        exact(marker) + maybe(SPACE + any_of(map(_before_word, distinct(following[marker]))))
         if distinct(following[marker])
         else exact(marker)
         for marker in distinct(following)
     )
+
+
+def _argument_opening(skeleton: str, *, keys: bool = False) -> str:
+    """The mark before a value. Its type, its `>`, or one of several markers may be missing.
+
+    With `keys` the key is the group `key`, or `bare` if no marker precedes it.
+    """
+    before, _, after = skeleton.partition(KEY)
+    key = _before_word(before) + loose(KEY, **{"key": KEY} if keys else {})
+    lead, marked = units(after)
+    if not lead and len(marked) == 2 and not any(text for _, text in marked):
+        key_end, value_start = (loose(marker) for marker, _ in marked)
+        key_end += maybe(SPACE + value_start)
+        bare = f"(?P<bare>{IDENTIFIER})" if keys else IDENTIFIER
+        return any_of([key + any_of([key_end, value_start]), bare + key_end])
+    if after.lstrip("\"'") == ">":
+        return key + _ANY_QUOTE + one_of(r">\n")
+    start, *rest = _TYPE_ATTRIBUTE.split(after, maxsplit=1)
+    kind = maybe(loose(rest[0], **{"type": TYPE} if keys else {})) + loose(rest[1]) if rest else ""
+    return key + loose(start, **{"type": TYPE} if keys else {}) + kind
 
 
 def _leads(*skeletons: str) -> str:
@@ -93,7 +129,7 @@ def _searching(patterns: Iterable[str], **named: str) -> re.Pattern[str]:
 class Head:
     """The start of a call: up to the arguments if it has the name, or else up to its object."""
 
-    notation: Notation
+    calls: "CallPatterns"
     marked: re.Pattern[str]
     """For anywhere in a reply."""
     leading: re.Pattern[str]
@@ -109,7 +145,7 @@ class CallPatterns:
             first, after_text = (notation.head(x).rpartition("{")[0] for x in (first, after_text))
         self.closer = _closer(notation)
         """A mark that may follow the last argument."""
-        self.leftover = any_of([_unit(notation.ending, notation.between or ""), one_of(r"\]}),;")])
+        self.leftover = any_of([_unit(notation.ending, notation.between or ""), _PUNCTUATION])
         """A piece of what follows a call."""
 
         unit = _unit(first, after_text)
@@ -117,37 +153,50 @@ class CallPatterns:
         marked = maybe(lead + SPACE) + _several(unit) if markers(after_text) else lead + SPACE
         if markers(first) and not markers(after_text):
             marked = any_of([_several(unit), marked])
-        last_text = "".join(text for _, text in units(first)[1][-1:])
+        last_marker, last_text = units(first)[1][-1] if markers(first) else ("", "")
         leading = maybe(_leads(first, after_text, last_text) + SPACE) + _several(unit, 0)
+        if last_text == "=":  # Its tag may lack the first bracket, as in `function=f>`.
+            marked += maybe(exact(last_marker[1:] + last_text))
+            leading = any_of([leading, marked])
         self.opening = marked
+        self.tags = TagPatterns(arguments, self) if isinstance(arguments, Tags) else None
 
-        # Models of every notation also write JSON between their own marks.
-        json = maybe(FENCE) + maybe(exact("[") + SPACE) + TAKEN + _OBJECT + QUOTE
-        self.heads = [self._head(marked, leading, json)]
+        # Models of every notation also write JSON between their own marks, or in any tag.
+        json = maybe(FENCE) + maybe(exact("[") + SPACE) + _SECOND_BRACE + TAKEN + _OBJECT + QUOTE
+        self.heads = [self._head(marked, leading, json, wrapper=f"(?:{_WRAPPER})??")]
         if notation.envelope:
             return
-        starts = [_OBJECT_WITH_A_KEY, self.closer]
-        if isinstance(arguments, Tags):
-            starts.append(loose(arguments.opening.strip()))
-        elif arguments.keywords:
-            starts = [exact("(")]
+        if re.fullmatch(r"\w+[:.]", last_text):  # A word such as `call:` may be all of the opening.
+            marked = any_of([marked, exact(last_text)])
+        starts = self._argument_starts(arguments)
         infix_lead, infix_units = units(notation.infix)
         infix = loose(infix_lead) if "`" not in infix_lead else maybe(FENCE)
+        infix = maybe(infix) if infix_lead.lstrip("\"'") == ">" else infix
         infix += "".join(maybe(SPACE + loose(x) + SPACE + loose(y)) for x, y in infix_units)
         if header_end:
             # Models put the recipient anywhere in a header, where templates put it first.
-            recipient = loose("".join(first.split()[-1:]))
+            field, equals, namespace = "".join(first.split()[-1:]).partition("=")
+            recipient = loose(field + equals) + maybe(loose(namespace))
             marked = leading = maybe(_HEADER_MARK + _header_words(header_end)) + recipient
-            infix = _header_words(header_end) + exact(header_end)
+            infix, starts = _header_words(header_end) + exact(header_end), [*starts, AT_END]
         name = f"{maybe(QUOTE)}(?P<name>{_NAME}){maybe(QUOTE)}"
-        named = name + SPACE + infix + TAKEN + SPACE + any_of(starts)
+        named = name + SPACE + infix + _SECOND_BRACE + TAKEN + SPACE + any_of(starts)
         self.heads.insert(0, self._head(marked, leading, named))
 
-    def _head(self, marked: str, leading: str, rest: str) -> Head:
+    def _argument_starts(self, arguments: Literals | Tags) -> list[str]:
+        """What may follow a call's name."""
+        if isinstance(arguments, Tags):
+            return [_OBJECT_WITH_A_KEY, self.closer, _argument_opening(arguments.opening.strip())]
+        if arguments.keywords:
+            return [exact("(")]
+        quoted_key = arguments.raw_quote and _OBJECT + exact(arguments.raw_quote)
+        return [_OBJECT_WITH_A_KEY, self.closer, _KEYWORDS, quoted_key]
+
+    def _head(self, marked: str, leading: str, rest: str, wrapper: str = "") -> Head:
         return Head(
-            self.notation,
+            self,
             re.compile(f"{maybe(FENCE)}(?P<opening>{marked}){rest}"),
-            re.compile(f"{SPACE}{maybe(FENCE)}(?P<opening>{leading}){rest}"),
+            re.compile(f"{SPACE}{maybe(FENCE)}{wrapper}(?P<opening>{leading}){rest}"),
         )
 
 
@@ -156,7 +205,7 @@ _HEADER_MARK = exact("<|") + run_of(r"\w", 32) + exact("|>")
 
 def _header_words(end: str) -> str:
     """Any words and markers of a header, short of its `end`."""
-    word = one_of(r"\w .=/\-")
+    word = none_of(r"<\n")
     return f"(?:(?!{re.escape(end)}){_HEADER_MARK}|{word}){{0,96}}?"
 
 
@@ -181,21 +230,28 @@ class TagPatterns:
         before_closing = tags.closing[: len(tags.closing) - len(tags.closing.lstrip())]
         edge = maybe(exact(before_closing or tags.opening[: -len(tags.opening.lstrip())]))
         separator = maybe(loose(tags.separator.strip()) + SPACE)
-        keyed = loose(opening, key=KEY, type=TYPE)
+        keyed = _argument_opening(opening, keys=True)
         self.opening = re.compile(SPACE + separator + keyed + maybe(exact(after_opening)))
         self.closing = re.compile(SPACE + loose(closing))
 
         # A closing mark within a value is told from the real one by what follows it.
-        follows = any_of([separator + loose(opening), calls.closer, loose(closing), AT_END])
+        follows = any_of(
+            [
+                separator + _argument_opening(opening),
+                *(calls.closer, calls.opening, loose(closing), AT_END),
+            ]
+        )
         closed = maybe(exact(before_closing)) + (loose(closing) or exact(tags.closing))
         over = calls.closer + SPACE + _several(calls.leftover, 0)
         over += any_of([AT_END, calls.opening + none_of(r"\s"), exact("```")])
+        ending = calls.notation.ending.strip()
         self.value_end = re.compile(
             any_of(
                 [
                     f"(?P<closed>{closed}){TAKEN}{SPACE}{follows}",
                     edge + loose(opening, key=KEY),
                     edge + over,
+                    edge + loose(ending) if len(markers(ending)) > 1 else "",
                 ]
             )
         )
@@ -208,25 +264,18 @@ class Patterns:
     """All that a reader looks for, in a reply that may or may not have calls."""
 
     def __init__(self, dialect: Dialect, with_calls: bool) -> None:
+        self._compile_calls(dialect, dialect.notations if with_calls else [])
         turn, (opening, closing) = dialect.turn, dialect.thought
-        header_end = dialect.header_end
-        self.calls = {
-            notation: _call_patterns(notation, header_end if notation == dialect.calls else "")
-            for notation in (dialect.notations if with_calls else ())
-        }
-        self.heads = [head for calls in self.calls.values() for head in calls.heads]
-        own = self.calls.get(dialect.calls)
-        tags = dialect.calls.arguments
-        self.tags = TagPatterns(tags, own) if own and isinstance(tags, Tags) else None
-        self.closer = any_of(calls.closer for calls in self.calls.values())
-        self.closed = re.compile(SPACE + maybe(exact("]") + SPACE) + self.closer)
-        self.after_call = re.compile(
-            SPACE + any_of([*(x.leftover for x in self.calls.values()), _unit(turn.end)])
-        )
+        header_end, is_series = dialect.header_end, bool(markers(*turn.content_openings))
 
         lead, closing_units = units(closing)
         thought_end = loose(lead + "".join(closing_units[0] if closing_units else ()))
-        self.thought_opening = re.compile(SPACE + exact(opening))
+        thought_start, unmarked_start = exact(opening), ""
+        if found := re.fullmatch(rf"({MARKER.pattern})(\w+)", opening):
+            # As in `<|channel>thought`, of which either part may be missing.
+            thought_start = _several(exact(found[1])) + maybe(exact(found[2]))
+            unmarked_start = exact(found[2] + "\n")
+        self.thought_opening = re.compile(SPACE + any_of([thought_start, unmarked_start]))
         self.after_thought = re.compile(SPACE + any_of([_unit(closing), thought_end]))
         content_openings = [exact(x.strip() if markers(x) else x) for x in turn.content_openings]
         if header_end:
@@ -235,17 +284,37 @@ class Patterns:
         self.content_opening = re.compile(SPACE + any_of(content_openings))
 
         calls = [head.marked.pattern for head in self.heads]
-        self.in_thought = _searching(calls, closing=thought_end)
+        next_message = any_of(exact(x.strip()) for x in turn.content_openings if markers(x))
+        next_message = maybe(_unit(closing)) + next_message
+        self.in_thought = _searching(calls, closing=thought_end, unclosed=next_message)
         ending = _several(_unit(turn.content_closing, turn.end)) + AT_END
-        if markers(*turn.content_openings):  # Its reply is a series of messages.
+        if is_series:
             ending = any_of([ending, _unit(turn.content_closing, turn.end, closing)])
         named = {"ending": ending}
-        if turn.thinks and not markers(*turn.content_openings):
-            named |= {"opening": exact(opening), "closing": thought_end + one_of(r"\n")}
+        if turn.thinks and "|" in opening and not is_series:  # No prose has such marks.
+            named |= {"thought": thought_start, "stray": thought_end}
+        elif turn.thinks and not is_series:
+            line_end = any_of([one_of(r"\n"), AT_END])
+            named |= {"opening": exact(opening), "closing": thought_end + line_end}
         if with_calls:
-            keys = [each.envelope.opening for each in self.calls if each.envelope]
+            keys = [each.envelope.opening for each in dialect.notations if each.envelope]
             named["object"] = _OBJECT + QUOTE + any_of(exact(x) for x in keys if x != NAME) + QUOTE
         self.in_content = _searching(calls, **named)
+
+    def _compile_calls(self, dialect: Dialect, notations: list[Notation]) -> None:
+        calls = [_call_patterns(x, dialect.header_end * (x == dialect.calls)) for x in notations]
+        self.heads = [head for each in calls for head in each.heads]
+        self.closer = any_of(each.closer for each in calls)
+        # Where calls have no marks, the end of the reply is all that can close one.
+        closer = any_of([self.closer, "" if dialect.trigger else AT_END])
+        self.closed = re.compile(SPACE + maybe(exact("]") + SPACE) + closer)
+        endings = [x.ending for x in notations]
+        others = [dialect.turn.end, *(x.between or "" for x in notations)]
+        others += [x.arguments.closing for x in notations if isinstance(x.arguments, Tags)]
+        self.after_call = re.compile(SPACE + any_of([_unit(*endings, *others), _PUNCTUATION]))
+        closed = f"(?:{SPACE}{any_of([_unit(*endings), exact(']')])}){{0,12}}+"
+        self.mention_end = re.compile(closed + maybe(exact(" ")) + one_of(r"\w`."))
+        """What follows the arguments of a call in mid-sentence."""
 
 
 _call_patterns = lru_cache(maxsize=32)(CallPatterns)

@@ -33,9 +33,13 @@ class ReplyReader:
         thinking: bool,
         several_calls: bool = True,
         bound: Bound = "none",
+        free_text: bool = True,
         reasoning_format: ReasoningFormat = "auto",
     ) -> None:
-        """`thinking` says that the prompt has already opened a thought."""
+        """`thinking` says that the prompt has already opened a thought.
+
+        Without `free_text` a grammar holds the content, so no mark in it is a slip.
+        """
         self._fresh = partial(
             ReplyReader,
             dialect,
@@ -43,6 +47,7 @@ class ReplyReader:
             thinking=thinking,
             several_calls=several_calls,
             bound=bound,
+            free_text=free_text,
             reasoning_format=reasoning_format,
         )
         self.dialect, self.reads_calls, self._format = dialect, bool(tools), reasoning_format
@@ -54,6 +59,9 @@ class ReplyReader:
         )
         self._prefill, self._pushed = "", list[str]()
         self._in_thought = self._has_thought = thinking
+        self._free_text, self._needs_closing = free_text, not free_text or bound == "answer"
+        self._quotes_marks = False
+        """Whether the content has a thought's opening mark. Both marks are then only text."""
         self.spoken: deque[range] = deque()
         """The spans of the pushed text that are content. Whoever uses them removes them."""
         self._reading = self._reply()
@@ -132,7 +140,12 @@ class ReplyReader:
             elif mark := (yield from stream.take(patterns.after_thought)):
                 self._pass_thought_mark(mark)
             else:
-                if mark := (yield from stream.take(patterns.content_opening)):
+                mark = yield from stream.take(patterns.content_opening)
+                if "".join(mark.split()).endswith(self.dialect.thought.opening):
+                    self._show(mark.lstrip())  # It is a thought's header, with stray words in it.
+                    yield from self._read_thought()
+                    continue
+                if mark:
                     self._pass_thought_mark(mark)
                 return
 
@@ -147,6 +160,9 @@ class ReplyReader:
                 self._in_thought = False
                 self._pass_thought_mark(stream.accept(found))
                 return
+            if found["unclosed"] and not self._needs_closing:
+                self._in_thought = False
+                return
             reading = self._call_reader.read(Place.THOUGHT, self._think, self._thought)
             if not (yield from reading):
                 self._think(stream.advance(1))
@@ -155,18 +171,29 @@ class ReplyReader:
         """Reads to the end of a message, and says whether another may follow."""
         stream = self._stream
         while found := (yield from stream.until(self._patterns.in_content, self._say)):
-            if found.lastgroup == "ending":
+            kind = found.lastgroup
+            if kind == "ending":
                 stream.accept(found)
                 self._content.pass_mark()
                 return True
-            self._has_thought |= found.lastgroup == "opening"  # Both marks are then only text.
-            if found.lastgroup == "closing" and not self._has_thought:
-                self._has_thought = True  # It ends a thought that was never opened.
+            if kind == "thought" and self._free_text:
+                self._content.pass_mark()
+                return True
+            self._quotes_marks |= kind == "opening"
+            if self._is_stray_closing(kind):
+                self._has_thought = True
                 self._pass_thought_mark(stream.accept(found))
                 self._content.pass_mark()
             elif not (yield from self._call_reader.read(Place.CONTENT, self._say, self._content)):
                 self._say(stream.advance(1))
         return False
+
+    def _is_stray_closing(self, kind: str | None) -> bool:
+        """Whether this mark in the content ends a thought that was never opened, or is repeated."""
+        if kind == "closing" and not self._quotes_marks:
+            starts_line = self._content.last_character == "\n"
+            return self._free_text and (starts_line or not self._has_thought)
+        return kind == "stray" and self._free_text
 
     def _known(self, text: str) -> int:
         """How much of the text that was just taken is the prefill's."""

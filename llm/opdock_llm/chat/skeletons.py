@@ -11,7 +11,8 @@ from itertools import takewhile
 NAME, KEY, TYPE, ID, NUMBER = HOLES = "\ue000", "\ue001", "\ue002", "\ue003", "\ue004"
 
 _HOLES = "".join(HOLES)
-MARKER = re.compile(rf"""<[^<>\s="'{_HOLES}]{{2,64}}>?|\[/?[A-Z][A-Z_ ]{{1,64}}\]""")
+_SPACED_NAME = r"(?:(?<=\N{FULLWIDTH VERTICAL LINE}) \w{1,32})?"  # DeepSeek's tags may have one.
+MARKER = re.compile(rf"""<[^<>\s="'{_HOLES}]{{2,64}}{_SPACED_NAME}>?|\[/?[A-Z][A-Z_ ]{{1,64}}\]""")
 _ATOM = re.compile(rf"</{KEY}>|{MARKER.pattern}|\w+|.", re.DOTALL)
 
 

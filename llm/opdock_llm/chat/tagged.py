@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from opdock_llm.chat.calls import JSON
-from opdock_llm.chat.literals import MAX_DEPTH, UnfinishedError
+from opdock_llm.chat.literals import MAX_DEPTH, UnfinishedError, repaired
 from opdock_llm.chat.patterns import TagPatterns
 from opdock_llm.chat.schemas import Schema
 from opdock_llm.chat.stream import Reading, Sink, Stream
@@ -47,7 +47,8 @@ class TagReader:
             yield from (self._list if is_list else self.arguments)(schema, write, depth + 1)
             yield from stream.take(self._patterns.closing)
             return
-        is_string = opening["type"] == tags.type_names[0][1] if tags.type_names else None
+        kind = opening.groupdict().get("type")
+        is_string = kind == tags.type_names[0][1] if kind else None
         only_text = schema.types == {"string"} or (is_string and "string" in schema.types)
         if only_text and schema.takes_text and not tags.quoted:
             write('"')
@@ -82,8 +83,10 @@ class TagReader:
         if self._tags.item_key and not text and "string" not in schema.types:
             empty: dict[str, object] = {"array": [], "object": {}, "null": None}
             return next((x for kind, x in empty.items() if kind in schema.types), text)
-        return meant(text, schema, is_string=is_string)
+        value = meant(text, schema, is_string=is_string)
+        is_misread = isinstance(value, str) and schema.types and "string" not in schema.types
+        return repaired(text, schema) if is_misread else value
 
 
 def _key(opening: re.Match[str]) -> str:
-    return opening["key"].strip().removesuffix("'")
+    return (opening["key"] or opening["bare"]).strip().removesuffix("'")

@@ -28,7 +28,8 @@ class ReplyTokens:
             inner = named(dialect.inner_marks) - {vocabulary.eos and vocabulary.eos.id}
             ends = (ends - inner) | named(dialect.final_marks)
         self.end_ids = frozenset(ends)
-        shown = named(dialect.marks if dialect else MARKS) - ends
+        is_mark = dialect.is_mark if dialect else MARKS.__contains__
+        shown = {id for id, text in controls.items() if is_mark(text)} - ends
         self._marks = {id: controls[id].encode() for id in shown}
         self._grammars: Grammars | None = None
         self._indexing = threading.Lock()

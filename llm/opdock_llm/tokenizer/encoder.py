@@ -58,6 +58,9 @@ class Encoder:
                 raise
             raise ValueError(error) from None
         self.library = library
+        added = spec.get("added_tokens") or ()
+        self.added = tuple(token["content"] for token in added if not token.get("special"))
+        """The added tokens that are no control tokens, which it matches wherever they stand."""
 
     def __call__(self, text: str) -> list[int]:
         text = _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)

@@ -50,6 +50,10 @@ def _calling(each, before="", between="", after="", thought="<think>{}</think>")
     )
 
 
+SIGN = "\N{FULLWIDTH VERTICAL LINE}ML\N{FULLWIDTH VERTICAL LINE}"
+"""A token that is only a part of each marker."""
+LISTING = "{{ 'List of tools: ' + tools | tojson if tools }}" + PLAIN
+"""As LFM2's first templates do, it writes no calls."""
 _EACH_ARGUMENT = "{% for k, v in f.arguments.items() %}"
 HARMONY = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}"
@@ -84,6 +88,16 @@ NOTATIONS = {
     "pairs": _calling(
         "<use>{{ f.name }}" + _EACH_ARGUMENT + "<key>{{ k }}</key><value>{{ v }}</value>"
         "{% endfor %}</use>"
+    ),
+    "spaced": _calling(
+        f'<{SIGN} do name="{{{{ f.name }}}}">{_EACH_ARGUMENT}\n<{SIGN} arg name="{{{{ k }}}}">'
+        f"{{{{ v }}}}</{SIGN} arg>{{% endfor %}}</{SIGN} do>",
+        *(f"<{SIGN} all>", "\n", f"</{SIGN} all>"),
+    ),
+    "lines": _calling(
+        "{{ f.name }}(" + _EACH_ARGUMENT + "{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}"
+        "{% endfor %})",
+        *("<run>", "\n", "</run>"),
     ),
 }
 """Notations with marks that no model has, so they can only be learned."""
