@@ -8,6 +8,7 @@ from opdock.backend import Declined, Precision, Supported
 from opdock.dtypes import f32
 from opdock_conformance import search
 from opdock_conformance.cases import Outcome, ViolationError
+from opdock_conformance.combinations import scenarios
 from opdock_conformance.combinations.dimensions import VARIANT, Row
 from opdock_conformance.combinations.scenarios import ELSEWHERE, RACED
 from opdock_conformance.interpreter import Interpreter, bytes_of, store
@@ -86,3 +87,19 @@ def test_a_device_with_one_handle_runs_the_rest_of_a_row():
         device, ops.softmax, "", {"the handle": RACED}, {"rows": 2, "columns": 3}, 1
     )
     assert (answer.route, answer.declined) == ("native", RACED)
+
+
+def test_a_race_ends_in_time_for_a_slow_device(monkeypatch):
+    launches = []
+
+    class Rival(Interpreter):
+        def launch(self, program):
+            launches.append(program)
+            return super().launch(program)
+
+    monkeypatch.setattr(scenarios, "_RACE_SECONDS", 0)
+    (device := Interpreter()).opener = Rival
+    assert not violations(
+        device, ops.softmax, "", {"the handle": RACED}, {"rows": 2, "columns": 3}, 1
+    )
+    assert len(launches) == 1

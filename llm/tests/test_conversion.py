@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 - Some fixtures are imported.
 
+import contextlib
 import json
 import subprocess
 import warnings
@@ -248,7 +249,8 @@ def test_published_encoders_keep_their_results(published, llama_cpp_tool, tmp_pa
     texts, paths = ["How do owls hunt?", "Owls hunt at night, by ear."], {}
     for name in "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2":
         paths[name] = published(name), tmp_path / f"{len(paths)}.gguf"
-        quantize(*paths[name], "F32")
+        with pytest.warns(match="token type") if "marco" in name else contextlib.nullcontext():
+            quantize(*paths[name], "F32")
     embedders, rerankers = paths.values()
     with Model.load(embedders[0], "cpu") as first, Model.load(embedders[1], "cpu") as second:
         np.testing.assert_allclose(second.embed(texts), expected := first.embed(texts), atol=1e-6)

@@ -150,6 +150,7 @@ def test_bad_input_is_refused(perplexity, model, tiny_llama, byte_level_metadata
         ([model, "-f", text, "-c", 4096], "exceeds the context of 2,048"),
         ([*work, logits], "exists already"),
         ([*work, short], "not a GGUF file"),
+        ([*work, tmp_path / "mistyped.gguf"], "mistyped.gguf: no such file"),
         ([*work, other], "its vocabulary is not the model's"),
         ([*work, tmp_path / "cut", "--kl-divergence"], "cut short"),
         ([*work, logits, "--kl-divergence", "-c", 32], "its chunks have 16 tokens"),

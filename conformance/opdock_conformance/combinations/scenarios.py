@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,6 +37,8 @@ SECOND_HANDLE, RACED = HANDLES = (
 )
 
 _RACED_RUNS = 3
+_RACE_SECONDS = 5
+"""On a slow device with one queue, each of the audit's reads would wait for a run of the rival."""
 _SWITCH_SECONDS = 1e-4
 _SHOWN_STEPS = 8
 
@@ -170,7 +173,8 @@ class Scenario(Case):
                 plan = runner.compile(twin)
                 runner.run(twin)
                 begun.set()
-                while not over.is_set():
+                end = time.monotonic() + _RACE_SECONDS
+                while not over.is_set() and time.monotonic() < end:
                     plan.run()
 
         with ThreadPoolExecutor(1) as thread, ExitStack() as stack:

@@ -133,6 +133,9 @@ class Bert(Architecture):
         export.keys |= {"context_length": self.context_length, "attention.causal": False}
         export.keys["attention.head_count"] = self.layers[0].heads.query
         export.add_ffn_sizes()
+        types = export.tensors.get("token_types.weight")
+        if "cls.output.weight" in export.tensors and types and types.shape[0] > 1:
+            export.beyond_llama_cpp("the token type that tells a document from its query")
 
 
 class Roberta(Bert):

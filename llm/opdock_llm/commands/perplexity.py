@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opdock import InputError
-from opdock_llm.commands.flags import flag, with_flags
+from opdock_llm.commands.flags import flag, note, with_flags
 from opdock_llm.commands.placement_flags import PlacementFlags
 from opdock_llm.commands.text_input import file_pieces
 from opdock_llm.planning.limits import Limits
@@ -62,6 +62,8 @@ def perplexity(flags: PerplexityFlags) -> None:
     if not flags.chunks:
         raise InputError("--chunks is 0, so there is nothing to measure")
     base, most = Path(flags.base or "").expanduser(), None if flags.chunks < 0 else flags.chunks
+    if base.suffix == ".gguf" and not base.exists():  # It must not become a file of logits.
+        raise InputError(f"{base}: no such file")
     if flags.compare and is_logit_file(base):
         _compare_with_file(flags, base, most)
         return
@@ -82,6 +84,7 @@ def perplexity(flags: PerplexityFlags) -> None:
             runs.compare(model, ((chunk, other(chunk)) for chunk in chunks))
         else:
             runs.save(model, chunks, base, overwrite=flags.overwrite)
+            note(f"the logits are in {base}")
 
 
 def _compare_with_file(flags: PerplexityFlags, path: Path, most: int | None) -> None:

@@ -69,8 +69,7 @@ class Embedder:
         self, query: str, documents: abc.Sequence[str], *, truncate: bool
     ) -> list[Pair]:
         if not self.pooling.classifier:
-            path = self._parts.file.path.name
-            raise InputError(f"{path} is no reranker, as it has no classifier that gives one score")
+            raise InputError("the model is no reranker: it has no classifier that gives one score")
         if not isinstance(query, str):
             raise InputError(f"the query must be text, not {query!r:.40}")
         if not isinstance(documents, list | tuple):
@@ -113,7 +112,7 @@ class Embedder:
         pooling = self.pooling
         if pooling.modes == ("rank",):
             raise InputError(
-                f"{self._parts.file.path.name} is loaded as a reranker, which gives scores; "
+                "the model is loaded as a reranker, which gives scores; "
                 "for vectors, choose another pooling (--pooling)"
             )
         if dimensions is not None and (

@@ -221,7 +221,8 @@ class Model:
         check_generates(self.planned.parts.architecture)
         known = [each.name for each in fields(Sampling)]
         if unknown := sorted(settings.keys() - known):
-            raise TypeError(f"generate() has no setting {unknown[0]!r}, only {', '.join(known)}")
+            names = ", ".join(["max_tokens", *known])
+            raise TypeError(f"generate() has no setting {unknown[0]!r}, only {names}")
         sampling = self.planned.sampling_defaults.under(settings)
         if not all(id in range(self.vocab_size) for id in sampling.logit_bias):
             raise InputError(f"logit_bias has a token outside the vocabulary of {self.vocab_size}")
