@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from opdock import InputError, Weight, dtypes
-from opdock_llm.files import mxfp4
+from opdock_llm.files import fp8, mxfp4
 from opdock_llm.files.disk import MAX_RANK, TRUNCATED, DiskFile, StoredType
 from opdock_llm.files.gguf_types import plain
 
@@ -33,7 +33,7 @@ class Folder:
     path: Path
     config: Mapping[str, Any] = field(repr=False)
     weights: Mapping[str, Weight] = field(repr=False)
-    """The float, I64 and MXFP4 tensors. A scalar has one axis, and any past a fourth join it."""
+    """The tensors of the types that opdock reads. A scalar has one axis; any past four join."""
 
     def read_text(self, name: str) -> str | None:
         """The text of one of the folder's files, or None if there is no such file."""
@@ -66,7 +66,7 @@ def read_folder(path: str | os.PathLike[str], *, weights: bool = True) -> Folder
         if kind.startswith("F") or name.endswith(".weight"):
             raise InputError(f"{path}: tensor {name!r} has the type {kind}, which opdock lacks")
     readable = {name: x for name, x in tensors.items() if isinstance(x, Weight)}
-    return Folder(path, config, mxfp4.joined(path, readable))
+    return Folder(path, config, fp8.joined(path, config, mxfp4.joined(path, readable)))
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -79,7 +79,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 def _read_tensors(folder: Path) -> dict[str, Weight | str]:
     if (folder / SINGLE).exists():
-        return read_safetensors(folder / SINGLE)
+        return read_safetensors(folder / SINGLE, with_fp8=True)
     if not (folder / INDEX).exists():
         raise InputError(f"{folder}: there is no {SINGLE} or {INDEX}{_hint(folder)}")
 
@@ -87,15 +87,18 @@ def _read_tensors(folder: Path) -> dict[str, Weight | str]:
     for shard in sorted(set(homes.values())):
         if not os.path.lexists(folder / shard):
             raise InputError(f"{folder / shard}: this shard is missing; is the download complete?")
-        shards[shard] = read_safetensors(folder / shard)
+        shards[shard] = read_safetensors(folder / shard, with_fp8=True)
     for name, shard in homes.items():
         if name not in shards[shard]:
             raise InputError(f"{folder / shard}: it lacks {name!r}, which the index puts there")
     return {name: shards[shard][name] for name, shard in homes.items()}
 
 
-def read_safetensors(path: Path) -> dict[str, Weight | str]:
-    """Every tensor in a file. One that cannot be a weight gives the name of its type."""
+def read_safetensors(path: Path, *, with_fp8: bool = False) -> dict[str, Weight | str]:
+    """Every tensor in a file. One that cannot be a weight gives the name of its type.
+
+    With `with_fp8`, FP8 tensors are `fp8.Unscaled` weights, which the caller must scale.
+    """
     file = DiskFile.at(path)
     file.reject_impostor()
     # The library checks the header against the file, but keeps the offsets to itself.
@@ -110,7 +113,9 @@ def read_safetensors(path: Path) -> dict[str, Weight | str]:
 
     def weight(name: str, entry: Mapping[str, Any]) -> Weight | str:
         stored, shape = _TYPES.get(entry["dtype"]), tuple(entry["shape"] or [1])
-        if entry["dtype"] == "U8" and name.endswith("_proj_scales"):
+        if entry["dtype"] == "F8_E4M3" and with_fp8:
+            stored = fp8.E4M3
+        elif entry["dtype"] == "U8" and name.endswith("_proj_scales"):
             stored = _EXPONENTS
         elif entry["dtype"] == "U8" and name.endswith("_proj_blocks"):
             if shape[3:] != (mxfp4.CODE_BYTES,):
@@ -120,7 +125,8 @@ def read_safetensors(path: Path) -> dict[str, Weight | str]:
             return str(entry["dtype"])
         if len(shape) > MAX_RANK:
             shape = (*shape[: MAX_RANK - 1], math.prod(shape[MAX_RANK - 1 :]))
-        return file.weight(name, stored, shape, data + entry["data_offsets"][0])
+        found = file.weight(name, stored, shape, data + entry["data_offsets"][0])
+        return fp8.Unscaled(name, found.dtype, shape, found.source) if stored is fp8.E4M3 else found
 
     return {name: weight(name, entry) for name, entry in header.items()}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from opdock import InputError
-from opdock_llm.files import mxfp4
+from opdock_llm.files import fp8, mxfp4
 from opdock_llm.files.folder import INDEX, QUANTIZED, SINGLE, Folder, read_folder, read_index
 from opdock_llm.files.gguf import GgufFile, shard_names
 from opdock_llm.files.gguf_choice import DRAFTING_HEAD, best_companion, best_model, models_among
@@ -113,7 +113,8 @@ def _fetch_folder(source: Repository, weights: bool, check: Check | None) -> Pat
         raise source.error(f"there is no {_CONFIG}")
     folder = source.fetch(settings[0]).parent
     config = read_folder(folder, weights=False).config if weights or check else {}
-    if weights and config.get("quantization_config") and not mxfp4.is_used_by(config):
+    is_readable = mxfp4.is_used_by(config) or fp8.is_used_by(config)
+    if weights and config.get("quantization_config") and not is_readable:
         raise InputError(f"{source.name}: {QUANTIZED}")
     if check:
         check(Folder(Path(source.name), config, {}))
