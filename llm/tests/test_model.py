@@ -238,7 +238,7 @@ def test_bad_tokens_are_refused(tiny_llama, tokens):
         ({"attention.head_count_kv": [2]}, {}, "1 entries for 2 layers"),
         ({"embedding_length": 32}, {}, r"token_embd.weight is f32\[261, 64\]"),
         ({"rope.dimension_count": 18}, {}, "cannot turn 18"),
-        ({"rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
+        ({"rope.scaling.type": "longrope"}, {}, "no tensor rope_factors_short.weight"),
         ({}, {"blk.1.ffn_up.weight": None}, "no tensor blk.1.ffn_up.weight"),
     ],
 )
