@@ -323,7 +323,7 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
         ("llama", {"is_causal": False}, {}, "is_causal"),
         ("llama", {"quantization_config": {"quant_method": "bitnet"}}, {}, "bitnet"),
         ("llama", {}, {"model.layers.0.mlp.lora_a.weight": (2, 2)}, "mlp.lora_a.weight is not"),
-        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, {}, "dual_chunk_attention"),
+        ("qwen2", {"dual_chunk_attention_config": {"local_size": 8}}, {}, "chunk_size .* missing"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, {}, "'chunked_attention' is not"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, {}, "use_sliding_window is not set"),
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, {}, "rms_norm_eps in per_lay"),

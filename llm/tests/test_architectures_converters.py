@@ -156,6 +156,28 @@ def test_rotated_weights_are_refused(tiny_llama):
         loaded(tiny_llama(metadata={"prism.hadamard.version": 1}))
 
 
+def test_dual_chunk_attention_ends_the_context_at_one_chunk(tmp_path):
+    chunks = {"dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8}}
+    assert loaded(folder_of(tmp_path, FAMILIES["qwen2"], chunks)).context_length == 64
+
+
+def with_scales(tensors):
+    """Each matrix of the layers and the head, divided by a `.scale` as in NVFP4 files."""
+    rng, result = np.random.RandomState(0), dict(tensors)
+    for name, x in tensors.items():
+        if x.ndim > 1 and re.fullmatch(r"(?!.*(gate_inp|conv|embd)).*\.weight", name):
+            scale = rng.uniform(0.2, 3, len(x) if x.ndim == 3 else 1).astype(np.float32)
+            result[name] = x / scale.reshape(-1, *[1] * (x.ndim - 1))
+            result[name.replace(".weight", ".scale")] = scale
+            result[name.replace(".weight", ".input_scale")] = 7 * scale
+    return result
+
+
+@pytest.mark.parametrize("name", ["llama, biases", "phi3", "qwen35moe", "lfm2moe", "gptoss"])
+def test_matrices_with_scales_of_their_own(write_gguf, name):
+    assert from_record(name, whole(gguf_of(write_gguf, MODELS[name], {}, with_scales))) < TOLERANCE
+
+
 def test_gpt2s_context_is_within_its_positions(write_gguf):
     assert (
         loaded(gguf_of(write_gguf, MODELS["gpt2"], {"context_length": 999})).context_length == 256

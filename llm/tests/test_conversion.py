@@ -39,6 +39,7 @@ UNSTATABLE = {
     "gemma3, own scale": "scale",
     "gptoss, own clamp": "alpha",
     "gpt2, own scales": "scale",
+    "smollm3, own layers": "rotates",
 }
 """The models for whose settings GGUF has no key."""
 

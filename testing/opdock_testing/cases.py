@@ -55,6 +55,7 @@ _GEMMA4: Config = _GEMMA | {
     | {FULL: PLAIN | {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
 }
 _MISTRAL = _RMS | {"model_type": "mistral", "head_dim": 32, "tie_word_embeddings": False}
+_SMOLLM3 = _RMS | {"model_type": "smollm3", "pad_token_id": 0}
 _BRIEF = {"original_max_position_embeddings": 16}
 """A context that is shorter than the tests' prompts."""
 
@@ -183,6 +184,7 @@ BOTH_FORMS = (
         "phi3, short": _variant(
             "phi3", max_position_embeddings=32, original_max_position_embeddings=32
         ),
+        "smollm3": _SMOLLM3 | {"num_hidden_layers": 5},
         "mistral": _MISTRAL | {"sliding_window": None},
         "mixtral": _MISTRAL
         | {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 3},
@@ -227,6 +229,7 @@ FOLDERS_ONLY = {
     "lfm2moe, raw shares": _variant(
         "lfm2moe", norm_topk_prob=False, use_expert_bias=False, routed_scaling_factor=2.5
     ),
+    "smollm3, own layers": _SMOLLM3 | _WINDOW | {"no_rope_layers": [0, 1]},
     "mistral, window": _MISTRAL | {"sliding_window": 5},
     "ministral": _MISTRAL
     | {"model_type": "ministral", "sliding_window": 5, "layer_types": [FULL, SLIDING]},

@@ -189,7 +189,7 @@ def _values(architecture: str, config: Config, name: str, x: Array) -> Array:
     if architecture == "gpt-oss" and "_exps" in part:
         x = x.swapaxes(1, -1)
         x = np.concatenate((x[:, 0::2], x[:, 1::2]), axis=1) if "gate_up" in part else x
-    if architecture in ("llama", "mistral3") and part.startswith(("attn_q.", "attn_k.")):
+    if architecture in ("llama", "mistral3", "smollm3") and part.startswith(("attn_q.", "attn_k.")):
         x = (
             x.reshape(-1, 2, head_size(config, 0) // 2, *x.shape[1:])
             .swapaxes(1, 2)

@@ -28,15 +28,18 @@ class Llama(Transformer[PreNorm]):
         file.require(None, "hidden_act", among=SILU)
         # GGUF permutes the rows of q and k, which brings the two members of a pair together.
         self.pairs = "adjacent" if file.is_gguf else "halves"
-        # transformers ignores a window in a Llama's config.json.
-        slides = file.is_gguf or file.architecture != "llama"
-        self.windows = windows_of(file, sliding_layers(file) if slides else [False] * file.layers)
+        self.windows = windows_of(file, self.sliding(file))
         super().__init__(file)
         # Without a window that no sequence can outgrow, every cached prefix can be reused.
         self.caches = {
             at: replace(cache, window=None) if (cache.window or 0) >= self.context_length else cache
             for at, cache in self.caches.items()
         }
+
+    def sliding(self, file: ModelFile) -> list[bool]:
+        # transformers ignores a window in a Llama's config.json.
+        slides = file.is_gguf or file.architecture != "llama"
+        return sliding_layers(file) if slides else [False] * file.layers
 
     def layer(self, scope: Scope) -> PreNorm:
         if scope.checkpoint.flag(None, "mlp_bias") and "ffn_up.bias" not in scope:

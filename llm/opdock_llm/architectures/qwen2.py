@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from opdock_llm.modeling.hugging_face import Dialect
 from opdock_llm.modeling.layers import SILU, Attention, GatedFfn, Rowwise, Scope
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.modeling.transformer import PreNorm, Transformer
 
 DEFAULTS = {
@@ -20,9 +21,14 @@ class Qwen2(Transformer[PreNorm]):
     names: ClassVar[tuple[str, ...]] = ("qwen2",)
     dialect = Dialect(DEFAULTS)
 
+    def __init__(self, file: ModelFile) -> None:
+        super().__init__(file)
+        if file.setting(None, "dual_chunk_attention_config"):  # It is plain within one chunk.
+            chunk = file.count(None, "dual_chunk_attention_config.chunk_size")
+            self.context_length = min(self.context_length, chunk)
+
     def layer(self, scope: Scope) -> PreNorm:
         scope.checkpoint.require(None, "hidden_act", among=SILU)
-        scope.checkpoint.require(None, "dual_chunk_attention_config")
         return PreNorm(scope, self.attention(scope), self.ffn(scope))
 
     def attention(self, scope: Scope) -> Attention:

@@ -103,9 +103,8 @@ class DeltaNet(Mixer):
         taps = file.count("ssm.conv_kernel", "linear_conv_kernel_dim")
         self.convolution = Convolution(layer, "ssm_conv1d", sum(self.widths), taps)
         alpha = layer.weight("ssm_alpha.weight", heads, layer.width, exact=True)
-        self.alpha = Linear(
-            alpha, layer.weight("ssm_dt" if "ssm_dt" in layer else "ssm_dt.bias", heads)
-        )
+        bias = layer.weight("ssm_dt" if "ssm_dt" in layer else "ssm_dt.bias", heads)
+        self.alpha = Linear(alpha, bias, scale=layer.scale("ssm_alpha"))
         self.rate = layer.weight("ssm_a", heads)
         self.beta = layer.linear("ssm_beta", heads, exact=True)
         self.gate = layer.linear("attn_gate", heads * value_size)

@@ -14,6 +14,7 @@ import numpy as np
 from opdock import Weight
 from opdock_llm.modeling import weights
 from opdock_llm.modeling.model_file import ModelFile
+from opdock_llm.modeling.windows import all_but_every
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Export:
         self.keys["attention.sliding_window"] = max(window or 0 for window in windows)
 
         def repeats(period: int | None) -> bool:
-            return sliding == [not period or (at + 1) % period != 0 for at in range(len(sliding))]
+            return sliding == all_but_every(period or len(sliding) + 1, len(sliding))
 
         if any(sliding) and not repeats(period):
             own = [*sliding, False].index(False) + 1

@@ -47,6 +47,8 @@ class Linear:
     bias: Weight | None = None
     first_row: int = 0
     """Where its weight starts in the file's tensor, which is what an adapter is for."""
+    scale: Weight | None = None
+    """One factor for the whole weight, which NVFP4 files keep apart from it."""
 
     @property
     def outputs(self) -> int:
@@ -59,12 +61,14 @@ class Linear:
                 weights.rows(self.weight, *span),
                 self.bias and weights.rows(self.bias, *span),
                 self.first_row + span[0],
+                self.scale,
             )
             for span in _spans(widths)
         ]
 
     def __call__(self, x: Tensor) -> Tensor:
         y = ops.matmul(x, x.graph.tensor(self.weight))
+        y = y * x.graph.tensor(self.scale) if self.scale else y
         y = y + x.graph.tensor(self.bias) if self.bias else y
         return adapted(y, x, self.weight, self.first_row)
 
@@ -129,12 +133,20 @@ class Scope:
     def bias(self, name: str, size: int) -> Weight | None:
         return self.weight(f"{name}.bias", size) if f"{name}.bias" in self else None
 
+    def scale(self, name: str, count: int = 1) -> Weight | None:
+        """The factor of the matrix `name`, or of each of a stack of `count`, if it has one."""
+        # That of the input is for rounding activations to few bits, which opdock does not do.
+        self.checkpoint.skip(f"{self.prefix}{name}.input_scale")
+        stored = self.checkpoint.stored(f"{self.prefix}{name}.scale")
+        # Gemma 4's router has a tensor of that name which is as wide as the model.
+        return self.weight(f"{name}.scale", count) if stored and stored.shape == (count,) else None
+
     def linear(
         self, name: str, outputs: int | None, inputs: int | None = None, *, exact: bool = False
     ) -> Linear:
         """With a bias if the file has one. The inputs default to the model's width."""
         weight = self.weight(f"{name}.weight", outputs, inputs or self.width, exact=exact)
-        return Linear(weight, self.bias(name, weight.shape[0]))
+        return Linear(weight, self.bias(name, weight.shape[0]), scale=self.scale(name))
 
     def rms_norm(self, name: str, size: int | None = None) -> RmsNorm:
         return RmsNorm(self.weight(f"{name}.weight", size or self.width), self.eps)
@@ -294,13 +306,17 @@ class ExpertLinear:
     weight: Weight
     bias: Weight | None
     """`[experts, 1, outputs]`. A device may pack a matrix for matmuls, which slows its gathers."""
+    scale: Weight | None
+    """`[experts, 1, 1]`."""
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+        def chosen(table: Weight) -> Tensor:
+            rows = ops.gather_rows(x.graph.tensor(table), ids.reshape(ids.size))
+            return rows.reshape(*ids.shape, table.shape[-1])
+
         y = ops.matmul_experts(x.graph.tensor(self.weight), x, ids)
-        if not self.bias:
-            return y
-        biases = ops.gather_rows(x.graph.tensor(self.bias), ids.reshape(ids.size))
-        return y + biases.reshape(*y.shape)
+        y = y * chosen(self.scale) if self.scale else y
+        return y + chosen(self.bias) if self.bias else y
 
 
 class Experts:
@@ -321,17 +337,18 @@ class Experts:
         def linear(part: str, outputs: int, inputs: int | None) -> ExpertLinear:
             name = f"ffn_{part}_exps"
             bias = layer.weight(f"{name}.bias", count, outputs, exact=True) if biased else None
-            bias = bias and weights.reshaped(bias, count, 1, outputs)
-            return ExpertLinear(layer.weight(f"{name}.weight", count, outputs, inputs), bias)
+            scale = layer.scale(name, count)
+            return ExpertLinear(
+                layer.weight(f"{name}.weight", count, outputs, inputs),
+                bias and weights.reshaped(bias, count, 1, outputs),
+                scale and weights.reshaped(scale, count, 1, 1),
+            )
 
         self.down = linear("down", width, None)
         self.inner = inner = self.down.weight.shape[2]
         fused = "ffn_gate_up_exps.weight" in layer
         rows = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
         self.gate_up = [linear(part, outputs, width) for part, outputs in rows.items()]
-        self.scales = None
-        if "ffn_down_exps.scale" in layer:
-            self.scales = weights.reshaped(layer.weight("ffn_down_exps.scale", count), count, 1)
 
     def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
         shares, ids = self.route(x if routed_by is None else routed_by)
@@ -351,7 +368,4 @@ class Experts:
             shares = ops.softmax(best)
         else:
             shares, ids = ops.top_k(ops.softmax(scores), k=self.used)
-        if self.scales:
-            scales = ops.gather_rows(x.graph.tensor(self.scales), ids.reshape(ids.size))
-            shares = shares * scales.reshape(*ids.shape)
         return shares, ids

@@ -13,8 +13,12 @@ def sliding_layers(file: ModelFile, period: int | None = None) -> list[bool]:
     keys = "attention.sliding_window_pattern", "sliding_window_pattern"
     if isinstance(file.setting(*keys), list):
         return file.kinds(*keys, among=(False, True))
-    period = file.count(*keys, default=period or file.layers + 1)
-    return [(at + 1) % period != 0 for at in range(file.layers)]
+    return all_but_every(file.count(*keys, default=period or file.layers + 1), file.layers)
+
+
+def all_but_every(period: int, layers: int) -> list[bool]:
+    """True for each layer but the last of each period."""
+    return [(at + 1) % period != 0 for at in range(layers)]
 
 
 def windows_of(file: ModelFile, sliding: list[bool]) -> list[int | None]:
