@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -95,7 +96,7 @@ class RopeSettings:
     def original_context(self) -> int:
         return self.file.optional_count(*self._original_keys()) or self.context()
 
-    def _original_keys(self) -> tuple[str | None, *tuple[str, ...]]:
+    def _original_keys(self) -> tuple[Any, ...]:
         """Those of the original context. As in transformers, one outside any object comes first."""
         name = "original_max_position_embeddings"
         return self.scaling("original_context_length")[0], name, *self.keys(name)
