@@ -89,7 +89,50 @@ def test_exactly_one_bos_and_no_added_eos(template, start, add_bos):
 def test_developer_means_system_unless_the_template_knows_it(template):
     messages = [{"role": "developer", "content": "x"}]
     assert template(TURNS).render(messages) == "<|system|>x</s>"
-    assert template("{{ messages[0].role == 'developer' }}").render(messages) == "True"
+    knowing = TURNS.replace("m.role", "m.role.replace('developer', 'dev')")
+    assert template(knowing).render(messages) == "<|dev|>x</s>"
+    dropping = TURNS.replace("in messages", "in messages if m.role != 'developer'")
+    assert template(dropping).render(messages) == "<|system|>x</s>"
+
+
+def chat_of(*roles):
+    return [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+
+
+def test_roles_alternate_for_a_template_that_needs_it(template):
+    strict = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) }}"
+        "{% endfor %}"
+    )
+    chat = chat_of("user", "user", "assistant", "tool", "user")
+    chat[2]["tool_calls"] = [{"function": {"name": "f", "arguments": {}}}]
+    turns = template(strict + TURNS).render(chat).split("</s>")
+    assert turns[0] == "<|user|>0\n\n1"
+    assert turns[2:5] == ["<|tool|>3", "<|assistant|>OK.", "<|user|>4"]
+    assert template(TURNS).render(chat).count("</s>") == len(chat)
+
+
+def test_a_system_message_stays_when_the_user_does_not_end_the_chat(template):
+    nemo = template(
+        "{% for m in messages if m.role != 'system' %}[{% if loop.last and m.role == 'user' %}"
+        "{{ messages[0].content + '\\n\\n' if messages[0].role == 'system' }}{% endif %}"
+        "{{ m.content }}]{% endfor %}"
+    )
+    chat = chat_of("system", "user", "assistant", "user", "assistant", "tool")
+    assert nemo.render(chat) == nemo.render(chat[:4]) + "[4][5]" == "[1][2][0\n\n3][4][5]"
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("low", "low"), ("minimal", "low"), ("medium", "high"), ("max", "high"), ("none", "no_think")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(template, asked, given):
+    known = "reasoning_effort in ['no_think', 'low', 'high']"
+    chat = template(f"{{{{ reasoning_effort if {known} else raise_exception('unknown') }}}}")
+    assert chat.render(HELLO, reasoning_effort=asked) == given
+    with pytest.raises(InputError, match="unknown"):
+        chat.render(HELLO, reasoning_effort="hgih")
 
 
 def test_no_message_can_write_a_control_token(template):

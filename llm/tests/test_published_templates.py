@@ -205,6 +205,30 @@ def test_each_renders_an_agents_chat_and_loses_none_of_its_texts(templates):
     assert not (found := failures(check, templates)), found
 
 
+@pytest.mark.parametrize(
+    ("roles", "effort"),
+    [
+        ("system developer user call tool", "medium"),
+        ("developer user user call tool user", "max"),
+        ("developer developer user call tool system", "xhigh"),
+        ("developer system user assistant developer user call tool developer", "none"),
+    ],
+)
+def test_each_takes_any_order_of_an_agents_messages_and_any_effort(templates, roles, effort):
+    chat = [{"role": role, "content": f"Text {at}"} for at, role in enumerate(roles.split())]
+    texts = [message["content"] for message in chat if message["role"] != "call"]
+    at = roles.split().index("call")
+    chat[at] = said(CALLS[:1])
+    chat[at + 1]["tool_call_id"] = chat[at]["tool_calls"][0]["id"]
+
+    def check(name, template):
+        prompt = rendered(template, chat, reasoning_effort=effort)
+        assert not [text for text in texts if text not in prompt]
+
+    chatting = {name: x for name, x in templates.items() if name != "Qwen3-ASR"}
+    assert not (found := failures(check, chatting)), found
+
+
 def test_calls_are_read_back_and_fit_the_grammar(templates):
     def check(name, template):
         calls = [

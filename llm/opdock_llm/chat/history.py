@@ -1,7 +1,9 @@
 """Tools, calls and results in OpenAI's form, recast as a template needs them."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from opdock import InputError
@@ -9,9 +11,12 @@ from opdock_llm.chat.calls import JSON, TAUGHT, Notation
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.habits import Habits
 from opdock_llm.chat.messages import THOUGHT_FIELDS, Message, text_of, thought_of
+from opdock_llm.chat.probes import ANSWER, ASKING, KEYS, TOOLS, VALUES, probe
 from opdock_llm.chat.reader import ReplyReader
 from opdock_llm.chat.skeletons import markers
 from opdock_llm.chat.values import dumps
+
+log = logging.getLogger(__name__)
 
 _CALL_MARKS = "<tool_call>", "<|tool_call>", "<|tool_call|>"
 """A template that has one of these tells the model how to call, even if it writes no call."""
@@ -33,6 +38,8 @@ def recast(
     if dialect.is_implied:
         return [_as_text(message, dialect.calls) for message in messages], tools or None
     if dialect.native or ("tool_calls" in source and (explains_calls or not tools)):
+        if any(message.get("tool_calls") and message.get("content") for message in messages):
+            _warn_if_content_is_dropped(source)
         messages = _with_calls_recast(messages, habits)
         messages = _with_results_folded(messages) if habits.results_with_calls else messages
     else:
@@ -64,6 +71,16 @@ def with_replies_read(messages: Sequence[Message], source: str) -> list[Message]
         return {"reasoning_content": parts.thought, **message, "content": parts.content}
 
     return [*map(split, messages[:-1]), *messages[-1:]]
+
+
+@lru_cache(maxsize=64)
+def _warn_if_content_is_dropped(source: str) -> None:
+    """As a message of its own, that text would teach the model to stop before it calls."""
+    habits = Habits.of(source)
+    message = _fitted(habits.sample({KEYS[0]: VALUES[0]}, content=ANSWER), habits)
+    text = probe(source, [ASKING, habits.complete(message)], tools=TOOLS)
+    if VALUES[0] in text and ANSWER not in text:
+        log.warning("note: the chat template leaves out what the assistant said beside its calls")
 
 
 def _with_calls_recast(messages: Sequence[Message], habits: Habits) -> list[Message]:

@@ -1,6 +1,6 @@
 """A chat's messages, as templates take them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 Message: TypeAlias = Mapping[str, Any]
@@ -45,3 +45,12 @@ def text_of(content: Any, separator: str = "\n") -> Any:
     ):
         return separator.join(part["text"] for part in content)
     return content
+
+
+def joined_content(messages: Sequence[Message]) -> Any:
+    """The content of one message that stands for all of these."""
+    contents = [text_of(message.get("content") or "") for message in messages]
+    if all(isinstance(content, str) for content in contents):
+        return "\n\n".join(contents)
+    lists = (x if isinstance(x, list | tuple) else [{"type": "text", "text": x}] for x in contents)
+    return [part for parts in lists for part in parts]

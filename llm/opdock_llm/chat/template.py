@@ -9,7 +9,9 @@ from typing import Any, Self
 
 from opdock import InputError
 from opdock_llm.chat import sandbox
+from opdock_llm.chat.alternation import with_alternating_roles
 from opdock_llm.chat.dialects import reopen_turns
+from opdock_llm.chat.efforts import usable_effort
 from opdock_llm.chat.habits import Habits
 from opdock_llm.chat.instructions import with_usable_instructions
 from opdock_llm.chat.mask import Mask
@@ -82,7 +84,7 @@ class ChatTemplate:
         if continue_final_message:
             return self._render_prefilled(messages, kwargs)
         source = self.source_for(kwargs.get("tools"))
-        messages = with_usable_instructions(messages, source)
+        messages = with_alternating_roles(with_usable_instructions(messages, source), source)
         messages = [_with_usable_content(message, source) for message in messages]
         if any(message["role"] == "assistant" for message in messages):
             messages = list(map(Habits.of(source).complete, messages))
@@ -94,6 +96,8 @@ class ChatTemplate:
             "messages": messages,
             "add_generation_prompt": add_generation_prompt,
         }
+        if effort := variables.get("reasoning_effort"):
+            variables["reasoning_effort"] = usable_effort(effort, source)
         prompt = sandbox.render(source, variables_for(source, variables))
         return reopen_turns(prompt, source, add_generation_prompt=add_generation_prompt)
 
