@@ -133,6 +133,12 @@ def test_a_notation_is_learned_from_the_template(template):
         ("pairs", "<use>look<key>q</key>owls</value></use>"),
         ("pairs", "<use>look<key>q<value>owls</value></use>"),
         ("pairs", "<use>look q</key><value>owls</value></use>"),
+        ("qwen35", tagged(q="owls").replace("</parameter>", "</q>")),
+        ("qwen35", "<function=look><parameter=q>owls</q>"),
+        *(
+            ("qwen35", tagged(q="owls").replace(tag, f"{tag}\nNow this:"))
+            for tag in ("<tool_call>", "<function=look>", "</parameter>")
+        ),
     ],
 )
 def test_a_call_is_read_wherever_its_meaning_is_plain(template, text):
@@ -143,6 +149,17 @@ def test_a_call_is_read_wherever_its_meaning_is_plain(template, text):
     ("template", "text", "arguments"),
     [
         ("qwen35", tagged(), {}),
+        ("qwen35", "<function=look/>", {}),
+        ("qwen35", "<tool_call>\n<function=look/>\n</tool_call>", {}),
+        ("typed", '<calls><do name="look" /></calls>', {}),
+        ("plain", "[TOOL_CALLS]look[ARGS]", {}),
+        ("qwen35", tagged(q="a", x=1).replace("</parameter>", "</q>", 1), {"q": "a", "x": 1}),
+        ("qwen35", tagged(q="a", x=1).replace("</parameter>\n", "", 1), {"q": "a", "x": 1}),
+        ("qwen35", tagged(q="a", x=1).replace("r>", "r> and", 1), {"q": "a", "x": 1}),
+        ("pairs", "<use>look<key>q</key><value>a<key>x</key><value>1</use>", {"q": "a", "x": 1}),
+        ("qwen35", tagged(q="<q>a</q>").replace("</parameter>\n", ""), {"q": "<q>a</q>"}),
+        ("qwen35", tagged(q="a <parameter=x> b</q>"), {"q": "a <parameter=x> b</q>"}),
+        ("qwen35", tagged(q="</parameter> or </function>."), {"q": "</parameter> or </function>."}),
         ("qwen35", tagged(q=" 1\n", number=1), {"q": " 1\n", "number": 1}),
         ("qwen35", tagged(q="</parameter>.", maybe=12), {"q": "</parameter>.", "maybe": "12"}),
         ("qwen35", tagged(q="</function> <parameter=q>"), {"q": "</function> <parameter=q>"}),
@@ -197,6 +214,8 @@ def test_arguments_are_typed_by_the_schema(template, text, arguments):
         ("qwen3", "<tool_call>" + "[" * 500),
         ("qwen3", '<tool_call>{"a": ' + "[" * 500),
         ("qwen35", "Write <function=look> and then <parameter=q>."),
+        ("qwen3", "End it with </tool_call>"),
+        ("qwen3", "<tool_call>\nwhat\n</tool_call>"),
         ("llama3", '{"name": "Alice"}'),
         ("python", "look(q='owls') is how"),
         ("pairs", "look"),
@@ -219,6 +238,11 @@ def test_whatever_is_no_call_is_content_unchanged(template, text):
             Reply("", "So.", [OWLS]),
         ),
         ("gemma4", 'So.\ncall:look{q:<|"|>owls<|"|>}<tool_call|>', Reply("", "So.", [OWLS])),
+        ("qwen3", "So.\n</tool_call>", Reply(content="So.")),
+        ("qwen3", "</tool_call>\nSo.</tool_call>", Reply(content="So.")),
+        ("qwen35", f"{TAGGED_CALL}\nSo.\n</tool_call>", Reply("", "So.", [OWLS])),
+        ("qwen35", f"<function=look/>{TAGGED_CALL}", Reply(calls=[("look", {}), OWLS])),
+        ("ids", '[RUN]look[WITH][RUN]look[WITH]{"q": "owls"}', Reply(calls=[("look", {}), OWLS])),
         ("llama3", f"So.\n\n{JSON_CALL}", Reply("", "So.", [OWLS])),
         ("harmony", " to=functions.look<|message|>", Reply(calls=[("look", {})])),
         ("qwen3", "<think>Hm.</think>So.\n</think>\nYes", Reply("Hm.", "So.\nYes")),
@@ -240,6 +264,16 @@ def test_whatever_is_no_call_is_content_unchanged(template, text):
 )
 def test_a_missing_or_repeated_marker_leaves_none_in_the_reply(template, text, expected):
     assert read(template, text) == expected
+
+
+@pytest.mark.parametrize(("template", "notes"), [("llama3", 1), ("qwen3", 0)])
+def test_a_template_that_drops_the_text_beside_calls_is_noted_once(template, notes, caplog):
+    history._warn_if_content_is_dropped.cache_clear()
+    call = {"function": {"name": "look", "arguments": {}}}
+    for _ in range(2):
+        message = {"role": "assistant", "content": "So.", "tool_calls": [call]}
+        history.recast([message], [], SOURCES[template])
+    assert caplog.text.count("beside its calls") == notes
 
 
 def test_content_that_a_grammar_holds_has_no_slips():

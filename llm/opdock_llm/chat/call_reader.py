@@ -20,7 +20,7 @@ from opdock_llm.chat.values import dumps, meant, typed
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "function"), ("arguments", "parameters", "args", "input")
 _OTHER_KEYS = "type", "id"
 _BRACE = re.compile(exact("{"))
-_NAMESPACE = re.compile("(?:functions|default_api)?[.:]")
+_NAMESPACE = re.compile("^(?:functions|default_api)?[.:]")
 """What some models were trained to put before the name of any tool."""
 _OBJECTS = Schema.of({"type": ["object", "null"]})
 
@@ -102,8 +102,8 @@ class CallReader:
 
     def _name(self, written: str) -> str:
         """The name of the offered tool that is meant, or else the name as it is written."""
-        prefix = None if written in self._tools else _NAMESPACE.match(written)
-        return bare if prefix and (bare := written[prefix.end() :]) in self._tools else written
+        bare = _NAMESPACE.sub("", written).removesuffix("/")  # As in `<function=f/>`.
+        return bare if bare in self._tools and written not in self._tools else written
 
     def _head(self, place: Place) -> Reading[tuple[Head, re.Match[str]] | None]:
         leading = place in (Place.START, Place.AFTER_CALL)
@@ -136,7 +136,7 @@ class CallReader:
         if place is Place.THOUGHT:
             return bool(MARKER.search(match[0]))
         if not name or MARKER.search(match[0]):
-            return True
+            return not name or name in self._tools or bool(match["opening"])
         return name in self._tools and bool(match["opening"] or not notation.first.strip())
 
     def _call(

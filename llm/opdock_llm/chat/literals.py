@@ -36,6 +36,7 @@ _ASSIGN = re.compile(SPACE + one_of(":="))
 _BARE_KEY = re.compile(BARE_KEY + TAKEN + one_of(":="))
 _KEYWORD = re.compile(IDENTIFIER + TAKEN + SPACE + one_of(":="))
 _BRACKET, _LIST_END = re.compile(one_of(r"{\[(")), re.compile(one_of(r"\])"))
+_ARGUMENTS_START = re.compile(one_of("{("))
 _OBJECT_END, _ANY_END = re.compile(exact("}")), one_of(r"}\])")
 _HEX = one_of("0-9a-fA-F")
 _UNICODE = exact("u") + _HEX * 4
@@ -103,7 +104,7 @@ class LiteralReader:
         """An object, or keywords in parentheses. With neither, the call has no arguments."""
         self._enclosing = int(is_enclosed or self._literals.keywords)
         yield from self._stream.skip_space()
-        bracket = yield from self._stream.take(_BRACKET)
+        bracket = yield from self._stream.take(_ARGUMENTS_START)
         takes_object = "object" in next(iter(schema.members.values()), ANY).types
         if bracket == "(" and not takes_object and (yield from self._stream.peek(OBJECT_START)):
             yield from self._stream.skip_space()  # They are one object, in the parentheses.

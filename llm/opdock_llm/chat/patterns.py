@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opdock_llm.chat.calls import Literals, Notation, Tags
+from opdock_llm.chat.calls import TAUGHT, Literals, Notation, Tags
 from opdock_llm.chat.dialects import Dialect
 from opdock_llm.chat.skeletons import (
     ID,
@@ -57,6 +57,8 @@ _ATTRIBUTE = SPACE + maybe(run_of("a-z_", 16)) + exact("=") + _ANY_QUOTE
 _LAST_ATTRIBUTE = re.compile(r"""(?:(?:^| )\w+)?=["']?\Z""")
 _TYPE_ATTRIBUTE = re.compile(rf"""( \w+=["']?{TYPE}["']?)""")
 _PUNCTUATION = one_of(r"\]}),;")
+_STRAY = any_of([run_without("<{", 128) + one_of(r"\n"), one_of(",;.")])
+"""Text between two tags of a call. Words count only if the next tag starts a line."""
 
 
 def loose(skeleton: str, **groups: str) -> str:
@@ -158,6 +160,9 @@ class CallPatterns:
         if last_text == "=":  # Its tag may lack the first bracket, as in `function=f>`.
             marked += maybe(exact(last_marker[1:] + last_text))
             leading = any_of([leading, marked])
+        if isinstance(arguments, Tags) and len(markers(first)) > 1:
+            interrupted = exact(markers(first)[0]) + _STRAY + SPACE + _several(unit)
+            marked, leading = any_of([marked, interrupted]), any_of([leading, interrupted])
         self.opening = marked
         self.tags = TagPatterns(arguments, self) if isinstance(arguments, Tags) else None
 
@@ -180,8 +185,14 @@ class CallPatterns:
             marked = leading = maybe(_HEADER_MARK + _header_words(header_end)) + recipient
             infix, starts = _header_words(header_end) + exact(header_end), [*starts, AT_END]
         name = f"{maybe(QUOTE)}(?P<name>{_NAME}){maybe(QUOTE)}"
-        named = name + SPACE + infix + _SECOND_BRACE + TAKEN + SPACE + any_of(starts)
-        self.heads.insert(0, self._head(marked, leading, named))
+        follows, empty_tag = [SPACE + any_of(starts)], ""
+        if isinstance(arguments, Tags) and infix_lead.endswith(">"):
+            follows.append("(?<=>)" + _STRAY + SPACE + _argument_opening(arguments.opening.strip()))
+            empty_tag = exact("/>")
+        elif infix_units and not header_end:  # After a marker such as `[ARGS]`, nothing need come.
+            follows.append(f"(?<={re.escape(infix_units[-1][0])}){SPACE}{any_of([AT_END, marked])}")
+        rest = any_of([empty_tag, infix + _SECOND_BRACE + TAKEN + any_of(follows)])
+        self.heads.insert(0, self._head(marked, leading, name + SPACE + rest))
 
     def _argument_starts(self, arguments: Literals | Tags) -> list[str]:
         """What may follow a call's name."""
@@ -235,12 +246,11 @@ class TagPatterns:
         self.closing = re.compile(SPACE + loose(closing))
 
         # A closing mark within a value is told from the real one by what follows it.
-        follows = any_of(
-            [
-                separator + _argument_opening(opening),
-                *(calls.closer, calls.opening, loose(closing), AT_END),
-            ]
-        )
+        next_tag = SPACE + any_of([separator + _argument_opening(opening), calls.closer])
+        self.stray = re.compile(_STRAY + TAKEN + next_tag)
+        others = SPACE + any_of([calls.opening, loose(closing), AT_END])
+        follows = any_of([next_tag, others, _STRAY + next_tag if closing else ""])
+        end_tag = edge + exact("</") + f"(?P<tag>{IDENTIFIER})" + exact(">")
         closed = maybe(exact(before_closing)) + (loose(closing) or exact(tags.closing))
         over = calls.closer + SPACE + _several(calls.leftover, 0)
         over += any_of([AT_END, calls.opening + none_of(r"\s"), exact("```")])
@@ -248,10 +258,11 @@ class TagPatterns:
         self.value_end = re.compile(
             any_of(
                 [
-                    f"(?P<closed>{closed}){TAKEN}{SPACE}{follows}",
+                    f"(?P<closed>{closed}){TAKEN}{follows}",
                     edge + loose(opening, key=KEY),
                     edge + over,
                     edge + loose(ending) if len(markers(ending)) > 1 else "",
+                    f"(?P<end_tag>{end_tag}){any_of([next_tag, SPACE + AT_END])}",
                 ]
             )
         )
@@ -299,11 +310,14 @@ class Patterns:
         if with_calls:
             keys = [each.envelope.opening for each in dialect.notations if each.envelope]
             named["object"] = _OBJECT + QUOTE + any_of(exact(x) for x in keys if x != NAME) + QUOTE
+            closers = markers(dialect.calls.ending, TAUGHT.ending)
+            named["call_end"] = any_of(exact(x) for x in closers if x not in dialect.inner_marks)
         self.in_content = _searching(calls, **named)
 
     def _compile_calls(self, dialect: Dialect, notations: list[Notation]) -> None:
         calls = [_call_patterns(x, dialect.header_end * (x == dialect.calls)) for x in notations]
         self.heads = [head for each in calls for head in each.heads]
+        self.call_openings = {*markers(*(x.first for x in notations))}
         self.closer = any_of(each.closer for each in calls)
         # Where calls have no marks, the end of the reply is all that can close one.
         closer = any_of([self.closer, "" if dialect.trigger else AT_END])

@@ -18,6 +18,8 @@ __all__ = ["CallDelta", "Parts", "ReasoningFormat", "ReplyReader"]
 ReasoningFormat: TypeAlias = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 """llama-server's names. With the last two the content has the thought, and with `none` only it."""
 
+_LONGEST_MARKER = 100
+
 
 class ReplyReader:
     """A streaming parser of one reply. What it gives does not depend on where the text is cut.
@@ -62,6 +64,8 @@ class ReplyReader:
         self._free_text, self._needs_closing = free_text, not free_text or bound == "answer"
         self._quotes_marks = False
         """Whether the content has a thought's opening mark. Both marks are then only text."""
+        self._quotes_calls, self._recent = False, ""
+        """The same for the marks of a call, and the end of the content, in which to find one."""
         self.spoken: deque[range] = deque()
         """The spans of the pushed text that are content. Whoever uses them removes them."""
         self._reading = self._reply()
@@ -184,6 +188,9 @@ class ReplyReader:
                 self._has_thought = True
                 self._pass_thought_mark(stream.accept(found))
                 self._content.pass_mark()
+            elif kind == "call_end" and self._is_stray_call_end():
+                stream.accept(found)
+                self._content.pass_mark()
             elif not (yield from self._call_reader.read(Place.CONTENT, self._say, self._content)):
                 self._say(stream.advance(1))
         return False
@@ -195,11 +202,18 @@ class ReplyReader:
             return self._free_text and (starts_line or not self._has_thought)
         return kind == "stray" and self._free_text
 
+    def _is_stray_call_end(self) -> bool:
+        """Whether this mark closes a call that was never opened, and is no word of a sentence."""
+        is_mentioned = self._quotes_calls or self._content.last_character in " `'\"(["
+        return self._free_text and not is_mentioned
+
     def _known(self, text: str) -> int:
         """How much of the text that was just taken is the prefill's."""
         return len(self._prefill) - self._stream.position + len(text)
 
     def _say(self, text: str) -> None:
+        self._recent = self._recent[-_LONGEST_MARKER:] + text
+        self._quotes_calls |= any(mark in self._recent for mark in self._patterns.call_openings)
         end = self._stream.position - len(self._prefill)
         if not (count := self._content.add(text, self._known(text))):
             return
