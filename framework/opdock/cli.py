@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -23,6 +24,7 @@ from opdock.registry import installed
 from opdock.units import format_bytes
 
 BAD_INPUT = 2
+_HELP_COLUMN = 26
 
 
 def devices(
@@ -111,35 +113,48 @@ class _Group(_PlainFlags, TyperGroup):
 
 
 class _Command(_PlainFlags, TyperCommand):
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        """Hide the metavars of switches, which Typer would show as `--raw <bool>`."""
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the flags under their titles. Rich's table and Click's would cut long names."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for option in self.get_params(ctx):
-            if getattr(option, "is_flag", False):
-                option.metavar = ""
-        super().format_help(ctx, formatter)
+            if record := option.get_help_record(ctx):
+                plain = "Arguments" if option.param_type_name == "argument" else "Options"
+                title = getattr(option, "rich_help_panel", None) or plain
+                sections.setdefault(title, []).append(record)
+        wrapper = textwrap.TextWrapper(
+            formatter.width - _HELP_COLUMN - 4, break_long_words=False, break_on_hyphens=False
+        )
+        for title in filter(sections.get, sections):
+            # Click does not wrap a paragraph that starts with a backspace.
+            rows = [(names, f"\b\n{wrapper.fill(text)}") for names, text in sections[title]]
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=_HELP_COLUMN)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Refuse an unknown `-tx` by name. Click would read it as `-t x`."""
+        """Read `--a_b` as `--a-b`. Refuse an unknown `-tx`, which Click would read as `-t x`."""
         options = {name: x for x in self.get_params(ctx) for name in (*x.opts, *x.secondary_opts)}
-        words = iter(args)
-        for word in itertools.takewhile("--".__ne__, words):
+        args = list(args)
+        words = iter(enumerate(args))
+        for at, word in itertools.takewhile(lambda each: each[1] != "--", words):
+            name, equals, value = word.partition("=")
+            if name.startswith("--") and name not in options and name.replace("_", "-") in options:
+                args[at] = word = name.replace("_", "-") + equals + value
             if word in options and not getattr(options[word], "is_flag", True):
                 next(words, None)
-            elif re.match("-[a-zA-Z]{2}", word) and word.partition("=")[0] not in options:
+            elif re.match("-[a-zA-Z]{2}", word) and name not in options:
                 ctx.fail(f"No such option: {word}")
         return super().parse_args(ctx, args)
 
 
 def application() -> TyperGroup:
     """The command, with every subcommand. One that cannot be added is its plugin's problem."""
-    # Rich is slow to import, so only the subcommands' help uses it.
     root = typer.Typer(cls=_Group, no_args_is_help=True, rich_markup_mode=None)
     root.callback()(_options)
     group = typer.main.get_command(root)
     assert isinstance(group, TyperGroup)
 
     def add(function: Callable[..., None]) -> None:
-        alone = typer.Typer(add_completion=False)
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
         # Click would truncate a summary that it took from the docstring itself.
         summary = (inspect.getdoc(function) or "").partition("\n\n")[0]
         alone.command(cls=_Command, short_help=summary)(function)
