@@ -294,7 +294,8 @@ def test_a_stored_chat_opens_and_a_later_version_is_left_alone(open_tab, server)
 
 
 @slow
-def test_a_routers_models_can_be_picked(open_tab, reciter, tmp_path):
+def test_a_routers_models_can_be_picked(open_tab, reciter, tmp_path, write_gguf):
+    shutil.copy(write_gguf({}, {}, architecture="bert"), tmp_path / "embedder.gguf")  # Not offered.
     for name in "ab":
         shutil.copy(reciter.path, tmp_path / f"{name}.gguf")
     with in_process("--models-dir", tmp_path, "-dev", "cpu", "-t", 1, "--no-warmup") as router:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from opdock import InputError, OutOfMemoryError
+from opdock import InputError, OutOfMemoryError, cli
 from opdock_llm import Model
 from opdock_llm.commands import COMMANDS, serve
 from opdock_llm.commands.model_flags import ModelFlags
@@ -46,7 +46,7 @@ def test_the_manual_has_every_flag():
     table = "".join(x.read_text("utf-8").split("\n## Flags")[1].split("\n## ")[0] for x in pages)
     rows = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
     names = {name for x in options for name in (*x.opts, *x.secondary_opts)}
-    assert set(re.findall(r"`(-[\w-]+)", rows)) == names
+    assert set(re.findall(r"`(-[\w.-]+)", rows)) == names
 
 
 @pytest.mark.parametrize(
@@ -146,3 +146,49 @@ def test_run_takes_the_servers_flags(opdock, tiny_llama, tmp_path):
     flags = "-c", 64, "-fa", "on", "--chat-template-file", "t.jinja", "--chat-template-kwargs"
     result = opdock("run", "-m", tiny_llama(), *flags, '{"x": 1}', "-p", "-tb")
     assert result.stderr.endswith("refuses these messages: -tb1\n")
+
+
+@pytest.mark.parametrize("columns", [30, 80])
+def test_help_shows_whole_names(monkeypatch, capsys, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    for command in cli.application().commands.values():
+        command.main(["--help"], standalone_mode=False)
+        words = set(re.findall(r"[\w-]+", capsys.readouterr().out))
+        for option in (x for x in command.params if x.opts[0].startswith("-") and not x.hidden):
+            variables = [option.envvar] if isinstance(option.envvar, str) else option.envvar or []
+            mentioned = re.findall(r"--[\w-]+", option.help or "")
+            assert {*option.opts, *option.secondary_opts, *variables, *mentioned} <= words
+
+
+def serve_with(*words):
+    command = cli.application().commands["serve"]
+    return command.make_context("serve", list(words)).params
+
+
+def test_a_flag_may_have_underscores_and_a_value_keeps_its_own():
+    flags = serve_with("--ctx_size", "64", "--alias", "--top_k", "--lora_scaled=a_b:1")
+    assert (flags["context"], flags["alias"], *flags["lora_scaled"]) == (64, "--top_k", "a_b:1")
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [("--context-shift", "never shifted"), ("--control-vector-layer-range 1 2", "no control vec")],
+)
+def test_a_refused_flag_gets_its_reason(words, reason):
+    with pytest.raises(InputError, match=f"{words.split()[0]}: not supported: .*{reason}"):
+        serve_with(*words.split())
+
+
+@pytest.mark.slow
+def test_no_flag_of_llama_servers_is_unknown(llama_cpp_source):
+    readme = (llama_cpp_source / "tools/server/README.md").read_text("utf-8")
+    usages = re.findall(r"^\| `(-[^`]*)` \|(?!.*has been removed)", readme, re.MULTILINE)
+    theirs = set(re.findall(r"(?:^| )(--?[a-zA-Z][\w.-]*)", " ".join(usages)))
+    ours = {name for x in options_of(serve) for name in (*x.opts, *x.secondary_opts)}
+    assert theirs - ours == {"-h", "--help"}
+
+
+def test_a_folder_of_models_is_for_the_router(tmp_path):
+    (tmp_path / "a.gguf").touch()
+    with pytest.raises(InputError, match=r"with --models-dir .*, or name one, such as .*a\.gguf"):
+        serve(**serve_with(str(tmp_path)))

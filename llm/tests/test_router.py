@@ -87,6 +87,8 @@ def metric(router, name):
         ("/models", {"model": "b"}, 405, "takes a GET"),
         ("/api/show", {"model": "b"}, 404, "no route"),
         ("/api/tags", None, 404, "no route"),
+        ("/v1/v1/messages", {"model": "b"}, 404, "no route"),
+        ("/v1/chat/completion", {"messages": HELLO}, 404, "no route"),
         ("/v1/completions?model=b", None, 405, "takes POST"),
     ],
     ids=lambda value: str(value)[:30],
@@ -112,6 +114,7 @@ def test_a_request_picks_its_model_by_name_or_alias(router):
     assert (card["id"], card["status"]["value"], card["meta"]["n_ctx"]) == ("a", "loaded", 2048)
     assert router.call("/models/load", {"model": "a"})[0] == 400
     assert router.ok("/props")["role"] == "router"
+    assert "/v1/messages" in router.ok("/openapi.json")["paths"]
     with pytest.raises(openai.BadRequestError, match="temperature"):
         client.chat.completions.create(model="a", messages=HELLO, temperature="hot")
 

@@ -142,7 +142,10 @@ def test_a_value_stays_text(listed, values, path):
         ("no-warmup = true", ["--no-warmup"]),
         ("no-cache-prompt = 0", ["--cache-prompt"]),
         ("LLAMA_ARG_NO_CACHE_PROMPT = 1", ["--no-cache-prompt"]),
-        ("context-shift = false", ["--no-context-shift"]),
+        ("context-shift = false", []),
+        ("ctx_size = 1", ["--ctx-size", "1"]),
+        ("lora = a\nlora = b", ["--lora", "a", "--lora", "b"]),
+        ("dry-sequence-breaker = a\n" * 2, ["--dry-sequence-breaker", "a"] * 2),
         ("LLAMA_ARG_FLASH_ATTN = On", ["--flash-attn", "on"]),
         ("mlock = no", []),
         ("mmproj =", []),
@@ -160,6 +163,32 @@ def test_a_value_stays_text(listed, values, path):
 )
 def test_switches_and_variables_as_keys(listed, line, arguments):
     assert listed(f"[one]\nm = a\n{line}")["one"].arguments[2:] == arguments
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("reasoning-budget-message = Stop; answer", "`;` starts a comment"),
+        ("reasoning-budget-message = See step #1", "`#` starts a comment"),
+        ("alias = C#", "`#` starts a comment"),
+        ("c = 1\nctx-size = 2", "replaces the section's earlier value"),
+        ('reasoning-budget-message = "Stop; answer" ; why\nc = 1 ; tokens', None),
+    ],
+)
+def test_no_text_of_a_preset_is_lost_silently(listed, caplog, line, note):
+    touch("a")
+    listed(f"[one]\nm = a\n{line}")
+    assert [note in message for message in caplog.messages] == ([True] if note else [])
+
+
+def test_an_encoder_is_known_before_it_loads(listed, write_gguf):
+    touch("m/folder/model.safetensors")
+    Path("m/folder/config.json").write_text('{"model_type": "bert"}')
+    for name in "bert", "llama":
+        shutil.copy(write_gguf({}, {}, architecture=name), f"m/{name}.gguf")
+    entries = listed("[both]\nm = m/llama.gguf\nembeddings = true", "--models-dir", "m").values()
+    assert [x.name for x in entries if x.generates] == ["both", "llama"]
+    assert [x.name for x in entries if x.embeds] == ["bert", "both", "folder"]
 
 
 def test_a_hub_token_is_no_argument(listed):
@@ -230,8 +259,8 @@ def test_keys_that_are_no_flags(listed, caplog):
     ("lines", "message"),
     [
         (
-            "ctx_size = 1",
-            "line 3: [one] ctx_size: `opdock serve` has no such flag; the nearest is ctx-",
+            "ctx-sise = 1",
+            "line 3: [one] ctx-sise: `opdock serve` has no such flag; the nearest is ctx-",
         ),
         ("c = many", "[one] c: "),
         ("np = 0\nc = 1", "[one] np: parallel must be"),

@@ -65,6 +65,13 @@ def test_a_bad_request_names_its_cause(minilm, path, body, status, cause):
     assert cause in answer["error"]["message"]
 
 
+def test_an_encoder_says_that_it_only_embeds(minilm):
+    (card,) = minilm.ok("/models")["data"]
+    assert card["architecture"]["output_modalities"] == ["embeddings"]
+    _, answer = minilm.call("/v1/chat/completions", {"messages": HELLO})
+    assert answer["error"]["message"].endswith("it only embeds or reranks")
+
+
 def test_rerank_has_both_forms(published):
     with in_thread(published(MARCO)) as peer:
         body = {"query": QUERY, "documents": [*TEXTS[:2], {"text": TEXTS[2]}], "top_n": 2}

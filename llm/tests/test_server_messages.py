@@ -261,3 +261,35 @@ def test_a_bad_request_gets_anthropics_error(client, fields, cause):
     error = anthropic.types.ErrorResponse.model_validate(caught.value.body).error
     assert error.type == "invalid_request_error"
     assert cause in error.message
+
+
+def test_the_list_of_models_has_anthropics_fields(client):
+    (model,) = client.models.list()
+    assert (model.type, model.display_name) == ("model", model.id)
+    assert model.created_at.timestamp() == model.created
+
+
+PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
+PICTURE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+
+
+@pytest.mark.parametrize(
+    ("within", "beside", "kind"),
+    [([PICTURE], [], "an image"), ([PDF], [], "a PDF"), ([], [PDF], "a PDF")],
+)
+def test_what_the_model_cannot_read_is_left_out_of_a_result(server, within, beside, kind):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Read."), *within]}
+    call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    messages = [*HELLO, {"role": "assistant", "content": [call]}]
+    messages.append({"role": "user", "content": [result, *beside]})
+    prompt = server.prompt_of("/v1/messages", {"messages": messages, "max_tokens": 1})
+    assert "Read." in prompt
+    assert f"The tool gave {kind}, which was left out" in prompt
+
+
+def test_and_so_it_is_in_openais_apis(server):
+    output = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_file"}]}
+    result = {"role": "tool", "content": [{"type": "file"}]}
+    bodies = {"responses": {"input": [output]}, "chat/completions": {"messages": [result]}}
+    for route, body in bodies.items():
+        assert "The tool gave a file" in server.prompt_of(f"/v1/{route}", body)

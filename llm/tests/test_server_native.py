@@ -223,3 +223,21 @@ def test_the_answers_are_llama_servers(coder_of, llama_cpp_tool, controls):
             assert got[name].rstrip() == expected[name]
         known, listed = (x["default_generation_settings"]["params"] for x in (expected, got))
         assert listed.keys() <= known.keys()
+
+
+def test_a_bias_may_be_for_the_tokens_of_a_text(server):
+    def reply(bias):
+        body = {"prompt": "a", "n_predict": 2, "temperature": 0, "logit_bias": bias}
+        return server.ok("/completion", body)["content"]
+
+    assert reply({"z": 100}) == reply([["xyz", 100], ["yx", False]]) == "zz"
+    assert (reply([["97", 100], ["9", False]]), reply({"97": 100})) == ("77", "aa")
+    many = [[f"a{at}", 1] for at in range(1025)]
+    assert server.call("/completion", {"prompt": "a", "logit_bias": many})[0] == 400
+
+
+def test_the_settings_of_a_result_have_drys_breakers(server):
+    result = server.ok(
+        "/completion", {"prompt": "a", "n_predict": 1, "dry_sequence_breakers": ["!"]}
+    )
+    assert result["generation_settings"]["dry_sequence_breakers"] == ["!"]

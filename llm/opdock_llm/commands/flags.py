@@ -69,6 +69,18 @@ def switch(usage: str, default: bool | None, *, env: str, opposite: str = "") ->
     return flag(usage, default, env=variables, envvar=None, callback=resolve)
 
 
+def hidden_flag(usage: str, on_use: Callable[[str, Any], None]) -> tuple[Any, Flag]:
+    """A row of a group's `table`, for a flag that only calls `on_use` with its names and value."""
+    names = [word for word in usage.split() if word.startswith("-")]
+
+    def callback(value: Any) -> None:
+        if value is not None and value is not False:
+            on_use(", ".join(names), value)
+
+    kind = bool if usage.endswith(names[-1]) else int | None if usage.endswith(" N") else str | None
+    return kind, flag(usage, False if kind is bool else None, callback=callback, hidden=True)
+
+
 @dataclass_transform(kw_only_default=True)
 class FlagGroup:
     """A subclass is a frozen dataclass of flags, which `--help` shows under its `title`.

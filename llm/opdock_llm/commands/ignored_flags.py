@@ -5,7 +5,7 @@ from typing import Any
 
 from typer import BadParameter
 
-from opdock_llm.commands.flags import AUTO, OFF, ON, FlagGroup, among, flag, note
+from opdock_llm.commands.flags import AUTO, OFF, ON, FlagGroup, among, flag, hidden_flag, note
 from opdock_llm.engine.sampling import SETTINGS
 
 _NGRAM_TUNING = [f"--spec-ngram-mod-n-{name}" for name in ("min", "max", "match")] + [
@@ -84,9 +84,11 @@ _USAGES_BY_REASON = {
     "a prompt is taken as it is written": ["--no-escape"],
     "a context is never shifted": ["--no-context-shift", "--keep N"],
     "templates are always Jinja": ["--jinja"],
+    "thoughts and calls are always read": ["--no-skip-chat-parsing"],
     "the chat page has no tools or settings": [
         "--webui-config --ui-config --webui-config-file --ui-config-file X",
         "--webui-mcp-proxy --ui-mcp-proxy --no-webui-mcp-proxy --no-ui-mcp-proxy",
+        "--no-agent -no-ag",
     ],
     "the tower is on the first device": [
         "--mmproj-offload --no-mmproj-offload",
@@ -123,16 +125,12 @@ _OFF_WHEN: dict[str, Callable[[float], bool]] = {
 
 
 def _ignored(usage: str, reason: str) -> tuple[Any, Any]:
-    names = [word for word in usage.split() if word.startswith("-")]
+    def noted(names: str, value: Any) -> None:
+        if usage.endswith("on|off|auto"):
+            among(ON + OFF + AUTO)(value)
+        note(f"{names}: no effect, as {reason}")
 
-    def noted(value: Any) -> None:
-        if value is not None and value is not False:
-            if usage.endswith("on|off|auto"):
-                among(ON + OFF + AUTO)(value)
-            note(f"{', '.join(names)}: no effect, as {reason}")
-
-    kind = bool if usage.endswith(names[-1]) else int | None if usage.endswith(" N") else str | None
-    return kind, flag(usage, False if kind is bool else None, callback=noted, hidden=True)
+    return hidden_flag(usage, noted)
 
 
 def _only_off(name: str) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from typer import Context, TyperException
 
 from opdock import InputError, OpdockError
 from opdock_llm.commands.flags import OFF, ON, PREFIX, flags_of
+from opdock_llm.server.errors import log
 from opdock_llm.server.router.preset_file import Pair
 
 PRESET_ONLY = "load-on-startup", "stop-timeout", "dedup-cache-models"
@@ -21,6 +22,8 @@ BEHIND_ROUTER = (
 )
 """llama-server's flags for its own HTTP front. In a model's process they reach no client."""
 
+_FREE_TEXT = "TEXT", "JINJA", "GBNF"
+"""The kinds of value in which even a `;` after a space may be meant as text."""
 _NEGATION = f"{PREFIX}NO_"
 _FLAG_OF_VARIABLE = {
     "endpoint-metrics": "metrics",
@@ -57,13 +60,14 @@ class PresetKeys:
         self._options: dict[str, Any] = {option.name: option for option in options}
         self.variables = {name: flag.variables for name, flag in flags_of(check).items()}
         """The variables of each flag."""
-        self._spellings = {name: _Spelling(name) for name in (*PRESET_ONLY, *BEHIND_ROUTER)}
+        self._spellings: dict[str, _Spelling] = {}
         for name, option in self._options.items():
             self._spellings |= {x.lstrip("-"): _Spelling(name) for x in option.opts}
             self._spellings |= {x.lstrip("-"): _Spelling(name, True) for x in option.secondary_opts}
             for variable in self.variables[name]:
                 negated = variable.startswith(_NEGATION) and bool(option.secondary_opts)
                 self._spellings[variable] = _Spelling(name, negated)
+        self._spellings |= {name: _Spelling(name) for name in (*PRESET_ONLY, *BEHIND_ROUTER)}
 
     def typed(self) -> Iterator[tuple[str, Setting]]:
         """The flags on the router's command line."""
@@ -76,7 +80,8 @@ class PresetKeys:
                 yield name, self.setting(name, value, option.opts[0])
 
     def read(self, pair: Pair) -> tuple[str, Setting]:
-        key = pair.key.upper() if pair.key.upper().startswith("LLAMA_") else pair.key.lower()
+        key = pair.key.upper()
+        key = key if key.startswith("LLAMA_") else key.lower().replace("_", "-")
         if len(key) == 1 or pair.key in self._spellings:  # -C is not -c, and -Cb is not -cb.
             key = pair.key
         if key not in self._spellings and key.startswith(PREFIX):
@@ -93,6 +98,11 @@ class PresetKeys:
             hint = f"; the nearest is {close[0]}" if close else ""
             raise InputError(f"{pair.where}: `opdock serve` has no such flag{hint}")
         setting, option = Setting(pair.where, pair.value), self._options.get(name)
+        if pair.comment[:1].strip() or (pair.comment and option and option.metavar in _FREE_TEXT):
+            how = "put the value in quotes to keep the rest"
+            log.warning(
+                "note: %s: `%s` starts a comment; %s", pair.where, pair.comment.split()[0][0], how
+            )
         if option and option.is_flag:
             return name, self.setting(name, is_on(setting) != negated, pair.where)
         if not (option and pair.value):  # An empty value leaves the flag at its default.
@@ -108,6 +118,16 @@ class PresetKeys:
         for each in value if option.multiple and not isinstance(value, str) else [value]:
             arguments += option.opts[0], str(each)
         return Setting(where, str(value), arguments)
+
+    def added(self, name: str, earlier: Setting | None, later: Setting) -> Setting:
+        """A key that a section may have had before. A flag that can be repeated keeps both."""
+        option = self._options.get(name)
+        if earlier and option and option.multiple:
+            return later._replace(arguments=[*earlier.arguments, *later.arguments])
+        # One hidden option stands for several flags with no effect.
+        if earlier and earlier.value != later.value and not (option and option.hidden):
+            log.warning("note: %s: this replaces the section's earlier value", later.where)
+        return later
 
     def check_alone(self, setting: Setting) -> None:
         """Refuse a value of the wrong type or range, even if no model will end up with it."""

@@ -81,7 +81,7 @@ class CatalogReader:
         return Catalog(_with_short_tags(entries))
 
     def _settings(self, pairs: Sequence[Pair]) -> Settings:
-        settings = {}
+        settings: Settings = {}
         for name, setting in map(self._keys.read, pairs):
             where = f"{setting.where}: only the router's command line or variables can set this"
             if name in self._lacking:  # To go on would leave the server open.
@@ -92,7 +92,7 @@ class CatalogReader:
                 log.warning("note: %s: no effect, as clients reach only the router", setting.where)
             else:
                 self._keys.check_alone(setting)
-                settings[name] = setting
+                settings[name] = self._keys.added(name, settings.get(name), setting)
         if settings.get("hf_repo", _UNSET).value:  # It replaces any file from --models-dir.
             settings.setdefault("model_flag", _UNSET)
         return settings
@@ -112,7 +112,7 @@ class CatalogReader:
         replaced = _ROUTERS_OWN | _OF_ONE_MODEL | settings.keys()
         unset = {variable for key in replaced for variable in self._keys.variables.get(key, ())}
         environment = {key: value for key, value in os.environ.items() if key not in unset}
-        has_tower = model and models_dir.has_own_tower(Path(model))
+        has_tower, generates = models_dir.traits_of(Path(model)) if model else models_dir.Traits()
         return Entry(
             name=name,
             arguments=arguments_of(settings),
@@ -122,6 +122,8 @@ class CatalogReader:
             tags=tags,
             sees_images=bool(has_tower or settings.get("mmproj", _UNSET).value)
             and _switch(settings, "use_mmproj", default=True),
+            generates=generates,
+            embeds=_switch(settings, "embeddings", default=False) or not generates,
             load_on_startup=_switch(settings, "load-on-startup", default=False),
             stop_seconds=_stop_seconds(settings.get("stop-timeout", _UNSET)),
             idle_seconds=idle if idle > 0 else None,

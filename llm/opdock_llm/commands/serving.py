@@ -12,6 +12,7 @@ from opdock import InputError
 from opdock_llm.commands.flags import comma_list, flag, note, switch, with_flags
 from opdock_llm.commands.key_flags import KeyFlags
 from opdock_llm.commands.model_flags import ModelFlags
+from opdock_llm.commands.refused_flags import RefusedFlags
 from opdock_llm.commands.reply_flags import LengthFlags, SamplingFlags, TemplateFlags
 from opdock_llm.commands.router_flags import RouterFlags
 from opdock_llm.commands.tls_flags import TlsFlags
@@ -21,7 +22,7 @@ _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
 _MCL_CURRENT = 1
 
 
-class ServeFlags(RouterFlags, KeyFlags, TlsFlags, LengthFlags):
+class ServeFlags(RefusedFlags, RouterFlags, KeyFlags, TlsFlags, LengthFlags):
     host: str = flag("--host HOST", "127.0.0.1", env="HOST")
     """The address to listen on."""
     port: int = flag("--port N", 8080, env="PORT", min=0, max=65535)
@@ -116,6 +117,7 @@ def _serve_one(
     from opdock_llm.planning.report import describe_memory
     from opdock_llm.server.router_link import RouterLink
 
+    _refuse_folder_of_models(Path(flags.path))
     settings = server.Settings(
         names=comma_list("--alias", own.alias) if own.alias else [_name_of(flags.path)],
         api_keys=own.read(),
@@ -155,6 +157,15 @@ def _serve_one(
             if own.warmup:
                 model.engine.warm_up()
             server.serve(model, settings, http, router)
+
+
+def _refuse_folder_of_models(path: Path) -> None:
+    if path.is_dir() and not (path / "config.json").exists():
+        from opdock_llm.server.router import models_dir
+
+        if found := next(iter(models_dir.scan(path).values()), None):
+            how = f"serve them all with --models-dir {path}, or name one, such as {found.model}"
+            raise InputError(f"{path} is a folder of models; {how}")
 
 
 def _name_of(model: str) -> str:

@@ -72,7 +72,7 @@ def check_generates(architecture: Architecture, subject: str = "this model") -> 
         kind = "was saved with no head" if architecture.causal else "is an encoder"
         raise InputError(
             f"{subject} {kind}, so it has no logits and cannot generate text; it only embeds or "
-            "reranks (Model.embed, Model.rerank, /v1/embeddings, /v1/rerank)"
+            "reranks"
         )
 
 

@@ -7,7 +7,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Route
 
 from opdock_llm.server.apis import monitoring
 from opdock_llm.server.apis.anthropic import messages
@@ -34,6 +33,22 @@ _ROUTES = (
 
 
 def create_app(service: Service) -> FastAPI:
+    app = _with_routes(service)
+    sees = service.prompter.viewer.encoder is not None
+    app.add_middleware(Gate, api_keys=service.settings.api_keys, images=sees)
+    # The gate decides which pages may call. This only lets them read what it answers.
+    app.add_middleware(
+        CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
+    )
+    return app
+
+
+def declared_app() -> FastAPI:
+    """A model's server, for its routes and its schema, and never to call."""
+    return _with_routes(cast(Service, None))  # A route uses its service only when it is called.
+
+
+def _with_routes(service: Service) -> FastAPI:
     app = FastAPI(
         title="opdock",
         version=version("opdock"),
@@ -43,23 +58,9 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"description": "An error, in the form of the route's API"}},
     )
-    sees = service.prompter.viewer.encoder is not None
-    app.add_middleware(Gate, api_keys=service.settings.api_keys, images=sees)
-    # The gate decides which pages may call. This only lets them read what it answers.
-    app.add_middleware(
-        CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
-    )
     for add_routes in _ROUTES:
         add_routes(app, service)
     return app
-
-
-def declared_routes() -> list[Route]:
-    """The routes of a model's server, to match a request against and never to call."""
-    app = FastAPI(docs_url=None, redoc_url=None)
-    for add_routes in _ROUTES:
-        add_routes(app, cast(Service, None))  # A route uses its service only when it is called.
-    return [route for route in app.routes if isinstance(route, Route)]
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

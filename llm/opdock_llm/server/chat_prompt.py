@@ -7,11 +7,12 @@ from opdock_llm.chat import history
 from opdock_llm.chat.calls import Tool
 from opdock_llm.chat.demands import Demands, ThoughtState
 from opdock_llm.chat.dialects import Dialect
+from opdock_llm.chat.habits import Habits
 from opdock_llm.chat.schemas import Schema
 from opdock_llm.model.viewer import image_sources, text_ids
 from opdock_llm.server.errors import ApiError
 from opdock_llm.server.images import picture_of
-from opdock_llm.server.request import Chat, OutputFormat, ToolDefinition
+from opdock_llm.server.request import Chat, OutputFormat, ToolDefinition, left_out
 from opdock_llm.server.service import Service
 
 
@@ -22,6 +23,9 @@ class ChatPrompt:
         self._source = template.source_for(chat.tools)
         self.dialect = Dialect.of(self._source)
 
+        if chat.images and (not viewer.encoder or Habits.of(self._source).results_with_calls):
+            note = {"type": "text", "text": left_out("an image")}
+            chat = chat.with_images_as(lambda _: note, role="tool")
         given = chat.with_images_as(lambda x: {"type": "image", "image": picture_of(x)}).messages
         tools, variables = [each.shown for each in chat.tools], dict(chat.variables)
         service.check_size(_characters([given, tools, variables]), chat.param)
@@ -37,9 +41,6 @@ class ChatPrompt:
         self.prefill = prefill or ""
         """The text with which the prompt starts the reply."""
         pictures = image_sources(messages)
-        if len(pictures) != chat.images:
-            cause = "this template has no place for an image in a tool's result"
-            raise ApiError(400, cause, param=chat.param)
         held.enter_context(service.image_memory.holding(viewer.measure(pictures)))
         self._messages, self._variables = messages, variables
         self.tokens = viewer.chat(template, messages, variables=variables)

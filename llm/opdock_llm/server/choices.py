@@ -197,7 +197,11 @@ def _limit(service: Service, request: GenerationRequest) -> int:
 
 def _sampling(service: Service, request: GenerationRequest) -> Sampling:
     defaults = service.model.planned.sampling_defaults
-    sampling = defaults.under(request.sampling, service.settings.sampling)
+    biases = dict(request.sampling.get("logit_bias", {}))
+    for text, bias in request.text_bias.items():
+        for token in service.tokenizer.encode(text, add_special=False, parse_special=False):
+            biases[token] = biases.get(token, 0) + bias
+    sampling = defaults.under({**request.sampling, "logit_bias": biases}, service.settings.sampling)
     service.check_known(max(sampling.logit_bias, default=0), "logit_bias")
     chain = service.settings.samplers if request.samplers is None else request.samplers
     if chain is not None:

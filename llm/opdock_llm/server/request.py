@@ -19,6 +19,11 @@ class ImageUrl(NamedTuple):
     low_detail: bool = False
 
 
+def left_out(kind: str) -> str:
+    """What stands for a part of a tool's result. A refusal would end an agent's chat for good."""
+    return f"[The tool gave {kind}, which was left out because you cannot read it.]"
+
+
 @dataclass(frozen=True)
 class ToolDefinition:
     name: str
@@ -60,9 +65,12 @@ class Chat:
         lists = (content for content in contents if isinstance(content, list))
         return sum(isinstance(part, ImageUrl) for parts in lists for part in parts)
 
-    def with_images_as(self, part_for: Callable[[ImageUrl], Any]) -> Self:
+    def with_images_as(self, part_for: Callable[[ImageUrl], Any], *, role: str = "") -> Self:
+        """Replaces every image, or those in the messages of one `role`."""
+
         def recast(message: Message) -> Message:
-            if not isinstance(content := message.get("content"), list):
+            content = message.get("content")
+            if not isinstance(content, list) or role not in ("", message["role"]):
                 return message
             parts = [part_for(part) if isinstance(part, ImageUrl) else part for part in content]
             return {**message, "content": parts}
@@ -137,6 +145,8 @@ class GenerationRequest:
     cache_reuse: int | None
     cache_salt: str
     lora: Sequence[LoraScale] = ()
+    text_bias: Mapping[str, float] = field(default_factory=dict)
+    """A bias for each token of these texts, which adds to `logit_bias`."""
     scores_prompt: bool = False
     """Whether the prompt's tokens get logprobs too, and so does an end token."""
     warms_cache: bool = False

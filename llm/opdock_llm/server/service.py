@@ -69,6 +69,10 @@ class Service:
         assert self.prompter.template
         return self.prompter.template
 
+    @property
+    def embeds(self) -> bool:
+        return self.model.embedder.pooling.stated or self.settings.embeddings
+
     def spelled(self, token: int) -> bytes:
         """A token's bytes, or a control token's name."""
         return self.tokenizer.piece(token) or self._controls.get(token, "").encode()

@@ -4,6 +4,7 @@ import json
 import math
 import secrets
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, Json, field_validator, model_validator
@@ -23,6 +24,7 @@ from opdock_llm.server.wire import MAX_DEPTH, Body, FieldError, JsonObject, Lora
 MAX_CHOICES = 32
 MAX_LOGPROBS = 20
 MAX_BIASES = 1 << 18
+MAX_BIASED_TEXTS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_GUIDED_CHOICES = 4096
 
@@ -43,7 +45,9 @@ TokenText = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[  # Otherwise 0 would match False.
     Annotated[float, Field(ge=-100, le=100)] | Literal[False], Field(union_mode="left_to_right")
 ]
-BiasPair = Annotated[tuple[Token, Bias], Field(strict=False)]
+BiasedText = Annotated[str, Field(min_length=1, max_length=1024)]
+BiasKey = TokenText | Annotated[BiasedText, Field(pattern=r"[^0-9-]")]
+BiasPair = Annotated[tuple[Token | BiasedText, Bias], Field(strict=False)]
 Limit = Annotated[int, Field(ge=-1)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=1024)]
@@ -129,7 +133,7 @@ class Options(_SamplingFields):
     min_keep: int = 0
     dry_sequence_breakers: list[str] | Json[list[str]] | None = None
     truncate_prompt_tokens: Limit = -1
-    logit_bias: Annotated[dict[TokenText, Bias], Field(fail_fast=True)] | Some[BiasPair] = {}
+    logit_bias: Annotated[dict[BiasKey, Bias], Field(fail_fast=True)] | Some[BiasPair] = {}
     response_format: ResponseFormat | None = None
     json_schema: JsonObject | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -170,13 +174,20 @@ class Options(_SamplingFields):
         if "repetition_penalty" in given:
             unused = given.get("repeat_penalty", 1) == 1
             given.pop("repeat_penalty" if unused else "repetition_penalty", None)
-        pairs = dict(self.logit_bias).items()
         seed = secrets.randbits(63) if self.seed == -1 else self.seed  # It overrides `--seed` too.
         return given | {
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "seed": None if seed is None else seed % 2**64,
-            "logit_bias": {int(id): -math.inf if x is False or x == -100 else x for id, x in pairs},
+            "logit_bias": {key: x for key, x in self._biases.items() if isinstance(key, int)},
         }
+
+    @cached_property
+    def _biases(self) -> dict[int | str, float]:
+        """By token or by text. Only an object has to write its ids as text."""
+        given = self.logit_bias
+        if isinstance(given, dict):
+            given = [(int(k) if k.isascii() and k.isdigit() else k, x) for k, x in given.items()]
+        return {key: -math.inf if x is False or x == -100 else x for key, x in given}
 
     @property
     def limit(self) -> int:
@@ -192,6 +203,10 @@ class Options(_SamplingFields):
         n: int = 1,
         top_logprobs: int | None = None,
     ) -> GenerationRequest:
+        text_bias = {key: x for key, x in self._biases.items() if isinstance(key, str)}
+        if len(text_bias) > MAX_BIASED_TEXTS:
+            cause = f"logit_bias may have at most {MAX_BIASED_TEXTS:,} texts"
+            raise ApiError(400, cause, param="logit_bias")
         request = GenerationRequest(
             input=given,
             model=self.model,
@@ -205,6 +220,7 @@ class Options(_SamplingFields):
             skip_special_tokens=self.skip_special_tokens,
             ignore_eos=self.ignore_eos,
             sampling=self.sampling,
+            text_bias=text_bias,
             samplers=self.samplers,
             min_keep=self.min_keep,
             truncate_prompt_tokens=self.truncate_prompt_tokens,

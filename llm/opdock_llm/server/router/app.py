@@ -11,10 +11,11 @@ from ssl import SSLContext
 from typing import Any
 
 from starlette.requests import Request
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from opdock_llm.server.apis.openai.models import architecture
-from opdock_llm.server.app import declared_routes
+from opdock_llm.server.apis.openai.models import architecture, identity
+from opdock_llm.server.app import declared_app
 from opdock_llm.server.encoding import json_response
 from opdock_llm.server.errors import ApiError, log
 from opdock_llm.server.gate import guarded
@@ -65,7 +66,8 @@ class Router:
     ) -> None:
         self._pool, self._read_again, self._autoload = pool, read_again, autoload
         self._created, self._reading = int(time.time()), asyncio.Lock()
-        self._routes = declared_routes()
+        self._declared = declared_app()
+        self._routes = [route for route in self._declared.routes if isinstance(route, Route)]
         self._props = {
             "role": "router",
             "max_instances": most,
@@ -84,6 +86,8 @@ class Router:
                 return json_response({"status": "ok"})
             case "GET", "/props" if not request.query_params.get("model"):
                 return json_response(self._props)
+            case "GET", "/openapi.json":
+                return json_response(await asyncio.to_thread(self._declared.openapi))
             case "GET", "/models" | "/v1/models":
                 if _switch(request, "reload", default=False):
                     await self._reload()
@@ -160,12 +164,11 @@ class Router:
         if entry.name in self._pool.exit_codes:
             status |= {"failed": True, "exit_code": self._pool.exit_codes[entry.name]}
         return {
-            "architecture": architecture(sees_images=entry.sees_images),
+            "architecture": architecture(
+                sees_images=entry.sees_images, generates=entry.generates, embeds=entry.embeds
+            ),
             **((instance and instance.card) or {}),
-            "id": entry.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "opdock",
+            **identity(entry.name, self._created),
             "aliases": entry.aliases,
             "tags": entry.tags,
             "source": entry.source,

@@ -19,6 +19,8 @@ class Entry:
     aliases: Sequence[str] = ()
     tags: Sequence[str] = ()
     sees_images: bool = False
+    generates: bool = True
+    embeds: bool = False
     load_on_startup: bool = False
     stop_seconds: int = STOP_SECONDS
     """How long its process has to end, once it is idle and told to, before it is killed."""

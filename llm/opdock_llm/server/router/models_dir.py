@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from opdock import InputError
 from opdock_llm.architectures.vision.projectors import has_tower
-from opdock_llm.files.folder import INDEX, SINGLE, read_folder
+from opdock_llm.files.folder import INDEX, SINGLE, Folder, read_folder
 from opdock_llm.files.gguf import GgufFile
 from opdock_llm.files.gguf_header import HEAD_BYTES, leading_metadata
+from opdock_llm.modeling.architecture import family_of
+from opdock_llm.modeling.model_file import ModelFile
 from opdock_llm.server.errors import log
 
 _NO_MODEL = re.compile(
@@ -22,6 +24,11 @@ class Found(NamedTuple):
     model: Path
     mmproj: Path | None = None
     drafter: Path | None = None
+
+
+class Traits(NamedTuple):
+    has_tower: bool = False
+    generates: bool = True
 
 
 def scan(folder: Path) -> dict[str, Found]:
@@ -42,15 +49,19 @@ def scan(folder: Path) -> dict[str, Found]:
     return models
 
 
-def has_own_tower(model: Path) -> bool:
-    """Whether a vision tower is inside this folder or file. It reads no vocabulary or weights."""
+def traits_of(model: Path) -> Traits:
+    """What a folder's or a file's settings tell. It reads no vocabulary or weights."""
+    file: GgufFile | Folder
+    traits = Traits()
     with contextlib.suppress(InputError, OSError):
-        if model.is_dir():
-            return has_tower(read_folder(model, weights=False))
         if model.is_file():
-            with model.open("rb") as file:
-                return has_tower(GgufFile(model, leading_metadata(file.read(HEAD_BYTES)), {}))
-    return False
+            with model.open("rb") as stream:
+                file = GgufFile(model, leading_metadata(stream.read(HEAD_BYTES)), {})
+        else:
+            file = read_folder(model, weights=False)
+        traits = Traits(has_tower(file))
+        return traits._replace(generates=family_of(ModelFile(file)).generates)
+    return traits
 
 
 def _model_in(folder: Path) -> Found | None:

@@ -31,6 +31,8 @@ class Pair(NamedTuple):
     value: str
     where: str
     """The file, the line, the section and the key, for a message."""
+    comment: str = ""
+    """What follows a value that has no quotes, with any space before its `;` or `#`."""
 
 
 def parse(text: str, file: str) -> dict[str, list[Pair]]:
@@ -52,7 +54,8 @@ def parse(text: str, file: str) -> dict[str, list[Pair]]:
         if not (equals and (key := _KEY.fullmatch(name.strip()))):
             # The line may hold an API key, so the message leaves it out.
             raise InputError(f"{place}: in [{section}], expected `key = value` or a `[section]`")
-        pair = Pair(key[1], _value(key[1], rest.strip()), f"{place}: [{section}] {key[1]}")
+        value, comment = _value(key[1], rest.strip())
+        pair = Pair(key[1], value, f"{place}: [{section}] {key[1]}", comment)
         if pair.key.lower() != "version":
             sections.setdefault(section, []).append(pair)
         elif pair.value != "1":
@@ -60,11 +63,12 @@ def parse(text: str, file: str) -> dict[str, list[Pair]]:
     return sections
 
 
-def _value(key: str, text: str) -> str:
+def _value(key: str, text: str) -> tuple[str, str]:
+    """The value, and the comment that ends it if no quote does."""
     if quoted := _QUOTED.fullmatch(text):
-        return "".join(quoted.groups(""))
-    whole = _SPACED_COMMENT.split(text, maxsplit=1)[0].rstrip()
-    if key.lower() == "samplers" or os.path.lexists(whole):
-        return whole  # It may have a `#` or a `;` of its own.
-    found = _UNTIL_COMMENT.match(text)
-    return found[0].rstrip() if found else text
+        return "".join(quoted.groups("")), ""
+    value = _SPACED_COMMENT.split(text, maxsplit=1)[0].rstrip()
+    has_own_marks = key.lower() == "samplers" or os.path.lexists(value)
+    if not has_own_marks and (found := _UNTIL_COMMENT.match(text)):
+        value = found[0].rstrip()
+    return value, text.removeprefix(value)

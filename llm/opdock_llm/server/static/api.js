@@ -14,8 +14,10 @@ export class ApiError extends Error {
   }
 }
 
+/** The models that can chat. */
 export async function listModels() {
-  return (await (await request("v1/models")).json()).data;
+  const { data } = await (await request("v1/models")).json();
+  return data.filter((model) => model.architecture.output_modalities.includes("text"));
 }
 
 /** A router gives each of its models a status. A server of one model has that one loaded. */

@@ -41,7 +41,7 @@ export class ModelPicker {
     try {
       this.#models = await listModels();
       this.#wanted = this.id; // The choice must not move when another client loads a model.
-      showConnection(this.#models.length ? "" : "The server has no models.");
+      showConnection(this.#models.length ? "" : "The server has no model that can chat.");
       await this.#show();
     } catch (error) {
       if (error.status === 401) {

@@ -11,7 +11,7 @@ from opdock_llm.server.apis.anthropic.tools import ToolAddition, ToolChange, Too
 from opdock_llm.server.apis.blocks import unpacked
 from opdock_llm.server.apis.transcript import Part, Transcript, Turn
 from opdock_llm.server.errors import ApiError
-from opdock_llm.server.request import ImageUrl
+from opdock_llm.server.request import ImageUrl, left_out
 from opdock_llm.server.wire import BY_TYPE, Body, FieldError, JsonObject, Some
 
 _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]{0,256};){0,32}\s*")
@@ -48,11 +48,15 @@ class ContentSource(Body):
     content: str | Some[Annotated[Text | Image, BY_TYPE]]
 
 
+class PdfSource(Body):
+    type: Literal["base64", "url"]
+
+
 class Document(Body):
     refused = unsupported.CITED
 
     type: Literal["document"]
-    source: Annotated[TextSource | ContentSource, BY_TYPE]
+    source: Annotated[TextSource | ContentSource | PdfSource, BY_TYPE]
     title: str = ""
     context: str = ""
 
@@ -139,6 +143,8 @@ def _add(transcript: Transcript, message: Message, param: str) -> None:
     if isinstance(content, str) or not content:
         transcript.turn_of(role).parts += [content] if isinstance(content, str) else []
         return
+    # Claude Code puts a PDF that a tool has read beside the result, and not within it.
+    has_results = any(isinstance(block, ToolResult) for block in content)
     # Templates want a call's results right after it, before anything else that the user says.
     for at, block in sorted(enumerate(content), key=lambda x: not isinstance(x[1], ToolResult)):
         place = f"{param}[{at}]"
@@ -157,6 +163,9 @@ def _add(transcript: Transcript, message: Message, param: str) -> None:
                 pass  # It changes the list of tools, which a template shows only once.
             case _, Text():
                 transcript.turn_of(role).parts.append(block.text)
+            case "user", Document(source=PdfSource()) if not has_results:
+                cause = "this server cannot read a PDF; send its text"
+                raise ApiError(400, f"{place}.source: {cause}", param=f"{place}.source")
             case "user", Image() | Document() | SearchResult() | ToolReference():
                 transcript.turn_of(role).parts += _parts(block, place)
             case _:
@@ -180,7 +189,9 @@ def _parts(block: Shown, param: str) -> Iterator[Part]:
             yield ImageUrl(f"data:;base64,{source.data}", param)
         case Image(source=UrlSource() as source):
             yield ImageUrl(source.url, param)
-        case Document(source=source):
+        case Document(source=PdfSource()):
+            yield left_out("a PDF")
+        case Document(source=TextSource() | ContentSource() as source):
             yield from filter(None, [block.title, block.context])
             content = source.data if isinstance(source, TextSource) else source.content
             yield from _parts_of_all(content, f"{param}.source.content")

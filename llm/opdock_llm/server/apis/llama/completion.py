@@ -85,6 +85,7 @@ class NativeWriter(Writer):
     def _last_result(self, delta: Delta, finish: Finish) -> Json:
         request, params = self._prepared.request, self._prepared.choices[delta.index]
         settings = sampling_fields(params.sampler.sampling, request.max_tokens) | {
+            "dry_sequence_breakers": params.sampler.sampling.dry_sequence_breakers,
             "stop": request.stops,
             "ignore_eos": self._prepared.service.ignores_eos(request.ignore_eos),
             "stream": request.stream,

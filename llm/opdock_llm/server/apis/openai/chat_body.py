@@ -11,7 +11,7 @@ from opdock_llm.server.apis.arguments import past_arguments
 from opdock_llm.server.apis.openai.chunks import ChunkOptions
 from opdock_llm.server.apis.options import ChatOptions, TopCount
 from opdock_llm.server.errors import ApiError
-from opdock_llm.server.request import Chat, GenerationRequest, ImageUrl, ToolDefinition
+from opdock_llm.server.request import Chat, GenerationRequest, ImageUrl, ToolDefinition, left_out
 from opdock_llm.server.wire import (
     BY_TYPE,
     MAX_TOOLS,
@@ -180,6 +180,8 @@ def _message(message: Message, at: int) -> dict[str, Any]:
             raise ApiError(400, f"{param}: {cause}", param=param)
         elif part.type in ("text", "refusal"):
             fields["content"][number] = {"type": "text", "text": getattr(part, part.type)}
+        elif part.type == "file" and message.role == "tool":
+            fields["content"][number] = {"type": "text", "text": left_out("a file")}
         else:
             cause = f"this server takes only text and images, not content of type {part.type!r:.40}"
             raise ApiError(400, cause, param=f"messages[{at}].content")

@@ -49,8 +49,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 def _embedding(service: Service, body: EmbeddingBody, *, is_openai: bool) -> Response:
     embedder, pooling = service.model.embedder, service.model.embedder.pooling
-    if not (pooling.stated or service.settings.embeddings):
-        raise ApiError(501, "the model's files name no pooling; start the server with --embeddings")
+    if not service.embeds:
+        how = "serve it with --embeddings, or with `embeddings = true` in a router's preset"
+        raise ApiError(501, f"the model's files name no pooling; {how}")
     param, inputs = ("content", body.content) if body.input is None else ("input", body.input)
     if inputs is None or inputs == []:
         raise ApiError(400, "input must have at least one text or token", param="input")

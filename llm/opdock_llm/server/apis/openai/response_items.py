@@ -11,7 +11,7 @@ from opdock_llm.server.apis.blocks import unpacked
 from opdock_llm.server.apis.openai.response_tools import INPUT, Tools, full_name
 from opdock_llm.server.apis.transcript import Part, Transcript, Turn
 from opdock_llm.server.errors import ApiError
-from opdock_llm.server.request import ImageUrl
+from opdock_llm.server.request import ImageUrl, left_out
 from opdock_llm.server.wire import BY_TYPE, Body, FieldError, Some
 
 NOT_STORED = "cannot be used, as this server stores nothing; send the whole conversation as input"
@@ -31,6 +31,10 @@ class Image(Body):
     type: Literal["input_image"]
     image_url: str
     detail: str = "auto"
+
+
+class File(Body):
+    type: Literal["input_file"]
 
 
 Content: TypeAlias = str | Some[Annotated[Text | Refusal | Image, BY_TYPE]]
@@ -100,7 +104,7 @@ class CustomCall(_Call):
 class CallOutput(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Content
+    output: str | Some[Annotated[Text | Refusal | Image | File, BY_TYPE]]
 
 
 class AdditionalTools(Body):
@@ -131,7 +135,7 @@ def _typed(item: Any) -> Any:
     return item | {"type": kind}
 
 
-_Part: TypeAlias = Text | Refusal | Image | Payload
+_Part: TypeAlias = Text | Refusal | Image | File | Payload
 _Said: TypeAlias = Message | AgentMessage | Reasoning | FunctionCall | CustomCall | CallOutput
 AnyItem: TypeAlias = _Said | AdditionalTools | ConfigurationUpdate
 Item: TypeAlias = Annotated[AnyItem, BY_TYPE, BeforeValidator(_typed)]
@@ -165,6 +169,8 @@ def transcript_of(instructions: str, items: str | Sequence[AnyItem]) -> Transcri
 
 def _parts(content: str | Sequence[_Part], role: str, param: str) -> list[Part]:
     def translated(part: _Part, place: str) -> Part:
+        if isinstance(part, File):
+            return left_out("a file")
         if not isinstance(part, Image):
             return part.text
         if role not in ("user", "tool"):
