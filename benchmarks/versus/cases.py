@@ -34,6 +34,7 @@ class Result(NamedTuple):
         return self.ours / self.peer
 
 
+GRID_TYPES = ("IQ1_S", "IQ2_XXS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 CASES = (
     *(Case(f"smol-{kind}", runs=3) for kind in ("Q8_0", "Q4_0", "F16")),
     *(Case(f"1b-{kind}", runs=1) for kind in ("Q4_0", "Q4_K_M", "Q8_0")),
@@ -51,4 +52,5 @@ CASES = (
             *("gptoss-MXFP4", "gpt2-Q8_0"),
         )
     ),
+    *(Case(f"grid-{kind}", runs=1, prompt=64, gen=32) for kind in GRID_TYPES),
 )

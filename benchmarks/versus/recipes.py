@@ -9,6 +9,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
+from cases import GRID_TYPES
 from opdock import DType, dtypes
 
 Shapes = dict[str, tuple[int, ...]]
@@ -216,6 +217,11 @@ def _gpt2() -> Recipe:
     return Recipe("gpt2", dtypes.q8_0, settings, outside, [_with_biases(layer)] * 12)
 
 
+def _grids(kind: str) -> Recipe:
+    """Three layers of Ministral 3 8B, with every matrix in a type that has a grid."""
+    return _mistral()._replace(dtype=dtypes.named(kind))
+
+
 MODELS: dict[str, Callable[[], Recipe]] = {
     "experts-Q4_0": _experts,
     "deltanet-Q8_0": _deltanet,
@@ -226,6 +232,7 @@ MODELS: dict[str, Callable[[], Recipe]] = {
     "family-lfm2moe-Q4_K_M": _lfm2moe,
     "family-gptoss-MXFP4": _gpt_oss,
     "family-gpt2-Q8_0": _gpt2,
+    **{f"grid-{kind}": functools.partial(_grids, kind) for kind in GRID_TYPES},
 }
 
 
@@ -241,6 +248,17 @@ def _k_quants(rng: np.random.Generator, dtype: DType, count: int, deviation: flo
     else:
         blocks[:, :4] = np.array([step, step * (codes - 1) / 2], np.float16).view(np.uint8)
         blocks[:, 4:12], blocks[:, 12:16] = 1, 0x11
+    return blocks
+
+
+def _random_blocks(
+    rng: np.random.Generator, dtype: DType, count: int, deviation: float
+) -> dtypes.Bytes:
+    """Random bytes, but for the f16 scale at the start of each block."""
+    blocks = rng.integers(256, size=(count, dtype.block_bytes), dtype=np.uint8)
+    blocks[:, :2] = np.ones(1, np.float16).view(np.uint8)
+    scale = deviation / dtype.decode(blocks[:64]).std()
+    blocks[:, :2] = np.array([scale], np.float16).view(np.uint8)
     return blocks
 
 
@@ -280,7 +298,12 @@ def write(path: Path) -> None:
             continue
         dtype = recipe.dtype if isinstance(recipe.dtype, DType) else recipe.dtype(name)
         count = values.size // dtype.block
-        data = _k_quants(rng, dtype, count, deviation) if dtype in _CODES else dtype.encode(values)
+        if dtype in _CODES:
+            data = _k_quants(rng, dtype, count, deviation)
+        elif dtype.name.upper() in GRID_TYPES:
+            data = _random_blocks(rng, dtype, count, deviation)
+        else:
+            data = dtype.encode(values)
         data = np.resize(data, (*outer, dtype.nbytes(columns)))
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType(dtype.id))
     writer.write_header_to_file()

@@ -261,7 +261,7 @@ def test_the_c_tutorials_first_kernel_fails_as_it_says_and_its_second_is_profile
 def test_the_example_of_opdock_testing_passes(demo, tmp_path):
     demo()
     (tmp_path / "test_models.py").write_text(fenced(DOCS / "testing.md", "python")[0])
-    command = [sys.executable, "-m", "pytest", "-k", "llama or lfm2", "test_models.py"]
+    command = [sys.executable, "-m", "pytest", "-k", "llama or phi2", "test_models.py"]
     shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert " 2 passed" in shown, shown
 

@@ -225,7 +225,9 @@ def test_layers_go_where_they_are_asked_to(q4_k, devices, placement, layers):
 
 def test_what_two_sections_use_counts_once_for_each_device_that_has_either():
     sizes = {"tied": 1000, "shared cache": 100, "a": 1, "b": 2, "c": 4}
-    sections = Sections([["tied"], ["a", "shared cache"], ["b"], ["c", "shared cache"], ["tied"]])
+    sections = Sections(
+        [["tied"], ["a", "shared cache"], ["b"], ["c", "shared cache"], ["tied"]], ()
+    )
     size = sections.sizer(sizes.get, head=10)
     assert [size(0, 3), size(0, 1), size(1, 2), size(2, 3), size(3, 3)] == [1117, 1101, 2, 1114, 0]
 

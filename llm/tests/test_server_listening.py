@@ -71,8 +71,9 @@ def test_a_log_that_nobody_reads_drops_lines_and_says_how_many(monkeypatch):
     with open(reading) as pipe, open(writing):  # noqa: PTH123
         lines = [pipe.readline() for _ in range(5)]
         handler.handle(logging.makeLogRecord({"msg": "last"}))
-        *lines, gap = [*lines, *iter(pipe.readline, "last\n")]
-    assert gap == f"opdock: {100 - len(lines)} lines of the log were dropped\n"
+        lines += iter(pipe.readline, "last\n")
+    gaps = [int(line.split()[1]) for line in lines if line.endswith("were dropped\n")]
+    assert sum(gaps) == 100 - (len(lines) - len(gaps)) > 50
 
 
 @pytest.fixture(scope="module")
