@@ -22,9 +22,9 @@ LONGER = np.random.RandomState(3).randint(3, 90, 80).tolist()
 
 
 def families_with(values, but=()):
-    """Each family with each value. The third that is not slow has every family and every value."""
+    """Each family with each value. Each family has at most one that is not slow, in turn."""
     return [
-        pytest.param(family, value, marks=pytest.mark.slow if (row + column) % 3 else ())
+        pytest.param(family, value, marks=pytest.mark.slow if (row + column) % len(values) else ())
         for row, family in enumerate(FAMILIES)
         for column, value in enumerate(values)
         if family not in but
@@ -48,7 +48,10 @@ def check(record_property):
     return compare
 
 
-@pytest.mark.parametrize("name", MODELS)
+# Every model is also held to its record, which takes no transformers, in test_architectures.py.
+@pytest.mark.parametrize(
+    "name", [x if x in FAMILIES else pytest.param(x, marks=pytest.mark.slow) for x in MODELS]
+)
 def test_a_model_and_its_record(tmp_path, write_gguf, oracle, check, name):
     expected = oracle(folder_of(tmp_path, MODELS[name]))
     if os.environ.get("OPDOCK_RECORD"):
@@ -137,7 +140,9 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("original", [False, True], ids=["as held", "as published"])
+@pytest.mark.parametrize(
+    "original", [pytest.param(False, marks=pytest.mark.slow), True], ids=["as held", "as published"]
+)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_the_text_part_of_a_multimodal_model(
     tmp_path, transformers, oracle, check, wrapper, original

@@ -51,10 +51,11 @@ def perplexity(capsys):
 def llama_perplexity(llama_cpp_tool):
     def run(*words):
         words = [llama_cpp_tool("llama-perplexity"), *map(str, words), "-t", "1", "--no-warmup"]
-        result = subprocess.run(
-            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
-        )
-        assert result.returncode == 0, result.stdout[-2000:]
+        for _ in range(10):  # It logs from a thread, whose last lines are lost if it exits first.
+            result = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            assert result.returncode == 0, result.stdout[-2000:]
+            if re.search(rb"(Final estimate|Same top p).*\n", result.stdout):
+                break
         return result.stdout.decode(errors="replace")
 
     return run
