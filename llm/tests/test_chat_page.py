@@ -373,4 +373,5 @@ def test_the_work_of_markdown_grows_with_its_length(open_tab, server):
         short, long = (
             page.evaluate(RENDER, [piece * (size // len(piece)), 200])[1] for size in (4000, 32000)
         )
-        assert long <= 12 * short, piece
+        # A rule shows no text at first, so its short form may cost less than its length.
+        assert long <= 12 * max(short, 4000), piece
