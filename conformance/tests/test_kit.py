@@ -41,7 +41,7 @@ def test_a_new_backend_installs_and_runs_its_own_tests(opdock, tmp_path):
             text=True,
         ).stdout
 
-    assert "2 passed, 1 skipped" in tests()
+    assert "3 passed" in tests()
     module = project / "opdock_my_npu.py"
     module.write_text(module.read_text().replace("where(condition,", "where(condition > 0,"))
     shown = tests("--opdock-seed", "1")
@@ -79,7 +79,7 @@ def test_a_new_backend_in_c_installs_and_its_sanitizers_see_a_stray_read(opdock,
     sanitized = "sh", project / "sanitized.sh"
     assert conform("--op=reduce", script=sanitized).returncode == 0
     source, line = project / "kernels.c", "double result = is_sum ? 0 : -INFINITY;"
-    stray = "(void)*(volatile char *)(x.data ? x.data + step->inputs[0]->size : );"
+    stray = "(void)*(volatile char *)(x.data ? x.data + step->inputs[0]->size : (char *)step);"
     source.write_text(source.read_text().replace(line, line + stray))
     failed = conform("--op=reduce", "--layer=ops", script=sanitized)
     assert "FAIL ops/reduce" in failed.stdout
