@@ -28,9 +28,8 @@ def example(install):
     return name
 
 
-@pytest.mark.parametrize(
-    "folder", [PLUGIN, pytest.param(TEMPLATE, marks=pytest.mark.slow)], ids=["frozen", "template"]
-)
+@pytest.mark.parametrize("folder", [PLUGIN, TEMPLATE], ids=["frozen", "template"])
+@pytest.mark.slow
 def test_the_plugin_conforms(opdock, install, folder):
     install("example", (folder / "opdock_example.py").read_text("utf-8"))
     result = opdock("conform", "example", "--profile", "quick", "--seed", 3)

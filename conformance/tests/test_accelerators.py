@@ -70,6 +70,7 @@ def test_most_cases_are_fitted_to_it_up_to_its_limits():
         "models/full",
     ],
 )
+@pytest.mark.slow
 def test_the_other_layers_run_on_it(name):
     outcomes = [*answers(PICKY, name, "quick" if "chains" in name else "first use")]
     assert not [x for x in outcomes if isinstance(x, ViolationError)]

@@ -60,6 +60,7 @@ def test_a_failure_is_shrunk_saved_and_replayed(opdock, demo):
     assert opdock(*replay).returncode == 0
 
 
+@pytest.mark.slow
 def test_an_ops_later_failures_are_brief_and_fail_fast_stops_at_the_first(opdock, demo):
     demo(WRONG_TAIL + 'UNARY["neg"] = np.abs')
     result = opdock(*UNARY)
@@ -72,11 +73,13 @@ def test_an_ops_later_failures_are_brief_and_fail_fast_stops_at_the_first(opdock
 @pytest.mark.parametrize(
     "method", ["NumpyDevice.allocate", "NumpyDevice.compile", "CallList.run", "NumpyBuffer.read"]
 )
+@pytest.mark.slow
 def test_a_method_that_gives_nothing_is_named(opdock, demo, method):
     demo(f"{method} = lambda *_: None")
     assert f"`{method.partition('.')[2]}` gave None, not a " in opdock(*UNARY, "-x").stdout
 
 
+@pytest.mark.slow
 def test_a_partial_run_leaves_a_failed_verdict(opdock, demo):
     demo(f"import os\nif 'FAULT' in os.environ: {WRONG_TAIL.strip()}")
     assert verdict(opdock) is None
@@ -107,8 +110,10 @@ def test_only_a_whole_run_that_is_as_deep_undoes_a_failed_verdict():
             "__import__('os')._exit(3)", "crashed with exit status 3", marks=pytest.mark.slow
         ),
         ("__import__('time').sleep(1e6)", "hung: no answer in 2 s"),
-        ("lose()", "DeviceLostError"),
-        ("UNARY.clear() or BINARY.clear() or 1 / 0", "ZeroDivisionError"),
+        pytest.param("lose()", "DeviceLostError", marks=pytest.mark.slow),
+        pytest.param(
+            "UNARY.clear() or BINARY.clear() or 1 / 0", "ZeroDivisionError", marks=pytest.mark.slow
+        ),
         pytest.param(
             "os.abort() if os.fork() else time.sleep(1e3)",
             "crashed with SIGABRT",
@@ -134,6 +139,7 @@ UNARY["abs"] = lambda x: {fault}
 
 
 @pytest.mark.parametrize("method", ["NumpyBackend.open", "CallList.run"])
+@pytest.mark.slow
 def test_a_device_that_always_crashes_fails(opdock, demo, method):
     demo(f"{BRIEF_SHRINK}{method} = lambda *_: __import__('os').abort()")
     result = opdock("conform", "demo", "--profile", "quick")
@@ -152,6 +158,7 @@ def test_a_device_that_always_crashes_fails(opdock, demo, method):
         ("host_memory = lambda: (1 << 30, 0)", ["--op", "unary"], "almost no case that can run"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_outside_any_kernel_fails(opdock, demo, fault, flags, symptom):
     demo(f"import os\n{fault}")
     result = opdock("conform", "demo", "--profile", "quick", *flags)
@@ -219,10 +226,11 @@ def test_a_waived_run_is_not_a_clean_pass(opdock, demo, tmp_path, encoding):
         ("(abs(values) > 100), np.inf", 0),
         ("(abs(values) > 0.5), np.inf", 1),
         ("(abs(values) > 100), np.uint32(0x7FC17FC1).view(np.float32)", 1),
-        pytest.param("(abs(values) > 100), 100", 1, marks=pytest.mark.slow),
+        ("(abs(values) > 100), 100", 1),
     ],
     ids=["an overflow", "on ordinary operands too", "unwritten", "a finite wrong value"],
 )
+@pytest.mark.slow
 def test_a_waiver_of_overflows_hides_no_other_fault(opdock, demo, tmp_path, wrong, returncode):
     demo(f"""
 def rank_wrongly(x, values, indices, k):

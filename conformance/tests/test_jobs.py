@@ -51,6 +51,7 @@ def test_jobs_share_the_same_cases(opdock, demo, tmp_path):
 @pytest.mark.parametrize(
     ("device", "flags"), [(AS_A_GPU, []), (OPENS_ONCE, ["-j", 2])], ids=["gpu", "exclusive"]
 )
+@pytest.mark.slow
 def test_some_devices_get_one_job(opdock, demo, tmp_path, device, flags):
     demo(SIGNS_IN + device)
     result = opdock(*UNARY, *flags)

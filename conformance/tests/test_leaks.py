@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from opdock import ops
 from opdock.backend import Declined, Supported
 from opdock_conformance.interpreter import Interpreter
@@ -28,6 +30,7 @@ def test_a_leak_cannot_hide_in_pages_that_were_freed_before(demo, tmp_path, monk
         assert "it leaks" in str(device.attempt(Churn()))
 
 
+@pytest.mark.slow
 def test_an_accelerator_without_integers_is_checked_too():
     class MatmulOnly(Interpreter):
         @property

@@ -62,6 +62,7 @@ def stalled_worker(process, folder):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.slow
 def test_a_signal_keeps_a_failure_that_was_being_shrunk(start, demo, tmp_path, name):
     demo(STALLS_WHILE_SHRINKING)
     process = start("opdock", *UNARY, "--json", "r.json")

@@ -46,9 +46,9 @@ def test_a_mutant_is_caught(name):
     ("device", "subjects"),
     [
         (attention.Tiled, "ops/attention f16"),
-        pytest.param(attention.Tiled, "ops/attention *", marks=pytest.mark.slow),
+        (attention.Tiled, "ops/attention *"),
         (programs.Queued, "protocol/dialogue"),
-        pytest.param(programs.Queued, "models/*", marks=pytest.mark.slow),
+        (programs.Queued, "models/*"),
         (claims.Packer, "claims/packing matmul"),
         (joint.Joined, "claims/copy between devices"),
         (joint.Joined, "claims/all-reduce"),
@@ -57,6 +57,7 @@ def test_a_mutant_is_caught(name):
         (Interpreter, "graphs/*"),
     ],
 )
+@pytest.mark.slow
 def test_a_mutants_base_passes(device, subjects):
     with Isolated(device) as isolated:
         examiner = Examiner(isolated, "quick", seed=0, shrink=False)

@@ -236,6 +236,7 @@ def test_the_tutorials_first_kernel_fails_as_it_says_and_its_second_passes(
     assert {cell["state"] for cell in cells} == {"native"}
 
 
+@pytest.mark.slow
 def test_the_c_tutorials_first_kernel_fails_as_it_says_and_its_second_is_profiled(
     opdock, c_template, c_library, tmp_path
 ):

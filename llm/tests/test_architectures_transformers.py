@@ -66,6 +66,7 @@ def test_a_model_and_its_record(tmp_path, write_gguf, oracle, check, name):
 
 
 @pytest.mark.parametrize(("family", "size"), families_with([64, 80, 128, 256, 512]))
+@pytest.mark.slow
 def test_real_head_sizes(tmp_path, write_gguf, oracle, check, family, size):
     config = cases.with_heads_of(FAMILIES[family], size)
     expected = oracle(folder_of(tmp_path, config), LONGER)

@@ -107,6 +107,7 @@ def q4_k(tiny_llama):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_family_gives_the_logits_of_one_device(tmp_path, write_gguf, family):
     file, folder = gguf_of(write_gguf, FAMILIES[family]), folder_of(tmp_path, FAMILIES[family])
     expected = whole(file)

@@ -234,6 +234,7 @@ def replies(path, drafting=None, **limits):
         ("gemma4", "ngram and assistant"),
     ],
 )
+@pytest.mark.slow
 def test_replies_are_the_same_with_each_drafter(tmp_path, family, drafter):
     config, model = FAMILIES[family], None
     target = folder_of(tmp_path / "target", config)

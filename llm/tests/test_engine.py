@@ -41,24 +41,30 @@ pytestmark = pytest.mark.usefixtures("needs_cpu")
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "wrap",
-    [Lazy, pytest.param(functools.partial(Cramped, max_buffer=32 << 10), marks=pytest.mark.slow)],
+    ("wrap", "examples"),
+    [
+        (Lazy, 8),
+        pytest.param(Lazy, 20, marks=pytest.mark.slow),
+        pytest.param(functools.partial(Cramped, max_buffer=32 << 10), 20, marks=pytest.mark.slow),
+    ],
 )
-def test_no_request_affects_another(engines, kind, wrap):
-    traffic(engines, kind, wrap)
+def test_no_request_affects_another(engines, kind, wrap, examples):
+    traffic(engines, kind, wrap, examples=examples)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_cores_fence_wait_requests_do_affect_each_other(engines, kind, monkeypatch):
     monkeypatch.setattr(Queue, "_settle", lambda *_, **__: None)
     with pytest.raises((AssertionError, ExceptionGroup)) as caught:
-        traffic(engines, kind, Lazy)
+        traffic(engines, kind, Lazy, examples=8)
     assert "Arrays are not equal" in str(caught.getrepr())
 
 
-@pytest.mark.parametrize("kv", ["q8_0", pytest.param("q4_0", marks=pytest.mark.slow)])
-def test_quantized_pages_survive_their_copies_and_the_host(engines, kv):
-    traffic(engines, "sliding", Discrete, kv=kv, cache_ram=8 << 10)
+@pytest.mark.parametrize(
+    ("kv", "examples"), [("q8_0", 6), pytest.param("q4_0", 20, marks=pytest.mark.slow)]
+)
+def test_quantized_pages_survive_their_copies_and_the_host(engines, kv, examples):
+    traffic(engines, "sliding", Discrete, kv=kv, examples=examples, cache_ram=8 << 10)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -104,6 +104,7 @@ def test_an_override_that_names_a_second_gpu_opens_it(card, tiny_llama):
         assert (x.plan.devices[moved.device].info.name, len(moved.weights)) == ("card:1", 8)
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_wrong_only_for_q4_k_is_passed_over_and_the_answer_is_right(
     opdock, install, q4_k_m
 ):

@@ -79,6 +79,7 @@ def test_the_second_half_of_each_chunk_is_scored_after_a_bos(perplexity, model, 
     assert output.startswith("[1]")
 
 
+@pytest.mark.slow
 def test_every_figure_is_llama_perplexitys(perplexity, llama_perplexity, model, text, tmp_path):
     """Each tool reads the other's file of logits, for a model that is far from the base."""
     work = "-f", text, "-c", 128, "--chunks", 4, "--kl-divergence-base"

@@ -163,6 +163,7 @@ def test_a_checkpoint_that_would_fall_within_an_image_moves_out_of_it(load, tail
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow
 def test_requests_that_outgrow_the_budget_take_turns_with_their_images(load, name):
     model = load(name, "cpu+lazy", context=400, parallel=4)
     prompts = [[*text(9 * x, x), photo(x), *text(x, x), photo(x + 1), 1] for x in range(5)]

@@ -46,6 +46,7 @@ def check(record_property):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_a_model_and_its_record(tmp_path, write_gguf, byte_level_metadata, oracle, check, name):
     expected = oracle(folder_of(tmp_path, CONFIGS[name]), prompt := mixed(name))
     if os.environ.get("OPDOCK_RECORD"):

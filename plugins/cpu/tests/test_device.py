@@ -57,9 +57,8 @@ def test_it_conforms(isa, opdock, tmp_path, block_types):
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu+minimal+lazy"])
-@pytest.mark.parametrize(
-    "names", ["models", pytest.param("ops graphs protocol", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("names", ["models", "ops graphs protocol"])
+@pytest.mark.slow
 def test_the_reference_and_the_decompositions_conform(device, names, opdock, needs_cpu):
     """The other layers try kernels and memory, as they do on `cpu` and on the NumPy template."""
     layers = [f"--layer={name}" for name in names.split()]

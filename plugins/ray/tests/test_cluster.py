@@ -248,6 +248,7 @@ def assert_lost(device, fence, reason):
         device.allocate(16, "state")
 
 
+@pytest.mark.slow
 def test_a_slow_worker_lives_and_a_frozen_one_is_lost(monkeypatch):
     monkeypatch.setenv("OPDOCK_RAY_SILENCE", "3")
     with open_device("ray:1/moody") as device:

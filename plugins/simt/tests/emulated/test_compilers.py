@@ -42,6 +42,7 @@ def spilled(log):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.slow
 def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
     logs = compile_on(machine)
     assert logs.keys() > set(map(str, planning.KERNELS))
