@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 
-_TELLING = 16
+_SHORTEST_TRUSTED = 16
 """Unrelated texts share shorter runs by chance, and a prompt made of those loses its meaning."""
 _LONGEST_KEY = 16
 
@@ -55,7 +55,7 @@ def _trusted(matches: list[Match], start: int) -> abc.Iterator[Match]:
     """The long ones, and those that only a deletion parts from what was reused before them."""
     source = start
     for match in matches:
-        if match.length >= _TELLING or (match.start == start and match.source >= source):
+        if match.length >= _SHORTEST_TRUSTED or (match.start == start and match.source >= source):
             start, source = match.start + match.length, match.source + match.length
             yield match
 
@@ -79,14 +79,14 @@ class Shifts:
         self._matches = list(_trusted(found, len(sequence.tokens)))[::-1]
 
     @property
-    def stops(self) -> abc.Iterator[int]:
+    def next_start(self) -> int | None:
         """The next length, if any, at which the sequence can take tokens."""
-        return (match.start for match in self._matches[-1:])
+        return self._matches[-1].start if self._matches else None
 
     def take(self) -> int:
         """Extend the sequence by the matches that start at its end, and say by how many tokens."""
         length = len(self._sequence.tokens)
-        while self._matches and self._matches[-1].start == len(self._sequence.tokens):
+        while self.next_start == len(self._sequence.tokens):
             self._take(self._matches.pop())
         return len(self._sequence.tokens) - length
 

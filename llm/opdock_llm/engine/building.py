@@ -11,7 +11,6 @@ from opdock_llm.engine.drafting.speculator import Speculator
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.engine.tower_runner import TowerRunner
-from opdock_llm.modeling.architecture import DraftHead
 from opdock_llm.planning.companions import DRAFT_LOGITS
 from opdock_llm.planning.embedding_steps import HIDDEN_STATES
 from opdock_llm.planning.memory_plan import MemoryPlan
@@ -52,8 +51,8 @@ def scheduler_for(plan: MemoryPlan) -> Scheduler:
 def _speculator(parts: ModelParts, plan: MemoryPlan, target: ModelRunner) -> Speculator:
     settings, vocab_size = parts.drafting, parts.architecture.vocab_size
     drafters: list[Drafter] = [Lookup(vocab_size)] if settings.ngram else []
-    if isinstance(parts.drafter, DraftHead):
-        drafters.append(HeadDrafter(parts.drafter, target, settings.min_probability))
+    if parts.head:
+        drafters.append(HeadDrafter(parts.head, target, settings.min_probability))
     elif plan.draft_model:
         runner = ModelRunner(plan.draft_model, target.scheduler)
         drafters.append(DraftModel(runner, vocab_size, settings.min_probability))

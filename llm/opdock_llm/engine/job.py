@@ -104,11 +104,9 @@ class Job:
 
     def stretch(self) -> tuple[int, bool]:
         """The length at which its next feed must stop, and whether each token of that is scored."""
-        stops = [
-            len(self.tokens),
-            *self.checkpoints[-1:],
-            *(self.shifts.stops if self.shifts else ()),
-        ]
+        stops = [len(self.tokens), *self.checkpoints[-1:]]
+        if self.shifts and self.shifts.next_start is not None:
+            stops.append(self.shifts.next_start)
         scored = self.is_scoring and len(self.sequence.tokens) == self._scored
         if self.is_scoring:
             stops.append(self._prompt_length - 1 if scored else self._scored)

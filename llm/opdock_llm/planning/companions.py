@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opdock import OutOfMemoryError, Schedule, ops
 from opdock.backend import Device
 from opdock_llm.architectures.vision.tower import Tower, columns_for
-from opdock_llm.modeling.architecture import Architecture, DraftHead
+from opdock_llm.modeling.architecture import Architecture
 from opdock_llm.modeling.lora import Adapters
 from opdock_llm.planning.drafting import Drafting, step_rows
 from opdock_llm.planning.limits import ALL_FREE, Limits
@@ -54,10 +54,9 @@ def plan_tower(
     notes = schedule(stages[-1], 1).notes
     decomposed = any(x.kind == "decomposed" and x.op == ops.attention.name for x in notes)
     most = DECOMPOSED_CHUNK if decomposed else TOWER_CHUNK
+    # The runs are equal, so that little of the last is padding.
     runs = math.ceil(tower.max_tokens / max(1, most // square))
-    tokens = math.ceil(
-        tower.max_tokens / runs
-    )  # Equal runs, so that little of the last is padding.
+    tokens = math.ceil(tower.max_tokens / runs)
     while tokens > 1:
         with contextlib.suppress(OutOfMemoryError):
             for stage in {0, *stages[1:2], stages[-1]}:
@@ -91,9 +90,9 @@ def drafter_needs(
     rows = draft_rows(target, sizer.parts.drafting)
     sizes: dict[str, list[int]] = {}
     draft_model = None
-    if isinstance(drafter, DraftHead):
+    if head := sizer.parts.head:
         widest = graphs.shape(target.parallel, target.parallel, target.parallel)
-        schedule = graphs.schedule(graphs.head_graph(drafter, widest))
+        schedule = graphs.schedule(graphs.head_graph(head, widest))
         memory = schedule.memory_beside(target.schedule(target.chunk))
         more = len(target.decode_shapes) - 1
         sizes["drafting head"] = [sum(needs.values()) + more * needs["program"] for needs in memory]

@@ -17,8 +17,8 @@ def workloads(parts: ModelParts, plan: MemoryPlan) -> abc.Iterator[Workload]:
     yield _of_text_model("this model", plan.model)
     if plan.draft_model:
         yield _of_text_model("the draft model", plan.draft_model)
-    if isinstance(parts.drafter, DraftHead):
-        yield _of_head(parts.drafter, plan.model)
+    if parts.head:
+        yield _of_head(parts.head, plan.model)
     if plan.tower:
         yield Workload("the vision tower", plan.tower.schedules)
 
