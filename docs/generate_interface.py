@@ -19,6 +19,7 @@ PARTS = {
     "What it is given": "Step View DType Region Options dataflows Dataflow Value",
     "Helpers": "SingleDeviceBackend LibraryBackend CallList TimedCallList NumpyBuffer "
     "MappedBuffer host_memory barriers Arena DiskCache host_cpus",
+    "Fusions": "fusions Projections Projection HeadChains HeadChain",
 }
 ALIASES = "INTERFACE", "Purpose", "Array", "Bytes"
 

@@ -5,6 +5,7 @@ from opdock.c_interface.backend import LibraryBackend
 from opdock.dataflow import Dataflow, Value, dataflows
 from opdock.disk_cache import DiskCache
 from opdock.dtypes import Array, Bytes
+from opdock.fusions import HeadChain, HeadChains, Projection, Projections, fusions
 from opdock.host import host_cpus, host_memory
 from opdock.interface import (
     INTERFACE,
@@ -49,6 +50,8 @@ __all__ = [
     "DiskCache",
     "Fence",
     "Finished",
+    "HeadChain",
+    "HeadChains",
     "LibraryBackend",
     "MappedBuffer",
     "NumpyBuffer",
@@ -56,6 +59,8 @@ __all__ = [
     "Packing",
     "Precision",
     "Program",
+    "Projection",
+    "Projections",
     "Purpose",
     "Region",
     "SingleDeviceBackend",
@@ -68,6 +73,7 @@ __all__ = [
     "View",
     "barriers",
     "dataflows",
+    "fusions",
     "host_cpus",
     "host_memory",
 ]
