@@ -33,6 +33,7 @@ from opdock.ready_made import (
     TimedCallList,
 )
 from opdock.steps import Packing, Step, View, barriers
+from opdock.tuning import Tuner
 
 __all__ = [
     "INTERFACE",
@@ -69,6 +70,7 @@ __all__ = [
     "TimedCallList",
     "TimedProgram",
     "Timing",
+    "Tuner",
     "Value",
     "View",
     "barriers",
