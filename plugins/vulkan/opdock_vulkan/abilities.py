@@ -10,6 +10,7 @@ MATRIX_SUBGROUPS = 4
 class Abilities:
     max_buffer: int
     subgroup_size: int
+    """The size that kernels get, or 1 if they use shared memory in place of subgroups."""
     submission_work: int
     """The most multiply-adds in one submission, so that no watchdog resets the device."""
     compute_units: int = 1

@@ -146,10 +146,7 @@ def _compute_family(handle: Handle) -> int:
 
 
 def _create_device(hardware: Hardware, family: int) -> Handle:
-    abilities = hardware.abilities
-    extensions, features = hardware.features.to_enable(
-        integer_dot=abilities.integer_dot, matrices=bool(abilities.matrix_shape)
-    )
+    extensions, features = hardware.features.to_enable(hardware.abilities)
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, pQueuePriorities=[1.0])
     wishes = vk.VkDeviceCreateInfo(
         pNext=chain(*features), pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from opdock_vulkan.abilities import MATRIX_SUBGROUPS
+from opdock_vulkan.abilities import MATRIX_SUBGROUPS, Abilities
 from opdock_vulkan.api import Handle, chain, ffi, vk
 from opdock_vulkan.instance import instance
 from opdock_vulkan.spirv import BINDINGS
 
 WITHOUT_VARIABLE = "OPDOCK_VULKAN_WITHOUT"
-OPTIONAL = ("integer-dot", "float16", "mapping")
+OPTIONAL = ("subgroups", "integer-dot", "float16", "mapping")
 
 MAX_THREADS = 256
 """The threads of the largest workgroup."""
@@ -32,6 +32,11 @@ _UNIT_COUNTS = {
     ),
     "VK_NV_shader_sm_builtins": (vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV, "shaderSMCount"),
 }
+
+_SUBGROUP_OPERATIONS = vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+_INTEL = 0x8086
+_INTEL_SUBGROUP, _SUBGROUP = 16, 32
+"""The sizes to ask for. The threads of an Intel subgroup share its registers, so 32 would spill."""
 
 _MATRIX_FEATURES = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
 # Other drivers offer cooperative matrices on hardware that lacks them, or is slower with them.
@@ -71,10 +76,12 @@ class Features:
         self.properties11 = vk.VkPhysicalDeviceVulkan11Properties()
         self.properties12 = vk.VkPhysicalDeviceVulkan12Properties()
         self._dot = vk.VkPhysicalDeviceShaderIntegerDotProductProperties()
+        self._sizes = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
         self._all = vk.VkPhysicalDeviceProperties2()
-        dot = [self._dot] if _DOT in self.extensions else []
+        optional = {_DOT: self._dot, _FULL_SUBGROUPS: self._sizes}
+        known = [structure for name, structure in optional.items() if name in self.extensions]
         vk.vkGetPhysicalDeviceProperties2(
-            handle, chain(self._all, self.properties11, self.properties12, *dot)
+            handle, chain(self._all, self.properties11, self.properties12, *known)
         )
         self.properties = self._all.properties
 
@@ -84,9 +91,10 @@ class Features:
         asked = vk.VkPhysicalDeviceFeatures2(), self._features11, self._features12, *more.values()
         vk.vkGetPhysicalDeviceFeatures2(handle, chain(*asked))
         self._working = {x for x in more if getattr(more[x], _EXTENSION_FEATURES[x][1])}
+        self._sets_sizes = _FULL_SUBGROUPS in more and more[_FULL_SUBGROUPS].subgroupSizeControl
 
     def missing(self) -> Iterator[str]:
-        limits, subgroups = self.properties.limits, self.properties11
+        limits = self.properties.limits
         needs: dict[str, Any] = {
             "bufferDeviceAddress": self._features12.bufferDeviceAddress,
             "timelineSemaphore": self._features12.timelineSemaphore,
@@ -94,15 +102,29 @@ class Features:
             "shaderSignedZeroInfNanPreserveFloat32": (
                 self.properties12.shaderSignedZeroInfNanPreserveFloat32
             ),
-            "subgroup arithmetic": (
-                subgroups.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
-                and subgroups.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
-            ),
             f"workgroups of {MAX_THREADS}": self._max_threads >= MAX_THREADS,
             "32 KiB of shared memory": limits.maxComputeSharedMemorySize >= MIN_SHARED_MEMORY,
             f"{BINDINGS} storage buffers": (limits.maxPerStageDescriptorStorageBuffers >= BINDINGS),
         }
         return (name for name, present in needs.items() if not present)
+
+    def subgroup_size(self) -> int:
+        """The size of subgroups.glsl's full subgroups, or 1 if the device lacks what they need."""
+        offered, sizes = self.properties11, self._sizes
+        if not (
+            offered.subgroupSupportedOperations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
+            and offered.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+            and _FULL_SUBGROUPS in self._working
+        ):
+            return 1
+        wanted = _INTEL_SUBGROUP if self.properties.vendorID == _INTEL else _SUBGROUP
+        allowed = (
+            self._sets_sizes
+            and sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+            and sizes.minSubgroupSize <= wanted <= sizes.maxSubgroupSize
+            and wanted * sizes.maxComputeWorkgroupSubgroups >= MAX_THREADS
+        )
+        return wanted if allowed else int(offered.subgroupSize)
 
     def integer_dot(self) -> bool:
         """A GPU that only emulates it is faster in f32. Software runs all that it can."""
@@ -124,11 +146,11 @@ class Features:
         ready = self.properties12.driverID in _MATRIX_DRIVERS and all(
             getattr(self._features12, name) for name in _MATRIX_FEATURES
         )
-        size = self.properties11.subgroupSize
-        fits = MATRIX_SUBGROUPS * size <= self._max_threads
+        size = self.subgroup_size()
+        fits = size > 1 and MATRIX_SUBGROUPS * size <= self._max_threads
         if self.properties12.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE:
             fits = size == _LAVAPIPE_MATRIX_SUBGROUP
-        if not (ready and fits and {_MATRICES, _FULL_SUBGROUPS} <= self._working):
+        if not (ready and fits and _MATRICES in self._working):
             return None
         half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         shapes = (
@@ -142,9 +164,15 @@ class Features:
         usable = (s for s in shapes if all(n >= 8 and MATRIX_QUARTER % n == 0 for n in s))
         return max(usable, default=None)
 
-    def to_enable(self, *, integer_dot: bool, matrices: bool) -> tuple[list[str], list[Handle]]:
+    def to_enable(self, abilities: Abilities) -> tuple[list[str], list[Handle]]:
         """The extensions and the feature structures with which to create the device."""
-        names = {*[_DOT] * integer_dot, *[_MATRICES, _FULL_SUBGROUPS] * matrices}
+        matrices = bool(abilities.matrix_shape)
+        used = {
+            _DOT: abilities.integer_dot,
+            _MATRICES: matrices,
+            _FULL_SUBGROUPS: abilities.subgroup_size > 1,
+        }
+        names = {name for name in used if used[name]}
         structures = [
             vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=True),
             vk.VkPhysicalDeviceVulkan12Features(
@@ -156,6 +184,8 @@ class Features:
         for name in self._extended(names):
             structure, feature = _EXTENSION_FEATURES[name]
             structures.append(structure(**{feature: True}))
+            if name == _FULL_SUBGROUPS:
+                structures[-1].subgroupSizeControl = self._sets_sizes
         # A device that offers the portability subset must have it enabled.
         return sorted(names | ({_PORTABILITY} & self.extensions)), structures
 

@@ -59,11 +59,11 @@ class Hardware:
         unit_work = _STRONG_UNIT_WORK if strong else _WEAK_UNIT_WORK
         self.abilities = Abilities(
             max_buffer=largest - largest % self.alignment,
-            subgroup_size=features.properties11.subgroupSize,
+            subgroup_size=1 if "subgroups" in without else features.subgroup_size(),
             submission_work=min(units * unit_work, _MOST_WORK),
             compute_units=units,
             integer_dot="integer-dot" not in without and features.integer_dot(),
-            matrix_shape=None if "float16" in without else features.matrix_shape(),
+            matrix_shape=None if without & {"subgroups", "float16"} else features.matrix_shape(),
         )
         memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
         types = enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
@@ -102,7 +102,7 @@ class Hardware:
         driver, abilities = self.features.properties12, self.abilities
         parts = [
             f"{_text(driver.driverName)} {_text(driver.driverInfo)}".strip(),
-            f"subgroups of {abilities.subgroup_size}",
+            *[f"subgroups of {abilities.subgroup_size}"] * (abilities.subgroup_size > 1),
             *["integer-dot"] * abilities.integer_dot,
             *["float16"] * bool(abilities.matrix_shape),
             *["mapping"] * self.heaps.unified,

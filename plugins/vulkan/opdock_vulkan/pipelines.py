@@ -7,7 +7,7 @@ from opdock.backend import DiskCache
 from opdock_vulkan.api import Handle, checked, doing, ffi, vk
 from opdock_vulkan.context import Context
 from opdock_vulkan.planning.dispatch import Kernel
-from opdock_vulkan.spirv import BINDINGS, shader
+from opdock_vulkan.spirv import BINDINGS, shader, without_subgroups
 
 STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -20,6 +20,8 @@ _DISK = DiskCache("vulkan")
 class Pipelines:
     def __init__(self, context: Context) -> None:
         self._device = device = context.device
+        self._subgroup_size = context.hardware.abilities.subgroup_size
+        self._usual_size = context.hardware.features.properties11.subgroupSize
         self._pipelines: dict[Kernel, Handle] = {}
         made = context.hardware.features.properties
         identity = made.vendorID, made.deviceID, made.driverVersion, *made.pipelineCacheUUID
@@ -61,21 +63,33 @@ class Pipelines:
             _DISK.store(self._key, ffi.buffer(data, size[0])[:])
 
     def _create(self, kernel: Kernel) -> Handle:
-        source = shader(kernel.name)
-        values = ffi.new("uint32_t[]", [value for _, value in kernel.constants])
+        source, settings, size = shader(kernel.name), dict(kernel.constants), self._subgroup_size
+        if (
+            "SUBGROUP_SIZE" in source.constants
+            and not settings.get("THREADS", source.threads) % size
+        ):
+            settings["SUBGROUP_SIZE"] = size
+        else:
+            size = 1
+        values = ffi.new("uint32_t[]", list(settings.values()))
         entries = [
             vk.VkSpecializationMapEntry(source.constants[name], 4 * at, 4)
-            for at, (name, _) in enumerate(kernel.constants)
+            for at, name in enumerate(settings)
         ]
         constants = vk.VkSpecializationInfo(
             pMapEntries=entries, dataSize=ffi.sizeof(values), pData=values
         )
-        code = vk.VkShaderModuleCreateInfo(codeSize=len(source.code), pCode=source.code)
+        spirv = source.code if self._subgroup_size > 1 else without_subgroups(source.code)
+        code = vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=spirv)
         module = vk.vkCreateShaderModule(self._device, code, None)
         try:
             full = vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            required = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+                requiredSubgroupSize=size
+            )
             stage = vk.VkPipelineShaderStageCreateInfo(
-                flags=full if kernel.full_subgroups else 0,
+                pNext=None if size in (1, self._usual_size) else required,
+                flags=full if size > 1 else 0,
                 stage=COMPUTE,
                 module=module,
                 pName="main",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,9 +18,14 @@ BINDINGS = 10
 
 _HEADER_WORDS = 5
 # Opcodes, and then decorations.
+_UNDEFINED, _EXECUTION_MODE, _CAPABILITY = 1, 16, 17
 _NAME, _MEMBER_NAME, _POINTER, _FUNCTION = 5, 6, 32, 54
 _VARIABLE, _DECORATE, _MEMBER_DECORATE = 59, 71, 72
 _SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET = 1, 24, 33, 35
+_LOCAL_SIZE = 17  # An execution mode.
+# From OpGroupNonUniformAll to OpGroupNonUniformQuadSwap, and from GroupNonUniformVote to
+# GroupNonUniformQuad. Every device has the basic capability, which comes before these.
+_SUBGROUP_OPCODES, _SUBGROUP_CAPABILITIES = range(334, 367), range(62, 69)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Shader:
     """The arguments that also have a descriptor."""
     functions: frozenset[str]
     """The names of the functions that it calls."""
+    threads: int
+    """The size of its workgroups, unless THREADS sets it."""
 
 
 @functools.cache
@@ -48,7 +56,9 @@ def shader(name: str) -> Shader:
     members: defaultdict[int, list[str]] = defaultdict(list)
     types: dict[int, int] = {}  # The type that each pointer or variable points to.
     marks: defaultdict[int, dict[int | tuple[int, int], int]] = defaultdict(dict)
-    for opcode, (target, *rest) in _declarations(code):
+    threads = 1
+    declarations = itertools.takewhile(lambda each: each[0] != _FUNCTION, _instructions(code))
+    for opcode, (target, *rest) in declarations:
         if opcode == _NAME:
             names[target] = _string(rest)
         elif opcode == _MEMBER_NAME:
@@ -61,6 +71,8 @@ def shader(name: str) -> Shader:
             marks[rest[0]][target] = rest[-1]
         elif opcode == _MEMBER_DECORATE:
             marks[rest[1]][target, rest[0]] = rest[-1]
+        elif opcode == _EXECUTION_MODE and rest[0] == _LOCAL_SIZE:
+            threads = rest[1]
 
     arguments: dict[str, int] = {}
     operands: dict[str, Operand] = {}
@@ -76,7 +88,7 @@ def shader(name: str) -> Shader:
     constants = {names.get(x, "THREADS"): at for x, at in ids if isinstance(x, int)}
     # glslang names a function by its signature, and drops one that is never called.
     functions = frozenset(x.partition("(")[0] for x in names.values() if "(" in x)
-    return Shader(code, constants, arguments, operands, functions)
+    return Shader(code, constants, arguments, operands, functions, threads)
 
 
 @functools.cache
@@ -86,11 +98,31 @@ def readable_types() -> frozenset[DType]:
     return frozenset(x for x in dtypes.ALL if x.block == 1 or f"unpack_{x}" in routines)
 
 
-def _declarations(code: bytes) -> Iterator[tuple[int, list[int]]]:
-    """The opcode and operands of each instruction before the first function."""
+def without_subgroups(code: bytes) -> bytes:
+    """The code with no optional subgroup capability, and an undefined value for each use of one.
+
+    subgroups.glsl reaches none of those at a SUBGROUP_SIZE of 1, but a module may not even declare
+    a capability that the device lacks.
+    """
+    words: list[int] = []
+    for opcode, operands in _instructions(code):
+        if opcode in _SUBGROUP_OPCODES:
+            result_type, result, *_ = operands
+            words += _encoded(_UNDEFINED, [result_type, result])
+        elif opcode != _CAPABILITY or operands[0] not in _SUBGROUP_CAPABILITIES:
+            words += _encoded(opcode, operands)
+    return code[: 4 * _HEADER_WORDS] + np.array(words, "<u4").tobytes()
+
+
+def _encoded(opcode: int, operands: list[int]) -> list[int]:
+    return [(len(operands) + 1) << 16 | opcode, *operands]
+
+
+def _instructions(code: bytes) -> Iterator[tuple[int, list[int]]]:
+    """The opcode and operands of each instruction."""
     words, at = np.frombuffer(code, "<u4").tolist(), _HEADER_WORDS
-    while (opcode := words[at] & 0xFFFF) != _FUNCTION:
-        size = words[at] >> 16
+    while at < len(words):
+        size, opcode = divmod(words[at], 1 << 16)
         yield opcode, words[at + 1 : at + size]
         at += size
 

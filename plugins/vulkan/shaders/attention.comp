@@ -5,9 +5,10 @@
 #include "kernel.glsl"
 
 #include "table.glsl"
-#extension GL_KHR_shader_subgroup_arithmetic : require
 
 layout(local_size_x = 64) in;
+
+#include "subgroups.glsl"
 
 CONSTANT(1) uint KEY_TYPE = 0;
 CONSTANT(2) uint VALUE_TYPE = 0;
@@ -42,7 +43,7 @@ shared ivec3 seen[ROWS];                         // Each row's span, within this
 shared vec4 weights[THREADS * QUADS];            // [cell][quad]
 shared vec4 tops[QUADS], decays[QUADS];
 shared Row value_rows[THREADS];
-shared vec4 exchange[THREADS * QUADS];
+shared vec4 exchange[THREADS];
 
 uvec4 tile;
 
@@ -112,15 +113,12 @@ uint score(int sequence, int position, int stop, out vec4 scores[QUADS]) {
 // Updates each row's running maximum, and says by how much its sums so far must shrink.
 void raise_tops(vec4 scores[QUADS]) {
     UNROLL for (uint i = 0; i < QUADS; i++) {
-        vec4 top = subgroupMax(scores[i]);
-        if (subgroupElect()) exchange[gl_SubgroupID * QUADS + i] = top;
-    }
-    barrier();
-    if (THREAD < QUADS) {
-        vec4 top = tops[THREAD];
-        for (uint s = 0; s < gl_NumSubgroups; s++) top = max(top, exchange[s * QUADS + THREAD]);
-        decays[THREAD] = power(tops[THREAD], top);
-        tops[THREAD] = top;
+        vec4 top = workgroup_max(scores[i]);
+        if (THREAD == 0) {
+            top = max(top, tops[i]);
+            decays[i] = power(tops[i], top);
+            tops[i] = top;
+        }
     }
     barrier();
 }

@@ -6,9 +6,10 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
 
 layout(local_size_x_id = 0) in;
+
+#include "subgroups.glsl"
 
 const uint ROWS = 64, COLUMNS = 64, SUBGROUPS = 4, QUARTER = 32, STEP_STRIPS = 2;
 
@@ -51,7 +52,7 @@ float sum_in_f32(uint i, uint j) {
 
 void run(uint group) {
     if (!find_tile(group)) return;
-    uint top = gl_SubgroupID / 2 * QUARTER, left = gl_SubgroupID % 2 * QUARTER;
+    uint top = SUBGROUP / 2 * QUARTER, left = SUBGROUP % 2 * QUARTER;
     Sums sums[DOWN * ACROSS];
     UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
     for (uint line = THREAD; line < ROWS + COLUMNS; line += THREADS) spoiled[line] = 0;
@@ -82,12 +83,12 @@ void run(uint group) {
     }
 
     // The sums shift down one place after each store, since a run-time index would spill them.
-    uint own = gl_SubgroupID * M * N;
+    uint own = SUBGROUP * M * N;
     KEEP_LOOP for (uint n = 0; n < DOWN * ACROSS; n++) {
         coopMatStore(sums[0], finished, own, N, gl_CooperativeMatrixLayoutRowMajor);
         UNROLL for (uint k = 1; k < DOWN * ACROSS; k++) sums[k - 1] = sums[k];
         barrier();
-        KEEP_LOOP for (uint at = gl_SubgroupInvocationID; at < M * N; at += gl_SubgroupSize) {
+        KEEP_LOOP for (uint at = LANE; at < M * N; at += SUBGROUP_SIZE) {
             uint i = top + n / ACROSS * M + at / N, j = left + n % ACROSS * N + at % N;
             bool again = (spoiled[i] | spoiled[ROWS + j]) != 0 && within_result(i, j);
             store(i, j, again ? sum_in_f32(i, j) : finished[own + at]);

@@ -1,18 +1,16 @@
 // A matmul of few rows, as in decoding. The threads share out the depth, so that they read each
-// row of weights together, and subgroups of any size add up their sums.
+// row of weights together, and then add up their sums.
 #version 460
 #include "kernel.glsl"
 
-#extension GL_KHR_shader_subgroup_arithmetic : require
-
 layout(local_size_x = 64) in;
+
+#include "subgroups.glsl"
 
 CONSTANT(4) uint ROWS = 1;
 const uint COLUMNS = 4;
 
 #include "matmul.glsl"
-
-shared vec4 partial[ROWS * THREADS];
 
 void run(uint group) {
     find_tile(group);
@@ -31,14 +29,7 @@ void run(uint group) {
     }
 
     UNROLL for (uint i = 0; i < ROWS; i++) {
-        vec4 sum = subgroupAdd(sums[i]);
-        if (subgroupElect()) partial[gl_SubgroupID * ROWS + i] = sum;
-    }
-    barrier();
-    if (THREAD < ROWS * COLUMNS) {
-        uint i = THREAD / COLUMNS, j = THREAD % COLUMNS;
-        float sum = 0;
-        for (uint s = 0; s < gl_NumSubgroups; s++) sum += partial[s * ROWS + i][j];
-        store(i, j, sum);
+        vec4 sum = workgroup_sum(sums[i]);
+        if (THREAD < COLUMNS) store(i, THREAD, sum[THREAD]);
     }
 }

@@ -18,6 +18,6 @@ void each(uvec3 row) {
     float own = MAXIMUM ? MINUS_INFINITY : 0;
     if (continued && THREAD == 0) own = AT(result, uvec4(row, 0));
     FOR_ELEMENTS own = MAXIMUM ? max(own, AT(x, index)) : own + AT(x, index);
-    float total = combine(MAXIMUM, own);
+    float total = team_reduce(MAXIMUM, own, THREADS);
     if (THREAD == 0) AT(result, uvec4(row, 0)) = total;
 }

@@ -72,3 +72,10 @@ def test_cooperative_matrices(opdock, conform, lacking):
         VK_ICD_FILENAMES=f"{prefix}/share/vulkan/icd.d/lvp_icd.x86_64.json",
     )
     assert "f16" in report["precisions"]
+
+
+@pytest.mark.slow
+def test_without_subgroups(conform):
+    ops = "--op", "reduce", "--op", "layer_norm", "--op", "matmul", "--op", "attention"
+    report = conform("--layer", "ops", *ops, OPDOCK_VULKAN_WITHOUT="subgroups")
+    assert "subgroups" not in report["device"]["driver"]

@@ -65,7 +65,7 @@ def attention(plan: Plan) -> None:
     busy_visits = ceil_div(positions * tiles, _CELLS * _BUSY_GROUPS)
     shares = _CELLS // (value_strips * tile.quads)
     loads = key_strips + ceil_div(_CELLS, shares)
-    visit_turns = loads * (1 if loads_wide else STRIP) + _CELLS // plan.abilities.subgroup_size
+    visit_turns = loads * (1 if loads_wide else STRIP) + _CELLS // 2
     tile_sequences = max(1, min(tile.tokens, sequences))
     short_visits = MOST_TURNS // (visit_turns * tile_sequences)
     visit_work = _SLOWNESS * tile.quads * _QUAD * _CELLS * (key_width + value_width)

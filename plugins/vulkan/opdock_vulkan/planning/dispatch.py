@@ -33,7 +33,6 @@ class Kernel:
 
     name: str
     constants: tuple[tuple[str, int], ...]
-    full_subgroups: bool = False
 
     @classmethod
     def of(cls, name: str, **constants: int) -> Kernel:

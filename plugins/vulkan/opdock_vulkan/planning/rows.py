@@ -76,6 +76,7 @@ def _rows(
     *outer, width = x.shape
     if width > LONGEST_ROW:
         raise UnsupportedError(f"its kernel takes rows of up to {LONGEST_ROW:,} elements")
-    threads = _FEW_THREADS if width <= _MANY_THREADS else _MANY_THREADS
+    few = max(_FEW_THREADS, plan.abilities.subgroup_size)
+    threads = few if width <= _MANY_THREADS else _MANY_THREADS
     kernel, work = Kernel.of(name, THREADS=threads, **constants), (width + threads) * ELEMENT_WORK
     plan.add(kernel, math.prod(outer), work, x=x, result=out, shape=x.shape, **more)
