@@ -18,6 +18,7 @@ from opdock import open_device, ops
 from opdock.backend import Step, View
 from opdock.dtypes import f16, f32, i32, q4_0, q8_0
 from opdock_simt import planning
+from opdock_simt.packing import packable
 from opdock_simt.planning.arguments import SEGMENTS
 from opdock_simt.source import Kernel, readable_types
 
@@ -36,9 +37,14 @@ def given(values, dtype=i32):
     return dtype, dtype.encode(values)
 
 
+def whole(operand):
+    """A whole weight, which the device may pack."""
+    return *operand, "weight"
+
+
 def table(operand, rows):
-    dtype, data = operand
-    return [(dtype, data[at : at + rows]) for at in range(0, len(data), rows)]
+    dtype, data, *role = operand
+    return [(dtype, data[at : at + rows], *role) for at in range(0, len(data), rows)]
 
 
 def elementwise():
@@ -54,6 +60,9 @@ def movement():
     ids = given([35, -1, 0, 17, 37, 36])
     rows = table(floats(37, 2, 32, dtype=q8_0), 2)
     yield ops.gather_rows, [rows], [ids], [(f32, 6, 2, 32)], {}
+    for dtype in filter(packable, readable_types()):
+        rows = table(whole(floats(37, 3 * dtype.block, dtype=dtype)), 19)
+        yield ops.gather_rows, [rows], [ids], [(f32, 6, 3 * dtype.block)], {}
     for dtype in f32, q8_0, q4_0:
         exact = given(dtype.decode(dtype.encode(rng.standard_normal((6, 32)))), f32)
         yield ops.scatter_rows, [table(floats(37, 32, dtype=dtype), 2)], [ids, exact], [], {}
@@ -75,10 +84,11 @@ def matmuls():
         depth = {1: 43, 32: 96, 256: 256}[dtype.block]
         weights = floats(3, depth, dtype=dtype)
         for count in 2, 9:
-            yield ops.matmul, [], [floats(count, depth), weights], [(f32, count, 3)], {}
+            for each in weights, whole(weights):
+                yield ops.matmul, [], [floats(count, depth), each], [(f32, count, 3)], {}
     long = [floats(1, 2080), floats(3, 2080, dtype=q8_0)]
     yield ops.matmul, [], long, [(f32, 1, 3)], {}
-    experts = table(floats(SEGMENTS + 1, 3, 32, dtype=q4_0), 1)
+    experts = table(whole(floats(SEGMENTS + 1, 3, 32, dtype=q4_0)), 1)
     for tokens, named in (2, [-1, 0, SEGMENTS, 5]), (40, [-1, *[3] * 30, SEGMENTS]):
         inputs = [floats(tokens, 2, 32), given(np.resize(named, (tokens, 2)))]
         yield ops.matmul_experts, [experts], inputs, [(f32, tokens, 2, 3)], {}
@@ -117,23 +127,30 @@ def recurrences():
 def check(device, only, op, tables, inputs, outputs, attrs):
     """The kernels that ran."""
 
-    def allocate(dtype, *shape):
-        size = dtype.nbytes(math.prod(shape))
+    def allocate(dtype, *shape, packing=None):
+        size = packing.size if packing else dtype.nbytes(math.prod(shape))
         buffer = stack.enter_context(closing(device.allocate(size, "state")))
         sizes[buffer] = size
-        return View.dense(buffer, 0, dtype, shape)
+        return replace(View.dense(buffer, 0, dtype, shape), packing=packing)
 
     def upload(operand):
-        dtype, data = operand
-        view = allocate(dtype, *data.shape[:-1], data.shape[-1] // dtype.block_bytes * dtype.block)
-        view.buffer.write(0, data.reshape(-1))
+        dtype, data, *role = operand
+        shape = *data.shape[:-1], data.shape[-1] // dtype.block_bytes * dtype.block
+        plain = View.dense(None, 0, dtype, shape)
+        packing = device.packing(Step(op, (), (), (), attrs), plain) if role else None
+        view = allocate(dtype, *shape, packing=packing)
+        uploaded[view.buffer] = data.reshape(-1)
+        if packing:
+            device.pack(data.reshape(-1), view)
+        else:
+            view.buffer.write(0, data.reshape(-1))
         return view
 
     def memory(buffer):
         return buffer.read(0, sizes[buffer])
 
     with ExitStack() as stack:
-        sizes = {}
+        sizes, uploaded = {}, {}
         segments = tuple(tuple(map(upload, each)) for each in tables)
         results = tuple(allocate(*each) for each in outputs)
         step = Step(op, segments, tuple(map(upload, inputs)), results, attrs)
@@ -143,7 +160,8 @@ def check(device, only, op, tables, inputs, outputs, attrs):
         kernels = {launch.kernel for launch in planning.launches(step, device.runtime.limits)}
         if only and only not in {kernel.name for kernel in kernels}:
             return set()
-        operands = [x.astype(np.int64 if x.dtype.kind == "i" else float) for x in step.load(memory)]
+        operands = step.load(uploaded.get)
+        operands = [x.astype(np.int64 if x.dtype.kind == "i" else float) for x in operands]
         stack.enter_context(closing(device.compile([step]))).run().wait()
 
         expected, bounds = (

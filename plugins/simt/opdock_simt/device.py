@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from opdock.backend import (
     Buffer,
+    Bytes,
     Declined,
     Device,
     DeviceInfo,
+    Packing,
     Program,
     Purpose,
     Step,
@@ -16,7 +18,7 @@ from opdock.backend import (
     TimedProgram,
     View,
 )
-from opdock_simt import planning
+from opdock_simt import packing, planning
 from opdock_simt.planning import matmul
 from opdock_simt.runtime import Runtime, Work
 
@@ -35,6 +37,12 @@ class SimtDevice(Device):
     def supports(self, step: Step) -> Supported | Declined:
         answer = planning.supports(step, self.runtime.limits)
         return answer if isinstance(answer, Declined) else self.runtime.claim(step) or answer
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        return packing.choose(step, weight)
+
+    def pack(self, data: Bytes, target: View) -> None:
+        packing.pack(data, target)
 
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
         return matmul.shared_activations(steps, [not self.runtime.claim(x) for x in steps])

@@ -11,7 +11,7 @@ THREADS = 128
 """The number of threads in every block of every kernel."""
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_UNPACK = re.compile(r"\bUNPACK\((\w+)\);")
+_UNPACK = re.compile(r"\bUNPACK(?:_PARTS)?\((\w+)(?:, (FRONT|BACK))?\);")
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,14 @@ class Kernel:
 @functools.cache
 def readable_types() -> tuple[DType, ...]:
     """The types that the kernels read: i32, the floats, and those that `blocks.h` unpacks."""
-    unpacked = _UNPACK.findall(_read("kernels", "blocks.h"))
-    return dtypes.i32, *dtypes.FLOATS, *map(dtypes.named, unpacked)
+    return dtypes.i32, *dtypes.FLOATS, *block_types()
+
+
+@functools.cache
+def block_types() -> dict[DType, str]:
+    """The types that `blocks.h` unpacks. One that can be packed has the side of its `rest`."""
+    listed = _UNPACK.findall(_read("kernels", "blocks.h"))
+    return {dtypes.named(name): side for name, side in listed}
 
 
 def _expanded(folder: str, name: str, seen: set[str]) -> str:

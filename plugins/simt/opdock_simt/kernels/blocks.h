@@ -1,4 +1,8 @@
-// GGUF's block types, read in place. Each has one routine, which unpacks a piece of 16 values.
+// GGUF's block types. Each has one routine, which unpacks a piece of 16 values.
+//
+// Most blocks are a body, which is a multiple of 16 bytes, and a few more bytes of scales: the
+// rest. A plain row is as in a file. A packed row has all its bodies first, so that they are
+// aligned, and then their rests. `packing.py` makes such rows.
 
 #include "opdock_types.h"
 #include "views.h"
@@ -11,6 +15,20 @@ typedef struct {
     u32 quants[4];
     float scale, bias;
 } Piece;
+
+typedef struct {
+    Address body, rest;
+    i32 alignment; // That of the body.
+} Parts;
+
+// What a type adds to its quants, so that it can store them unsigned.
+DEVICE u32 zero_point(i32 type) {
+    return type == OD_q3_k   ? 4
+           : type == OD_q4_0 ? 8
+           : type == OD_q5_0 ? 16
+           : type == OD_q6_k ? 32
+                             : 0;
+}
 
 DEVICE bool has_bias(i32 type) {
     return type == OD_q4_1 || type == OD_q5_1 || type == OD_q2_k || type == OD_q4_k ||
@@ -102,36 +120,38 @@ DEVICE Piece scaled(Piece piece, float scale, float bias) {
     return piece;
 }
 
-// The routines take a block and the number of a piece in it. In a run of 16 bytes of nibbles, the
-// low ones are the first piece.
+// A body of 16 bytes of nibbles, of which the low ones are the first piece.
+DEVICE Piece nibbles(Parts block, u32 at) { return fields(block.body, block.alignment, 4 * at, 4); }
+
+// The routines take a block and the number of a piece in it. They leave the zero point in the
+// quants.
 
 // f16 scale, 32 bytes
-DEVICE Piece unpack_q8_0(Address block, u32 at) {
-    return scaled(fields(block + 2 + 16 * at, 2, 0, 8), half_at(block), 0.0f);
+DEVICE Piece unpack_q8_0(Parts block, u32 at) {
+    return scaled(fields(block.body + 16 * at, block.alignment, 0, 8), half_at(block.rest), 0.0f);
 }
 
 // f16 scale, 16 bytes of nibbles
-DEVICE Piece unpack_q4_0(Address block, u32 at) {
-    return scaled(centred(fields(block + 2, 2, 4 * at, 4), 8), half_at(block), 0.0f);
+DEVICE Piece unpack_q4_0(Parts block, u32 at) {
+    return scaled(nibbles(block, at), half_at(block.rest), 0.0f);
 }
 
 // f16 scale, f16 bias, 16 bytes of nibbles
-DEVICE Piece unpack_q4_1(Address block, u32 at) {
-    return scaled(fields(block + 4, 4, 4 * at, 4), half_at(block), half_at(block + 2));
+DEVICE Piece unpack_q4_1(Parts block, u32 at) {
+    const u32 factors = AT(u32, block.rest);
+    return scaled(nibbles(block, at), half_to_float(factors & 0xffff),
+                  half_to_float(factors >> 16));
 }
 
 // f16 scale, 32 fifth bits, 16 bytes of nibbles
-DEVICE Piece unpack_q5_0(Address block, u32 at) {
-    const Piece high = spread_bits(AT(u16, block + 2 + 2 * at));
-    const Piece piece = topped(fields(block + 6, 2, 4 * at, 4), high, 4);
-    return scaled(centred(piece, 16), half_at(block), 0.0f);
+DEVICE Piece unpack_q5_0(Parts block, u32 at) {
+    const Piece high = spread_bits(AT(u16, block.rest + 2 + 2 * at));
+    return scaled(topped(nibbles(block, at), high, 4), half_at(block.rest), 0.0f);
 }
 
 // f16 scale, f16 bias, 32 fifth bits, 16 bytes of nibbles
-DEVICE Piece unpack_q5_1(Address block, u32 at) {
-    const Piece high = spread_bits(AT(u16, block + 4 + 2 * at));
-    const Piece piece = topped(fields(block + 8, 4, 4 * at, 4), high, 4);
-    return scaled(piece, half_at(block), half_at(block + 2));
+DEVICE Piece unpack_q5_1(Parts block, u32 at) {
+    return topped(unpack_q4_1(block, at), spread_bits(AT(u32, block.rest + 4) >> 16 * at), 4);
 }
 
 // Two runs of 32 bytes. Each holds 128 values, 32 in each pair of bits.
@@ -145,19 +165,21 @@ DEVICE Piece single_bits(Address run, i32 alignment, u32 at) {
 }
 
 // 16 bytes of a 4-bit scale and minimum, 64 of bit pairs, f16 factors of the scales and minima
-DEVICE Piece unpack_q2_k(Address block, u32 at) {
-    const u32 both = block[at], factors = AT(u32, block + 80);
-    return scaled(bit_pairs(block + 16, 4, at), half_to_float(factors & 0xffff) * (both & 15),
+DEVICE Piece unpack_q2_k(Parts block, u32 at) {
+    const u32 both = block.body[at], factors = AT(u32, block.rest);
+    return scaled(bit_pairs(block.body + 16, block.alignment, at),
+                  half_to_float(factors & 0xffff) * (both & 15),
                   -half_to_float(factors >> 16) * (both >> 4));
 }
 
 // 32 bytes of third bits, 64 of bit pairs, 8 of the scales' nibbles, 4 of their top bits, f16
 // factor
-DEVICE Piece unpack_q3_k(Address block, u32 at) {
-    const Piece piece = topped(bit_pairs(block + 32, 2, at), single_bits(block, 2, at), 2);
-    const i32 low = block[96 + at % 8] >> 4 * (at / 8) & 15;
-    const i32 high = block[104 + at % 4] >> 2 * (at / 4) & 3;
-    return scaled(centred(piece, 4), half_at(block + 108) * ((low | high << 4) - 32), 0.0f);
+DEVICE Piece unpack_q3_k(Parts block, u32 at) {
+    const Piece piece = topped(bit_pairs(block.body + 32, block.alignment, at),
+                               single_bits(block.body, block.alignment, at), 2);
+    const i32 low = block.rest[at % 8] >> 4 * (at / 8) & 15;
+    const i32 high = block.rest[8 + at % 4] >> 2 * (at / 4) & 3;
+    return scaled(piece, half_at(block.rest + 12) * ((low | high << 4) - 32), 0.0f);
 }
 
 // The 16 bytes that start a Q4_K or Q5_K block: f16 factors, then eight 6-bit scales and minima.
@@ -165,9 +187,9 @@ DEVICE Piece unpack_q3_k(Address block, u32 at) {
 DEVICE Piece k_scaled(Piece piece, Address block, u32 at) {
     const uint4 head = AT(uint4, block);
     const u32 shift = 8 * (at / 2 % 4);
-    const u32 scales = head.y >> shift, minima = head.z >> shift, nibbles = head.w >> shift;
-    const u32 scale = at < 8 ? scales & 63 : (nibbles & 15) | (scales >> 2 & 48);
-    const u32 minimum = at < 8 ? minima & 63 : (nibbles >> 4 & 15) | (minima >> 2 & 48);
+    const u32 scales = head.y >> shift, minima = head.z >> shift, lows = head.w >> shift;
+    const u32 scale = at < 8 ? scales & 63 : (lows & 15) | (scales >> 2 & 48);
+    const u32 minimum = at < 8 ? minima & 63 : (lows >> 4 & 15) | (minima >> 2 & 48);
     return scaled(piece, half_to_float(head.x & 0xffff) * scale,
                   -half_to_float(head.x >> 16) * minimum);
 }
@@ -189,32 +211,30 @@ DEVICE Piece unpack_q5_k(Address block, u32 at) {
 }
 
 // Two runs of 64 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, f16 factor
-DEVICE Piece unpack_q6_k(Address block, u32 at) {
-    const Piece low = fields(block + 64 * (at / 8) + 16 * (at % 4), 2, at & 4, 4);
-    const Piece piece = centred(topped(low, bit_pairs(block + 128, 2, at), 4), 32);
-    return scaled(piece, half_at(block + 208) * AT(i8, block + 192 + at), 0.0f);
+DEVICE Piece unpack_q6_k(Parts block, u32 at) {
+    const Piece low =
+        fields(block.body + 64 * (at / 8) + 16 * (at % 4), block.alignment, at & 4, 4);
+    const Piece piece = topped(low, bit_pairs(block.body + 128, block.alignment, at), 4);
+    return scaled(piece, half_at(block.rest) * AT(i8, block.body + 192 + at), 0.0f);
 }
 
 // f16 scale, 16 bytes of nibbles
-DEVICE Piece unpack_iq4_nl(Address block, u32 at) {
-    return scaled(iq4_levels(fields(block + 2, 2, 4 * at, 4)), half_at(block), 0.0f);
-}
+DEVICE Piece unpack_iq4_nl(Parts block, u32 at) { return iq4_levels(unpack_q4_0(block, at)); }
 
 // f16 factor, 2 bytes of the eight scales' top bits, 4 of their nibbles, 8 runs of 16 of nibbles
-DEVICE Piece unpack_iq4_xs(Address block, u32 at) {
-    const u32 run = at / 2, head = AT(u32, block);
-    const i32 scale = (AT(u32, block + 4) >> 4 * run & 15) | (head >> (16 + 2 * run) & 3) << 4;
-    const Piece piece = iq4_levels(fields(block + 8 + 16 * run, 4, 4 * (at % 2), 4));
+DEVICE Piece unpack_iq4_xs(Parts block, u32 at) {
+    const u32 run = at / 2, head = AT(u32, block.rest);
+    const i32 scale = (AT(u32, block.rest + 4) >> 4 * run & 15) | (head >> (16 + 2 * run) & 3) << 4;
+    const Piece piece = iq4_levels(fields(block.body + 16 * run, block.alignment, 4 * (at % 2), 4));
     return scaled(piece, half_to_float(head & 0xffff) * (scale - 32), 0.0f);
 }
 
 // An exponent biased by 128, 16 bytes of nibbles for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives
-DEVICE Piece unpack_mxfp4(Address block, u32 at) {
-    const u32 exponent = block[0];
+DEVICE Piece unpack_mxfp4(Parts block, u32 at) {
+    const u32 exponent = block.rest[0];
     const float scale = bits_float(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
-    const Piece piece = fields(block + 1, 1, 4 * at, 4);
-    return scaled(looked_up(piece, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu), scale,
-                  0.0f);
+    const Piece piece = scaled(nibbles(block, at), scale, 0.0f);
+    return looked_up(piece, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
 }
 
 #define UNPACK(name)                                                                               \
@@ -222,21 +242,57 @@ DEVICE Piece unpack_mxfp4(Address block, u32 at) {
         return unpack_##name(row + index / (OD_##name##_BLOCK / PIECE) * OD_##name##_BLOCK_BYTES,  \
                              index % (OD_##name##_BLOCK / PIECE))
 
-// The piece at `index` of a row of blocks. The planner accepts just the types that are listed here.
-DEVICE Piece unpack(i32 type, Address row, u64 index) {
+// Where a plain block has its rest.
+enum { FRONT, BACK };
+
+DEVICE Parts find_parts(Address row, i64 blocks, bool packed, u64 index, u32 bytes, i32 side) {
+    const u32 rest = bytes % 16, body = bytes - rest;
+    const Address plain = row + index * bytes;
+    Parts parts;
+    parts.body = packed ? row + index * body : plain + (side == FRONT ? rest : 0);
+    parts.rest = packed ? row + blocks * body + index * rest : plain + (side == FRONT ? 0 : body);
+    parts.alignment = packed ? 16 : bytes % 4 == 0 ? 4 : bytes % 2 == 0 ? 2 : 1;
+    return parts;
+}
+
+#define UNPACK_PARTS(name, side)                                                                   \
+    case OD_##name:                                                                                \
+        return unpack_##name(find_parts(row, (u64)width / OD_##name##_BLOCK, packed,               \
+                                        index / (OD_##name##_BLOCK / PIECE),                       \
+                                        OD_##name##_BLOCK_BYTES, side),                            \
+                             index % (OD_##name##_BLOCK / PIECE))
+
+// The piece at `index` of a row of `width` values, with the zero point still in its quants. The
+// planner accepts just the types that are listed here, and packs those that are listed in parts.
+DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64 index) {
     switch (type) {
-        UNPACK(q8_0);
-        UNPACK(q4_0);
-        UNPACK(q4_1);
-        UNPACK(q5_0);
-        UNPACK(q5_1);
-        UNPACK(q2_k);
-        UNPACK(q3_k);
+        UNPACK_PARTS(q8_0, FRONT);
+        UNPACK_PARTS(q4_0, FRONT);
+        UNPACK_PARTS(q4_1, FRONT);
+        UNPACK_PARTS(q5_0, FRONT);
+        UNPACK_PARTS(q5_1, FRONT);
+        UNPACK_PARTS(q2_k, BACK);
+        UNPACK_PARTS(q3_k, BACK);
         UNPACK(q4_k);
         UNPACK(q5_k);
-        UNPACK(q6_k);
-        UNPACK(iq4_nl);
-        UNPACK(iq4_xs);
-    default: UNPACK(mxfp4);
+        UNPACK_PARTS(q6_k, BACK);
+        UNPACK_PARTS(iq4_nl, FRONT);
+        UNPACK_PARTS(iq4_xs, FRONT);
+    default: UNPACK_PARTS(mxfp4, FRONT);
     }
 }
+
+// The piece at `index` of a row of `width` values. Where `packed` is a constant true, every load of
+// quants is of 16 bytes.
+DEVICE Piece unpack_row(i32 type, Address row, i64 width, bool packed, u64 index) {
+    const Piece piece = unpack_uncentred(type, row, width, packed, index);
+    return zero_point(type) ? centred(piece, zero_point(type)) : piece;
+}
+
+// The same for a plain row, such as one of a cache.
+DEVICE Piece unpack(i32 type, Address row, u64 index) {
+    return unpack_row(type, row, 0, false, index);
+}
+
+// The step of a packed row is from body to body.
+DEVICE bool is_packed(Row row) { return row.step % 16 == 0; }

@@ -22,8 +22,9 @@ typedef struct {
 DEVICE void stage(LOCAL Slice *slice, i32 at, i32 part, Row row, i64 first, i64 depth) {
     Piece piece = {{0}, 0.0f, 0.0f};
     if (first < depth) {
-        piece = row.type == OD_f32 ? load_activations(row.data, depth, first / PIECE)
-                                   : unpack(TYPE, row.data, first / PIECE);
+        piece = row.type == OD_f32
+                    ? load_activations(row.data, depth, first / PIECE)
+                    : unpack_row(TYPE, row.data, depth, is_packed(row), first / PIECE);
     }
     uint4 all;
     all.x = piece.quants[0], all.y = piece.quants[1], all.z = piece.quants[2],

@@ -10,7 +10,9 @@
 DEVICE void add_terms(const Row features[FEATURES], const Row rows[HEIGHT], i32 count, i64 first,
                       i64 depth, float sums[HEIGHT * FEATURES]) {
     Piece w[FEATURES];
-    UNROLL for (i32 f = 0; f < FEATURES; f++) w[f] = unpack(TYPE, features[f].data, first / PIECE);
+    UNROLL for (i32 f = 0; f < FEATURES; f++) {
+        w[f] = unpack_row(TYPE, features[f].data, depth, is_packed(features[f]), first / PIECE);
+    }
     UNROLL for (i32 r = 0; r < HEIGHT; r++) {
         if (r >= count) continue;
         const Piece x = load_activations(rows[r].data, depth, first / PIECE);

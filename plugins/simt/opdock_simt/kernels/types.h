@@ -79,10 +79,10 @@ DEVICE void dequantize(Piece piece, float values[PIECE]) {
     }
 }
 
-// The piece that starts at `first`, which is below `width`, of a row of any type.
+// The piece that starts at `first`, which is below the whole `width`, of a row of any type.
 DEVICE void load_piece(Row row, i64 first, i64 width, float values[PIECE]) {
     if (OD_IS_PLAIN(row.type))
         load_plain(row, first, width, values);
     else
-        dequantize(unpack(row.type, row.data, first / PIECE), values);
+        dequantize(unpack_row(row.type, row.data, width, is_packed(row), first / PIECE), values);
 }

@@ -20,6 +20,7 @@ from opdock_simt import planning
 from opdock_simt.on_cupy.launches import Kernels
 from opdock_simt.on_cupy.memory import Memory, own
 from opdock_simt.on_cupy.probation import AbsentError, Probation, demand, finish, holding
+from opdock_simt.packing import byte_strides
 from opdock_simt.planning.arguments import Long, ceil_div, pieces, threads
 from opdock_simt.runtime import ALIGNMENT, Work
 from opdock_simt.source import Kernel
@@ -197,4 +198,4 @@ def _as_f16(x: View, buffer: Buffer, offset: int) -> View:
 def _part(x: View, axis: int, start: int, most: int) -> View:
     shape = list(x.shape)
     shape[axis] = min(most, shape[axis] - start)
-    return replace(x, offset=x.offset + start * x.byte_strides[axis], shape=tuple(shape))
+    return replace(x, offset=x.offset + start * byte_strides(x)[axis], shape=tuple(shape))

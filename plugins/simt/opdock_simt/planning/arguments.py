@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from opdock import DType
 from opdock.backend import View
+from opdock_simt.packing import byte_strides
 from opdock_simt.runtime import Argument, Launch
 from opdock_simt.source import THREADS, Kernel
 
@@ -72,7 +73,7 @@ def windows(*tables: Sequence[View]) -> list[tuple[Window, ...]]:
 
 
 def dense(space: View, offset: int, dtype: DType, shape: tuple[int, ...]) -> View:
-    """A packed array, `offset` bytes into a workspace."""
+    """A dense array, `offset` bytes into a workspace."""
     return View.dense(space.buffer, space.offset + offset, dtype, shape)
 
 
@@ -86,6 +87,8 @@ def with_heads(view: View) -> View:
 
 def merged(*views: View) -> list[View]:
     """Views of one shape, with their axes joined wherever all allow it, so that rows are long."""
+    if any(view.packing for view in views):
+        return list(views)
     shape, strides = [views[0].shape[-1]], [[view.strides[-1]] for view in views]
     for axis in reversed(range(len(views[0].shape) - 1)):
         extent, pairs = views[0].shape[axis], list(zip(views, strides, strict=True))
@@ -102,7 +105,7 @@ def merged(*views: View) -> list[View]:
 
 
 def _alike(first: Sequence[View], second: Sequence[View]) -> bool:
-    return all(a.strides == b.strides for a, b in zip(first, second, strict=True))
+    return all(byte_strides(a) == byte_strides(b) for a, b in zip(first, second, strict=True))
 
 
 def _padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
@@ -110,7 +113,7 @@ def _padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
 
 
 def _wide(view: View) -> bool:
-    outer = zip(view.shape[:-1], view.byte_strides, strict=False)
+    outer = zip(view.shape[:-1], byte_strides(view), strict=False)
     starts = view.offset, *(stride for extent, stride in outer if extent > 1)
     return view.strides[-1] == 1 and not any(start % _WIDE for start in starts)
 
@@ -118,14 +121,14 @@ def _wide(view: View) -> bool:
 def _arguments(value: Value) -> tuple[Argument, ...]:
     match value:
         case View():
-            strides, code = _padded(value.byte_strides, 0), value.dtype.id
+            strides, code = _padded(byte_strides(value), 0), value.dtype.id
             return value.buffer, struct.pack("=5q2i", value.offset, *strides, code, _wide(value))
         case Window(segments=(head, *_) as segments):
             slots = [*segments, *[head] * (SEGMENTS - len(segments))]
             layout = struct.pack(
                 f"={SEGMENTS + 8}q2i",
                 *(segment.offset for segment in slots),
-                *_padded(head.byte_strides, 0),
+                *_padded(byte_strides(head), 0),
                 max(1, head.shape[0]),
                 value.first,
                 value.first + sum(segment.shape[0] for segment in segments),
