@@ -18,7 +18,7 @@ PARTS = {
     "Its answers": "DeviceInfo Supported Declined Precision Approximation Packing Finished Timing",
     "What it is given": "Step View DType Region Options dataflows Dataflow Value",
     "Helpers": "SingleDeviceBackend LibraryBackend CallList TimedCallList NumpyBuffer "
-    "MappedBuffer host_memory barriers Arena DiskCache Tuner host_cpus",
+    "MappedBuffer host_memory barriers Arena BodiesFirst DiskCache Tuner host_cpus",
     "Fusions": "fusions Projections Projection HeadChains HeadChain",
 }
 ALIASES = "INTERFACE", "Purpose", "Array", "Bytes"

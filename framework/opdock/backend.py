@@ -1,6 +1,7 @@
 """The backend interface: all that a plugin implements, all that it is given, and some helpers."""
 
 from opdock.arena import Arena
+from opdock.bodies_first import BodiesFirst
 from opdock.c_interface.backend import LibraryBackend
 from opdock.dataflow import Dataflow, Value, dataflows
 from opdock.disk_cache import DiskCache
@@ -41,6 +42,7 @@ __all__ = [
     "Arena",
     "Array",
     "Backend",
+    "BodiesFirst",
     "Buffer",
     "Bytes",
     "CallList",
