@@ -63,6 +63,7 @@ class Graph:
         """The calls so far. Like `inputs` and `outputs`, it is only for reading."""
         self.inputs: dict[str, Storage] = {}
         self.outputs: dict[str, Tensor] = {}
+        self._lazy_outputs: set[str] = set()
         self._constants: dict[tuple[DType, tuple[int, ...], bytes], Weight] = {}
         self._unwritten: set[Storage] = set()
         self._scope = ""
@@ -109,14 +110,19 @@ class Graph:
             self._unwritten.add(storage)
         return self.tensor(storage)
 
-    def output(self, name: str, tensor: Tensor) -> None:
-        """Return `tensor` from each run, as it stands when the run ends."""
+    def output(self, name: str, tensor: Tensor, *, lazy: bool = False) -> None:
+        """Return `tensor` from each run, as it stands when the run ends.
+
+        A `lazy` one is left out of `Run.result`, and stays on its device until `Run.read` wants it.
+        """
         if name in self.outputs:
             raise GraphError(f"the graph already has an output named {name!r}")
         self._check_readable(f"output {name!r}", tensor)
         if tensor.dtype.numpy is None:
             raise GraphError(f"output {name!r}: copy {tensor} to f32 first")
         self.outputs[name] = tensor
+        if lazy:
+            self._lazy_outputs.add(name)
 
     def _add(self, node: Node) -> None:
         """Append a call, if it reads and writes what it may. Its op has checked the rest."""

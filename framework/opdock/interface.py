@@ -68,6 +68,12 @@ class DeviceInfo:
     fixed_pools: bool = False
     """Since 1.1. Asks for a model's state whole at load, in as few segments as buffers allow, since
     each segment of a table costs it as much as all of it. `batch_sizes` implies this."""
+    attention_follows_spans: bool = False
+    """Since 1.1. Whether `attention` costs what its spans hold, however wide its page table is. A
+    model then pads its steps to few enough shapes that a warm-up builds them all."""
+    fast_top_k: bool = False
+    """Since 1.1. Whether `top_k` of a row of logits costs less than reading the row. A model then
+    reads only the highest, whenever those decide its next token."""
 
 
 @dataclass(frozen=True, kw_only=True)

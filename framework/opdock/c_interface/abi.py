@@ -161,6 +161,8 @@ class DeviceInfo(Sized):
         ("batch_invariant", c_bool),
         ("accelerator", c_bool),
         ("fixed_pools", c_bool),
+        ("attention_follows_spans", c_bool),
+        ("fast_top_k", c_bool),
     )
 
 

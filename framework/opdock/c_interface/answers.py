@@ -41,6 +41,8 @@ def device_info(name: str, struct: abi.DeviceInfo, library_digest: str) -> Devic
         batch_invariant=struct.batch_invariant,
         accelerator=struct.accelerator,
         fixed_pools=struct.fixed_pools,
+        attention_follows_spans=struct.attention_follows_spans,
+        fast_top_k=struct.fast_top_k,
     )
 
 

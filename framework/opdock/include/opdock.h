@@ -460,11 +460,13 @@ typedef struct opdock_device_info {
     int64_t alignment;  // Required: a multiple of 4. Each tensor starts at such an offset.
     // Asks that a model's steps be padded to one of these numbers of tokens. Zeros are left out.
     int64_t batch_sizes[16];
-    bool shares_host_memory; // Its buffers take the host's memory.
-    bool deterministic;      // A step gives the same bits each time.
-    bool batch_invariant;    // A row's result has the same bits whatever other rows are there.
-    bool accelerator;        // It may decline any step, and needs another device for the rest.
-    bool fixed_pools;        // Asks for a model's state whole at load, in few segments.
+    bool shares_host_memory;      // Its buffers take the host's memory.
+    bool deterministic;           // A step gives the same bits each time.
+    bool batch_invariant;         // A row's result has the same bits whatever other rows are there.
+    bool accelerator;             // It may decline any step, and needs another device for the rest.
+    bool fixed_pools;             // Asks for a model's state whole at load, in few segments.
+    bool attention_follows_spans; // Attention costs what its spans hold, whatever its page table.
+    bool fast_top_k;              // `top_k` of a row of logits costs less than reading the row.
 } opdock_device_info;
 
 typedef enum opdock_format {

@@ -58,7 +58,7 @@ class TimedPlan:
     def run(self, plan: Plan) -> tuple[Run, Record]:
         """A run that is over, on idle devices. Its `result` raises any error, as another's does."""
         record = Record(self._indices(plan), self._fixed_costs)
-        run = Run(plan._backlog, [], plan._outputs, ())
+        run = Run(plan._backlog, [], plan._outputs, plan._lazy_outputs, ())
         try:
             for stage in self._stages:
                 record.entries.append(stage())

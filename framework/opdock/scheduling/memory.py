@@ -60,9 +60,16 @@ def lay_out(lifetimes: Mapping[Storage, Lifetime], info: DeviceInfo) -> Layout:
 
 
 def lay_out_scratch(
-    stages: Sequence[Stage], device: int, info: DeviceInfo, scratch: Collection[Storage]
+    stages: Sequence[Stage],
+    device: int,
+    info: DeviceInfo,
+    scratch: Collection[Storage],
+    results: Iterable[Storage],
 ) -> Layout:
-    """Lay out `scratch` by its use on `device`. An output may take over a dying input."""
+    """Lay out `scratch` by its use on `device`. An output may take over a dying input.
+
+    Any of it that is among the `results` outlives the run.
+    """
     lifetimes: dict[Storage, Lifetime] = {}
     ungrouped: list[tuple[int, Placed]] = []
     moment = 0
@@ -84,6 +91,9 @@ def lay_out_scratch(
                     ungrouped.append((moment, call))
                 for tensor in call.tensors():
                     touch(tensor.storage)
+    moment += 1
+    for storage in results:
+        touch(storage)
 
     aliased: dict[Storage, Storage] = {}
     own = {

@@ -16,7 +16,7 @@ from opdock.scheduling.loans import Loans
 from opdock.scheduling.lock import locked
 from opdock.scheduling.pieces import to_step
 from opdock.scheduling.queue import Allocation, Joint, Queue, Span, Ticket
-from opdock.scheduling.runs import Action, Backlog, Leg, Run, raise_errors
+from opdock.scheduling.runs import Action, Backlog, Leg, Output, Run, raise_errors
 from opdock.scheduling.schedule import Schedule
 from opdock.scheduling.staging import Launch, Stage, Transfer, devices_of, legs
 from opdock.storage import Storage, Values
@@ -75,6 +75,10 @@ class Plan:
                 data = buffers[allocation][offset : offset + storage.nbytes]
                 self._slots[storage].append(storage.dtype.decode(data).reshape(storage.shape))
         self._outputs = {name: (t, results.get(t.storage)) for name, t in schedule._outputs.items()}
+        self._lazy_outputs: dict[str, Output] = {}
+        for name, home in schedule._lazy_outputs.items():
+            tensor, _ = self._outputs.pop(name)
+            self._lazy_outputs[name] = tensor, None if home is None else span(tensor.storage, home)
 
         def leg(stages: Sequence[Stage]) -> Leg:
             devices = frozenset(device for stage in stages for device in devices_of(stage))
@@ -110,13 +114,14 @@ class Plan:
                 slot[...] = values
         if self._outputs and self._last and (last := self._last()):
             last._finish()  # This run is about to reuse the buffers of its outputs.
+        backlog.save_lazy_outputs()
         if backlog.profiler:
             return backlog.profiler(self)
         if backlog.runs:
             backlog.wait_turn(self._first.devices)
         tickets: list[Ticket] = []
         self._first.start(tickets)
-        run = Run(backlog, tickets, self._outputs, self._later)
+        run = Run(backlog, tickets, self._outputs, self._lazy_outputs, self._later)
         self._last = weakref.ref(run)
         return run
 

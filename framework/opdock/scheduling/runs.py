@@ -9,13 +9,15 @@ each device still sees them in order.
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from opdock.dtypes import Array, Bytes
-from opdock.errors import DeviceError
+from opdock.errors import DeviceError, InputError
 from opdock.scheduling.lock import DeviceLock
 from opdock.scheduling.queue import Allocation, Queue, Span, Ticket, without_frames
 from opdock.tensor import Tensor
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 Action: TypeAlias = Callable[[list[Ticket]], None]
 """One launch, copy or all-reduce. It adds to the run's tickets, and may drop those that passed."""
+Output: TypeAlias = tuple[Tensor, Span | None]
+"""An output, and where it lies unless it is empty."""
 
 
 class Leg(NamedTuple):
@@ -53,6 +57,15 @@ class Backlog:
         self.runs: list[Run] = []
         self.profiler: Callable[[Plan], Run] | None = None
         """While a profile is taken, this runs each plan, whose inputs are staged."""
+        self.in_scratch: weakref.WeakSet[Run] = weakref.WeakSet()
+        """The run whose lazy outputs the scratch holds, for as long as anyone could read them."""
+
+    def save_lazy_outputs(self) -> None:
+        """Copy them to the host, since the scratch is about to be used again."""
+        if self.in_scratch:
+            for run in list(self.in_scratch):
+                run._save_lazy_outputs()
+            self.in_scratch.clear()
 
     def wait_turn(self, devices: frozenset[int], before: Run | None = None) -> None:
         """Advance the runs, or those older than `before`, until they are done with `devices`."""
@@ -98,14 +111,18 @@ class Run:
         self,
         backlog: Backlog,
         tickets: list[Ticket],
-        outputs: Mapping[str, tuple[Tensor, Span | None]],
+        outputs: Mapping[str, Output],
+        lazy_outputs: Mapping[str, Output],
         later: Sequence[Leg],
     ) -> None:
         self._backlog, self._tickets, self._outputs = backlog, tickets, outputs
         self._values: dict[str, Array] | None = None
+        self._lazy_outputs, self._saved = lazy_outputs, dict[str, Array]()
         self._legs: list[Leg] = []
         self._error: DeviceError | None = None
         """Why a leg could not start, if one could not."""
+        if lazy_outputs:
+            backlog.in_scratch.add(self)
         if later:
             self._legs += (leg.detached() for leg in later)
             backlog.runs.append(self)
@@ -119,6 +136,33 @@ class Run:
             raise self._error
         return values
 
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
+        """Rows `start:stop` of any output. Of a lazy one, only those are copied from its device.
+
+        While a run is referenced, the scheduler's next run first copies all its lazy outputs.
+        """
+        values = self.result()
+
+        def rows() -> Array:
+            if name in self._lazy_outputs:
+                return _read(*self._lazy_outputs[name], slice(start, stop))
+            if self._error:
+                raise self._error
+            if (array := values.get(name, self._saved.get(name))) is None:
+                raise InputError(f"the plan has no output named {name!r}")
+            return array[start:stop]
+
+        return self._backlog.lock.run(rows)
+
+    def _save_lazy_outputs(self) -> None:
+        try:
+            self._finish()
+            if not self._error and not any(ticket.error for ticket in self._tickets):
+                self._saved = {name: _read(*x) for name, x in self._lazy_outputs.items()}
+        except DeviceError as error:  # It is this run's, and not that of the next.
+            self._error = without_frames(error)
+        self._lazy_outputs = {}
+
     def _finish(self, deadline: float | None = None) -> dict[str, Array]:
         if self._values is None:
             while self._legs:
@@ -128,7 +172,7 @@ class Run:
                     self._wait(deadline)
                     self._backlog.advance(self)
             failed = self._wait(deadline) or self._error
-            self._values = {} if failed else {name: self._read(name) for name in self._outputs}
+            self._values = {} if failed else {name: _read(*x) for name, x in self._outputs.items()}
             self._outputs = {}  # A finished run keeps no device memory.
         return self._values
 
@@ -140,9 +184,16 @@ class Run:
             failed |= ticket.error is not None
         return failed
 
-    def _read(self, name: str) -> Array:
-        tensor, span = self._outputs[name]
-        return np.ndarray(tensor.shape, tensor.dtype.numpy, span.read() if span else None)
+
+def _read(tensor: Tensor, span: Span | None, rows: slice | None = None) -> Array:
+    shape = tensor.shape
+    if rows:
+        start, stop, _ = rows.indices(shape[0])
+        shape = (max(stop - start, 0), *shape[1:])
+        if span:
+            row = span.size // tensor.shape[0]
+            span = replace(span, offset=span.offset + start * row, size=shape[0] * row)
+    return np.ndarray(shape, tensor.dtype.numpy, span.read() if span and span.size else None)
 
 
 def raise_errors(tickets: Iterable[Ticket]) -> None:

@@ -70,6 +70,8 @@ class Schedule:
     _layouts: tuple[DeviceLayout, ...]
     _inputs: Mapping[str, Storage]
     _outputs: Mapping[str, Tensor]
+    _lazy_outputs: Mapping[str, int | None]
+    """The device in whose scratch each lies, unless it is empty."""
     notes: tuple[Note, ...]
     """Each decomposition, conversion, split, fallback and move, once for each call."""
 
@@ -151,6 +153,9 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         if tensor.size and tensor.storage not in holders:
             raise GraphError(f"output {name!r} is never written")
 
+    lazy = {name: holders.get(outputs[name].storage) for name in graph._lazy_outputs}
+    eager = {x.storage: None for name, x in outputs.items() if x.size and name not in lazy}
+
     layouts = []
     for device, info in enumerate(infos):
         used = {t.storage: None for call in _calls_on(stages, device) for t in call.tensors()}
@@ -160,9 +165,9 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         pieces = tuple(s for s in used if isinstance(s, Piece))
         states = tuple(s for s in used if isinstance(s, State) and s.device == device)
         inputs = side_by_side((s for s in used if isinstance(s, Input)), info)
-        kept = side_by_side((s for s in results if holders[s] == device), info)
+        kept = side_by_side((s for s in eager if holders[s] == device), info)
         rest = used.keys() - {*pieces, *states, *inputs.places, *kept.places}
-        scratch = lay_out_scratch(stages, device, info, rest)
+        scratch = lay_out_scratch(stages, device, info, rest, results)
         programs = _program_bytes(stages, results, device, devices[device])
         layouts.append(DeviceLayout(info, pieces, states, scratch, inputs, kept, programs))
     return Schedule(
@@ -171,6 +176,7 @@ def make_schedule(graph: Graph, devices: Sequence[Device], split: Split) -> Sche
         tuple(layouts),
         dict(graph.inputs),
         outputs,
+        lazy,
         tuple(lowering.notes),
     )
 

@@ -82,6 +82,7 @@ class Scheduler:
         if schedule._devices != self.devices:
             raise InputError("this schedule was made for other devices")
         self._backlog.flush()
+        self._backlog.save_lazy_outputs()
         layouts = list(zip(self._storages, schedule._layouts, strict=True))
         try:
             needs = [storage.check(layout) for storage, layout in layouts]
