@@ -38,7 +38,7 @@ def assistant_logits(target, assistant, text, device="cpu"):
     drafting = Drafting(model=assistant)
     with Model.load(target, device, kv_type="f32", threads=1, drafting=drafting) as model:
         runner, (drafter,), rows = model.engine._runner, model.engine._speculator.drafters, []
-        hidden = runner.run([Feed(sequence := runner.cache.begin(), text)])["hidden"]
+        hidden = runner.run([Feed(sequence := runner.cache.begin(), text)]).hidden
         assert runner.cache.reserve(sequence, 1)
         for token in DRAFT:
             outputs = drafter.predict([Feed(sequence, [token])], hidden)

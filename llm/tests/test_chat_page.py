@@ -89,14 +89,14 @@ def open_tab(browser, reciter):
 @pytest.fixture
 def paused(monkeypatch):
     """The first reply waits before its third token, until the test sets this event."""
-    go_on, calls, sample = threading.Event(), itertools.count(), Sampler.__call__
+    go_on, calls, sample = threading.Event(), itertools.count(), Sampler.choose
 
     def waiting(sampler, logits):
         if next(calls) == 2:
             go_on.wait(PATIENCE)
         return sample(sampler, logits)
 
-    monkeypatch.setattr(Sampler, "__call__", waiting)
+    monkeypatch.setattr(Sampler, "choose", waiting)
     yield go_on
     go_on.set()
 

@@ -173,6 +173,11 @@ class CacheManager:
         self._resize(targets)
         return True
 
+    def warm_up(self) -> None:
+        """Build the plans that move pages."""
+        for pool in self.pools:
+            self._mover.prepare(pool, spills=bool(self.budget.host))
+
     def evict_all(self) -> None:
         """Drop every idle prefix, and give the device back all that is then unused."""
         while self.prefixes.evict():

@@ -17,13 +17,15 @@ class PageMover:
         self._scheduler = scheduler
         self._max_buffer = min(device.info.max_buffer for device in scheduler.devices)
 
-    def copy(self, pool: Pool, copies: abc.Sequence[Copy]) -> abc.Iterator[Run]:
-        def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:
-            ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
+    def prepare(self, pool: Pool, *, spills: bool) -> None:
+        """Build the plan that copies a page, and if pages spill, those that read and write one."""
+        for move in (_copy, _read, _write) if spills else (_copy,):
+            self._plan(move, pool)
 
+    def copy(self, pool: Pool, copies: abc.Sequence[Copy]) -> abc.Iterator[Run]:
         for source, target, count in copies:
             for _, ids in self._stretches(pool, count, source, target):
-                yield self._plan("copy", pool, body).submit({"ids": ids})
+                yield self._plan(_copy, pool).submit({"ids": ids})
 
     def shift(
         self, pool: KeyValuePool, sources: Array, targets: Array, distance: int
@@ -52,22 +54,14 @@ class PageMover:
             yield plan.submit({"ids": ids[:, start : start + stride], **turns})
 
     def read(self, pool: Pool, page: Page) -> Cells:
-        def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:
-            graph.output(name, ops.gather_rows(table, ids[0]))
-
         cells: Cells = {name: [] for name in pool.layout.rows}
         for count, ids in self._stretches(pool, page.filled, page.index, page.index):
-            for name, values in self._plan("read", pool, body).run({"ids": ids}).items():
+            for name, values in self._plan(_read, pool).run({"ids": ids}).items():
                 with np.errstate(all="ignore"):  # A cell may be claimed and never written.
                     cells[name].append(pool.layout.dtype.encode(values[:count]).copy())
         return cells
 
     def write(self, pool: Pool, page: Page, cells: Cells) -> abc.Iterator[Run]:
-        def body(graph: Graph, name: str, table: list[Tensor], ids: Tensor) -> None:
-            ops.scatter_rows(
-                table, ids[1], graph.input(name, f32, (stride, *pool.layout.rows[name]))
-            )
-
         stride, stretches = self._stride(pool), self._stretches(pool, page.filled, 0, page.index)
         for at, (count, ids) in enumerate(stretches):
             inputs = {
@@ -76,7 +70,7 @@ class PageMover:
             for name, values in inputs.items():
                 with np.errstate(all="ignore"):
                     values[:count] = pool.layout.dtype.decode(cells[name][at])
-            yield self._plan("write", pool, body).submit({"ids": ids, **inputs})
+            yield self._plan(_write, pool).submit({"ids": ids, **inputs})
 
     def _stride(self, pool: Pool) -> int:
         """The cells that one run moves."""
@@ -93,14 +87,25 @@ class PageMover:
             ids = np.array([[source], [target]]) * pool.layout.page_size + within
             yield min(stride, count - start), np.where(within < count, ids, -1)
 
-    def _plan(
-        self, kind: str, pool: Pool, body: abc.Callable[[Graph, str, list[Tensor], Tensor], None]
-    ) -> Plan:
+    def _plan(self, move: abc.Callable[[str, list[Tensor], Tensor], None], pool: Pool) -> Plan:
         def build() -> Graph:
             graph = Graph()
             ids = graph.input("ids", i32, (2, self._stride(pool)))
             for name in pool.layout.rows:
-                body(graph, name, pool.layout.table(graph, name, pool.segments), ids)
+                move(name, pool.layout.table(graph, name, pool.segments), ids)
             return graph
 
-        return self._scheduler.plan((kind, pool, pool.segments), build)
+        return self._scheduler.plan((move, pool, pool.segments), build)
+
+
+def _copy(name: str, table: list[Tensor], ids: Tensor) -> None:
+    ops.scatter_rows(table, ids[1], ops.gather_rows(table, ids[0]))
+
+
+def _read(name: str, table: list[Tensor], ids: Tensor) -> None:
+    ids.graph.output(name, ops.gather_rows(table, ids[0]))
+
+
+def _write(name: str, table: list[Tensor], ids: Tensor) -> None:
+    rows = ids.graph.input(name, f32, (ids.shape[1], *table[0].shape[1:]))
+    ops.scatter_rows(table, ids[1], rows)

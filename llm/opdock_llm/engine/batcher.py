@@ -7,13 +7,13 @@ from collections import abc, deque
 from contextlib import contextmanager
 
 from opdock import DeviceLostError, OpdockError, OutOfMemoryError, format_bytes
-from opdock.backend import Array
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.cache.shifting import Shifts
 from opdock_llm.engine.drafting.speculator import Speculator
 from opdock_llm.engine.embedding import EmbeddingSteps
 from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import Ending, Job
+from opdock_llm.engine.logits import StepOutputs
 from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.tower_runner import TowerRunner
@@ -226,21 +226,21 @@ class Batcher:
             if feed.logit_rows and not job.is_scoring:
                 self._advance(job, feed, outputs, row)
             elif feed.logit_rows and (
-                ending := job.score(outputs["logits"][row:][: feed.logit_rows])
+                ending := job.score(outputs.logits(row, row + feed.logit_rows))
             ):
                 self._finish(job, ending)
             row += feed.logit_rows
 
-    def _advance(self, job: Job, feed: Feed, outputs: abc.Mapping[str, Array], row: int) -> None:
+    def _advance(self, job: Job, feed: Feed, outputs: StepOutputs, row: int) -> None:
         """Give it its next tokens, from the outputs that start at `row`."""
         draft = feed.tokens[len(feed.tokens) - job.sequence.drafted :]
-        kept, ending = job.verify(outputs["logits"][row : row + feed.logit_rows], draft)
+        kept, ending = job.verify([*map(outputs.row, range(row, row + feed.logit_rows))], draft)
         if draft:
             self._cache.commit(job.sequence, feed.tokens[: 1 + kept])
             job.request.drafted += len(draft)
             job.request.accepted += kept
         if self._speculator:
-            hidden = outputs["hidden"][row + kept] if "hidden" in outputs else None
+            hidden = None if outputs.hidden is None else outputs.hidden[row + kept]
             self._speculator.observe(job, len(draft), kept, hidden)
         if ending:
             self._finish(job, ending)

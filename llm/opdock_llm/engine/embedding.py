@@ -31,7 +31,7 @@ class EmbeddingSteps:
         if not feeds:
             return []
         if runner.architecture.causal:
-            hidden = runner.run(list(feeds.values()), embeds=True).get("hidden")
+            hidden = runner.run(list(feeds.values()), embeds=True).hidden
         else:
             hidden = runner.encode(list(feeds.values()), [job.token_types for job in feeds])
         if batch[0].suspect:

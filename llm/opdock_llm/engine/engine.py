@@ -236,12 +236,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """Build the plans that a server's first requests would wait for."""
-
-        def build_plans() -> None:
-            self._runner.warm_up()
-            if self._speculator:
-                self._speculator.warm_up()
-
+        build_plans = (self._speculator or self._runner).warm_up
         self._lock.run(lambda: self._batcher.use_devices(build_plans))
 
     def close(self) -> None:

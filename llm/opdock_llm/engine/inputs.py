@@ -1,6 +1,7 @@
 """The inputs of a step, packed from the tokens that each sequence is fed."""
 
 import functools
+import itertools
 import math
 from collections import abc
 from typing import NamedTuple
@@ -14,8 +15,10 @@ from opdock_llm.modeling.batch import BatchShape, bucket
 from opdock_llm.modeling.rotary import Rotary
 from opdock_llm.planning.memory_plan import TextPlan
 
+_PADDING = -1
+"""It is out of range, so it embeds as zeros, stores nothing and sees nothing."""
 _NO_STATE = -2
-"""The source of a recurrence that starts from zeros. Padding is -1, which continues the last."""
+"""The source of a recurrence that starts from zeros. Padding continues the last."""
 
 
 class Feed(NamedTuple):
@@ -65,15 +68,18 @@ def pack(
         tokens += ids
         logit_rows += range(len(tokens) - rows, len(tokens))
 
-    parts = [tokens, logit_rows, _slots(feeds, cache.recurrent) if cache.recurrent else []]
-    for pool, columns in zip(cache.paged, shape.columns, strict=True):
-        parts += _paging(feeds, pool, columns, peek)
-    indices: list[int] = []
-    for values, size in zip(parts, _sizes(shape), strict=True):
-        indices += _padded(values, size)
-    inputs: dict[str, Array] = {"indices": np.array(indices, np.int32)}
+    parts = [[tokens], [logit_rows], [_slots(feeds, cache.recurrent)] if cache.recurrent else []]
+    for pool in cache.paged:
+        parts += _paging(feeds, pool, peek)
+    indices, start = np.full(sum(_sizes(shape)), _PADDING, np.int32), 0
+    for lines, size, part in zip(parts, _sizes(shape), shape.index_shapes, strict=True):
+        for at, line in zip(itertools.count(start, part[-1]), lines):
+            indices[at : at + len(line)] = line
+        start += size
+    inputs: dict[str, Array] = {"indices": indices}
+    positions += [_PADDING] * (shape.tokens - len(positions))
     for at, rotary in enumerate(rotaries):
-        inputs[f"angles {at}"] = rotary.angles(_padded(positions, shape.tokens), cells)
+        inputs[f"angles {at}"] = rotary.angles(positions, cells)
     return inputs
 
 
@@ -94,15 +100,13 @@ def _slots(feeds: abc.Sequence[Feed], pool: RecurrentPool) -> list[int]:
     return slots
 
 
-def _paging(
-    feeds: abc.Sequence[Feed], pool: KeyValuePool, columns: int, peek: bool
-) -> list[list[int]]:
-    """Each token's (cell, sequence, start, stop), and the page table.
+def _paging(feeds: abc.Sequence[Feed], pool: KeyValuePool, peek: bool) -> list[list[list[int]]]:
+    """Each token's (cell, sequence, start, stop) in one line, and a line of pages for each feed.
 
     Positions count from a sequence's first live page, so that a window's table stays short.
     """
     rows: list[int] = []
-    table: list[int] = []
+    table: list[list[int]] = []
     layout, size = pool.layout, pool.layout.page_size
     reach = layout.kept if peek else layout.window and layout.window - 1
     for index, (sequence, tokens, _) in enumerate(feeds):
@@ -116,10 +120,5 @@ def _paging(
             oldest = min(oldest, start) if behind else oldest
             beyond = stop if ahead else at + (not peek)
             rows += pages[at // size] * size + at % size, index, oldest, beyond
-        table += _padded(pages, columns)
-    return [rows, table]
-
-
-def _padded(values: list[int], length: int) -> list[int]:
-    """Padding is out of range, so it embeds as zeros, stores nothing and sees nothing."""
-    return values + [-1] * (length - len(values))
+        table.append(pages)
+    return [[rows], table]

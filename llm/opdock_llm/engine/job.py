@@ -12,6 +12,7 @@ from opdock.backend import Array
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.cache.shifting import Shifts
+from opdock_llm.engine.logits import LogitRow, of_rows
 from opdock_llm.engine.request import Finish, Request
 from opdock_llm.modeling.images import Spans
 from opdock_llm.modeling.lora import Salt
@@ -87,6 +88,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self._prompt_length, self._draw = len(self.tokens), _Draw(-1)
+        self._sample_row = of_rows(self.sampler)
         self._rewindable = self.sampler if isinstance(self.sampler, Rewindable) else None
         self._scored = 0 if self.scorer else self._prompt_length - 1
         """The positions of the prompt before this one need no logits, or have had them."""
@@ -149,7 +151,9 @@ class Job:
         ahead = [point for point in dict.fromkeys(points) if done < point < end]
         self.checkpoints = sorted(ahead[: cache.budget.limits.checkpoints], reverse=True)
 
-    def verify(self, rows: Array, draft: abc.Sequence[int]) -> tuple[int, Ending | None]:
+    def verify(
+        self, rows: abc.Sequence[LogitRow], draft: abc.Sequence[int]
+    ) -> tuple[int, Ending | None]:
         """Sample from each row for as long as that gives the `draft`, and say how much of it.
 
         The sampler sees just the rows that it would with no draft, so its choices are the same.
@@ -160,12 +164,12 @@ class Job:
                 return kept, ending
         return len(draft), self._sample(rows[-1])
 
-    def _sample(self, logits: Array) -> Ending | None:
+    def _sample(self, row: LogitRow) -> Ending | None:
         """Add its next token. Unless that ends it, its listener has heard."""
         self.suspect = False
         try:
-            token = self._choose(logits)
-            if not isinstance(token, INTS) or not 0 <= token < len(logits):
+            token = self._choose(row)
+            if not isinstance(token, INTS) or not 0 <= token < row.size:
                 raise OpdockError(f"the sampler gave {token!r:.40}, which is not a token")
             if token in self.stop:
                 return Ending("stop")
@@ -196,7 +200,7 @@ class Job:
             return error
         return None
 
-    def _choose(self, logits: Array) -> int:
+    def _choose(self, row: LogitRow) -> int:
         """The sampler's token for this position, however often the step is run."""
         draw, position, rewindable = self._draw, len(self.tokens), self._rewindable
         if draw.position != position:
@@ -204,5 +208,5 @@ class Job:
         elif rewindable and draw.token is None:
             rewindable.rewind(draw.rng_state, self.request.tokens)
         if draw.token is None:
-            draw.token = self.sampler(logits)
+            draw.token = self._sample_row(row)
         return draw.token

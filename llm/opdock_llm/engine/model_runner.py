@@ -3,13 +3,12 @@
 import gc
 from collections import abc
 
-import numpy as np
-
 from opdock import Graph, OutOfMemoryError, Plan, Schedule, Scheduler, format_bytes
 from opdock.backend import Array
 from opdock_llm.cache.manager import CacheManager
 from opdock_llm.cache.pools import Sequence
 from opdock_llm.engine.inputs import Feed, pack, shape_for
+from opdock_llm.engine.logits import StepOutputs
 from opdock_llm.modeling.batch import BatchShape
 from opdock_llm.modeling.lora import pack_scales
 from opdock_llm.modeling.whole_texts import pack_texts
@@ -30,11 +29,20 @@ class ModelRunner:
             self._step_plan(self.plan.graphs.prefill_shape(tokens, rows))
         self.plan.graphs.forget_schedules()
 
-    def warm_up(self) -> None:
-        """Build the plans that decode each number of requests, and any of fixed shapes."""
-        for shape in fixed.shapes if (fixed := self.plan.graphs.fixed) else ():
+    def warm_up(self, drafted: int = 0) -> None:
+        """Build the plans that decode each number of requests, or all if the shapes are few.
+
+        A step may check so many `drafted` rows.
+        """
+        graphs = self.plan.graphs
+        # The first requests would outgrow plans on the first segments at once.
+        while self.cache.grow() and graphs.wide:
+            pass
+        wide_shapes = self.plan.wide_shapes(self.cache.segments, drafted)
+        for shape in graphs.fixed.shapes if graphs.fixed else wide_shapes:
             self._step_plan(shape)
-        self.cache.grow()  # Or the first requests would outgrow these plans at once.
+        if graphs.wide:
+            self.cache.warm_up()
         for count in range(1, self.plan.parallel + 1):
             self.prepare(count, count)
 
@@ -54,13 +62,11 @@ class ModelRunner:
 
     def step(self, feeds: abc.Sequence[Feed]) -> Array:
         """Extend each sequence, and give the rows of logits that were asked for, in order."""
-        return self.run(feeds)["logits"]
+        outputs = self.run(feeds)
+        return outputs.logits(0, outputs.count)
 
-    def run(self, feeds: abc.Sequence[Feed], *, embeds: bool = False) -> dict[str, Array]:
-        """A step's `logits`, and for a drafting head the `hidden` rows that gave them.
-
-        A step that `embeds` gives only those rows.
-        """
+    def run(self, feeds: abc.Sequence[Feed], *, embeds: bool = False) -> StepOutputs:
+        """Extend each sequence. A step that `embeds` gives hidden rows, and no logits."""
         cache = self.cache
         for sequence, tokens, _ in feeds:
             if not sequence.reserved and not cache.reserve(sequence, len(tokens), alone=True):
@@ -79,9 +85,9 @@ class ModelRunner:
             if self.plan.graphs.fixed:  # Each such run holds logits, so a long prompt's add up.
                 cache.settle()
             cache.pending.append(run)
-            return {"logits": np.empty((0, self.architecture.vocab_size), np.float32)}
-        cache.settle()
-        return {name: rows[:count] for name, rows in run.result().items()}
+        else:
+            cache.settle()
+        return StepOutputs(run, count, self.architecture.vocab_size)
 
     def encode(self, feeds: abc.Sequence[Feed], types: abc.Sequence[abc.Sequence[int]]) -> Array:
         """An encoder's hidden state for each token of these whole texts, and then padding."""

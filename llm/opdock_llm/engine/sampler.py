@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from opdock import InputError, OpdockError
 from opdock_llm.engine import filters
-from opdock_llm.engine.filters import Floats
+from opdock_llm.engine.filters import Floats, Ids
+from opdock_llm.engine.logits import LogitRow, RowSampler
 from opdock_llm.engine.penalties import penalties_for
 from opdock_llm.engine.sampling import Sampling
 
@@ -32,7 +33,7 @@ class Constraint(Protocol):
     def copy(self) -> Self: ...
 
 
-class Sampler:
+class Sampler(RowSampler):
     """Samples for one sequence. It owns its generator, so other sequences cannot disturb it."""
 
     def __init__(
@@ -63,17 +64,39 @@ class Sampler:
         for token in reply:
             self._accept(token)
 
-    def __call__(self, logits: Floats) -> int:
-        """The next token, given `[vocab]` logits. Wherever tokens tie, the lower id wins."""
-        if not math.isfinite(logits[logits.argmax()]):
-            raise OpdockError(NOT_FINITE)
+    def choose(self, row: LogitRow) -> int:
+        """The next token. Wherever tokens tie, the lower id wins."""
         with np.errstate(all="ignore"):  # A gap or a penalty that overflows removes its token.
-            token = self._draw(logits := self._adjusted(logits))
+            if shortlist := self._shortlist(row):
+                ids, logits = shortlist
+                token = int(ids[self._draw(logits)])
+            else:
+                if not math.isfinite(row.logits[row.logits.argmax()]):
+                    raise OpdockError(NOT_FINITE)
+                token = self._draw(logits := self._adjusted(row.logits))
             # Testing one token costs far less than finding all that are allowed.
             if self._constraint and not self._constraint.allows(token):
+                logits = self._adjusted(row.logits) if shortlist else logits
                 token = self._draw(np.where(self._constraint.allowed(), logits, -np.inf))
         self._accept(token)
         return token
+
+    def _shortlist(self, row: LogitRow) -> tuple[Ids, Floats] | None:
+        """What `_draw` would keep of the adjusted row, if the candidates are sure to hold it."""
+        sampling, active = self.sampling, self._active
+        cut = "top_k" in active and "top_n_sigma" not in active
+        if not row.candidates or not (sampling.is_greedy or cut):
+            return None
+        (ids, logits), count = row.candidates, 1 if sampling.is_greedy else sampling.top_k
+        if count > len(ids):
+            return None
+        if not len(self._biased) and not self._penalties:
+            return ids[:count], logits[:count]
+        # No other logit is above the last candidate, and no adjustment gives less for a higher one.
+        ceilings = np.full(row.size, logits[-1])
+        ceilings[ids] = logits
+        kept = filters.likeliest(ceilings := self._adjusted(ceilings), count)
+        return (kept, ceilings[kept]) if set(kept.tolist()) <= set(ids.tolist()) else None
 
     def _forget_reply(self) -> None:
         self._penalties = penalties_for(self.sampling, self._prompt, self._spell)

@@ -62,7 +62,7 @@ class Phases:
         steps = [[Feed(each, self._random(1)) for each in sequences] for _ in range(self._gen)]
         began = time.perf_counter()
         for feeds in steps:
-            runner.step(feeds)
+            runner.run(feeds)
         section = Section("decode", began, time.perf_counter())
         for sequence in sequences:
             runner.cache.release(sequence)

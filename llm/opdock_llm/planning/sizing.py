@@ -20,6 +20,7 @@ from opdock_llm.planning.placement import is_host
 from opdock_llm.planning.rooms import Reserved, Rooms, rooms_of
 from opdock_llm.planning.state_homes import StateHome, state_home
 from opdock_llm.planning.steps import StepGraphs
+from opdock_llm.planning.wide_shapes import WideShapes
 
 MAX_PLANS = 32
 """Memory is reserved for the inputs, logits and programs of this many of the largest plans."""
@@ -75,6 +76,8 @@ class TextSizer:
             fixed_pools=self._has_fixed_pools(shares),
             adapters=self.parts.adapters,
             texts=min(self.limits.parallel, MAX_LOGIT_ROWS),
+            wide=self._wide_shapes(cache, shares),
+            gives_candidates=self.infos[list(shares)[-1]].fast_top_k,
         )
 
     def homes(self, owner: int) -> list[StateHome]:
@@ -104,6 +107,9 @@ class TextSizer:
 
     def plan(self, graphs: StepGraphs) -> TextPlan:
         """The largest chunk that fits, and the budget beside it, or an `OutOfMemoryError`."""
+        notes = self._schedule(graphs, 1).notes if graphs.wide else ()
+        if any(note.op == ops.attention.name for note in notes):
+            graphs = replace(graphs, wide=None)  # Its parts cost as much as the table is wide.
         chunk = self._largest_chunk(graphs)
         rows = self._logit_rows(graphs, chunk)
         (budget := self._budget(graphs, self._reserved(graphs, chunk))).check()
@@ -247,6 +253,20 @@ class TextSizer:
         parallel = min(self.limits.parallel, rows)
         return FixedShapes(tuple(sizes), rows, parallel, columns, (1,) * len(cache.pools))
 
+    def _wide_shapes(
+        self, cache: CacheLayout, shares: abc.Mapping[int, float]
+    ) -> WideShapes | None:
+        """They need a device that asks for them, and no other but `cpu`."""
+        infos = [self.infos[at] for at in shares if self.infos[at].name != "cpu"]
+        if not infos or not all(x.attention_follows_spans and not x.batch_sizes for x in infos):
+            return None
+        if not self.architecture.causal:
+            return None
+        context = self.architecture.context_length
+        chunk = max(min(self.limits.chunk, MAX_CHUNK), self._least_chunk)
+        widest = columns_for(cache, min(context, self.limits.context or context), chunk)
+        return WideShapes(min(self.limits.parallel, self.logit_rows(chunk)), widest)
+
     def _largest_chunk(self, graphs: StepGraphs) -> int:
         def decomposed(tokens: int) -> bool:
             notes = self._schedule(graphs, tokens).notes
@@ -288,6 +308,11 @@ class TextSizer:
             schedules = [graphs.sizing_schedule(shape) for shape in shapes]
         else:
             schedules = [largest, self._schedule(graphs, 1)]
+        if wide := graphs.wide:  # A wider table may take a larger workspace.
+            widest = (
+                graphs.shape(n, 1, 1, wide.widest) for n in (chunk, min(chunk, wide.parallel))
+            )
+            schedules += map(graphs.sizing_schedule, widest)
         # A device may take a weight at one size of step, and repack it or leave it at another.
         beside = [each.memory_beside(largest, *schedules[:at]) for at, each in enumerate(schedules)]
         programs, reserved = self._programs(graphs, chunk, schedules), []

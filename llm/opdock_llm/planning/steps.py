@@ -3,7 +3,7 @@
 from collections import abc
 from dataclasses import dataclass, field
 
-from opdock import Graph, Schedule, Split, State, ops
+from opdock import Graph, Schedule, Split, State, Tensor, ops
 from opdock.backend import Device
 from opdock.dtypes import i32
 from opdock_llm.modeling.architecture import Architecture, DraftHead
@@ -11,6 +11,11 @@ from opdock_llm.modeling.batch import Batch, BatchShape, bucket, power_of_two
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
 from opdock_llm.modeling.lora import Adapters
 from opdock_llm.planning.fixed_shapes import FixedShapes
+from opdock_llm.planning.wide_shapes import WideShapes
+
+CANDIDATES = 128
+"""How many of each row's highest logits a step gives, where its device picks them."""
+_MOST_SUMS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,10 @@ class StepGraphs:
     adapters: Adapters = field(default_factory=Adapters)
     texts: int = 1
     """The most sequences in a step of an encoder."""
+    wide: WideShapes | None = None
+    """The shapes, if spare columns cost the devices nothing."""
+    gives_candidates: bool = False
+    """Whether a step gives the highest logits, and leaves the rest on their device."""
     _schedules: dict[BatchShape, Schedule] = field(default_factory=dict, init=False)
 
     def shape(
@@ -47,8 +56,10 @@ class StepGraphs:
         pages = [1] * len(self.cache.paged) if pages is None else list(pages)
         if self.fixed and (shape := self.fixed.holding(tokens, logit_rows, sequences, pages)):
             return shape
-        columns = tuple(max(self.min_columns, power_of_two(count)) for count in pages)
         segments = segments or (1,) * len(self.cache.pools)
+        if self.wide:
+            return self.wide.holding(tokens, logit_rows, sequences, pages, segments)
+        columns = tuple(max(self.min_columns, power_of_two(count)) for count in pages)
         return BatchShape(bucket(tokens), bucket(logit_rows), bucket(sequences), columns, segments)
 
     def prefill_shape(self, tokens: int, logit_rows: int) -> BatchShape:
@@ -80,7 +91,9 @@ class StepGraphs:
             assert hidden is not None
             batch.graph.output("hidden", hidden)
         elif shape.logit_rows:
-            batch.graph.output("logits", logits)
+            batch.graph.output("logits", logits, lazy=self.gives_candidates)
+            if self.gives_candidates:
+                _output_candidates(logits)
             if head and hidden is not None:
                 batch.graph.output("hidden", hidden)
         return batch.graph
@@ -116,3 +129,13 @@ class StepGraphs:
 
     def forget_schedules(self) -> None:
         self._schedules.clear()
+
+
+def _output_candidates(logits: Tensor) -> None:
+    """Each row's highest logits, and sums of its parts, which show whether all are finite."""
+    graph, (rows, vocab_size) = logits.graph, logits.shape
+    values, ids = ops.top_k(logits, k=min(CANDIDATES, vocab_size))
+    parts = max(count for count in range(1, _MOST_SUMS + 1) if vocab_size % count == 0)
+    graph.output("candidates", values)
+    graph.output("candidate ids", ids)
+    graph.output("logit sums", ops.reduce("sum", logits.reshape(rows, parts, vocab_size // parts)))

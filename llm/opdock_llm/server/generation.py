@@ -13,6 +13,7 @@ from opdock.backend import Array
 from opdock_llm.chat.grammar import GrammarConstraint
 from opdock_llm.engine.engine import Engine
 from opdock_llm.engine.filters import likeliest
+from opdock_llm.engine.logits import LogitRow, RowSampler
 from opdock_llm.engine.request import Request
 from opdock_llm.engine.sampler import NOT_FINITE, Sampler
 from opdock_llm.model.viewer import length_of, text_ids
@@ -74,7 +75,7 @@ class Piece:
     prompt_scored: abc.Sequence[Scored] = ()
 
 
-class Generation:
+class Generation(RowSampler):
     """One choice in progress. The event loop starts and cancels it, and the engine drives it."""
 
     def __init__(
@@ -107,7 +108,7 @@ class Generation:
         self._request = self._engine.submit(
             [*self.params.prompt, *self._tokens],
             max_tokens=self.params.max_tokens - len(self._tokens) or int(self.params.warms_cache),
-            sampler=self._sample,
+            sampler=self,
             stop_ids=self.params.end_ids,
             listener=self._on_update,
             cache=self.params.cache,
@@ -141,19 +142,21 @@ class Generation:
             accepted + (self._request.accepted if self._request else 0),
         )
 
-    def _sample(self, logits: Array) -> int:
+    def choose(self, row: LogitRow) -> int:
         if not self.params.max_tokens:  # It only warms the cache, so this token is dropped.
             return 0
-        allowed = logits
         if self.sampled < self.params.min_tokens:
-            allowed = logits.copy()
+            allowed = row.logits.copy()
             allowed[list(self.params.end_ids)] = -np.inf
-        token = self._last_sampled = self.params.sampler(allowed)
+            token = self.params.sampler(allowed)
+        else:
+            token = self.params.sampler.choose(row)
+        self._last_sampled = token
         self.sampled += 1
         # An evaluator drops the last logprob as the reply's, so even an end token must have one.
         shown = self.params.scores_prompt or token not in self.params.end_ids
         if self.params.top_logprobs is not None and shown:
-            self._scored.append(self._score(logits, token))
+            self._scored.append(self._score(row.logits, token))
         return token
 
     def _score_prompt(self, position: int, rows: Array) -> None:

@@ -54,6 +54,9 @@ class Adapter:
             max_buffer=device.max_mem_alloc_size,
             alignment=ALIGNMENT,
             deterministic=True,
+            fixed_pools=kind == "gpu",
+            attention_follows_spans=True,
+            fast_top_k=True,
         )
 
     def take(self, size: int) -> None:

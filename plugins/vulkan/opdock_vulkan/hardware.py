@@ -93,6 +93,9 @@ class Hardware:
             max_buffer=self.abilities.max_buffer,
             alignment=self.alignment,
             deterministic=True,
+            fixed_pools=not shares_host_memory,
+            attention_follows_spans=True,
+            fast_top_k=True,
             driver=self._driver(),
             hardware_id=f"{zlib.crc32(bytes(self.features.properties11.deviceUUID)):08x}",
         )

@@ -37,6 +37,9 @@ class DraftModel(ModelDrafter):
     def load(self) -> None:
         self._runner.load()
 
+    def warm_up(self) -> None:
+        self._runner.warm_up()
+
     def chances(self, job: Job, most: int) -> list[float]:
         return super().chances(job, min(most, self._longest + 1 - len(job.tokens)))
 

@@ -49,6 +49,9 @@ class Drafter(ABC):
     def load(self) -> None:  # noqa: B027
         """Load its weights."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Build the plans that its drafts would wait for."""
+
 
 @dataclass
 class Tally:

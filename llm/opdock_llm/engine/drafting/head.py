@@ -32,6 +32,12 @@ class HeadDrafter(ModelDrafter):
         plan = self._target.plan
         self._compiled(plan.graphs.shape(plan.parallel, plan.parallel, plan.parallel))
 
+    def warm_up(self) -> None:
+        plan = self._target.plan
+        for shape in plan.wide_shapes(self._target.cache.segments):
+            if shape.tokens == shape.sequences == shape.logit_rows:
+                self._compiled(shape)
+
     def draft(self, lengths: abc.Mapping[Job, int]) -> dict[Job, list[int]]:
         if not self._head.caches:
             return self._draft(lengths, [job.sequence for job in lengths])

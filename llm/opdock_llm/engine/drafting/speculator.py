@@ -8,6 +8,7 @@ from opdock_llm.engine.drafting.drafter import Drafter
 from opdock_llm.engine.drafting.pace import Pace
 from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import Job
+from opdock_llm.engine.logits import StepOutputs
 from opdock_llm.engine.model_runner import ModelRunner
 from opdock_llm.modeling.batch import bucket
 from opdock_llm.planning.drafting import Drafting
@@ -37,13 +38,16 @@ class Speculator:
     def load(self) -> None:
         for drafter in self.drafters:
             drafter.load()
-        self.warm_up()
+        self._target.prepare(self._first, 1)  # That may take as long as dozens of steps.
 
     def warm_up(self) -> None:
-        """Build the plan of the first drafts, which may take as long as dozens of steps."""
+        """Build the plans of the model, those that check drafts too, and of its drafters."""
+        self._target.warm_up(self._rows)
         self._target.prepare(self._first, 1)
+        for drafter in self.drafters:
+            drafter.warm_up()
 
-    def run(self, feeds: dict[Job, Feed]) -> dict[str, Array]:
+    def run(self, feeds: dict[Job, Feed]) -> StepOutputs:
         """`ModelRunner.run`, after it has lengthened `feeds` by any drafts."""
         self._author = None
         if not self._decoding.issuperset(feeds):  # Beside a prompt, a row is never cheap.
@@ -54,7 +58,7 @@ class Speculator:
         began = time.perf_counter()
         outputs = self._target.run(list(feeds.values()))
         seconds = time.perf_counter() - began
-        self._pace.stepped(len(feeds), len(outputs["logits"]), seconds, self._author)
+        self._pace.stepped(len(feeds), outputs.count, seconds, self._author)
         return outputs
 
     def observe(self, job: Job, drafted: int, kept: int, hidden: Array | None) -> None:

@@ -50,6 +50,9 @@ class Hardware:
             max_buffer=self.total_memory,
             alignment=ALIGNMENT,
             deterministic=True,
+            fixed_pools=not self.integrated,
+            attention_follows_spans=True,
+            fast_top_k=True,
         )
 
     def _free_memory(self) -> int:
