@@ -15,7 +15,7 @@ from unittest import mock
 from opdock import dtypes, installed
 from opdock.backend import Device
 from opdock_simt import planning
-from opdock_simt.source import THREADS, Kernel
+from opdock_simt.source import Kernel
 
 from . import toolchain
 from .targets import Opener, Target, assembly
@@ -44,9 +44,11 @@ class Gpu(Target):
         }
         support = toolchain.read(
             *(_PACKAGE / "preludes").glob("cuda*.h"),
-            *(_EMULATOR / "builtins.h", _EMULATOR / "module.h", dtypes.HEADER, toolchain.PRELUDE),
+            *(_PACKAGE / "preludes").glob("matrix*.h"),
+            *_EMULATOR.glob("*builtins.h"),
+            *(_EMULATOR / "module.h", dtypes.HEADER, toolchain.PRELUDE),
         )
-        support["cuda.h"] = compiler["_PTX"].sub(compiler["_call"], support["cuda.h"])
+        support = {name: compiler["without_ptx"](text) for name, text in support.items()}
         units = {_unit(kernel): _unit_text(kernel) for kernel in _KERNELS}
         self.support, self.units = support | units, list(units)
         self.command = (
@@ -75,11 +77,10 @@ def _unit(kernel: Kernel) -> str:
 
 def _unit_text(kernel: Kernel) -> str:
     """What `Kernel.source` gives, but with its includes left in, so that lines keep their files."""
-    defines = ("THREADS", THREADS), ("WARP", _WARP), ("RESIDENT", kernel.resident), *kernel.defines
     return "\n".join(
         [
             '#include "builtins.h"',
-            *(f"#define {name} {value}" for name, value in defines),
+            *kernel.macros(_WARP),
             '#include "cuda.h"',
             f'#include "{kernel.name}.c"',
             f"EXPORT_KERNEL({kernel.name})\n",

@@ -197,7 +197,8 @@ def main():
             for sample in family():
                 ran |= check(device, options.only, *sample)
         print("driver:", device.info.driver)
-    print("not run:", [str(kernel) for kernel in planning.KERNELS if kernel not in ran])
+    plain = (kernel for kernel in planning.KERNELS if not kernel.matrix_units)
+    print("not run:", [str(kernel) for kernel in plain if kernel not in ran])
 
 
 if __name__ == "__main__":

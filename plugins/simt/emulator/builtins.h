@@ -129,3 +129,5 @@ static inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsign
 }
 
 #endif
+
+#include "matrix_builtins.h"

@@ -19,12 +19,29 @@ FLAGS = (
 
 _TARGET = re.compile(r"--(?:gpu-architecture|offload-arch)=(?:sm_|compute_)?([\w:+-]+)")
 _PTX = re.compile(r'asm\("([\w.]+) [^"]*" : "=\w"\((\w+)\) : ([^;]*)\);')
+_VECTOR_PTX = re.compile(r'asm volatile\(((?:\s*"[^"]*")+)\s*:([^;]*)\);')
+_OPERAND = re.compile(r'"[=+]?\w"\(([^()]*)\)')
 _KERNEL = re.compile(r"__global__\s+void\s+(\w+)")
 
 
 def _call(match: re.Match[str]) -> str:
     operands = re.sub(r'"\w"', "", match[3])
     return f"{match[2]} = ptx_{match[1].replace('.', '_')}({operands});"
+
+
+def _vector_call(match: re.Match[str]) -> str:
+    """A call for an instruction whose first operand is a vector, read as its text orders them."""
+    name, _, text = "".join(re.findall(r'"([^"]*)"', match[1])).partition(" ")
+    operands = _OPERAND.findall(match[2])
+    target, _, sources = re.sub(r"[\[\];]", "", text).partition("}")
+    text = re.sub(
+        r"%(\d+)", lambda x: operands[int(x[1])], f"{target.replace('%', '&%')}}}{sources}"
+    )
+    return f"ptx_{name.replace('.', '_')}({text});"
+
+
+def without_ptx(source: str) -> str:
+    return _VECTOR_PTX.sub(_vector_call, _PTX.sub(_call, source))
 
 
 def _gxx(text: str, *arguments: str) -> str:
@@ -43,9 +60,12 @@ def main(options: list[str]) -> None:
     defines = [f"-DEMULATED_WARP={os.environ['STANDIN_WARP']}"]
     if target[1].isdigit():
         defines.append(f"-D__CUDA_ARCH__={target[1]}0")
+    else:
+        name = target[1].partition(":")[0]
+        defines += f"-D__{name}__", f"-D__{name[:-2].upper()}__"
     # Only macros can say which functions are kernels, so the exports are expanded afterwards.
     marker = "\nEXPORT_KERNEL(KERNEL_NAME)"
-    source = _PTX.sub(_call, sys.stdin.read()) + marker
+    source = without_ptx(sys.stdin.read()) + marker
     text = _gxx(source, "-E", "-P", "-include", str(HERE / "builtins.h"), *defines)
     body, _, export = text.rstrip().rpartition("\n")
     exports = (export.replace("KERNEL_NAME", name) for name in _KERNEL.findall(body))

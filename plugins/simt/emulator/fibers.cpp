@@ -2,6 +2,7 @@
 // another starts, in either order, so that a missing barrier changes the result.
 
 #include "fibers.h"
+#include "gpu.h"
 
 #include <cstring>
 #include <sys/mman.h>
@@ -14,7 +15,7 @@ constexpr unsigned MAX_WARP = 64;
 // Not a multiple of the page size, so that the stacks' tops fall in different cache sets.
 constexpr size_t STACK_BYTES = (64 << 10) + 320;
 
-enum Stop : unsigned { AT_SHUFFLE = 1, AT_BARRIER = 2, AT_END = 4 };
+enum Stop : unsigned { AT_SHUFFLE = 1, AT_BARRIER = 2, AT_END = 4, AT_MATRIX = 8 };
 
 struct Fiber {
     void *stack, *frame, *resume;
@@ -26,6 +27,12 @@ unsigned stops; // Where the lanes that have run in this round have stopped.
 // A lane may offer its next value before another has taken its last, so rounds alternate.
 float offered[2][MAX_WARP];
 unsigned round;
+// What each lane has brought to a matrix instruction, and from where in the kernel.
+MatrixOperands matrix_operands[MAX_WARP];
+const void *matrix_callers[MAX_WARP];
+MatrixInstruction matrix_instruction;
+const char *matrix_fault;
+bool matrix_units_wrong;
 const Kernel *running;
 void *const *running_arguments;
 
@@ -60,6 +67,15 @@ inline __attribute__((always_inline)) void pause_at(Stop stop) {
     }
 }
 
+const char *finish_matrix() {
+    if (unsigned(warp_end - warp_start) < running->warp)
+        return "a part of a warp reached a matrix instruction";
+    for (unsigned lane = 1; lane < running->warp; lane++)
+        if (matrix_callers[lane] != matrix_callers[0])
+            return "the lanes of a warp reached different matrix instructions";
+    return run_matrix(matrix_instruction, matrix_operands, matrix_units_wrong);
+}
+
 // Gives the places at which its lanes stopped, which must be one.
 unsigned run_warp(Fiber *start, Fiber *end) {
     warp_start = start, warp_end = end;
@@ -67,7 +83,8 @@ unsigned run_warp(Fiber *start, Fiber *end) {
         stops = 0;
         jump(&scheduler, start);
         round ^= 1;
-    } while (stops == AT_SHUFFLE);
+        if (stops == AT_MATRIX) matrix_fault = finish_matrix();
+    } while (stops == AT_SHUFFLE || (stops == AT_MATRIX && !matrix_fault));
     return stops;
 }
 
@@ -80,8 +97,10 @@ const char *run_block(unsigned threads, bool backwards) {
             const unsigned first = (backwards ? warps - 1 - i : i) * width;
             all |= run_warp(fibers + first,
                             fibers + (first + width < threads ? first + width : threads));
+            if (matrix_fault) return matrix_fault;
         }
         if (all == AT_END) return nullptr;
+        if (all & AT_MATRIX) return "only some lanes of a warp reached a matrix instruction";
         if (all & AT_SHUFFLE) return "only some lanes of a warp reached a shuffle";
         if (all != AT_BARRIER) return "only some threads of a block reached a barrier";
     }
@@ -98,6 +117,13 @@ float emulated_shuffle(float value, unsigned gap) {
     return offered[round ^ 1][warp_start + other < warp_end ? other : lane];
 }
 
+void emulated_matrix(MatrixInstruction instruction, const MatrixOperands &operands) {
+    matrix_instruction = instruction;
+    matrix_operands[current - warp_start] = operands;
+    matrix_callers[current - warp_start] = __builtin_return_address(0);
+    pause_at(AT_MATRIX);
+}
+
 const char *run_grid(const Kernel &kernel, Index grid, Index block, void *const *arguments) {
     static char *const stacks =
         static_cast<char *>(mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
@@ -112,6 +138,7 @@ const char *run_grid(const Kernel &kernel, Index grid, Index block, void *const 
                      {i % block.x, i / block.x % block.y, i / block.x / block.y}};
     }
     running = &kernel, running_arguments = arguments, gridDim = grid, blockDim = block;
+    matrix_fault = nullptr, matrix_units_wrong = has_fault("matrix-wrong");
     unsigned turn = launches++;
     for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)

@@ -14,7 +14,7 @@ import libraries
 
 HERE = Path(__file__).parent.resolve()
 PATHS = "blas", "capture", "mapping", "nccl", "peer"
-FAULTS = [f"{path}-{how}" for path in PATHS for how in ("fails", "wrong")]
+FAULTS = [f"{path}-{how}" for path in PATHS for how in ("fails", "wrong")] + ["matrix-wrong"]
 
 
 def _options() -> argparse.Namespace:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, TimedProgram
 from opdock_simt.source import Kernel
@@ -17,6 +17,8 @@ ARGUMENT_BYTES = 1024
 
 Argument: TypeAlias = Buffer | bytes
 """The address of a buffer's first byte, or a number or struct by value."""
+MatrixUnit: TypeAlias = Literal["turing", "ampere", "rdna3", "rdna4", "cdna2", "cdna3"]
+"""A set of matrix instructions, by the first architecture that had it."""
 
 
 class StepDownWarning(UserWarning):
@@ -37,11 +39,16 @@ class Limits:
     """The most blocks in one launch. Longer grids are cut into several launches."""
     processors: int
     """The multiprocessors or compute units that a launch should fill."""
+    matrix_unit: MatrixUnit | None = None
+    """Its matrix units, if they have passed their check."""
+
+    def can_run(self, kernel: Kernel) -> bool:
+        return bool(self.matrix_unit) or not kernel.matrix_units
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A grid of `blocks` blocks of `THREADS` threads, both along x. It is never empty."""
+    """A grid of `blocks` blocks of the kernel's threads, both along x. It is never empty."""
 
     kernel: Kernel
     blocks: int

@@ -8,7 +8,8 @@ from importlib import resources
 from opdock import DType, dtypes
 
 THREADS = 128
-"""The number of threads in every block of every kernel."""
+"""The number of threads in a block, unless its kernel uses matrix units and asks for more."""
+MOST_THREADS = 256
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _UNPACK = re.compile(r"\bUNPACK(?:_PARTS)?\((\w+)(?:, (FRONT|BACK))?\);")
@@ -22,16 +23,25 @@ class Kernel:
     defines: tuple[tuple[str, int | str], ...] = ()
     resident: int = 2
     """The blocks whose registers should fit one processor together. Only CUDA takes the hint."""
+    matrix_units: bool = False
+    """Whether `matrix.h` gives it the device's matrix units, so that it needs some."""
+    threads: int = THREADS
 
     def __str__(self) -> str:
-        return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines)])
+        defines = (f"{name}={value}" for name, value in self.defines)
+        return " ".join([self.name, *defines, *["MATRIX_UNITS"] * self.matrix_units])
+
+    def macros(self, warp: int) -> list[str]:
+        """The lines that come before the prelude."""
+        sizes = ("THREADS", self.threads), ("WARP", warp), ("RESIDENT", self.resident)
+        defines = *sizes, ("MATRIX_UNITS", int(self.matrix_units)), *self.defines
+        return [f"#define {name} {value}" for name, value in defines]
 
     def source(self, dialect: str, warp: int) -> str:
         """The whole text, after `preludes/<dialect>.h`, with our includes expanded."""
-        defines = (("THREADS", THREADS), ("WARP", warp), ("RESIDENT", self.resident), *self.defines)
-        lines = [f"#define {name} {value}" for name, value in defines]
         prelude = _expanded("preludes", f"{dialect}.h", set())
-        return "\n".join([*lines, prelude, _expanded("kernels", f"{self.name}.c", set())])
+        body = _expanded("kernels", f"{self.name}.c", set())
+        return "\n".join([*self.macros(warp), prelude, body])
 
 
 @functools.cache
@@ -51,6 +61,8 @@ def _expanded(folder: str, name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
+    if name == "matrix.h":  # The one prelude that a kernel must ask for.
+        folder = "preludes"
     return _INCLUDE.sub(lambda match: _expanded(folder, match[1], seen), _read(folder, name))
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import sys
 import zlib
 from dataclasses import dataclass
@@ -13,12 +14,21 @@ from opdock import DeviceError, DeviceLostError, UnavailableError
 from opdock.backend import DeviceInfo, host_memory
 from opdock_simt.on_cupy import compiler
 from opdock_simt.on_cupy.errors import typed
-from opdock_simt.runtime import ALIGNMENT, Limits
-from opdock_simt.source import THREADS
+from opdock_simt.runtime import ALIGNMENT, Limits, MatrixUnit
+from opdock_simt.source import MOST_THREADS
 
 _HIP_THREADS = 2**32 - 1
 """In one grid: a dispatch counts threads in 32 bits, not blocks."""
 _UUID_BYTES, _NVML_VERSION_BYTES = 16, 80
+_MATRIX_UNITS: dict[tuple[str, int], MatrixUnit] = {
+    ("sm_75", 32): "turing",
+    (r"sm_([89]\d|\d{3})", 32): "ampere",
+    (r"gfx11[05]\d", 32): "rdna3",
+    (r"gfx120\d", 32): "rdna4",
+    ("gfx90a", 64): "cdna2",
+    ("gfx942|gfx950", 64): "cdna3",
+}
+"""By a pattern of the architecture, and the warp's width."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,7 @@ def describe(index: int) -> Hardware:
     blocks = properties["maxGridSize"][0]
     if runtime.is_hip:
         architecture = properties["gcnArchName"].decode()
-        blocks = min(blocks, _HIP_THREADS // THREADS)
+        blocks = min(blocks, _HIP_THREADS // MOST_THREADS)
     else:
         architecture = "sm_{major}{minor}".format(**properties)
     warp = properties["warpSize"]
@@ -103,8 +113,20 @@ def describe(index: int) -> Hardware:
         compiler.Target(architecture, warp),
         bool(properties["integrated"] and properties["canMapHostMemory"]),
         properties["totalGlobalMem"],
-        Limits(warp=warp, max_blocks=blocks, processors=properties["multiProcessorCount"]),
+        Limits(
+            warp=warp,
+            max_blocks=blocks,
+            processors=properties["multiProcessorCount"],
+            matrix_unit=_matrix_unit(architecture, warp),
+        ),
     )
+
+
+def _matrix_unit(architecture: str, warp: int) -> MatrixUnit | None:
+    for (pattern, width), unit in _MATRIX_UNITS.items():
+        if width == warp and re.fullmatch(pattern, architecture.partition(":")[0]):
+            return unit
+    return None
 
 
 @functools.cache

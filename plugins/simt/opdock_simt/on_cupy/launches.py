@@ -16,7 +16,7 @@ from opdock_simt.on_cupy import compiler
 from opdock_simt.on_cupy.memory import own
 from opdock_simt.on_cupy.stream import Marks, Stream
 from opdock_simt.runtime import Launch, Work
-from opdock_simt.source import THREADS, Kernel
+from opdock_simt.source import Kernel
 
 _WORD = 8
 
@@ -87,8 +87,8 @@ class _Bound:
         self._values = (ctypes.c_uint64 * (len(packed) // _WORD)).from_buffer_copy(packed)
         start = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_void_p * len(offsets))(*(start + at for at in offsets))
-        shape, pointers = (launch.blocks, 1, 1, THREADS, 1, 1), ctypes.addressof(self._pointers)
-        self._arguments = function, *shape, 0, stream.handle, pointers, 0
+        shape = launch.blocks, 1, 1, launch.kernel.threads, 1, 1
+        self._arguments = function, *shape, 0, stream.handle, ctypes.addressof(self._pointers), 0
 
     def __call__(self) -> None:
         driver.launchKernel(*self._arguments)

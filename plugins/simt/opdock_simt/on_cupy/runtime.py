@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 from cupy.cuda import runtime
@@ -11,14 +12,14 @@ from opdock import OpdockError, UnavailableError, ops
 from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, TimedProgram, View
 from opdock.dtypes import i32
 from opdock_simt import planning
-from opdock_simt.on_cupy import blas, compiler, hardware
+from opdock_simt.on_cupy import blas, compiler, hardware, matrix_units
 from opdock_simt.on_cupy.launches import Kernels
 from opdock_simt.on_cupy.memory import Memory
 from opdock_simt.on_cupy.peers import COLLECTIVES, Link, Ring
 from opdock_simt.on_cupy.probation import SAMPLE, Probation, demand, finish
 from opdock_simt.on_cupy.stream import Stream
 from opdock_simt.on_cupy.timing import TimedCalls
-from opdock_simt.runtime import Runtime, Work
+from opdock_simt.runtime import Limits, Runtime, Work
 
 _SHARED_PURPOSES: tuple[Purpose, ...] = ("input", "output")
 
@@ -28,7 +29,6 @@ class CupyRuntime(Runtime):
         self.hardware = hardware.describe(index)
         if problem := compiler.problem(self.hardware.target):
             raise UnavailableError(problem)
-        self.limits = self.hardware.limits
         with ExitStack() as stack:
             self.stream = stack.enter_context(closing(Stream(self.hardware)))
             self.kernels = stack.enter_context(closing(Kernels(self.stream)))
@@ -37,8 +37,17 @@ class CupyRuntime(Runtime):
             self._cleanup = stack.pop_all()
         path = f"mapped memory on {self.hardware.name}"
         self._mapping = Probation(path, "inputs and outputs are copied", self._check_mapping)
+        check = partial(matrix_units.check, self.memory, self.kernels)
+        path = f"the matrix unit of {self.hardware.name}"
+        self._matrix_units = Probation(path, "prefill uses the plain kernels", check)
         self._links: dict[CupyRuntime, Link] = {}
         self._rings: dict[tuple[CupyRuntime, ...], Ring] = {}
+
+    @cached_property
+    def limits(self) -> Limits:  # type: ignore[override]
+        """The first use checks the matrix units, so that nothing is planned for faulty ones."""
+        found = self.hardware.limits
+        return found if self._matrix_units.passed else replace(found, matrix_unit=None)
 
     def info(self) -> DeviceInfo:
         return self.hardware.info()
@@ -77,6 +86,7 @@ class CupyRuntime(Runtime):
 
     def self_check(self) -> dict[str, str]:
         verdicts = {blas.NAME: self._blas.probation.verdict}
+        verdicts["matrix units"] = self._matrix_units.verdict
         if self.hardware.integrated:
             verdicts["mapped memory"] = self._mapping.verdict
         with ExitStack() as stack:
@@ -104,7 +114,7 @@ class CupyRuntime(Runtime):
             given, kept = (stack.enter_context(closing(allocate(x))) for x in _SHARED_PURPOSES)
             x, out = (View(buffer, 0, i32, values.shape, (1,)) for buffer in (given, kept))
             step = Step(ops.copy, (), (x,), (out,), {})
-            program = self.kernels.bind(planning.launches(step, self.limits))
+            program = self.kernels.bind(planning.launches(step, self.hardware.limits))
             for data in values, ~values:
                 given.write(0, data.view(np.uint8))
                 finish(program.run(), self.stream)

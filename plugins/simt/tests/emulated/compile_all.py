@@ -4,7 +4,7 @@ import json
 import sys
 
 from opdock_simt import planning
-from opdock_simt.on_cupy import blas, compiler, hardware
+from opdock_simt.on_cupy import blas, compiler, hardware, matrix_units
 from opdock_simt.source import Kernel
 
 REPORT = {"cuda": "--ptxas-options=-v", "hip": "-Rpass-analysis=kernel-resource-usage"}
@@ -22,13 +22,14 @@ class Greedy(Kernel):
         }"""
 
 
-kernels = [Greedy("greedy")] if "greedy" in sys.argv else [*planning.KERNELS, blas.REPAIR]
+gpu = hardware.describe(0)
+kernels = [*filter(gpu.limits.can_run, [*planning.KERNELS, blas.REPAIR, matrix_units.PROBE])]
+if "greedy" in sys.argv:
+    kernels = [Greedy("greedy")]
 if "each source" in sys.argv:
     kernels = list({kernel.name: kernel for kernel in kernels}.values())
 logs = {}
 for kernel in kernels:
-    code, logs[str(kernel)] = compiler.build(
-        kernel, hardware.describe(0).target, REPORT[compiler.DIALECT]
-    )
+    code, logs[str(kernel)] = compiler.build(kernel, gpu.target, REPORT[compiler.DIALECT])
     assert code.startswith(b"\x7fELF"), f"`{kernel}` gave no machine code"
 json.dump(logs, sys.stdout)
