@@ -18,13 +18,16 @@ LARGE_SUBJECTS = (
     *("matmul f16", "matmul q4_0", "matmul_experts q8_0"),
     *("attention q4_0", "attention f16 sinks"),
 )
+SKIPPED_TYPES = "iq1_s", "iq1_m", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"
+"""Each type with a grid compiles a kernel of its own, so IQ2_XXS stands for these."""
 
 
 def is_chosen(subject: Subject) -> bool:
     if subject.layer == "ops":
         return subject.op not in LARGE_OPS or subject.name in LARGE_SUBJECTS
-    if subject.layer == "claims":  # The gathers unpack each of the rarer weight types.
-        return subject.name in (f"gather_rows {subject.dtype}", "timing")
+    if subject.layer == "claims":  # The gathers unpack the rarer weight types.
+        sampled = subject.name in (f"gather_rows {subject.dtype}", "timing")
+        return sampled and str(subject.dtype) not in SKIPPED_TYPES
     return subject.name in ("chains", "dialogue", "leaks")
 
 

@@ -15,7 +15,7 @@ from unittest import mock
 from opdock import dtypes, installed
 from opdock.backend import Device
 from opdock_simt import planning
-from opdock_simt.source import Kernel
+from opdock_simt.source import Kernel, grid_types
 
 from . import toolchain
 from .targets import Opener, Target, assembly
@@ -25,8 +25,8 @@ _EMULATOR = _PACKAGE.with_name("emulator")
 _ARCHITECTURE, _WARP = 90, 32
 _MEMORY_MIB = 17 << 10
 """Enough for the suite's farthest offsets. Only the pages that are touched take any."""
-_KERNELS = (*planning.KERNELS, Kernel("repair"))
-"""The last follows cuBLAS, and is declared in a module that needs CuPy."""
+_KERNELS = (*planning.KERNELS, Kernel("repair"), *map(Kernel("repair").reading, grid_types()))
+"""`repair` follows cuBLAS, and is declared in a module that needs CuPy."""
 
 
 class Gpu(Target):
@@ -46,7 +46,8 @@ class Gpu(Target):
             *(_PACKAGE / "preludes").glob("cuda*.h"),
             *(_PACKAGE / "preludes").glob("matrix*.h"),
             *_EMULATOR.glob("*builtins.h"),
-            *(_EMULATOR / "module.h", dtypes.HEADER, toolchain.PRELUDE),
+            *(_EMULATOR / "module.h", toolchain.PRELUDE),
+            *dtypes.HEADER.parent.glob("opdock_*.h"),
         )
         support = {name: compiler["without_ptx"](text) for name, text in support.items()}
         units = {_unit(kernel): _unit_text(kernel) for kernel in _KERNELS}

@@ -20,7 +20,7 @@ from opdock.dtypes import f16, f32, i32, q4_0, q8_0
 from opdock_simt import planning
 from opdock_simt.packing import packable
 from opdock_simt.planning.arguments import SEGMENTS
-from opdock_simt.source import Kernel, readable_types
+from opdock_simt.source import Kernel, grid_types, readable_types
 
 rng = np.random.default_rng(0)
 
@@ -60,7 +60,7 @@ def movement():
     ids = given([35, -1, 0, 17, 37, 36])
     rows = table(floats(37, 2, 32, dtype=q8_0), 2)
     yield ops.gather_rows, [rows], [ids], [(f32, 6, 2, 32)], {}
-    for dtype in filter(packable, readable_types()):
+    for dtype in (x for x in readable_types() if packable(x) or x in grid_types()):
         rows = table(whole(floats(37, 3 * dtype.block, dtype=dtype)), 19)
         yield ops.gather_rows, [rows], [ids], [(f32, 6, 3 * dtype.block)], {}
     for dtype in f32, q8_0, q4_0:
@@ -81,7 +81,7 @@ def rows():
 
 def matmuls():
     for dtype in readable_types()[1:]:
-        depth = {1: 43, 32: 96, 256: 256}[dtype.block]
+        depth = {1: 43, 32: 96, 64: 192, 256: 256}[dtype.block]
         weights = floats(3, depth, dtype=dtype)
         for count in 2, 9:
             for each in weights, whole(weights):

@@ -10,28 +10,20 @@ import pytest
 from opdock import (
     DeviceError,
     DeviceLostError,
-    Graph,
     OutOfMemoryError,
-    Scheduler,
-    Weight,
-    dtypes,
     installed,
     open_device,
     ops,
 )
 from opdock.backend import Step, View
-from opdock.dtypes import f32, i32
+from opdock.dtypes import i32
 from opdock_llm import Model
 from opdock_simt.planning import rows
+from opdock_testing.weight_types import BLOCK_TYPES, check_matmuls, check_values, converted_types
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
 EVERY_OP = Path(__file__).parents[2] / "every_op.py"
-WEIGHT_TYPES = (
-    *("f32", "f16", "bf16"),
-    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
-    *("iq4_nl", "iq4_xs", "mxfp4"),
-)
 
 
 def test_every_op():
@@ -51,17 +43,15 @@ def test_it_conforms(opdock, tmp_path):
     assert [cell for cell in cells if cell["state"] != "native"] == []
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES)
-def test_weights_are_read_in_place(name):
-    dtype, graph = dtypes.named(name), Graph()
-    data = np.zeros(dtype.nbytes(2 * 256), np.uint8)
-    weight = graph.tensor(Weight.from_bytes("weight", dtype, (2, 256), data))
-    x, ids = graph.input("x", f32, (1, 1, 256)), graph.input("ids", i32, (1, 1))
-    graph.output("rows", ops.gather_rows(weight, ids[0]))
-    graph.output("matmul", ops.matmul(x[0], weight))
-    graph.output("experts", ops.matmul_experts(weight.reshape(2, 1, 256), x, ids))
-    with Scheduler("opencl") as scheduler:
-        assert not scheduler.schedule(graph).notes
+def test_it_reads_every_weight_type_that_cpu_reads():
+    assert converted_types("opencl") <= converted_types("cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=str)
+def test_every_kernel_reads_the_type(dtype):
+    check_values("opencl", dtype)
+    check_matmuls("opencl", dtype)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 
 from opdock import DType, dtypes
@@ -13,6 +13,7 @@ MOST_THREADS = 256
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _UNPACK = re.compile(r"\bUNPACK(?:_PARTS)?\((\w+)(?:, (FRONT|BACK))?\);")
+_WITH_GRID = re.compile(r"\bREADS_(\w+)")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,15 @@ class Kernel:
         """The lines that come before the prelude."""
         sizes = ("THREADS", self.threads), ("WARP", warp), ("RESIDENT", self.resident)
         defines = *sizes, ("MATRIX_UNITS", int(self.matrix_units)), *self.defines
-        return [f"#define {name} {value}" for name, value in defines]
+        named = {value for _, value in self.defines}
+        grids = [(f"READS_{dtype}", 1) for dtype in grid_types() if f"OD_{dtype}" in named]
+        return [f"#define {name} {value}" for name, value in (*defines, *grids)]
+
+    def reading(self, dtype: DType) -> "Kernel":
+        """The variant whose `load_piece` reads `dtype`. Only a type with a grid needs its own."""
+        if dtype not in grid_types():
+            return self
+        return replace(self, defines=(*self.defines, ("ROW_TYPE", f"OD_{dtype}")))
 
     def source(self, dialect: str, warp: int) -> str:
         """The whole text, after `preludes/<dialect>.h`, with our includes expanded."""
@@ -57,6 +66,12 @@ def block_types() -> dict[DType, str]:
     return {dtypes.named(name): side for name, side in listed}
 
 
+@functools.cache
+def grid_types() -> tuple[DType, ...]:
+    """The types that a variant reads only if one of its defines is `OD_<type>`."""
+    return tuple(map(dtypes.named, _WITH_GRID.findall(_read("kernels", "blocks.h"))))
+
+
 def _expanded(folder: str, name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
@@ -67,6 +82,6 @@ def _expanded(folder: str, name: str, seen: set[str]) -> str:
 
 
 def _read(folder: str, name: str) -> str:
-    if name == dtypes.HEADER.name:
-        return dtypes.HEADER.read_text("utf-8")
+    if name.startswith("opdock_"):
+        return dtypes.HEADER.with_name(name).read_text("utf-8")
     return (resources.files("opdock_simt") / folder / name).read_text("utf-8")

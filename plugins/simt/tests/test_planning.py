@@ -10,6 +10,7 @@ from opdock.backend import Buffer, Program, Supported
 from opdock.dtypes import f16, f32, i32
 from opdock_simt.device import SimtDevice
 from opdock_simt.runtime import ARGUMENT_BYTES, Limits, Runtime
+from opdock_testing.weight_types import converted_types
 
 LARGE_GPU = Limits(warp=32, max_blocks=2**31 - 1, processors=132)
 
@@ -92,6 +93,10 @@ def test_a_mixed_batch_is_split_as_far_as_its_workspace_allows(tokens, splits):
     (alone,) = planned(attention(8, tokens))
     mixed, join = planned(attention(8, tokens, sequences=16))
     assert (mixed.blocks, join.kernel.name) == (splits * alone.blocks, "join_splits")
+
+
+def test_the_kernels_read_every_weight_type_that_cpu_reads():
+    assert converted_types(SimtDevice(Recorder())) <= converted_types("cpu")
 
 
 def test_a_runtime_can_take_over_steps():

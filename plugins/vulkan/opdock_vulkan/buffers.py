@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from opdock import DeviceError
 from opdock.backend import Buffer, Bytes
 from opdock_vulkan.api import vk
 from opdock_vulkan.context import Context
+from opdock_vulkan.grids import grid_bytes
 from opdock_vulkan.heaps import Use
 from opdock_vulkan.memory import Allocator, Region
 
@@ -23,6 +26,13 @@ class Store:
         # The staging area is allocated now, as it may not fit once buffers have filled the heaps.
         staged = not context.hardware.heaps.unified
         self._staging = self.allocator.allocate(_STAGING_SIZE, "staging") if staged else None
+
+    @functools.cached_property
+    def grids_address(self) -> int:
+        """Where the grids of the IQ types are. They are uploaded once, and stay until `close`."""
+        region = self.allocator.allocate(grid_bytes().size, "arguments")
+        self.write(region, 0, grid_bytes())
+        return region.block.address + region.start
 
     def allocate(self, size: int, use: Use) -> VulkanBuffer:
         return VulkanBuffer(self, self.allocator.allocate(size, use), size)

@@ -1,5 +1,6 @@
 """Compute pipelines, made when first needed. They all share one layout."""
 
+import struct
 from contextlib import ExitStack, suppress
 
 from opdock import DeviceError
@@ -7,12 +8,12 @@ from opdock.backend import DiskCache
 from opdock_vulkan.api import Handle, checked, doing, ffi, vk
 from opdock_vulkan.context import Context
 from opdock_vulkan.planning.dispatch import Kernel
-from opdock_vulkan.spirv import BINDINGS, shader, without_subgroups
+from opdock_vulkan.spirv import BINDINGS, shader, without_other_types, without_subgroups
 
 STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
-SLICE_BYTES = 8
-"""The size of the push constants: the first workgroup, and the one past the last."""
+PUSHED = struct.Struct("<IIQ")
+"""The push constants: the first workgroup, the one past the last, and the address of the grids."""
 
 _DISK = DiskCache("vulkan")
 
@@ -31,7 +32,7 @@ class Pipelines:
             stack.callback(vk.vkDestroyDescriptorSetLayout, device, self.set_layout, None)
             layout = vk.VkPipelineLayoutCreateInfo(
                 pSetLayouts=[self.set_layout],
-                pPushConstantRanges=[vk.VkPushConstantRange(COMPUTE, 0, SLICE_BYTES)],
+                pPushConstantRanges=[vk.VkPushConstantRange(COMPUTE, 0, PUSHED.size)],
             )
             self.layout = vk.vkCreatePipelineLayout(device, layout, None)
             stack.callback(vk.vkDestroyPipelineLayout, device, self.layout, None)
@@ -79,7 +80,8 @@ class Pipelines:
         constants = vk.VkSpecializationInfo(
             pMapEntries=entries, dataSize=ffi.sizeof(values), pData=values
         )
-        spirv = source.code if self._subgroup_size > 1 else without_subgroups(source.code)
+        spirv = without_other_types(source, settings.values())
+        spirv = spirv if self._subgroup_size > 1 else without_subgroups(spirv)
         code = vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=spirv)
         module = vk.vkCreateShaderModule(self._device, code, None)
         try:

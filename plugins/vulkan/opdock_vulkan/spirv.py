@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
 
@@ -19,7 +19,7 @@ BINDINGS = 10
 _HEADER_WORDS = 5
 # Opcodes, and then decorations.
 _UNDEFINED, _EXECUTION_MODE, _CAPABILITY = 1, 16, 17
-_NAME, _MEMBER_NAME, _POINTER, _FUNCTION = 5, 6, 32, 54
+_NAME, _MEMBER_NAME, _POINTER, _FUNCTION, _CALL = 5, 6, 32, 54, 57
 _VARIABLE, _DECORATE, _MEMBER_DECORATE = 59, 71, 72
 _SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET = 1, 24, 33, 35
 _LOCAL_SIZE = 17  # An execution mode.
@@ -43,8 +43,8 @@ class Shader:
     """The byte offset of each argument."""
     operands: Mapping[str, Operand]
     """The arguments that also have a descriptor."""
-    functions: frozenset[str]
-    """The names of the functions that it calls."""
+    functions: Mapping[int, str]
+    """The name of each function that it calls, by id."""
     threads: int
     """The size of its workgroups, unless THREADS sets it."""
 
@@ -87,15 +87,35 @@ def shader(name: str) -> Shader:
     ids = marks[_SPEC_ID].items()
     constants = {names.get(x, "THREADS"): at for x, at in ids if isinstance(x, int)}
     # glslang names a function by its signature, and drops one that is never called.
-    functions = frozenset(x.partition("(")[0] for x in names.values() if "(" in x)
+    functions = {at: x.partition("(")[0] for at, x in names.items() if "(" in x}
     return Shader(code, constants, arguments, operands, functions, threads)
 
 
 @functools.cache
 def readable_types() -> frozenset[DType]:
     """The types that the kernels read: the plain ones, and those that `blocks.glsl` unpacks."""
-    routines = shader("copy").functions
+    routines = shader("copy").functions.values()
     return frozenset(x for x in dtypes.ALL if x.block == 1 or f"unpack_{x}" in routines)
+
+
+def without_other_types(source: Shader, constants: Collection[int]) -> bytes:
+    """The code, with no call of a weight type's `unpack_NAME` unless a constant is that type's id.
+
+    Mesa inlines every routine before it folds the switch, which would take most of its time.
+    """
+    routines = {f"unpack_{x}": x for x in dtypes.ALL if x not in dtypes.CACHE_TYPES}
+    types = {at: routines[name] for at, name in source.functions.items() if name in routines}
+    unused = {at for at, dtype in types.items() if dtype.id not in constants}
+    words: list[int] = []
+    caller = None
+    for opcode, operands in _instructions(source.code):
+        caller = operands[1] if opcode == _FUNCTION else caller
+        # One type's routine may build on another's.
+        if opcode == _CALL and operands[2] in unused and caller not in types:
+            words += _encoded(_UNDEFINED, operands[:2])
+        else:
+            words += _encoded(opcode, operands)
+    return source.code[: 4 * _HEADER_WORDS] + np.array(words, "<u4").tobytes()
 
 
 def without_subgroups(code: bytes) -> bytes:

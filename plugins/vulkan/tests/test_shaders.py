@@ -4,7 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from opdock_vulkan.spirv import readable_types
+from opdock import dtypes
+from opdock_vulkan.spirv import shader, without_other_types
 
 BUILD = runpy.run_path(str(Path(__file__).parents[1] / "shaders" / "build.py"))
 
@@ -24,8 +25,8 @@ def test_the_shipped_spirv_is_that_of_the_sources(tmp_path, lacking):
     assert not stale, "run plugins/vulkan/shaders/build.py"
 
 
-def test_the_host_finds_the_types_that_the_shaders_read():
-    assert {dtype.name for dtype in readable_types()} == {
-        *("f32", "f16", "bf16", "i32", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"),
-        *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "mxfp4"),
-    }
+def test_a_pipeline_leaves_out_the_routines_of_other_weight_types():
+    copy, every_id = shader("copy"), [dtype.id for dtype in dtypes.ALL]
+    assert without_other_types(copy, every_id) == copy.code
+    one_type = without_other_types(copy, [dtypes.named("iq2_s").id])
+    assert len(without_other_types(copy, [])) < len(one_type) < len(copy.code)

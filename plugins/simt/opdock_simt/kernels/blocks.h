@@ -23,6 +23,7 @@ typedef struct {
 
 // What a type adds to its quants, so that it can store them unsigned.
 DEVICE u32 zero_point(i32 type) {
+    if (type == OD_tq1_0 || type == OD_tq2_0) return 1;
     return type == OD_q3_k   ? 4
            : type == OD_q4_0 ? 8
            : type == OD_q5_0 ? 16
@@ -37,10 +38,23 @@ DEVICE bool has_bias(i32 type) {
 
 // How many pieces in a row have one scale and bias.
 DEVICE i32 pieces_per_scale(i32 type) {
-    return type == OD_q2_k || type == OD_q3_k || type == OD_q6_k ? 1 : 2;
+    const bool each = type == OD_q2_k || type == OD_q3_k || type == OD_q6_k || type == OD_iq1_m ||
+                      type == OD_iq2_xs || type == OD_iq2_s || type == OD_nvfp4;
+    return each ? 1 : 2;
 }
 
 DEVICE float half_at(Address at) { return half_to_float(AT(u16, at)); }
+
+// Four bytes at an even address.
+DEVICE u32 word_at(Address at, i32 alignment) {
+    return alignment >= 4 ? AT(u32, at) : AT(u16, at) | (u32)AT(u16, at + 2) << 16;
+}
+
+// Eight, likewise.
+DEVICE u64 two_words_at(Address at, i32 alignment) {
+    if (alignment >= 8) return AT(u64, at);
+    return word_at(at, alignment) | (u64)word_at(at + 4, alignment) << 32;
+}
 
 // 16 bytes, by the widest loads that their alignment allows, and with no byte beside them.
 DEVICE void load_bytes(Address at, i32 alignment, u32 words[4]) {
@@ -113,6 +127,11 @@ DEVICE Piece looked_up(Piece piece, u32 w0, u32 w1, u32 w2, u32 w3) {
 // -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 DEVICE Piece iq4_levels(Piece piece) {
     return looked_up(piece, 0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u);
+}
+
+// 0, 1, 2, 3, 4, 6, 8, 12 and their negatives, which are twice the values of E2M1
+DEVICE Piece fp4_levels(Piece piece) {
+    return looked_up(piece, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
 }
 
 DEVICE Piece scaled(Piece piece, float scale, float bias) {
@@ -229,13 +248,25 @@ DEVICE Piece unpack_iq4_xs(Parts block, u32 at) {
     return scaled(piece, half_to_float(head & 0xffff) * (scale - 32), 0.0f);
 }
 
-// An exponent biased by 128, 16 bytes of nibbles for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives
+// An exponent biased by 128, 16 bytes of nibbles
 DEVICE Piece unpack_mxfp4(Parts block, u32 at) {
     const u32 exponent = block.rest[0];
     const float scale = bits_float(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
-    const Piece piece = scaled(nibbles(block, at), scale, 0.0f);
-    return looked_up(piece, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
+    return scaled(fp4_levels(nibbles(block, at)), scale, 0.0f);
 }
+
+// Four scales in unsigned E4M3, whose NaN counts as 0, and four runs of 8 bytes of nibbles
+DEVICE Piece unpack_nvfp4(Parts block, u32 at) {
+    const u64 run = two_words_at(block.body + 8 * at, block.alignment);
+    const u32 a = run, b = run >> 32, low = 15 * EACH_BYTE, scale = block.rest[at];
+    const Piece piece = {{a & low, b & low, a >> 4 & low, b >> 4 & low}, 0.0f, 0.0f};
+    // As the bits of an f16 the scale is 256 times too small, and the levels are twice too large.
+    const u32 bits = scale == 127 ? 0 : (scale & 127) << 7;
+    return scaled(fp4_levels(piece), half_to_float(bits) * 128, 0.0f);
+}
+
+#include "codebooks.h"
+#include "ternary.h"
 
 #define UNPACK(name)                                                                               \
     case OD_##name:                                                                                \
@@ -278,6 +309,30 @@ DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64
         UNPACK_PARTS(q6_k, BACK);
         UNPACK_PARTS(iq4_nl, FRONT);
         UNPACK_PARTS(iq4_xs, FRONT);
+        UNPACK_PARTS(tq1_0, BACK);
+        UNPACK_PARTS(tq2_0, BACK);
+        UNPACK_PARTS(nvfp4, FRONT);
+#ifdef READS_iq1_s
+        UNPACK(iq1_s);
+#endif
+#ifdef READS_iq1_m
+        UNPACK(iq1_m);
+#endif
+#ifdef READS_iq2_xxs
+        UNPACK_PARTS(iq2_xxs, FRONT);
+#endif
+#ifdef READS_iq2_xs
+        UNPACK(iq2_xs);
+#endif
+#ifdef READS_iq2_s
+        UNPACK(iq2_s);
+#endif
+#ifdef READS_iq3_xxs
+        UNPACK_PARTS(iq3_xxs, FRONT);
+#endif
+#ifdef READS_iq3_s
+        UNPACK(iq3_s);
+#endif
     default: UNPACK_PARTS(mxfp4, FRONT);
     }
 }

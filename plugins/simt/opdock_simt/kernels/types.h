@@ -79,8 +79,12 @@ DEVICE void dequantize(Piece piece, float values[PIECE]) {
     }
 }
 
-// The piece that starts at `first`, which is below the whole `width`, of a row of any type.
+// The piece that starts at `first`, which is below the whole `width`, of a row of any type. A type
+// with a grid needs a variant of its own, which reads only that ROW_TYPE.
 DEVICE void load_piece(Row row, i64 first, i64 width, float values[PIECE]) {
+#ifdef ROW_TYPE
+    row.type = ROW_TYPE;
+#endif
     if (OD_IS_PLAIN(row.type))
         load_plain(row, first, width, values);
     else

@@ -72,7 +72,7 @@ class Blas:
                 yield from self._copy(rows, band)
                 yield self._gemm(narrow, band, _part(out, 1, start, band_rows))
         count = out.shape[0] * out.shape[1]
-        repair = threads(REPAIR, count, a, b, out, out.shape, Long(a.shape[1]))
+        repair = threads(REPAIR.reading(b.dtype), count, a, b, out, out.shape, Long(a.shape[1]))
         yield from pieces(repair, self._limits.max_blocks)
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ typedef unsigned long long u64;
 #define DEVICE static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
+// In global memory, since a warp reads `__constant__` one address at a time.
+#define LOOKUP_TABLE static __device__ const
 #define UNROLL _Pragma("unroll")
 
 DEVICE i32 thread_index(void) { return threadIdx.x; }

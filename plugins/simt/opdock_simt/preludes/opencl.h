@@ -33,6 +33,8 @@ typedef ulong u64;
 // Qualify a pointer into a buffer, and one into a block's memory.
 #define GLOBAL __global
 #define LOCAL __local
+// Declares a constant array, outside any function. OpenCL 1.2 promises a kernel eight, in 64 KiB.
+#define LOOKUP_TABLE __constant
 // Before a loop of constant length over an array that must stay in registers.
 #define UNROLL _Pragma("unroll")
 

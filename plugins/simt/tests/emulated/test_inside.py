@@ -15,6 +15,8 @@ SLOW = [
     ("rocm7 gfx1151 --integrated --devices 3", "host"),
     ("cuda13 sm_90", "models"),
     ("rocm7 gfx90a --integrated", "models"),
+    ("cuda13 sm_90", "weight_types"),
+    ("rocm7 gfx90a", "weight_types"),
 ]
 
 

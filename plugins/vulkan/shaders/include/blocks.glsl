@@ -87,6 +87,15 @@ Strip unpack_mxfp4(Row row, uint at, uint s) {
     return Strip(levels(DOUBLED_FP4, fields(quad_from_any(row, at + 1), s, 4)), scale, 0);
 }
 
+// scales: 4, codes: 32. A scale is unsigned E4M3, whose NaN counts as 0. As the bits of an f16 it
+// is 256 times too small, and the levels are twice too large.
+Strip unpack_nvfp4(Row row, uint at, uint s) {
+    uint scale = field(word_at(row, at), s, 8);
+    uvec2 words = uvec2(word_at(row, at + 4 + 8 * s), word_at(row, at + 8 + 8 * s));
+    return Strip(levels(DOUBLED_FP4, fields(uvec4(words, words >> 4), 0, 4)),
+                 from_f16(scale == 0x7F ? 0 : (scale & 0x7F) << 7) * 128, 0);
+}
+
 // d: 2, m: 2, codes: 16
 Strip unpack_q4_1(Row row, uint at, uint s) {
     return Strip(fields(quad_from(row, at + 4), s, 4), f16_from(row, at), f16_from(row, at + 2));
@@ -169,6 +178,9 @@ Strip unpack_iq4_xs(Row row, uint at, uint s) {
                  f16_from(row, at) * (int(scale) - 32), 0);
 }
 
+#include "codebooks.glsl"
+#include "ternary.glsl"
+
 bool has_offset(const uint type) {
     return type == OD_q4_1 || type == OD_q5_1 || type == OD_q2_k || type == OD_q4_k ||
            type == OD_q5_k;
@@ -196,6 +208,16 @@ Strip unpack(const uint type, Row row, uint n) {
         UNPACK(q6_k);
         UNPACK(iq4_xs);
         UNPACK(mxfp4);
+        UNPACK(nvfp4);
+        UNPACK(tq1_0);
+        UNPACK(tq2_0);
+        UNPACK(iq1_s);
+        UNPACK(iq1_m);
+        UNPACK(iq2_xxs);
+        UNPACK(iq2_xs);
+        UNPACK(iq2_s);
+        UNPACK(iq3_xxs);
+        UNPACK(iq3_s);
 #endif
     }
     return Strip(uvec4(0), 0, 0);
