@@ -50,6 +50,7 @@ wheels cupy-cuda13 'cupy-cuda13x~=14.2.0' 'cuda-pathfinder==1.*'
 wheels cupy-rocm7 'cupy-rocm-7-0~=14.2.0'
 wheels nvrtc12 'nvidia-cuda-nvrtc-cu12==12.9.*'
 wheels nvrtc13 'nvidia-cuda-nvrtc==13.*'
+wheels nvdisasm 'nvidia-cuda-nvdisasm==13.*'
 conda_forge hiprtc 'hip-runtime-amd=6.3'
 
 # The tests compare tokenizers, GGUF files, weight types and vision towers with llama.cpp's.
