@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opdock import DeviceError
-from opdock.backend import View
+from opdock.backend import BodiesFirst, View
 from opdock_vulkan.buffers import Store, VulkanBuffer
 from opdock_vulkan.hardware import QUAD, Hardware
 from opdock_vulkan.memory import Block
-from opdock_vulkan.planning.dispatch import Dispatch, Table
+from opdock_vulkan.planning.dispatch import Address, Argument, Dispatch, Table
 from opdock_vulkan.spirv import shader
 
 # These mirror the structures of kernel.glsl and table.glsl.
@@ -50,24 +50,37 @@ class Binder:
 
     def bind(self, dispatch: Dispatch) -> Bound:
         source = shader(dispatch.kernel.name)
-        size = max(source.arguments.values()) + _WIDEST_ARGUMENT
+        listed = sum(len(x) for x in dispatch.arguments.values() if isinstance(x, list))
+        size = max(source.arguments.values()) + (listed * source.element.size or _WIDEST_ARGUMENT)
         start = self._reserve(size)
         bound = Bound(dispatch, range(start, start + size))
         bound.descriptors = {operand.binding: None for operand in source.operands.values()}
+
+        def put(name: str, value: Argument, at: int) -> None:
+            if isinstance(value, View):
+                operand = source.operands[name]
+                if memory := self._tensor(value, at):
+                    bound.descriptors[operand.binding] = memory
+                    (bound.writes if operand.written else bound.reads).append(memory)
+            elif isinstance(value, Address):
+                ranges = self._segment(value.view, at)
+                (bound.writes if value.written else bound.reads).extend(ranges)
+            elif isinstance(value, Table):
+                (bound.writes if value.written else bound.reads).extend(self._table(value, at))
+            elif isinstance(value, list):
+                for index, fields in enumerate(value):
+                    for key, each in fields.items():
+                        put(
+                            key, each, at + index * source.element.size + source.element.fields[key]
+                        )
+            elif isinstance(value, tuple):
+                struct.pack_into("<4I", self._data, at, *_padded(value, 1))
+            else:
+                struct.pack_into("<f" if type(value) is float else "<I", self._data, at, value)
+
         try:
             for name, value in dispatch.arguments.items():
-                at = start + source.arguments[name]
-                if isinstance(value, View):
-                    operand = source.operands[name]
-                    if memory := self._tensor(value, at):
-                        bound.descriptors[operand.binding] = memory
-                        (bound.writes if operand.written else bound.reads).append(memory)
-                elif isinstance(value, Table):
-                    (bound.writes if value.written else bound.reads).extend(self._table(value, at))
-                elif isinstance(value, tuple):
-                    struct.pack_into("<4I", self._data, at, *_padded(value, 1))
-                else:
-                    struct.pack_into("<f" if type(value) is float else "<I", self._data, at, value)
+                put(name, value, start + source.arguments[name])
         except struct.error:
             raise DeviceError(f"{dispatch.kernel}: an extent does not fit in 32 bits") from None
         return bound
@@ -91,12 +104,16 @@ class Binder:
         self._tables.append((at, listing, table.segments))
         ranges = []
         for index, view in enumerate(table.segments):
-            if found := self._locate(view, QUAD):
-                memory, offset = found
-                entry = *_strides(view), offset, memory.block.address + memory.start
-                _SEGMENT.pack_into(self._data, listing + index * _SEGMENT.size, *entry)
-                ranges.append(memory)
+            ranges += self._segment(view, listing + index * _SEGMENT.size)
         return ranges
+
+    def _segment(self, view: View, at: int) -> list[Range]:
+        if found := self._locate(view, QUAD):
+            memory, offset = found
+            address = memory.block.address + memory.start
+            _SEGMENT.pack_into(self._data, at, *_strides(view), offset, address)
+            return [memory]
+        return []
 
     def _locate(self, view: View, granule: int) -> tuple[Range, int] | None:
         """The whole words around a view, from a multiple of `granule`, and its offset in them."""
@@ -118,8 +135,14 @@ class Binder:
 
 
 def _strides(view: View) -> tuple[int, ...]:
-    """The byte strides, with 0 for an axis of one element, whose own may not fit in 32 bits."""
-    strides = zip(view.byte_strides, view.shape, strict=True)
+    """The byte strides, with 0 for an axis of one element, whose own may not fit in 32 bits.
+
+    In a packed view the last is from the start of a row to its rests.
+    """
+    *outer, last = BodiesFirst.byte_strides(view)
+    if view.packing:
+        last *= view.shape[-1] // view.dtype.block
+    strides = zip((*outer, last), view.shape, strict=True)
     return _padded(tuple(stride * (extent > 1) for stride, extent in strides), 0)
 
 

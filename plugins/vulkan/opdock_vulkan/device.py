@@ -6,16 +6,19 @@ from contextlib import ExitStack
 from opdock import DeviceError
 from opdock.backend import (
     Buffer,
+    Bytes,
     Declined,
     Device,
     DeviceInfo,
+    Packing,
     Program,
     Purpose,
     Step,
     Supported,
     TimedProgram,
+    View,
 )
-from opdock_vulkan import planning
+from opdock_vulkan import packing, planning
 from opdock_vulkan.buffers import Store
 from opdock_vulkan.context import Context
 from opdock_vulkan.hardware import Hardware
@@ -49,6 +52,12 @@ class VulkanDevice(Device):
 
     def supports(self, step: Step) -> Supported | Declined:
         return planning.supports(step, self._abilities)
+
+    def packing(self, step: Step, weight: View) -> Packing | None:
+        return packing.choose(step, weight)
+
+    def pack(self, data: Bytes, target: View) -> None:
+        packing.LAYOUT.pack(data, target)
 
     def compile(self, steps: Sequence[Step]) -> Program:
         self._check_open()

@@ -20,8 +20,9 @@ _HEADER_WORDS = 5
 # Opcodes, and then decorations.
 _UNDEFINED, _EXECUTION_MODE, _CAPABILITY = 1, 16, 17
 _NAME, _MEMBER_NAME, _POINTER, _FUNCTION, _CALL = 5, 6, 32, 54, 57
+_RUNTIME_ARRAY, _STRUCT = 29, 30
 _VARIABLE, _DECORATE, _MEMBER_DECORATE = 59, 71, 72
-_SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET = 1, 24, 33, 35
+_SPEC_ID, _ARRAY_STRIDE, _NON_WRITABLE, _BINDING, _OFFSET = 1, 6, 24, 33, 35
 _LOCAL_SIZE = 17  # An execution mode.
 # From OpGroupNonUniformAll to OpGroupNonUniformQuadSwap, and from GroupNonUniformVote to
 # GroupNonUniformQuad. Every device has the basic capability, which comes before these.
@@ -35,12 +36,21 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Structure:
+    size: int
+    fields: Mapping[str, int]
+    """The byte offset of each field."""
+
+
+@dataclass(frozen=True)
 class Shader:
     code: bytes
     constants: Mapping[str, int]
     """The id of each specialization constant. The workgroup's nameless size is THREADS."""
     arguments: Mapping[str, int]
     """The byte offset of each argument."""
+    element: Structure
+    """That of the array with which the arguments end, if they do."""
     operands: Mapping[str, Operand]
     """The arguments that also have a descriptor."""
     functions: Mapping[int, str]
@@ -56,6 +66,8 @@ def shader(name: str) -> Shader:
     members: defaultdict[int, list[str]] = defaultdict(list)
     types: dict[int, int] = {}  # The type that each pointer or variable points to.
     marks: defaultdict[int, dict[int | tuple[int, int], int]] = defaultdict(dict)
+    elements: dict[int, int] = {}  # The type of the elements of each array.
+    last_fields: dict[int, int] = {}  # The type of the last field of each structure.
     threads = 1
     declarations = itertools.takewhile(lambda each: each[0] != _FUNCTION, _instructions(code))
     for opcode, (target, *rest) in declarations:
@@ -63,6 +75,10 @@ def shader(name: str) -> Shader:
             names[target] = _string(rest)
         elif opcode == _MEMBER_NAME:
             members[target].append(_string(rest[1:]))
+        elif opcode == _RUNTIME_ARRAY:
+            elements[target] = rest[0]
+        elif opcode == _STRUCT:
+            last_fields[target] = rest[-1]
         elif opcode == _POINTER:
             types[target] = rest[1]
         elif opcode == _VARIABLE:
@@ -74,13 +90,19 @@ def shader(name: str) -> Shader:
         elif opcode == _EXECUTION_MODE and rest[0] == _LOCAL_SIZE:
             threads = rest[1]
 
+    def offsets(structure: int) -> dict[str, int]:
+        return {x: marks[_OFFSET][structure, at] for at, x in enumerate(members[structure])}
+
     arguments: dict[str, int] = {}
+    element = Structure(0, {})
     operands: dict[str, Operand] = {}
     for variable, binding in marks[_BINDING].items():
         assert isinstance(variable, int)
         block = types[variable]
         if binding == 0:
-            arguments = {x: marks[_OFFSET][block, at] for at, x in enumerate(members[block])}
+            arguments = offsets(block)
+            if (last := last_fields[block]) in elements:
+                element = Structure(marks[_ARRAY_STRIDE][last], offsets(elements[last]))
         elif members[block][0].endswith("_data"):
             operand = Operand(binding, written=(block, 0) not in marks[_NON_WRITABLE])
             operands[members[block][0].removesuffix("_data")] = operand
@@ -88,7 +110,7 @@ def shader(name: str) -> Shader:
     constants = {names.get(x, "THREADS"): at for x, at in ids if isinstance(x, int)}
     # glslang names a function by its signature, and drops one that is never called.
     functions = {at: x.partition("(")[0] for at, x in names.items() if "(" in x}
-    return Shader(code, constants, arguments, operands, functions, threads)
+    return Shader(code, constants, arguments, element, operands, functions, threads)
 
 
 @functools.cache

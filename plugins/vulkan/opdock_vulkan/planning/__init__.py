@@ -27,7 +27,7 @@ _PLANNERS: dict[ops.Op, Callable[[Plan], None]] = {
     ops.softmax: rows.softmax,
     ops.top_k: rows.top_k,
     ops.matmul: matmul.matmul,
-    ops.matmul_experts: matmul.matmul_experts,
+    ops.matmul_experts: matmul.matmul,
     ops.attention: attention.attention,
     ops.causal_conv1d: recurrent.causal_conv1d,
     ops.gated_delta: recurrent.gated_delta,
@@ -50,7 +50,10 @@ def dispatches(step: Step, abilities: Abilities) -> list[Dispatch]:
     given = step.workspace.end - step.workspace.offset if step.workspace else 0
     if given < plan.workspace:
         raise DeviceError(f"{step.op} needs {plan.workspace} bytes of workspace, not {given}")
-    return plan.dispatches
+    first = Plan(step, abilities)
+    if plan.int8_input:
+        elementwise.quantize(first, plan.int8_input)
+    return first.dispatches + plan.dispatches
 
 
 def _plan(step: Step, abilities: Abilities) -> Plan:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from opdock import DType
 from opdock.backend import Precision, Step, View
+from opdock.dtypes import i32
 from opdock_vulkan.abilities import Abilities
 from opdock_vulkan.spirv import readable_types
 
@@ -18,7 +19,10 @@ ELEMENT_WORK = 32
 """What moving one element costs, in multiply-adds."""
 MOST_TURNS = 1 << 15
 """The most loop iterations that planning gives a thread. It is half of what lavapipe allows."""
+INT8_BLOCK = 32
+"""The int8 activations that have one scale."""
 
+_VALUES_PER_CODES_WORD, _VALUES_PER_FACTORS_WORD = 4, 8
 _EACH_THREADS = 128
 _WORKSPACE_ALIGNMENT = 256
 
@@ -49,7 +53,41 @@ class Table:
     written: bool = False
 
 
-Argument: TypeAlias = View | Table | tuple[int, ...] | int | float
+@dataclass(frozen=True)
+class Address:
+    """A view that takes no descriptor: a `Segment` of table.glsl."""
+
+    view: View
+    written: bool = False
+
+
+Argument: TypeAlias = (
+    "View | Address | Table | tuple[int, ...] | int | float | list[dict[str, Argument]]"
+)
+"""A list fills the array of structures with which a shader's arguments may end."""
+
+
+@dataclass(frozen=True)
+class Int8Rows:
+    """A matmul's activations in the format of quantizing.glsl, as i32 with the same outer axes."""
+
+    codes: View
+    factors: View
+
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        return {"int8_codes": self.codes, "int8_factors": self.factors}
+
+    def map(self, change: Callable[[View], View]) -> Int8Rows:
+        return Int8Rows(change(self.codes), change(self.factors))
+
+    def cut(self, axis: int, part: range) -> Int8Rows:
+        """`part` of an axis of the activations. Along axis -1, it must be whole blocks."""
+        if axis != -1:
+            return self.map(lambda view: cut(view, axis, part))
+        sizes = _VALUES_PER_CODES_WORD, _VALUES_PER_FACTORS_WORD
+        codes, factors = (range(part.start // n, part.stop // n) for n in sizes)
+        return Int8Rows(cut(self.codes, -1, codes), cut(self.factors, -1, factors))
 
 
 @dataclass(frozen=True)
@@ -70,6 +108,8 @@ class Plan:
     dispatches: list[Dispatch] = field(default_factory=list)
     precision: Precision = field(default_factory=Precision)
     workspace: int = 0
+    int8_input: Int8Rows | None = None
+    """Where a matmul reads its activations. They are quantized before its dispatches run."""
 
     def add(self, kernel: Kernel, groups: int, work: int, /, **arguments: Argument) -> None:
         if groups:
@@ -89,6 +129,22 @@ class Plan:
         self.workspace = start + dtype.nbytes(math.prod(shape))
         return View.dense(home.buffer, home.offset + start, dtype, shape)
 
+    def quantized(self, a: View) -> Int8Rows:
+        """The matmul's activations as int8. A row that is broadcast is stored once."""
+        self.precision = Precision("int8", INT8_BLOCK)
+        *outer, depth = distinct_rows(a).shape
+
+        def words(count: int) -> View:
+            dense = self.scratch(i32, *outer, count)
+            steps = zip(dense.strides[:-1], outer, strict=True)
+            strides = (stride * (extent > 1) for stride, extent in steps)
+            return replace(dense, shape=(*a.shape[:-1], count), strides=(*strides, 1))
+
+        if self.int8_input is None:
+            sizes = _VALUES_PER_CODES_WORD, _VALUES_PER_FACTORS_WORD
+            self.int8_input = Int8Rows(*(words(depth // n) for n in sizes))
+        return self.int8_input
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -106,6 +162,11 @@ def type_id(view: View) -> int:
     if view.dtype not in readable_types():
         raise UnsupportedError(f"no kernel reads {view.dtype}")
     return view.dtype.id
+
+
+def packed(*views: View) -> bool:
+    """The constant PACKED of blocks.glsl."""
+    return any(view.packing for view in views)
 
 
 def wide(*views: View) -> bool:
@@ -129,9 +190,17 @@ def pieces(extent: int, size: int) -> Iterator[range]:
 def cut(view: View, axis: int, part: range) -> View:
     """`part` of an axis. Along the last, it must be whole blocks."""
     shape = list(view.shape)
+    assert not view.packing or len(part) == shape[axis]
     shape[axis] = len(part)
     offset = view.offset + view.dtype.nbytes(part.start * view.strides[axis])
     return replace(view, offset=offset, shape=tuple(shape))
+
+
+def distinct_rows(view: View) -> View:
+    """Without the repeats of its broadcast outer axes."""
+    axes = zip(view.shape[:-1], view.strides[:-1], strict=True)
+    outer = (extent if stride else 1 for extent, stride in axes)
+    return replace(view, shape=(*outer, view.shape[-1]))
 
 
 def with_heads(view: View) -> View:

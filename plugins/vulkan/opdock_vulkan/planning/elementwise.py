@@ -1,7 +1,16 @@
 """The ops with one thread for each element."""
 
 from opdock.dtypes import i32
-from opdock_vulkan.planning.dispatch import Kernel, Plan, Table, type_id, with_heads
+from opdock_vulkan.planning.dispatch import (
+    Int8Rows,
+    Kernel,
+    Plan,
+    Table,
+    distinct_rows,
+    packed,
+    type_id,
+    with_heads,
+)
 
 # In the order of functions.glsl and binary.comp.
 _FUNCTIONS = (
@@ -17,9 +26,15 @@ def copy(plan: Plan) -> None:
     plan.each(kernel, out.shape, source=x, result=out)
 
 
+def quantize(plan: Plan, int8: Int8Rows) -> None:
+    """Round the activations of the plan's matmul."""
+    x = distinct_rows(plan.step.inputs[0])
+    plan.each(Kernel.of("quantize", QUANTIZES=True), x.shape, x=x, **int8.arguments)
+
+
 def gather_rows(plan: Plan) -> None:
     (segments,), (ids,), out = plan.step.tables, plan.step.inputs, with_heads(*plan.step.outputs)
-    kernel = Kernel.of("gather_rows", TYPE=type_id(segments[0]))
+    kernel = Kernel.of("gather_rows", TYPE=type_id(segments[0]), PACKED=packed(*segments))
     plan.each(kernel, out.shape, table=Table(tuple(map(with_heads, segments))), ids=ids, result=out)
 
 

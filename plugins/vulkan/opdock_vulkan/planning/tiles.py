@@ -14,6 +14,7 @@ from opdock_vulkan.planning.dispatch import (
     Table,
     ceil_div,
     cut,
+    packed,
     pieces,
     type_id,
     wide,
@@ -35,7 +36,11 @@ class _Method:
     constants: tuple[tuple[str, int], ...] = ()
 
     def kernel(self, family: str, a: View, *weights: View) -> Kernel:
-        formats = {"TYPE": type_id(weights[0]), "WIDE": wide(a, *weights)}
+        formats = {
+            "TYPE": type_id(weights[0]),
+            "WIDE": wide(a, *weights),
+            "PACKED": packed(*weights),
+        }
         return Kernel.of(f"{family}_{self.suffix}", **formats, **dict(self.constants))
 
 

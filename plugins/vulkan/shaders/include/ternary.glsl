@@ -1,4 +1,4 @@
-// The routines of blocks.glsl for TQ1_0 and TQ2_0, whose codes are -1, 0 and 1.
+// The routines of blocks.glsl for TQ1_0 and TQ2_0, whose codes 0, 1 and 2 stand for -1, 0 and 1.
 
 // Each byte is a fraction of 256. This gives its first digit in base 3 once it is multiplied by its
 // word's power, which drops the digits before. Bytes go two at a time, with room for the products.
@@ -18,10 +18,10 @@ Strip unpack_tq1_0(Row row, uint at, uint s) {
     uvec3 factors = mix(uvec3(1), uvec3(3, 9, 81), bvec3(digit & uvec3(1, 2, 4)));
     uvec4 powers = mix(uvec4(factors.x * factors.y * factors.z), uvec4(1, 3, 9, 27), last);
     uvec4 digits = ternary_digits(mix(bytes, bytes.wwww, last), powers);
-    return Strip(centred(digits, 1), f16_from(row, at + 52), 0);
+    return Strip(digits, f16_from(row, at + 52), 0);
 }
 
 // codes: 64, d: 2
 Strip unpack_tq2_0(Row row, uint at, uint s) {
-    return Strip(centred(two_bit_codes(row, at, s), 1), f16_from(row, at + 64), 0);
+    return Strip(two_bit_codes(row, at, digits_of(s)), f16_from(row, at + 64), 0);
 }

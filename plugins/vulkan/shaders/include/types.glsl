@@ -11,8 +11,10 @@ bool is_nan(uint bits) { return (bits & ~F32_SIGN) > F32_INFINITY; }
 
 // Converts the f16 in the low 16 bits.
 float from_f16(uint bits) {
-    float subnormal = float(bits & 0x3FF) * ((bits & F16_SIGN) != 0 ? -1 : 1) / (1 << 24);
-    return mix(unpackHalf2x16(bits).x, subnormal, (bits & F16_INFINITY) == 0);
+    const float F16_TINY = 6.103515625e-5;
+    // The last bit of an f32 just above a half is worth that of a subnormal f16.
+    float size = uintBitsToFloat(0x3F000000u | bits & 0x3FF) - 0.5, x = unpackHalf2x16(bits).x;
+    return abs(x) < F16_TINY ? uintBitsToFloat(floatBitsToUint(size) | bits << 16 & F32_SIGN) : x;
 }
 
 // `x >> count`, rounded to nearest with ties to even. `count` is 1 to 31.
