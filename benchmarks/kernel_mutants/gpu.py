@@ -45,8 +45,8 @@ class Gpu(Target):
         support = toolchain.read(
             *(_PACKAGE / "preludes").glob("cuda*.h"),
             *(_PACKAGE / "preludes").glob("matrix*.h"),
-            *_EMULATOR.glob("*builtins.h"),
-            *(_EMULATOR / "module.h", toolchain.PRELUDE),
+            *_EMULATOR.glob("*.h"),
+            toolchain.PRELUDE,
             *dtypes.HEADER.parent.glob("opdock_*.h"),
         )
         support = {name: compiler["without_ptx"](text) for name, text in support.items()}

@@ -1,7 +1,7 @@
 // What NVRTC and hiprtc give a kernel without an include, for g++. It has no system header,
 // which keeps a compile short and the kernels' names free.
 
-#include "module.h"
+#include "threads.h"
 
 #define __device__
 #define __forceinline__ inline
@@ -17,7 +17,7 @@ struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 
-static inline void __syncthreads() { emulated_barrier(); }
+EMULATED_INLINE void __syncthreads() { emulated_barrier(); }
 static inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 static inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
@@ -66,12 +66,13 @@ template <class... T, void (*function)(T...)> struct Entry<function> {
     static constexpr Parameter parameters[] = {{sizeof(T), is_pointer<T>}...};
     static constexpr unsigned count = sizeof...(T);
 
-    template <int... I> static void spread(void *const *arguments, Indices<I...>) {
-        function(*static_cast<T *>(arguments[I])...);
+    template <int... I> static void run_blocks(Indices<I...>) {
+        for (;;) {
+            function(*static_cast<T *>(emulated_arguments[I])...);
+            emulated_pause(AT_END);
+        }
     }
-    static void call(void *const *arguments) {
-        spread(arguments, Indices<__integer_pack(int(count))...>{});
-    }
+    static void thread_main() { run_blocks(Indices<__integer_pack(int(count))...>{}); }
 };
 
 } // namespace emulated
@@ -79,14 +80,17 @@ template <class... T, void (*function)(T...)> struct Entry<function> {
 extern "C" __attribute__((weak)) char __start_shared_memory[], __stop_shared_memory[];
 
 #define EXPORT_KERNEL(name)                                                                        \
-    extern "C" __attribute__((visibility("default"))) const Kernel emulated_##name = {             \
-        emulated::Entry<name>::call,  emulated::Entry<name>::parameters,                           \
-        emulated::Entry<name>::count, EMULATED_WARP,                                               \
-        __start_shared_memory,        __stop_shared_memory};
+    extern "C" __attribute__((visibility("default")))                                              \
+    const Kernel emulated_##name = {emulated::Entry<name>::thread_main,                            \
+                                    emulated::Entry<name>::parameters,                             \
+                                    emulated::Entry<name>::count,                                  \
+                                    EMULATED_WARP,                                                 \
+                                    __start_shared_memory,                                         \
+                                    __stop_shared_memory};
 
 #ifdef __CUDA_ARCH__
 
-static inline float __shfl_xor_sync(unsigned mask, float x, int gap) {
+EMULATED_INLINE float __shfl_xor_sync(unsigned mask, float x, int gap) {
     if (mask != 0xffffffffu) __builtin_trap();
     return emulated_shuffle(x, gap);
 }
@@ -105,7 +109,7 @@ static inline int ptx_dp4a_s32_s32(unsigned a, unsigned b, int sum) {
 
 #else
 
-static inline float __shfl_xor(float x, int gap, int width) {
+EMULATED_INLINE float __shfl_xor(float x, int gap, int width) {
     if (width != EMULATED_WARP) __builtin_trap();
     return emulated_shuffle(x, gap);
 }

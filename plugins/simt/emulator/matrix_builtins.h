@@ -11,14 +11,14 @@ static inline unsigned long __cvta_generic_to_shared(const void *pointer) {
 
 // `compiler.py` passes each of PTX's vectors as an array, and the destination as one of pointers.
 #define PTX_LDMATRIX(name, instruction)                                                            \
-    static inline void ptx_ldmatrix_sync_aligned_##name(unsigned *const(&d)[4], unsigned at) {     \
+    EMULATED_INLINE void ptx_ldmatrix_sync_aligned_##name(unsigned *const(&d)[4], unsigned at) {   \
         if (at % 16 || at + 16ul > __stop_shared_memory - __start_shared_memory) __builtin_trap(); \
         unsigned result[4];                                                                        \
         emulated_matrix(instruction, {__start_shared_memory + at, nullptr, nullptr, result});      \
         *d[0] = result[0], *d[1] = result[1], *d[2] = result[2], *d[3] = result[3];                \
     }
 #define PTX_MMA(name, instruction, Sum, a_words, b_words, sums)                                    \
-    static inline void ptx_mma_sync_aligned_##name(                                                \
+    EMULATED_INLINE void ptx_mma_sync_aligned_##name(                                              \
         Sum *const(&d)[sums], const unsigned (&a)[a_words], const unsigned (&b)[b_words],          \
         const Sum(&c)[sums]) {                                                                     \
         Sum result[sums];                                                                          \
@@ -51,8 +51,8 @@ template <class T, int count> using Vector __attribute__((vector_size(sizeof(T) 
 
 // Unsigned operands, clamping and MFMA's broadcasts are not emulated.
 template <class Operand, class Sums>
-static inline Sums multiply(MatrixInstruction instruction, Operand a, Operand b, Sums c,
-                            bool modified = false) {
+EMULATED_INLINE Sums multiply(MatrixInstruction instruction, Operand a, Operand b, Sums c,
+                              bool modified = false) {
     if (modified) __builtin_trap();
     Sums d;
     emulated_matrix(instruction, {&a, &b, &c, &d});
@@ -62,19 +62,19 @@ static inline Sums multiply(MatrixInstruction instruction, Operand a, Operand b,
 } // namespace emulated
 
 #define AMD_WMMA_F16(name, instruction, halves)                                                    \
-    static inline auto __builtin_amdgcn_wmma_##name(emulated::Vector<_Float16, halves> a,          \
-                                                    emulated::Vector<_Float16, halves> b,          \
-                                                    emulated::Vector<float, 8> c) {                \
+    EMULATED_INLINE auto __builtin_amdgcn_wmma_##name(emulated::Vector<_Float16, halves> a,        \
+                                                      emulated::Vector<_Float16, halves> b,        \
+                                                      emulated::Vector<float, 8> c) {              \
         return emulated::multiply(instruction, a, b, c);                                           \
     }
 #define AMD_WMMA_IU8(name, instruction, words)                                                     \
-    static inline auto __builtin_amdgcn_wmma_##name(bool a_signed, emulated::Vector<int, words> a, \
-                                                    bool b_signed, emulated::Vector<int, words> b, \
-                                                    emulated::Vector<int, 8> c, bool clamp) {      \
+    EMULATED_INLINE auto __builtin_amdgcn_wmma_##name(                                             \
+        bool a_signed, emulated::Vector<int, words> a, bool b_signed,                              \
+        emulated::Vector<int, words> b, emulated::Vector<int, 8> c, bool clamp) {                  \
         return emulated::multiply(instruction, a, b, c, !a_signed || !b_signed || clamp);          \
     }
 #define AMD_MFMA(name, instruction, Operand, Sum)                                                  \
-    static inline auto __builtin_amdgcn_mfma_##name(                                               \
+    EMULATED_INLINE auto __builtin_amdgcn_mfma_##name(                                             \
         Operand a, Operand b, emulated::Vector<Sum, 4> c, int cbsz, int abid, int blgp) {          \
         return emulated::multiply(instruction, a, b, c, cbsz || abid || blgp);                     \
     }

@@ -12,7 +12,8 @@ struct Parameter {
 
 // A module exports one of these for each kernel, as `emulated_<name>`.
 struct Kernel {
-    void (*call)(void *const *arguments);
+    // A fiber's whole life: it is the same thread of one block after another, and never returns.
+    void (*thread_main)();
     const Parameter *parameters;
     unsigned count;
     unsigned warp;
@@ -43,11 +44,41 @@ struct MatrixOperands {
     void *d;
 };
 
+// What a lane waits for.
+enum Stop : unsigned { AT_SHUFFLE = 1, AT_BARRIER = 2, AT_END = 4, AT_MATRIX = 8 };
+
+// A thread of a block. The fibers of a warp are neighbours in one array.
+struct alignas(64) Fiber {
+    void *stack, *frame, *resume;
+    Fiber *next; // The warp's next lane, or after its last one the scheduler.
+    Fiber *first_lane;
+    Index index;
+    // A lane may offer its next value before another has taken its last, so shuffles alternate.
+    float offered[2];
+    unsigned char lane, lanes, shuffles;
+};
+
+// Saves the running fiber, whose address is in r15, and resumes its `next`. r14 gathers the
+// `Stop` of each lane that has run since the scheduler did.
+#define SWITCH_TO_NEXT_FIBER                                                                       \
+    "lea 1f(%%rip), %%rax\n"                                                                       \
+    "mov %%rsp, (%%r15)\n"                                                                         \
+    "mov %%rbp, 8(%%r15)\n"                                                                        \
+    "mov %%rax, 16(%%r15)\n"                                                                       \
+    "mov 24(%%r15), %%r15\n"                                                                       \
+    "mov (%%r15), %%rsp\n"                                                                         \
+    "mov 8(%%r15), %%rbp\n"                                                                        \
+    "jmp *16(%%r15)\n"                                                                             \
+    "1:"
+#define CLOBBERED_BY_OTHER_FIBERS                                                                  \
+    "rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "xmm0",      \
+        "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11",  \
+        "xmm12", "xmm13", "xmm14", "xmm15", "memory", "cc"
+
 extern "C" {
-extern Index threadIdx, blockIdx, blockDim, gridDim;
-void emulated_barrier();
-// Gives the `value` of the lane whose number is the caller's xor `gap`.
-float emulated_shuffle(float value, unsigned gap);
-// Returns once the whole warp has come to this instruction, and it is done.
-void emulated_matrix(MatrixInstruction instruction, const MatrixOperands &operands);
+extern Index blockIdx, blockDim, gridDim;
+extern void *const *emulated_arguments;
+// The matrix instruction that the running warp has come to, and what each lane has brought to it.
+extern MatrixInstruction emulated_instruction;
+extern MatrixOperands emulated_operands[];
 }
