@@ -3,11 +3,13 @@
 from opdock_conformance.cases import Subject
 from opdock_conformance.layers import (
     claims,
+    fused,
     graphs,
     joint,
     limits,
     models,
     protocol,
+    serving,
     single,
     timing,
 )
@@ -16,7 +18,9 @@ from opdock_conformance.strategies.base import Strategy
 SUBJECTS: tuple[Subject, ...] = (
     *single.SUBJECTS,
     *graphs.SUBJECTS,
+    *fused.SUBJECTS,
     *protocol.SUBJECTS,
+    *serving.SUBJECTS,
     *limits.SUBJECTS,
     *claims.SUBJECTS,
     *timing.SUBJECTS,

@@ -2,12 +2,20 @@
 
 from opdock.backend import Device
 from opdock_conformance.interpreter import Interpreter
-from opdock_conformance.mutants import addressing, attention, claims, joint, numerics, programs
+from opdock_conformance.mutants import (
+    addressing,
+    attention,
+    claims,
+    fused,
+    joint,
+    numerics,
+    programs,
+)
 from opdock_conformance.mutants.base import Mutant
 
 MUTANTS = {
     value.name: value
-    for module in (addressing, numerics, attention, programs, claims, joint)
+    for module in (addressing, numerics, attention, programs, fused, claims, joint)
     for value in vars(module).values()
     if isinstance(value, Mutant)
 }

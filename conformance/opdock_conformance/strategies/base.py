@@ -77,16 +77,20 @@ class Strategy:
         return self.build(filler, *filler.variant)
 
     def any_call(
-        self, d: Drawer, given: Mapping[str, str] | None = None, variant: Variant | None = None
+        self,
+        d: Drawer,
+        given: Mapping[str, str] | None = None,
+        variant: Variant | None = None,
+        extents: Mapping[str, int] | None = None,
     ) -> Call:
-        """A call of a random row that has the `given` levels, and no long axis."""
+        """A call of a random row that has the `given` levels, and `extents` or no long axis."""
         name = name_of(variant or d.pick(self.variants if d.chance(4) else self.common))
         if d.fitting and not d.fitting.menus.of(self, name):
             names = [x for x in self.families if d.fitting.menus.of(self, x)]
             name = d.pick(names or [name])
         family, given = self.families[name], {VARIANT: name, **(given or {})}
         plain = {each.name: each.plain for each in CIRCUMSTANCES}
-        return self.call(d, Row(family.any_levels(plain | given, d.pick, long=False)))
+        return self.call(d, Row(family.any_levels(plain | given, d.pick, long=False), extents))
 
 
 def strategy(
