@@ -76,6 +76,10 @@ def rows():
     yield ops.layer_norm, [], [x, vector, vector], [(f32, 2, 533)], {"eps": 1e-5}
     yield ops.softmax, [], [x], [(f32, 2, 533)], {}
     yield ops.top_k, [], [x], [(f32, 2, 3), (i32, 2, 3)], {"k": 3}
+    ties = given(
+        rng.integers(40, size=(1, 4100)), f32
+    )  # One sifted span, and one too short for it.
+    yield ops.top_k, [], [ties], [(f32, 1, 9), (i32, 1, 9)], {"k": 9}
     yield ops.rope, [], [floats(2, 3, 9), turns, turns], [(f32, 2, 3, 9)], {"pairs": "halves"}
 
 

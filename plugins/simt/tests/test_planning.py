@@ -99,6 +99,15 @@ def test_the_kernels_read_every_weight_type_that_cpu_reads():
     assert converted_types(SimtDevice(Recorder())) <= converted_types("cpu")
 
 
+@pytest.mark.parametrize(
+    ("width", "k", "blocks"), [(128, 8, [1]), (32_000, 64, [8, 4]), (262_208, 128, [65, 65])]
+)
+def test_top_k_of_a_vocabulary_takes_two_launches_and_of_experts_one(width, k, blocks):
+    graph = Graph()
+    graph.output("ids", ops.top_k(graph.input("x", f32, (1, width)), k=k)[1])
+    assert [launch.blocks for launch in planned(graph)] == blocks
+
+
 def test_a_runtime_can_take_over_steps():
     class Library(Recorder):
         def claim(self, step):

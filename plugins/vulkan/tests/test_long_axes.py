@@ -55,9 +55,12 @@ def test_experts():
     agree(lambda g: ops.matmul_experts(g.constant(experts), g.constant(a), g.constant(ids, i32)))
 
 
-def test_top_k():
-    x = RNG.integers(5000, size=(2, 300_000)).astype(np.float32)
-    agree(lambda graph: ops.top_k(graph.constant(x), k=700)[1])
+@pytest.mark.parametrize(("width", "k"), [(30_000, 700), (530_000, 128)])
+def test_top_k(width, k):
+    """In the second row's first span, the best elements all fall to `k` threads."""
+    x = RNG.integers(5000, size=(2, width)).astype(np.float32)
+    x[1, :4096] += 5000 * (np.arange(4096) % 256 < k)
+    agree(lambda graph: ops.top_k(graph.constant(x), k=k)[1])
 
 
 @pytest.mark.slow

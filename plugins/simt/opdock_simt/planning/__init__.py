@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from opdock import ops
 from opdock.backend import Declined, Step, Supported
-from opdock_simt.planning import attention, elementwise, matmul, movement, recurrent, rows
+from opdock_simt.planning import attention, elementwise, matmul, movement, recurrent, rows, top_k
 from opdock_simt.planning.arguments import pieces
 from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import readable_types
@@ -13,6 +13,7 @@ KERNELS = (
     *elementwise.KERNELS,
     *movement.KERNELS,
     *rows.KERNELS,
+    *top_k.KERNELS,
     *matmul.KERNELS,
     *attention.KERNELS,
     *recurrent.KERNELS,
@@ -30,7 +31,7 @@ _PLANNERS: dict[ops.Op, Callable[[Step, Limits], Iterable[Launch]]] = {
     ops.where: elementwise.elementwise,
     ops.glu: elementwise.elementwise,
     ops.reduce: rows.reduce,
-    ops.top_k: rows.top_k,
+    ops.top_k: top_k.top_k,
     ops.rms_norm: rows.norm,
     ops.layer_norm: rows.norm,
     ops.softmax: rows.softmax,
@@ -44,6 +45,7 @@ _PLANNERS: dict[ops.Op, Callable[[Step, Limits], Iterable[Launch]]] = {
 _TERMS: dict[ops.Op, Callable[[Step, Limits], Supported | Declined]] = {
     ops.matmul: matmul.terms,
     ops.matmul_experts: matmul.terms,
+    ops.top_k: top_k.terms,
     ops.attention: attention.terms,
     ops.gated_delta: recurrent.delta_terms,
 }

@@ -9,8 +9,8 @@ from opdock_simt.planning.arguments import Long, grid, threads
 from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import Kernel
 
-KERNELS = REDUCE, NORM, SOFTMAX, TOP_K, ROPE = tuple(
-    map(Kernel, ("reduce", "normalize_rows", "softmax", "top_k", "rope"))
+KERNELS = REDUCE, NORM, SOFTMAX, ROPE = tuple(
+    map(Kernel, ("reduce", "normalize_rows", "softmax", "rope"))
 )
 
 
@@ -29,11 +29,6 @@ def norm(step: Step, limits: Limits) -> Iterator[Launch]:
 def softmax(step: Step, limits: Limits) -> Iterator[Launch]:
     (x,) = step.inputs
     yield grid(SOFTMAX, _rows(step), x, *step.outputs, x.shape)
-
-
-def top_k(step: Step, limits: Limits) -> Iterator[Launch]:
-    (x,) = step.inputs
-    yield grid(TOP_K, _rows(step), x, *step.outputs, x.shape, step.attrs["k"])
 
 
 def rope(step: Step, limits: Limits) -> Iterator[Launch]:

@@ -18,6 +18,10 @@ from opdock_vulkan.planning.dispatch import (
 
 LONGEST_ROW = 1 << 22
 _FEW_THREADS, _MANY_THREADS = 32, 256
+_MOST_SIFTED, _SIFTED_ELEMENTS = 128, 16
+"""The largest `k` for which a thread of `top_k` takes several elements, and how many it takes."""
+_SHORT_LISTS, _LONG_LISTS = 128, 8
+"""How many lists `top_k` merges at once, up to that `k` and past it."""
 
 
 def reduce(plan: Plan) -> None:
@@ -39,35 +43,31 @@ def softmax(plan: Plan) -> None:
 
 
 def top_k(plan: Plan) -> None:
-    """Sorts each span of a row, and then merges the lists in pairs until one is left."""
+    """Makes a sorted list for each span of a row, and then merges lists until one is left."""
     (x,), k = plan.step.inputs, plan.step.attrs["k"]
     *outer, width = x.shape
-    span = _FEW_THREADS if width <= _FEW_THREADS else _MANY_THREADS
-
-    def entries(span: int) -> int:
-        return int(width // span * min(k, span) + min(k, width % span))
-
-    # The passes write these in turn, and the last writes the outputs.
-    spaces = [
-        [plan.scratch(dtype, *outer, entries(size)) for dtype in (f32, i32)]
-        for size in (span, 2 * span)
-        if size < width
-    ]
+    threads = _FEW_THREADS if width <= _FEW_THREADS else _MANY_THREADS
+    own = _SIFTED_ELEMENTS if k <= _MOST_SIFTED and width > threads else 1
+    span, capacity = own * threads, max(threads, own * min(threads, _MOST_SIFTED))
 
     def lists(span: int) -> dict[str, View]:
-        views = plan.step.outputs if span >= width else spaces[0]
-        values, indices = (cut(view, -1, range(entries(span))) for view in views)
-        spaces.reverse()
+        entries = width // span * min(k, span) + min(k, width % span)
+        scratch = (plan.scratch(dtype, *outer, entries) for dtype in (f32, i32))
+        values, indices = plan.step.outputs if span >= width else scratch
         return {"values": values, "indices": indices}
 
     groups, new = math.prod(outer) * ceil_div(width, span), lists(span)
-    kernel = Kernel.of("top_k_sort", THREADS=span)
-    plan.add(kernel, groups, span * (span + ELEMENT_WORK), x=x, shape=x.shape, k=k, **new)
+    kernel = Kernel.of("top_k_select", THREADS=threads, OWN=own, CAPACITY=capacity)
+    work = span * ELEMENT_WORK + threads**2 + min(span, k * own) ** 2
+    plan.add(kernel, groups, work, x=x, shape=x.shape, k=k, **new)
+    fan_in = _SHORT_LISTS if k <= _MOST_SIFTED else _LONG_LISTS
     while span < width:
-        old, new = {f"old_{name}": view for name, view in new.items()}, lists(2 * span)
-        shape = (*outer, entries(span))
-        plan.each(Kernel.of("top_k_merge"), shape, span.bit_length(), k=k, span=span, **old, **new)
-        span *= 2
+        old, new = {f"old_{name}": view for name, view in new.items()}, lists(fan_in * span)
+        size, shape = min(k, span), old["old_values"].shape
+        probes = min(fan_in, ceil_div(width, span)) * size.bit_length()
+        sizes = {"k": k, "fan_in": fan_in, "size": size, "new_size": min(k, fan_in * span)}
+        plan.each(Kernel.of("top_k_merge"), shape, probes, **sizes, **old, **new)
+        span *= fan_in
 
 
 def _rows(
