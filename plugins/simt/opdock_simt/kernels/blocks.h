@@ -313,7 +313,7 @@ DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64
         UNPACK_PARTS(tq2_0, BACK);
         UNPACK_PARTS(nvfp4, FRONT);
 #ifdef READS_iq1_s
-        UNPACK(iq1_s);
+        UNPACK_PARTS(iq1_s, FRONT);
 #endif
 #ifdef READS_iq1_m
         UNPACK(iq1_m);
@@ -325,7 +325,7 @@ DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64
         UNPACK(iq2_xs);
 #endif
 #ifdef READS_iq2_s
-        UNPACK(iq2_s);
+        UNPACK_PARTS(iq2_s, FRONT);
 #endif
 #ifdef READS_iq3_xxs
         UNPACK_PARTS(iq3_xxs, FRONT);

@@ -18,7 +18,14 @@
 // level plus 1. The first four codes are the low nibbles.
 #define IQ1_ENTRY(codes) GRID_WORD(+, codes, 2) | GRID_WORD(+, codes >> 8, 2) << 4,
 
-DEVICE u32 nibble_of(Address run, u32 at) { return run[at / 2] >> 4 * (at % 2) & 15; }
+// A piece's own nibble of 16, and its own two bytes of 32. Neighbouring pieces share the loads.
+DEVICE u32 own_nibble(Address run, u32 at) {
+    return AT(u16, run + 2 * (at / 4)) >> 4 * (at % 4) & 15;
+}
+DEVICE u32 own_short(Address run, i32 alignment, u32 at) {
+    if (alignment < 4) return AT(u16, run + 2 * at);
+    return AT(u32, run + 4 * (at / 2)) >> 16 * (at % 2) & 0xffff;
+}
 
 // Each of these types scales by an odd multiple of its factor.
 DEVICE Piece odd_scaled(Piece piece, float factor, u32 scale) {
@@ -68,18 +75,20 @@ DEVICE u64 iq1_eighths(u32 index, bool lowered) {
 
 // f16 factor, 32 low bytes of indices, then 16 bits for each 32 values: three high bits of each of
 // four indices, three of scale, and one that lowers
-DEVICE Piece unpack_iq1_s(Address block, u32 at) {
-    const u32 low = AT(u16, block + 2 + 2 * at), rest = AT(u16, block + 34 + 2 * (at / 2));
-    const u32 high = rest >> 6 * (at % 2);
-    const Piece piece = two_entries(iq1_eighths((low & 255) | (high & 7) << 8, rest >> 15),
-                                    iq1_eighths(low >> 8 | (high >> 3 & 7) << 8, rest >> 15));
-    return odd_scaled(piece, half_at(block) / 8, rest >> 12 & 7);
+DEVICE Piece unpack_iq1_s(Parts block, u32 at) {
+    const u32 low = own_short(block.body, block.alignment, at);
+    const u32 bits = own_short(block.body + 32, block.alignment, at / 2);
+    const u32 high = bits >> 6 * (at % 2);
+    const Piece piece = two_entries(iq1_eighths((low & 255) | (high & 7) << 8, bits >> 15),
+                                    iq1_eighths(low >> 8 | (high >> 3 & 7) << 8, bits >> 15));
+    return odd_scaled(piece, half_at(block.rest) / 8, bits >> 12 & 7);
 }
 
 // 32 low bytes of indices, a nibble for each of three high bits and one that lowers, then four
 // times 16 bits: four scales of three bits, and a quarter of the f16 factor
 DEVICE Piece unpack_iq1_m(Address block, u32 at) {
-    const u32 low = AT(u16, block + 2 * at), high = block[32 + at];
+    const u32 low = own_short(block, 4, at);
+    const u32 high = AT(u32, block + 32 + 4 * (at / 4)) >> 8 * (at % 4);
     const u32 a = AT(u32, block + 48), b = AT(u32, block + 52);
     const u32 factor = (a >> 12 & 15) | a >> 28 << 4 | (b >> 12 & 15) << 8 | b >> 28 << 12;
     const u32 scale = (at < 8 ? a : b) >> (16 * (at / 4 % 2) + 3 * (at % 4)) & 7;
@@ -109,7 +118,7 @@ DEVICE Piece unpack_iq2_xs(Address block, u32 at) {
     const u32 first = AT(u16, block + 2 + 4 * at), second = AT(u16, block + 4 + 4 * at);
     const Piece piece = two_entries(IQ2_XS_GRID[first & 511], IQ2_XS_GRID[second & 511]);
     return odd_scaled(negated(piece, even_signs(first >> 9, second >> 9)), half_at(block) / 8,
-                      nibble_of(block + 66, at));
+                      own_nibble(block + 66, at));
 }
 #endif
 
@@ -118,12 +127,14 @@ LOOKUP_TABLE u64 IQ2_S_GRID[] = {OD_iq2_s_GRID(IQ2_ENTRY)};
 
 // f16 factor, 32 low bytes of indices, 32 bytes of signs, 8 of the indices' two high bits, 16
 // nibbles of scales
-DEVICE Piece unpack_iq2_s(Address block, u32 at) {
-    const u32 low = AT(u16, block + 2 + 2 * at), high = nibble_of(block + 66, at);
+DEVICE Piece unpack_iq2_s(Parts block, u32 at) {
+    const u32 low = own_short(block.body, block.alignment, at);
+    const u32 high = own_nibble(block.body + 64, at);
     const Piece piece = two_entries(IQ2_S_GRID[(low & 255) | (high & 3) << 8],
                                     IQ2_S_GRID[low >> 8 | high >> 2 << 8]);
-    const Piece signs = spread_bits(AT(u16, block + 34 + 2 * at));
-    return odd_scaled(negated(piece, signs), half_at(block) / 8, nibble_of(block + 74, at));
+    const Piece signs = spread_bits(own_short(block.body + 32, block.alignment, at));
+    return odd_scaled(negated(piece, signs), half_at(block.rest) / 8,
+                      own_nibble(block.body + 72, at));
 }
 #endif
 
@@ -146,12 +157,12 @@ LOOKUP_TABLE u32 IQ3_S_GRID[] = {OD_iq3_s_GRID(IQ3_S_ENTRY)};
 // f16 factor, 64 low bytes of indices, 8 bytes of their ninth bits, 32 of signs, 8 nibbles of
 // scales
 DEVICE Piece unpack_iq3_s(Address block, u32 at) {
-    const u32 low = word_at(block + 2 + 4 * at, 2), high = nibble_of(block + 66, at);
+    const u32 low = word_at(block + 2 + 4 * at, 2), high = own_nibble(block + 66, at);
     Piece piece = {{0}, 0.0f, 0.0f};
     UNROLL for (i32 i = 0; i < 4; i++) {
         piece.quants[i] = IQ3_S_GRID[(low >> 8 * i & 255) | (high >> i & 1) << 8];
     }
     const Piece signs = spread_bits(AT(u16, block + 74 + 2 * at));
-    return odd_scaled(negated(piece, signs), half_at(block), nibble_of(block + 106, at / 2));
+    return odd_scaled(negated(piece, signs), half_at(block), own_nibble(block + 106, at / 2));
 }
 #endif

@@ -36,6 +36,11 @@ uint byte_from(Row row, uint byte) { return field(word_at(row, byte), byte % 4, 
 uint short_from(Row row, uint byte) { return field(word_at(row, byte), byte / 2 % 2, 16); }
 float f16_from(Row row, uint byte) { return from_f16(short_from(row, byte)); }
 
+// Four bytes from an even one, which is a multiple of 4 if `aligned`.
+uint word_from(Row row, uint byte, const bool aligned) {
+    return aligned ? word_at(row, byte) : short_from(row, byte) | short_from(row, byte + 2) << 16;
+}
+
 uvec4 quad_from(Row row, uint byte) {
     uvec4 words = uvec4(word_at(row, byte), word_at(row, byte + 4), word_at(row, byte + 8),
                         word_at(row, byte + 12));
@@ -164,8 +169,8 @@ Strip unpack_q2_k(Row row, Block at, uvec4 s) {
 // high bits: 32, low bits: 64, scales' low bits: 8, their high bits: 4, d: 2
 Strip unpack_q3_k(Row row, Block at, uvec4 s) {
     uvec4 high = high_fields(body_quad(row, at.body + 16 * s.x) >> 4 * s.w, s.y + 2 * s.z, 1, 2);
-    uvec4 words = uvec4(word_at(row, at.rest), word_at(row, at.rest + 4),
-                        word_at(row, at.rest + 8), word_at(row, at.rest + 12));
+    uvec4 words = uvec4(word_at(row, at.rest), word_at(row, at.rest + 4), word_at(row, at.rest + 8),
+                        word_at(row, at.rest + 12));
     uvec4 rest = mix(words >> 16 | uvec4(words.yzw, 0) << 16, words, bvec4(at.rest % 4 == 0));
     uvec4 scales = fields(rest.xyxy, s.w, 4) | fields(rest.zzzz, s.z + 2 * s.w, 2) << 4;
     return Strip(two_bit_codes(row, at.body + 32, s) | high,
@@ -217,9 +222,10 @@ Strip unpack_iq4_xs(Row row, Block at, uvec4 s) {
 
 // scales: 4, codes: 32. A scale is unsigned E4M3, whose NaN counts as 0. As the bits of an f16 it
 // is 256 times too small, and the levels are twice too large.
-Strip unpack_nvfp4(Row row, uint at, uint s) {
-    uint scale = field(word_at(row, at), s, 8);
-    uvec2 words = uvec2(word_at(row, at + 4 + 8 * s), word_at(row, at + 8 + 8 * s));
+Strip unpack_nvfp4(Row row, Block at, uvec4 s) {
+    uint scale = field(word_at(row, at.rest), s.x + 2 * s.y, 8);
+    uvec4 runs = body_quad(row, at.body + 16 * s.y);
+    uvec2 words = mix(runs.xy, runs.zw, bvec2(s.x));
     return Strip(doubled_fp4(fields(uvec4(words, words >> 4), 0, 4)),
                  from_f16(scale == 0x7F ? 0 : (scale & 0x7F) << 7) * 128, 0);
 }
@@ -269,13 +275,12 @@ Block find_block(Row row, uint n, const uint size, const bool rest_at_start) {
 // For a routine that takes a Block. packing.py lists those of these types that have a rest.
 #define UNPACK_PARTS(name, side)                                                                   \
     case OD_##name:                                                                                \
-        return unpack_##name(row,                                                                  \
-                             find_block(row, n / STRIPS_OF(name), OD_##name##_BLOCK_BYTES, side), s)
+        return unpack_##name(                                                                      \
+            row, find_block(row, n / STRIPS_OF(name), OD_##name##_BLOCK_BYTES, side), s)
 
 #define UNPACK(name)                                                                               \
     case OD_##name:                                                                                \
-        return unpack_##name(row, row.offset + n / STRIPS_OF(name) * OD_##name##_BLOCK_BYTES,      \
-                             number_of(s) % STRIPS_OF(name))
+        return unpack_##name(row, row.offset + n / STRIPS_OF(name) * OD_##name##_BLOCK_BYTES, s)
 
 // Strip `s` of the block that holds the row's strip `n`, with the zero point still in its codes.
 // The planner accepts just the types that are listed here.
@@ -295,15 +300,15 @@ Strip unpack_uncentred(const uint type, Row row, uint n, uvec4 s) {
         UNPACK_PARTS(q6_k, REST_AT_END);
         UNPACK_PARTS(iq4_xs, REST_AT_START);
         UNPACK_PARTS(mxfp4, REST_AT_START);
-        UNPACK(nvfp4);
-        UNPACK(tq1_0);
-        UNPACK(tq2_0);
-        UNPACK(iq1_s);
+        UNPACK_PARTS(nvfp4, REST_AT_START);
+        UNPACK_PARTS(tq1_0, REST_AT_END);
+        UNPACK_PARTS(tq2_0, REST_AT_END);
+        UNPACK_PARTS(iq1_s, REST_AT_START);
         UNPACK(iq1_m);
-        UNPACK(iq2_xxs);
+        UNPACK_PARTS(iq2_xxs, REST_AT_START);
         UNPACK(iq2_xs);
-        UNPACK(iq2_s);
-        UNPACK(iq3_xxs);
+        UNPACK_PARTS(iq2_s, REST_AT_START);
+        UNPACK_PARTS(iq3_xxs, REST_AT_START);
         UNPACK(iq3_s);
 #endif
     }

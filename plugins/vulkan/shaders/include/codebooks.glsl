@@ -12,12 +12,20 @@ layout(buffer_reference, buffer_reference_align = 8) readonly restrict buffer Gr
 };
 #define GRIDS Grids(grids_address)
 
-// Four bytes from an even one.
-uint word_from(Row row, uint byte) {
-    return short_from(row, byte) | short_from(row, byte + 2) << 16;
+// Which quarter of its block a strip is in, and which of the quarter's four strips it is. The
+// routines load by quarters, so that the strips of one thread share their loads.
+uint quarter_of(uvec4 s) { return s.z + 2 * s.w; }
+uint place_of(uvec4 s) { return s.x + 2 * s.y; }
+
+// The strip's own nibble, of the 16 at an even byte.
+uint own_nibble(Row row, uint at, uvec4 s) {
+    return field(short_from(row, at + 2 * quarter_of(s)), place_of(s), 4);
 }
 
-uint nibble_from(Row row, uint at, uint n) { return field(byte_from(row, at + n / 2), n % 2, 4); }
+// The strip's own two bytes, of the 32 at an even byte.
+uint own_short(Row row, uint at, uvec4 s, const bool aligned) {
+    return field(word_from(row, at + 8 * quarter_of(s) + 4 * s.y, aligned), s.x, 16);
+}
 
 // Each of these types scales by an odd multiple of its factor.
 Strip odd_scaled(uvec4 codes, float factor, uint scale) {
@@ -38,8 +46,8 @@ uint even_signs(uvec2 sevens) {
 }
 
 // A word holds seven signs for each eight of 32 values, below their scale.
-Strip signed_and_scaled(uvec4 codes, uint word, uint s, float factor) {
-    uvec2 sevens = (uvec2(word >> s % 2 * 14) >> uvec2(0, 7)) & 0x7F;
+Strip signed_and_scaled(uvec4 codes, uint word, uvec4 s, float factor) {
+    uvec2 sevens = (uvec2(word >> 14 * s.x) >> uvec2(0, 7)) & 0x7F;
     return odd_scaled(negated(codes, even_signs(sevens)), factor, word >> 28);
 }
 
@@ -56,66 +64,70 @@ uvec4 iq1_eighths(uvec2 indices, bvec2 lowered) {
 
 // d: 2, indices' low bits: 32, then for each 32 values two bytes: three high bits of each of four
 // indices, three of scale, and one that lowers
-Strip unpack_iq1_s(Row row, uint at, uint s) {
-    uint rest = short_from(row, at + 34 + s / 2 * 2);
-    uvec2 high = (uvec2(rest >> s % 2 * 6) >> uvec2(0, 3)) & 7;
-    uvec2 indices = two_indices(short_from(row, at + 2 + 2 * s), high);
-    return odd_scaled(iq1_eighths(indices, bvec2(rest >> 15)), f16_from(row, at) * 0.125,
-                      field(rest, 4, 3));
+Strip unpack_iq1_s(Row row, Block at, uvec4 s) {
+    uint bits = field(word_from(row, at.body + 32 + 4 * quarter_of(s), PACKED), s.y, 16);
+    uvec2 high = (uvec2(bits >> 6 * s.x) >> uvec2(0, 3)) & 7;
+    uvec2 indices = two_indices(own_short(row, at.body, s, PACKED), high);
+    return odd_scaled(iq1_eighths(indices, bvec2(bits >> 15)), f16_from(row, at.rest) * 0.125,
+                      field(bits, 4, 3));
 }
 
 // indices' low bits: 32, a nibble for each of three high bits and one that lowers: 16, then four
 // times two bytes: four scales of three bits, and a quarter of d
-Strip unpack_iq1_m(Row row, uint at, uint s) {
-    uvec2 high = uvec2(byte_from(row, at + 32 + s)) >> uvec2(0, 4);
-    uvec2 indices = two_indices(short_from(row, at + 2 * s), high & 7);
+Strip unpack_iq1_m(Row row, uint at, uvec4 s) {
+    uvec2 high = uvec2(word_at(row, at + 32 + 4 * quarter_of(s)) >> 8 * place_of(s)) >> uvec2(0, 4);
+    uvec2 indices = two_indices(own_short(row, at, s, true), high & 7);
     uvec2 tail = uvec2(word_at(row, at + 48), word_at(row, at + 52));
     uvec2 d = (tail >> 12 & 0xF) | tail >> 28 << 4;
-    uint scale = field(field(s < 8 ? tail.x : tail.y, s / 4 % 2, 16), s % 4, 3);
+    uint scale = field(field(tail[s.w], s.z, 16), place_of(s), 3);
     return odd_scaled(iq1_eighths(indices, bvec2(high & 8)), from_f16(d.x | d.y << 8) * 0.125,
                       scale);
 }
 
 // d: 2, then for each 32 values, indices: 4, signs and scale: 4
-Strip unpack_iq2_xxs(Row row, uint at, uint s) {
-    uint run = at + 2 + s / 2 * 8, indices = short_from(row, run + s % 2 * 2);
+Strip unpack_iq2_xxs(Row row, Block at, uvec4 s) {
+    uvec4 runs = body_quad(row, at.body + 16 * quarter_of(s));
+    uvec2 run = mix(runs.xy, runs.zw, bvec2(s.y));
+    uint indices = field(run.x, s.x, 16);
     uvec4 codes = uvec4(GRIDS.iq2_xxs[indices & 0xFF], GRIDS.iq2_xxs[indices >> 8]);
-    return signed_and_scaled(codes, word_from(row, run + 4), s, f16_from(row, at) * 0.125);
+    return signed_and_scaled(codes, run.y, s, f16_from(row, at.rest) * 0.125);
 }
 
 // d: 2, indices of nine bits below seven signs: 64, scales: 8
-Strip unpack_iq2_xs(Row row, uint at, uint s) {
-    uvec2 both = uvec2(short_from(row, at + 2 + 4 * s), short_from(row, at + 4 + 4 * s));
+Strip unpack_iq2_xs(Row row, uint at, uvec4 s) {
+    uint word = quad_from(row, at + 2 + 16 * quarter_of(s))[place_of(s)];
+    uvec2 both = uvec2(word & 0xFFFF, word >> 16);
     uvec4 codes = uvec4(GRIDS.iq2_xs[both.x & 0x1FF], GRIDS.iq2_xs[both.y & 0x1FF]);
     return odd_scaled(negated(codes, even_signs(both >> 9)), f16_from(row, at) * 0.125,
-                      nibble_from(row, at + 66, s));
+                      own_nibble(row, at + 66, s));
 }
 
 // d: 2, indices' low bits: 32, signs: 32, indices' high bits: 8, scales: 8
-Strip unpack_iq2_s(Row row, uint at, uint s) {
-    uint high = nibble_from(row, at + 66, s);
-    uvec2 indices = two_indices(short_from(row, at + 2 + 2 * s), uvec2(high & 3, high >> 2));
+Strip unpack_iq2_s(Row row, Block at, uvec4 s) {
+    uint high = own_nibble(row, at.body + 64, s);
+    uvec2 indices = two_indices(own_short(row, at.body, s, PACKED), uvec2(high & 3, high >> 2));
     uvec4 codes = uvec4(GRIDS.iq2_s[indices.x], GRIDS.iq2_s[indices.y]);
-    return odd_scaled(negated(codes, short_from(row, at + 34 + 2 * s)), f16_from(row, at) * 0.125,
-                      nibble_from(row, at + 74, s));
+    return odd_scaled(negated(codes, own_short(row, at.body + 32, s, PACKED)),
+                      f16_from(row, at.rest) * 0.125, own_nibble(row, at.body + 72, s));
 }
 
 // d: 2, indices: 64, signs and scales: 32
-Strip unpack_iq3_xxs(Row row, uint at, uint s) {
-    uint indices = word_from(row, at + 2 + 4 * s);
+Strip unpack_iq3_xxs(Row row, Block at, uvec4 s) {
+    uint indices = body_quad(row, at.body + 16 * quarter_of(s))[place_of(s)];
+    uint word = word_from(row, at.body + 64 + 8 * quarter_of(s) + 4 * s.y, PACKED);
     uvec4 codes;
     UNROLL for (uint i = 0; i < 4; i++) codes[i] = GRIDS.iq3_xxs[field(indices, i, 8)];
-    return signed_and_scaled(codes, word_from(row, at + 66 + s / 2 * 4), s,
-                             f16_from(row, at) * 0.25);
+    return signed_and_scaled(codes, word, s, f16_from(row, at.rest) * 0.25);
 }
 
 // d: 2, indices' low bits: 64, their high bits: 8, signs: 32, scales: 4
-Strip unpack_iq3_s(Row row, uint at, uint s) {
-    uint low = word_from(row, at + 2 + 4 * s), high = nibble_from(row, at + 66, s);
+Strip unpack_iq3_s(Row row, uint at, uvec4 s) {
+    uint low = quad_from(row, at + 2 + 16 * quarter_of(s))[place_of(s)];
+    uint high = own_nibble(row, at + 66, s);
     uvec4 codes;
     UNROLL for (uint i = 0; i < 4; i++) {
         codes[i] = GRIDS.iq3_s[field(low, i, 8) | field(high, i, 1) << 8];
     }
-    return odd_scaled(negated(codes, short_from(row, at + 74 + 2 * s)), f16_from(row, at),
-                      nibble_from(row, at + 106, s / 2));
+    return odd_scaled(negated(codes, own_short(row, at + 74, s, false)), f16_from(row, at),
+                      field(byte_from(row, at + 106 + quarter_of(s)), s.y, 4));
 }

@@ -11,17 +11,17 @@ uvec4 ternary_digits(uvec4 bytes, uvec4 powers) {
 
 // runs of codes: 32, 16 and 4, d: 2. A run's first digits come first. Its bytes have five, but the
 // last run's have four, and so make the last strip.
-Strip unpack_tq1_0(Row row, uint at, uint s) {
-    bvec4 last = bvec4(s == 15);
-    uvec4 bytes = quad_from(row, at + (s < 10 ? s % 2 * 16 : s < 15 ? 32 : 36));
-    uint digit = s < 10 ? s / 2 : s - 10;
+Strip unpack_tq1_0(Row row, Block at, uvec4 s) {
+    uint n = number_of(s), digit = n < 10 ? n / 2 : n - 10;
+    bvec4 last = bvec4(n == 15);
+    uvec4 bytes = mix(body_quad(row, at.body + (n < 10 ? 16 * s.x : 32)),
+                      uvec4(word_from(row, at.rest, false)), last);
     uvec3 factors = mix(uvec3(1), uvec3(3, 9, 81), bvec3(digit & uvec3(1, 2, 4)));
     uvec4 powers = mix(uvec4(factors.x * factors.y * factors.z), uvec4(1, 3, 9, 27), last);
-    uvec4 digits = ternary_digits(mix(bytes, bytes.wwww, last), powers);
-    return Strip(digits, f16_from(row, at + 52), 0);
+    return Strip(ternary_digits(bytes, powers), f16_from(row, at.rest + 4), 0);
 }
 
 // codes: 64, d: 2
-Strip unpack_tq2_0(Row row, uint at, uint s) {
-    return Strip(two_bit_codes(row, at, digits_of(s)), f16_from(row, at + 64), 0);
+Strip unpack_tq2_0(Row row, Block at, uvec4 s) {
+    return Strip(two_bit_codes(row, at.body, s), f16_from(row, at.rest), 0);
 }
