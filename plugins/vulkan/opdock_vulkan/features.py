@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from opdock_vulkan.abilities import MATRIX_SUBGROUPS, Abilities
+from opdock_vulkan.abilities import Abilities
 from opdock_vulkan.api import Handle, chain, ffi, vk
 from opdock_vulkan.instance import instance
 from opdock_vulkan.spirv import BINDINGS
@@ -16,8 +16,6 @@ OPTIONAL = ("subgroups", "integer-dot", "float16", "mapping")
 MAX_THREADS = 256
 """The threads of the largest workgroup."""
 MIN_SHARED_MEMORY = 32 << 10
-MATRIX_QUARTER = 32
-"""The side of the sums of one subgroup, and the depth of a step, in matmul_f16."""
 
 _DOT = "VK_KHR_shader_integer_dot_product"
 _MATRICES = "VK_KHR_cooperative_matrix"
@@ -39,12 +37,8 @@ _INTEL_SUBGROUP, _SUBGROUP = 16, 32
 """The sizes to ask for. The threads of an Intel subgroup share its registers, so 32 would spill."""
 
 _MATRIX_FEATURES = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
-# Other drivers offer cooperative matrices on hardware that lacks them, or is slower with them.
-_MATRIX_DRIVERS = (
-    vk.lib.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
-    vk.lib.VK_DRIVER_ID_MESA_RADV,
-    vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE,
-)
+_MATRIX_DRIVERS = vk.lib.VK_DRIVER_ID_NVIDIA_PROPRIETARY, vk.lib.VK_DRIVER_ID_MESA_RADV
+_AMD_DRIVERS = vk.lib.VK_DRIVER_ID_AMD_PROPRIETARY, vk.lib.VK_DRIVER_ID_AMD_OPEN_SOURCE
 _LAVAPIPE_MATRIX_SUBGROUP = 8
 """lavapipe offers cooperative matrices at any subgroup size, but crashes at 16."""
 
@@ -142,15 +136,10 @@ class Features:
         return None
 
     def matrix_shape(self) -> tuple[int, int, int] | None:
-        """The largest M, N and K that matmul_f16 can use."""
-        ready = self.properties12.driverID in _MATRIX_DRIVERS and all(
-            getattr(self._features12, name) for name in _MATRIX_FEATURES
-        )
+        """The largest M, N and K that matrices.glsl can use."""
+        ready = all(getattr(self._features12, name) for name in _MATRIX_FEATURES)
         size = self.subgroup_size()
-        fits = size > 1 and MATRIX_SUBGROUPS * size <= self._max_threads
-        if self.properties12.driverID == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE:
-            fits = size == _LAVAPIPE_MATRIX_SUBGROUP
-        if not (ready and fits and _MATRICES in self._working):
+        if not (ready and _MATRICES in self._working and self._has_matrix_units()):
             return None
         half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         shapes = (
@@ -161,8 +150,20 @@ class Features:
             and not x.saturatingAccumulation
         )
         # From 8 on, each matrix starts at a multiple of 16 bytes, as its load requires.
-        usable = (s for s in shapes if all(n >= 8 and MATRIX_QUARTER % n == 0 for n in s))
+        # Attention gives a row one thread or two.
+        usable = (s for s in shapes if set(s) <= {8, 16} and size // s[0] in (1, 2))
         return max(usable, default=None)
+
+    def _has_matrix_units(self) -> bool:
+        """Some drivers offer cooperative matrices where they are emulated, or slower."""
+        driver = self.properties12.driverID
+        if driver == vk.lib.VK_DRIVER_ID_MESA_LLVMPIPE:
+            return self.subgroup_size() == _LAVAPIPE_MATRIX_SUBGROUP
+        if self.properties.vendorID == _INTEL:  # Xe2 was the first to have no subgroups of 8.
+            return bool(self._sizes.minSubgroupSize == _INTEL_SUBGROUP)
+        if driver in _AMD_DRIVERS:  # RDNA 3 brought this, with the matrix units.
+            return bool(self._dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+        return driver in _MATRIX_DRIVERS
 
     def to_enable(self, abilities: Abilities) -> tuple[list[str], list[Handle]]:
         """The extensions and the feature structures with which to create the device."""

@@ -22,6 +22,7 @@ class Pipelines:
     def __init__(self, context: Context) -> None:
         self._device = device = context.device
         self._subgroup_size = context.hardware.abilities.subgroup_size
+        self._software = context.hardware.kind == "software"
         self._usual_size = context.hardware.features.properties11.subgroupSize
         self._pipelines: dict[Kernel, Handle] = {}
         made = context.hardware.features.properties
@@ -72,6 +73,7 @@ class Pipelines:
             settings["SUBGROUP_SIZE"] = size
         else:
             size = 1
+        settings["SOFTWARE"] = self._software
         values = ffi.new("uint32_t[]", list(settings.values()))
         entries = [
             vk.VkSpecializationMapEntry(source.constants[name], 4 * at, 4)

@@ -1,211 +1,163 @@
-// Paged attention with an online softmax. A workgroup takes ROWS queries of one KV head, which are
-// several heads of one or more tokens, over one split of the positions. It visits THREADS cells at
-// a time, and reads each for all of its queries. attention_merge then joins the splits.
+// Paged attention in f32, with an online softmax. It serves decoding, where memory bounds it, and
+// any step that attention_f16 does not. Each cell is read once for all the queries of the tile.
 #version 460
 #include "kernel.glsl"
-
-#include "table.glsl"
 
 layout(local_size_x = 64) in;
 
 #include "subgroups.glsl"
 
-CONSTANT(1) uint KEY_TYPE = 0;
-CONSTANT(2) uint VALUE_TYPE = 0;
 CONSTANT(3) bool WIDE = false;
 CONSTANT(4) uint QUADS = 1;           // The tile's queries, in groups of four.
 CONSTANT(5) uint MOST_KEY_STRIPS = 8; // Sizes the shared memory.
-const uint ROWS = 4 * QUADS;
+const uint ROWS = 4 * QUADS, CELLS = THREADS;
+// A thread loads strips of this many cells before it uses any, which keeps enough bytes in flight.
+// Larger tiles have more arithmetic to hide a load behind, and fewer registers to spare.
+const uint BATCH = WIDE ? 4 / QUADS : 1;
 
-ARGUMENTS {
-    Table keys, values;
-    Tensor q, pages, spans;
-    Tensor partials; // [tokens, heads, splits, value_width + 2]: the mix, its top and its total
-    uvec4 grid;      // [tiles of tokens, KV heads, tiles of their query heads, splits]
-    uint tokens, tile_tokens, group_heads, tile_heads, key_width, value_width;
-    uint sequences, positions, split_positions, page_size, page_count;
-    float scale, softcap;
-};
-INPUT(1, float, q);
-INPUT(2, uint, pages);
-INPUT(3, int, spans);
-OUTPUT(4, float, partials);
+#include "attending.glsl"
 
-#define CACHE_TYPES_ONLY
-#include "formats.glsl"
-#include "functions.glsl"
-#include "powers.glsl"
+shared vec4 queries[ROWS * 4 * MOST_KEY_STRIPS]; // [row][column of the strip][strip]
+shared uvec2 seen[ROWS];
+shared Row key_rows[CELLS], value_rows[CELLS];
+shared vec4 weights[QUADS * CELLS];
+shared vec4 exchange[4 * THREADS];
 
-const int NONE = -1;
-
-shared vec4 queries[ROWS * MOST_KEY_STRIPS * 4]; // [strip][row][column of the strip]
-shared ivec3 seen[ROWS];                         // Each row's span, within this split.
-shared vec4 weights[THREADS * QUADS];            // [cell][quad]
-shared vec4 tops[QUADS], decays[QUADS];
-shared Row value_rows[THREADS];
-shared vec4 exchange[THREADS];
-
-uvec4 tile;
+vec4 tops[QUADS], totals[QUADS]; // The totals are of this thread's own cells.
 
 // To mix values, a thread takes one strip of them, for one quad, from its share of the cells.
-uint own_strip, own_quad, own_share, shares, share_threads;
+uint value_strips, own_strip, own_quad, own_share, shares;
 mat4 mixed[4];
-vec4 totals;
-
-// The token and the head of row `r`, if the tile has one.
-bool find_query(uint r, out uvec2 query) {
-    uvec2 within = uvec2(r / tile_heads, tile.z * tile_heads + r % tile_heads);
-    query = tile.xy * uvec2(tile_tokens, group_heads) + within;
-    return within.x < tile_tokens && query.x < tokens && within.y < group_heads;
-}
 
 void stage_queries() {
-    uvec2 query;
-    if (THREAD < ROWS) {
-        ivec3 span = ivec3(NONE, 0, 0);
-        if (find_query(THREAD, query)) {
-            int first = int(tile.w * split_positions);
-            int stop = int(min(first + split_positions, positions));
-            span = ivec3(AT(spans, uvec2(query.x, 0)), max(AT(spans, uvec2(query.x, 1)), first),
-                         min(AT(spans, uvec2(query.x, 2)), stop));
-        }
-        bool sees = uint(span.x) < sequences && span.y < span.z && page_count > 0;
-        seen[THREAD] = sees ? span : ivec3(NONE, 0, 0);
-    }
-    if (THREAD < QUADS) tops[THREAD] = vec4(LOWEST);
-    for (uint at = THREAD; at < ceil_div(key_width, STRIP) * ROWS * 4; at += THREADS) {
-        uint first = at / (4 * ROWS) * STRIP + at % 4 * 4;
-        bool real = find_query(at / 4 % ROWS, query);
-        vec4 four;
-        UNROLL for (uint i = 0; i < 4; i++) {
-            four[i] = real && first + i < key_width ? AT(q, uvec3(query, first + i)) : 0;
-        }
-        queries[at] = four;
+    if (THREAD < ROWS) seen[THREAD] = seen_by(THREAD);
+    for (uint at = THREAD; at < ROWS * 4 * MOST_KEY_STRIPS; at += THREADS) {
+        uint n = at % MOST_KEY_STRIPS, column = at / MOST_KEY_STRIPS % 4;
+        uvec2 query;
+        bool real = find_query(at / MOST_KEY_STRIPS / 4, query);
+        queries[at] = real ? query_elements(query, n * STRIP + 4 * column) : vec4(0);
     }
 }
 
-// This thread scores `position` for every row, with -inf where it is masked. Gives its cell, or
-// else the first, so that no load needs a branch.
-uint score(int sequence, int position, int stop, out vec4 scores[QUADS]) {
-    uint page = AT(pages, uvec2(sequence, min(position, stop - 1) / page_size));
-    bool mapped = position < stop && page < page_count;
-    uint cell = mapped ? page * page_size + position % page_size : 0;
-    Row row = table_row(keys, cell, tile.y);
-    UNROLL for (uint i = 0; i < QUADS; i++) scores[i] = vec4(0);
-    for (uint n = 0; n * STRIP < key_width; n++) {
-        mat4 key = load_strip(KEY_TYPE, WIDE, row, n, key_width);
+// The dot products of cell THREAD with every row. A team of BATCH threads shares out the strips of
+// its cells, so that together they load adjacent bytes.
+void score(out vec4 scores[QUADS]) {
+    uint member = THREAD % BATCH;
+    vec4 sums[BATCH * QUADS];
+    UNROLL for (uint i = 0; i < BATCH * QUADS; i++) sums[i] = vec4(0);
+    for (uint n = member; n * STRIP < key_width; n += BATCH) {
+        mat4 strips[BATCH];
+        UNROLL for (uint c = 0; c < BATCH; c++) {
+            strips[c] = load_strip(KEY_TYPE, WIDE, key_rows[THREAD - member + c], n, key_width);
+        }
         UNROLL for (uint r = 0; r < ROWS; r++) {
-            uint at = (n * ROWS + r) * 4;
-            mat4 query = mat4(queries[at], queries[at + 1], queries[at + 2], queries[at + 3]);
-            scores[r / 4][r % 4] += strip_dot(query, key);
+            mat4 query;
+            UNROLL for (uint i = 0; i < 4; i++) {
+                query[i] = queries[(4 * r + i) * MOST_KEY_STRIPS + n];
+            }
+            UNROLL for (uint c = 0; c < BATCH; c++) {
+                sums[c * QUADS + r / 4][r % 4] += strip_dot(query, strips[c]);
+            }
         }
     }
-    UNROLL for (uint r = 0; r < ROWS; r++) {
-        float x = scores[r / 4][r % 4] * scale;
-        if (softcap != 0) x = softcap * stable_tanh(x / softcap);
-        ivec3 span = seen[r];
-        bool sees = mapped && span.x == sequence && span.y <= position && position < span.z;
-        scores[r / 4][r % 4] = sees ? x : MINUS_INFINITY;
+    UNROLL for (uint i = 0; i < BATCH * QUADS; i++) {
+        vec4 sum = team_sum(sums[i], BATCH);
+        if (i < QUADS || i / QUADS == member) scores[i % QUADS] = sum;
     }
-    return cell;
 }
 
-// Updates each row's running maximum, and says by how much its sums so far must shrink.
-void raise_tops(vec4 scores[QUADS]) {
+// Turns this thread's scores into weights, and shrinks its sums so far to suit the new maxima.
+void weigh(vec4 scores[QUADS], uint position, bool mapped) {
+    vec4 own_decay = vec4(0);
     UNROLL for (uint i = 0; i < QUADS; i++) {
-        vec4 top = workgroup_max(scores[i]);
-        if (THREAD == 0) {
-            top = max(top, tops[i]);
-            decays[i] = power(tops[i], top);
-            tops[i] = top;
+        vec4 x = scaled(scores[i]);
+        UNROLL for (uint j = 0; j < 4; j++) {
+            uvec2 span = seen[4 * i + j];
+            if (!mapped || position < span.x || position >= span.y) x[j] = MINUS_INFINITY;
         }
+        vec4 top = max(tops[i], workgroup_max(x));
+        vec4 decay = power(tops[i], top), weight = power(x, top);
+        tops[i] = top;
+        totals[i] = totals[i] * decay + weight;
+        weights[i * CELLS + THREAD] = weight;
+        if (i == own_quad) own_decay = decay;
     }
-    barrier();
+    UNROLL for (uint j = 0; j < 4; j++) mixed[j] *= own_decay[j];
 }
 
 // A masked cell may hold NaN, so a weight of zero skips it.
 void mix_values(uint cells) {
-    vec4 decay = decays[own_quad];
-    totals *= decay;
-    UNROLL for (uint i = 0; i < 4; i++) mixed[i] *= decay[i];
-    for (uint cell = own_share; cell < cells && own_share < shares; cell += shares) {
-        vec4 weight = weights[cell * QUADS + own_quad];
-        mat4 value = load_strip(VALUE_TYPE, WIDE, value_rows[cell], own_strip, value_width);
-        totals += weight;
-        UNROLL for (uint i = 0; i < 4; i++) {
-            if (weight[i] != 0) mixed[i] += weight[i] * value;
+    for (uint first = own_share; first < cells && own_share < shares; first += BATCH * shares) {
+        mat4 strips[BATCH];
+        UNROLL for (uint c = 0; c < BATCH; c++) {
+            Row row = value_rows[min(first + c * shares, cells - 1)];
+            strips[c] = load_strip(VALUE_TYPE, WIDE, row, own_strip, value_width);
         }
-    }
-}
-
-// Visits what the rows of `sequence` see, unless a row before `leader` has done so.
-void attend(int sequence, uint leader) {
-    int start = seen[leader].y, stop = seen[leader].z;
-    for (uint r = 0; r < ROWS; r += tile_heads) {
-        ivec3 span = seen[r];
-        if (span.x != sequence) continue;
-        if (r < leader) return;
-        start = min(start, span.y), stop = max(stop, span.z);
-    }
-    for (; start < stop; start += int(THREADS)) {
-        vec4 scores[QUADS];
-        uint cell = score(sequence, start + int(THREAD), stop, scores);
-        raise_tops(scores);
-        UNROLL for (uint i = 0; i < QUADS; i++) weights[THREAD * QUADS + i] =
-            power(scores[i], tops[i]);
-        value_rows[THREAD] = table_row(values, cell, tile.y);
-        barrier();
-        mix_values(min(THREADS, stop - start));
-    }
-}
-
-// Sums `x` over the shares of the cells. The threads of the first share get the result.
-vec4 join_shares(vec4 x) {
-    exchange[THREAD] = x;
-    barrier();
-    for (uint s = 1; s < shares && own_share == 0; s++) x += exchange[THREAD + s * share_threads];
-    barrier();
-    return x;
-}
-
-// The sums shift down one place after each store, since a run-time index would spill them.
-void store_partials() {
-    totals = join_shares(totals);
-    KEEP_LOOP for (uint i = 0; i < 4; i++) {
-        uvec2 query;
-        bool stores = find_query(4 * own_quad + i, query) && own_share == 0;
-        uvec3 place = uvec3(query, tile.w);
-        mat4 strip = mixed[0];
-        KEEP_LOOP for (uint column = 0; column < 4; column++) {
-            uint e = own_strip * STRIP + 4 * column;
-            vec4 four = join_shares(strip[0]);
+        UNROLL for (uint c = 0; c < BATCH; c++) {
+            uint cell = first + c * shares;
+            vec4 weight = cell < cells ? weights[own_quad * CELLS + cell] : vec4(0);
             UNROLL for (uint j = 0; j < 4; j++) {
-                if (stores && e + j < value_width) AT(partials, uvec4(place, e + j)) = four[j];
+                if (weight[j] != 0) mixed[j] += weight[j] * strips[c];
             }
-            strip = mat4(strip[1], strip[2], strip[3], vec4(0));
         }
-        if (stores && own_strip == 0) {
-            AT(partials, uvec4(place, value_width)) = tops[own_quad][i];
-            AT(partials, uvec4(place, value_width + 1)) = totals.x;
+    }
+}
+
+// Adds up the shares, for row `j` of each quad.
+void store_mixes(uint j, mat4 own) {
+    UNROLL for (uint i = 0; i < 4; i++) exchange[i * THREADS + THREAD] = own[i];
+    barrier();
+    for (uint at = THREAD; at < 4 * value_strips * QUADS; at += THREADS) {
+        uint owner = at / 4, column = at % 4, e = owner % value_strips * STRIP + 4 * column;
+        vec4 sum = vec4(0);
+        for (uint s = 0; s < shares; s++) {
+            sum += exchange[column * THREADS + s * value_strips * QUADS + owner];
         }
-        UNROLL for (uint j = 0; j < 3; j++) mixed[j] = mixed[j + 1];
-        totals = totals.yzwx;
+        uvec2 query;
+        if (!find_query(owner / value_strips * 4 + j, query)) continue;
+        UNROLL for (uint i = 0; i < 4; i++) {
+            if (e + i < value_width) AT(mixes, uvec4(query, split, e + i)) = sum[i];
+        }
+    }
+    barrier();
+}
+
+void store_results() {
+    UNROLL for (uint i = 0; i < QUADS; i++) {
+        vec4 total = workgroup_sum(totals[i]);
+        uvec2 query;
+        if (THREAD < 4 && find_query(4 * i + THREAD, query)) {
+            store_softmax(query, tops[i][THREAD], total[THREAD]);
+        }
+    }
+    // The sums shift down one place after each store, since a run-time index would spill them.
+    KEEP_LOOP for (uint j = 0; j < 4; j++) {
+        store_mixes(j, mixed[0]);
+        UNROLL for (uint i = 0; i < 3; i++) mixed[i] = mixed[i + 1];
     }
 }
 
 void run(uint group) {
-    tile = unravel(group, grid);
-    uint strips = ceil_div(value_width, STRIP);
-    share_threads = strips * QUADS, shares = THREADS / share_threads;
-    own_strip = THREAD % strips, own_quad = THREAD / strips % QUADS;
-    own_share = THREAD / share_threads;
-    totals = vec4(0);
-    UNROLL for (uint i = 0; i < 4; i++) mixed[i] = mat4(0);
+    if (!find_split(group)) return;
+    value_strips = ceil_div(value_width, STRIP), shares = THREADS / (value_strips * QUADS);
+    own_strip = THREAD % value_strips, own_quad = THREAD / value_strips % QUADS;
+    own_share = THREAD / (value_strips * QUADS);
+    UNROLL for (uint i = 0; i < QUADS; i++) tops[i] = vec4(LOWEST), totals[i] = vec4(0);
+    UNROLL for (uint j = 0; j < 4; j++) mixed[j] = mat4(0);
 
+    uint page = page_at(start + THREAD);
     stage_queries();
-    barrier();
-    for (uint leader = 0; leader < ROWS; leader += tile_heads) {
-        if (seen[leader].x != NONE) attend(seen[leader].x, leader);
+    for (uint first = start; first < stop; first += CELLS) {
+        uint position = first + THREAD, cell = cell_at(position, page);
+        page = page_at(position + CELLS);
+        key_rows[THREAD] = row_of(keys, cell);
+        barrier();
+        vec4 scores[QUADS];
+        score(scores);
+        weigh(scores, position, cell != NONE);
+        value_rows[THREAD] = row_of(values, cell);
+        barrier();
+        mix_values(min(CELLS, stop - first));
     }
-    store_partials();
+    store_results();
 }

@@ -15,6 +15,8 @@ from opdock_vulkan.spirv import readable_types
 
 STRIP = 16
 """The elements that a kernel decodes at once."""
+OCTET = 8
+"""The f16 elements in 16 bytes."""
 ELEMENT_WORK = 32
 """What moving one element costs, in multiply-adds."""
 MOST_TURNS = 1 << 15
@@ -169,13 +171,13 @@ def packed(*views: View) -> bool:
     return any(view.packing for view in views)
 
 
-def wide(*views: View) -> bool:
-    """Whether each row is whole strips that load 16 bytes at a time, or else is of blocks."""
+def wide(*views: View, unit: int = STRIP) -> bool:
+    """Whether each row is whole `unit`s that load 16 bytes at a time, or else is of blocks."""
     return all(
         view.dtype.block > 1
         or (
             view.strides[-1] == 1
-            and view.shape[-1] % STRIP == 0
+            and view.shape[-1] % unit == 0
             and all(n % 16 == 0 for n in (view.offset, *_used_strides(view)))
         )
         for view in views

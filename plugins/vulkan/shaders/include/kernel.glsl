@@ -23,6 +23,12 @@ struct Tensor {
 #define ARGUMENTS layout(binding = 0) readonly restrict buffer Arguments
 #define CONSTANT(id) layout(constant_id = id) const
 
+// A loop over registers, which a GPU must unroll. The host sets SOFTWARE for a driver that has no
+// such need and would take many seconds to compile the copies. That hides the count from it.
+CONSTANT(110) bool SOFTWARE = false;
+#define FOR_EACH(i, count)                                                                         \
+    UNROLL for (uint i = 0; i < (SOFTWARE ? (count) * gl_NumWorkGroups.z : (count)); i++)
+
 // The memory of the argument `Tensor name`, whose elements `AT` reads and writes.
 #define INPUT(n, type, name)                                                                       \
     layout(binding = n) readonly buffer name##_ { type name##_data[]; }
