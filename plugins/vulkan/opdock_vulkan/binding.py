@@ -55,6 +55,11 @@ class Binder:
         start = self._reserve(size)
         bound = Bound(dispatch, range(start, start + size))
         bound.descriptors = {operand.binding: None for operand in source.operands.values()}
+        if reader := source.operands.get("grids"):
+            grids = self._store.grids
+            bound.descriptors[reader.binding] = Range(
+                grids.block, grids.start, grids.start + grids.size
+            )
 
         def put(name: str, value: Argument, at: int) -> None:
             if isinstance(value, View):

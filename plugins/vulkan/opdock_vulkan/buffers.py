@@ -28,11 +28,11 @@ class Store:
         self._staging = self.allocator.allocate(_STAGING_SIZE, "staging") if staged else None
 
     @functools.cached_property
-    def grids_address(self) -> int:
-        """Where the grids of the IQ types are. They are uploaded once, and stay until `close`."""
+    def grids(self) -> Region:
+        """The grids of the IQ types. They are uploaded once, and stay until `close`."""
         region = self.allocator.allocate(grid_bytes().size, "arguments")
         self.write(region, 0, grid_bytes())
-        return region.block.address + region.start
+        return region
 
     def allocate(self, size: int, use: Use) -> VulkanBuffer:
         return VulkanBuffer(self, self.allocator.allocate(size, use), size)

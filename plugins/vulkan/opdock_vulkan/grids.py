@@ -1,4 +1,4 @@
-"""The grids of the IQ1, IQ2 and IQ3 types, laid out as `Grids` in codebooks.glsl."""
+"""The grids of the IQ1, IQ2 and IQ3 types, laid out as codebooks.glsl reads them."""
 
 import functools
 import re

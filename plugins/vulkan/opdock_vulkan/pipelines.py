@@ -1,6 +1,5 @@
 """Compute pipelines, made when first needed. They all share one layout."""
 
-import struct
 from contextlib import ExitStack, suppress
 
 from opdock import DeviceError
@@ -12,8 +11,8 @@ from opdock_vulkan.spirv import BINDINGS, shader, without_other_types, without_s
 
 STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
-PUSHED = struct.Struct("<IIQ")
-"""The push constants: the first workgroup, the one past the last, and the address of the grids."""
+SLICE_BYTES = 8
+"""The size of the push constants: the first workgroup, and the one past the last."""
 
 _DISK = DiskCache("vulkan")
 
@@ -33,7 +32,7 @@ class Pipelines:
             stack.callback(vk.vkDestroyDescriptorSetLayout, device, self.set_layout, None)
             layout = vk.VkPipelineLayoutCreateInfo(
                 pSetLayouts=[self.set_layout],
-                pPushConstantRanges=[vk.VkPushConstantRange(COMPUTE, 0, PUSHED.size)],
+                pPushConstantRanges=[vk.VkPushConstantRange(COMPUTE, 0, SLICE_BYTES)],
             )
             self.layout = vk.vkCreatePipelineLayout(device, layout, None)
             stack.callback(vk.vkDestroyPipelineLayout, device, self.layout, None)

@@ -14,7 +14,7 @@ from opdock_vulkan.context import Context, separate
 from opdock_vulkan.instance import raise_messages
 from opdock_vulkan.memory import Region
 from opdock_vulkan.ordering import Part, submissions, waves
-from opdock_vulkan.pipelines import COMPUTE, PUSHED, STORAGE, Pipelines
+from opdock_vulkan.pipelines import COMPUTE, SLICE_BYTES, STORAGE, Pipelines
 from opdock_vulkan.planning.dispatch import Dispatch, ceil_div
 from opdock_vulkan.spirv import BINDINGS
 
@@ -42,7 +42,6 @@ class VulkanProgram(Program):
         self._commands: list[Handle] = []
         self._last_run = 0
         self._cleanup: ExitStack | None = None
-        self._grids_address = store.grids_address
         binder = Binder(store, context.hardware)
         ordered = self._waves([binder.bind(dispatch) for dispatch in dispatches])
         with ExitStack() as stack:
@@ -141,6 +140,6 @@ class VulkanProgram(Program):
         vk.lib.vkCmdBindDescriptorSets(
             commands, _BIND_POINT, layout, 0, 1, descriptors, 0, ffi.NULL
         )
-        pushed = PUSHED.pack(groups.start, groups.stop, self._grids_address)
-        vk.lib.vkCmdPushConstants(commands, layout, COMPUTE, 0, PUSHED.size, pushed)
+        ends = ffi.new("uint32_t[]", [groups.start, groups.stop])
+        vk.lib.vkCmdPushConstants(commands, layout, COMPUTE, 0, SLICE_BYTES, ends)
         vk.lib.vkCmdDispatch(commands, ceil_div(len(groups), rows), rows, 1)

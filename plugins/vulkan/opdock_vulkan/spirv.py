@@ -13,8 +13,8 @@ import numpy as np
 
 from opdock import DType, dtypes
 
-BINDINGS = 10
-"""The number of descriptor bindings. The first is the arguments, and the operands follow."""
+BINDINGS = 11
+"""The number of descriptor bindings: the arguments, then the operands, and last the grids."""
 
 _HEADER_WORDS = 5
 # Opcodes, and then decorations.

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from opdock import dtypes
-from opdock_vulkan.spirv import shader, without_other_types
+from opdock_vulkan.spirv import BINDINGS, shader, without_other_types
 
 BUILD = runpy.run_path(str(Path(__file__).parents[1] / "shaders" / "build.py"))
 
@@ -23,6 +23,12 @@ def test_the_shipped_spirv_is_that_of_the_sources(tmp_path, lacking):
     assert built
     stale = [name for name in built | shipped if built.get(name) != shipped.get(name)]
     assert not stale, "run plugins/vulkan/shaders/build.py"
+
+
+def test_no_two_operands_share_a_binding():
+    for path in BUILD["SHIPPED"].glob("*.spv"):
+        bindings = [operand.binding for operand in shader(path.stem).operands.values()]
+        assert len(bindings) == len({*bindings} & {*range(1, BINDINGS)}), path.stem
 
 
 def test_a_pipeline_leaves_out_the_routines_of_other_weight_types():

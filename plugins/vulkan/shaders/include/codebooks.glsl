@@ -1,16 +1,20 @@
 // The routines of blocks.glsl for IQ1, IQ2 and IQ3, whose values are entries of a grid.
-#extension GL_EXT_buffer_reference : require
-#extension GL_EXT_buffer_reference_uvec2 : require
 
-// What grids.py uploads. A driver may copy a constant array to each thread's private memory.
-layout(buffer_reference, buffer_reference_align = 8) readonly restrict buffer Grids {
-    // A byte for each level.
-    uvec2 iq2_xxs[256], iq2_xs[512], iq2_s[1024];
-    uint iq3_xxs[256], iq3_s[512];
-    // A nibble for each level plus 1, the first four in the low ones. Bytes would fill a cache.
-    uint iq1[2048];
-};
-#define GRIDS Grids(grids_address)
+// The host binds what grids.py makes to the last binding. A driver may copy a constant array to
+// each thread's private memory, and an address would need 64-bit arithmetic for each entry.
+INPUT(10, uint, grids);
+layout(binding = 10) readonly buffer GridPairs { uvec2 grid_pairs[]; };
+
+// Where each grid starts, counted in its own entries, which have a byte for each level.
+const uint IQ2_XXS_GRID = 0, IQ2_XS_GRID = IQ2_XXS_GRID + 256, IQ2_S_GRID = IQ2_XS_GRID + 512;
+const uint IQ3_XXS_GRID = 2 * (IQ2_S_GRID + 1024), IQ3_S_GRID = IQ3_XXS_GRID + 256;
+// In bytes this would fill a 16 KiB cache, so it has a nibble for each level plus 1. The first four
+// are the low nibbles.
+const uint IQ1_GRID = IQ3_S_GRID + 512;
+
+uvec4 iq2_entries(const uint grid, uvec2 indices) {
+    return uvec4(grid_pairs[grid + indices.x], grid_pairs[grid + indices.y]);
+}
 
 // Which quarter of its block a strip is in, and which of the quarter's four strips it is. The
 // routines load by quarters, so that the strips of one thread share their loads.
@@ -56,7 +60,7 @@ uvec2 two_indices(uint low, uvec2 high) { return uvec2(low & 0xFF, low >> 8) | h
 
 // Values in eighths. Each is a level of the grid plus an eighth, or minus one if `lowered`.
 uvec4 iq1_eighths(uvec2 indices, bvec2 lowered) {
-    uvec2 entries = uvec2(GRIDS.iq1[indices.x], GRIDS.iq1[indices.y]);
+    uvec2 entries = uvec2(grids_data[IQ1_GRID + indices.x], grids_data[IQ1_GRID + indices.y]);
     uvec2 least = mix(uvec2((128 - 7) * EACH_BYTE), uvec2((128 - 9) * EACH_BYTE), lowered);
     uvec4 codes = (entries.xxyy >> uvec4(0, 4, 0, 4)) & 3 * EACH_BYTE;
     return (codes << 3) + least.xxyy ^ TOP_BITS;
@@ -89,7 +93,7 @@ Strip unpack_iq2_xxs(Row row, Block at, uvec4 s) {
     uvec4 runs = body_quad(row, at.body + 16 * quarter_of(s));
     uvec2 run = mix(runs.xy, runs.zw, bvec2(s.y));
     uint indices = field(run.x, s.x, 16);
-    uvec4 codes = uvec4(GRIDS.iq2_xxs[indices & 0xFF], GRIDS.iq2_xxs[indices >> 8]);
+    uvec4 codes = iq2_entries(IQ2_XXS_GRID, two_indices(indices, uvec2(0)));
     return signed_and_scaled(codes, run.y, s, f16_from(row, at.rest) * 0.125);
 }
 
@@ -97,7 +101,7 @@ Strip unpack_iq2_xxs(Row row, Block at, uvec4 s) {
 Strip unpack_iq2_xs(Row row, uint at, uvec4 s) {
     uint word = quad_from(row, at + 2 + 16 * quarter_of(s))[place_of(s)];
     uvec2 both = uvec2(word & 0xFFFF, word >> 16);
-    uvec4 codes = uvec4(GRIDS.iq2_xs[both.x & 0x1FF], GRIDS.iq2_xs[both.y & 0x1FF]);
+    uvec4 codes = iq2_entries(IQ2_XS_GRID, both & 0x1FF);
     return odd_scaled(negated(codes, even_signs(both >> 9)), f16_from(row, at) * 0.125,
                       own_nibble(row, at + 66, s));
 }
@@ -106,7 +110,7 @@ Strip unpack_iq2_xs(Row row, uint at, uvec4 s) {
 Strip unpack_iq2_s(Row row, Block at, uvec4 s) {
     uint high = own_nibble(row, at.body + 64, s);
     uvec2 indices = two_indices(own_short(row, at.body, s, PACKED), uvec2(high & 3, high >> 2));
-    uvec4 codes = uvec4(GRIDS.iq2_s[indices.x], GRIDS.iq2_s[indices.y]);
+    uvec4 codes = iq2_entries(IQ2_S_GRID, indices);
     return odd_scaled(negated(codes, own_short(row, at.body + 32, s, PACKED)),
                       f16_from(row, at.rest) * 0.125, own_nibble(row, at.body + 72, s));
 }
@@ -116,7 +120,7 @@ Strip unpack_iq3_xxs(Row row, Block at, uvec4 s) {
     uint indices = body_quad(row, at.body + 16 * quarter_of(s))[place_of(s)];
     uint word = word_from(row, at.body + 64 + 8 * quarter_of(s) + 4 * s.y, PACKED);
     uvec4 codes;
-    UNROLL for (uint i = 0; i < 4; i++) codes[i] = GRIDS.iq3_xxs[field(indices, i, 8)];
+    UNROLL for (uint i = 0; i < 4; i++) codes[i] = grids_data[IQ3_XXS_GRID + field(indices, i, 8)];
     return signed_and_scaled(codes, word, s, f16_from(row, at.rest) * 0.25);
 }
 
@@ -126,7 +130,7 @@ Strip unpack_iq3_s(Row row, uint at, uvec4 s) {
     uint high = own_nibble(row, at + 66, s);
     uvec4 codes;
     UNROLL for (uint i = 0; i < 4; i++) {
-        codes[i] = GRIDS.iq3_s[field(low, i, 8) | field(high, i, 1) << 8];
+        codes[i] = grids_data[IQ3_S_GRID + (field(low, i, 8) | field(high, i, 1) << 8)];
     }
     return odd_scaled(negated(codes, own_short(row, at + 74, s, false)), f16_from(row, at),
                       field(byte_from(row, at + 106 + quarter_of(s)), s.y, 4));

@@ -53,12 +53,9 @@ uvec4 unravel(uint n, uvec4 shape) {
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 uvec2 ceil_div(uvec2 a, uvec2 b) { return (a + b - 1) / b; }
 
-layout(push_constant) uniform Pushed {
-    // Workgroups are numbered along one line. The host folds it to fit the grid's limits, and may
-    // cut it into several submissions.
-    uint first_group, end_group;
-    uvec2 grids_address; // For codebooks.glsl.
-};
+// Workgroups are numbered along one line. The host folds it to fit the grid's limits, and may cut
+// it into several submissions.
+layout(push_constant) uniform Slice { uint first_group, end_group; };
 
 void run(uint group);
 
