@@ -12,6 +12,7 @@ import math
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+import fused_samples
 import numpy as np
 
 from opdock import open_device, ops
@@ -87,10 +88,12 @@ def matmuls():
     for dtype in readable_types()[1:]:
         depth = {1: 43, 32: 96, 64: 192, 256: 256}[dtype.block]
         weights = floats(3, depth, dtype=dtype)
-        for count in 2, 9:
-            for each in weights, whole(weights):
-                yield ops.matmul, [], [floats(count, depth), each], [(f32, count, 3)], {}
-    long = [floats(1, 2080), floats(3, 2080, dtype=q8_0)]
+        aligned = whole(weights if dtype.block > 1 else floats(3, 40, dtype=dtype))
+        for count in 1, 2, 9:
+            for each in weights, aligned:
+                x = floats(count, each[1].shape[1] // dtype.block_bytes * dtype.block)
+                yield ops.matmul, [], [x, each], [(f32, count, 3)], {}
+    long = [floats(1, 4128), whole(floats(3, 4128, dtype=q8_0))]
     yield ops.matmul, [], long, [(f32, 1, 3)], {}
     experts = table(whole(floats(SEGMENTS + 1, 3, 32, dtype=q4_0)), 1)
     for tokens, named in (2, [-1, 0, SEGMENTS, 5]), (40, [-1, *[3] * 30, SEGMENTS]):
@@ -200,6 +203,8 @@ def main():
             )
             for sample in family():
                 ran |= check(device, options.only, *sample)
+        for build in (fused_samples.QUICK | fused_samples.SLOW).values():
+            ran |= set() if options.only else fused_samples.check(device, build)
         print("driver:", device.info.driver)
     plain = (kernel for kernel in planning.KERNELS if not kernel.matrix_units)
     print("not run:", [str(kernel) for kernel in plain if kernel not in ran])

@@ -1,8 +1,7 @@
 """The device that all three plugins open."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 
 from opdock.backend import (
     Buffer,
@@ -10,16 +9,19 @@ from opdock.backend import (
     Declined,
     Device,
     DeviceInfo,
+    Fence,
     Packing,
     Program,
     Purpose,
     Step,
     Supported,
     TimedProgram,
+    Timing,
     View,
+    fusions,
 )
 from opdock_simt import packing, planning
-from opdock_simt.planning import matmul
+from opdock_simt.planning import fused
 from opdock_simt.runtime import Runtime, Work
 
 
@@ -45,28 +47,47 @@ class SimtDevice(Device):
         packing.pack(data, target)
 
     def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
-        return matmul.shared_activations(steps, [not self.runtime.claim(x) for x in steps])
+        return [run for run, _ in fusions(steps)]
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        return self.runtime.bind(list(itertools.chain.from_iterable(self._work(steps))))
+        return self.runtime.bind([x for task in self._tasks(steps) for x in self._work(task)])
 
     def compile_timed(self, steps: Sequence[Step]) -> TimedProgram:
-        return self.runtime.bind_timed(list(self._work(steps)))
+        tasks, places = self._tasks(steps), defaultdict[int, deque[int]](deque)
+        for at, step in enumerate(steps):
+            places[id(step)].append(at)  # One step may come twice.
+        indices = [sorted(places[id(step)].popleft() for step in task.steps) for task in tasks]
+        return _TimedTasks(self.runtime.bind_timed([*map(self._work, tasks)]), indices)
 
     def close(self) -> None:
         self.runtime.close()
 
-    def _work(self, steps: Sequence[Step]) -> Iterator[Sequence[Work]]:
-        """That of each step."""
-        workspaces: dict[int, View | None] = {}
-        for step in steps:
-            if step.group in workspaces:  # The first of its group has prepared the activations.
-                shared = replace(step, workspace=workspaces[step.group])
-                launches = planning.launches(shared, self.runtime.limits)
-                yield [x for x in launches if x.kernel not in matmul.PREPARATIONS]
-            elif self.runtime.claim(step):
-                yield self.runtime.take_over(step)
-            else:
-                yield planning.launches(step, self.runtime.limits)
-                if step.group is not None:
-                    workspaces[step.group] = step.workspace
+    def _tasks(self, steps: Sequence[Step]) -> list[fused.Task]:
+        return fused.tasks(steps, self.runtime.limits, self.runtime.claim)
+
+    def _work(self, task: fused.Task) -> Sequence[Work]:
+        if task.grids is not None:
+            return planning.within_limits(task.grids, self.runtime.limits)
+        (step,) = task.steps
+        if self.runtime.claim(step):
+            return self.runtime.take_over(step)
+        return planning.launches(step, self.runtime.limits)
+
+
+class _TimedTasks(TimedProgram):
+    """Gives each timing of a program of tasks to the steps of its task."""
+
+    def __init__(self, timed: TimedProgram, steps: Sequence[Sequence[int]]) -> None:
+        self._timed, self._steps = timed, steps
+
+    def run(self) -> Fence:
+        return self._timed.run()
+
+    def timings(self) -> Sequence[Timing]:
+        return [
+            Timing(tuple(step for task in tasks for step in self._steps[task]), start, stop)
+            for tasks, start, stop in self._timed.timings()
+        ]
+
+    def close(self) -> None:
+        self._timed.close()

@@ -75,9 +75,9 @@ def attention(segments, tokens=1, sequences=1):
     return graph
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "matvec"), (64, "matmul")])
-def test_matmuls_of_one_operand_quantize_it_once(rows, kernel):
-    assert names(planned(projections(rows, 3))) == {"quantize": 1, kernel: 3}
+@pytest.mark.parametrize(("rows", "launches"), [(1, {"matvec": 1}), (64, {"matmul": 3})])
+def test_matmuls_of_one_operand_quantize_it_once(rows, launches):
+    assert names(planned(projections(rows, 3))) == {"quantize": 1, **launches}
 
 
 @pytest.mark.parametrize(

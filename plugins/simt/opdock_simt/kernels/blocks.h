@@ -80,6 +80,11 @@ DEVICE void load_bytes(Address at, i32 alignment, u32 words[4]) {
     }
 }
 
+// One of 16 bytes. If they are aligned, neighbours share a load.
+DEVICE u8 one_byte(Address run, i32 alignment, u32 at) {
+    return alignment == 16 ? AT(u64, run + (at & 8)) >> 8 * (at % 8) : run[at];
+}
+
 // Quants from the `count` bits at `shift` of each of 16 bytes.
 DEVICE Piece fields(Address at, i32 alignment, u32 shift, u32 count) {
     Piece piece = {{0}, 0.0f, 0.0f};
@@ -175,7 +180,7 @@ DEVICE Piece unpack_q5_1(Parts block, u32 at) {
 
 // Two runs of 32 bytes. Each holds 128 values, 32 in each pair of bits.
 DEVICE Piece bit_pairs(Address runs, i32 alignment, u32 at) {
-    return fields(runs + 32 * (at / 8) + 16 * (at % 2), alignment, at & 6, 2);
+    return fields(runs + 4 * (at & 8) + 16 * (at & 1), alignment, at & 6, 2);
 }
 
 // 32 bytes that hold 256 values, 32 in each bit.
@@ -185,7 +190,7 @@ DEVICE Piece single_bits(Address run, i32 alignment, u32 at) {
 
 // 16 bytes of a 4-bit scale and minimum, 64 of bit pairs, f16 factors of the scales and minima
 DEVICE Piece unpack_q2_k(Parts block, u32 at) {
-    const u32 both = block.body[at], factors = AT(u32, block.rest);
+    const u32 both = one_byte(block.body, block.alignment, at), factors = AT(u32, block.rest);
     return scaled(bit_pairs(block.body + 16, block.alignment, at),
                   half_to_float(factors & 0xffff) * (both & 15),
                   -half_to_float(factors >> 16) * (both >> 4));
@@ -231,10 +236,10 @@ DEVICE Piece unpack_q5_k(Address block, u32 at) {
 
 // Two runs of 64 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, f16 factor
 DEVICE Piece unpack_q6_k(Parts block, u32 at) {
-    const Piece low =
-        fields(block.body + 64 * (at / 8) + 16 * (at % 4), block.alignment, at & 4, 4);
+    const Piece low = fields(block.body + 8 * (at & 8) + 16 * (at & 3), block.alignment, at & 4, 4);
     const Piece piece = topped(low, bit_pairs(block.body + 128, block.alignment, at), 4);
-    return scaled(piece, half_at(block.rest) * AT(i8, block.body + 192 + at), 0.0f);
+    return scaled(piece, half_at(block.rest) * (i8)one_byte(block.body + 192, block.alignment, at),
+                  0.0f);
 }
 
 // f16 scale, 16 bytes of nibbles
@@ -271,7 +276,7 @@ DEVICE Piece unpack_nvfp4(Parts block, u32 at) {
 #define UNPACK(name)                                                                               \
     case OD_##name:                                                                                \
         return unpack_##name(row + index / (OD_##name##_BLOCK / PIECE) * OD_##name##_BLOCK_BYTES,  \
-                             index % (OD_##name##_BLOCK / PIECE))
+                             (u32)index % (OD_##name##_BLOCK / PIECE) | skip)
 
 // Where a plain block has its rest.
 enum { FRONT, BACK };
@@ -291,11 +296,14 @@ DEVICE Parts find_parts(Address row, i64 blocks, bool packed, u64 index, u32 byt
         return unpack_##name(find_parts(row, (u64)width / OD_##name##_BLOCK, packed,               \
                                         index / (OD_##name##_BLOCK / PIECE),                       \
                                         OD_##name##_BLOCK_BYTES, side),                            \
-                             index % (OD_##name##_BLOCK / PIECE))
+                             (u32)index % (OD_##name##_BLOCK / PIECE) | skip)
 
-// The piece at `index` of a row of `width` values, with the zero point still in its quants. The
-// planner accepts just the types that are listed here, and packs those that are listed in parts.
-DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64 index) {
+// The piece at `index | skip` of a row of `width` values, with the zero point still in its quants.
+// `skip` stays within a block. As a constant, it lets a compiler see which loads pieces share.
+//
+// The planner accepts just the types that are listed here, and packs those that are listed in
+// parts.
+DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64 index, u32 skip) {
     switch (type) {
         UNPACK_PARTS(q8_0, FRONT);
         UNPACK_PARTS(q4_0, FRONT);
@@ -340,7 +348,7 @@ DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64
 // The piece at `index` of a row of `width` values. Where `packed` is a constant true, every load of
 // quants is of 16 bytes.
 DEVICE Piece unpack_row(i32 type, Address row, i64 width, bool packed, u64 index) {
-    const Piece piece = unpack_uncentred(type, row, width, packed, index);
+    const Piece piece = unpack_uncentred(type, row, width, packed, index, 0);
     return zero_point(type) ? centred(piece, zero_point(type)) : piece;
 }
 

@@ -1,34 +1,10 @@
 // `unary`, `binary`, `where` and `glu`. A thread takes four neighbours in a row.
 
+#include "functions.h"
 #include "views.h"
 
 enum { UNARY, GLU, BINARY_FLOAT, BINARY_INTEGER, WHERE };
-enum { NEG, ABS, RELU, SQRT, RSQRT, EXP, LOG, TANH, SIGMOID, SILU, GELU, SOFTPLUS, ERF };
 enum { ADD, SUB, MUL, DIV, LARGER, SMALLER, EQ, LT, LE };
-
-// Twice sqrt(2 / pi), since 1 + tanh(y) is 2 sigmoid(2 y).
-#define GELU_SCALE 1.5957691216f
-#define GELU_CUBIC 0.044715f
-
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exp(-x)); }
-
-DEVICE float unary(i32 kind, float x) {
-    switch (kind) {
-    case NEG: return -x;
-    case ABS: return fabs(x);
-    case RELU: return fmax(x, 0.0f);
-    case SQRT: return sqrt(x);
-    case RSQRT: return rsqrt(x);
-    case EXP: return exp(x);
-    case LOG: return log(x);
-    case TANH: return tanh(x);
-    case SIGMOID: return sigmoid(x);
-    case SILU: return x * sigmoid(x);
-    case GELU: return x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x * x * x));
-    case ERF: return erf(x);
-    default: return fmax(x, 0.0f) + log(1.0f + exp(-fabs(x)));
-    }
-}
 
 DEVICE u32 binary_float(i32 kind, float a, float b) {
     switch (kind) {
@@ -62,8 +38,7 @@ DEVICE u32 apply(i32 op, i32 kind, u32 a, u32 b, u32 c) {
     if (op == WHERE) return a ? b : c;
     if (op == BINARY_INTEGER) return binary_integer(kind, a, b);
     if (op == BINARY_FLOAT) return binary_float(kind, bits_float(a), bits_float(b));
-    const float y = unary(kind, bits_float(a));
-    return float_bits(op == GLU ? y * bits_float(b) : y);
+    return float_bits(gated(kind, bits_float(a), op == GLU ? bits_float(b) : 1.0f));
 }
 
 KERNEL void elementwise(GRID, VIEW(a), VIEW(b), VIEW(c), VIEW(out), Shape shape, i32 op, i32 kind) {

@@ -1,6 +1,6 @@
 // A thread turns one of a head's `pairs`, or copies one of the elements after them.
 
-#include "views.h"
+#include "rope.h"
 
 KERNEL void rope(GRID, VIEW(x), VIEW(cosines), VIEW(sines), VIEW(out), Shape shape, i64 pairs,
                  i32 adjacent) {
@@ -17,10 +17,8 @@ KERNEL void rope(GRID, VIEW(x), VIEW(cosines), VIEW(sines), VIEW(out), Shape sha
         ELEMENT(float, target, pairs + pair) = ELEMENT(float, source, pairs + pair);
         return;
     }
-    const i64 first = adjacent ? 2 * pair : pair, second = adjacent ? first + 1 : first + pairs;
-    const float a = ELEMENT(float, source, first), b = ELEMENT(float, source, second);
-    const float cosine = ENTRY(float, cosines, token, pair),
-                sine = ENTRY(float, sines, token, pair);
-    ELEMENT(float, target, first) = a * cosine - b * sine;
-    ELEMENT(float, target, second) = a * sine + b * cosine;
+    const Turn turn = find_turn(cosines, sines, token, pair, pairs, adjacent);
+    float a = ELEMENT(float, source, turn.first), b = ELEMENT(float, source, turn.second);
+    apply_turn(turn, &a, &b);
+    ELEMENT(float, target, turn.first) = a, ELEMENT(float, target, turn.second) = b;
 }

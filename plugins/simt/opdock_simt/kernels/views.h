@@ -52,6 +52,18 @@ DEVICE View open_view(Address buffer, Layout at) {
     return view;
 }
 
+// One of three numbers, or of three VIEW parameters. An indexed array would leave the registers.
+#define ONE_OF(index, a, b, c) ((index) == 0 ? (a) : (index) == 1 ? (b) : (c))
+#define VIEW_OF(index, a, b, c)                                                                    \
+    choose_view(index, open_view(a##_buffer, a##_layout), open_view(b##_buffer, b##_layout),       \
+                open_view(c##_buffer, c##_layout))
+
+DEVICE View choose_view(i32 index, View view, View second, View third) {
+    if (index == 1) view = second;
+    if (index == 2) view = third;
+    return view;
+}
+
 // Takes the fastest axis, of this extent, off a flat index.
 DEVICE i64 peel(i64 *index, i64 extent) {
     if (extent == 1) return 0; // Many extents are 1, and a GPU divides slowly.

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable
 
 from opdock import ops
 from opdock.backend import Declined, Step, Supported
-from opdock_simt.planning import attention, elementwise, matmul, movement, recurrent, rows, top_k
+from opdock_simt.planning import (
+    attention,
+    elementwise,
+    heads,
+    matmul,
+    movement,
+    recurrent,
+    rows,
+    top_k,
+)
 from opdock_simt.planning.arguments import pieces
 from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import readable_types
@@ -14,12 +23,13 @@ KERNELS = (
     *movement.KERNELS,
     *rows.KERNELS,
     *top_k.KERNELS,
+    heads.HEADS,
     *matmul.KERNELS,
     *attention.KERNELS,
     *recurrent.KERNELS,
 )
 """Every variant that a plan can name."""
-HOT = (matmul.QUANTIZE, *matmul.MATMULS, *attention.TILED, *recurrent.DELTAS.values())
+HOT = (*matmul.HOT, *attention.TILED, *recurrent.DELTAS.values())
 """The kernels in which a model spends its time."""
 
 _PLANNERS: dict[ops.Op, Callable[[Step, Limits], Iterable[Launch]]] = {
@@ -63,5 +73,8 @@ def supports(step: Step, limits: Limits) -> Supported | Declined:
 
 def launches(step: Step, limits: Limits) -> list[Launch]:
     """The launches for a supported step that has the workspace which `supports` asked for."""
-    grids = _PLANNERS[step.op](step, limits)
+    return within_limits(_PLANNERS[step.op](step, limits), limits)
+
+
+def within_limits(grids: Iterable[Launch], limits: Limits) -> list[Launch]:
     return [launch for grid in grids for launch in pieces(grid, limits.max_blocks)]

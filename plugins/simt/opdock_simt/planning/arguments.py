@@ -112,7 +112,8 @@ def _padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
     return (*[filler] * (_RANK - len(values)), *values)
 
 
-def _wide(view: View) -> bool:
+def aligned(view: View) -> bool:
+    """Whether every row is dense and starts at a multiple of 16 bytes."""
     outer = zip(view.shape[:-1], byte_strides(view), strict=False)
     starts = view.offset, *(stride for extent, stride in outer if extent > 1)
     return view.strides[-1] == 1 and not any(start % _WIDE for start in starts)
@@ -122,7 +123,7 @@ def _arguments(value: Value) -> tuple[Argument, ...]:
     match value:
         case View():
             strides, code = _padded(byte_strides(value), 0), value.dtype.id
-            return value.buffer, struct.pack("=5q2i", value.offset, *strides, code, _wide(value))
+            return value.buffer, struct.pack("=5q2i", value.offset, *strides, code, aligned(value))
         case Window(segments=(head, *_) as segments):
             slots = [*segments, *[head] * (SEGMENTS - len(segments))]
             layout = struct.pack(
@@ -134,7 +135,7 @@ def _arguments(value: Value) -> tuple[Argument, ...]:
                 value.first + sum(segment.shape[0] for segment in segments),
                 value.total,
                 head.dtype.id,
-                all(map(_wide, segments)),
+                all(map(aligned, segments)),
             )
             return *(segment.buffer for segment in slots), layout
         case tuple():

@@ -28,10 +28,15 @@ def elementwise(step: Step, limits: Limits) -> Iterator[Launch]:
     yield threads(ELEMENTWISE, count, *inputs, *unread, out, out.shape, *_codes(step))
 
 
+def function_code(step: Step) -> int:
+    """The kind of a `unary` or a `glu`, as `kernels/functions.h` numbers it."""
+    return _FUNCTIONS.index(step.attrs["kind"])
+
+
 def _codes(step: Step) -> tuple[int, int]:
     if step.op is ops.where:
         return _WHERE, 0
     if step.op is ops.binary:
         op = _BINARY_INTEGER if step.types[0] is dtypes.i32 else _BINARY_FLOAT
         return op, _OPERATORS.index(step.attrs["kind"])
-    return _GLU if step.op is ops.glu else _UNARY, _FUNCTIONS.index(step.attrs["kind"])
+    return _GLU if step.op is ops.glu else _UNARY, function_code(step)

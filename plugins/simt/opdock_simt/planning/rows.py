@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator
 
-from opdock import ops
 from opdock.backend import Step
-from opdock_simt.planning.arguments import Long, grid, threads
+from opdock_simt.planning import activations
+from opdock_simt.planning.arguments import Long, ceil_div, grid, threads
 from opdock_simt.runtime import Launch, Limits
-from opdock_simt.source import Kernel
+from opdock_simt.source import THREADS, Kernel
 
 KERNELS = REDUCE, NORM, SOFTMAX, ROPE = tuple(
     map(Kernel, ("reduce", "normalize_rows", "softmax", "rope"))
 )
+
+_MOST_PARTS = 16
+"""The most blocks that share one row of a norm. Each of them reads all of it."""
 
 
 def reduce(step: Step, limits: Limits) -> Iterator[Launch]:
@@ -20,10 +23,27 @@ def reduce(step: Step, limits: Limits) -> Iterator[Launch]:
 
 
 def norm(step: Step, limits: Limits) -> Iterator[Launch]:
-    x, weight = step.inputs[:2]
-    eps, centre = float(step.attrs["eps"]), step.op is ops.layer_norm
-    bias = step.inputs[2] if centre else x  # `rms_norm` has none, and reads none.
-    yield grid(NORM, _rows(step), x, weight, bias, *step.outputs, x.shape, eps, centre)
+    yield fused_norm(None, step, None, True, limits)
+
+
+def fused_norm(
+    residual: Step | None, step: Step, matmul: Step | None, stores: bool, limits: Limits
+) -> Launch:
+    """A norm, with the `add` that makes its operand and the int8 activations of a `matmul`.
+
+    With a matmul, its result is kept in f32 too only if it `stores`.
+    """
+    (total, weight, *bias), (out,) = step.inputs, step.outputs
+    # An operand that is absent is not read, and another stands in for it.
+    x, addend = residual.inputs if residual else (total, total)
+    quantized = activations.stored(matmul) if matmul else out
+    depth = matmul.inputs[0].shape[-1] if matmul else 0
+    parts = min(ceil_div(x.shape[-1], 4 * THREADS), limits.processors // _rows(step), _MOST_PARTS)
+    if out.meets(x) or not parts:  # In place, a block would overwrite what another has yet to read.
+        parts = 1
+    views = x, addend, weight, *(bias or [weight]), total, out, quantized
+    options = float(step.attrs["eps"]), bool(bias), bool(residual), stores or not matmul, parts
+    return grid(NORM, _rows(step) * parts, *views, x.shape, Long(depth), *options)
 
 
 def softmax(step: Step, limits: Limits) -> Iterator[Launch]:
