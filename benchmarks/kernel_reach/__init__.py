@@ -1,0 +1,1 @@
+"""Shows which of a GPU backend's kernels the conformance suite ran. See docs/testing.md."""
