@@ -76,11 +76,11 @@ def _experts(x: _Operands, dtype: DType, tokens: int) -> None:
 def _attend(
     x: _Operands, keys: DType, values: DType, size: int, tokens: int, group: int, context: int
 ) -> Tensor:
-    tables = (x(context, 2, size, dtype=dtype) for dtype in (keys, values))
+    k, v = (x(context, 2, size, dtype=dtype) for dtype in (keys, values))
     q, sinks = x(tokens, 2 * group, size), x.weight(2 * group) if group == 8 else None
     pages = x(tokens if tokens <= 8 else 1, context // _PAGE_SIZE, dtype=i32)
     spans = x(tokens, 3, dtype=i32)
-    return ops.attention(*tables, q, pages, spans, sinks=sinks, page_size=_PAGE_SIZE, scale=1.0)
+    return ops.attention(k, v, q, pages, spans, sinks=sinks, page_size=_PAGE_SIZE, scale=1.0)
 
 
 @_over(CACHE_TYPES, [32, 64, 96, 128, 256, 512, 1024], [1, 512], [1, 4, 8, 32], [8192])
@@ -138,6 +138,7 @@ def _recurrences(x: _Operands, tokens: int, size: int) -> None:
 
 
 @_over(["q4_k q4_k q6_k", "q8_0 q8_0 q8_0", "f16 f16 f16"], [1, 4, 512], [False, True], [f16])
+@_over(["q5_k q5_k q6_k", "q3_k q3_k q4_k", "iq4_xs iq4_xs q5_k"], [1], [False], [f16])
 @_over(["q4_0 q4_0 q4_0"], [1], [False, True], CACHE_TYPES)
 def _layer(x: _Operands, mix: str, tokens: int, extras: bool, cache: DType) -> None:
     """Each run of a layer that a backend may fuse. `extras` are biases, and norms of heads."""

@@ -27,14 +27,13 @@ _WIDTHS = (256, 256, 512, 768, 2304, 4096, 14336, 32, 96, 576, 40)
 _HEIGHTS = (32, 64, 8, 33, 130, 256, 2)
 _ROOM = 1 << 17
 """The most elements of a step's activations, and of one matrix."""
-_MIXES = [
-    tuple(map(dtypes.named, mix.split()))
-    for mix in (
-        *("q4_k q4_k q6_k", "q4_k q6_k q5_k", "q6_k q4_k q8_0", "q2_k q3_k q4_k", "iq4_xs q5_k"),
-        *("q4_k", "q8_0", "q4_0", "q4_0 q4_1 q5_0", "f16", "q8_0 f16 q4_0", "bf16 f32 q8_0"),
-    )
-]
-"""The types of neighbouring matrices, most of them as quantized files mix them."""
+_IN_FILES = "q4_k q4_k q6_k", "q5_k q5_k q6_k", "q3_k q3_k q4_k", "iq4_xs iq4_xs q5_k"
+"""The types of Q, K and V in the commonest quantized files that mix them."""
+_MIXES = (
+    *_IN_FILES,
+    *("q4_k q6_k q5_k", "q6_k q4_k q8_0", "q2_k q3_k q4_k", "q4_0 q4_1 q5_0"),
+    *("q4_k", "q8_0", "q4_0", "f16", "q8_0 f16 q4_0", "bf16 f32 q8_0"),
+)
 _OPERANDS = 16
 """About how many a case has."""
 
@@ -71,9 +70,11 @@ class _Steps:
         strays = rng.random(ids.shape) < self.d.pick([0, 0.3])
         return self.holding(np.where(strays, rng.choice([-1, -1, rows, 2**31 - 1]), ids), i32)
 
-    def types(self, width: int, count: int) -> list[DType]:
-        mix = self.d.pick(_MIXES) if not self.d.chance(5) else [self.d.pick(WEIGHT_TYPES)]
-        fitting = [next(x for x in (dtype, q8_0, f16) if width % x.block == 0) for dtype in mix]
+    def types(self, width: int, count: int, mix: str = "") -> list[DType]:
+        """Those of neighbouring matrices. A type whose blocks do not fit gives way to another."""
+        mix = mix or (self.d.pick(WEIGHT_TYPES).name if self.d.chance(5) else self.d.pick(_MIXES))
+        wishes = map(dtypes.named, mix.split())
+        fitting = [next(x for x in (wish, q8_0, f16) if width % x.block == 0) for wish in wishes]
         return (fitting * count)[:count]
 
     def matrix(self, dtype: DType, *shape: int) -> Operand:
@@ -103,9 +104,9 @@ class _Steps:
             return x
         return self.add(x, self.random(x.layout.shape[-1], weight=True))
 
-    def matmuls(self, x: Operand, count: int) -> None:
+    def matmuls(self, x: Operand, count: int, mix: str = "") -> None:
         (tokens, width), one_in = x.layout.shape, self.d.pick([8, 2, 1])
-        for dtype in self.types(width, count):
+        for dtype in self.types(width, count, mix):
             height = self.d.pick([n for n in _HEIGHTS if n * width <= _ROOM])
             b = self.matrix(dtype, height, width)
             self.biased(self.call(ops.matmul, (tokens, height), a=x, b=b), one_in)
@@ -137,6 +138,14 @@ def _after_a_norm(d: Drawer) -> Scenario:
     s.matmuls(x, d.pick([3, 2, 3, 1, 0, 4]))
     if d.chance(2):  # Later steps of the same program need both.
         s.call(ops.binary, shape, a=total, b=x, kind="mul")
+    return s.scenario()
+
+
+def _mixed_files(d: Drawer) -> Scenario:
+    """A decode step of each common mix, for which a backend may have a kernel of its own."""
+    s, shape = _Steps(d), (d.tokens([1]), d.pick([256, 768, 2304]))
+    for mix in _IN_FILES:
+        s.matmuls(s.norm(s.add(s.random(*shape), s.random(*shape))), 3, mix)
     return s.scenario()
 
 
@@ -223,6 +232,7 @@ def _tied(d: Drawer) -> Scenario:
 
 SUBJECTS = [
     Subject("graphs", "fused norm and matmuls", _after_a_norm, 0.6, cost=2),
+    Subject("graphs", "fused mixes of types", _mixed_files, 0.02, cost=4),
     Subject("graphs", "fused gate and matmuls", _after_a_gate, 0.25, cost=2),
     Subject("graphs", "fused attention and matmul", _after_attention, 0.2, cost=3),
     Subject("graphs", "fused experts", _experts, 0.25, cost=3),

@@ -8,9 +8,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-
 from benchmarks.kernel_reach import calls, command, recording, survey
 from benchmarks.kernel_reach.logs import Log
+
 from opdock import Graph, Scheduler, ops
 from opdock.dtypes import f32
 
