@@ -51,7 +51,7 @@ def check_matmuls(device: Device | str, dtype: DType) -> None:
     """The kernels for one row and for many, with and without experts, multiply by those values."""
     rng, graph = np.random.default_rng(0), Graph()
     experts, columns, depth = 2, 36, 256 + max(dtype.block, 64)
-    data = _moderate_blocks(rng, dtype, experts * columns * depth // dtype.block)
+    data = moderate_blocks(rng, dtype, experts * columns * depth // dtype.block)
     values = dtype.decode(data).reshape(experts, columns, depth).astype(np.float64)
     stack = graph.tensor(Weight.from_bytes("stack", dtype, values.shape, data.reshape(-1)))
     first = data.reshape(experts, -1)[0]
@@ -60,9 +60,11 @@ def check_matmuls(device: Device | str, dtype: DType) -> None:
     inputs: dict[str, Array] = {}
     expected = {}
     for tokens in 1, 70:
-        # Integers with 127 in every block are the same in int8, f16 and f32.
+        # Integers with 127 in every block are the same in int8, f16 and f32, as they are when
+        # each block has a power of two of its own.
         x = rng.integers(-127, 128, (tokens, 1, depth)).astype(np.float32)
         x[..., ::32] = 127
+        x *= 0.5 ** (np.arange(depth) // 32 % 3)
         ids = rng.integers(experts, size=(tokens, 1), dtype=np.int32)
         inputs |= {f"x {tokens}": x, f"ids {tokens}": ids}
         a = graph.input(f"x {tokens}", f32, x.shape)
@@ -79,7 +81,7 @@ def check_matmuls(device: Device | str, dtype: DType) -> None:
         assert (error <= bound).all(), f"{name} is off by up to {(error / bound).max():.3g} bounds"
 
 
-def _moderate_blocks(rng: np.random.Generator, dtype: DType, count: int) -> Bytes:
+def moderate_blocks(rng: np.random.Generator, dtype: DType, count: int) -> Bytes:
     """Random blocks whose values are well within the range of f16."""
     data = rng.integers(256, size=(64 * count, dtype.block_bytes), dtype=np.uint8)
     with np.errstate(all="ignore"):

@@ -1,6 +1,6 @@
 """The device that the core sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from opdock import DeviceError
@@ -17,6 +17,7 @@ from opdock.backend import (
     Supported,
     TimedProgram,
     View,
+    fusions,
 )
 from opdock_vulkan import packing, planning
 from opdock_vulkan.buffers import Store
@@ -59,17 +60,20 @@ class VulkanDevice(Device):
     def pack(self, data: Bytes, target: View) -> None:
         packing.LAYOUT.pack(data, target)
 
+    def fuse(self, steps: Sequence[Step]) -> Iterable[range]:
+        return [run for run, _ in fusions(steps)]
+
     def compile(self, steps: Sequence[Step]) -> Program:
         self._check_open()
-        dispatches = [x for step in steps for x in planning.dispatches(step, self._abilities)]
+        dispatches = [x for unit in planning.units(steps, self._abilities) for x in unit.dispatches]
         return VulkanProgram(dispatches, self._context, self._store, self._pipelines)
 
     def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
         self._check_open()
         if not self._context.timestamp_bits:
             return None
-        by_step = [planning.dispatches(step, self._abilities) for step in steps]
-        return TimedVulkanProgram(by_step, self._context, self._store, self._pipelines)
+        units = list(planning.units(steps, self._abilities))
+        return TimedVulkanProgram(units, self._context, self._store, self._pipelines)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -6,7 +6,7 @@ CONSTANT(1) bool HAS_SINKS = false;
 
 ARGUMENTS {
     Tensor mixes, softmaxes, used_splits; // As in attending.glsl.
-    Tensor sinks, result;
+    Tensor sinks, result, int8_codes, int8_factors;
     uvec4 shape; // [1, tokens, heads, value width]
     uint part_width;
 };
@@ -16,7 +16,7 @@ INPUT(3, uint, used_splits);
 INPUT(4, float, sinks);
 OUTPUT(5, float, result);
 
-#include "each.glsl"
+#include "each_value.glsl"
 #include "powers.glsl"
 
 const uint BATCH = 8; // The splits that a thread loads at once, so that it waits once for them all.
@@ -43,4 +43,4 @@ float merged(uvec4 index) {
     return share_of(sums.x, sums.y);
 }
 
-void each(uvec4 index) { AT(result, index) = merged(index); }
+float each(uvec4 index) { return AT(result, index) = merged(index); }

@@ -5,14 +5,14 @@
 CONSTANT(1) uint KIND = 0;
 
 ARGUMENTS {
-    Tensor gate, up, result;
+    Tensor gate, up, result, int8_codes, int8_factors;
     uvec4 shape;
 };
 INPUT(1, float, gate);
 INPUT(2, float, up);
 OUTPUT(3, float, result);
 
-#include "each.glsl"
+#include "each_value.glsl"
 #include "functions.glsl"
 
-void each(uvec4 index) { AT(result, index) = apply(KIND, AT(gate, index)) * AT(up, index); }
+float each(uvec4 index) { return AT(result, index) = apply(KIND, AT(gate, index)) * AT(up, index); }

@@ -31,7 +31,7 @@ float scaled(const uint type, Strip w, int product, int sum) {
 
 float add_pair(const uint type, float sum, Strip w[2], Int8Strip x[2]) {
     int first = centred_dot(type, w[0], x[0]), second = centred_dot(type, w[1], x[1]);
-    if (has_scale_per_32(type)) {
+    if (has_scale_per_32(type) && !has_spread_shares(type)) {
         return sum + x[0].scale * scaled(type, w[0], first + second, x[0].sum + x[1].sum);
     }
     return sum + x[0].scale * scaled(type, w[0], first, x[0].sum) +

@@ -15,16 +15,18 @@ INPUT(3, float, sines);
 OUTPUT(4, float, result);
 
 #include "each.glsl"
+#include "rotation.glsl"
 
 void each(uvec4 index) {
-    uint i = index.w;
-    uvec3 first = uvec3(index.yz, ADJACENT ? 2 * i : i);
-    uvec3 second = uvec3(index.yz, ADJACENT && i < pairs ? 2 * i + 1 : i + pairs);
-    if (i >= pairs) {
-        AT(result, second) = AT(x, second);
+    if (index.w >= pairs) {
+        uvec3 past = uvec3(index.yz, index.w + pairs);
+        AT(result, past) = AT(x, past);
         return;
     }
-    float a = AT(x, first), b = AT(x, second), c = AT(cosines, index.yw), s = AT(sines, index.yw);
-    AT(result, first) = a * c - b * s;
-    AT(result, second) = a * s + b * c;
+    uvec2 at = pair_of(ADJACENT, index.w, pairs);
+    uvec3 first = uvec3(index.yz, at.x), second = uvec3(index.yz, at.y);
+    vec2 pair = vec2(AT(x, first), AT(x, second));
+    pair = rotate(pair, AT(cosines, index.yw), AT(sines, index.yw));
+    AT(result, first) = pair.x;
+    AT(result, second) = pair.y;
 }

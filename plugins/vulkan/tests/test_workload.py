@@ -29,8 +29,8 @@ class Planned(Wrapper):
     def compile(self, steps):
         from opdock_vulkan import planning
 
-        for step in steps:
-            self.kernels |= {x.kernel for x in planning.dispatches(step, self.inner._abilities)}
+        for unit in planning.units(steps, self.inner._abilities):
+            self.kernels |= {x.kernel for x in unit.dispatches}
         return Idle()
 
 

@@ -112,6 +112,7 @@ def attention(plan: Plan) -> None:
         "softmaxes": plan.scratch(f32, pass_tokens, heads, splits, 2 * parts),
         "used_splits": plan.scratch(i32, pass_tokens),
     }
+    int8 = plan.take_int8_output(token_size := heads * value_width)
 
     for some in pieces(tokens, pass_tokens):
         token_tiles = ceil_div(len(some), tile.tokens)
@@ -142,14 +143,15 @@ def attention(plan: Plan) -> None:
             scale=float(step.attrs["scale"]),
             softcap=float(step.attrs["softcap"]),
         )
-        result = cut(out, 0, some)
+        result, elements = cut(out, 0, some), range(some.start * token_size, some.stop * token_size)
         plan.each(
-            Kernel.of("attention_merge", HAS_SINKS=bool(sinks)),
+            Kernel.of("attention_merge", HAS_SINKS=bool(sinks), QUANTIZES=bool(int8)),
             result.shape,
             splits,
             **partials,
             sinks=sinks[0] if sinks else q,  # An unused binding still needs a buffer.
             result=result,
+            **(int8.cut(-1, elements).arguments if int8 else {}),
             part_width=method.part_width,
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from opdock import DType
 from opdock.backend import Precision, Step, View
@@ -83,6 +83,12 @@ class Int8Rows:
     def map(self, change: Callable[[View], View]) -> Int8Rows:
         return Int8Rows(change(self.codes), change(self.factors))
 
+    def flat(self) -> Int8Rows:
+        """Its distinct rows, end to end."""
+        return self.map(
+            lambda x: View.dense(x.buffer, x.offset, i32, [math.prod(distinct_rows(x).shape)])
+        )
+
     def cut(self, axis: int, part: range) -> Int8Rows:
         """`part` of an axis of the activations. Along axis -1, it must be whole blocks."""
         if axis != -1:
@@ -101,6 +107,13 @@ class Dispatch:
     arguments: Mapping[str, Argument]
 
 
+class Unit(NamedTuple):
+    """One step of a program, or several that run as one."""
+
+    steps: tuple[int, ...]
+    dispatches: list[Dispatch]
+
+
 @dataclass
 class Plan:
     """One step's dispatches, as they are being planned."""
@@ -112,6 +125,8 @@ class Plan:
     workspace: int = 0
     int8_input: Int8Rows | None = None
     """Where a matmul reads its activations. They are quantized before its dispatches run."""
+    int8_output: Int8Rows | None = None
+    """Where later matmuls want the step's result, until its planner takes that on."""
 
     def add(self, kernel: Kernel, groups: int, work: int, /, **arguments: Argument) -> None:
         if groups:
@@ -146,6 +161,16 @@ class Plan:
             sizes = _VALUES_PER_CODES_WORD, _VALUES_PER_FACTORS_WORD
             self.int8_input = Int8Rows(*(words(depth // n) for n in sizes))
         return self.int8_input
+
+    def take_int8_output(self, unit: int) -> Int8Rows | None:
+        """Take on writing the result as int8 too, if it is wanted and each `unit` is whole blocks.
+
+        It comes as one flat row.
+        """
+        if unit % INT8_BLOCK:
+            return None
+        taken, self.int8_output = self.int8_output, None
+        return taken
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,8 +1,9 @@
 """The ops with one thread for each element."""
 
+import math
+
 from opdock.dtypes import i32
 from opdock_vulkan.planning.dispatch import (
-    Int8Rows,
     Kernel,
     Plan,
     Table,
@@ -26,10 +27,13 @@ def copy(plan: Plan) -> None:
     plan.each(kernel, out.shape, source=x, result=out)
 
 
-def quantize(plan: Plan, int8: Int8Rows) -> None:
-    """Round the activations of the plan's matmul."""
-    x = distinct_rows(plan.step.inputs[0])
-    plan.each(Kernel.of("quantize", QUANTIZES=True), x.shape, x=x, **int8.arguments)
+def quantize_first(plan: Plan) -> None:
+    """Start a matmul's plan by rounding its activations, if it reads them as int8."""
+    if int8 := plan.int8_input:
+        x, later = distinct_rows(plan.step.inputs[0]), plan.dispatches
+        plan.dispatches = []
+        plan.each(Kernel.of("quantize", QUANTIZES=True), x.shape, x=x, **int8.arguments)
+        plan.dispatches += later
 
 
 def gather_rows(plan: Plan) -> None:
@@ -55,8 +59,9 @@ def unary(plan: Plan) -> None:
 
 def glu(plan: Plan) -> None:
     (gate, up), (out,) = plan.step.inputs, plan.step.outputs
-    kernel = Kernel.of("glu", KIND=_FUNCTIONS.index(plan.step.attrs["kind"]))
-    plan.each(kernel, out.shape, gate=gate, up=up, result=out)
+    int8 = plan.take_int8_output(math.prod(out.shape))
+    kernel = Kernel.of("glu", KIND=_FUNCTIONS.index(plan.step.attrs["kind"]), QUANTIZES=bool(int8))
+    plan.each(kernel, out.shape, gate=gate, up=up, result=out, **(int8.arguments if int8 else {}))
 
 
 def binary(plan: Plan) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from opdock import DType
 from opdock.backend import Projection, Step, View
+from opdock_vulkan.abilities import Abilities
 from opdock_vulkan.planning.dispatch import (
     ELEMENT_WORK,
     STRIP,
@@ -40,7 +41,7 @@ def multiply(plan: Plan, members: Sequence[Projection]) -> None:
     """Plan matmuls of one operand. They must be of one `kind`, and of at most MOST_TYPES types."""
     first = members[0].matmul
     types = sorted({weights(x.matmul)[0].dtype for x in members}, key=lambda dtype: dtype.id)
-    integer = _is_integer(plan, types[0])
+    integer = _is_integer(types[0], plan.abilities)
     a = first.inputs[0]
     int8 = plan.quantized(a).map(lambda view: _with_rows(first, view)) if integer else None
     a = _with_rows(first, a)
@@ -89,15 +90,15 @@ def weights(step: Step) -> tuple[View, ...]:
     return step.tables[0] if step.tables else step.inputs[1:]
 
 
-def kind(plan: Plan, step: Step) -> Hashable:
+def kind(step: Step, abilities: Abilities) -> Hashable:
     """What the matmuls of one dispatch have in common: their arithmetic, and their alignment."""
     view = weights(step)[0]
     unaligned = view.dtype.block > 1 and view.dtype.block_bytes % 16 != 0 and not view.packing
-    return _is_integer(plan, view.dtype), unaligned
+    return _is_integer(view.dtype, abilities), unaligned
 
 
-def _is_integer(plan: Plan, dtype: DType) -> bool:
-    return plan.abilities.integer_dot and dtype.block > 1
+def _is_integer(dtype: DType, abilities: Abilities) -> bool:
+    return abilities.integer_dot and dtype.block > 1
 
 
 def _share_strips(dtype: DType) -> int:

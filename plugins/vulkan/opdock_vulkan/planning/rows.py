@@ -3,7 +3,7 @@
 import math
 
 from opdock import ops
-from opdock.backend import View
+from opdock.backend import Step, View
 from opdock.dtypes import f32, i32
 from opdock_vulkan.planning.dispatch import (
     ELEMENT_WORK,
@@ -14,6 +14,7 @@ from opdock_vulkan.planning.dispatch import (
     ceil_div,
     cut,
     pieces,
+    wide,
 )
 
 LONGEST_ROW = 1 << 22
@@ -31,11 +32,21 @@ def reduce(plan: Plan) -> None:
         _rows(plan, "reduce", {"MAXIMUM": maximum}, cut(x, -1, part), out, continued=part.start > 0)
 
 
-def norm(plan: Plan) -> None:
+def norm(plan: Plan, residual: Step | None = None) -> None:
+    """`residual` is an `add` that makes the norm's operand, to be done in the same dispatch."""
     (x, *vectors), (out,) = plan.step.inputs, plan.step.outputs
-    constants = {"CENTRED": plan.step.op is ops.layer_norm}
     named = dict(zip(("weight", "bias"), vectors, strict=False))
-    _rows(plan, "norm", constants, x, out, eps=float(plan.step.attrs["eps"]), **named)
+    if residual:
+        named["sum"], (x, named["addend"]) = x, residual.inputs
+    int8 = plan.take_int8_output(x.shape[-1])
+    constants = {
+        "CENTRED": plan.step.op is ops.layer_norm,
+        "ADDS": bool(residual),
+        "WIDE": wide(x, out, *named.values()),
+        "QUANTIZES": bool(int8),
+    }
+    operands = named | (int8.arguments if int8 else {})
+    _rows(plan, "norm", constants, x, out, eps=float(plan.step.attrs["eps"]), **operands)
 
 
 def softmax(plan: Plan) -> None:
