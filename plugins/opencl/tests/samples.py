@@ -102,21 +102,21 @@ def matmuls():
 
 
 def attention():
-    def sample(spans, pages, width, dtype, segment):
+    def sample(spans, pages, width, dtype, segment, heads=2):
         keys = table(floats(72, 1, 32, dtype=dtype), segment)
         values = table(floats(72, 1, width, dtype=dtype if width % 32 == 0 else f16), segment)
-        inputs = [floats(len(spans), 2, 32), given(pages), given(spans)]
+        inputs = [floats(len(spans), heads, 32), given(pages), given(spans), floats(heads)]
         attrs = {"page_size": 4, "scale": 0.2, "softcap": 20.0}
-        return ops.attention, [keys, values], inputs, [(f32, len(spans), 2, width)], attrs
+        return ops.attention, [keys, values], inputs, [(f32, len(spans), heads, width)], attrs
 
-    decode, prefill = [[0, 0, 7]], [[0, 0, 6], [0, 2, 7], [-1, 0, 0]]
-    for spans in decode, prefill:
-        for width in 96, 130:
-            yield sample(spans, [[17, 1]], width, f16, 72)
-    long = np.resize([17, 0, -1, 5, 16, 9], (1, 64))
+    for width in 96, 130:
+        yield sample([[0, 0, 6], [0, 2, 7], [-1, 0, 0]], [[17, 1]], width, f16, 72)
+    for width, heads in (96, 2), (136, 5), (130, 5):
+        yield sample([[0, 0, 7], [-1, 0, 0]], [[17, 1]], width, f16, 72, heads)
+    long = np.resize([17, 0, -1, 5, 16, 9], (1, 68))
     yield sample([[0, 3, 135]], long, 32, q8_0, 4)
-    ragged = [[0, 0, 5], [1, 0, 66], [1, 60, 67], [0, 0, 0], [1, 0, 2]]
-    yield sample(ragged, long[0, :34].reshape(2, 17), 32, q4_0, 4)
+    ragged = [[0, 0, 5], [1, 0, 130], [1, 60, 67], [0, 0, 0], [1, 0, 2]]
+    yield sample(ragged, long.reshape(2, 34), 32, q4_0, 4)
 
 
 def recurrences():

@@ -94,6 +94,7 @@ EMULATED_INLINE float __shfl_xor_sync(unsigned mask, float x, int gap) {
     if (mask != 0xffffffffu) __builtin_trap();
     return emulated_shuffle(x, gap);
 }
+static inline void *__cvta_global_to_generic(unsigned long address) { return (void *)address; }
 static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned places) {
     return emulated::pick(low, high, places, 4);
 }
@@ -103,12 +104,14 @@ static inline float ptx_cvt_f32_f16(unsigned short x) { return __builtin_bit_cas
 static inline unsigned short ptx_cvt_rn_f16_f32(float x) {
     return __builtin_bit_cast(unsigned short, (_Float16)x);
 }
+static inline float ptx_ex2_approx_ftz_f32(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 static inline int ptx_dp4a_s32_s32(unsigned a, unsigned b, int sum) {
     return emulated::dot(a, b, sum);
 }
 
 #else
 
+static inline float __expf(float x) { return __builtin_expf(x); }
 EMULATED_INLINE float __shfl_xor(float x, int gap, int width) {
     if (width != EMULATED_WARP) __builtin_trap();
     return emulated_shuffle(x, gap);

@@ -11,7 +11,7 @@ from opdock_simt.source import Kernel
 ALIGNMENT = 256
 """The alignment of every buffer's address, and the least that `DeviceInfo.alignment` may state."""
 SHARED_BYTES = 32 << 10
-"""The most shared memory that a kernel declares. None takes dynamic shared memory."""
+"""The most shared memory that a kernel declares, or 48 KiB with matrix units. None is dynamic."""
 ARGUMENT_BYTES = 1024
 """The most bytes of arguments that a kernel takes."""
 

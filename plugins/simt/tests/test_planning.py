@@ -1,6 +1,7 @@
 """What planning asks of a runtime, seen through one that only records it."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from opdock import Graph, Scheduler, State, Weight, dtypes, open_device, ops
 from opdock.backend import Buffer, Program, Supported
 from opdock.dtypes import f16, f32, i32
+from opdock_simt import planning
 from opdock_simt.device import SimtDevice
 from opdock_simt.runtime import ARGUMENT_BYTES, Limits, Runtime
 from opdock_testing.weight_types import converted_types
@@ -64,13 +66,13 @@ def projections(rows, count, features=32):
     return graph
 
 
-def attention(segments, tokens=1, sequences=1):
+def attention(segments, tokens=1, sequences=1, columns=None):
     graph = Graph()
     keys, values = (
         [graph.tensor(State(name, f16, (256, 2, 64))) for _ in range(segments)] for name in "kv"
     )
     q, spans = graph.input("q", f32, (tokens, 8, 64)), graph.input("spans", i32, (tokens, 3))
-    pages = graph.input("pages", i32, (sequences, 4 * segments))
+    pages = graph.input("pages", i32, (sequences, columns or 4 * segments))
     graph.output("y", ops.attention(keys, values, q, pages, spans, page_size=64, scale=1.0))
     return graph
 
@@ -88,11 +90,26 @@ def test_tiles_must_be_full_or_fill_the_gpu(rows, tiles, kernel):
     assert names(planned(projections(rows, 1, 64 * tiles))) == {"quantize": 1, kernel: 1}
 
 
-@pytest.mark.parametrize(("tokens", "splits"), [(2048, 8), (16384, 4)])
-def test_a_mixed_batch_is_split_as_far_as_its_workspace_allows(tokens, splits):
-    (alone,) = planned(attention(8, tokens))
-    mixed, join = planned(attention(8, tokens, sequences=16))
-    assert (mixed.blocks, join.kernel.name) == (splits * alone.blocks, "join_splits")
+@pytest.mark.parametrize(
+    ("unit", "tokens", "sequences", "kernel", "kind"),
+    [
+        ("ampere", 16, 16, "attention_decode", "f32"),
+        ("ampere", 512, 16, "attention_flash", "f16"),
+        (None, 512, 16, "attention_f32", "f32"),
+    ],
+)
+def test_attention_over_a_whole_context_needs_little_workspace(
+    unit, tokens, sequences, kernel, kind
+):
+    class Asked(Recorder):
+        def claim(self, step):
+            self.terms = planning.supports(step, self.limits)
+
+    runtime = Asked(replace(LARGE_GPU, matrix_unit=unit))
+    work = planned(attention(1, tokens, sequences, columns=2048), runtime)
+    assert names(work) == {kernel: 1, "join_splits": 1}
+    assert runtime.terms.precision.kind == kind
+    assert runtime.terms.workspace < 8 << 20
 
 
 def test_the_kernels_read_every_weight_type_that_cpu_reads():
@@ -129,7 +146,7 @@ def test_a_long_grid_is_cut_at_the_limit():
 
 def test_a_long_context_fills_the_gpu_with_a_launch_for_every_16_segments():
     work = planned(attention(33))
-    assert names(work) == {"attention": 3, "join_splits": 1}
+    assert names(work) == {"attention_decode": 3, "join_splits": 1}
     assert work[0].blocks >= 128
 
 

@@ -1,33 +1,49 @@
-// Joins what `attention` left for each split, and adds any sinks. A thread takes one element of
-// `out`, which may be where the sums of a lone split are.
-//
-// `shape` is that of `sums`: [splits, tokens, heads, width]. A row of `totals` starts with the
-// split's top score and total weight.
+// Finishes attention: joins a head's splits, adds any sink, and divides by the total weight. A
+// thread takes one element of `out`, which holds the sums of the first split.
 
-#include "views.h"
+#include "splits.h"
 
-KERNEL void join_splits(GRID, VIEW(sums), VIEW(totals), VIEW(sinks), VIEW(out), Shape shape,
-                        i32 has_sinks) {
-    OPEN(sums);
-    OPEN(totals);
+// The splits that a thread loads together, so that their latencies overlap.
+#define TOGETHER 8
+
+DEVICE float joined(View out, View space, Splits splits, i32 token, i32 head, i32 column,
+                    float sink) {
+    const Division division = DIVISION(space, token / splits.bundle);
+    const Address of_first = split_totals(space, splits, division, 0, token, head);
+    float top = TOP(of_first), total = TOTAL(of_first);
+    float sum = ELEMENT(float, row_at(out, token, head), column);
+
+    for (i32 first = 1; first < division.count; first += TOGETHER) {
+        float tops[TOGETHER], totals[TOGETHER], sums[TOGETHER], most = top;
+        UNROLL for (i32 i = 0; i < TOGETHER; i++) {
+            const i32 split = MAX(MIN(first + i, division.count - 1), 1);
+            const Address of_split = split_totals(space, splits, division, split, token, head);
+            const Row row = split_sums(out, space, splits, division, split, token, head);
+            tops[i] = TOP(of_split), totals[i] = TOTAL(of_split);
+            sums[i] = ELEMENT(float, row, column);
+        }
+        UNROLL for (i32 i = 0; i < TOGETHER; i++) most = fmax(most, tops[i]);
+        const float kept = exp(top - most);
+        top = most, total *= kept, sum *= kept;
+        UNROLL for (i32 i = 0; i < TOGETHER; i++) {
+            const float factor = first + i < division.count ? exp(tops[i] - most) : 0.0f;
+            total += factor * totals[i], sum += factor * sums[i];
+        }
+    }
+
+    const float most = fmax(top, sink), kept = exp(top - most);
+    // The largest weight is 1, so only a head that sees nothing sums to less than a half.
+    return kept * sum / fmax(kept * total + exp(sink - most), 0.5f);
+}
+
+KERNEL void join_splits(GRID, VIEW(space), VIEW(sinks), VIEW(out), Splits splits, i32 has_sinks) {
+    OPEN(space);
     OPEN(sinks);
     OPEN(out);
-    i64 index = THREAD;
-    const i64 column = peel(&index, shape.n3);
-    Place place = place_of(shape, index);
-    if (place.i0 > 0) return;
-
-    const float sink = has_sinks ? ENTRY(float, sinks, 0, place.i2) : LOWEST;
-    float top = sink, total = 0.0f, sum = 0.0f;
-    for (place.i0 = 0; place.i0 < shape.n0; place.i0++) {
-        top = fmax(top, ELEMENT(float, row_of(totals, place), 0));
-    }
-    for (place.i0 = 0; place.i0 < shape.n0; place.i0++) {
-        const Row split = row_of(totals, place);
-        const float factor = exp(ELEMENT(float, split, 0) - top);
-        total += factor * ELEMENT(float, split, 1);
-        sum += factor * ELEMENT(float, row_of(sums, place), column);
-    }
-    if (has_sinks) total += exp(sink - top);
-    ELEMENT(float, row_at(out, place.i1, place.i2), column) = sum / fmax(total, 0.5f);
+    i64 token = THREAD;
+    const i32 column = peel(&token, splits.width), head = peel(&token, splits.heads);
+    if (token >= splits.tokens) return;
+    const float sink = has_sinks ? ENTRY(float, sinks, 0, head) : NEGATIVE_INFINITY;
+    ELEMENT(float, row_at(out, token, head), column) =
+        joined(out, space, splits, token, head, column, sink);
 }

@@ -28,8 +28,8 @@ class Window:
     """The rows in the whole table."""
 
 
-Value: TypeAlias = View | Window | tuple[int, ...] | int | float
-"""A VIEW, a TABLE, a Shape, an i32 or a float. A `Long` is an i64."""
+Value: TypeAlias = View | Window | tuple[int, ...] | int | float | bytes
+"""A VIEW, a TABLE, a Shape, an i32, a float or a packed struct. A `Long` is an i64."""
 
 
 class Long(int):
@@ -140,6 +140,8 @@ def _arguments(value: Value) -> tuple[Argument, ...]:
             return *(segment.buffer for segment in slots), layout
         case tuple():
             return (struct.pack("=4q", *_padded(value, 1)),)
+        case bytes():
+            return (value,)
         case Long():
             return (struct.pack("=q", value),)
     return (struct.pack("=f" if isinstance(value, float) else "=i", value),)

@@ -1,95 +1,148 @@
-"""`attention`. A workspace holds the totals of each split, and then their sums."""
+"""`attention`: a launch for each window of the tables, and then `join_splits`.
+
+Shapes do not say how long the contexts are, so the kernels split them. Planning gives them spare
+blocks and places for that, as `kernels/splits.h` describes.
+"""
 
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opdock.backend import Step, Supported
-from opdock.dtypes import f32
-from opdock_simt.planning.arguments import Long, Value, ceil_div, dense, grid, threads, windows
-from opdock_simt.runtime import Launch, Limits
-from opdock_simt.source import Kernel
+from opdock.backend import Precision, Step, Supported
+from opdock.dtypes import f16, f32
+from opdock_simt.planning.arguments import aligned, ceil_div, grid, threads, windows
+from opdock_simt.runtime import ALIGNMENT, Launch, Limits
+from opdock_simt.source import THREADS, Kernel
 
+_DECODE_ROWS, _F32_ROWS, _FLASH_ROWS = (4, 8), 32, 64
+_DECODE_QUERIES = 2048
+"""The elements of queries that `attention_decode.c` has room for."""
+_OCTET = 8
+_SMALLEST_FLASH = 33
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 128
+"""The range of the number of splits that a lone long context gets."""
+_PAIR_BYTES = 8
+"""The size of a bundle's `Division`, and of a split's two totals."""
+
+
+def _defines(rows: int, shortest_split: int, **more: int) -> tuple[tuple[str, int], ...]:
+    return ("ROWS", rows), ("SHORTEST_SPLIT", shortest_split), *more.items()
+
+
+DECODE = {
+    (rows, halves): Kernel(
+        "attention_decode", _defines(rows, 64, F16=int(halves)), 3 + halves - (rows > 4)
+    )
+    for rows in _DECODE_ROWS
+    for halves in (True, False)
+}
+"""By the rows of a block, and whether both tables are f16 that loads 16 bytes at a time."""
+IN_F32 = {
+    width: Kernel("attention_f32", _defines(_F32_ROWS, 128, WIDTH=width))
+    for width in (64, 128, 256)
+}
+"""By the columns of a slab."""
+FLASH = {
+    size: Kernel("attention_flash", _defines(_FLASH_ROWS, 256, SIZE=size), matrix_units=True)
+    for size in (64, 80, 128, 256)
+}
+"""By the largest head that each takes."""
 JOIN = Kernel("join_splits")
 
-_DECODE_ROWS, _PREFILL_ROWS = 8, 32
-_WIDTHS = (64, 128, 256)
-_BLOCKS_PER_PROCESSOR = 6
-_SHORTEST_SPLIT, _MOST_SPLITS = 128, 64
-_MIXED_SPLITS, _MIXED_BYTES = 8, 128 << 20
-"""The splits of a prefill of several sequences, and the most that their sums may take."""
-
-
-def _kernel(rows: int, width: int) -> Kernel:
-    resident = 3 if rows == _DECODE_ROWS else 2
-    return Kernel("attention", (("ROWS", rows), ("WIDTH", width)), resident)
-
-
-TILED = tuple(_kernel(rows, width) for rows in (_DECODE_ROWS, _PREFILL_ROWS) for width in _WIDTHS)
+TILED = *DECODE.values(), *IN_F32.values(), *FLASH.values()
 KERNELS = *TILED, JOIN
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class _Splits:
+    """A step's kernel, and the fields of the kernels' struct of this name."""
+
     kernel: Kernel
-    group: int
+    tokens: int
+    heads: int
+    width: int
+    slabs: int
     bundle: int
-    blocks: int
-    sums: tuple[int, ...]
-    totals: tuple[int, ...]
-    """The shapes of what the splits leave."""
-    joins: bool
-    """Whether `join_splits` finishes the step, as it does for several splits or for sinks."""
+    spare: int
+    split_blocks: int
+    """The blocks that one split of one bundle takes."""
 
     @classmethod
-    def of(cls, step: Step, limits: Limits) -> "_Tiling":
-        tokens, heads, width = step.outputs[0].shape
-        kv_heads, (sequences, columns) = step.tables[0][0].shape[1], step.inputs[1].shape
-        group = heads // kv_heads
-        # With about a token for each sequence, a block gains nothing from a second token.
-        decode = tokens <= 2 * sequences
-        rows, bundle = (_DECODE_ROWS, group) if decode else (_PREFILL_ROWS, tokens * group)
-        slab = next((each for each in _WIDTHS if each >= width), _WIDTHS[-1])
-        slabs = ceil_div(width, slab)
-        blocks = tokens * group // bundle * ceil_div(bundle, rows) * kv_heads * slabs
-        room = columns * step.attrs["page_size"] // _SHORTEST_SPLIT
-        wanted = _BLOCKS_PER_PROCESSOR * limits.processors // blocks
-        if not decode and sequences > 1:
-            # A block of decoding tokens walks each one's context in turn, and holds up the launch.
-            affordable = _MIXED_BYTES // f32.nbytes(tokens * heads * width)
-            wanted = max(wanted, min(_MIXED_SPLITS, affordable))
-        splits = max(1, min(wanted, room, _MOST_SPLITS))
-        sums, totals = ((splits, tokens, heads, last) for last in (width, 2 * slabs))
-        joins = splits > 1 or len(step.inputs) > 3
-        return cls(_kernel(rows, slab), group, bundle, blocks * splits, sums, totals, joins)
+    def of(cls, step: Step, limits: Limits) -> "_Splits":
+        (tokens, heads, width), kernel = step.outputs[0].shape, _kernel(step, limits)
+        defines, group = dict(kernel.defines), _group(step)
+        rows, slabs = int(defines["ROWS"]), ceil_div(width, int(defines.get("WIDTH", width)))
+        bundle = 1 if _is_decode(step, limits) else max(1, min(tokens, rows // group))
+        blocks = heads // group * ceil_div(group, rows) * slabs
+        filling = kernel.resident * limits.processors // blocks
+        positions = step.inputs[1].shape[1] * step.attrs["page_size"]
+        possible = tokens * ceil_div(max(positions, 1), int(defines["SHORTEST_SPLIT"]))
+        splits = min(max(filling, _FEWEST_SPLITS), _MOST_SPLITS, possible)
+        spare = (splits - 1) // ceil_div(tokens, bundle * THREADS)
+        return cls(kernel, tokens, heads, width, slabs, bundle, spare, blocks)
 
     @property
-    def split(self) -> bool:
-        return self.sums[0] > 1
+    def bundles(self) -> int:
+        return ceil_div(self.tokens, self.bundle)
+
+    @property
+    def all_spare(self) -> int:
+        return self.spare * ceil_div(self.bundles, THREADS)
+
+    @property
+    def offsets(self) -> tuple[int, int, int]:
+        """Where the workspace has its totals, its sums and its end."""
+        spare_rows = self.all_spare * self.bundle * self.heads
+        totals = _PAIR_BYTES * self.bundles
+        sums = totals + _PAIR_BYTES * (self.tokens * self.heads + spare_rows) * self.slabs
+        sums += -sums % ALIGNMENT
+        return totals, sums, sums + f32.nbytes(spare_rows * self.width)
+
+    def packed(self) -> bytes:
+        sizes = self.tokens, self.heads, self.width, self.slabs, self.bundle, self.spare
+        return struct.pack("=2q6i", *self.offsets[:2], *sizes)
 
 
 def terms(step: Step, limits: Limits) -> Supported:
-    tiling = _Tiling.of(step, limits)
-    if not tiling.joins and len(step.tables[0]) == 1:
-        return Supported()
-    floats = math.prod(tiling.totals) + tiling.split * math.prod(tiling.sums)
-    return Supported(workspace=f32.nbytes(floats))
+    splits = _Splits.of(step, limits)
+    precision = Precision("f16" if splits.kernel.matrix_units else "f32")
+    return Supported(precision=precision, workspace=splits.offsets[-1])
 
 
 def attention(step: Step, limits: Limits) -> Iterator[Launch]:
-    tiling, (q, pages, spans, *sinks), (out,) = _Tiling.of(step, limits), step.inputs, step.outputs
-    sums = totals = out  # A lone launch that finishes keeps no totals.
-    if step.workspace:
-        totals = dense(step.workspace, 0, f32, tiling.totals)
-        if tiling.split:
-            sums = dense(totals, f32.nbytes(math.prod(tiling.totals)), f32, tiling.sums)
-    sizes = Long(tiling.bundle), q.shape[2], tiling.group, *pages.shape, step.attrs["page_size"]
-    scaling = float(step.attrs["scale"]), float(step.attrs["softcap"])
-    cut = windows(*step.tables)
-    for at, tables in enumerate(cut):
-        views: tuple[Value, ...] = *tables, q, pages, spans, sums, totals
-        stage = at > 0, at == len(cut) - 1 and not tiling.joins
-        yield grid(tiling.kernel, tiling.blocks, *views, tiling.sums, *sizes, *scaling, *stage)
-    if tiling.joins:
-        views = sums, totals, sinks[0] if sinks else totals, out  # Without sinks, that is unread.
-        yield threads(JOIN, math.prod(out.shape), *views, tiling.sums, bool(sinks))
+    splits, (q, pages, spans, *sinks), (out,) = _Splits.of(step, limits), step.inputs, step.outputs
+    space, layout = step.workspace, splits.packed()
+    assert space
+    blocks = (splits.bundles + splits.all_spare) * splits.split_blocks
+    sizes = _group(step), q.shape[2], *pages.shape, step.attrs["page_size"]
+    for at, tables in enumerate(windows(*step.tables)):
+        settings = struct.pack("=6i2f", *sizes, at > 0, step.attrs["scale"], step.attrs["softcap"])
+        yield grid(splits.kernel, blocks, *tables, q, pages, spans, out, space, layout, settings)
+    given = sinks[0] if sinks else space  # Without sinks, that is unread.
+    yield threads(JOIN, math.prod(out.shape), space, given, out, layout, bool(sinks))
+
+
+def _group(step: Step) -> int:
+    return step.outputs[0].shape[1] // step.tables[0][0].shape[1]
+
+
+def _is_decode(step: Step, limits: Limits) -> bool:
+    """Whether a block takes one token. With a token for each sequence, a second gains nothing."""
+    tokens, sequences = step.outputs[0].shape[0], step.inputs[1].shape[0]
+    return tokens <= (sequences if limits.matrix_unit else 2 * sequences)
+
+
+def _kernel(step: Step, limits: Limits) -> Kernel:
+    (few, many), group, width = _DECODE_ROWS, _group(step), step.outputs[0].shape[2]
+    size, decode = max(step.inputs[0].shape[2], width), _is_decode(step, limits)
+    # A large group is too much arithmetic for plain cores to keep up with memory.
+    suits_flash = _SMALLEST_FLASH <= size <= max(FLASH) and (group > many or not decode)
+    if limits.matrix_unit and suits_flash:
+        return FLASH[min(each for each in FLASH if each >= size)]
+    if decode and few * size <= _DECODE_QUERIES:
+        rows = many if group > few and many * size <= _DECODE_QUERIES else few
+        segments = (segment for table in step.tables for segment in table)
+        halves = all(x.dtype is f16 and aligned(x) and x.shape[2] % _OCTET == 0 for x in segments)
+        return DECODE[rows, halves]
+    return IN_F32[min((each for each in IN_F32 if each >= width), default=max(IN_F32))]

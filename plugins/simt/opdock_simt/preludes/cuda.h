@@ -19,6 +19,15 @@ DEVICE u32 float_to_half(float x) {
     return stored;
 }
 
+DEVICE u8 *as_global(u8 *address) { return (u8 *)__cvta_global_to_generic((u64)address); }
+
+// `exp` to about 2 + |x| ULP, which flushes subnormal results. Only CUDA and HIP have it.
+DEVICE float fast_exp(float x) {
+    const float power = x * 1.442695041f;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(power));
+    return x;
+}
+
 DEVICE i32 dot4(u32 a, u32 b, i32 sum) {
 #if __CUDA_ARCH__ >= 610
     asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));

@@ -9,6 +9,12 @@
 DEVICE float half_to_float(u32 bits) { return __builtin_bit_cast(_Float16, (u16)bits); }
 DEVICE u32 float_to_half(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 
+DEVICE u8 *as_global(u8 *address) {
+    return (u8 *)(__attribute__((address_space(1))) u8 *)(u64)address;
+}
+
+DEVICE float fast_exp(float x) { return __expf(x); }
+
 // RDNA 3 and 4 have the first instruction. Vega 20, CDNA and RDNA 2 have the second.
 DEVICE i32 dot4(u32 a, u32 b, i32 sum) {
 #if __has_builtin(__builtin_amdgcn_sudot4)

@@ -67,6 +67,10 @@ DEVICE float warp_sum(LOCAL float *scratch, float x) { return warp_reduce(scratc
 DEVICE float warp_max(LOCAL float *scratch, float x) { return warp_reduce(scratch, x, true); }
 #endif
 
+// Says that an address which was kept in memory is a buffer's. A load that might be from a block's
+// memory would be ordered with those that are.
+DEVICE GLOBAL u8 *as_global(GLOBAL u8 *address) { return address; }
+
 // The same bits as another type.
 DEVICE u32 float_bits(float x) { return as_uint(x); }
 DEVICE float bits_float(u32 bits) { return as_float(bits); }

@@ -15,6 +15,9 @@ SLOW = [
     ("rocm7 gfx1151 --integrated --devices 3", "host"),
     ("cuda13 sm_90", "models"),
     ("rocm7 gfx90a --integrated", "models"),
+    ("cuda13 sm_90", "attention"),
+    ("rocm7 gfx90a", "attention"),
+    ("rocm7 gfx1100", "attention"),
     ("cuda13 sm_90", "weight_types"),
     ("rocm7 gfx90a", "weight_types"),
 ]
