@@ -1,4 +1,4 @@
-"""The grids of the IQ1, IQ2 and IQ3 types, laid out as codebooks.glsl reads them."""
+"""The grids of the IQ types, laid out as codebooks.glsl reads them."""
 
 import functools
 import re
@@ -9,6 +9,7 @@ from opdock import dtypes
 from opdock.backend import Array, Bytes
 
 _MACRO = re.compile(r"^#define OD_(\w+)\(\w+\)((?:.*\\\n)*.*)", re.MULTILINE)
+_IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
 
 @functools.cache
@@ -24,6 +25,7 @@ def grid_bytes() -> Bytes:
 
     iq1 = entries("iq1", "iq1", 2) + 1
     grids = [
+        np.array([(first, second) for second in _IQ4_LEVELS for first in _IQ4_LEVELS]),
         *(entries(name, "iq2", 2) for name in ("iq2_xxs", "iq2_xs", "iq2_s")),
         *(entries(name, name, 4) for name in ("iq3_xxs", "iq3_s")),
         iq1[:, :4] | iq1[:, 4:] << 4,

@@ -72,30 +72,18 @@ uvec4 fifth_bits(uint bits) {
     return ((nibbles * SPREAD) & EACH_BYTE) << 4;
 }
 
-const int IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                            1,    13,   25,  38,  53,  69,  89,  113};
-
-// Each code picks a level. Its bits choose the way down a binary tree, for all 16 codes at once.
-uvec4 levels(const int LEVELS[16], uvec4 codes) {
-    uvec4 tree[32];
-    UNROLL for (uint i = 0; i < 16; i++) tree[16 + i] = uvec4(uint(LEVELS[i] & 0xFF) * EACH_BYTE);
-    UNROLL for (uint node = 15; node > 0; node--) {
-        uvec4 right = fields(codes, 3 - findMSB(node), 1) * 0xFF;
-        tree[node] = (tree[2 * node] & ~right) | (tree[2 * node + 1] & right);
-    }
-    return tree[1];
-}
-
 const uint FP4_ZERO = 15;
 
-// Twice the value of each E2M1 code, plus FP4_ZERO. The sizes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8
-// and 12: from 4 on the steps double, and the last doubles again.
-uvec4 doubled_fp4(uvec4 codes) {
-    uvec4 large = fields(codes, 2, 1), negative = codes & 8 * EACH_BYTE;
-    uvec4 past_four = codes & large + 2 * large;
-    uvec4 size = (codes & 7 * EACH_BYTE) + past_four + (past_four & 2 * past_four);
-    uvec4 flip = 2 * negative - (negative >> 3); // 15 - size is size ^ 15.
-    return (size ^ flip) + (FP4_ZERO * EACH_BYTE ^ flip);
+// Twice the value of the E2M1 code in nibble `n` of each byte, plus FP4_ZERO. The sizes 0 to 7
+// stand for 0, 1, 2, 3, 4, 6, 8 and 12: from 4 on the steps double, and the last doubles again.
+// Those fit a nibble, so both strips of the bytes share most of the work.
+uvec4 doubled_fp4(uvec4 bytes, uint n) {
+    const uint EACH_NIBBLE = 0x11111111u;
+    uvec4 large = bytes & 4 * EACH_NIBBLE, negative = bytes & 8 * EACH_NIBBLE;
+    uvec4 past_four = bytes & large - (large >> 2);
+    uvec4 size = (bytes & 7 * EACH_NIBBLE) + past_four + (past_four & past_four << 1);
+    uvec4 flip = (negative << 1) - (negative >> 3); // 15 - size is size ^ 15.
+    return fields(size ^ flip, n, 4) + fields(~flip, n, 4);
 }
 
 // Each of these gives a strip of a block, with the type's zero point still in its codes. `s` is the
@@ -121,17 +109,12 @@ Strip unpack_q4_0(Row row, Block at, uvec4 s) {
     return Strip(fields(body_quad(row, at.body), s.x, 4), f16_from(row, at.rest), 0);
 }
 
-Strip unpack_iq4_nl(Row row, Block at, uvec4 s) {
-    Strip indices = unpack_q4_0(row, at, s);
-    return Strip(levels(IQ4_LEVELS, indices.codes), indices.scale, 0);
-}
-
 // exponent: 1, codes: 16. The scale is 2^(exponent - 128), of which the least two are subnormal.
 Strip unpack_mxfp4(Row row, Block at, uvec4 s) {
     uint exponent = byte_from(row, at.rest);
     float scale = uintBitsToFloat(exponent < 2 ? 1u << 21 + exponent : exponent - 1 << 23);
     uvec4 bytes = PACKED ? quad_at(row, at.body) : quad_from_any(row, at.body);
-    return Strip(doubled_fp4(fields(bytes, s.x, 4)), scale, 0);
+    return Strip(doubled_fp4(bytes, s.x), scale, 0);
 }
 
 // d: 2, m: 2, codes: 16
@@ -197,8 +180,8 @@ Strip unpack_q4_k(Row row, Block at, uvec4 s) {
 
 // head: 16, high bits: 32, low bits: 128
 Strip unpack_q5_k(Row row, Block at, uvec4 s) {
-    uvec4 high = quad_at(row, at.body + 16 + 16 * s.x) >> 2 * s.z + 4 * s.w;
-    uvec4 codes = four_bit_codes(row, at.body + 48, s) | high_fields(high, s.y, 1, 4);
+    uvec4 high = quad_at(row, at.body + 16 + 16 * s.x) >> 4 * s.w;
+    uvec4 codes = four_bit_codes(row, at.body + 48, s) | high_fields(high, s.y + 2 * s.z, 1, 4);
     return with_scale_and_min(codes, quad_at(row, at.body), s);
 }
 
@@ -210,23 +193,13 @@ Strip unpack_q6_k(Row row, Block at, uvec4 s) {
     return Strip(low | high_fields(high, s.y + 2 * s.z, 2, 4), f16_from(row, at.rest) * scale, 0);
 }
 
-// d: 2, scales' high bits: 2, their low bits: 4, codes: 128
-Strip unpack_iq4_xs(Row row, Block at, uvec4 s) {
-    uint pair = number_of(s) / 2, head = word_at(row, at.rest);
-    uint scale = field(word_at(row, at.rest + 4), pair, 4) | field(head >> 16, pair, 2) << 4;
-    uvec4 indices = fields(body_quad(row, at.body + 64 * s.w + 32 * s.z + 16 * s.y), s.x, 4);
-    return Strip(levels(IQ4_LEVELS, indices), from_f16(head) * (int(scale) - 32), 0);
-}
-
-// The other types are never packed. Each takes a block's first byte, and a strip's number.
-
 // scales: 4, codes: 32. A scale is unsigned E4M3, whose NaN counts as 0. As the bits of an f16 it
 // is 256 times too small, and the levels are twice too large.
 Strip unpack_nvfp4(Row row, Block at, uvec4 s) {
     uint scale = field(word_at(row, at.rest), s.x + 2 * s.y, 8);
     uvec4 runs = body_quad(row, at.body + 16 * s.y);
     uvec2 words = mix(runs.xy, runs.zw, bvec2(s.x));
-    return Strip(doubled_fp4(fields(uvec4(words, words >> 4), 0, 4)),
+    return Strip(uvec4(doubled_fp4(words.xyxy, 0).xy, doubled_fp4(words.xyxy, 1).xy),
                  from_f16(scale == 0x7F ? 0 : (scale & 0x7F) << 7) * 128, 0);
 }
 

@@ -1,12 +1,14 @@
-// The routines of blocks.glsl for IQ1, IQ2 and IQ3, whose values are entries of a grid.
+// The routines of blocks.glsl for IQ1 to IQ4, whose values are entries of a grid.
+#extension GL_EXT_shader_16bit_storage : require
 
 // The host binds what grids.py makes to the last binding. A driver may copy a constant array to
 // each thread's private memory, and an address would need 64-bit arithmetic for each entry.
 INPUT(10, uint, grids);
 layout(binding = 10) readonly buffer GridPairs { uvec2 grid_pairs[]; };
+layout(binding = 10) readonly buffer Iq4Grid { uint16_t iq4_grid[]; }; // It comes first.
 
 // Where each grid starts, counted in its own entries, which have a byte for each level.
-const uint IQ2_XXS_GRID = 0, IQ2_XS_GRID = IQ2_XXS_GRID + 256, IQ2_S_GRID = IQ2_XS_GRID + 512;
+const uint IQ2_XXS_GRID = 64, IQ2_XS_GRID = IQ2_XXS_GRID + 256, IQ2_S_GRID = IQ2_XS_GRID + 512;
 const uint IQ3_XXS_GRID = 2 * (IQ2_S_GRID + 1024), IQ3_S_GRID = IQ3_XXS_GRID + 256;
 // In bytes this would fill a 16 KiB cache, so it has a nibble for each level plus 1. The first four
 // are the low nibbles.
@@ -134,4 +136,28 @@ Strip unpack_iq3_s(Row row, uint at, uvec4 s) {
     }
     return odd_scaled(negated(codes, own_short(row, at + 74, s, false)), f16_from(row, at),
                       field(byte_from(row, at + 106 + quarter_of(s)), s.y, 4));
+}
+
+// An entry of IQ4's grid has the levels of two codes. GLSL has no instruction that permutes bytes,
+// and selecting among 16 levels by masks takes three times the instructions.
+uvec4 iq4_levels(uvec4 codes) {
+    uvec4 pairs = codes | codes >> 4, levels;
+    UNROLL for (uint i = 0; i < 4; i++) {
+        levels[i] = uint(iq4_grid[pairs[i] & 0xFF]) | uint(iq4_grid[pairs[i] >> 16 & 0xFF]) << 16;
+    }
+    return levels;
+}
+
+// d: 2, codes: 16
+Strip unpack_iq4_nl(Row row, Block at, uvec4 s) {
+    Strip indices = unpack_q4_0(row, at, s);
+    return Strip(iq4_levels(indices.codes), indices.scale, 0);
+}
+
+// d: 2, scales' high bits: 2, their low bits: 4, codes: 128
+Strip unpack_iq4_xs(Row row, Block at, uvec4 s) {
+    uint pair = number_of(s) / 2, head = word_at(row, at.rest);
+    uint scale = field(word_at(row, at.rest + 4), pair, 4) | field(head >> 16, pair, 2) << 4;
+    uvec4 indices = fields(body_quad(row, at.body + 64 * s.w + 32 * s.z + 16 * s.y), s.x, 4);
+    return Strip(iq4_levels(indices), from_f16(head) * (int(scale) - 32), 0);
 }
