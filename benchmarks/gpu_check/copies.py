@@ -1,7 +1,7 @@
 """A copy within a device by its driver, which owes nothing to the kernels that it is held to."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 import numpy as np
 
@@ -15,6 +15,8 @@ def driver_copy(info: DeviceInfo, size: int) -> AbstractContextManager[Copy] | N
     match info.name.partition(":"):
         case "cuda" | "hip", _, index:
             return _cupy(int(index), size)
+        case "vulkan", _, index:
+            return _vulkan(int(index), size)
         case "opencl", _, index:
             return _opencl(int(index), size)
         case "cpu" | "reference", _, _:
@@ -39,6 +41,24 @@ def _cupy(index: int, size: int) -> Iterator[Copy]:
     runtime.setDevice(index)
     with ExitStack() as stack:
         source, target, stream = allocate(), allocate(), Stream(non_blocking=True)
+        yield copy
+
+
+@contextmanager
+def _vulkan(index: int, size: int) -> Iterator[Copy]:
+    from opdock_vulkan.api import vk
+    from opdock_vulkan.context import Context
+    from opdock_vulkan.hardware import usable
+    from opdock_vulkan.memory import Allocator
+
+    def copy(times: int) -> None:
+        context.wait(max(context.submit(commands) for _ in range(times)))
+
+    with closing(Context(usable()[index])) as context, closing(Allocator(context)) as allocator:
+        source, target = (allocator.allocate(size, "state") for _ in range(2))
+        with context.recording() as commands:
+            whole = vk.VkBufferCopy(source.start, target.start, size)
+            vk.vkCmdCopyBuffer(commands, source.block.buffer, target.block.buffer, 1, [whole])
         yield copy
 
 

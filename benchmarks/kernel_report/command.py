@@ -5,14 +5,13 @@ It exits with 1 if a target is missed, or a kernel of its steps spills.
 
 import argparse
 import json
-import multiprocessing
-import os
 import sys
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
+from opdock.backend import host_cpus
 from opdock_testing.generated import LLAMA_3_8B
 
 from . import kernels, steps, tables, targets
@@ -34,8 +33,7 @@ def main() -> int:
         if not find_spec(f"opdock_{name}") or (name == "vulkan" and not find_spec("vulkan")):
             parser.error(f"the {name} plugin is not installed: run `pip install ./plugins/{name}`")
 
-    context, workers = multiprocessing.get_context("spawn"), min(len(GPUS), os.cpu_count() or 1)
-    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+    with ThreadPoolExecutor(host_cpus()) as pool:
         jobs: dict[str, dict[Gpu, Future[steps.Steps]]] = {name: {} for name in backends}
         for gpu in (gpu for gpu in GPUS if gpu.backend in backends):
             first = not jobs[gpu.backend]

@@ -1,15 +1,13 @@
 """The figures of the kernels that a GPU's steps launch."""
 
-import multiprocessing
-import os
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor
 from dataclasses import asdict
 from typing import Any
 
-from . import assembly, loops, radv, rtc
+from . import assembly, loops
+from .compiling import compile_all
 from .gpus import Gpu
-from .ledger import Pipeline, RtcProgram
-from .resources import Compiled
+from .resources import CompileError
 from .steps import Steps
 from .tools import MissingToolError
 
@@ -21,11 +19,7 @@ def inspect(gpu: Gpu, steps: Steps, missing: set[str]) -> dict[str, dict[str, An
     """By name, those of both steps, and those that only Q4_0 needs. It adds to `missing`."""
     by_type = steps.decode_by_type
     names = {*steps.decode.launches, *steps.prefill.launches, *by_type["q4_0"]}
-    pool: Executor = ThreadPoolExecutor(os.cpu_count())  # NVRTC and hiprtc release the GIL.
-    if gpu.backend == "vulkan":
-        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with pool:
-        jobs = {name: pool.submit(_compiled, steps.kernels[name], gpu) for name in sorted(names)}
+    jobs = compile_all({name: steps.kernels[name] for name in sorted(names)}, gpu)
     kernels = {}
     for name, job in jobs.items():
         figures: dict[str, Any] = {
@@ -38,7 +32,7 @@ def inspect(gpu: Gpu, steps: Steps, missing: set[str]) -> dict[str, dict[str, An
         except MissingToolError as error:
             missing.add(str(error))
             continue
-        except rtc.CompileError as error:
+        except (CompileError, BrokenExecutor) as error:
             figures["error"] = str(error)
             continue
         figures |= asdict(compiled.resources)
@@ -56,7 +50,3 @@ def inspect(gpu: Gpu, steps: Steps, missing: set[str]) -> dict[str, dict[str, An
                 x.instructions / x.weights for x in own if x.weights
             )
     return kernels
-
-
-def _compiled(kernel: RtcProgram | Pipeline, gpu: Gpu) -> Compiled:
-    return radv.compiled(kernel, gpu) if isinstance(kernel, Pipeline) else rtc.compiled(kernel, gpu)

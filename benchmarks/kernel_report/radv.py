@@ -7,7 +7,7 @@ from typing import Any
 from . import tools
 from .gpus import Gpu
 from .ledger import Pipeline
-from .resources import REGISTER_BYTES, Compiled, Resources
+from .resources import REGISTER_BYTES, Compiled, CompileError, Resources
 
 _INSPECTION = "VK_KHR_pipeline_executable_properties"
 _MATRICES = b"SPV_KHR_cooperative_matrix"
@@ -19,7 +19,10 @@ def compiled(pipeline: Pipeline, gpu: Gpu) -> Compiled:
     if _MATRICES in pipeline.spirv and "VK_KHR_cooperative_matrix" not in offered:
         raise tools.MissingToolError("this RADV has no cooperative matrices: install a newer Mesa")
     ffi = vk.ffi
-    which = vk.VkPipelineExecutableInfoKHR(pipeline=_create(vk, device, pipeline))
+    try:
+        which = vk.VkPipelineExecutableInfoKHR(pipeline=_create(vk, device, pipeline))
+    except vk.VkError as error:
+        raise CompileError(type(error).__name__) from None
 
     def query(name: str, structure: str, kind: int) -> tuple[Any, Any]:
         """The structures, and what fills them again. The package's wrappers leave `sType` unset."""

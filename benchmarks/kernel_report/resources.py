@@ -14,6 +14,10 @@ _SHARED = re.compile(r"(\d+) bytes smem|LDS Size \S+: (\d+)")
 REGISTER_BYTES = 4
 
 
+class CompileError(Exception):
+    """Its message is the compiler's."""
+
+
 @dataclass(frozen=True)
 class Resources:
     registers: int

@@ -13,17 +13,13 @@ from opdock.backend import DiskCache
 from . import tools
 from .gpus import Gpu
 from .ledger import RtcProgram
-from .resources import REPORT_OPTIONS, Compiled, Resources
+from .resources import REPORT_OPTIONS, Compiled, CompileError, Resources
 
 _CACHE = DiskCache("kernel_report")
 _SECTION = struct.Struct("<IIQQQQ")
 """The start of an ELF section's header: its name, type, flags, address, offset and size."""
 _EXECUTABLE = 4
 _WORD = 4
-
-
-class CompileError(Exception):
-    pass
 
 
 def compiled(program: RtcProgram, gpu: Gpu) -> Compiled:

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,7 +87,12 @@ class Metered(Wrapper):
 
 
 def count(gpu: Gpu, sizes: generated.Sizes, *, plans: bool, prompt: int = PROMPT) -> Steps:
-    """It needs a process of its own, in which the null driver takes the real one's place."""
+    """It counts in a process of its own, where the null driver takes the real one's place."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_count, gpu, sizes, plans, prompt).result()
+
+
+def _count(gpu: Gpu, sizes: generated.Sizes, plans: bool, prompt: int) -> Steps:
     ledger, driver = Ledger(), null_vulkan if gpu.backend == "vulkan" else null_cupy
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OPDOCK_HOME"] = folder  # What is tuned on a null device must not be kept.
@@ -93,12 +100,12 @@ def count(gpu: Gpu, sizes: generated.Sizes, *, plans: bool, prompt: int = PROMPT
         generated.write(path, sizes, generated.weights(sizes, "Q4_K_M"), sparse=True)
         with _engine(path, device) as engine:
             built = _plans(engine, ledger) if plans else {}
-            steps = Steps(*_two_steps(engine, ledger, prompt), built, ledger.kernels)
+            steps = Steps(*two_steps(engine, ledger, prompt), built, ledger.kernels)
         sizes = sizes._replace(layers=2)  # The last layer differs from the others.
         for name in PURE_TYPES:
             generated.write(path, sizes, generated.weights(sizes, name, pure=True), sparse=True)
             with _engine(path, device) as engine:
-                steps.decode_by_type[name] = set(_two_steps(engine, ledger, prompt)[1].launches)
+                steps.decode_by_type[name] = set(two_steps(engine, ledger, prompt)[1].launches)
     return steps
 
 
@@ -116,7 +123,7 @@ def _engine(path: Path, device: Device) -> Iterator[Engine]:
         yield model.engine
 
 
-def _two_steps(engine: Engine, ledger: Ledger, prompt: int) -> tuple[Tally, Tally]:
+def two_steps(engine: Engine, ledger: Ledger, prompt: int) -> tuple[Tally, Tally]:
     """A greedy request's prefill and its next step, once an earlier one has built their plans."""
 
     def next_token() -> Tally:

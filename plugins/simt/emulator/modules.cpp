@@ -79,6 +79,7 @@ Status check_shape(const Kernel &kernel, Index grid, Index block, unsigned share
 }
 
 Status execute(Function function, Index grid, Index block, const Arguments &arguments) {
+    count("kernel runs");
     const Kernel &kernel = *function.kernel;
     for (unsigned i = 0; i < kernel.count; i++) {
         if (!kernel.parameters[i].pointer) continue;

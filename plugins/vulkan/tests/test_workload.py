@@ -4,14 +4,13 @@ import re
 
 import numpy as np
 import pytest
-from benchmarks.gpu_check import generated
 
-from opdock import dtypes
 from opdock.backend import Finished, Program
 from opdock.simulated import Wrapper
 from opdock_conformance.workloads.rehearsal import Stage, rehearsals
 from opdock_llm import Model
 from opdock_llm.planning.workloads import workloads
+from opdock_testing import generated
 
 
 class Idle(Program):
@@ -36,7 +35,8 @@ class Planned(Wrapper):
 
 @pytest.fixture
 def path(tmp_path):
-    generated.write(tmp_path / "model.gguf", generated.SMALL, dtypes.q4_0)
+    weights = generated.weights(generated.SMALL, "Q4_0", pure=True)
+    generated.write(tmp_path / "model.gguf", generated.SMALL, weights)
     return tmp_path / "model.gguf"
 
 

@@ -1,4 +1,7 @@
-"""Compiles every kernel as the plugin would for its first GPU, and prints the logs as JSON."""
+"""Compiles every kernel as the plugin would for its first GPU, and prints the logs as JSON.
+
+The first argument is one more option for the compiler.
+"""
 
 import json
 import sys
@@ -6,8 +9,6 @@ import sys
 from opdock_simt import planning
 from opdock_simt.on_cupy import blas, compiler, hardware, matrix_units
 from opdock_simt.source import Kernel
-
-REPORT = {"cuda": "--ptxas-options=-v", "hip": "-Rpass-analysis=kernel-resource-usage"}
 
 
 class Greedy(Kernel):
@@ -30,6 +31,6 @@ if "each source" in sys.argv:
     kernels = list({kernel.name: kernel for kernel in kernels}.values())
 logs = {}
 for kernel in kernels:
-    code, logs[str(kernel)] = compiler.build(kernel, gpu.target, REPORT[compiler.DIALECT])
+    code, logs[str(kernel)] = compiler.build(kernel, gpu.target, sys.argv[1])
     assert code.startswith(b"\x7fELF"), f"`{kernel}` gave no machine code"
 json.dump(logs, sys.stdout)

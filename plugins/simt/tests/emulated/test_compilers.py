@@ -1,10 +1,10 @@
 """Every kernel compiles with the vendors' own compilers, and the hot ones spill no registers."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
+from benchmarks.kernel_report.resources import REPORT_OPTIONS, Resources
 
 from opdock_simt import planning
 
@@ -12,8 +12,6 @@ SCRIPT = Path(__file__).with_name("compile_all.py")
 QUICK = "cuda13 sm_90", "rocm7 gfx1100"
 OTHERS = "cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "rocm7 gfx90a", "rocm7 gfx1151"
 MACHINES = [QUICK[0], *(pytest.param(x, marks=pytest.mark.slow) for x in (*QUICK[1:], *OTHERS))]
-# AMD's compiler also counts scalar registers that it parks in vector ones, which touch no memory.
-SPILLS = re.compile(r"(\d+) bytes (?:stack frame|spill)|(?:VGPRs Spill|ScratchSize \S+): (\d+)")
 
 
 @pytest.fixture
@@ -28,7 +26,8 @@ def compile_on(emulate, tool, tmp_path):
             for library in (tool("hiprtc") / "lib").glob("*.so*"):
                 (folder / library.name).symlink_to(library)
             (folder / "libhiprtc.so.7").symlink_to("libhiprtc.so")
-        done = emulate(machine, SCRIPT, *arguments, compiler=folder)
+        option = REPORT_OPTIONS["cuda" if machine.startswith("cuda") else "hip"]
+        done = emulate(machine, SCRIPT, option, *arguments, compiler=folder)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
@@ -36,9 +35,7 @@ def compile_on(emulate, tool, tmp_path):
 
 
 def spilled(log):
-    counts = [int("".join(match)) for match in SPILLS.findall(log)]
-    assert counts, f"the compiler reported no resources:\n{log}"
-    return any(counts)
+    return Resources.from_log(log).spill_bytes > 0
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -13,13 +13,13 @@ SLOW = [
     ("cuda12 sm_87 --integrated --devices 3", "host"),
     ("rocm7 gfx90a --devices 3", "host fast_paths"),
     ("rocm7 gfx1151 --integrated --devices 3", "host"),
-    ("cuda13 sm_90", "models"),
+    ("cuda13 sm_90", "models kernel_report"),
     ("rocm7 gfx90a --integrated", "models"),
     ("cuda13 sm_90", "attention"),
     ("rocm7 gfx90a", "attention"),
     ("rocm7 gfx1100", "attention"),
     ("cuda13 sm_90", "weight_types"),
-    ("rocm7 gfx90a", "weight_types"),
+    ("rocm7 gfx90a", "weight_types kernel_report"),
 ]
 
 

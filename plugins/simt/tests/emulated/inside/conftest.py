@@ -27,7 +27,7 @@ def counts():
     library = ctypes.CDLL(f"{os.environ['STANDIN_LIBRARIES']}/libstandin.so")
     library.standin_count.restype = ctypes.c_long
     names = "launches", "graph launches", "matmuls", "copies", "peer copies", "all-reduces"
-    names += "compiles", "mapped allocations", "handles", "released handles"
+    names += "kernel runs", "compiles", "mapped allocations", "handles", "released handles"
     before = {name: library.standin_count(name.encode()) for name in names}
     return lambda name: library.standin_count(name.encode()) - before[name]
 

@@ -1,0 +1,1 @@
+"""Checks and times one GPU within ten minutes. docs/gpu-speed.md describes it."""
