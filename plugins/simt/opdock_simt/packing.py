@@ -9,11 +9,11 @@ LOAD_BYTES = 16
 
 
 def packable(dtype: DType) -> bool:
-    return bool(block_types().get(dtype))
+    return bool(block_types().get(dtype) and dtype.block_bytes % LOAD_BYTES)
 
 
 _LAYOUT = BodiesFirst(
-    rest_at_start=[dtype for dtype, side in block_types().items() if side == "FRONT"],
-    rest_at_end=[dtype for dtype, side in block_types().items() if side == "BACK"],
+    rest_at_start=[x for x, side in block_types().items() if side == "FRONT" and packable(x)],
+    rest_at_end=[x for x, side in block_types().items() if side == "BACK" and packable(x)],
 )
 choose, pack, byte_strides = _LAYOUT.packing, _LAYOUT.pack, _LAYOUT.byte_strides

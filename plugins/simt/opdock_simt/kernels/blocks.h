@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     Address body, rest;
     i32 alignment; // That of the body.
+    u32 skip;      // As `unpack_uncentred` was given it.
 } Parts;
 
 // What a type adds to its quants, so that it can store them unsigned.
@@ -78,11 +79,6 @@ DEVICE void load_bytes(Address at, i32 alignment, u32 words[4]) {
             words[i] = four[0] | (u32)four[1] << 8 | (u32)four[2] << 16 | (u32)four[3] << 24;
         }
     }
-}
-
-// One of 16 bytes. If they are aligned, neighbours share a load.
-DEVICE u8 one_byte(Address run, i32 alignment, u32 at) {
-    return alignment == 16 ? AT(u64, run + (at & 8)) >> 8 * (at % 8) : run[at];
 }
 
 // Quants from the `count` bits at `shift` of each of 16 bytes.
@@ -178,29 +174,42 @@ DEVICE Piece unpack_q5_1(Parts block, u32 at) {
     return topped(unpack_q4_1(block, at), spread_bits(AT(u32, block.rest + 4) >> 16 * at), 4);
 }
 
-// Two runs of 32 bytes. Each holds 128 values, 32 in each pair of bits.
-DEVICE Piece bit_pairs(Address runs, i32 alignment, u32 at) {
-    return fields(runs + 4 * (at & 8) + 16 * (at & 1), alignment, at & 6, 2);
+// `at & mask`, in a form where a compiler sees which pieces of one thread have the same.
+DEVICE u32 masked(Parts block, u32 at, u32 mask) {
+    return ((at ^ block.skip) & mask) + (block.skip & mask);
+}
+
+// Two runs of 32 bytes, `start` bytes into the body. Each holds 128 values, 32 in each pair of
+// bits.
+DEVICE Piece bit_pairs(Parts block, u32 start, u32 at) {
+    const u32 offset = 4 * masked(block, at, 8) + 16 * masked(block, at, 1);
+    return fields(block.body + start + offset, block.alignment, masked(block, at, 6), 2);
 }
 
 // 32 bytes that hold 256 values, 32 in each bit.
-DEVICE Piece single_bits(Address run, i32 alignment, u32 at) {
-    return fields(run + 16 * (at % 2), alignment, at / 2, 1);
+DEVICE Piece single_bits(Parts block, u32 start, u32 at) {
+    return fields(block.body + start + 16 * masked(block, at, 1), block.alignment, at / 2, 1);
+}
+
+// One of 16 bytes. If they are aligned, neighbours share a load.
+DEVICE u8 one_byte(Parts block, u32 start, u32 at) {
+    const Address run = block.body + start;
+    if (block.alignment < 16) return run[at];
+    const u64 eight = AT(u64, run + masked(block, at, 8));
+    return (u32)(masked(block, at, 4) ? eight >> 32 : eight) >> 8 * masked(block, at, 3);
 }
 
 // 16 bytes of a 4-bit scale and minimum, 64 of bit pairs, f16 factors of the scales and minima
 DEVICE Piece unpack_q2_k(Parts block, u32 at) {
-    const u32 both = one_byte(block.body, block.alignment, at), factors = AT(u32, block.rest);
-    return scaled(bit_pairs(block.body + 16, block.alignment, at),
-                  half_to_float(factors & 0xffff) * (both & 15),
+    const u32 both = one_byte(block, 0, at), factors = AT(u32, block.rest);
+    return scaled(bit_pairs(block, 16, at), half_to_float(factors & 0xffff) * (both & 15),
                   -half_to_float(factors >> 16) * (both >> 4));
 }
 
 // 32 bytes of third bits, 64 of bit pairs, 8 of the scales' nibbles, 4 of their top bits, f16
 // factor
 DEVICE Piece unpack_q3_k(Parts block, u32 at) {
-    const Piece piece = topped(bit_pairs(block.body + 32, block.alignment, at),
-                               single_bits(block.body, block.alignment, at), 2);
+    const Piece piece = topped(bit_pairs(block, 32, at), single_bits(block, 0, at), 2);
     const i32 low = block.rest[at % 8] >> 4 * (at / 8) & 15;
     const i32 high = block.rest[8 + at % 4] >> 2 * (at / 4) & 3;
     return scaled(piece, half_at(block.rest + 12) * ((low | high << 4) - 32), 0.0f);
@@ -208,38 +217,41 @@ DEVICE Piece unpack_q3_k(Parts block, u32 at) {
 
 // The 16 bytes that start a Q4_K or Q5_K block: f16 factors, then eight 6-bit scales and minima.
 // The first four of each fill a word's low bits. The rest have their nibbles in the last word.
-DEVICE Piece k_scaled(Piece piece, Address block, u32 at) {
-    const uint4 head = AT(uint4, block);
-    const u32 shift = 8 * (at / 2 % 4);
-    const u32 scales = head.y >> shift, minima = head.z >> shift, lows = head.w >> shift;
-    const u32 scale = at < 8 ? scales & 63 : (lows & 15) | (scales >> 2 & 48);
-    const u32 minimum = at < 8 ? minima & 63 : (lows >> 4 & 15) | (minima >> 2 & 48);
-    return scaled(piece, half_to_float(head.x & 0xffff) * scale,
-                  -half_to_float(head.x >> 16) * minimum);
+DEVICE Piece k_scaled(Piece piece, Parts block, u32 at) {
+    const uint4 head = AT(uint4, block.body);
+    // Four of each are decoded at once, and by masks, where a choice might become a branch.
+    const u32 first = masked(block, at, 8) / 8 - 1, low = 15 * EACH_BYTE, high = 48 * EACH_BYTE;
+    const u32 down = masked(block, at, 8) / 4, shift = 4 * masked(block, at, 6);
+    const u32 scales = (((head.y & first) | (head.w & ~first)) & low) | (head.y >> down & high);
+    const u32 minima =
+        (((head.z & first) | (head.w >> 4 & ~first)) & low) | (head.z >> down & high);
+    return scaled(piece, half_to_float(head.x & 0xffff) * (scales >> shift & 255),
+                  -half_to_float(head.x >> 16) * (minima >> shift & 255));
 }
 
 // Four runs of 32 bytes. Each holds 64 values, 32 in each nibble.
-DEVICE Piece k_nibbles(Address runs, u32 at) {
-    return fields(runs + 32 * (at / 4) + 16 * (at % 2), 16, 2 * (at & 2), 4);
+DEVICE Piece k_nibbles(Parts block, u32 start, u32 at) {
+    const u32 offset = 8 * masked(block, at, 12) + 16 * masked(block, at, 1);
+    return fields(block.body + start + offset, 16, 2 * masked(block, at, 2), 4);
 }
 
 // 16 bytes of scales, 128 of nibbles
-DEVICE Piece unpack_q4_k(Address block, u32 at) {
-    return k_scaled(k_nibbles(block + 16, at), block, at);
+DEVICE Piece unpack_q4_k(Parts block, u32 at) {
+    return k_scaled(k_nibbles(block, 16, at), block, at);
 }
 
 // 16 bytes of scales, 32 of fifth bits, 128 of nibbles
-DEVICE Piece unpack_q5_k(Address block, u32 at) {
-    const Piece piece = topped(k_nibbles(block + 48, at), single_bits(block + 16, 16, at), 4);
+DEVICE Piece unpack_q5_k(Parts block, u32 at) {
+    const Piece piece = topped(k_nibbles(block, 48, at), single_bits(block, 16, at), 4);
     return k_scaled(piece, block, at);
 }
 
 // Two runs of 64 bytes of nibbles, 64 bytes of top bit pairs, 16 signed scales, f16 factor
 DEVICE Piece unpack_q6_k(Parts block, u32 at) {
-    const Piece low = fields(block.body + 8 * (at & 8) + 16 * (at & 3), block.alignment, at & 4, 4);
-    const Piece piece = topped(low, bit_pairs(block.body + 128, block.alignment, at), 4);
-    return scaled(piece, half_at(block.rest) * (i8)one_byte(block.body + 192, block.alignment, at),
-                  0.0f);
+    const u32 offset = 8 * masked(block, at, 8) + 16 * masked(block, at, 3);
+    const Piece low = fields(block.body + offset, block.alignment, masked(block, at, 4), 4);
+    const Piece piece = topped(low, bit_pairs(block, 128, at), 4);
+    return scaled(piece, half_at(block.rest) * (i8)one_byte(block, 192, at), 0.0f);
 }
 
 // f16 scale, 16 bytes of nibbles
@@ -281,13 +293,15 @@ DEVICE Piece unpack_nvfp4(Parts block, u32 at) {
 // Where a plain block has its rest.
 enum { FRONT, BACK };
 
-DEVICE Parts find_parts(Address row, i64 blocks, bool packed, u64 index, u32 bytes, i32 side) {
+DEVICE Parts find_parts(Address row, i64 blocks, bool packed, u64 index, u32 bytes, i32 side,
+                        u32 skip) {
     const u32 rest = bytes % 16, body = bytes - rest;
     const Address plain = row + index * bytes;
     Parts parts;
     parts.body = packed ? row + index * body : plain + (side == FRONT ? rest : 0);
     parts.rest = packed ? row + blocks * body + index * rest : plain + (side == FRONT ? 0 : body);
-    parts.alignment = packed ? 16 : bytes % 4 == 0 ? 4 : bytes % 2 == 0 ? 2 : 1;
+    parts.alignment = packed || !rest ? 16 : bytes % 4 == 0 ? 4 : bytes % 2 == 0 ? 2 : 1;
+    parts.skip = skip;
     return parts;
 }
 
@@ -295,14 +309,14 @@ DEVICE Parts find_parts(Address row, i64 blocks, bool packed, u64 index, u32 byt
     case OD_##name:                                                                                \
         return unpack_##name(find_parts(row, (u64)width / OD_##name##_BLOCK, packed,               \
                                         index / (OD_##name##_BLOCK / PIECE),                       \
-                                        OD_##name##_BLOCK_BYTES, side),                            \
+                                        OD_##name##_BLOCK_BYTES, side, skip),                      \
                              (u32)index % (OD_##name##_BLOCK / PIECE) | skip)
 
 // The piece at `index | skip` of a row of `width` values, with the zero point still in its quants.
 // `skip` stays within a block. As a constant, it lets a compiler see which loads pieces share.
 //
-// The planner accepts just the types that are listed here, and packs those that are listed in
-// parts.
+// The planner accepts just the types that are listed here, and packs those in parts that have
+// a rest.
 DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64 index, u32 skip) {
     switch (type) {
         UNPACK_PARTS(q8_0, FRONT);
@@ -312,8 +326,8 @@ DEVICE Piece unpack_uncentred(i32 type, Address row, i64 width, bool packed, u64
         UNPACK_PARTS(q5_1, FRONT);
         UNPACK_PARTS(q2_k, BACK);
         UNPACK_PARTS(q3_k, BACK);
-        UNPACK(q4_k);
-        UNPACK(q5_k);
+        UNPACK_PARTS(q4_k, BACK);
+        UNPACK_PARTS(q5_k, BACK);
         UNPACK_PARTS(q6_k, BACK);
         UNPACK_PARTS(iq4_nl, FRONT);
         UNPACK_PARTS(iq4_xs, FRONT);

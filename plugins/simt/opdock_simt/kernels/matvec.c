@@ -47,7 +47,8 @@ DEVICE i32 add_products(Piece w, Piece x, i32 sum) {
 }
 
 DEVICE void add_share(i32 type, const Operands *given, u32 share, float sums[HEIGHT][FEATURES]) {
-    const u32 gap = piece_gap(type), first = share / gap * (gap * PIECES) + share % gap;
+    const u32 gap = piece_gap(type);
+    const u64 first = (u64)(share / gap) * (gap * PIECES) + share % gap;
     const i32 joined = gap == 1 ? MIN(pieces_per_scale(type), PIECES) : 1;
     Piece w[FEATURES][PIECES];
     UNROLL for (i32 f = 0; f < FEATURES; f++) {
@@ -66,8 +67,7 @@ DEVICE void add_share(i32 type, const Operands *given, u32 share, float sums[HEI
         if (r > 0 && r >= given->count) continue;
         Piece x[PIECES];
         UNROLL for (i32 p = 0; p < PIECES; p++) {
-            x[p] =
-                load_activations(activation_row(given, r).data, given->depth, (u64)first + p * gap);
+            x[p] = load_activations(activation_row(given, r).data, given->depth, first + p * gap);
         }
         UNROLL for (i32 p = 0; p < PIECES; p += joined) {
             i32 offset = 0;

@@ -30,5 +30,5 @@ DEVICE Piece unpack_tq1_0(Parts block, u32 at) {
 
 // 64 bytes of bit pairs, f16 scale
 DEVICE Piece unpack_tq2_0(Parts block, u32 at) {
-    return scaled(bit_pairs(block.body, block.alignment, at), half_at(block.rest), 0.0f);
+    return scaled(bit_pairs(block, 0, at), half_at(block.rest), 0.0f);
 }

@@ -55,13 +55,13 @@ DEVICE View open_view(Address buffer, Layout at) {
 // One of three numbers, or of three VIEW parameters. An indexed array would leave the registers.
 #define ONE_OF(index, a, b, c) ((index) == 0 ? (a) : (index) == 1 ? (b) : (c))
 #define VIEW_OF(index, a, b, c)                                                                    \
-    choose_view(index, open_view(a##_buffer, a##_layout), open_view(b##_buffer, b##_layout),       \
-                open_view(c##_buffer, c##_layout))
+    open_view(ONE_OF(index, a##_buffer, b##_buffer, c##_buffer),                                   \
+              choose_layout(index, a##_layout, b##_layout, c##_layout))
 
-DEVICE View choose_view(i32 index, View view, View second, View third) {
-    if (index == 1) view = second;
-    if (index == 2) view = third;
-    return view;
+DEVICE Layout choose_layout(i32 index, Layout layout, Layout second, Layout third) {
+    if (index == 1) layout = second;
+    if (index == 2) layout = third;
+    return layout;
 }
 
 // Takes the fastest axis, of this extent, off a flat index.
