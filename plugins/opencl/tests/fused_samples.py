@@ -91,6 +91,16 @@ def experts(s):
     return {"normalize_rows": 1, "quantize": 1, "matvec": 2}
 
 
+def attention(s, width):
+    """Its result ends partway through a block of threads."""
+    keys, values = (s.cache("f16", 16, 1, width) for _ in range(2))
+    pages, spans = s.given([[3, 0], [1, -1], [2, 1]], i32), [[0, 0, 7], [1, 0, 2], [2, 1, 8]]
+    q, spans = s.floats(3, 2, width), s.given(spans, i32)
+    mixed = ops.attention(keys, values, q, pages, spans, page_size=4, scale=0.2)
+    s.output(ops.matmul(mixed.reshape(3, 2 * width), s.weight("q8_0", 5, 2 * width)))
+    return {"attention_decode": 1, "join_splits": 1, "matvec": 1}
+
+
 def heads(s, cache, width, turned, pairs, norms=False, odd=False, keep=False, segments=1):
     ids, angles = s.given([5, -1, 0, 6], i32), s.floats(4, 2, turned, odd=odd)
 
@@ -145,6 +155,7 @@ SLOW = {
             ("iq4_xs", "q5_k"),
         )
     },
+    "attention": partial(attention, width=80),
     "floats among blocks": partial(
         projections, types=["q8_0", "f16", "q4_0"], launches={"matvec": 3}, rows=2
     ),

@@ -1,6 +1,7 @@
 // Finishes attention: joins a head's splits, adds any sink, and divides by the total weight. A
 // thread takes one element of `out`, which holds the sums of the first split.
 
+#include "activations.h"
 #include "splits.h"
 
 // The splits that a thread loads together, so that their latencies overlap.
@@ -36,14 +37,32 @@ DEVICE float joined(View out, View space, Splits splits, i32 token, i32 head, i3
     return kept * sum / fmax(kept * total + exp(sink - most), 0.5f);
 }
 
-KERNEL void join_splits(GRID, VIEW(space), VIEW(sinks), VIEW(out), Splits splits, i32 has_sinks) {
+// With a `depth`, it also stores the result as int8 in `quantized`, whose rows are that long.
+KERNEL void join_splits(GRID, VIEW(space), VIEW(sinks), VIEW(out), VIEW(quantized), Splits splits,
+                        i64 depth, i32 has_sinks) {
+    SHARED float results[THREADS];
+    SHARED Quantizer quantizer;
     OPEN(space);
     OPEN(sinks);
     OPEN(out);
+    OPEN(quantized);
     i64 token = THREAD;
     const i32 column = peel(&token, splits.width), head = peel(&token, splits.heads);
-    if (token >= splits.tokens) return;
-    const float sink = has_sinks ? ENTRY(float, sinks, 0, head) : NEGATIVE_INFINITY;
-    ELEMENT(float, row_at(out, token, head), column) =
-        joined(out, space, splits, token, head, column, sink);
+    float result = 0.0f;
+    if (token < splits.tokens) {
+        const float sink = has_sinks ? ENTRY(float, sinks, 0, head) : NEGATIVE_INFINITY;
+        result = joined(out, space, splits, token, head, column, sink);
+        ELEMENT(float, row_at(out, token, head), column) = result;
+    }
+    results[thread_index()] = result;
+    sync_block();
+
+    // The first quarter of the threads take four neighbours each.
+    const i32 first = 4 * thread_index();
+    const i64 index = BLOCK * THREADS + first;
+    const i64 count = depth ? (i64)splits.tokens * splits.heads * splits.width : 0;
+    float values[4];
+    UNROLL for (i32 i = 0; i < 4; i++) values[i] = results[first % THREADS + i];
+    store_activations(&quantizer, quantized, depth, index, first < THREADS && index < count,
+                      values);
 }

@@ -179,6 +179,8 @@ KERNEL void matvec(GRID, MEMBER(m0), MEMBER(m1), MEMBER(m2), VIEW(a), VIEW(ids),
         add_shares(TYPE, &given, team, sums);
 #elif defined(TYPE)
     add_shares(TYPE, &given, team, sums);
+#elif defined(ROW_TYPE)
+    add_shares(ROW_TYPE, &given, team, sums);
 #else
     add_shares(weights.type, &given, team, sums);
 #endif

@@ -31,11 +31,14 @@ def words(step: Step) -> int:
     return math.prod(_shape(step))
 
 
-def stored(step: Step) -> View:
-    """Their distinct rows, as a matrix of words."""
-    assert step.workspace
-    *rows, width = _shape(step)
-    return dense(step.workspace, 0, i32, (math.prod(rows), width))
+def target(matmul: Step | None, unused: View) -> tuple[View, Long]:
+    """The `quantized` and `depth` of a kernel that makes them for `matmul`, if there is one."""
+    if matmul is None:
+        return unused, Long(0)
+    assert matmul.workspace
+    *rows, width = _shape(matmul)
+    depth = Long(matmul.inputs[0].shape[-1])
+    return dense(matmul.workspace, 0, i32, (math.prod(rows), width)), depth
 
 
 def operand(step: Step) -> View:
@@ -62,7 +65,8 @@ def quantize_glu(glu: Step, matmul: Step, *, stores: bool) -> Launch:
 
 
 def _launch(matmul: Step, x: View, up: View, out: View, *options: int) -> Launch:
-    views, depth = (x, up, out, stored(matmul)), Long(matmul.inputs[0].shape[-1])
+    quantized, depth = target(matmul, out)
+    views = x, up, out, quantized
     return threads(QUANTIZE, math.prod(x.shape) // 4, *views, x.shape, depth, *options)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from opdock.backend import Precision, Step, Supported
 from opdock.dtypes import f16, f32
+from opdock_simt.planning import activations
 from opdock_simt.planning.arguments import aligned, ceil_div, grid, threads, windows
 from opdock_simt.runtime import ALIGNMENT, Launch, Limits
 from opdock_simt.source import THREADS, Kernel
@@ -110,7 +111,8 @@ def terms(step: Step, limits: Limits) -> Supported:
     return Supported(precision=precision, workspace=splits.offsets[-1])
 
 
-def attention(step: Step, limits: Limits) -> Iterator[Launch]:
+def attention(step: Step, limits: Limits, matmul: Step | None = None) -> Iterator[Launch]:
+    """Given a `matmul` of its result, it also makes that one's int8 activations."""
     splits, (q, pages, spans, *sinks), (out,) = _Splits.of(step, limits), step.inputs, step.outputs
     space, layout = step.workspace, splits.packed()
     assert space
@@ -120,7 +122,9 @@ def attention(step: Step, limits: Limits) -> Iterator[Launch]:
         settings = struct.pack("=6i2f", *sizes, at > 0, step.attrs["scale"], step.attrs["softcap"])
         yield grid(splits.kernel, blocks, *tables, q, pages, spans, out, space, layout, settings)
     given = sinks[0] if sinks else space  # Without sinks, that is unread.
-    yield threads(JOIN, math.prod(out.shape), space, given, out, layout, bool(sinks))
+    quantized, depth = activations.target(matmul, out)
+    views = space, given, out, quantized
+    yield threads(JOIN, math.prod(out.shape), *views, layout, depth, bool(sinks))
 
 
 def _group(step: Step) -> int:

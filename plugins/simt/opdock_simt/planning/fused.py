@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opdock import ops
 from opdock.backend import HeadChains, Projection, Projections, Step, dataflows, fusions
-from opdock_simt.planning import activations, heads, matvec, rows, tiles
+from opdock_simt.planning import activations, attention, heads, matvec, rows, tiles
 from opdock_simt.runtime import Launch, Limits
 
 
@@ -64,31 +64,35 @@ class _Planner:
         yield from _alone(*(x for x in fusion.steps if not any(x is step for step in taken)))
 
     def _projections(self, fusion: Projections) -> Iterator[Task]:
+        if any(map(self._claimed, filter(None, (fusion.residual, fusion.producer)))):
+            yield from _alone(fusion.residual, fusion.producer)
+            fusion = Projections(members=fusion.members)
         own = [member for member in fusion.members if not self._claimed(member.matmul)]
         quantized = [member for member in own if activations.words(member.matmul)]
         floats = [member for member in own if not activations.words(member.matmul)]
-        matmuls = [member.matmul for member in quantized]
+        producer, first = fusion.producer, quantized[0].matmul if quantized else None
+        fed = first if producer and _can_quantize(producer) else None
 
-        producer, first = fusion.producer, next(iter(matmuls), None)
-        stores = not producer or self._needed(producer, len(matmuls))
-        # The kernels quantize whole blocks of their own rows.
-        feeds = first if producer and _whole_blocks(producer) else None
-        if producer and producer.op is ops.rms_norm:
-            launch = rows.fused_norm(fusion.residual, producer, feeds, stores, self._limits)
-            yield Task([*filter(None, [fusion.residual]), producer], [launch])
-        elif producer and producer.op is ops.glu and feeds:
-            yield Task([producer], [activations.quantize_glu(producer, feeds, stores=stores)])
-        else:
-            feeds = None
-            yield from _alone(fusion.residual, producer)
-
-        yield from self._siblings(
-            quantized, [activations.quantize(first)] if first and not feeds else []
-        )
+        if producer:
+            stores = not fed or self._needed(producer, len(quantized))
+            yield self._producer(fusion.residual, producer, fed, stores)
+        before = [activations.quantize(first)] if first and not fed else []
+        yield from self._siblings(quantized, before)
         yield from self._siblings(floats, [])
         for member in fusion.members:
             if self._claimed(member.matmul):
                 yield from _alone(*member)
+
+    def _producer(self, residual: Step | None, step: Step, fed: Step | None, stores: bool) -> Task:
+        """A step that makes the activations of the matmul `fed`, and `stores` its own result."""
+        if step.op is ops.rms_norm:
+            launch = rows.fused_norm(residual, step, fed, stores, self._limits)
+            return Task([residual, step] if residual else [step], [launch])
+        if fed is None:
+            return Task([step])
+        if step.op is ops.glu:
+            return Task([step], [activations.quantize_glu(step, fed, stores=stores)])
+        return Task([step], [*attention.attention(step, self._limits, fed)])
 
     def _siblings(self, members: Sequence[Projection], before: list[Launch]) -> Iterator[Task]:
         """Matmuls that all read the first one's activations, which `before` makes ready."""
@@ -119,5 +123,6 @@ def _alone(*steps: Step | None) -> list[Task]:
     return [Task([step]) for step in steps if step]
 
 
-def _whole_blocks(producer: Step) -> bool:
-    return producer.outputs[0].shape[-1] % activations.BLOCK == 0
+def _can_quantize(producer: Step) -> bool:
+    """A norm or a gate rounds only whole blocks of its own rows."""
+    return producer.op is ops.attention or producer.outputs[0].shape[-1] % activations.BLOCK == 0

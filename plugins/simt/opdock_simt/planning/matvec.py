@@ -33,8 +33,14 @@ def _kernel(height: int, *types: DType) -> Kernel:
     share = _FLOAT_SHARE if block == 1 else _PIECE * (4 if height == 1 and block > 32 else 2)
     names = [(x, f"OD_{dtype}") for x, dtype in zip(("TYPE", "OTHER_TYPE"), types, strict=False)]
     sizes = ("HEIGHT", height), ("FEATURES", _FEATURES), ("SHARE", share)
-    resident = 6 if height == 1 and block <= 32 else 4
+    # These are the most that leave registers for every type's loop.
+    resident = 6 if height == 1 and block <= 32 else 3 if height == _HEIGHT and block > 1 else 4
     return Kernel("matvec", (*names, ("INT8", int(block > 1)), *sizes), resident)
+
+
+def _batch_kernel(dtype: DType) -> Kernel:
+    """Arithmetic bounds weights of under a byte, so they take fewer rows and registers."""
+    return _kernel(_HEIGHT if dtype.block_bytes >= dtype.block else _HEIGHT // 2, dtype)
 
 
 def _plain_kernel(dtype: DType) -> Kernel:
@@ -49,7 +55,7 @@ _ONE_ROW_KERNELS = {
 }
 ALIGNED = (
     *_ONE_ROW_KERNELS.values(),
-    *(_kernel(_HEIGHT, dtype) for dtype in readable_types() if dtype is not dtypes.i32),
+    *(_batch_kernel(dtype) for dtype in readable_types() if dtype is not dtypes.i32),
 )
 _MAY_BE_PLAIN = *dtypes.FLOATS, *filter(packable, readable_types())
 KERNELS = *ALIGNED, *dict.fromkeys(map(_plain_kernel, _MAY_BE_PLAIN))
@@ -113,7 +119,7 @@ def _choose(steps: Sequence[Step], a: View) -> Kernel | None:
     lone_row = bool(first.tables) or first.outputs[0].shape[-2] == 1
     if lone_row and (kernel := _ONE_ROW_KERNELS.get(frozenset(x.name for x in types))):
         return kernel
-    return _kernel(_HEIGHT, *types) if len(types) == 1 else None
+    return _batch_kernel(*types) if len(types) == 1 else None
 
 
 def _is_aligned(step: Step, a: View) -> bool:

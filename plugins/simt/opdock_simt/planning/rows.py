@@ -31,19 +31,18 @@ def fused_norm(
 ) -> Launch:
     """A norm, with the `add` that makes its operand and the int8 activations of a `matmul`.
 
-    With a matmul, its result is kept in f32 too only if it `stores`.
+    Its result is kept in f32 only if it `stores`.
     """
     (total, weight, *bias), (out,) = step.inputs, step.outputs
     # An operand that is absent is not read, and another stands in for it.
     x, addend = residual.inputs if residual else (total, total)
-    quantized = activations.stored(matmul) if matmul else out
-    depth = matmul.inputs[0].shape[-1] if matmul else 0
+    quantized, depth = activations.target(matmul, out)
     parts = min(ceil_div(x.shape[-1], 4 * THREADS), limits.processors // _rows(step), _MOST_PARTS)
     if out.meets(x) or not parts:  # In place, a block would overwrite what another has yet to read.
         parts = 1
     views = x, addend, weight, *(bias or [weight]), total, out, quantized
-    options = float(step.attrs["eps"]), bool(bias), bool(residual), stores or not matmul, parts
-    return grid(NORM, _rows(step) * parts, *views, x.shape, Long(depth), *options)
+    options = float(step.attrs["eps"]), bool(bias), bool(residual), stores, parts
+    return grid(NORM, _rows(step) * parts, *views, x.shape, depth, *options)
 
 
 def softmax(step: Step, limits: Limits) -> Iterator[Launch]:
