@@ -1,9 +1,23 @@
 """What a device can do, as plain numbers. Planning knows no more of it than this."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-MATRIX_SUBGROUPS = 4
-"""The number of subgroups in a workgroup of matmul_f16.comp."""
+from opdock import DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeClass:
+    """Tiled matmuls that are so alike that the same size of tile is best for them."""
+
+    shader: str
+    dtype: DType
+    packed: bool
+    experts: bool
+    rows: int
+    """With experts, how many each has on average."""
+    columns: int
+    depth: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,3 +32,7 @@ class Abilities:
     integer_dot: bool = False
     matrix_shape: tuple[int, int, int] | None = None
     """The M, N and K of its cooperative matrices with f16 operands and f32 sums."""
+    tunes: bool = False
+    """Whether tiles are worth timing on it. On a software device they are not."""
+    tuned_sides: Mapping[ShapeClass, int] = field(default_factory=dict)
+    """The side of the best tile, for the classes that were timed."""

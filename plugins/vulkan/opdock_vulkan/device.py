@@ -27,6 +27,7 @@ from opdock_vulkan.instance import raise_messages
 from opdock_vulkan.pipelines import Pipelines
 from opdock_vulkan.program import VulkanProgram
 from opdock_vulkan.timing import TimedVulkanProgram
+from opdock_vulkan.tuning import TileTuner
 
 
 class VulkanDevice(Device):
@@ -40,6 +41,7 @@ class VulkanDevice(Device):
             self._pipelines = Pipelines(context)
             stack.callback(self._pipelines.close)
             stack.callback(context.release_all)
+            self._tuner = TileTuner(context, self._store, self._pipelines)
             raise_messages()
             self._cleanup = stack.pop_all()
 
@@ -65,14 +67,15 @@ class VulkanDevice(Device):
 
     def compile(self, steps: Sequence[Step]) -> Program:
         self._check_open()
-        dispatches = [x for unit in planning.units(steps, self._abilities) for x in unit.dispatches]
+        units = planning.units(steps, self._tuner.abilities_for(steps))
+        dispatches = [x for unit in units for x in unit.dispatches]
         return VulkanProgram(dispatches, self._context, self._store, self._pipelines)
 
     def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
         self._check_open()
         if not self._context.timestamp_bits:
             return None
-        units = list(planning.units(steps, self._abilities))
+        units = list(planning.units(steps, self._tuner.abilities_for(steps)))
         return TimedVulkanProgram(units, self._context, self._store, self._pipelines)
 
     def close(self) -> None:

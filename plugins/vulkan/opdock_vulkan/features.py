@@ -150,8 +150,12 @@ class Features:
             and not x.saturatingAccumulation
         )
         # From 8 on, each matrix starts at a multiple of 16 bytes, as its load requires.
-        # Attention gives a row one thread or two.
-        usable = (s for s in shapes if set(s) <= {8, 16} and size // s[0] in (1, 2))
+        # Attention gives a row one thread or two, and the smallest tile has 8 sums for each thread.
+        usable = (
+            (m, n, k)
+            for m, n, k in shapes
+            if {m, n, k} <= {8, 16} and size // m in (1, 2) and m * n <= 8 * size
+        )
         return max(usable, default=None)
 
     def _has_matrix_units(self) -> bool:

@@ -62,6 +62,7 @@ class Hardware:
             subgroup_size=1 if "subgroups" in without else features.subgroup_size(),
             submission_work=min(units * unit_work, _MOST_WORK),
             compute_units=units,
+            tunes=self.kind != "software",
             integer_dot="integer-dot" not in without and features.integer_dot(),
             matrix_shape=None if without & {"subgroups", "float16"} else features.matrix_shape(),
         )

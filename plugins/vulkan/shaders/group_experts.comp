@@ -5,11 +5,11 @@
 
 layout(local_size_x = 256) in;
 
-const uint ROWS = 64, MOST_EXPERTS = 1024;
+const uint MOST_EXPERTS = 1024;
 
 ARGUMENTS {
-    Tensor ids, pairs; // [tokens, slots] and [tiles, ROWS]
-    uint count, slots, experts, tiles;
+    Tensor ids, pairs; // [tokens, slots] and [tiles, side]
+    uint count, slots, experts, tiles, side;
 };
 INPUT(1, uint, ids);
 // Coherent, since one thread pads a place and another may then fill it.
@@ -21,14 +21,14 @@ uint expert_of(uint pair) { return min(AT(ids, uvec2(pair / slots, pair % slots)
 
 void run(uint group) {
     for (uint e = THREAD; e <= experts; e += THREADS) next[e] = 0;
-    for (uint at = THREAD; at < tiles * ROWS; at += THREADS) AT(pairs, at) = -1;
+    for (uint at = THREAD; at < tiles * side; at += THREADS) AT(pairs, at) = -1;
     memoryBarrierBuffer();
     barrier();
     for (uint pair = THREAD; pair < count; pair += THREADS) atomicAdd(next[expert_of(pair)], 1);
     barrier();
     if (THREAD == 0) {
         for (uint e = 0, start = 0; e <= experts; e++) {
-            uint size = ceil_div(next[e], ROWS) * ROWS;
+            uint size = ceil_div(next[e], side) * side;
             next[e] = start;
             start += size;
         }

@@ -1,98 +1,152 @@
-// The tiled matmul on cooperative matrices, with f16 operands and f32 sums. Each of four full
-// subgroups takes a quarter of the tile.
+// The tiled matmul on cooperative matrices, with f16 operands and f32 sums. The subgroups lie in a
+// grid over the tile. While they multiply one step of the depth, the next is on its way to the
+// registers. A row or a column that f16 cannot hold is summed again in f32.
 #version 460
 #include "kernel.glsl"
-
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
 
 layout(local_size_x_id = 0) in;
 
 #include "subgroups.glsl"
 
-const uint ROWS = 64, COLUMNS = 64, SUBGROUPS = 4, QUARTER = 32, STEP_STRIPS = 2;
+#include "matrices.glsl"
 
+#define ACTIVATIONS Tensor a, octets, spoiled_rows // The last two are from to_f16.
 #include "matmul.glsl"
 
-// The device multiplies [M, K] by [K, N].
-CONSTANT(4) uint M = 16;
-CONSTANT(5) uint N = 16;
-CONSTANT(6) uint K = 16;
-const uint DOWN = QUARTER / M, ACROSS = QUARTER / N;
+#include "f32_terms.glsl"
 
-#define Activations coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA>
-#define Weights coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
+INPUT(6, uvec4, octets);
+INPUT(8, uint, spoiled_rows);
 
-const float F16_MAX = 65504;
-const uint PITCH = STEP_STRIPS * STRIP + 8; // The padding spreads lines over the banks.
+CONSTANT(5) uint SUBGROUPS_ACROSS = 2;
+const uint SUBGROUPS_DOWN = THREADS / SUBGROUP_SIZE / SUBGROUPS_ACROSS;
+const uint DOWN = TILE / SUBGROUPS_DOWN / M, ACROSS = TILE / SUBGROUPS_ACROSS / N; // Its matrices.
+const uint PITCH = STEP_STRIPS * STRIP / OCTET + 1;
 
-shared float16_t staged[(ROWS + COLUMNS) * PITCH]; // The rows, and then the columns.
-shared uint spoiled[ROWS + COLUMNS];               // Whether a line has a value past f16's range.
-shared float finished[SUBGROUPS * M * N];
+shared uvec4 staged[2 * TILE * PITCH]; // The rows, and then the columns.
+shared uint spoiled[2 * TILE];
 
-void stage(uint line, uint part, mat4 values) {
-    bool fits = true;
-    UNROLL for (uint i = 0; i < STRIP; i++) {
-        float value = values[i / 4][i % 4];
-        fits = fits && abs(value) <= F16_MAX;
-        staged[line * PITCH + part * STRIP + i] = float16_t(value);
+Sums sums[DOWN * ACROSS];
+uint top, left; // The subgroup's corner of the tile.
+
+// One strip of each operand. Block weights stay as codes until they are staged.
+struct Terms {
+    uvec4 activations[2], f16_weights[2];
+    Strip block_weights;
+};
+
+Terms fetch(uint activations, Row weights, uint n) {
+    Terms terms;
+    n = min(n, tile_strips - 1); // A branch would keep the loads from overlapping the arithmetic.
+    UNROLL for (uint i = 0; i < 2; i++) terms.activations[i] = octets_data[activations + 2 * n + i];
+    if (is_block(TYPE)) {
+        terms.block_weights = unpack(TYPE, weights, n);
+    } else if (TYPE == OD_f16 && WIDE) {
+        UNROLL for (uint i = 0; i < 2; i++) {
+            terms.f16_weights[i] = quad_at(weights, weights.offset + 32 * n + 16 * i);
+        }
+    } else {
+        mat4 x = load_weights(weights, n);
+        terms.f16_weights = uvec4[](to_octet(x[0], x[1]), to_octet(x[2], x[3]));
     }
-    if (!fits) atomicOr(spoiled[line], 1);
+    return terms;
+}
+
+// Says whether the weights are spoiled. Terms that are past the depth are staged as zeros.
+bool stage(uint at, Terms terms, bool real) {
+    const float F16_MAX = 65504, LARGEST_CODE = 128;
+    Strip strip = terms.block_weights;
+    bool bad = is_block(TYPE) && !(abs(strip.scale) * LARGEST_CODE + abs(strip.offset) < F16_MAX);
+    UNROLL for (uint i = 0; i < 2; i++) {
+        uvec4 weights = terms.f16_weights[i];
+        if (is_block(TYPE)) {
+            weights = to_octet(dequantize(TYPE, strip, 2 * i), dequantize(TYPE, strip, 2 * i + 1));
+        } else if (TYPE != OD_f16) {
+            bad = bad || is_spoiled(weights);
+        }
+        staged[at + i] = real ? terms.activations[i] : uvec4(0);
+        staged[TILE * PITCH + at + i] = real ? weights : uvec4(0);
+    }
+    return bad;
+}
+
+void multiply() {
+    FOR_EACH (k, STEP_STRIPS * STRIP / K) {
+        MatrixB weights[ACROSS];
+        FOR_EACH (j, ACROSS) {
+            uint at = (TILE + left + j * N) * PITCH + k * K / OCTET;
+            coopMatLoad(weights[j], staged, at, PITCH, COLUMN_MAJOR);
+        }
+        FOR_EACH (i, DOWN) {
+            MatrixA x;
+            coopMatLoad(x, staged, (top + i * M) * PITCH + k * K / OCTET, PITCH, ROW_MAJOR);
+            FOR_EACH (j, ACROSS) {
+                sums[i * ACROSS + j] = coopMatMulAdd(x, weights[j], sums[i * ACROSS + j]);
+            }
+        }
+    }
 }
 
 float sum_in_f32(uint i, uint j) {
+    uint activations = activations_of(i);
+    Row weights = weights_of(j);
     float sum = 0;
-    for (uint n = 0; n < tile_strips; n++) {
-        sum += strip_dot(load_activations(activations_of(i), n), load_weights(weights_of(j), n));
+    for (uint n = 0; n < tile_strips && !isnan(sum); n++) {
+        sum += strip_dot(load_activations(activations, n), load_weights(weights, n));
     }
     return sum;
 }
 
-void run(uint group) {
-    if (!find_tile(group)) return;
-    uint top = SUBGROUP / 2 * QUARTER, left = SUBGROUP % 2 * QUARTER;
-    Sums sums[DOWN * ACROSS];
-    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
-    for (uint line = THREAD; line < ROWS + COLUMNS; line += THREADS) spoiled[line] = 0;
-    barrier();
-
-    for (uint n = 0; n < tile_strips; n += STEP_STRIPS) {
-        for (uint job = THREAD; job < ROWS * STEP_STRIPS; job += THREADS) {
-            uint line = job / STEP_STRIPS, part = job % STEP_STRIPS;
-            bool within = n + part < tile_strips;
-            stage(line, part, within ? load_activations(activations_of(line), n + part) : mat4(0));
-            stage(ROWS + line, part, within ? load_weights(weights_of(line), n + part) : mat4(0));
-        }
-        barrier();
-        for (uint k = 0; k < STEP_STRIPS * STRIP; k += K) {
-            UNROLL for (uint j = 0; j < ACROSS; j++) {
-                Weights w;
-                coopMatLoad(w, staged, (ROWS + left + j * N) * PITCH + k, PITCH,
-                            gl_CooperativeMatrixLayoutColumnMajor);
-                UNROLL for (uint i = 0; i < DOWN; i++) {
-                    Activations x;
-                    coopMatLoad(x, staged, (top + i * M) * PITCH + k, PITCH,
-                                gl_CooperativeMatrixLayoutRowMajor);
-                    sums[i * ACROSS + j] = coopMatMulAdd(x, w, sums[i * ACROSS + j]);
-                }
-            }
-        }
-        barrier();
-    }
-
-    // The sums shift down one place after each store, since a run-time index would spill them.
-    uint own = SUBGROUP * M * N;
+// Each matrix passes through `staged`, since Vulkan hides which thread holds which element. The
+// sums shift down one place after each, since a run-time index would spill them.
+void store_sums() {
+    uint own = SUBGROUP * M * N / 4;
     KEEP_LOOP for (uint n = 0; n < DOWN * ACROSS; n++) {
-        coopMatStore(sums[0], finished, own, N, gl_CooperativeMatrixLayoutRowMajor);
-        UNROLL for (uint k = 1; k < DOWN * ACROSS; k++) sums[k - 1] = sums[k];
-        barrier();
+        coopMatStore(sums[0], staged, own, N / 4, ROW_MAJOR);
+        FOR_EACH (i, DOWN * ACROSS - 1) sums[i] = sums[i + 1];
+        subgroupBarrier();
         KEEP_LOOP for (uint at = LANE; at < M * N; at += SUBGROUP_SIZE) {
             uint i = top + n / ACROSS * M + at / N, j = left + n % ACROSS * N + at % N;
-            bool again = (spoiled[i] | spoiled[ROWS + j]) != 0 && within_result(i, j);
-            store(i, j, again ? sum_in_f32(i, j) : finished[own + at]);
+            bool again = (spoiled[i] | spoiled[TILE + j]) != 0 && within_result(i, j);
+            store(i, j, again ? sum_in_f32(i, j) : uintBitsToFloat(staged[own + at / 4][at % 4]));
+        }
+        subgroupBarrier();
+    }
+}
+
+void run(uint group) {
+    if (!find_tile(group)) return;
+    top = SUBGROUP / SUBGROUPS_ACROSS * DOWN * M, left = SUBGROUP % SUBGROUPS_ACROSS * ACROSS * N;
+    FOR_EACH (i, DOWN * ACROSS) sums[i] = Sums(0);
+
+    // The middle bits of a line's number change places, so that eight neighbours store to all
+    // banks.
+    uint line = THREAD / STAGERS, part = THREAD % STAGERS;
+    line = line & ~6u | (line & 2) << 1 | (line & 4) >> 1;
+    uvec4 row = uvec4(row_at(line), 0);
+    uint activations = byte_at(octets, row) / 16;
+    Row weights = weights_of(line);
+    if (part == 0) spoiled[line] = AT(spoiled_rows, row), spoiled[TILE + line] = 0;
+    barrier();
+
+    Terms next[OWN_STRIPS];
+    bool bad = false;
+    if (tile_strips > 0) {
+        FOR_EACH (i, OWN_STRIPS) next[i] = fetch(activations, weights, part + i * STAGERS);
+    }
+    for (uint n = 0; n < tile_strips; n += STEP_STRIPS) {
+        FOR_EACH (i, OWN_STRIPS) {
+            uint strip = part + i * STAGERS;
+            bad = stage(line * PITCH + 2 * strip, next[i], n + strip < tile_strips) || bad;
         }
         barrier();
+        FOR_EACH (i, OWN_STRIPS) {
+            next[i] = fetch(activations, weights, n + STEP_STRIPS + part + i * STAGERS);
+        }
+        multiply();
+        barrier();
     }
+    if (bad) atomicOr(spoiled[TILE + line], 1);
+    barrier();
+    store_sums();
 }

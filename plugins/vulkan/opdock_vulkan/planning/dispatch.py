@@ -146,20 +146,22 @@ class Plan:
         self.workspace = start + dtype.nbytes(math.prod(shape))
         return View.dense(home.buffer, home.offset + start, dtype, shape)
 
+    def scratch_rows(self, a: View, dtype: DType, size: int) -> View:
+        """A row of the workspace for each row of `a`. One that is broadcast is stored once."""
+        outer = distinct_rows(a).shape[:-1]
+        dense = self.scratch(dtype, *outer, size)
+        steps = zip(dense.strides[:-1], outer, strict=True)
+        strides = (stride * (extent > 1) for stride, extent in steps)
+        return replace(dense, shape=(*a.shape[:-1], size), strides=(*strides, 1))
+
     def quantized(self, a: View) -> Int8Rows:
-        """The matmul's activations as int8. A row that is broadcast is stored once."""
+        """The matmul's activations as int8."""
         self.precision = Precision("int8", INT8_BLOCK)
-        *outer, depth = distinct_rows(a).shape
-
-        def words(count: int) -> View:
-            dense = self.scratch(i32, *outer, count)
-            steps = zip(dense.strides[:-1], outer, strict=True)
-            strides = (stride * (extent > 1) for stride, extent in steps)
-            return replace(dense, shape=(*a.shape[:-1], count), strides=(*strides, 1))
-
         if self.int8_input is None:
             sizes = _VALUES_PER_CODES_WORD, _VALUES_PER_FACTORS_WORD
-            self.int8_input = Int8Rows(*(words(depth // n) for n in sizes))
+            self.int8_input = Int8Rows(
+                *(self.scratch_rows(a, i32, a.shape[-1] // n) for n in sizes)
+            )
         return self.int8_input
 
     def take_int8_output(self, unit: int) -> Int8Rows | None:

@@ -8,8 +8,8 @@ from opdock_vulkan.planning.dispatch import Plan, ceil_div
 
 _FEW_ROWS = 8
 """Up to this many rows, a tile would be mostly padding."""
-_BUSY_TILES = 64
-"""Fewer tiles would leave most of a GPU idle, so they pay only if they are over half full."""
+_BUSY_TILES = 128
+"""Fewer tiles would leave most of a GPU idle, so they pay only for more rows than one holds."""
 
 
 def matmul(plan: Plan) -> None:
@@ -28,5 +28,5 @@ def has_few_rows(step: Step) -> bool:
         groupable = experts <= tiles.MOST_GROUPED_EXPERTS and slots <= tiles.PASS_PAIRS
         return tokens <= _FEW_ROWS or tokens * slots <= matvec.MOST_ROWS * experts or not groupable
     *batch, rows, columns = step.outputs[0].shape
-    busy = math.prod(batch) * ceil_div(columns, tiles.TILE) >= _BUSY_TILES
-    return rows <= (_FEW_ROWS if busy else tiles.TILE // 2)
+    busy = math.prod(batch) * ceil_div(columns, tiles.SMALLEST_SIDE) >= _BUSY_TILES
+    return rows <= (_FEW_ROWS if busy else tiles.SMALLEST_SIDE)
