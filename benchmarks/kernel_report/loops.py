@@ -106,19 +106,27 @@ def _weights(listing: Listing, body: Collection[int]) -> int:
     A dot repeats if it takes a word of weights that another row of activations took. The weights
     are the operand that the loop computes, as it unpacks them; activations are used as loaded.
     """
-    values: dict[str | None, _Value] = {}
+    code, first = listing.instructions, min(body)
+    carried = {register for at in body for register in code[at].written}
+    # On entry, a register that the loop writes may hold what any earlier iteration left in it.
+    values = {
+        register: _Value(register, at, code[at].kind)
+        for at in range(first)
+        for register in code[at].written
+        if register not in carried
+    }
     known: dict[object, _Value] = {}  # Compilers may compute a value again rather than keep it.
     words = set()
-    for at, instruction in enumerate(listing.instructions):
-        kind, sources = instruction.kind, [values.get(x) for x in instruction.sources]
-        if kind == "dot" and at in body:
-            factors = [x for x in sources[:2] if x and x.kind != "constant"]
+    for at in sorted(body):
+        kind, written = code[at].kind, code[at].written
+        sources = [values.get(x, _Value(x, -1, "load")) if x else None for x in code[at].sources]
+        factors = [x for x in sources[:2] if x and x.kind != "constant"]
+        if kind == "dot" and len(factors) == 2:
             unpacked = [x for x in factors if x.kind == "other" and x.writer in body]
-            if len(factors) == 2:
-                words.add(tuple(unpacked or factors))
-        for register in instruction.written:
+            words.add(tuple(unpacked or factors))
+        for register in written:
             value = _Value(register, at, kind)
-            if kind == "other" and len(instruction.written) == 1:
-                value = known.setdefault((instruction.form, at in body, *sources), value)
+            if kind == "other" and len(written) == 1:
+                value = known.setdefault((code[at].form, *sources), value)
             values[register] = value
     return _DOT_WEIGHTS * len(words)

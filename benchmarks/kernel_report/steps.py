@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 
-from opdock import Weight
+from opdock import FallbackWarning, Weight
 from opdock.backend import Buffer, Bytes, Device, Program, Purpose, Step, View
 from opdock.simulated import Wrapper
 from opdock_llm import Model
@@ -93,6 +94,7 @@ def count(gpu: Gpu, sizes: generated.Sizes, *, plans: bool, prompt: int = PROMPT
 
 
 def _count(gpu: Gpu, sizes: generated.Sizes, plans: bool, prompt: int) -> Steps:
+    warnings.simplefilter("error", FallbackWarning)  # The host's work would go uncounted.
     ledger, driver = Ledger(), null_vulkan if gpu.backend == "vulkan" else null_cupy
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OPDOCK_HOME"] = folder  # What is tuned on a null device must not be kept.

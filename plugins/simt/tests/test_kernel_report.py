@@ -84,6 +84,18 @@ def test_a_loop_has_the_blocks_that_lie_apart_and_no_others():
     assert loops.inner_loops(listing) == [loops.Loop(6, 0, {8: 1}, {"v_mfma_f32_4x4x4f16": 1})]
 
 
+def test_weights_that_are_loaded_an_iteration_ahead_count():
+    listing = assembly.parse(
+        "\tv_mov_b32 v0, 0\n"
+        "BB1:\n\tv_and_b32 v2, 0xf0f0f0f, v0\n\tv_and_b32 v3, 0xf0f0f0f, v1\n"
+        "\tv_dot4c_i32_i8 v8, v2, v4\n\tv_dot4c_i32_i8 v8, v3, v5\n"
+        "\tv_dot4c_i32_i8 v9, v6, v4\n\tv_and_b32 v2, 0xf0f0f0f, v7\n\tv_dot4c_i32_i8 v9, v2, v5\n"
+        "\tglobal_load_dwordx2 v[0:1], v10, s[0:1]\n\tglobal_load_dwordx2 v[6:7], v11, s[0:1]\n"
+        "\ts_cbranch_scc0 BB1\n\ts_endpgm\n"
+    )
+    assert [loop.weights for loop in loops.inner_loops(listing)] == [16]
+
+
 def one_launch(gpu):
     tally = Tally(Counter(matvec=1))
     by_type = {"q4_k": {"matvec"}, "q6_k": set(), "q4_0": set()}
