@@ -17,11 +17,13 @@ const uint BATCH = WIDE ? 4 / QUADS : 1;
 
 #include "attending.glsl"
 
-shared vec4 queries[ROWS * 4 * MOST_KEY_STRIPS]; // [row][column of the strip][strip]
+// The queries, as [row][column of the strip][strip]. At the end the threads' mixes take their
+// place, since shared memory bounds how many workgroups run at once.
+const uint QUERY_QUADS = ROWS * 4 * MOST_KEY_STRIPS, MIX_QUADS = 4 * THREADS;
+shared vec4 staged[QUERY_QUADS > MIX_QUADS ? QUERY_QUADS : MIX_QUADS];
 shared uvec2 seen[ROWS];
 shared Row key_rows[CELLS], value_rows[CELLS];
 shared vec4 weights[QUADS * CELLS];
-shared vec4 exchange[4 * THREADS];
 
 vec4 tops[QUADS], totals[QUADS]; // The totals are of this thread's own cells.
 
@@ -31,11 +33,18 @@ mat4 mixed[4];
 
 void stage_queries() {
     if (THREAD < ROWS) seen[THREAD] = seen_by(THREAD);
-    for (uint at = THREAD; at < ROWS * 4 * MOST_KEY_STRIPS; at += THREADS) {
+    for (uint at = THREAD; at < QUERY_QUADS; at += THREADS) {
         uint n = at % MOST_KEY_STRIPS, column = at / MOST_KEY_STRIPS % 4;
         uvec2 query;
         bool real = find_query(at / MOST_KEY_STRIPS / 4, query);
-        queries[at] = real ? query_elements(query, n * STRIP + 4 * column) : vec4(0);
+        vec4 four = vec4(0);
+        if (real) {
+            // A branch for each would make each load wait for the last.
+            UNROLL for (uint i = 0, d = n * STRIP + 4 * column; i < 4; i++, d++) {
+                four[i] = mix(0, AT(q, uvec3(query, min(d, max(key_width, 1) - 1))), d < key_width);
+            }
+        }
+        staged[at] = four;
     }
 }
 
@@ -53,7 +62,7 @@ void score(out vec4 scores[QUADS]) {
         UNROLL for (uint r = 0; r < ROWS; r++) {
             mat4 query;
             UNROLL for (uint i = 0; i < 4; i++) {
-                query[i] = queries[(4 * r + i) * MOST_KEY_STRIPS + n];
+                query[i] = staged[(4 * r + i) * MOST_KEY_STRIPS + n];
             }
             UNROLL for (uint c = 0; c < BATCH; c++) {
                 sums[c * QUADS + r / 4][r % 4] += strip_dot(query, strips[c]);
@@ -105,13 +114,13 @@ void mix_values(uint cells) {
 
 // Adds up the shares, for row `j` of each quad.
 void store_mixes(uint j, mat4 own) {
-    UNROLL for (uint i = 0; i < 4; i++) exchange[i * THREADS + THREAD] = own[i];
+    UNROLL for (uint i = 0; i < 4; i++) staged[i * THREADS + THREAD] = own[i];
     barrier();
     for (uint at = THREAD; at < 4 * value_strips * QUADS; at += THREADS) {
         uint owner = at / 4, column = at % 4, e = owner % value_strips * STRIP + 4 * column;
         vec4 sum = vec4(0);
         for (uint s = 0; s < shares; s++) {
-            sum += exchange[column * THREADS + s * value_strips * QUADS + owner];
+            sum += staged[column * THREADS + s * value_strips * QUADS + owner];
         }
         uvec2 query;
         if (!find_query(owner / value_strips * 4 + j, query)) continue;

@@ -21,21 +21,24 @@ const uint ROWS = 64;
 
 #include "attending.glsl"
 
+layout(binding = 1) readonly buffer QueryQuads {
+    vec4 q_quads[];
+}; // Its rows are dense and aligned.
+
 const uint KEY_OCTETS = KEY_WIDTH / OCTET, VALUE_OCTETS = PART_WIDTH / OCTET;
-const uint KEY_PITCH = KEY_OCTETS + 1, VALUE_PITCH = VALUE_OCTETS + 1;
+const uint STAGERS = THREADS / CELLS; // The threads that load one cell.
+const uint OWN_KEYS = (KEY_OCTETS + STAGERS - 1) / STAGERS, KEY_PITCH = OWN_KEYS * STAGERS + 1;
+const uint OWN_VALUES = (VALUE_OCTETS + STAGERS - 1) / STAGERS,
+           VALUE_PITCH = OWN_VALUES * STAGERS + 1;
 // A row's line holds its f32 scores, and then in their place its f16 weights and N copies of its
 // decay.
 const uint DECAYS = CELLS / OCTET, ROW_PITCH = DECAYS + 5;
 
 const uint TEAM = THREADS / ROWS, OWN_QUADS = CELLS / 4 / TEAM;
-const uint STAGERS = THREADS / CELLS; // The threads that load one cell.
-const uint OWN_KEYS = (KEY_OCTETS + STAGERS - 1) / STAGERS;
-const uint OWN_VALUES = (VALUE_OCTETS + STAGERS - 1) / STAGERS;
 
 shared uvec4 staged_keys[CELLS * KEY_PITCH], staged_values[CELLS * VALUE_PITCH];
 shared uvec4 row_lines[ROWS * ROW_PITCH];
 shared uint missing_cells[2], spoiled_cells[2]; // Visits alternate, so that one can be cleared.
-shared uint spoiled_queries[ROWS];
 shared uint mix_places[ROWS]; // The byte at which each row starts in `mixes`, or NONE.
 
 MatrixA queries[KEY_WIDTH / K];
@@ -66,43 +69,44 @@ mat2x4 load_eight(const uint type, Row row, uint n) {
                   uintBitsToFloat(quad_at(row, row.offset + 32 * n + 16)));
 }
 
+// Past the end it repeats the last, since a branch would make each load wait for the one before.
+// Such keys meet the queries' zeros, and such values are not stored.
 uvec4 load_octet(const uint type, Row row, uint n, uint width) {
-    if (n * OCTET >= width) return uvec4(0);
+    n = min(n, width / OCTET - 1);
     if (type == OD_f16) return quad_at(row, row.offset + 16 * n);
     mat2x4 x = load_eight(type, row, n);
     return to_octet(x[0], x[1]);
 }
 
-// The queries pass through the keys' place, CELLS at a time.
-void load_queries() {
-    if (THREAD < ROWS) spoiled_queries[THREAD] = 0;
-    if (THREAD == 0) missing_cells[0] = spoiled_cells[0] = 0;
-    barrier();
-    KEEP_LOOP for (uint first = 0; first < ROWS; first += CELLS) {
-        uint line = staged_line();
-        uvec2 query;
-        bool real = find_query(first + line, query);
-        KEEP_LOOP for (uint n = staged_octet(0); n < KEY_OCTETS; n += STAGERS) {
-            uvec4 octet = uvec4(0);
-            if (real) {
-                octet = to_octet(query_elements(query, n * OCTET),
-                                 query_elements(query, n * OCTET + 4));
-            }
-            if (is_spoiled(octet)) {
-                atomicOr(spoiled_queries[first + line], 1);
-                octet = uvec4(0);
-            }
-            staged_keys[line * KEY_PITCH + n] = octet;
-        }
-        barrier();
-        if (SUBGROUP * M - first < CELLS) {
-            FOR_EACH (k, KEY_WIDTH / K) {
-                uint at = (SUBGROUP * M - first) * KEY_PITCH + k * K / OCTET;
-                coopMatLoad(queries[k], staged_keys, at, KEY_PITCH, ROW_MAJOR);
-            }
-        }
-        barrier();
+mat2x4 query_eight(uvec2 query, uint n) {
+    uint at = byte_at(q, uvec3(query, 0)) / 16 + 2 * n;
+    return mat2x4(q_quads[at], q_quads[at + 1]);
+}
+
+// Each row's team passes its query through the row's line, a strip at a time. Says if it is
+// spoiled.
+bool load_queries(uvec2 query) {
+    const uint OWN = STRIP / OCTET / TEAM; // This thread's octets of a strip.
+    uvec4 octets[KEY_OCTETS / TEAM];
+    uint spoiled = 0;
+    FOR_EACH (i, KEY_OCTETS / TEAM) {
+        uint n = i * TEAM + THREAD % TEAM;
+        mat2x4 x = query_eight(query, min(n, key_width / OCTET - 1));
+        octets[i] = mix(uvec4(0), to_octet(x[0], x[1]), bvec4(n * OCTET < key_width));
+        spoiled |= spoiled_bits(octets[i]);
     }
+    FOR_EACH (n, KEY_WIDTH / STRIP) {
+        UNROLL for (uint i = 0; i < OWN; i++) {
+            row_lines[own_row * ROW_PITCH + i * TEAM + THREAD % TEAM] = octets[n * OWN + i];
+        }
+        subgroupBarrier();
+        UNROLL for (uint k = 0; k < STRIP; k += K) {
+            uint at = own_lines + k / OCTET;
+            coopMatLoad(queries[(n * STRIP + k) / K], row_lines, at, ROW_PITCH, ROW_MAJOR);
+        }
+        subgroupBarrier();
+    }
+    return team_max(float(spoiled != 0), TEAM) != 0;
 }
 
 uvec4 next_keys[OWN_KEYS], next_values[OWN_VALUES];
@@ -123,20 +127,18 @@ void fetch(uint first) {
 
 // Only the values need be cleared: a spoiled key gives scores that the mask or f32 replaces.
 void stage(uint parity) {
-    uint line = staged_line();
-    bool spoiled = false;
+    uint line = staged_line(), spoiled = 0;
     FOR_EACH (i, OWN_KEYS) {
-        if (staged_octet(i) >= KEY_OCTETS) continue;
-        spoiled = spoiled || is_spoiled(next_keys[i]);
+        spoiled |= spoiled_bits(next_keys[i]);
         staged_keys[line * KEY_PITCH + staged_octet(i)] = next_keys[i];
     }
     FOR_EACH (i, OWN_VALUES) {
-        if (staged_octet(i) >= VALUE_OCTETS) continue;
-        bool bad = is_spoiled(next_values[i]);
-        spoiled = spoiled || bad;
-        staged_values[line * VALUE_PITCH + staged_octet(i)] = bad ? uvec4(0) : next_values[i];
+        uint bad = spoiled_bits(next_values[i]);
+        spoiled |= bad;
+        uvec4 cleared = mix(next_values[i], uvec4(0), bvec4(bad != 0));
+        staged_values[line * VALUE_PITCH + staged_octet(i)] = cleared;
     }
-    if (spoiled) atomicOr(spoiled_cells[parity], 1u << line);
+    if (spoiled != 0) atomicOr(spoiled_cells[parity], 1u << line);
     if (next_cell == NONE && staged_octet(0) == 0) atomicOr(missing_cells[parity], 1u << line);
 }
 
@@ -232,10 +234,9 @@ void attend_in_f32(uvec2 query, uvec2 span) {
             if (cell == NONE) continue;
             Row key = row_of(keys, cell);
             float x = 0;
-            KEEP_LOOP for (uint d = 0; d < key_width; d += OCTET) {
-                mat2x4 some = load_eight(KEY_TYPE, key, d / OCTET);
-                x += dot(some[0], query_elements(query, d)) +
-                     dot(some[1], query_elements(query, d + 4));
+            KEEP_LOOP for (uint d = 0; d < key_width / OCTET; d++) {
+                mat2x4 terms = matrixCompMult(load_eight(KEY_TYPE, key, d), query_eight(query, d));
+                x += dot(terms[0] + terms[1], vec4(1));
             }
             x = scaled(vec4(x)).x;
             float new_top = max(top, x), decay = power(top, new_top), weight = power(x, new_top);
@@ -254,16 +255,18 @@ void run(uint group) {
     top = LOWEST, total = 0;
     FOR_EACH (j, PART_WIDTH / N) mixed[j] = Sums(0);
     next_page = page_at(start + staged_line());
-    load_queries();
-    uvec2 span = seen_by(own_row);
-    bool spoiled = spoiled_queries[own_row] != 0;
+    uvec2 query, span = seen_by(own_row);
+    bool real = find_query(own_row, query), leads = THREAD % TEAM == 0;
+    bool spoiled = load_queries(real ? query : uvec2(0));
+    if (THREAD == 0) missing_cells[0] = spoiled_cells[0] = 0;
+    barrier();
 
     fetch(start);
     for (uint first = start, parity = 0; first < stop; first += CELLS, parity ^= 1) {
         stage(parity);
         barrier();
         if (THREAD == 0) missing_cells[parity ^ 1] = spoiled_cells[parity ^ 1] = 0;
-        if (first + CELLS < stop) fetch(first + CELLS);
+        fetch(first + CELLS); // Even past the end: after a branch the compiler waits for the loads.
         uint visible =
             cells_before(span.y, first) & ~cells_before(span.x, first) & ~missing_cells[parity];
         spoiled = spoiled || (visible & spoiled_cells[parity]) != 0;
@@ -280,8 +283,6 @@ void run(uint group) {
         barrier();
     }
 
-    uvec2 query;
-    bool real = find_query(own_row, query), leads = THREAD % TEAM == 0;
     if (leads)
         mix_places[own_row] = real && !spoiled ? byte_at(mixes, uvec4(query, split, 0)) : NONE;
     total = team_sum(total, TEAM);

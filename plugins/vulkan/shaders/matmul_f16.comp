@@ -52,17 +52,18 @@ Terms fetch(uint activations, Row weights, uint n) {
     return terms;
 }
 
-// Says whether the weights are spoiled. Terms that are past the depth are staged as zeros.
-bool stage(uint at, Terms terms, bool real) {
+// Gives the `spoiled_bits` of the weights. Terms that are past the depth are staged as zeros.
+uint stage(uint at, Terms terms, bool real) {
     const float F16_MAX = 65504, LARGEST_CODE = 128;
     Strip strip = terms.block_weights;
-    bool bad = is_block(TYPE) && !(abs(strip.scale) * LARGEST_CODE + abs(strip.offset) < F16_MAX);
+    float most = abs(strip.scale) * LARGEST_CODE + abs(strip.offset);
+    uint bad = is_block(TYPE) ? uint(!(most < F16_MAX)) : 0;
     UNROLL for (uint i = 0; i < 2; i++) {
         uvec4 weights = terms.f16_weights[i];
         if (is_block(TYPE)) {
             weights = to_octet(dequantize(TYPE, strip, 2 * i), dequantize(TYPE, strip, 2 * i + 1));
         } else if (TYPE != OD_f16) {
-            bad = bad || is_spoiled(weights);
+            bad |= spoiled_bits(weights);
         }
         staged[at + i] = real ? terms.activations[i] : uvec4(0);
         staged[TILE * PITCH + at + i] = real ? weights : uvec4(0);
@@ -130,14 +131,14 @@ void run(uint group) {
     barrier();
 
     Terms next[OWN_STRIPS];
-    bool bad = false;
+    uint bad = 0;
     if (tile_strips > 0) {
         FOR_EACH (i, OWN_STRIPS) next[i] = fetch(activations, weights, part + i * STAGERS);
     }
     for (uint n = 0; n < tile_strips; n += STEP_STRIPS) {
         FOR_EACH (i, OWN_STRIPS) {
             uint strip = part + i * STAGERS;
-            bad = stage(line * PITCH + 2 * strip, next[i], n + strip < tile_strips) || bad;
+            bad |= stage(line * PITCH + 2 * strip, next[i], n + strip < tile_strips);
         }
         barrier();
         FOR_EACH (i, OWN_STRIPS) {
@@ -146,7 +147,7 @@ void run(uint group) {
         multiply();
         barrier();
     }
-    if (bad) atomicOr(spoiled[TILE + line], 1);
+    if (bad != 0) atomicOr(spoiled[TILE + line], 1);
     barrier();
     store_sums();
 }

@@ -79,3 +79,18 @@ def test_without_subgroups(conform):
     ops = "--op", "reduce", "--op", "layer_norm", "--op", "matmul", "--op", "attention"
     report = conform("--layer", "ops", *ops, OPDOCK_VULKAN_WITHOUT="subgroups")
     assert "subgroups" not in report["device"]["driver"]
+
+
+@pytest.mark.slow
+def test_the_kernels_own_tests_on_cooperative_matrices(lacking):
+    if not (prefix := os.environ.get(NEWER)):
+        lacking(f"{NEWER} is not set")
+    files = (Path(__file__).with_name(f"test_{x}.py") for x in ("attention", "tiles", "long_axes"))
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-k", "on_matrices or tile", *files],
+        env=os.environ | {"VK_ICD_FILENAMES": f"{prefix}/share/vulkan/icd.d/lvp_icd.x86_64.json"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opdock import Graph, Scheduler, State, ops
-from opdock.dtypes import f16, f32, i32
+from opdock.dtypes import f16, f32, i32, q8_0
 
 pytestmark = pytest.mark.usefixtures("needs_vulkan")
 
@@ -48,6 +48,13 @@ def test_the_longest_row_of_a_norm():
 def test_matmul(rows):
     a, b = integers(rows, 150_001), integers(3, 150_001)
     agree(lambda graph: ops.matmul(graph.constant(a), graph.constant(b)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [f16, q8_0])
+def test_matmul_on_the_largest_tile(dtype):
+    a, b = 127 * np.sign(integers(100, 1 << 16)), 127 * np.sign(integers(3, 1 << 16))
+    agree(lambda graph, w: ops.matmul(graph.constant(a), w), [(dtype, b)])
 
 
 def test_experts():

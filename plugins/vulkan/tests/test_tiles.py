@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opdock import Graph, Scheduler, State, Weight, dtypes, ops
-from opdock.backend import Step, View
+from opdock.backend import Finished, Step, View
 from opdock.dtypes import f32, i32
 from opdock_vulkan.planning import tiles
 
@@ -97,7 +97,7 @@ def compile_matmul(device, rows, columns, depth, dtype=dtypes.q4_0, experts=0):
 @pytest.fixture
 def clock(monkeypatch, compiled):
     """Runs nothing. A program takes the time that is set for the tile that it was compiled with."""
-    from opdock.backend import Finished
+    from opdock_vulkan.pipelines import Pipelines
     from opdock_vulkan.program import VulkanProgram
 
     class Clock:
@@ -115,6 +115,13 @@ def clock(monkeypatch, compiled):
         clock.now += clock.seconds[program.side]
         return Finished()
 
+    first, build = {}, Pipelines._create
+
+    def build_once(pipelines, kernel):
+        """lavapipe compiles each new set of constants, which takes most of a second."""
+        return build(pipelines, first.setdefault(kernel.name, kernel))
+
+    monkeypatch.setattr(Pipelines, "_create", build_once)
     monkeypatch.setattr(VulkanProgram, "__init__", note)
     monkeypatch.setattr(VulkanProgram, "run", run)
     monkeypatch.setattr("opdock_vulkan.tuning.perf_counter", lambda: clock.now)

@@ -198,7 +198,7 @@ def _flash(plan: Plan, tokens: int, heads: int) -> _Method | None:
         and tokens > 1
         and key_width >= _NARROWEST_FLASH_KEY
         and max(key_width, value_width) <= _FLASH_WIDTHS[-1]
-        and wide(*keys, *values, unit=OCTET)
+        and wide(*keys, *values, plan.step.inputs[0], unit=OCTET)
     ):
         return None
     plan.precision = Precision("f16")

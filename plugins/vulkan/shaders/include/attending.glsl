@@ -91,15 +91,6 @@ uvec2 seen_by(uint r) {
     return find_query(r, query) ? clamp(token_spans[r / tile_heads].yz, start, stop) : uvec2(0);
 }
 
-// Four elements of a query, with zeros past its end.
-vec4 query_elements(uvec2 query, uint first) {
-    vec4 four;
-    UNROLL for (uint i = 0; i < 4; i++) {
-        four[i] = first + i < key_width ? AT(q, uvec3(query, first + i)) : 0;
-    }
-    return four;
-}
-
 // The page is loaded apart from its use, so that it can be asked for a visit ahead.
 uint page_at(uint position) {
     return AT(pages, uvec2(sequence, min(position, stop - 1) / page_size));

@@ -6,10 +6,10 @@ uvec4 to_octet(vec4 low, vec4 high) {
                  packHalf2x16(high.zw));
 }
 
-// Whether one of them is NaN or may have overflowed. A driver may round an overflow down to the
-// largest f16, so that counts too.
-bool is_spoiled(uvec4 octet) {
+// Not zero if one of them is NaN or may have overflowed. A driver may round an overflow down to the
+// largest f16, so that counts too. These join with `|`, where `||` would branch.
+uint spoiled_bits(uvec4 octet) {
     const uint SIGNS = 0x80008000u, LARGEST = 0x7BFF7BFFu;
     uvec4 carried = (octet & ~SIGNS) + (SIGNS - LARGEST);
-    return ((carried.x | carried.y | carried.z | carried.w) & SIGNS) != 0;
+    return (carried.x | carried.y | carried.z | carried.w) & SIGNS;
 }
