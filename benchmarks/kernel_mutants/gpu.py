@@ -15,7 +15,7 @@ from unittest import mock
 from opdock import dtypes, installed
 from opdock.backend import Device
 from opdock_simt import planning
-from opdock_simt.source import Kernel, grid_types
+from opdock_simt.source import Kernel
 
 from . import toolchain
 from .targets import Opener, Target, assembly
@@ -25,8 +25,6 @@ _EMULATOR = _PACKAGE.with_name("emulator")
 _ARCHITECTURE, _WARP = 90, 32
 _MEMORY_MIB = 17 << 10
 """Enough for the suite's farthest offsets. Only the pages that are touched take any."""
-_KERNELS = (*planning.KERNELS, Kernel("repair"), *map(Kernel("repair").reading, grid_types()))
-"""`repair` follows cuBLAS, and is declared in a module that needs CuPy."""
 
 
 class Gpu(Target):
@@ -34,7 +32,7 @@ class Gpu(Target):
 
     def __init__(self) -> None:
         compiler = runpy.run_path(str(_EMULATOR / "compiler.py"))
-        used = {f"{kernel.name}.c" for kernel in _KERNELS}
+        used = {f"{kernel.name}.c" for kernel in planning.KERNELS}
         files = toolchain.read(*(_PACKAGE / "kernels").glob("*.[ch]"))
         # `Kernel.source` includes a header once. At the end, the pragma moves no line.
         self.sources = {
@@ -50,7 +48,7 @@ class Gpu(Target):
             *dtypes.HEADER.parent.glob("opdock_*.h"),
         )
         support = {name: compiler["without_ptx"](text) for name, text in support.items()}
-        units = {_unit(kernel): _unit_text(kernel) for kernel in _KERNELS}
+        units = {_unit(kernel): _unit_text(kernel) for kernel in planning.KERNELS}
         self.support, self.units = support | units, list(units)
         self.command = (
             *("g++", *compiler["FLAGS"], "-ftree-vrp", "-include", toolchain.PRELUDE.name),

@@ -2,10 +2,8 @@
 
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from importlib import resources
 from typing import Any
-from unittest import mock
 
 from opdock import InputError
 from opdock.backend import Device, HeadChains, Projections, Step, fusions
@@ -21,13 +19,6 @@ def program_maker(device: Device) -> tuple[Any, str]:
     if (module := type(device).__module__).startswith("opdock_vulkan."):
         return importlib.import_module(module), "VulkanProgram"
     raise InputError(f"{device.info.name} is not a device of CUDA, HIP, OpenCL or Vulkan")
-
-
-def without_libraries(device: Device) -> AbstractContextManager[object]:
-    """Within this, a step that cuBLAS or hipBLAS takes is no work, and needs no real buffers."""
-    if isinstance(device, SimtDevice):
-        return mock.patch.object(device.runtime, "take_over", return_value=())
-    return nullcontext()
 
 
 def kernels_of(arguments: Sequence[Any]) -> set[Any]:

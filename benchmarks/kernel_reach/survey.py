@@ -72,7 +72,6 @@ def planned(device: Device) -> set[str]:
     planner = _Planner(device)
     with (
         mock.patch.object(*backends.program_maker(device), planner.make_program),
-        backends.without_libraries(device),
         mock.patch.object(Tuner, "choose", planner.choose),
         warnings.catch_warnings(action="ignore", category=FallbackWarning),
     ):

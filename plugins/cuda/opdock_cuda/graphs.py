@@ -1,10 +1,6 @@
-"""Programs as captured graphs, so that a run is one call however many kernels it has.
+"""Programs as captured graphs, so that a run is one call however many kernels it has."""
 
-CuPy refuses cuBLAS during a capture, so a program that has such calls is a graph between each two.
-"""
-
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 import numpy as np
@@ -14,16 +10,18 @@ from opdock import DeviceError, DeviceLostError, OutOfMemoryError, ops
 from opdock.backend import Program, Step, View
 from opdock.dtypes import i32
 from opdock_simt import planning
-from opdock_simt.on_cupy.launches import Calls, Kernels
+from opdock_simt.on_cupy.launches import Calls
 from opdock_simt.on_cupy.probation import SAMPLE, Probation, demand, finish, holding
 from opdock_simt.on_cupy.runtime import CupyRuntime
 from opdock_simt.on_cupy.stream import Stream
-from opdock_simt.runtime import Launch, Work
+from opdock_simt.runtime import Launch
 
 
-class Graph:
+class Graph(Calls):
+    """A program whose one call launches a graph of `calls`."""
+
     def __init__(self, stream: Stream, calls: Calls) -> None:
-        self._stream = stream
+        super().__init__(stream, [self._launch])
         with stream.active("capture a graph"):
             # In this mode other threads, and other libraries in them, may go on using CUDA.
             runtime.streamBeginCapture(stream.handle, runtime.streamCaptureModeRelaxed)
@@ -39,32 +37,15 @@ class Graph:
             finally:
                 runtime.graphDestroy(graph)
 
-    def enqueue(self) -> None:
+    def _launch(self) -> None:
         runtime.graphLaunch(self._executable, self._stream.handle)
 
     def close(self) -> None:
+        super().close()
         executable, self._executable = self._executable, 0
         if executable:
             with suppress(DeviceLostError), self._stream.active("free a graph"):
                 runtime.graphExecDestroy(executable)
-
-
-class Captured(Calls):
-    """A program with a CUDA graph in place of each run of launches in `work`."""
-
-    def __init__(self, kernels: Kernels, stream: Stream, work: Sequence[Work]) -> None:
-        calls: list[Callable[[], None]] = []
-        with ExitStack() as stack:
-            for are_launches, run in itertools.groupby(work, lambda x: isinstance(x, Launch)):
-                part = kernels.bind(list(run))
-                graph = stack.enter_context(closing(Graph(stream, part))) if are_launches else part
-                calls.append(graph.enqueue)
-            self._graphs = stack.pop_all()
-        super().__init__(stream, calls)
-
-    def close(self) -> None:
-        super().close()
-        self._graphs.close()
 
 
 class CapturingRuntime(CupyRuntime):
@@ -73,11 +54,11 @@ class CapturingRuntime(CupyRuntime):
         path = f"graph capture on {self.hardware.name}"
         self._capture = Probation(path, "kernels are launched one by one", self._check)
 
-    def bind(self, work: Sequence[Work]) -> Program:
+    def bind(self, work: Sequence[Launch]) -> Program:
         calls = self.kernels.bind(work)  # First, so that a kernel's errors are not the capture's.
         try:
             if work and self._capture.passed:
-                return Captured(self.kernels, self.stream, work)
+                return Graph(self.stream, calls)
         except DeviceLostError:
             raise
         except OutOfMemoryError:
@@ -103,7 +84,7 @@ class CapturingRuntime(CupyRuntime):
                 work = [x for step in steps for x in planning.launches(step, self.limits)]
                 program = self.kernels.bind(work)
                 if buffer is fast:
-                    program = Captured(self.kernels, self.stream, work)
+                    program = Graph(self.stream, program)
                 stack.enter_context(closing(program)).run()
                 finish(program.run(), self.stream)
             demand(fast, plain.read(0, start.nbytes).view(np.int32))

@@ -22,7 +22,7 @@ from opdock.backend import (
 )
 from opdock_opencl.adapters import Adapter
 from opdock_opencl.errors import translated
-from opdock_simt.runtime import Argument, Launch, Limits, Runtime, Work
+from opdock_simt.runtime import Argument, Launch, Limits, Runtime
 from opdock_simt.source import THREADS
 
 _MAX_THREADS = 1 << 30
@@ -52,10 +52,10 @@ class OpenclRuntime(Runtime):
     def allocate(self, size: int, purpose: Purpose) -> Buffer:
         return _Memory(self._adapter, self._queue, size)
 
-    def bind(self, work: Sequence[Work]) -> Program:
+    def bind(self, work: Sequence[Launch]) -> Program:
         return _Launches(self._queue, *self._bound(work))
 
-    def bind_timed(self, by_step: Sequence[Sequence[Work]]) -> TimedProgram:
+    def bind_timed(self, by_step: Sequence[Sequence[Launch]]) -> TimedProgram:
         if self._profiling is None:
             with translated("make a queue"):
                 wish = cl.command_queue_properties.PROFILING_ENABLE
@@ -70,17 +70,16 @@ class OpenclRuntime(Runtime):
         with translated("finish its queue", waits=True):
             self._queue.finish()
 
-    def _bound(self, work: Sequence[Work]) -> tuple[list[_Bound], set["_Memory"]]:
+    def _bound(self, work: Sequence[Launch]) -> tuple[list[_Bound], set["_Memory"]]:
         """Each launch with its arguments set, and the buffers among those."""
         bound = []
         for launch in work:
-            assert isinstance(launch, Launch), "this runtime claims no step"
             kernel = self._compiler.instance(launch.kernel)
             with translated(f"set the arguments of {launch.kernel}"):
                 for index, argument in enumerate(launch.arguments):
                     kernel.set_arg(index, _value(argument))
             bound.append((kernel, (launch.blocks * THREADS,)))
-        arguments = (x for launch in work if isinstance(launch, Launch) for x in launch.arguments)
+        arguments = (x for launch in work for x in launch.arguments)
         return bound, {x for x in arguments if isinstance(x, _Memory)}
 
 

@@ -28,6 +28,7 @@ static inline float tanh(float x) { return __builtin_tanhf(x); }
 static inline float sqrt(float x) { return __builtin_sqrtf(x); }
 static inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 static inline float rint(float x) { return __builtin_rintf(x); }
+static inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static inline float fabs(float x) { return __builtin_fabsf(x); }
 static inline float fmax(float a, float b) { return a > b || b != b ? a : b; }
 static inline float fmin(float a, float b) { return a < b || b != b ? a : b; }

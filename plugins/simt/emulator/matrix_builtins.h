@@ -61,6 +61,8 @@ EMULATED_INLINE Sums multiply(MatrixInstruction instruction, Operand a, Operand 
 
 } // namespace emulated
 
+static inline void __builtin_amdgcn_sched_barrier(int) {}
+
 #define AMD_WMMA_F16(name, instruction, halves)                                                    \
     EMULATED_INLINE auto __builtin_amdgcn_wmma_##name(emulated::Vector<_Float16, halves> a,        \
                                                       emulated::Vector<_Float16, halves> b,        \

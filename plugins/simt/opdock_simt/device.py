@@ -22,7 +22,7 @@ from opdock.backend import (
 )
 from opdock_simt import packing, planning
 from opdock_simt.planning import fused
-from opdock_simt.runtime import Runtime, Work
+from opdock_simt.runtime import Launch, Runtime
 
 
 class SimtDevice(Device):
@@ -37,8 +37,7 @@ class SimtDevice(Device):
         return self.runtime.allocate(size, purpose)
 
     def supports(self, step: Step) -> Supported | Declined:
-        answer = planning.supports(step, self.runtime.limits)
-        return answer if isinstance(answer, Declined) else self.runtime.claim(step) or answer
+        return planning.supports(step, self.runtime.limits)
 
     def packing(self, step: Step, weight: View) -> Packing | None:
         return packing.choose(step, weight)
@@ -63,14 +62,12 @@ class SimtDevice(Device):
         self.runtime.close()
 
     def _tasks(self, steps: Sequence[Step]) -> list[fused.Task]:
-        return fused.tasks(steps, self.runtime.limits, self.runtime.claim)
+        return fused.tasks(steps, self.runtime.limits)
 
-    def _work(self, task: fused.Task) -> Sequence[Work]:
+    def _work(self, task: fused.Task) -> Sequence[Launch]:
         if task.grids is not None:
             return planning.within_limits(task.grids, self.runtime.limits)
         (step,) = task.steps
-        if self.runtime.claim(step):
-            return self.runtime.take_over(step)
         return planning.launches(step, self.runtime.limits)
 
 

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias, TypeVar
 
-from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, TimedProgram
+from opdock.backend import Buffer, DeviceInfo, Program, Purpose, TimedProgram
 from opdock_simt.source import Kernel
 
 ALIGNMENT = 256
 """The alignment of every buffer's address, and the least that `DeviceInfo.alignment` may state."""
 SHARED_BYTES = 32 << 10
 """The most shared memory that a kernel declares, or 48 KiB with matrix units. None is dynamic."""
+TRIAL_BYTES = 64 << 20
+"""The most memory that tuning takes."""
 ARGUMENT_BYTES = 1024
 """The most bytes of arguments that a kernel takes."""
 
@@ -19,6 +21,7 @@ Argument: TypeAlias = Buffer | bytes
 """The address of a buffer's first byte, or a number or struct by value."""
 MatrixUnit: TypeAlias = Literal["turing", "ampere", "rdna3", "rdna4", "cdna2", "cdna3"]
 """A set of matrix instructions, by the first architecture that had it."""
+Candidate = TypeVar("Candidate")
 
 
 class StepDownWarning(UserWarning):
@@ -31,6 +34,21 @@ class StepDownWarning(UserWarning):
         return self.MARK + super().__str__()
 
 
+class Fastest(Protocol):
+    """Picks the candidate whose `grids` take the least time on a buffer of `size` zeros.
+
+    It remembers the answer for that `shape_class`.
+    """
+
+    def __call__(
+        self,
+        shape_class: str,
+        candidates: Sequence[Candidate],
+        size: int,
+        grids: Callable[[Candidate, Buffer], Sequence["Launch"]],
+    ) -> Candidate: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     warp: int
@@ -41,6 +59,8 @@ class Limits:
     """The multiprocessors or compute units that a launch should fill."""
     matrix_unit: MatrixUnit | None = None
     """Its matrix units, if they have passed their check."""
+    fastest: Fastest | None = field(default=None, repr=False, compare=False)
+    """With none, shapes alone choose among a kernel's variants."""
 
     def can_run(self, kernel: Kernel) -> bool:
         return bool(self.matrix_unit) or not kernel.matrix_units
@@ -55,10 +75,6 @@ class Launch:
     arguments: tuple[Argument, ...]
 
 
-Work: TypeAlias = Launch | Callable[[], None]
-"""A launch, or a call of the runtime's own that enqueues something in its place."""
-
-
 class Runtime(ABC):
     """One open device of one API."""
 
@@ -71,26 +87,15 @@ class Runtime(ABC):
     def allocate(self, size: int, purpose: Purpose) -> Buffer: ...
 
     @abstractmethod
-    def bind(self, work: Sequence[Work]) -> Program:
+    def bind(self, work: Sequence[Launch]) -> Program:
         """A program that does `work` in order. It compiles each kernel when it first meets it."""
 
     @abstractmethod
-    def bind_timed(self, by_step: Sequence[Sequence[Work]]) -> TimedProgram:
+    def bind_timed(self, by_step: Sequence[Sequence[Launch]]) -> TimedProgram:
         """The same, given the work of each step, which it times."""
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def claim(self, step: Step) -> Supported | None:
-        """The terms on which it runs a supported step itself, in place of the shared kernels.
-
-        It is asked before memory is planned and again after, and must answer alike.
-        """
-        return None
-
-    def take_over(self, step: Step) -> Sequence[Work]:
-        """The work for a step that it has claimed."""
-        raise NotImplementedError(f"{type(self).__name__} claims a step but cannot run it")
 
     def self_check(self) -> dict[str, str]:
         """Try each path that checks itself on first use, and say by name how it fared."""

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from opdock import Graph, Scheduler, State, Weight, dtypes, open_device, ops
-from opdock.backend import Buffer, Program, Supported
+from opdock.backend import Buffer, Program, Step, View
 from opdock.dtypes import f16, f32, i32
-from opdock_simt import planning
+from opdock_simt import packing, planning
 from opdock_simt.device import SimtDevice
-from opdock_simt.runtime import ARGUMENT_BYTES, Limits, Runtime
+from opdock_simt.runtime import ARGUMENT_BYTES, TRIAL_BYTES, Limits, Runtime
 from opdock_testing.weight_types import converted_types
 
 LARGE_GPU = Limits(warp=32, max_blocks=2**31 - 1, processors=132)
@@ -99,17 +99,64 @@ def test_tiles_must_be_full_or_fill_the_gpu(rows, tiles, kernel):
     ],
 )
 def test_attention_over_a_whole_context_needs_little_workspace(
-    unit, tokens, sequences, kernel, kind
+    monkeypatch, unit, tokens, sequences, kernel, kind
 ):
-    class Asked(Recorder):
-        def claim(self, step):
-            self.terms = planning.supports(step, self.limits)
-
-    runtime = Asked(replace(LARGE_GPU, matrix_unit=unit))
+    answers, supports = [], planning.supports
+    monkeypatch.setattr(
+        planning, "supports", lambda *x: answers.append(supports(*x)) or answers[-1]
+    )
+    runtime = Recorder(replace(LARGE_GPU, matrix_unit=unit))
     work = planned(attention(1, tokens, sequences, columns=2048), runtime)
     assert names(work) == {kernel: 1, "join_splits": 1}
-    assert runtime.terms.precision.kind == kind
-    assert runtime.terms.workspace < 8 << 20
+    assert answers[-1].precision.kind == kind
+    assert answers[-1].workspace < 8 << 20
+
+
+def large_matmul(rows, features, depth, dtype):
+    a, out = (View.dense(None, 0, f32, (rows, width)) for width in (depth, features))
+    step = Step(
+        ops.matmul, (), (a, weights := View.dense(None, 0, dtype, (features, depth))), (out,), {}
+    )
+    weights = replace(weights, packing=packing.choose(step, weights))
+    return replace(step, inputs=(a, weights), workspace=View.dense(None, 0, i32, (1 << 30,)))
+
+
+@pytest.mark.parametrize("rows", [16, 32, 64, 128, 256, 512])
+@pytest.mark.parametrize(("features", "depth"), [(1024, 4096), (4096, 14336), (14336, 4096)])
+def test_a_prefill_of_any_length_fills_a_large_gpu(rows, features, depth):
+    step = large_matmul(rows, features, depth, dtypes.q4_0)
+    work = planning.launches(step, replace(LARGE_GPU, matrix_unit="ampere"))
+    (matmul,) = (launch for launch in work if launch.kernel.matrix_units)
+    assert matmul.blocks >= 0.8 * LARGE_GPU.processors
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "unit", "kind"),
+    [
+        (9, f16, "rdna3", "f16"),
+        (8, f16, "rdna3", "f32"),
+        (64, f16, None, "f32"),
+        (64, f32, "rdna3", "f32"),
+    ],
+)
+def test_only_matmuls_on_matrix_units_declare_f16(rows, dtype, unit, kind):
+    limits = replace(LARGE_GPU, matrix_unit=unit)
+    assert planning.supports(large_matmul(rows, 64, 64, dtype), limits).precision.kind == kind
+
+
+@pytest.mark.parametrize("processors", [2, 132])
+@pytest.mark.parametrize("shape", [(17, 4096, 14336), (100, 1024, 4096), (4096, 128_256, 8192)])
+def test_a_trial_is_small_and_its_winner_runs(shape, processors):
+    def fastest(shape_class, candidates, size, grids):
+        assert size <= TRIAL_BYTES
+        (launch,) = grids(tile := candidates[-1], None)
+        assert launch.blocks * tile.rows * tile.features * 256 <= processors << 27
+        winners.append(launch.kernel)
+        return tile
+
+    winners = []
+    limits = replace(LARGE_GPU, processors=processors, matrix_unit="ampere", fastest=fastest)
+    assert [planning.launches(large_matmul(*shape, f16), limits)[0].kernel] == winners
 
 
 def test_the_kernels_read_every_weight_type_that_cpu_reads():
@@ -123,17 +170,6 @@ def test_top_k_of_a_vocabulary_takes_two_launches_and_of_experts_one(width, k, b
     graph = Graph()
     graph.output("ids", ops.top_k(graph.input("x", f32, (1, width)), k=k)[1])
     assert [launch.blocks for launch in planned(graph)] == blocks
-
-
-def test_a_runtime_can_take_over_steps():
-    class Library(Recorder):
-        def claim(self, step):
-            return Supported() if step.op is ops.matmul else None
-
-        def take_over(self, step):
-            return [print]
-
-    assert planned(projections(64, 2), Library()) == [print, print]
 
 
 def test_a_long_grid_is_cut_at_the_limit():

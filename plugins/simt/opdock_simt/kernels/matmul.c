@@ -1,119 +1,134 @@
-// A matmul with many rows. A block takes TILE rows by TILE features, and stages a slice of both
-// in shared memory at a time. A thread keeps the sums of OWN_ROWS by OWN_FEATURES.
+// `matmul` and `matmul_experts` with many rows. TYPE is that of the weights, whose blocks have
+// TYPE_BLOCK values. If that is more than one, the activations come quantized.
+//
+// `shape` is that of `out`, whose rows are numbered through its three outer axes. A job is up to
+// ROWS of those rows that meet the same matrix. A block takes one job, FEATURES of the matrix's
+// rows, and one `span` of the depth. Each span has its own `out`, `split_bytes` after the last's.
+//
+// Every sum adds its terms in the same order whatever the tile, and so has the same bits.
 
-#include "matmul.h"
-
-#define OWN_ROWS 8
-#define OWN_FEATURES 4
-// A thread's features are this far apart, so that a warp reads and stores neighbours.
-#define ACROSS (TILE / OWN_FEATURES)
-// The padding spreads a slice's stores over the banks.
-#define PITCH (TILE + 2)
-
-#if INT8
-#define SLICE_PIECES 4
-
-typedef struct {
-    uint4 quants[SLICE_PIECES][PITCH];
-    float scales[SLICE_PIECES][PITCH], biases[SLICE_PIECES][PITCH];
-} Slice;
-
-// Stages the piece of `row` that starts at `first`, or zeros.
-DEVICE void stage(LOCAL Slice *slice, i32 at, i32 part, Row row, i64 first, i64 depth) {
-    Piece piece = {{0}, 0.0f, 0.0f};
-    if (first < depth) {
-        piece = row.type == OD_f32
-                    ? load_activations(row.data, depth, first / PIECE)
-                    : unpack_row(TYPE, row.data, depth, is_packed(row), first / PIECE);
-    }
-    uint4 all;
-    all.x = piece.quants[0], all.y = piece.quants[1], all.z = piece.quants[2],
-    all.w = piece.quants[3];
-    slice->quants[part][at] = all;
-    slice->scales[part][at] = piece.scale, slice->biases[part][at] = piece.bias;
-}
-
-DEVICE void add_slice(LOCAL const Slice *w, LOCAL const Slice *x, i32 feature, i32 row,
-                      float sums[OWN_ROWS][OWN_FEATURES]) {
-    const i32 joined = pieces_per_scale(TYPE);
-    for (i32 part = 0; part < SLICE_PIECES; part += joined) {
-        UNROLL for (i32 r = 0; r < OWN_ROWS; r++) {
-            UNROLL for (i32 f = 0; f < OWN_FEATURES; f++) {
-                const i32 column = feature + f * ACROSS;
-                i32 sum = 0;
-                float total = 0.0f;
-                UNROLL for (i32 i = 0; i < joined; i++) {
-                    const uint4 p = w->quants[part + i][column], q = x->quants[part + i][row + r];
-                    sum = dot4(p.w, q.w, dot4(p.z, q.z, dot4(p.y, q.y, dot4(p.x, q.x, sum))));
-                    total += x->biases[part + i][row + r];
-                }
-                sums[r][f] += w->scales[part][column] * sum * x->scales[part][row + r];
-                if (has_bias(TYPE)) sums[r][f] += w->biases[part][column] * total;
-            }
-        }
-    }
-}
+#include "tables.h"
+#include "tiles.h"
+#include "types.h"
+#if TYPE_BLOCK > 1
+#include "tiles_int8.h"
 #else
-#define SLICE_PIECES 2
-#define SLICE_QUADS (SLICE_PIECES * PIECE / 4)
-
-typedef struct {
-    float4 quads[SLICE_QUADS][PITCH];
-} Slice;
-
-DEVICE void stage(LOCAL Slice *slice, i32 at, i32 part, Row row, i64 first, i64 depth) {
-    float values[PIECE];
-    load_plain(row, first, depth, values);
-    UNROLL for (i32 i = 0; i < 4; i++) slice->quads[4 * part + i][at] = as_quad(values + 4 * i);
-}
-
-DEVICE void add_slice(LOCAL const Slice *w, LOCAL const Slice *x, i32 feature, i32 row,
-                      float sums[OWN_ROWS][OWN_FEATURES]) {
-    for (i32 at = 0; at < SLICE_QUADS; at++) {
-        UNROLL for (i32 r = 0; r < OWN_ROWS; r++) {
-            UNROLL for (i32 f = 0; f < OWN_FEATURES; f++) {
-                sums[r][f] =
-                    add_dot(sums[r][f], w->quads[at][feature + f * ACROSS], x->quads[at][row + r]);
-            }
-        }
-    }
-}
+#include "tiles_float.h"
 #endif
 
-KERNEL void matmul(MATMUL_PARAMETERS) {
-    SHARED Slice w;
-    SHARED Slice x;
-    SHARED Address sources[TILE];
-    SHARED Address targets[TILE];
-    OPEN_JOB(TILE);
-    const i32 thread = thread_index(), feature = thread % ACROSS, row = thread / ACROSS * OWN_ROWS;
+typedef struct {
+    i64 matrix; // The index of its batch, or of its expert.
+    i64 first;
+    i32 count;
+} Job;
 
-    if (thread < job.count) {
-        const Place place = job_row(mode, order, shape, job, thread);
-        sources[thread] = row_of(a, place).data, targets[thread] = row_of(out, place).data;
+// With experts, the `route` kernel has written the jobs to `routes`.
+DEVICE Job find_job(bool routed, View routes, Shape shape, i64 index) {
+    Job job;
+    if (routed) {
+        job.matrix = ENTRY(i32, routes, index, 0), job.first = ENTRY(i32, routes, index, 1);
+        job.count = ENTRY(i32, routes, index, 2);
+    } else {
+        const i64 start = ROWS * peel(&index, CEIL_DIV(shape.n2, ROWS));
+        job.matrix = index, job.first = index * shape.n2 + start;
+        job.count = MIN(ROWS, shape.n2 - start);
     }
-    sync_block();
+    return job;
+}
 
-    float sums[OWN_ROWS][OWN_FEATURES] = {{0}};
-    for (i64 start = 0; start < terms; start += SLICE_PIECES * PIECE) {
-        const i32 part = thread % SLICE_PIECES;
-        const i64 first = start + part * PIECE;
-        for (i32 at = thread / SLICE_PIECES; at < TILE; at += THREADS / SLICE_PIECES) {
-            const Address source = sources[MIN(at, job.count - 1)];
-            stage(&w, at, part, FEATURE_ROW(tile * TILE + at), first, depth);
-            stage(&x, at, part, make_row(source, a.s3, OD_f32, a.wide), first, depth);
-        }
-        sync_block();
-        if (row < job.count) add_slice(&w, &x, feature, row, sums);
-        sync_block();
-    }
+DEVICE Address batch_at(Address start, i64 s0, i64 s1, Shape shape, i64 batch) {
+    const i64 inner = peel(&batch, shape.n1);
+    return start + batch * s0 + inner * s1;
+}
 
-    UNROLL for (i32 r = 0; r < OWN_ROWS; r++) {
-        UNROLL for (i32 f = 0; f < OWN_FEATURES; f++) {
-            const i64 column = tile * TILE + feature + f * ACROSS;
-            if (row + r < job.count && column < shape.n3) {
-                AT(float, targets[row + r] + column * out.s3) = sums[r][f];
+DEVICE bool is_finite(float x) { return (float_bits(x) & 0x7f800000u) != 0x7f800000u; }
+
+// Stores the sums, or with `mending` only those whose stored values are not finite.
+DEVICE void store_sums(LOCAL const i64 *targets, View out, Operands tile, WarpSums sums,
+                       bool mending) {
+    const bool in_pairs = out.wide && tile.features == FEATURES && !mending;
+    UNROLL for (i32 m = 0; m < ROW_FRAGMENTS; m++) {
+        UNROLL for (i32 r = 0; r < LANE_ROWS; r++) {
+            if (fragment_row(m) + sum_row(r) >= tile.rows) continue;
+            const Address target = out.data + targets[fragment_row(m) + sum_row(r)];
+            UNROLL for (i32 n = 0; n < FEATURE_FRAGMENTS; n++) {
+                UNROLL for (i32 c = 0; c < LANE_COLUMNS; c++) {
+                    const i32 feature = fragment_feature(n) + sum_column(c);
+                    const float *own = sums[m][n].at[r] + c;
+                    if (!in_pairs && feature < tile.features) {
+                        GLOBAL float *at = (GLOBAL float *)(target + feature * out.s3);
+                        if (!mending || !is_finite(*at)) *at = *own;
+                    } else if (in_pairs && c % 2 == 0) {
+                        AT(u64, target + 4 * feature) = float_bits(own[0]) | (u64)float_bits(own[1])
+                                                                                 << 32;
+                    }
+                }
             }
         }
     }
+}
+
+MATRIX_KERNEL void matmul(GRID, TABLE(weights), VIEW(a), VIEW(out), VIEW(routes), VIEW(order),
+                          Shape shape, i64 depth, i64 jobs, i64 span, i64 split_bytes, i32 routed) {
+    SHARED Slice slice;
+    // These are offsets, since a compiler forgets which memory a stored pointer points into.
+    SHARED i64 sources[ROWS];
+    SHARED i64 targets[ROWS];
+    OPEN(a);
+    OPEN(out);
+    OPEN(routes);
+    OPEN(order);
+    // Neighbouring blocks have the same weights, which they then find in the cache.
+    i64 split = BLOCK;
+    Job job = find_job(routed, routes, shape, peel(&split, jobs));
+    const i64 feature = FEATURES * peel(&split, CEIL_DIV(shape.n3, FEATURES));
+    // A job with no expert sums no terms, and one whose expert is in another window has no rows.
+    const bool present = !routed || IN_WINDOW(weights, job.matrix);
+    job.count = present || ANSWERS_FOR(weights, job.matrix) ? job.count : 0;
+    const Address matrix = routed ? TABLE_ROW(weights, present ? job.matrix : weights.first)
+                                  : batch_at(weights_0 + weights.offsets[0], weights.s0, weights.s1,
+                                             shape, job.matrix);
+
+    Operands tile;
+    tile.weights = make_row(matrix + feature * weights.s2, weights.s3, TYPE, weights.wide);
+    tile.activations = make_row(a.data, a.s3, OD_f32, a.wide);
+    tile.feature_stride = weights.s2, tile.sources = sources;
+    tile.rows = job.count, tile.features = MIN(FEATURES, shape.n3 - feature);
+    tile.depth = depth, tile.first = split * span;
+    tile.stop = present && job.count ? MIN(tile.first + span, depth) : 0;
+
+    if (thread_index() < job.count) {
+        const i64 at = job.first + thread_index();
+        const Place place = place_of(shape, routed ? ENTRY(i32, order, 0, at) : at);
+        sources[thread_index()] = row_of(a, place).data - a.data;
+        targets[thread_index()] =
+            row_of(out, place).data - out.data + split * split_bytes + feature * out.s3;
+    }
+    WarpSums sums;
+    clear_sums(sums);
+#if TYPE_BLOCK > 1
+    sync_block();
+    add_int8(&slice, tile, sums);
+    store_sums(targets, out, tile, sums, false);
+#elif MATRIX_UNITS
+    // An operand past 65,504 is infinite in f16, and leaves no sum that it touches finite. The
+    // block then takes its tile again in f32, for the sake of those sums.
+    SHARED bool overflowed;
+    if (thread_index() == 0) overflowed = false;
+    sync_block();
+    add_f16(&slice, tile, sums);
+    store_sums(targets, out, tile, sums, false);
+    float total = 0.0f;
+    EACH_FRAGMENT(m, n) EACH_SUM(r, c) total += sums[m][n].at[r][c];
+    if (!is_finite(total)) overflowed = true;
+    sync_block();
+    if (!overflowed) return;
+    clear_sums(sums);
+    add_f32(&slice, tile, sums);
+    store_sums(targets, out, tile, sums, true);
+#else
+    sync_block();
+    add_f32(&slice, tile, sums);
+    store_sums(targets, out, tile, sums, false);
+#endif
 }

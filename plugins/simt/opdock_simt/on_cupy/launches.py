@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import TypeAlias
 
 from cupy.cuda import driver
 
@@ -15,8 +16,11 @@ from opdock.backend import Fence, Program
 from opdock_simt.on_cupy import compiler
 from opdock_simt.on_cupy.memory import own
 from opdock_simt.on_cupy.stream import Marks, Stream
-from opdock_simt.runtime import Launch, Work
+from opdock_simt.runtime import Launch
 from opdock_simt.source import Kernel
+
+Work: TypeAlias = Launch | Callable[[], None]
+"""A launch, or a call that enqueues something else."""
 
 _WORD = 8
 

@@ -9,17 +9,18 @@ import numpy as np
 from cupy.cuda import runtime
 
 from opdock import OpdockError, UnavailableError, ops
-from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, Supported, TimedProgram, View
+from opdock.backend import Buffer, DeviceInfo, Program, Purpose, Step, TimedProgram, View
 from opdock.dtypes import i32
 from opdock_simt import planning
-from opdock_simt.on_cupy import blas, compiler, hardware, matrix_units
+from opdock_simt.on_cupy import compiler, hardware, matrix_units
 from opdock_simt.on_cupy.launches import Kernels
 from opdock_simt.on_cupy.memory import Memory
 from opdock_simt.on_cupy.peers import COLLECTIVES, Link, Ring
 from opdock_simt.on_cupy.probation import SAMPLE, Probation, demand, finish
 from opdock_simt.on_cupy.stream import Stream
 from opdock_simt.on_cupy.timing import TimedCalls
-from opdock_simt.runtime import Limits, Runtime, Work
+from opdock_simt.on_cupy.tuning import Trials
+from opdock_simt.runtime import Launch, Limits, Runtime
 
 _SHARED_PURPOSES: tuple[Purpose, ...] = ("input", "output")
 
@@ -33,7 +34,6 @@ class CupyRuntime(Runtime):
             self.stream = stack.enter_context(closing(Stream(self.hardware)))
             self.kernels = stack.enter_context(closing(Kernels(self.stream)))
             self.memory = stack.enter_context(closing(Memory(self.stream)))
-            self._blas = stack.enter_context(closing(blas.Blas(self.memory, self.kernels)))
             self._cleanup = stack.pop_all()
         path = f"mapped memory on {self.hardware.name}"
         self._mapping = Probation(path, "inputs and outputs are copied", self._check_mapping)
@@ -46,8 +46,9 @@ class CupyRuntime(Runtime):
     @cached_property
     def limits(self) -> Limits:  # type: ignore[override]
         """The first use checks the matrix units, so that nothing is planned for faulty ones."""
-        found = self.hardware.limits
-        return found if self._matrix_units.passed else replace(found, matrix_unit=None)
+        if not self._matrix_units.passed:
+            return replace(self.hardware.limits, matrix_unit=None)
+        return replace(self.hardware.limits, fastest=Trials(self.memory, self.kernels).fastest)
 
     def info(self) -> DeviceInfo:
         return self.hardware.info()
@@ -57,16 +58,10 @@ class CupyRuntime(Runtime):
         shared = self.hardware.integrated and purpose in _SHARED_PURPOSES
         return self.memory.allocate(size, purpose, mapped=shared and self._mapping.passed)
 
-    def claim(self, step: Step) -> Supported | None:
-        return self._blas.claim(step)
-
-    def take_over(self, step: Step) -> Sequence[Work]:
-        return list(self._blas.work(step))
-
-    def bind(self, work: Sequence[Work]) -> Program:
+    def bind(self, work: Sequence[Launch]) -> Program:
         return self.kernels.bind(work)
 
-    def bind_timed(self, by_step: Sequence[Sequence[Work]]) -> TimedProgram:
+    def bind_timed(self, by_step: Sequence[Sequence[Launch]]) -> TimedProgram:
         return TimedCalls(self.kernels, self.stream, by_step)
 
     def link(self, source: "CupyRuntime") -> Link:
@@ -85,8 +80,7 @@ class CupyRuntime(Runtime):
         return self._rings[others]
 
     def self_check(self) -> dict[str, str]:
-        verdicts = {blas.NAME: self._blas.probation.verdict}
-        verdicts["matrix units"] = self._matrix_units.verdict
+        verdicts = {"matrix units": self._matrix_units.verdict}
         if self.hardware.integrated:
             verdicts["mapped memory"] = self._mapping.verdict
         with ExitStack() as stack:

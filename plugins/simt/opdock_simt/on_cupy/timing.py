@@ -7,9 +7,8 @@ from functools import partial
 from cupy import cuda
 
 from opdock.backend import Fence, TimedProgram, Timing
-from opdock_simt.on_cupy.launches import Kernels
+from opdock_simt.on_cupy.launches import Kernels, Work
 from opdock_simt.on_cupy.stream import Stream
-from opdock_simt.runtime import Work
 
 
 class TimedCalls(TimedProgram):

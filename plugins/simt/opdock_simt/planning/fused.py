@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opdock import ops
@@ -18,9 +18,9 @@ class Task(NamedTuple):
     grids: Iterable[Launch] | None = None
 
 
-def tasks(steps: Sequence[Step], limits: Limits, claimed: Callable[[Step], object]) -> list[Task]:
-    """Each step is in one. Those that the runtime has `claimed` are alone."""
-    planner, found = _Planner(steps, limits, claimed), list[Task]()
+def tasks(steps: Sequence[Step], limits: Limits) -> list[Task]:
+    """Each step is in one."""
+    planner, found = _Planner(steps, limits), list[Task]()
     for number, members in itertools.groupby(steps, lambda step: step.group):
         group, done = list(members), 0
         for run, fusion in fusions(group) if number is not None else ():
@@ -32,10 +32,8 @@ def tasks(steps: Sequence[Step], limits: Limits, claimed: Callable[[Step], objec
 
 
 class _Planner:
-    def __init__(
-        self, steps: Sequence[Step], limits: Limits, claimed: Callable[[Step], object]
-    ) -> None:
-        self._limits, self._claimed = limits, claimed
+    def __init__(self, steps: Sequence[Step], limits: Limits) -> None:
+        self._limits = limits
         # Steps go by identity, since they cannot be hashed.
         self._readers: dict[int, int] = {}
         """For each step whose result ends with the program, how many operands are views of it."""
@@ -55,7 +53,7 @@ class _Planner:
     def _heads(self, fusion: HeadChains) -> Iterator[Task]:
         chains = heads.fusable(fusion.chains, self._needed)
         taken = HeadChains(tuple(chains)).steps
-        if len(taken) < 2 or any(map(self._claimed, taken)):
+        if len(taken) < 2:
             taken = []
         else:
             lasts = ((chain.rope or chain.norm, chain.store) for chain in chains)
@@ -64,12 +62,8 @@ class _Planner:
         yield from _alone(*(x for x in fusion.steps if not any(x is step for step in taken)))
 
     def _projections(self, fusion: Projections) -> Iterator[Task]:
-        if any(map(self._claimed, filter(None, (fusion.residual, fusion.producer)))):
-            yield from _alone(fusion.residual, fusion.producer)
-            fusion = Projections(members=fusion.members)
-        own = [member for member in fusion.members if not self._claimed(member.matmul)]
-        quantized = [member for member in own if activations.words(member.matmul)]
-        floats = [member for member in own if not activations.words(member.matmul)]
+        quantized = [member for member in fusion.members if activations.words(member.matmul)]
+        floats = [member for member in fusion.members if not activations.words(member.matmul)]
         producer, first = fusion.producer, quantized[0].matmul if quantized else None
         fed = first if producer and _can_quantize(producer) else None
 
@@ -79,9 +73,6 @@ class _Planner:
         before = [activations.quantize(first)] if first and not fed else []
         yield from self._siblings(quantized, before)
         yield from self._siblings(floats, [])
-        for member in fusion.members:
-            if self._claimed(member.matmul):
-                yield from _alone(*member)
 
     def _producer(self, residual: Step | None, step: Step, fed: Step | None, stores: bool) -> Task:
         """A step that makes the activations of the matmul `fed`, and `stores` its own result."""

@@ -13,7 +13,10 @@ HOT = activations.QUANTIZE, *matvec.ALIGNED, *tiles.TILED
 
 def terms(step: Step, limits: Limits) -> Supported:
     words = activations.words(step) + tiles.words(step, limits)
-    precision = Precision("int8", activations.BLOCK) if activations.int8(step) else Precision()
+    if activations.int8(step):
+        precision = Precision("int8", activations.BLOCK)
+    else:
+        precision = Precision("f16" if tiles.may_use_f16(step, limits) else "f32")
     return Supported(precision=precision, workspace=i32.nbytes(words))
 
 

@@ -81,6 +81,21 @@ DEVICE void store_shared(LOCAL void *at, const u32 words[4]) {
 #endif
 }
 
+// KERNEL, for one that reads the sums after each multiply. If two waves must fit a SIMD, CDNA's
+// compiler leaves the sums in ordinary registers, and not in ones that take a copy to read.
+#if MATRIX_UNITS && WARP == 64
+#define MATRIX_KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)
+#else
+#define MATRIX_KERNEL KERNEL
+#endif
+
+// Keeps later multiplies after this point. AMD's compiler would start them all at once, and spill.
+DEVICE void end_multiplies(void) {
+#if MATRIX_UNITS && !defined(__CUDA_ARCH__)
+    __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 #if MATRIX_UNITS
 #define EACH_ROW_GAP(gap)                                                                          \
     UNROLL for (i32 gap = FIRST_ROW_GAP; gap < FIRST_ROW_GAP * FRAGMENT / LANE_COLUMNS; gap *= 2)

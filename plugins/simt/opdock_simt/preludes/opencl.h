@@ -2,8 +2,8 @@
 //
 // Before it come THREADS, the size of every block, WARP, which is 32 or 64, and RESIDENT, which
 // only CUDA's prelude reads. Beyond this list the kernels use only what C99 and C++ share, with
-// `exp`, `log`, `tanh`, `erf`, `sqrt`, `rsqrt`, `fabs`, `fmax`, `fmin` and `rint` on floats, and
-// `float4` and `uint4` as 16-byte aligned structs of `x`, `y`, `z` and `w`.
+// `exp`, `log`, `tanh`, `erf`, `sqrt`, `rsqrt`, `fabs`, `fma`, `fmax`, `fmin` and `rint` on floats,
+// and `float4` and `uint4` as 16-byte aligned structs of `x`, `y`, `z` and `w`.
 //
 // The OpenCL plugin sets SUBGROUPS, INTEGER_DOT and NVIDIA_DP4A to 1 once each passes its check.
 

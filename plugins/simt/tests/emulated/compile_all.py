@@ -7,7 +7,7 @@ import json
 import sys
 
 from opdock_simt import planning
-from opdock_simt.on_cupy import blas, compiler, hardware, matrix_units
+from opdock_simt.on_cupy import compiler, hardware, matrix_units
 from opdock_simt.source import Kernel
 
 
@@ -24,7 +24,7 @@ class Greedy(Kernel):
 
 
 gpu = hardware.describe(0)
-kernels = [*filter(gpu.limits.can_run, [*planning.KERNELS, blas.REPAIR, matrix_units.PROBE])]
+kernels = [*filter(gpu.limits.can_run, [*planning.KERNELS, matrix_units.PROBE])]
 if "greedy" in sys.argv:
     kernels = [Greedy("greedy")]
 if "each source" in sys.argv:

@@ -10,7 +10,10 @@ from opdock_simt import planning
 
 SCRIPT = Path(__file__).with_name("compile_all.py")
 QUICK = "cuda13 sm_90", "rocm7 gfx1100"
-OTHERS = "cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87", "rocm7 gfx90a", "rocm7 gfx1151"
+OTHERS = (
+    *("cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87"),
+    *("rocm7 gfx90a", "rocm7 gfx942", "rocm7 gfx1151", "rocm7 gfx1201"),
+)
 MACHINES = [QUICK[0], *(pytest.param(x, marks=pytest.mark.slow) for x in (*QUICK[1:], *OTHERS))]
 
 
@@ -42,8 +45,10 @@ def spilled(log):
 @pytest.mark.slow
 def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
     logs = compile_on(machine)
-    assert logs.keys() > set(map(str, planning.KERNELS))
-    assert {str(x): logs[str(x)] for x in planning.HOT if spilled(logs[str(x)])} == {}
+    kernels = {x for x in planning.KERNELS if not (x.matrix_units and "sm_70" in machine)}
+    assert logs.keys() >= set(map(str, kernels))
+    hot = map(str, kernels.intersection(planning.HOT))
+    assert {name: logs[name] for name in hot if spilled(logs[name])} == {}
 
 
 def test_a_variant_of_each_source_compiles_for_amd(compile_on):

@@ -21,14 +21,27 @@ SLOW = [
     ("cuda13 sm_90", "weight_types"),
     ("rocm7 gfx90a", "weight_types kernel_report"),
 ]
+MATRIX_UNITS = (
+    *("cuda13 sm_75", "cuda13 sm_90"),
+    *("rocm7 gfx90a", "rocm7 gfx942", "rocm7 gfx1100", "rocm7 gfx1201"),
+)
+SLOW += [(machine, "matrix_units") for machine in MATRIX_UNITS]
+
+
+def run_inside(emulate, machine, *tests):
+    options = "-q", "--tb=short", "--maxfail=5", "-p", "no:cacheprovider", "-o", "pythonpath=."
+    done = emulate(machine, "-m", "pytest", *options, *tests)
+    if done.returncode:
+        pytest.fail(done.stdout + done.stderr, pytrace=False)
 
 
 @pytest.mark.parametrize(
     ("machine", "files"), [*QUICK, *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW)]
 )
 def test_inside(emulate, machine, files):
-    paths = [INSIDE / f"check_{name}.py" for name in files.split()]
-    options = "-q", "--tb=short", "--maxfail=5", "-p", "no:cacheprovider", "-o", "pythonpath=."
-    done = emulate(machine, "-m", "pytest", *options, *paths)
-    if done.returncode:
-        pytest.fail(done.stdout + done.stderr, pytrace=False)
+    run_inside(emulate, machine, *(INSIDE / f"check_{name}.py" for name in files.split()))
+
+
+@pytest.mark.parametrize("machine", MATRIX_UNITS)
+def test_each_kind_of_matrix_unit(emulate, machine):
+    run_inside(emulate, machine, f"{INSIDE}/check_matrix_units.py::test_a_type_on_the_units[q4_k]")

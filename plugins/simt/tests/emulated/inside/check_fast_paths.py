@@ -1,21 +1,17 @@
-"""Capture, cuBLAS, peer copies and NCCL are used when they work, and step down when they do not."""
+"""Capture, peer copies and NCCL are used when they work, and step down when they do not."""
 
-import importlib
 from contextlib import ExitStack, closing
 
-import cupy
 import numpy as np
 import pytest
 
-from opdock import DeviceLostError, Graph, Scheduler, State, Weight, dtypes, ops
-from opdock.backend import Precision, Region
+from opdock import DeviceLostError, Graph, Scheduler, State, ops
+from opdock.backend import Region
 from opdock.dtypes import f32
-from opdock_simt.on_cupy import blas, probation
+from opdock_simt.on_cupy import probation
 from opdock_simt.runtime import StepDownWarning
 
-RNG = np.random.default_rng(0)
 WAYS = pytest.mark.parametrize("way", ["fails", "wrong"])
-ROWS, COLUMNS, WIDTH = blas.MIN_ROWS, 515, 512
 
 
 @pytest.fixture
@@ -33,22 +29,6 @@ def chain(scheduler):
     graph = Graph()
     graph.output("y", (graph.input("x", f32, (2,)) + 1) * 3 - 2)
     return scheduler.compile(graph)
-
-
-def matmul(device, x, values, dtype):
-    """The plan's explanation, once its result is found within the bound for f16 operands."""
-    weight, graph = Weight.from_array("w", values, dtype), Graph()
-    graph.output("y", ops.matmul(graph.input("x", f32, x.shape), graph.tensor(weight)))
-    with Scheduler(device) as scheduler:
-        plan = scheduler.compile(graph)
-        y = plan.run({"x": x})["y"]
-    a, b = x.astype(np.float32).astype(float), dtype.decode(weight.read()).astype(float)
-    assert (abs(y - a @ b.T) <= Precision("f16").product_error(a, b)).all()
-    return plan.explain()
-
-
-def operands(rows=ROWS, width=WIDTH):
-    return RNG.normal(size=(rows, width)), RNG.normal(size=(COLUMNS, width))
 
 
 def relayed(first, second):
@@ -125,70 +105,10 @@ def test_a_check_that_hangs_loses_the_device_and_waits_no_more(gpu, fault, monke
             device.allocate(4, "state")
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
-def test_a_large_matmul_goes_to_the_library_in_bands(gpu, counts, monkeypatch, backend, dtype):
-    monkeypatch.setattr(blas, "_BAND_BYTES", 200 * WIDTH * 2)
-    assert (device := gpu()).runtime.self_check()[blas.NAME] == "ok"
-    before, graphs = counts("matmuls"), counts("graph launches")
-    assert "(precision f16)" in matmul(device, *operands(), dtypes.named(dtype))
-    bands = 1 if dtype == "f16" else 3
-    assert counts("matmuls") - before == bands
-    assert counts("graph launches") - graphs == (bands + 1 if backend == "cuda" else 0)
-
-
-def test_a_weight_that_needs_no_copy_goes_there_with_few_rows(gpu):
-    assert "(precision f16)" in matmul(gpu(), *operands(blas.MIN_ROWS_IN_PLACE), dtypes.f16)
-
-
-def test_rows_of_an_odd_length_are_padded(gpu):
-    assert "(precision f16)" in matmul(gpu(), *operands(width=WIDTH + 3), dtypes.f16)
-
-
-@pytest.mark.parametrize("dtype", ["bf16", "q8_0"])
-def test_operands_past_the_range_of_f16_do_not_overflow(gpu, dtype):
-    x, values = operands()
-    x[3, 7], x[ROWS - 1, :2], values[5, 9], values[COLUMNS - 1, 7] = 1e5, (-1e8, 1e8), 3e6, 0
-    assert "(precision f16)" in matmul(gpu(), x, values, dtypes.named(dtype))
-
-
-@pytest.mark.parametrize(
-    ("rows", "dtype"), [(8, dtypes.f16), (ROWS - 1, dtypes.bf16), (ROWS, f32)], ids=str
-)
-def test_few_rows_and_f32_weights_keep_the_plain_kernels(gpu, counts, rows, dtype):
-    assert "(precision" not in matmul(gpu(), *operands(rows), dtype)
-    assert counts("matmuls") == 0
-
-
-@WAYS
-def test_the_library_steps_down(gpu, counts, fault, way):
-    fault(f"blas-{way}")
-    with pytest.warns(StepDownWarning, match=f"{blas.NAME} on"):
-        assert "(precision" not in matmul(gpu(), *operands(), dtypes.f16)
-    assert counts("matmuls") == (1 if way == "fails" else 3)  # The first trial's.
-
-
-def failing_import(monkeypatch, error):
-    def missing(name):
-        raise error if name == "cublas" else AttributeError(name)
-
-    monkeypatch.setattr(cupy.cuda, "__getattr__", missing)
-    monkeypatch.delitem(vars(cupy.cuda), "cublas", raising=False)
-
-
-def test_absent_libraries_are_no_fault(gpu, monkeypatch, backend):
-    error = ImportError("libhipblas.so.3: cannot open shared object file: No such file")
-    if backend == "cuda":
-        error.__cause__ = importlib.import_module("cuda.pathfinder").DynamicLibNotFoundError()
-    failing_import(monkeypatch, error)
+def test_an_absent_library_is_no_fault(gpu, monkeypatch):
     monkeypatch.setattr("cupy.cuda.nccl.available", False)
     verdicts = gpu().runtime.self_check()
-    assert [text.partition(":")[0] for text in verdicts.values()].count("absent") == 2
-
-
-def test_a_library_that_does_not_load_steps_down(gpu, monkeypatch):
-    failing_import(monkeypatch, ImportError("undefined symbol"))
-    with pytest.warns(StepDownWarning, match="undefined symbol"):
-        assert "(precision" not in matmul(gpu(), *operands(), dtypes.f16)
+    assert [text.partition(":")[0] for text in verdicts.values()].count("absent") == 1
 
 
 @pytest.mark.parametrize("second", [1, 0], ids=["another GPU", "the same GPU"])
