@@ -70,7 +70,8 @@ def run(settings: Settings) -> Iterator[Row]:
                 yield from compare(_logits(runner), np.load(settings.expected_logits))
             else:
                 yield {"logits_of": "the host are missing; see the stage `generate`", "ok": False}
-            yield _speed(settings, runner, rate, depth=8 * prompt_length(settings), sequences=1)
+            deep = 6 * prompt_length(settings)  # The state budget must hold it twice.
+            yield _speed(settings, runner, rate, depth=deep, sequences=1)
             yield _speed(settings, runner, rate, depth=0, sequences=_SEQUENCES)
 
 

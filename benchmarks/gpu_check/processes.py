@@ -18,7 +18,7 @@ from opdock_simt.runtime import StepDownWarning
 from .settings import Row, Settings
 from .stages import Stage
 
-GRACE_SECONDS = 3
+GRACE_SECONDS = 10
 """What a stopped stage gets for its last words."""
 _OUTPUT_CHARACTERS = 20_000
 

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from opdock import FallbackWarning, Weight
-from opdock.backend import Buffer, Bytes, Device, Program, Purpose, Step, View
+from opdock.backend import Buffer, Bytes, Device, Program, Purpose, Step, Tuner, View
 from opdock.simulated import Wrapper
 from opdock_llm import Model
 from opdock_llm.engine.engine import Engine
@@ -96,8 +96,9 @@ def count(gpu: Gpu, sizes: generated.Sizes, *, plans: bool, prompt: int = PROMPT
 def _count(gpu: Gpu, sizes: generated.Sizes, plans: bool, prompt: int) -> Steps:
     warnings.simplefilter("error", FallbackWarning)  # The host's work would go uncounted.
     ledger, driver = Ledger(), null_vulkan if gpu.backend == "vulkan" else null_cupy
+    mock.patch.object(Tuner, "choose", lambda _, kind, candidates, measure: candidates[0]).start()
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["OPDOCK_HOME"] = folder  # What is tuned on a null device must not be kept.
+        os.environ["OPDOCK_HOME"] = folder  # Nothing that a null driver makes may be kept.
         device, path = Metered(driver.open_device(gpu, ledger), ledger), Path(folder, "model.gguf")
         generated.write(path, sizes, generated.weights(sizes, "Q4_K_M"), sparse=True)
         with _engine(path, device) as engine:
