@@ -24,13 +24,13 @@ def program_maker(device: Device) -> tuple[Any, str]:
 def kernels_of(arguments: Sequence[Any]) -> set[Any]:
     """The kernels in a call of the program maker, which may be a method."""
     launches = next(x for x in arguments if isinstance(x, list | tuple))
-    return {x.kernel for x in launches if hasattr(x, "kernel")}
+    return {x.kernel for x in launches}
 
 
 def shipped(device: Device) -> set[str]:
-    """The variants or shaders that the device's backend has, for whatever device."""
+    """The variants or shaders that the device's backend has, less those that it knows it cannot run."""
     if isinstance(device, SimtDevice):
-        return set(map(str, planning.KERNELS))
+        return {str(x) for x in planning.KERNELS if device.runtime.limits.can_run(x)}
     files = (resources.files("opdock_vulkan") / "spirv").iterdir()
     return {f"{file.name.removesuffix('.spv')}()" for file in files}
 

@@ -85,6 +85,7 @@ def _attend(
 
 @_over(CACHE_TYPES, [32, 64, 96, 128, 256, 512, 1024], [1, 512], [1, 4, 8, 32], [8192])
 @_over(CACHE_TYPES, [64, 128, 256], [1, 4, 16], [4], [64])
+@_over([f16], [80], [1, 512], [4], [8192])
 @_over([f16, f32], [64, 128, 256], [1, 512], [4], [8192], odd=True)
 def _attention(x: _Operands, dtype: DType, *sizes: int) -> None:
     x.keep(_attend(x, dtype, dtype, *sizes))

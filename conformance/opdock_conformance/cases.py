@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
@@ -128,6 +128,8 @@ class Subject:
     """Whether all of its cases are large, so that a small device may run none of them."""
     cost: float = 1
     """About how long a case takes, as a multiple of a small call's time. It paces the progress."""
+    sweep: Sequence[Callable[[Drawer], Case]] = ()
+    """Cases that chance must not leave out. The profiles with covering arrays run each once."""
 
     @property
     def built_in(self) -> bool:

@@ -115,7 +115,11 @@ def draws(subject: Subject, profile: str, seed: int) -> list[Draw | RowDraw]:
         return f"{seed} {subject} {at}" if at else SIMPLEST
 
     if not isinstance(source, rows.Rows):
-        return [Draw(source, key(at)) for at in range(depth.random_cases(subject.share))]
+        sweep = subject.sweep if depth.strength else ()
+        swept = (Draw(make, f"{seed} {subject} sweep {at}") for at, make in enumerate(sweep))
+        random = [Draw(source, key(at)) for at in range(depth.random_cases(subject.share))]
+        quick = DEPTHS["quick"].random_cases(subject.share)  # A deeper profile starts with these.
+        return [*random[:quick], *swept, *random[quick:]]
     planned = source.plan(depth, subject.share, seed, str(subject))
     return [RowDraw(source.strategy.name, row, key(at)) for at, row in enumerate(planned)]
 
@@ -126,6 +130,7 @@ def cases(subject: Subject, profile: str, seed: int) -> Iterator[Case]:
 
 def estimate(subject: Subject, profile: str) -> int:
     """About how many cases a subject has."""
+    depth = DEPTHS[profile]
     if isinstance(subject.draw, rows.Rows):
-        return subject.draw.estimate(DEPTHS[profile], subject.share)
-    return DEPTHS[profile].random_cases(subject.share)
+        return subject.draw.estimate(depth, subject.share)
+    return depth.random_cases(subject.share) + len(subject.sweep) * bool(depth.strength)

@@ -95,3 +95,14 @@ def test_a_standard_run_has_the_limits_of_serving():
         assert call.op is ops.top_k
         assert call.attrs["k"] >= 64
         assert call.operands["x"].layout.shape[-1] > 100_000
+
+
+@pytest.mark.slow
+def test_a_standard_run_ties_a_weight_of_each_type_at_each_batch_size():
+    met = {
+        (call.types[1], call.outputs[0].layout.shape[0])
+        for case in cases("tied weights", "standard")
+        for call in case.followers
+        if call.op is ops.matmul and (call.operands["b"],) == case.call.operands["table"]
+    }
+    assert len(met) == 6 * (len(dtypes.ALL) - 1)

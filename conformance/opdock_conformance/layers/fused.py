@@ -5,6 +5,7 @@ Each step is held to its own bound, and every result is read back, so none may g
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from opdock_conformance.strategies.base import WEIGHT_TYPES
 from opdock_conformance.values import Shape
 
 _TOKENS = (1, 1, 1, 2, 3, 4, 8, 9, 17, 33, 64, 70, 130)
+_BATCHES = (1, 4, 12, 24, 48, 128)
+"""One for each height of tile, since a GPU has a kernel for each of those and each type."""
 _WIDTHS = (256, 256, 512, 768, 2304, 4096, 14336, 32, 96, 576, 40)
 _HEIGHTS = (32, 64, 8, 33, 130, 256, 2)
 _ROOM = 1 << 17
@@ -41,9 +44,9 @@ _OPERANDS = 16
 class _Steps:
     """Draws a program. Operands are dense, but in a third of the cases one of them is not."""
 
-    def __init__(self, d: Drawer, *calls: Call) -> None:
+    def __init__(self, d: Drawer, *calls: Call, all_dense: bool = False) -> None:
         self.d, self._calls = d, list(calls)
-        self._odd_one_in = d.integer(1, _OPERANDS) if d.chance(3) else 0
+        self._odd_one_in = d.integer(1, _OPERANDS) if not all_dense and d.chance(3) else 0
 
     def scenario(self) -> Scenario:
         return Scenario(self._calls[0], followers=tuple(self._calls[1:]))
@@ -220,15 +223,23 @@ def _heads(d: Drawer) -> Scenario:
     return s.scenario()
 
 
-def _tied(d: Drawer) -> Scenario:
+def _tied(d: Drawer, dtype: DType, batches: Sequence[int] = _BATCHES) -> Scenario:
     """One weight is a model's embedding and its head, so that one packing must serve both."""
-    s, dtype, tokens = _Steps(d), d.pick(WEIGHT_TYPES[::-1]), d.tokens([1, 3, 70])
-    height, width = d.pick([33, 64, 130]), d.pick([256, 768, dtype.block * 9])
-    weight, ids = s.matrix(dtype, height, width), d.rng().integers(height, size=tokens)
-    x = s.call(ops.gather_rows, (tokens, width), table=(weight,), ids=s.ids(ids, height))
-    s.call(ops.matmul, (tokens, height), a=s.norm(x), b=weight)
+    s, height = _Steps(d, all_dense=len(batches) > 1), d.pick([33, 64, 130])
+    width = d.pick([256, 768, max(dtype.block, 32) * 9])
+    weight = s.matrix(dtype, height, width)
+    for tokens in batches:
+        ids = s.ids(d.rng().integers(height, size=tokens), height)
+        x = s.call(ops.gather_rows, (tokens, width), table=(weight,), ids=ids)
+        s.call(ops.matmul, (tokens, height), a=s.norm(x), b=weight)
     return s.scenario()
 
+
+def _any_tied(d: Drawer) -> Scenario:
+    return _tied(d, d.pick(WEIGHT_TYPES[::-1]), [d.tokens(_BATCHES)])
+
+
+_EACH_TIED = tuple(partial(_tied, dtype=dtype) for dtype in WEIGHT_TYPES)
 
 SUBJECTS = [
     Subject("graphs", "fused norm and matmuls", _after_a_norm, 0.6, cost=2),
@@ -237,5 +248,5 @@ SUBJECTS = [
     Subject("graphs", "fused attention and matmul", _after_attention, 0.2, cost=3),
     Subject("graphs", "fused experts", _experts, 0.25, cost=3),
     Subject("graphs", "fused heads and caches", _heads, 0.4, cost=2),
-    Subject("graphs", "tied weights", _tied, 0.5),
+    Subject("graphs", "tied weights", _any_tied, 0.1, cost=3, sweep=_EACH_TIED),
 ]
