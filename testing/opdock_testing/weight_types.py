@@ -71,6 +71,9 @@ def check_matmuls(device: Device | str, dtype: DType) -> None:
         chosen = graph.input(f"ids {tokens}", i32, ids.shape)
         graph.output(f"matmul {tokens}", ops.matmul(a[:, 0], matrix))
         graph.output(f"experts {tokens}", ops.matmul_experts(stack, a, chosen)[:, 0])
+        # A part of each row cannot be packed, so this reads the file's layout.
+        graph.output(f"part {tokens}", ops.matmul(a[:, 0, :256], matrix[:, :256]))
+        expected[f"part {tokens}"] = (x * values[0])[..., :256]
         expected[f"matmul {tokens}"] = x * values[0]
         expected[f"experts {tokens}"] = x * values[ids[:, 0]]
     with Scheduler(device) as scheduler:

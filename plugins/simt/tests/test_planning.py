@@ -12,6 +12,7 @@ from opdock.dtypes import f16, f32, i32
 from opdock_simt import packing, planning
 from opdock_simt.device import SimtDevice
 from opdock_simt.runtime import ARGUMENT_BYTES, TRIAL_BYTES, Limits, Runtime
+from opdock_simt.source import grid_types
 from opdock_testing.weight_types import converted_types
 
 LARGE_GPU = Limits(warp=32, max_blocks=2**31 - 1, processors=132)
@@ -161,6 +162,21 @@ def test_a_trial_is_small_and_its_winner_runs(shape, processors):
 
 def test_the_kernels_read_every_weight_type_that_cpu_reads():
     assert converted_types(SimtDevice(Recorder())) <= converted_types("cpu")
+
+
+@pytest.mark.parametrize("dtype", grid_types(), ids=str)
+@pytest.mark.parametrize(("rows", "depth"), [(1, 512), (1, 256), (128, 512), (128, 256)])
+def test_a_kernel_that_reads_a_type_has_its_grid_and_no_other(dtype, rows, depth):
+    """Without the grid, it would take the blocks for another type's. Half rows are not packed."""
+    graph, data = Graph(), np.zeros(dtype.nbytes(4 * 512), np.uint8)
+    weight = graph.tensor(Weight.from_bytes("w", dtype, (4, 512), data))
+    x, ids = graph.input("x", f32, (rows, 1, depth)), graph.input("ids", i32, (rows, 1))
+    graph.output("copy", ops.copy(weight[:, :depth], f32))
+    graph.output("rows", ops.gather_rows(weight[:, :depth], ids[:, 0]))
+    graph.output("matmul", ops.matmul(x[:, 0], weight[:, :depth]))
+    graph.output("experts", ops.matmul_experts(weight.reshape(2, 2, 512)[..., :depth], x, ids))
+    grids = [[x for x in each.kernel.macros(32) if "READS_" in x] for each in planned(graph)]
+    assert [x for x in grids if x] == [[f"#define READS_{dtype} 1"]] * 4
 
 
 @pytest.mark.parametrize(
