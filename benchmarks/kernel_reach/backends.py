@@ -28,7 +28,7 @@ def kernels_of(arguments: Sequence[Any]) -> set[Any]:
 
 
 def shipped(device: Device) -> set[str]:
-    """The variants or shaders that the device's backend has, less those that it knows it cannot run."""
+    """The variants that the device can run, or all of Vulkan's shaders."""
     if isinstance(device, SimtDevice):
         return {str(x) for x in planning.KERNELS if device.runtime.limits.can_run(x)}
     files = (resources.files("opdock_vulkan") / "spirv").iterdir()
