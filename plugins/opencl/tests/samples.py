@@ -113,8 +113,8 @@ def attention():
 
     for width in 96, 130:
         yield sample([[0, 0, 6], [0, 2, 7], [-1, 0, 0]], [[17, 1]], width, f16, 72)
-    for width, heads in (96, 2), (136, 5), (130, 5):
-        yield sample([[0, 0, 7], [-1, 0, 0]], [[17, 1]], width, f16, 72, heads)
+    for width, dtype, heads in (96, f16, 2), (136, f16, 5), (32, f32, 5):
+        yield sample([[0, 0, 7], [-1, 0, 0]], [[17, 1]], width, dtype, 72, heads)
     long = np.resize([17, 0, -1, 5, 16, 9], (1, 68))
     yield sample([[0, 3, 135]], long, 32, q8_0, 4)
     ragged = [[0, 0, 5], [1, 0, 130], [1, 60, 67], [0, 0, 0], [1, 0, 2]]

@@ -11,7 +11,7 @@ from opdock_simt.source import Kernel
 ALIGNMENT = 256
 """The alignment of every buffer's address, and the least that `DeviceInfo.alignment` may state."""
 SHARED_BYTES = 32 << 10
-"""The most shared memory that a kernel declares, or 48 KiB with matrix units. None is dynamic."""
+"""The most shared memory that a kernel without matrix units declares. None is dynamic."""
 TRIAL_BYTES = 64 << 20
 """The most memory that tuning takes."""
 ARGUMENT_BYTES = 1024

@@ -201,10 +201,10 @@ DEVICE Run run_from(LOCAL const Directory *directory, Task task, i32 lead, i32 e
         if (span.sequence != all.sequence || span.start > all.stop || span.stop < all.start) break;
         all.start = MIN(all.start, span.start), all.stop = MAX(all.stop, span.stop);
     }
-    const u64 tiles = CEIL_DIV(all.stop - all.start, tile);
-    const u32 stop = all.start + tile * (u32)(tiles * (task.split + 1) / task.split_count);
-    all.start += tile * (u32)(tiles * task.split / task.split_count);
-    all.stop = MIN(all.stop, stop);
+    const u32 tiles = CEIL_DIV(all.stop - all.start, tile), split = task.split;
+    const u32 share = tiles / task.split_count, longer = tiles % task.split_count;
+    all.start += tile * (share * split + MIN(split, longer));
+    all.stop = MIN(all.stop, all.start + tile * (share + (split < longer)));
     const Run run = {lead, next, all};
     return run;
 }
@@ -236,6 +236,30 @@ DEVICE i32 count_held(LOCAL const Cells *cells, i32 count) {
     u64 counts = 0;
     UNROLL for (i32 i = 0; i < count / 8; i++) counts += cells->held[i];
     return ((u32)counts + (u32)(counts >> 32)) * 0x01010101u >> 24;
+}
+
+// A row's totals, joined with any that an earlier window left, and the factors of both their sums.
+typedef struct {
+    float top, total, factor, earlier_factor;
+} Totals;
+
+DEVICE Totals with_earlier(Settings settings, Address earlier, float top, float total) {
+    Totals all = {top, total, 1.0f, 0.0f};
+    if (settings.resume) {
+        all.top = fmax(top, TOP(earlier));
+        all.factor = exp(top - all.top), all.earlier_factor = exp(TOP(earlier) - all.top);
+        all.total = all.factor * total + all.earlier_factor * TOTAL(earlier);
+    }
+    return all;
+}
+
+DEVICE void store_totals(Address totals, Totals all) {
+    TOP(totals) = all.top, TOTAL(totals) = all.total;
+}
+
+DEVICE void store_sum(Row sums, i32 column, float sum, float earlier_factor) {
+    if (earlier_factor != 0.0f) sum += earlier_factor * ELEMENT(float, sums, column);
+    ELEMENT(float, sums, column) = sum;
 }
 
 DEVICE float capped(float score, float softcap) { return softcap * tanh(score / softcap); }

@@ -3,7 +3,7 @@
 // A team has a lane for each octet of a cell, and keeps an online softmax of its own over four
 // cells of each tile. Each lane multiplies its octets for all the rows, straight from the registers
 // that it loaded. The values load while the keys are scored, and the next keys while the values are
-// mixed. With F16, the keys and the values are both in that format.
+// mixed. With F16, the keys and the values are both of that type.
 
 #include "attention.h"
 #include "octets.h"
@@ -19,6 +19,7 @@ typedef struct {
     float4 partials[ROWS][THREADS];
     float4 weights[THREADS / FEWEST_LANES * ROWS];
     float factors[THREADS / FEWEST_LANES * ROWS];
+    Totals totals[ROWS];
 } Tile;
 
 typedef struct {
@@ -41,18 +42,16 @@ DEVICE float4 add_quads(float4 a, float4 b) {
 
 DEVICE void fetch_cells(Teams teams, Row layout, LOCAL const Address *cells, i32 width,
                         Octet octets[TEAM_CELLS]) {
-    const i32 format = F16 ? OD_f16 : format_of(layout, width);
     UNROLL for (i32 c = 0; c < TEAM_CELLS; c++) {
         const Row row = moved(layout, cells[teams.own * TEAM_CELLS + c]);
-        octets[c] = fetch(format, row, teams.lane * OCTET, width);
+        octets[c] = fetch(row, teams.lane * OCTET, width);
     }
 }
 
-DEVICE void expand_cells(Teams teams, Row layout, i32 width, const Octet octets[TEAM_CELLS],
+DEVICE void expand_cells(Teams teams, i32 type, const Octet octets[TEAM_CELLS],
                          float values[TEAM_CELLS][OCTET]) {
-    const i32 format = F16 ? OD_f16 : format_of(layout, width);
     UNROLL for (i32 c = 0; c < TEAM_CELLS; c++)
-        expand(format, octets[c], teams.lane * OCTET, values[c]);
+        expand(type, octets[c], teams.lane * OCTET, values[c]);
 }
 
 DEVICE void score(LOCAL Tile *tile, Teams teams, float keys[TEAM_CELLS][OCTET]) {
@@ -107,37 +106,45 @@ DEVICE void mix_values(LOCAL Tile *tile, Teams teams, float values[TEAM_CELLS][O
 }
 
 // Joins the teams' softmaxes, and stores the task's totals and sums.
-DEVICE void join_teams(LOCAL Directory *directory, LOCAL Tile *tile, Task task, Teams teams,
-                       i32 width, float top, float total, float mixed[ROWS][OCTET]) {
+DEVICE void join_teams(const Attention *call, LOCAL Directory *directory, LOCAL Tile *tile,
+                       Task task, Teams teams, float top, float total, float mixed[ROWS][OCTET]) {
     const i32 thread = thread_index(), keepers = teams.count * ROWS;
     LOCAL float *tops = (LOCAL float *)tile->partials, *totals = tops + THREADS;
     tops[thread] = top, totals[thread] = total;
     sync_block();
     if (thread < keepers) {
         float most = top, sum = 0.0f;
-        for (i32 other = thread % ROWS; other < keepers; other += ROWS)
-            most = fmax(most, tops[other]);
+        for (i32 at = thread % ROWS; at < keepers; at += ROWS) most = fmax(most, tops[at]);
         tile->factors[thread] = exp(top - most);
         if (thread < task.rows) {
-            for (i32 other = thread; other < keepers; other += ROWS)
-                sum += totals[other] * exp(tops[other] - most);
-            TOP(directory->totals[thread]) = most, TOTAL(directory->totals[thread]) = sum;
+            for (i32 at = thread; at < keepers; at += ROWS)
+                sum += totals[at] * exp(tops[at] - most);
+            tile->totals[thread] =
+                with_earlier(call->settings, directory->totals[thread], most, sum);
+            store_totals(directory->totals[thread], tile->totals[thread]);
         }
     }
     UNROLL for (i32 first = 0; first < OCTET; first += 4) {
         sync_block();
         UNROLL for (i32 row = 0; row < ROWS; row++) {
-            UNROLL for (i32 i = 0; i < 4; i++) mixed[row][first + i] *=
-                tile->factors[teams.own * ROWS + row];
+            const float factor = tile->factors[teams.own * ROWS + row];
+            UNROLL for (i32 i = 0; i < 4; i++) mixed[row][first + i] *= factor;
             tile->partials[row][thread] = as_quad(mixed[row] + first);
         }
         sync_block();
         for (i32 row = teams.own; row < task.rows; row += teams.count) {
             float4 sum = tile->partials[row][teams.lane];
-            for (i32 team = 1; team < teams.count; team++)
-                sum = add_quads(sum, tile->partials[row][team * teams.lanes + teams.lane]);
+            for (i32 at = teams.lane + teams.lanes; at < THREADS; at += teams.lanes) {
+                sum = add_quads(sum, tile->partials[row][at]);
+            }
             const float sums[4] = {sum.x, sum.y, sum.z, sum.w};
-            store4(moved(task.sums, directory->sums[row]), teams.lane * OCTET + first, width, sums);
+            const Totals all = tile->totals[row];
+            UNROLL for (i32 i = 0; i < 4; i++) {
+                const i32 column = teams.lane * OCTET + first + i;
+                if (column >= call->splits.width) continue;
+                store_sum(moved(task.sums, directory->sums[row]), column, all.factor * sums[i],
+                          all.earlier_factor);
+            }
         }
     }
 }
@@ -161,33 +168,25 @@ KERNEL void attention_decode(ATTENTION_PARAMETERS) {
     }
 
     float top = LOWEST, total = 0.0f, mixed[ROWS][OCTET] = {{0}};
-    if (settings.resume && thread < task.rows) {
-        top = TOP(directory.totals[thread]), total = TOTAL(directory.totals[thread]);
-    }
-    if (settings.resume && teams.own == 0) {
-        UNROLL for (i32 row = 0; row < ROWS; row++) {
-            UNROLL for (i32 i = 0; i < OCTET; i += 4) {
-                load4(moved(task.sums, directory.sums[row]), column + i, width, mixed[row] + i);
-            }
-        }
-    }
     sync_block();
 
+    Row key = call.keys.layout, value = call.values.layout;
+    if (F16) key.type = value.type = OD_f16;
     Octet key_octets[TEAM_CELLS], value_octets[TEAM_CELLS];
     float expanded[TEAM_CELLS][OCTET];
-    fetch_cells(teams, call.keys.layout, directory.cells[0].keys, depth, key_octets);
+    fetch_cells(teams, key, directory.cells[0].keys, depth, key_octets);
     for (u32 first = span.start, now = 0; first < span.stop; first += cells, now ^= 1) {
-        fetch_cells(teams, call.values.layout, directory.cells[now].values, width, value_octets);
+        fetch_cells(teams, value, directory.cells[now].values, width, value_octets);
         locate(&call, &directory, now ^ 1, span, first + cells, cells);
-        expand_cells(teams, call.keys.layout, depth, key_octets, expanded);
+        expand_cells(teams, key.type, key_octets, expanded);
         score(&tile, teams, expanded);
         sync_block();
-        fetch_cells(teams, call.keys.layout, directory.cells[now ^ 1].keys, depth, key_octets);
+        fetch_cells(teams, key, directory.cells[now ^ 1].keys, depth, key_octets);
         if (thread < teams.count * ROWS)
             weigh(&tile, teams, directory.cells + now, settings, &top, &total);
         sync_block();
-        expand_cells(teams, call.values.layout, width, value_octets, expanded);
+        expand_cells(teams, value.type, value_octets, expanded);
         mix_values(&tile, teams, expanded, mixed);
     }
-    join_teams(&directory, &tile, task, teams, width, top, total, mixed);
+    join_teams(&call, &directory, &tile, task, teams, top, total, mixed);
 }

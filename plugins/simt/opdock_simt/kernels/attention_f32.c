@@ -1,4 +1,4 @@
-// The attention kernel for a prefill with no matrix units, and for heads too wide for the others.
+// The attention kernel for a prefill with no matrix units, and for rows that suit no other.
 
 #include "attention_f32.h"
 

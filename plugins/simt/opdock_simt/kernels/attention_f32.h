@@ -26,7 +26,7 @@ typedef struct {
     float4 slice[PADDED(THREADS * PIECE) / 4];
     float4 queries[KEY_DEPTH / 4][TILE_ROWS + 1];
     float4 weights[TILE_CELLS][TILE_ROWS / 4 + 1]; // First the scores.
-    float parts[PARTS][TILE_ROWS], factors[TILE_ROWS];
+    float parts[PARTS][TILE_ROWS], factors[TILE_ROWS], earlier_factors[TILE_ROWS];
 } Tile;
 
 #define WEIGHT(tile, cell, row) ((LOCAL float *)(tile)->weights[cell])[row]
@@ -149,18 +149,6 @@ DEVICE void attend_in_f32(const Attention *call, LOCAL Directory *directory, LOC
     const i32 first_column = task.slab * WIDTH, width = call->splits.width;
 
     float top = LOWEST, total = 0.0f, mixed[4][OWN_COLUMNS] = {{0}};
-    if (settings.resume) {
-        top = TOP(directory->totals[own]);
-        total = thread < TILE_ROWS ? TOTAL(directory->totals[own]) : 0.0f;
-        UNROLL for (i32 r = 0; r < 4; r++) {
-            const Row row = moved(task.sums, directory->sums[strip + r]);
-            UNROLL for (i32 c = 0; c < OWN_COLUMNS; c++) {
-                const i32 column = first_column + own_column(c);
-                if (strip + r < end && column < width) mixed[r][c] = ELEMENT(float, row, column);
-            }
-        }
-    }
-
     LOCAL const Cells *cells = directory->cells;
     for (i32 lead = base; lead < end;) {
         const Run run = run_from(directory, task, lead, end, 1, TILE_CELLS);
@@ -186,13 +174,19 @@ DEVICE void attend_in_f32(const Attention *call, LOCAL Directory *directory, LOC
     if (base + thread < end) {
         total = 0.0f;
         for (i32 part = 0; part < PARTS; part++) total += tile->parts[part][thread];
-        TOP(directory->totals[own]) = top, TOTAL(directory->totals[own]) = total;
+        const Totals all = with_earlier(settings, directory->totals[own], top, total);
+        store_totals(directory->totals[own], all);
+        tile->factors[thread] = all.factor, tile->earlier_factors[thread] = all.earlier_factor;
     }
+    sync_block();
     UNROLL for (i32 r = 0; r < 4; r++) {
+        if (strip + r >= end) continue;
         const Row row = moved(task.sums, directory->sums[strip + r]);
+        const float factor = tile->factors[strip + r - base],
+                    earlier = tile->earlier_factors[strip + r - base];
         UNROLL for (i32 c = 0; c < OWN_COLUMNS; c++) {
             const i32 column = first_column + own_column(c);
-            if (strip + r < end && column < width) ELEMENT(float, row, column) = mixed[r][c];
+            if (column < width) store_sum(row, column, factor * mixed[r][c], earlier);
         }
     }
 }

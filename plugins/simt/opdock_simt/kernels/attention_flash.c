@@ -1,34 +1,35 @@
 // Flash attention on matrix units: f16 operands, f32 sums, and an online softmax in registers.
 //
-// Each warp has its own rows. The keys and then the values of a tile pass through one buffer as
-// f16, padded to SIZE columns. From an f16 cache, each loads while the other is multiplied.
+// Each warp has its own rows. The keys and then the values of a tile pass through one buffer. From
+// an f16 cache, each loads while the other is multiplied. All operands' rows are dense.
 //
 // An operand past 65,504 becomes infinite, and a NaN in a masked cell gets past its zero weight.
 // Either leaves a score or a sum that is not finite, and the block then does its task again in f32.
 
 #define WIDTH (SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : 256)
 
-#include "attention_f32.h"
-#include "matrix.h"
-#include "octets.h"
-
 // The widest heads' sums fill half of the registers, so their queries stay in shared memory.
 #define KEEPS_QUERIES (SIZE <= 128)
-#define CELLS (KEEPS_QUERIES ? MOST_CELLS : FRAGMENT)
-#define PITCH (2 * SIZE + ROW_PADDING)
+#if !KEEPS_QUERIES
+#define CELLS 16
+#elif SIZE > 80 && !defined(__CUDA_ARCH__)
+#define CELLS 32 // AMD's fragments take more registers.
+#else
+#define CELLS 64
+#endif
+
+#include "attention_f32.h"
+#include "flash_staging.h"
+
 // The fragments along a warp's rows, along a head, and along a tile's cells.
 #define STRIPS (ROWS / FRAGMENT / WARPS)
 #define STEPS (SIZE / FRAGMENT)
 #define SPREAD (CELLS / FRAGMENT)
-#define ROW_OCTETS (SIZE / OCTET)
-#define OWN_OCTETS (CELLS * ROW_OCTETS / THREADS)
-// The octets that a thread fetches together from a cache that it must convert.
-#define TOGETHER (KEEPS_QUERIES ? 4 : 2)
 
-#define EACH(i, count) UNROLL for (i32 i = 0; i < (count); i++)
+#define BUFFER_START (KEEPS_QUERIES ? 0 : ROWS * PITCH)
 
 typedef union {
-    u8 halves[KEEPS_QUERIES ? ROWS : ROWS + CELLS][PITCH]; // The queries, and last the buffer.
+    u8 halves[MAX(ROWS * PITCH, BUFFER_START + BUFFER_BYTES)]; // It starts with the queries.
     Tile tile;
 } Memory;
 
@@ -41,46 +42,8 @@ typedef struct {
 
 DEVICE i32 strip_row(i32 strip) { return (thread_index() / WARP * STRIPS + strip) * FRAGMENT; }
 
-// A thread has every THREADS-th octet of the rows that are staged.
-DEVICE u32 octet_row(i32 i) { return (u32)(i * THREADS + thread_index()) / ROW_OCTETS; }
-DEVICE u32 octet_column(i32 i) { return (u32)(i * THREADS + thread_index()) % ROW_OCTETS * OCTET; }
-DEVICE u8 *octet_place(u8 *halves, i32 i) {
-    return halves + octet_row(i) * PITCH + 2 * octet_column(i);
-}
-
-DEVICE void stage_converted(u8 *halves, Row layout, const Address *rows, i32 count, i32 width) {
-    const i32 format = format_of(layout, width), own = count * ROW_OCTETS / THREADS;
-    ROLLED for (i32 first = 0; first < own; first += TOGETHER) {
-        Octet octets[TOGETHER];
-        EACH(i, TOGETHER) {
-            const i32 at = MIN(first + i, own - 1);
-            octets[i] = fetch(format, moved(layout, rows[octet_row(at)]), octet_column(at), width);
-        }
-        EACH(i, TOGETHER) {
-            const i32 at = MIN(first + i, own - 1);
-            float values[OCTET];
-            u32 words[4];
-            expand(format, octets[i], octet_column(at), values);
-            EACH(w, 4) words[w] = pack_halves(values[2 * w], values[2 * w + 1]);
-            store_shared(octet_place(halves, at), words);
-        }
-    }
-}
-
-// Starts to load the cells of an f16 cache, for `stage`.
-DEVICE void prefetch(Row layout, const Address *cells, i32 width, Octet octets[OWN_OCTETS]) {
-    const i32 wanted = format_of(layout, width) == OD_f16 ? width : 0;
-    EACH(i, OWN_OCTETS)
-    octets[i] = fetch(OD_f16, moved(layout, cells[octet_row(i)]), octet_column(i), wanted);
-}
-
-DEVICE void stage(u8 *buffer, Row layout, const Address *cells, i32 width,
-                  const Octet octets[OWN_OCTETS]) {
-    if (format_of(layout, width) == OD_f16) {
-        EACH(i, OWN_OCTETS) store_shared(octet_place(buffer, i), octets[i].words);
-    } else {
-        stage_converted(buffer, layout, cells, CELLS, width);
-    }
+DEVICE Left load_queries(const Memory *memory, i32 strip, i32 step) {
+    return load_left(memory->halves + strip_row(strip) * PITCH + step * FRAGMENT_BYTES, PITCH);
 }
 
 DEVICE void score_keys(const Memory *memory, const u8 *buffer, const Strip strips[STRIPS],
@@ -89,10 +52,8 @@ DEVICE void score_keys(const Memory *memory, const u8 *buffer, const Strip strip
     EACH(step, STEPS) {
         Left queries[STRIPS];
         EACH(s, STRIPS) {
-            queries[s] =
-                KEEPS_QUERIES
-                    ? strips[s].queries[KEEPS_QUERIES ? step : 0]
-                    : load_left(memory->halves[strip_row(s)] + step * FRAGMENT_BYTES, PITCH);
+            queries[s] = KEEPS_QUERIES ? strips[s].queries[KEEPS_QUERIES ? step : 0]
+                                       : load_queries(memory, s, step);
         }
         EACH(n, SPREAD) {
             const Right keys =
@@ -105,14 +66,18 @@ DEVICE void score_keys(const Memory *memory, const u8 *buffer, const Strip strip
 // Masks the scores of a strip, in the tile from `first`. Most tiles need none of it.
 DEVICE void mask(const Directory *directory, const Cells *cells, bool all_held, Run run, u32 first,
                  i32 strip, Sums scores[SPREAD]) {
+    // Cells count from this lane's first, so that each score's is a constant.
+    const u8 *held = (const u8 *)cells->held + sum_column(0);
     EACH(r, LANE_ROWS) {
         const i32 row = strip_row(strip) + sum_row(r);
-        const i32 from = directory->spans[row].start - first;
-        const i32 to = run.lead <= row && row < run.next ? directory->spans[row].stop - first : 0;
-        if (all_held && from <= 0 && to >= CELLS) continue;
+        const Span span = directory->spans[row];
+        const u32 stop = run.lead <= row && row < run.next ? span.stop : 0;
+        if (all_held && span.start <= first && first + CELLS <= stop) continue;
+        const u32 origin = first + sum_column(0);
+        const u32 from = MAX(span.start, origin) - origin, to = MAX(stop, origin) - origin;
         EACH(n, SPREAD) EACH(c, LANE_COLUMNS) {
-            const i32 cell = n * FRAGMENT + sum_column(c);
-            const bool seen = (from <= cell) & (cell < to) & ((const u8 *)cells->held)[cell];
+            const u32 cell = n * FRAGMENT + column_of_lane(0, c);
+            const bool seen = (from <= cell) & (cell < to) & held[cell];
             scores[n].at[r][c] = seen ? scores[n].at[r][c] : NEGATIVE_INFINITY;
         }
     }
@@ -139,8 +104,7 @@ DEVICE void soften(Strip *strip, Sums scores[SPREAD], Left weights[SPREAD]) {
 
 DEVICE void add_values(const u8 *buffer, Left weights[STRIPS][SPREAD], Strip strips[STRIPS]) {
     EACH(n, SPREAD) EACH(step, STEPS) {
-        const Right values =
-            load_right_transposed(buffer + n * FRAGMENT * PITCH + step * FRAGMENT_BYTES, PITCH);
+        const Right values = load_values(buffer, n, step);
         EACH(s, STRIPS)
         strips[s].mixed[step] = multiply_f16(weights[s][n], values, strips[s].mixed[step]);
     }
@@ -153,21 +117,21 @@ DEVICE float attend(const Attention *call, Directory *directory, Memory *memory,
     const Row key = call->keys.layout, value = call->values.layout;
     const i32 depth = settings.depth, width = call->splits.width;
     const bool has_rows = run.lead < strip_row(STRIPS) && strip_row(0) < run.next;
-    u8 *buffer = memory->halves[KEEPS_QUERIES ? 0 : ROWS];
+    u8 *buffer = memory->halves + BUFFER_START;
     float fault = 0.0f;
 
-    Octet octets[OWN_OCTETS];
+    Pair pairs[PASSES];
     locate(call, directory, 0, run.span, run.span.start, CELLS);
     sync_block();
-    prefetch(key, directory->cells[0].keys, depth, octets);
+    prefetch(key, directory->cells[0].keys, depth, pairs);
     for (u32 first = run.span.start, now = 0; first < run.span.stop; first += CELLS, now ^= 1) {
         const Cells *cells = directory->cells + now;
         const i32 held = count_held(cells, CELLS);
         locate(call, directory, now ^ 1, run.span, first + CELLS, CELLS);
-        stage(buffer, key, cells->keys, depth, octets);
+        stage(buffer, false, key, cells->keys, depth, pairs);
         sync_block();
 
-        prefetch(value, cells->values, width, octets);
+        prefetch(value, cells->values, width, pairs);
         Left weights[STRIPS][SPREAD] = {};
         if (has_rows && held) {
             Sums scores[STRIPS][SPREAD];
@@ -187,48 +151,36 @@ DEVICE float attend(const Attention *call, Directory *directory, Memory *memory,
             }
         }
         sync_block();
-        stage(buffer, value, cells->values, width, octets);
+        stage(buffer, TRANSPOSES_VALUES, value, cells->values, width, pairs);
         sync_block();
 
-        prefetch(key, directory->cells[now ^ 1].keys, depth, octets);
+        prefetch(key, directory->cells[now ^ 1].keys, depth, pairs);
         if (has_rows && held) add_values(buffer, weights, strips);
         sync_block();
     }
     return fault;
 }
 
-// Starts a strip from nothing, or from what an earlier window left.
-DEVICE void start_strip(const Attention *call, const Directory *directory, Task task, i32 s,
-                        Strip *strip) {
+DEVICE void start_strip(const Memory *memory, i32 s, Strip *strip) {
+    EACH(step, KEEPS_QUERIES ? STEPS : 0) { strip->queries[step] = load_queries(memory, s, step); }
     EACH(step, STEPS) EACH_SUM(r, c) strip->mixed[step].at[r][c] = 0.0f;
-    EACH(r, LANE_ROWS) {
-        const i32 row = strip_row(s) + sum_row(r);
-        strip->top[r] = LOWEST, strip->total[r] = 0.0f;
-        if (!call->settings.resume || row >= task.rows) continue;
-        strip->top[r] = TOP(directory->totals[row]);
-        if (sum_column(0) == 0) strip->total[r] = TOTAL(directory->totals[row]);
-        const Row sums = moved(task.sums, directory->sums[row]);
-        EACH(step, STEPS) EACH(c, LANE_COLUMNS) {
-            const i32 column = step * FRAGMENT + sum_column(c);
-            if (column < call->splits.width)
-                strip->mixed[step].at[r][c] = ELEMENT(float, sums, column);
-        }
-    }
+    EACH(r, LANE_ROWS) strip->top[r] = LOWEST, strip->total[r] = 0.0f;
 }
 
-DEVICE void store_strip(const Directory *directory, Task task, i32 width, i32 s,
+DEVICE void store_strip(const Attention *call, const Directory *directory, Task task, i32 s,
                         const Strip *strip) {
     EACH(r, LANE_ROWS) {
         const i32 row = strip_row(s) + sum_row(r);
-        const float total = row_sum(strip->total[r]);
+        const Totals all = with_earlier(call->settings, directory->totals[row], strip->top[r],
+                                        row_sum(strip->total[r]));
+        sync_block(); // All that share the earlier totals have now read them.
         if (row >= task.rows) continue;
-        if (sum_column(0) == 0) {
-            TOP(directory->totals[row]) = strip->top[r], TOTAL(directory->totals[row]) = total;
-        }
+        if (sum_column(0) == 0) store_totals(directory->totals[row], all);
         const Row sums = moved(task.sums, directory->sums[row]);
         EACH(step, STEPS) EACH(c, LANE_COLUMNS) {
-            const i32 column = step * FRAGMENT + sum_column(c);
-            if (column < width) ELEMENT(float, sums, column) = strip->mixed[step].at[r][c];
+            const i32 column = value_column(step * FRAGMENT + sum_column(c));
+            const float sum = all.factor * strip->mixed[step].at[r][c];
+            if (column < call->splits.width) store_sum(sums, column, sum, all.earlier_factor);
         }
     }
 }
@@ -239,19 +191,15 @@ KERNEL void attention_flash(ATTENTION_PARAMETERS) {
     SHARED bool needs_f32;
     OPEN_ATTENTION(call, directory);
     if (thread_index() == 0) needs_f32 = false;
-    const Task task = take_task(&call, &directory, BLOCK);
+    Task task = take_task(&call, &directory, BLOCK);
     if (!task.rows) return;
+    task.sums.step = sizeof(float); // As a constant, it keeps addresses out of the registers.
 
-    stage_converted(memory.halves[0], row_at(q, 0, 0), directory.q, ROWS, settings.depth);
+    stage_converted(memory.halves, false, make_row(NOWHERE, sizeof(float), OD_f32, true),
+                    directory.q, ROWS, settings.depth);
     sync_block();
     Strip strips[STRIPS];
-    EACH(s, STRIPS) {
-        start_strip(&call, &directory, task, s, strips + s);
-        EACH(step, KEEPS_QUERIES ? STEPS : 0) {
-            strips[s].queries[step] =
-                load_left(memory.halves[strip_row(s)] + step * FRAGMENT_BYTES, PITCH);
-        }
-    }
+    EACH(s, STRIPS) start_strip(&memory, s, strips + s);
 
     float fault = 0.0f;
     for (i32 lead = 0; lead < task.rows;) {
@@ -265,7 +213,7 @@ KERNEL void attention_flash(ATTENTION_PARAMETERS) {
     sync_block();
 
     if (!needs_f32) {
-        EACH(s, STRIPS) store_strip(&directory, task, splits.width, s, strips + s);
+        EACH(s, STRIPS) store_strip(&call, &directory, task, s, strips + s);
         return;
     }
     ROLLED for (i32 base = 0; base < task.rows; base += TILE_ROWS) {

@@ -20,8 +20,8 @@ typedef struct {
 } Division;
 
 #define DIVISION(space, bundle) ((GLOBAL Division *)(space).data)[bundle]
-#define TOP(totals) ((GLOBAL float *)(totals))[0]
-#define TOTAL(totals) ((GLOBAL float *)(totals))[1]
+#define TOP(totals) ((GLOBAL float *)as_global(totals))[0]
+#define TOTAL(totals) ((GLOBAL float *)as_global(totals))[1]
 
 // The row of a head in the spare places, for any split but the first.
 DEVICE i64 spare_row(Splits splits, Division division, i32 split, i32 token, i32 head) {
@@ -33,7 +33,7 @@ DEVICE Row split_sums(View out, View space, Splits splits, Division division, i3
                       i32 head) {
     if (split == 0) return row_at(out, token, head);
     const i64 first = spare_row(splits, division, split, token, head) * splits.width;
-    return make_row(space.data + splits.sums + 4 * first, 4, out.type, splits.width % 4 == 0);
+    return make_row(space.data + splits.sums + 4 * first, 4, out.type, false);
 }
 
 DEVICE Address split_totals(View space, Splits splits, Division division, i32 split, i32 token,

@@ -9,11 +9,11 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opdock.backend import Precision, Step, Supported
+from opdock.backend import Precision, Step, Supported, View
 from opdock.dtypes import f16, f32
 from opdock_simt.planning import activations
 from opdock_simt.planning.arguments import aligned, ceil_div, grid, threads, windows
-from opdock_simt.runtime import ALIGNMENT, Launch, Limits
+from opdock_simt.runtime import Launch, Limits
 from opdock_simt.source import THREADS, Kernel
 
 _DECODE_ROWS, _F32_ROWS, _FLASH_ROWS = (4, 8), 32, 64
@@ -38,7 +38,7 @@ DECODE = {
     for rows in _DECODE_ROWS
     for halves in (True, False)
 }
-"""By the rows of a block, and whether both tables are f16 that loads 16 bytes at a time."""
+"""By the rows of a block, and whether both tables are f16."""
 IN_F32 = {
     width: Kernel("attention_f32", _defines(_F32_ROWS, 128, WIDTH=width))
     for width in (64, 128, 256)
@@ -97,7 +97,6 @@ class _Splits:
         spare_rows = self.all_spare * self.bundle * self.heads
         totals = _PAIR_BYTES * self.bundles
         sums = totals + _PAIR_BYTES * (self.tokens * self.heads + spare_rows) * self.slabs
-        sums += -sums % ALIGNMENT
         return totals, sums, sums + f32.nbytes(spare_rows * self.width)
 
     def packed(self) -> bytes:
@@ -137,16 +136,21 @@ def _is_decode(step: Step, limits: Limits) -> bool:
     return tokens <= (sequences if limits.matrix_unit else 2 * sequences)
 
 
+def _in_octets(view: View) -> bool:
+    """Whether `kernels/octets.h` can read its rows."""
+    return view.dtype.block > 1 or (aligned(view) and view.shape[2] % _OCTET == 0)
+
+
 def _kernel(step: Step, limits: Limits) -> Kernel:
-    (few, many), group, width = _DECODE_ROWS, _group(step), step.outputs[0].shape[2]
-    size, decode = max(step.inputs[0].shape[2], width), _is_decode(step, limits)
-    # A large group is too much arithmetic for plain cores to keep up with memory.
-    suits_flash = _SMALLEST_FLASH <= size <= max(FLASH) and (group > many or not decode)
-    if limits.matrix_unit and suits_flash:
-        return FLASH[min(each for each in FLASH if each >= size)]
-    if decode and few * size <= _DECODE_QUERIES:
-        rows = many if group > few and many * size <= _DECODE_QUERIES else few
-        segments = (segment for table in step.tables for segment in table)
-        halves = all(x.dtype is f16 and aligned(x) and x.shape[2] % _OCTET == 0 for x in segments)
-        return DECODE[rows, halves]
-    return IN_F32[min((each for each in IN_F32 if each >= width), default=max(IN_F32))]
+    (few, many), q, (out,) = _DECODE_ROWS, step.inputs[0], step.outputs
+    group, size, decode = _group(step), max(q.shape[2], out.shape[2]), _is_decode(step, limits)
+    segments = [segment for table in step.tables for segment in table]
+    if all(map(_in_octets, segments)):
+        suits_flash = _SMALLEST_FLASH <= size <= max(FLASH) and aligned(q) and out.strides[2] == 1
+        # A large group is too much arithmetic for plain cores to keep up with memory.
+        if limits.matrix_unit and suits_flash and (group > many or not decode):
+            return FLASH[min(each for each in FLASH if each >= size)]
+        if decode and few * size <= _DECODE_QUERIES:
+            rows = many if group > few and many * size <= _DECODE_QUERIES else few
+            return DECODE[rows, all(segment.dtype is f16 for segment in segments)]
+    return IN_F32[min((each for each in IN_F32 if each >= out.shape[2]), default=max(IN_F32))]

@@ -56,7 +56,8 @@ class Case:
         (128, 128, 4, (f16, f16), 1),
         (64, 64, 7, (f16, f16), 18),
         (96, 64, 2, (q8_0, q4_0), 18),
-        (20, 500, 3, (bf16, f32), 1),
+        (24, 504, 3, (bf16, f32), 1),
+        (20, 300, 3, (f16, f16), 18),
     ],
 )
 def test_decode(gpu, depth, width, group, types, segments):
@@ -76,7 +77,7 @@ def test_the_bundles_past_a_block_of_threads_have_spare_places_of_their_own(gpu)
         (72, 72, 2, (f16, f16), 1),
         (128, 128, 4, (f16, f16), 1),
         (96, 128, 3, (q8_0, q4_0), 18),
-        (100, 99, 70, (f32, bf16), 1),
+        (104, 88, 70, (f32, bf16), 1),
         (256, 256, 4, (f16, f16), 18),
     ],
 )
