@@ -23,7 +23,12 @@
 namespace {
 
 constexpr int COMPILATION_FAILED = 6;
-constexpr size_t MAX_SHARED = 48 << 10, MAX_ARGUMENT_BYTES = 4096, MAX_GRID_YZ = 65535;
+#ifdef HIP
+constexpr size_t MAX_SHARED = 64 << 10;
+#else
+constexpr size_t MAX_SHARED = 48 << 10;
+#endif
+constexpr size_t MAX_ARGUMENT_BYTES = 4096, MAX_GRID_YZ = 65535;
 
 // `output` is the compiler's log, or on success the image: the path of a shared library.
 struct Program {

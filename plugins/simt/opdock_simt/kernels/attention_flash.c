@@ -84,7 +84,7 @@ DEVICE void mask(const Directory *directory, const Cells *cells, bool all_held, 
 }
 
 // Turns a strip's scores into weights, and shrinks what came before if its top score has grown.
-DEVICE void soften(Strip *strip, Sums scores[SPREAD], Left weights[SPREAD]) {
+DEVICE void update_softmax(Strip *strip, Sums scores[SPREAD], Left weights[SPREAD]) {
     EACH(r, LANE_ROWS) {
         float most = strip->top[r];
         EACH(n, SPREAD) EACH(c, LANE_COLUMNS) most = fmax(most, scores[n].at[r][c]);
@@ -105,8 +105,9 @@ DEVICE void soften(Strip *strip, Sums scores[SPREAD], Left weights[SPREAD]) {
 DEVICE void add_values(const u8 *buffer, Left weights[STRIPS][SPREAD], Strip strips[STRIPS]) {
     EACH(n, SPREAD) EACH(step, STEPS) {
         const Right values = load_values(buffer, n, step);
-        EACH(s, STRIPS)
-        strips[s].mixed[step] = multiply_f16(weights[s][n], values, strips[s].mixed[step]);
+        EACH(s, STRIPS) {
+            strips[s].mixed[step] = multiply_f16(weights[s][n], values, strips[s].mixed[step]);
+        }
     }
 }
 
@@ -142,12 +143,12 @@ DEVICE float attend(const Attention *call, Directory *directory, Memory *memory,
                     fault += 0.0f * scores[s][n].at[r][c];
                 }
                 if (settings.softcap != 0.0f) {
-                    EACH(n, SPREAD)
-                    EACH_SUM(r, c)
-                    scores[s][n].at[r][c] = capped(scores[s][n].at[r][c], settings.softcap);
+                    EACH(n, SPREAD) EACH_SUM(r, c) {
+                        scores[s][n].at[r][c] = capped(scores[s][n].at[r][c], settings.softcap);
+                    }
                 }
                 mask(directory, cells, held == CELLS, run, first, s, scores[s]);
-                soften(strips + s, scores[s], weights[s]);
+                update_softmax(strips + s, scores[s], weights[s]);
             }
         }
         sync_block();
@@ -162,7 +163,7 @@ DEVICE float attend(const Attention *call, Directory *directory, Memory *memory,
 }
 
 DEVICE void start_strip(const Memory *memory, i32 s, Strip *strip) {
-    EACH(step, KEEPS_QUERIES ? STEPS : 0) { strip->queries[step] = load_queries(memory, s, step); }
+    EACH(step, KEEPS_QUERIES ? STEPS : 0) strip->queries[step] = load_queries(memory, s, step);
     EACH(step, STEPS) EACH_SUM(r, c) strip->mixed[step].at[r][c] = 0.0f;
     EACH(r, LANE_ROWS) strip->top[r] = LOWEST, strip->total[r] = 0.0f;
 }

@@ -32,7 +32,8 @@ KERNEL void top_k_merge(GRID, VIEW(old_values), VIEW(old_indices), VIEW(values),
                 const u32 other = order_of(ELEMENT(u32, row, MIN(probe, entries - 1)));
                 const bool beats =
                     other >= order + (list + i > own); // The earlier list wins a tie.
-                ahead[i] += beats & (ahead[i] + step <= size) & (probe < entries) ? step : 0;
+                const bool inside = (ahead[i] + step <= size) & (probe < entries);
+                ahead[i] += (beats & inside) ? step : 0;
             }
         }
         UNROLL for (u32 i = 0; i < TOGETHER; i++) rank += list + i == own ? 0 : ahead[i];
