@@ -40,7 +40,7 @@ class Tile(NamedTuple):
         return ceil_div(rows, self.rows) * ceil_div(features, self.features)
 
 
-PLAIN = Tile(64, 64, resident=3, matrix_units=False)
+PLAIN = Tile(64, 64, resident=2, matrix_units=False)
 ON_UNITS = (
     Tile(16, 64, resident=4),
     Tile(32, 64, resident=4),
