@@ -12,7 +12,7 @@ QUICK = [
 SLOW = [
     ("cuda12 sm_87 --integrated --devices 3", "host"),
     ("rocm7 gfx90a --devices 3", "host fast_paths"),
-    ("rocm7 gfx1151 --integrated --devices 3", "host"),
+    ("rocm7 gfx1151 --integrated --devices 3", "host strictness"),
     ("cuda13 sm_90", "models kernel_report"),
     ("rocm7 gfx90a --integrated", "models"),
     ("cuda13 sm_90", "attention"),

@@ -1,5 +1,6 @@
 """The emulator must notice what a GPU would, or what it would get wrong only now and then."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from cupy.cuda import runtime
 
 from opdock import DeviceError, DeviceLostError, installed
+from opdock_simt.on_cupy import matrix_units
 from opdock_simt.runtime import Launch
 from opdock_simt.source import THREADS, Kernel
 
@@ -28,7 +30,8 @@ class Sample(Kernel):
     body: str = ""
 
     def source(self, dialect, warp):
-        headers = Kernel("rope").source(dialect, warp).partition("\nKERNEL void")[0]
+        kernel = matrix_units.PROBE if "multiply" in self.body else Kernel("rope")
+        headers = kernel.source(dialect, warp).partition("\nKERNEL void")[0]
         return f"{headers}\nKERNEL void sample(float *x) {{ {self.body} }}"
 
 
@@ -70,12 +73,21 @@ def test_a_warp_has_the_width_of_its_target(gpu):
     [
         ("if (thread_index() < 40) sync_block();", "reached a barrier"),
         ("if (thread_index() % 2) *x = warp_sum(x, 1);", "reached a shuffle"),
+        ("if (thread_index() % 2) *x = multiply_f16({}, {}, {}).at[0][0];", "a matrix instruction"),
     ],
 )
 def test_divergence_loses_the_device_which_still_closes(backend, body, cause):
     done = launch_in_a_child(backend, body)
     assert done.returncode == 0, done.stderr
     assert cause in done.stdout
+
+
+@pytest.mark.skipif(not os.environ["STANDIN_TARGET"].startswith("gfx11"), reason="it is RDNA 3's")
+def test_both_half_waves_must_hold_the_operands_of_a_wmma(backend):
+    body = (
+        "Left a = {}; a.parts[1][3] = thread_index() / 16; *x = multiply_f16(a, {}, {}).at[0][0];"
+    )
+    assert "the half-waves hold different operands" in launch_in_a_child(backend, body).stdout
 
 
 @pytest.mark.parametrize(
@@ -110,6 +122,7 @@ def test_a_stream_is_lazy_and_its_copies_are_checked(gpu):
             upload(5)
 
 
+@pytest.mark.skipif(runtime.is_hip, reason="HIP programs are never captured")
 def test_a_wait_spoils_a_capture(gpu):
     stream = gpu().runtime.stream
     with stream.active("test"):
