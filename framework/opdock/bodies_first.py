@@ -26,9 +26,15 @@ class BodiesFirst:
         self._rest_at_start, self._types = set(rest_at_start), {*rest_at_start, *rest_at_end}
 
     def packing(self, step: Step, weight: View) -> Packing | None:
-        """The same for `matmul`, `matmul_experts` and `gather_rows`, so that they share a copy."""
+        """The same for `matmul`, `matmul_experts` and `gather_rows`, so that they share a copy.
+
+        All of a table's segments have one layout. So a table that the graph gives in several is not
+        packed, as some may be views or state. One that the core cuts into segments is.
+        """
         readers = ops.matmul, ops.matmul_experts, ops.gather_rows
         if step.op not in readers or weight.dtype not in self._types:
+            return None
+        if any(len(table) > 1 for table in step.tables):
             return None
         return Packing("bodies first", math.prod(weight.shape[:-1]) * _row_bytes(weight))
 

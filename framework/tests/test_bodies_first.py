@@ -35,3 +35,9 @@ def test_only_the_listed_types_are_packed_and_a_tied_embedding_once():
     assert packing(ops.gather_rows, weight) == packing(ops.matmul, weight) is not None
     assert packing(ops.copy, weight) is None
     assert packing(ops.matmul, View.dense(None, 0, dtypes.q8_0, (4, 256))) is None
+
+
+def test_a_table_of_several_segments_stays_plain():
+    weight = View.dense(None, 0, Q6_K, (4, 256))
+    assert LAYOUT.packing(Step(ops.gather_rows, ((weight,),), (), (), {}), weight)
+    assert not LAYOUT.packing(Step(ops.gather_rows, ((weight, weight),), (), (), {}), weight)
