@@ -1,5 +1,7 @@
 """The paths of attention that only rare data or long contexts reach, held to the op's bound."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,7 @@ class Case:
         self.pages[:, 9::11] = -1
 
     def check(self, device, kind, segments=1, softcap=0.0):
+        device.runtime.limits = replace(device.runtime.limits, processors=132)  # For many splits.
         graph, tables, stored = Graph(), [], []
         attrs = {"page_size": PAGE, "scale": self.q.shape[2] ** -0.5, "softcap": softcap}
         inputs = (self.q, f32), (self.pages, i32), (self.spans, i32), (self.sinks, f32)
