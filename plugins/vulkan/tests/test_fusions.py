@@ -116,9 +116,11 @@ def test_siblings_that_differ_too_much_take_a_dispatch_each(dispatched, types, w
 
 
 @slow
-def test_prefill_has_a_dispatch_for_each_matmul_and_bias(dispatched):
-    names = dispatched(projections(70, 256, [Q4_K, q8_0]))
-    assert [name.partition("_")[0] for name in names] == ["norm", "matmul", "binary", "matmul"]
+def test_prefill_has_a_dispatch_for_each_matmul_and_rounds_their_operand_once(dispatched):
+    assert dispatched(projections(70, 256, [Q4_K, q8_0])) in (
+        ["norm", "matmul_int8", "binary", "matmul_int8"],
+        ["norm", "to_f16", "matmul_f16", "binary", "matmul_f16"],
+    )
 
 
 def test_a_norm_of_rows_that_are_not_whole_blocks_leaves_quantizing_to_the_matmul(dispatched):

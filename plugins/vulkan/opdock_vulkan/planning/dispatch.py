@@ -125,6 +125,8 @@ class Plan:
     workspace: int = 0
     int8_input: Int8Rows | None = None
     """Where a matmul reads its activations. They are quantized before its dispatches run."""
+    f16_input: tuple[View, View] | None = None
+    """A tiled matmul's activations as f16, with their marks, once a dispatch has made them."""
     int8_output: Int8Rows | None = None
     """Where later matmuls want the step's result, until its planner takes that on."""
 

@@ -15,13 +15,13 @@ Part = tuple[Sequence[Step], Plan]
 
 
 def projections(fusion: Projections, abilities: Abilities) -> list[Part]:
-    """The activations are rounded to int8 once, and by their producer if it can."""
+    """The activations are rounded once, and to int8 by their producer if it can."""
     parts: list[Part] = []
-    int8 = None
+    int8 = halves = None
     for members in _batches(fusion.members, abilities):
-        plan = Plan(members[0].matmul, abilities, int8_input=int8)
+        plan = Plan(members[0].matmul, abilities, int8_input=int8, f16_input=halves)
         parts += _multiplied(plan, members)
-        int8 = plan.int8_input
+        int8, halves = plan.int8_input, plan.f16_input
 
     produced: list[Part] = []
     if fusion.producer:

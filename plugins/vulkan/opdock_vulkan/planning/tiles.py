@@ -187,6 +187,8 @@ def _activations(plan: Plan, a: View) -> _Operands:
 def _rounded_to_f16(plan: Plan, a: View) -> tuple[View, View]:
     """The rows as f16, and a mark for each that says whether f16 cannot hold it."""
     plan.precision = Precision("f16")
+    if plan.f16_input:
+        return plan.f16_input
     *outer, depth = shape = distinct_rows(a).shape
     octets, marks = plan.scratch_rows(a, f16, _whole_strips(depth)), plan.scratch_rows(a, i32, 1)
     plan.add(
@@ -198,7 +200,8 @@ def _rounded_to_f16(plan: Plan, a: View) -> tuple[View, View]:
         spoiled_rows=marks,
         shape=shape,
     )
-    return octets, marks
+    plan.f16_input = octets, marks
+    return plan.f16_input
 
 
 def _whole_strips(depth: int) -> int:
