@@ -120,7 +120,11 @@ def _elementwise(x: _Operands) -> None:
     x.keep(*(ops.binary(kind, whole, whole) for kind in ops.binary.kinds if kind != "div"))
     x.keep(ops.where(whole, a, a), ops.copy(whole), ops.copy(whole, f32))
     x.keep(ops.gather_rows(whole, x(2, dtype=i32)))
-    x.keep(*(ops.rope(x(4, 2, 64), x(4, 32), x(4, 32), pairs=each) for each in ops.rope.pairings))
+
+
+@_over(ops.rope.pairings)
+def _rope(x: _Operands, pairs: str) -> None:
+    x.keep(ops.rope(x(4, 2, 64), x(4, 32), x(4, 32), pairs=pairs))
 
 
 @_over([1, 256], [8, 64, 128, 512, 1024, 4096, 16384, 128_256])
