@@ -40,6 +40,8 @@ def scheduler_for(plan: MemoryPlan) -> Scheduler:
     reserved = [room.reserved for room in plan.model.budget.rooms.devices]
     # Each fixed shape may have an assistant's plan and one for pooling, and none is ever dropped.
     plans = MAX_PLANS + (3 * len(fixed.shapes) if (fixed := plan.model.graphs.fixed) else 0)
+    if plan.model.graphs.gives_candidates:  # A plan then holds next to no memory of its own.
+        plans += len(plan.model.wide_shapes((), plan.draft_rows))
     return Scheduler(
         *plan.devices,
         split=plan.split,

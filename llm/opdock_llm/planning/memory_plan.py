@@ -54,9 +54,10 @@ class TextPlan:
         sizes += ((count, count) for count in counts if count <= bucket(drafted))
         longest = columns_for(self.graphs.cache, self.budget.longest, self.chunk)
         shapes = (
-            self.graphs.shape(tokens, rows, 1, (min(width, x) for x in longest), segments)
+            self.graphs.shape(tokens, rows, sequences, (min(width, x) for x in longest), segments)
             for width in wide.widths
             for tokens, rows in sizes
+            for sequences in (1, min(tokens, self.parallel))
         )
         return list(dict.fromkeys(shapes))
 

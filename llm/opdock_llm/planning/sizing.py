@@ -309,10 +309,9 @@ class TextSizer:
         else:
             schedules = [largest, self._schedule(graphs, 1)]
         if wide := graphs.wide:  # A wider table may take a larger workspace.
-            widest = (
-                graphs.shape(n, 1, 1, wide.widest) for n in (chunk, min(chunk, wide.parallel))
-            )
-            schedules += map(graphs.sizing_schedule, widest)
+            for tokens in chunk, (count := min(chunk, wide.parallel)):
+                shape = graphs.shape(tokens, 1, count, wide.widest)
+                schedules.append(graphs.sizing_schedule(shape))
         # A device may take a weight at one size of step, and repack it or leave it at another.
         beside = [each.memory_beside(largest, *schedules[:at]) for at, each in enumerate(schedules)]
         programs, reserved = self._programs(graphs, chunk, schedules), []

@@ -31,7 +31,10 @@ class WideShapes:
             min(width, widest) if count <= widest else power_of_two(count)
             for count, widest in zip(pages, self.widest, strict=True)
         )
-        rows, sequences = logit_rows and max(logit_rows, usual), max(sequences, usual)
+        rows = logit_rows and max(logit_rows, usual)
+        # With a row of pages for each token, a device could not tell one draft from many decodes.
+        if sequences > 1 or bucket(tokens) > 2 * self.parallel:
+            sequences = max(sequences, usual)
         return BatchShape(bucket(tokens), bucket(rows), bucket(sequences), (*columns,), segments)
 
     @property

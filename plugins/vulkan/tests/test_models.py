@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opdock_llm import Model
+from opdock_llm.engine.inputs import Feed
 from opdock_llm.model import open_runner
 from opdock_testing.cases import FAMILIES, MODELS, folder_of, recorded, summary
 from opdock_testing.folders import in_mxfp4
@@ -99,7 +100,7 @@ def test_a_decode_step_is_one_submission(tmp_path, open_vulkan, driver, without)
         runner.extend(sequence, TOKENS[:1])
         driver.calls.clear()
         for token in TOKENS[1:6]:
-            runner.extend(sequence, [token])
+            assert runner.run([Feed(sequence, [token])]).row(0).candidates
         assert driver.calls.count("vkQueueSubmit") == 5
         assert "vkCmdDispatch" not in driver.calls
 
