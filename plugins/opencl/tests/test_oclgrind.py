@@ -43,7 +43,7 @@ def test_no_kernel_has_a_race_or_a_bad_access(oclgrind):
     [
         ("reduce", "of_warp;\n    sync_block();", "of_warp;", "data race"),
         ("rope", "token >= shape.n1", "token > shape.n1", "Invalid read"),
-        ("rope", "a * cosine - b", "a * cosine + b", "wrong: rope"),
+        ("rope", "a * turn.cosine - b", "a * turn.cosine + b", "wrong: rope"),
     ],
     ids=["no barrier", "past the end", "wrong sign"],
 )
