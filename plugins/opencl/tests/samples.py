@@ -95,7 +95,7 @@ def matmuls():
                 yield ops.matmul, [], [x, each], [(f32, count, 3)], {}
     long = [floats(1, 4128), whole(floats(3, 4128, dtype=q8_0))]
     yield ops.matmul, [], long, [(f32, 1, 3)], {}
-    split = [floats(9, 544), whole(floats(5, 544, dtype=q8_0))]
+    split = [floats(9, 1056), whole(floats(5, 1056, dtype=q8_0))]
     yield ops.matmul, [], split, [(f32, 9, 5)], {}
     experts = table(whole(floats(SEGMENTS + 1, 3, 32, dtype=q4_0)), 1)
     for tokens, named in (2, [-1, 0, SEGMENTS, 5]), (40, [-1, *[3] * 30, SEGMENTS]):
