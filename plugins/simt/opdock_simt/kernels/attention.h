@@ -189,13 +189,12 @@ DEVICE Task take_task(const Attention *call, LOCAL Directory *directory, i64 blo
     return task;
 }
 
-// The run from row `lead`: the rows before `end` whose spans are of one sequence and leave no gap,
-// so that some row sees each position. Each `step` rows have one span. Splits are whole tiles.
-DEVICE Run run_from(LOCAL const Directory *directory, Task task, i32 lead, i32 end, i32 step,
-                    u32 tile) {
+// The run from row `lead`: the rows whose spans are of one sequence and leave no gap, so that some
+// row sees each position. Splits are whole tiles, so all of a launch's blocks must give one `tile`.
+DEVICE Run run_from(LOCAL const Directory *directory, Task task, i32 lead, u32 tile) {
     Span all = directory->spans[lead];
-    i32 next = lead + step;
-    for (; next < end; next += step) {
+    i32 next = lead + task.token_rows;
+    for (; next < task.rows; next += task.token_rows) {
         const Span span = directory->spans[next];
         if (span.sequence < 0) continue;
         if (span.sequence != all.sequence || span.start > all.stop || span.stop < all.start) break;

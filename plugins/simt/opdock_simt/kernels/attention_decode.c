@@ -23,9 +23,9 @@ typedef struct {
 } Tile;
 
 typedef struct {
-    i32 lanes,
-        count; // The lanes of a team, which are a power of two, and how many teams there are.
-    i32 own, lane;
+    i32 lanes;     // In each team. It is a power of two.
+    i32 count;     // The teams in a block.
+    i32 own, lane; // This thread's team, and its place there.
 } Teams;
 
 DEVICE Teams form_teams(i32 size) {
@@ -159,7 +159,7 @@ KERNEL void attention_decode(ATTENTION_PARAMETERS) {
     const i32 thread = thread_index(), depth = settings.depth, width = splits.width;
     const Teams teams = form_teams(MAX(depth, width));
     const i32 cells = teams.count * TEAM_CELLS, column = teams.lane * OCTET;
-    const Span span = run_from(&directory, task, 0, 1, 1, cells).span;
+    const Span span = run_from(&directory, task, 0, cells).span;
     locate(&call, &directory, 0, span, span.start, cells);
     for (i32 row = teams.own; row < ROWS; row += teams.count) {
         float x[OCTET];

@@ -7,5 +7,5 @@ KERNEL void attention_f32(ATTENTION_PARAMETERS) {
     SHARED Tile tile;
     OPEN_ATTENTION(call, directory);
     const Task task = take_task(&call, &directory, BLOCK);
-    if (task.rows) attend_in_f32(&call, &directory, &tile, task, 0);
+    if (task.rows) attend_in_f32(&call, &directory, &tile, task, 0, TILE_CELLS);
 }

@@ -140,9 +140,10 @@ DEVICE void mix_values(LOCAL Tile *tile, LOCAL const Cells *cells, Row value, i3
     }
 }
 
-// Does the task's rows from `base`.
+// Does the task's rows from `base`. Runs and splits are those of the whole task, in multiples of
+// `split_tile`, since the blocks that have the other splits may be on matrix units.
 DEVICE void attend_in_f32(const Attention *call, LOCAL Directory *directory, LOCAL Tile *tile,
-                          Task task, i32 base) {
+                          Task task, i32 base, u32 split_tile) {
     const Settings settings = call->settings;
     const i32 thread = thread_index(), end = MIN(task.rows, base + TILE_ROWS);
     const i32 strip = base + thread / ACROSS * 4, own = base + thread % TILE_ROWS;
@@ -150,8 +151,9 @@ DEVICE void attend_in_f32(const Attention *call, LOCAL Directory *directory, LOC
 
     float top = LOWEST, total = 0.0f, mixed[4][OWN_COLUMNS] = {{0}};
     LOCAL const Cells *cells = directory->cells;
-    for (i32 lead = base; lead < end;) {
-        const Run run = run_from(directory, task, lead, end, 1, TILE_CELLS);
+    for (i32 lead = 0; lead < end;) {
+        Run run = run_from(directory, task, lead, split_tile);
+        if (run.next <= base) run.span.stop = 0;
         const bool active = lead < strip + 4 && strip < run.next;
         const i64 start = directory->spans[own].start;
         const i64 stop = lead <= own && own < run.next ? directory->spans[own].stop : 0;

@@ -204,7 +204,7 @@ KERNEL void attention_flash(ATTENTION_PARAMETERS) {
 
     float fault = 0.0f;
     for (i32 lead = 0; lead < task.rows;) {
-        const Run run = run_from(&directory, task, lead, task.rows, task.token_rows, CELLS);
+        const Run run = run_from(&directory, task, lead, CELLS);
         if (run.span.start < run.span.stop)
             fault += attend(&call, &directory, &memory, run, strips);
         lead = run.next;
@@ -218,7 +218,7 @@ KERNEL void attention_flash(ATTENTION_PARAMETERS) {
         return;
     }
     ROLLED for (i32 base = 0; base < task.rows; base += TILE_ROWS) {
-        attend_in_f32(&call, &directory, &memory.tile, task, base);
+        attend_in_f32(&call, &directory, &memory.tile, task, base, CELLS);
         sync_block();
     }
 }

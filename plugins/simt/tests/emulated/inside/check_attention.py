@@ -13,7 +13,7 @@ PAGE, COLUMNS, SEQUENCES = 16, 48, 3
 PADDING = [-1, 0, 0]
 DECODE = [[0, 0, 700], PADDING, [1, 30, 95]]
 MIXED = [[1, 0, 600], *([0, 0, 40 + at] for at in range(21)), [0, 300, 400], PADDING, [2, 5, 9]]
-WINDOWS = [[0, at, at + 70] for at in range(6)]
+WINDOWS = [[0, at, at + 600] for at in range(0, 60, 10)]
 
 
 class Case:
@@ -90,8 +90,9 @@ def test_prefill(gpu, depth, width, group, types, segments):
 
 @pytest.mark.parametrize("trouble", ["query", "key", "value", "masked NaN"])
 def test_what_f16_cannot_hold_is_taken_in_f32(gpu, trouble):
+    """A cell is in just one split, which must still have its own positions and no others."""
     case = Case(WINDOWS, 128, 128, 12, (f32, f32))
-    cell = case.pages[0, 0] * PAGE + 3  # The last two queries do not see it.
+    cell = case.pages[0, 2] * PAGE + 3  # The last two queries do not see it.
     match trouble:
         case "query":
             case.q[1, 0, 0], case.keys[..., 0] = 1e6, case.keys[..., 0] / 1e3
