@@ -49,6 +49,17 @@ def test_a_later_run_costs_a_copy_only_while_the_earlier_one_is_held(scheduler):
     np.testing.assert_array_equal(held.read("doubled"), 2 * X)
 
 
+def test_small_outputs_take_one_read_and_share_no_memory(scheduler):
+    (device,), graph = scheduler.devices, Graph()
+    for name, x in ("once", doubled := graph.input("x", f32, X.shape) * 2), ("again", doubled):
+        graph.output(name, x)
+    graph.output("shifted", doubled + 1)
+    outputs = scheduler.compile(graph).run({"x": X})
+    assert device.reads == 1
+    outputs["once"] += 7
+    np.testing.assert_array_equal([*outputs.values()], [2 * X + 7, 2 * X, 2 * X + 1])
+
+
 def test_a_run_that_failed_gives_no_rows_and_spares_the_next():
     with Faulty(open_device("reference"), run=1) as device, Scheduler(device) as scheduler:
         plan = scheduler.compile(doubling())

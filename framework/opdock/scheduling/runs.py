@@ -30,6 +30,8 @@ Action: TypeAlias = Callable[[list[Ticket]], None]
 Output: TypeAlias = tuple[Tensor, Span | None]
 """An output, and where it lies unless it is empty."""
 
+_MOST_JOINED = 256 << 10
+
 
 class Leg(NamedTuple):
     """The part of a run between two transfers to devices that it has not used yet."""
@@ -172,7 +174,7 @@ class Run:
                     self._wait(deadline)
                     self._backlog.advance(self)
             failed = self._wait(deadline) or self._error
-            self._values = {} if failed else {name: _read(*x) for name, x in self._outputs.items()}
+            self._values = {} if failed else _read_all(self._outputs)
             self._outputs = {}  # A finished run keeps no device memory.
         return self._values
 
@@ -183,6 +185,20 @@ class Run:
             ticket.queue.wait(ticket, deadline and deadline - time.monotonic())
             failed |= ticket.error is not None
         return failed
+
+
+def _read_all(outputs: Mapping[str, Output]) -> dict[str, Array]:
+    """Small outputs of one buffer take one read, since each read waits for the device."""
+    spans = [span for _, span in outputs.values() if span]
+    if 1 < len(spans) == len(outputs) and len({span.allocation for span in spans}) == 1:
+        queue, allocation = spans[0].queue, spans[0].allocation
+        if (size := max(span.offset + span.size for span in spans)) <= _MOST_JOINED:
+            data = queue.read(allocation, 0, size)
+            return {
+                name: np.ndarray(tensor.shape, tensor.dtype.numpy, data, span.offset).copy()
+                for (name, (tensor, _)), span in zip(outputs.items(), spans, strict=True)
+            }
+    return {name: _read(*output) for name, output in outputs.items()}
 
 
 def _read(tensor: Tensor, span: Span | None, rows: slice | None = None) -> Array:
