@@ -4,13 +4,11 @@ import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import NoReturn
 
 from opdock import DeviceError, installed
 from opdock.backend import host_cpus
-from opdock_simt import planning
-from opdock_simt.device import SimtDevice
-from opdock_simt.source import Kernel
 
 from .settings import Row, Settings
 
@@ -50,7 +48,9 @@ def compile_kernels(settings: Settings) -> Iterator[Row]:
     backend, _, index = settings.device.partition(":")
     if backend not in ("cuda", "hip"):
         return
+    from opdock_simt import planning
     from opdock_simt.on_cupy import compiler, hardware
+    from opdock_simt.source import Kernel
 
     def problem(kernel: Kernel) -> str | None:
         try:
@@ -67,6 +67,10 @@ def compile_kernels(settings: Settings) -> Iterator[Row]:
 
 
 def fast_paths(settings: Settings) -> Iterator[Row]:
+    if not find_spec("opdock_simt"):  # Only its backends have any.
+        return
+    from opdock_simt.device import SimtDevice
+
     with installed().open(settings.device, vet=False) as device:
         verdicts = device.runtime.self_check() if isinstance(device, SimtDevice) else {}
     for path, verdict in verdicts.items():

@@ -13,14 +13,14 @@ from typing import Literal
 
 import psutil
 
-from opdock_simt.runtime import StepDownWarning
-
 from .settings import Row, Settings
 from .stages import Stage
 
 GRACE_SECONDS = 10
 """What a stopped stage gets for its last words."""
 _OUTPUT_CHARACTERS = 20_000
+_STEP_DOWN = "stepping down: "
+"""`StepDownWarning.MARK`, whose package a machine with only Vulkan's plugin lacks."""
 
 
 @dataclass
@@ -63,7 +63,7 @@ class StageProcess:
             code = self._process.poll()
             output = self._read()
             if code is not None:
-                reasons = [x.strip() for x in output.splitlines() if StepDownWarning.MARK in x]
+                reasons = [x.strip() for x in output.splitlines() if _STEP_DOWN in x]
                 reasons += [f"it exited with {code}"] * bool(code)
                 if wrong := sum(row.get("ok") is False for row in result.rows):
                     reasons.append(f"{wrong} of its {len(result.rows)} results failed")

@@ -105,3 +105,13 @@ def test_it_refuses_an_unknown_device(gpu_check):
     status, message, _ = gpu_check("nothing:3")
     assert status == 2
     assert "unknown device 'nothing:3'" in message
+
+
+@pytest.mark.slow
+def test_it_needs_no_plugin_but_the_one_that_it_checks():
+    script = (
+        "import sys; sys.modules['opdock_simt'] = None\n"
+        "from gpu_check import bandwidth, checks, command, hot_kernels, model\n"
+        "assert not list(checks.fast_paths(None))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=GPU_CHECK.parent, check=True)
