@@ -34,10 +34,15 @@ def q4_k(rows=lambda count: True):
     )
 
 
+def is_square_decode(step):
+    """The check before a first use has decode steps in Q4_K too, but none of this size."""
+    return q4_k(lambda rows: rows == 1)(step) and step.inputs[1].shape == (256, 256)
+
+
 # Each fault picks some steps, and does something to their output.
 FAULTS = {
     "scale": (q4_k(), one_percent_high),
-    "decode": (q4_k(lambda rows: rows == 1), last_column_lost),
+    "decode": (is_square_decode, last_column_lost),
     "small batch": (q4_k(lambda rows: 8 < rows <= 16), last_column_lost),
     "crash": (q4_k(), lambda out: os.abort()),
     "hang": (q4_k(), lambda out: time.sleep(600)),
