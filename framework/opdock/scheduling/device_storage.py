@@ -28,6 +28,8 @@ class DeviceStorage:
         self._released: WeakValueDictionary[State, Allocation] = WeakValueDictionary()
         # Programs run in order and leave nothing in scratch, so plans can use the same bytes.
         self._scratch: WeakSet[Allocation] = WeakSet()
+        self.least_scratch = 0
+        """The size of a new scratch buffer, if the plan that needs it would do with less."""
 
     def check(self, layout: DeviceLayout) -> tuple[dict[str, int], DeviceInfo]:
         """Refuse a layout whose new parts do not fit. Returns their bytes, and what is free."""
@@ -37,16 +39,15 @@ class DeviceStorage:
         needs = layout.memory
         needs["weight"] = sum(side_by_side(self._unloaded(layout), info).sizes)
         needs["state"] = sum(state.nbytes for state in layout.states if state not in self._states)
-        needs["scratch"] = sum(
-            n for n, old in zip(layout.scratch.sizes, spare, strict=True) if not old
-        )
+        sizes = self._scratch_sizes(layout)
+        needs["scratch"] = sum(n for n, old in zip(sizes, spare, strict=True) if not old)
         check_fits(needs, info)
         return needs, info
 
     def allocate(self, layout: DeviceLayout) -> dict[Storage, Location]:
         """Allocate all that `layout` needs and load its weights. Returns where each storage is."""
         places: dict[Storage, Location] = {state: (self.state(state), 0) for state in layout.states}
-        spare = zip(self._spare_scratch(layout.scratch), layout.scratch.sizes, strict=True)
+        spare = zip(self._spare_scratch(layout.scratch), self._scratch_sizes(layout), strict=True)
         scratch = [old or self.queue.allocate(size, "scratch") for old, size in spare]
         self._scratch.update(scratch)
         places |= _places(layout.scratch, scratch)
@@ -81,6 +82,13 @@ class DeviceStorage:
 
     def _unloaded(self, layout: DeviceLayout) -> list[Piece]:
         return [p for p in layout.pieces if p.form not in self._weights.get(p.weight, ())]
+
+    def _scratch_sizes(self, layout: DeviceLayout) -> list[int]:
+        """Those of its scratch buffers, if they were new. The last has any room to spare."""
+        sizes = list(layout.scratch.sizes)
+        if sizes and (spare := self.least_scratch - sum(sizes)) > 0:
+            sizes[-1] = min(sizes[-1] + spare, layout.info.max_buffer)
+        return sizes
 
     def _spare_scratch(self, layout: Layout) -> list[Allocation | None]:
         """For each buffer of `layout`, the smallest existing one that can serve."""

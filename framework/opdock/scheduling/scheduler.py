@@ -33,7 +33,8 @@ class Scheduler:
     It opens and closes the devices given by name, or the default one if there are none. A device
     serves one scheduler at a time. `split` says how the devices share each graph. The cache behind
     `plan` keeps `max_plans`, or up to three times as many while their inputs, outputs and programs
-    together take no more than `plan_bytes` on each device.
+    together take no more than `plan_bytes` on each device. Plans share their scratch, but a plan
+    that outgrows it takes another, so `scratch_bytes` may ask each device for more at first.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Scheduler:
         max_plans: int = 32,
         split: Split | None = None,
         plan_bytes: Sequence[int] = (),
+        scratch_bytes: Sequence[int] = (),
     ) -> None:
         with ExitStack() as stack:
             self.devices: tuple[Device, ...] = tuple(
@@ -63,6 +65,8 @@ class Scheduler:
         self.split: Split = split or Split()
         self.max_plans: int = max_plans
         self._plan_bytes = plan_bytes
+        for storage, size in zip(self._storages, scratch_bytes, strict=False):
+            storage.least_scratch = size
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._loans = Loans()
         self._warned: set[Note] = set()

@@ -15,7 +15,7 @@ from opdock_llm.planning.companions import DRAFT_LOGITS
 from opdock_llm.planning.embedding_steps import HIDDEN_STATES
 from opdock_llm.planning.memory_plan import MemoryPlan
 from opdock_llm.planning.parts import ModelParts
-from opdock_llm.planning.sizing import MAX_PLANS, PLAN_BUFFERS, PROGRAMS
+from opdock_llm.planning.sizing import MAX_PLANS, PLAN_BUFFERS, PROGRAMS, SCRATCH
 
 _OF_PLANS = PLAN_BUFFERS, DRAFT_LOGITS, HIDDEN_STATES, PROGRAMS
 
@@ -40,13 +40,14 @@ def scheduler_for(plan: MemoryPlan) -> Scheduler:
     reserved = [room.reserved for room in plan.model.budget.rooms.devices]
     # Each fixed shape may have an assistant's plan and one for pooling, and none is ever dropped.
     plans = MAX_PLANS + (3 * len(fixed.shapes) if (fixed := plan.model.graphs.fixed) else 0)
-    if plan.model.graphs.gives_candidates:  # A plan then holds next to no memory of its own.
-        plans += len(plan.model.wide_shapes((), plan.draft_rows))
+    plans += len(plan.model.wide_shapes((), plan.draft_rows))
+    scratch = [x.get(SCRATCH, 0) for x in reserved] if plan.model.graphs.wide else []
     return Scheduler(
         *plan.devices,
         split=plan.split,
         max_plans=plans * (2 if plan.draft_model else 1),
         plan_bytes=[sum(x.get(y, 0) for y in _OF_PLANS) for x in reserved],
+        scratch_bytes=scratch,
     )
 
 

@@ -166,7 +166,6 @@ class Job:
 
     def _sample(self, row: LogitRow) -> Ending | None:
         """Add its next token. Unless that ends it, its listener has heard."""
-        self.suspect = False
         try:
             token = self._choose(row)
             if not isinstance(token, INTS) or not 0 <= token < row.size:
@@ -176,7 +175,10 @@ class Job:
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # A library's panic is no `Exception`.
+            if row.unreadable:
+                raise
             return Ending("failed", error)
+        self.suspect = False
         reply, length = self.request.tokens, len(self.request.tokens)
         # One statement with no call in it, which an interrupt cannot divide.
         reply[length:], self._news = [int(token)], [self.request]

@@ -24,11 +24,15 @@ class LogitRow:
         self, size: int, read: abc.Callable[[], Floats], candidates: Candidates | None = None
     ) -> None:
         self.size, self._read, self.candidates = size, read, candidates
+        self.unreadable = False
+        """Whether its copy from the device failed, which is no fault of a sampler."""
 
     @functools.cached_property
     def logits(self) -> Floats:
         """All of them, which may take a copy from the device."""
-        return self._read()
+        self.unreadable = True
+        logits, self.unreadable = self._read(), False
+        return logits
 
 
 class RowSampler(ABC):
@@ -62,6 +66,7 @@ class StepOutputs:
     def row(self, at: int) -> LogitRow:
         outputs, candidates = self._outputs, None
         # The candidates hide a NaN, but the sums show it.
-        if "candidates" in outputs and np.isfinite(outputs["logit sums"][at]).all():
+        checks = (outputs[name][at] for name in ("logit sums", "last logits") if name in outputs)
+        if "candidates" in outputs and all(np.isfinite(x).all() for x in checks):
             candidates = Candidates(outputs["candidate ids"][at], outputs["candidates"][at])
         return LogitRow(self._vocab_size, lambda: self.logits(at, at + 1)[0], candidates)

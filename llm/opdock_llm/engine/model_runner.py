@@ -81,7 +81,11 @@ class ModelRunner:
         for feed in feeds:
             if not feed.sequence.drafted:
                 cache.commit(feed.sequence, feed.tokens)
-        if not (count := sum(feed.logit_rows for feed in feeds)):
+        count = sum(feed.logit_rows for feed in feeds)
+        if not count and shape.logit_rows and self.plan.graphs.gives_candidates:
+            cache.pending.append(run)
+            cache.settle()  # While it was pending, the next run would copy its unwanted logits.
+        elif not count:
             if self.plan.graphs.fixed:  # Each such run holds logits, so a long prompt's add up.
                 cache.settle()
             cache.pending.append(run)

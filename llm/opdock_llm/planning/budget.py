@@ -111,8 +111,8 @@ class CacheBudget:
         chat = {pool: pool.peak(_SHORT_CHAT) * self.page_bytes[pool] for pool in self.cache.paged}
         part = min(chat.values(), default=1)
         segments = dict.fromkeys(pools, 1)
-        if self.fixed and self.tokens and self.affords(self.needs(self.max_length)):
-            segments = dict(self.needs(self.max_length))
+        if self.fixed and self.affords(least := self.needs(self._assured_length)):
+            segments = dict(least)
 
         def served(pool: PoolLayout) -> float:
             """The share of the running requests that it holds, plus its idle room."""
@@ -215,6 +215,14 @@ class CacheBudget:
         return bool(self.tokens) and self.limits.state_budget is None
 
     @property
+    def _assured_length(self) -> int:
+        """The sequence that fixed pools must hold, since they cannot borrow for it later."""
+        if self.tokens:
+            return self.max_length
+        lengths = range(1, self.max_length + 1)
+        return max(1, bisect.bisect_right(lengths, self.total, key=self.for_tokens))
+
+    @property
     def _all_on_host(self) -> bool:
         return self.rooms.host.page_bytes == self.page_bytes
 
@@ -232,6 +240,8 @@ class CacheBudget:
         if self.limits.state_budget == ALL_FREE:
             return self._safe
         one = self._bytes_to_hold(lambda pool: pool.peak(self._context))
+        if self.fixed and len(self.cache.pools) > 1:  # Other requests cannot borrow their room.
+            one = self.for_tokens(self._context)
         if self.limits.cache_ram and self._all_on_host:
             return one  # The user has said how much more there may be.
         return max(one, min(_DEFAULT_CONTEXTS * one, _DEFAULT_BYTES))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opdock import Schedule, Split
 from opdock.backend import Device, DeviceInfo
 from opdock_llm.architectures.vision.tower import Tower
-from opdock_llm.modeling.batch import BatchShape, bucket
+from opdock_llm.modeling.batch import BatchShape
 from opdock_llm.planning.budget import CacheBudget
 from opdock_llm.planning.fixed_shapes import columns_for
 from opdock_llm.planning.overrides import Overridden
@@ -49,17 +49,8 @@ class TextPlan:
         """Every shape that requests can take, with up to so many rows of drafts in a step."""
         if not (wide := self.graphs.wide):
             return []
-        counts = sorted({bucket(count + 1) for count in range(self.chunk)})
-        sizes = [(count, 1) for count in counts] + [(self.chunk, 0)]
-        sizes += ((count, count) for count in counts if count <= bucket(drafted))
         longest = columns_for(self.graphs.cache, self.budget.longest, self.chunk)
-        shapes = (
-            self.graphs.shape(tokens, rows, sequences, (min(width, x) for x in longest), segments)
-            for width in wide.widths
-            for tokens, rows in sizes
-            for sequences in (1, min(tokens, self.parallel))
-        )
-        return list(dict.fromkeys(shapes))
+        return wide.every(self.chunk, drafted, longest, segments)
 
     def schedule(self, tokens: int) -> Schedule:
         """The schedule of a first step of `tokens`, with as many rows of logits as it may give."""

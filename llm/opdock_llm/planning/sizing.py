@@ -1,13 +1,15 @@
 """Sizes one text model's segments, chunk and budget, for one way of sharing the devices."""
 
 import contextlib
+import math
 from collections import Counter, abc
 from dataclasses import dataclass, field, replace
 
 from opdock import OutOfMemoryError, Schedule, Split, ops
 from opdock.backend import Device, DeviceInfo
+from opdock.dtypes import i32
 from opdock_llm.modeling.architecture import Architecture
-from opdock_llm.modeling.batch import bucket
+from opdock_llm.modeling.batch import BatchShape, bucket
 from opdock_llm.modeling.cache_layout import CacheLayout, PoolLayout
 from opdock_llm.planning.budget import SEGMENTS, CacheBudget, FixedBudget
 from opdock_llm.planning.drafting import step_rows
@@ -27,11 +29,14 @@ MAX_PLANS = 32
 DECOMPOSED_CHUNK = 64
 MAX_LOGIT_ROWS, MAX_LOGIT_BYTES = 64, 16 << 20
 """The most logits from one step. Each cached plan has a buffer for its own."""
-PLAN_BUFFERS, PROGRAMS = "inputs and logits", "programs"
+PLAN_BUFFERS, PROGRAMS, SCRATCH = "inputs and logits", "programs", "scratch"
 PAGE_PLANS = 3
 """Each pool has a plan to copy a page, one to read one and one to write one."""
 
 _LOGITS_SHARE = 1 / 16
+_SPARE_SCRATCH, _SPARE_SCRATCH_SHARE = 64 << 20, 1 / 64
+"""A GPU splits the calls of a smaller step further, and the parts may take more workspace than a
+whole chunk's. Scheduling every shape would take seconds, so it gets the lesser of these too."""
 _BY_TOKEN = (ops.attention.name, ops.gated_delta.name, ops.matmul_experts.name)
 """Decomposed, these gain nothing from a long chunk, and their plans grow with it."""
 _SMALL_BUFFER, _UNTILED_CHUNK = 1 << 20, 8
@@ -308,13 +313,15 @@ class TextSizer:
             schedules = [graphs.sizing_schedule(shape) for shape in shapes]
         else:
             schedules = [largest, self._schedule(graphs, 1)]
+        warmed = []
         if wide := graphs.wide:  # A wider table may take a larger workspace.
+            warmed = wide.every(chunk, min(self._drafted, rows), wide.widest, ())
             for tokens in chunk, (count := min(chunk, wide.parallel)):
                 shape = graphs.shape(tokens, 1, count, wide.widest)
                 schedules.append(graphs.sizing_schedule(shape))
         # A device may take a weight at one size of step, and repack it or leave it at another.
         beside = [each.memory_beside(largest, *schedules[:at]) for at, each in enumerate(schedules)]
-        programs, reserved = self._programs(graphs, chunk, schedules), []
+        programs, reserved = self._programs(graphs, chunk, schedules, len(warmed)), []
         pooling = room_for_pooling(graphs, self.parts.pooling, chunk, self.infos, MAX_PLANS)
         for at, needs in enumerate(largest.memory):
             every = [memory[at] for memory in beside]
@@ -325,9 +332,12 @@ class TextSizer:
                 logits = room_for_logits(row, rows, self.limits.parallel, free)
                 logits *= self.architecture.causal
                 buffers = MAX_PLANS * needs["input"] + logits
+                buffers += _room_for_shapes(warmed, needs["input"] / chunk, row, free)
             weights = needs["weight"] + sum(x["weight"] for x in every)
             scratch = max(x["scratch"] for x in every)
-            reserved.append({"weights": weights, "scratch": scratch, PLAN_BUFFERS: buffers})
+            if wide and scratch and (info := self.infos[at]).attention_follows_spans:
+                scratch += min(_SPARE_SCRATCH, int(_SPARE_SCRATCH_SHARE * info.total_memory))
+            reserved.append({"weights": weights, SCRATCH: scratch, PLAN_BUFFERS: buffers})
             if pooling[at]:
                 reserved[at][HIDDEN_STATES] = pooling[at]
             if programs[at]:
@@ -336,8 +346,13 @@ class TextSizer:
                 reserved[at]["vision tower"] = self.tower.memory[at]
         return reserved
 
-    def _programs(self, graphs: StepGraphs, chunk: int, steps: abc.Sequence[Schedule]) -> list[int]:
-        """By device, what the programs of all cached plans may hold, given those of `steps`."""
+    def _programs(
+        self, graphs: StepGraphs, chunk: int, steps: abc.Sequence[Schedule], warmed: int
+    ) -> list[int]:
+        """By device, what the programs of all cached plans may hold, given those of `steps`.
+
+        So many `warmed` plans are kept beside the usual ones.
+        """
 
         def sizes(schedules: abc.Iterable[Schedule]) -> list[tuple[int, ...]]:
             return [*zip(*([x["program"] for x in s.memory] for s in schedules), strict=True)]
@@ -350,7 +365,8 @@ class TextSizer:
         # A program may grow with the segments that it binds, up to those of an empty device.
         segments = tuple(self._budget(graphs, [{} for _ in self.infos]).segments.values())
         shape = graphs.prefill_shape(chunk, self.logit_rows(chunk))._replace(segments=segments)
-        return [MAX_PLANS * max(each) for each in sizes([*steps, graphs.sizing_schedule(shape)])]
+        largest = map(max, sizes([*steps, graphs.sizing_schedule(shape)]))
+        return [(MAX_PLANS + warmed) * size for size in largest]
 
     def _rooms(self, graphs: StepGraphs, reserved: Reserved) -> Rooms:
         """With the pools as the split lays them out, which it knows once a step is scheduled."""
@@ -365,6 +381,15 @@ class TextSizer:
         rooms, context = self._rooms(graphs, reserved), self.architecture.context_length
         fixed = graphs.fixed_pools
         return CacheBudget(graphs.cache, context, self.limits, rooms, self._drafted, fixed=fixed)
+
+
+def _room_for_shapes(
+    shapes: abc.Sequence[BatchShape], token_bytes: float, row_bytes: int, free: int
+) -> int:
+    """The bytes to keep for the inputs and outputs of a plan of each shape."""
+    indices = sum(i32.nbytes(math.prod(part)) for x in shapes for part in x.index_shapes)
+    inputs = math.ceil(token_bytes * sum(x.tokens for x in shapes)) + indices * bool(token_bytes)
+    return min(inputs + row_bytes * sum(x.logit_rows for x in shapes), int(_LOGITS_SHARE * free))
 
 
 def room_for_logits(row_bytes: int, most_rows: int, usual_rows: int, free: int) -> int:

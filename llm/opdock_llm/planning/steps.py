@@ -15,7 +15,7 @@ from opdock_llm.planning.wide_shapes import WideShapes
 
 CANDIDATES = 128
 """How many of each row's highest logits a step gives, where its device picks them."""
-_MOST_SUMS = 256
+_FEWEST_SUMS, _MOST_SUMS = 32, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,10 +132,18 @@ class StepGraphs:
 
 
 def _output_candidates(logits: Tensor) -> None:
-    """Each row's highest logits, and sums of its parts, which show whether all are finite."""
+    """Each row's highest logits, and sums of its parts, which show whether all are finite.
+
+    A device sums the parts side by side. If no number of them divides the row, the few logits
+    that are left over are given as they are.
+    """
     graph, (rows, vocab_size) = logits.graph, logits.shape
     values, ids = ops.top_k(logits, k=min(CANDIDATES, vocab_size))
-    parts = max(count for count in range(1, _MOST_SUMS + 1) if vocab_size % count == 0)
+    most = min(_MOST_SUMS, vocab_size)
+    parts = max((n for n in range(_FEWEST_SUMS, most + 1) if vocab_size % n == 0), default=most)
+    summed = vocab_size - vocab_size % parts
     graph.output("candidates", values)
     graph.output("candidate ids", ids)
-    graph.output("logit sums", ops.reduce("sum", logits.reshape(rows, parts, vocab_size // parts)))
+    graph.output("logit sums", ops.reduce("sum", logits[:, :summed].reshape(rows, parts, -1)))
+    if summed < vocab_size:
+        graph.output("last logits", logits[:, summed:])

@@ -59,10 +59,13 @@ def _shapes(plan: TextPlan) -> list[BatchShape]:
     decodes = [graphs.shape(n, n, n) for n in counts if n <= parallel]
     # Several prompts or drafts, or a prompt beside decodes, take a row of pages for every request.
     mixed = [x._replace(sequences=parallel) for x in prompts if x.tokens > 2]
+    if graphs.wide:
+        mixed = [x._replace(sequences=min(parallel, x.tokens)) for x in mixed]
+    segments = [n if graphs.fixed_pools else 2 for n in plan.budget.segments.values()]
 
     def at_length(shape: BatchShape, length: int) -> BatchShape:
         pages = (replace(x, largest_step=shape.tokens).peak(length) for x in graphs.cache.paged)
-        return graphs.shape(*shape[:3], pages, (2,) * len(shape.segments))
+        return graphs.shape(*shape[:3], pages, tuple(segments))
 
     longest = plan.budget.longest
     longer = [at_length(decodes[0], longest)]
@@ -70,6 +73,8 @@ def _shapes(plan: TextPlan) -> list[BatchShape]:
     if ops.attention.name not in (x.op for x in plan.schedule(1).notes if x.kind == "decomposed"):
         longer += (at_length(decodes[0], 1 << power) for power in range(longest.bit_length()))
         ends = [x for x in (*prompts, *mixed) if x.tokens in (_FEW_TOKENS, counts[-1])]
-        for length in min(_MIDDLE_CONTEXT, longest), longest:
+        widths = graphs.wide.widths[:-1] if graphs.wide else ()
+        middles = _MIDDLE_CONTEXT, *(width * graphs.cache.page_size for width in widths)
+        for length in *(x for x in middles if x < longest), longest:
             longer += (at_length(shape, length) for shape in (decodes[-1], *ends))
     return list(dict.fromkeys([*prompts, *decodes, *mixed, *longer]))

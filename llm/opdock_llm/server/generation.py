@@ -145,6 +145,8 @@ class Generation(RowSampler):
     def choose(self, row: LogitRow) -> int:
         if not self.params.max_tokens:  # It only warms the cache, so this token is dropped.
             return 0
+        # If the copy fails the step is run again, so it comes before the sampler takes a token.
+        logits = None if self.params.top_logprobs is None else row.logits
         if self.sampled < self.params.min_tokens:
             allowed = row.logits.copy()
             allowed[list(self.params.end_ids)] = -np.inf
@@ -155,8 +157,8 @@ class Generation(RowSampler):
         self.sampled += 1
         # An evaluator drops the last logprob as the reply's, so even an end token must have one.
         shown = self.params.scores_prompt or token not in self.params.end_ids
-        if self.params.top_logprobs is not None and shown:
-            self._scored.append(self._score(row.logits, token))
+        if logits is not None and shown:
+            self._scored.append(self._score(logits, token))
         return token
 
     def _score_prompt(self, position: int, rows: Array) -> None:

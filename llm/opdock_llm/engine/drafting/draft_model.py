@@ -9,6 +9,7 @@ from opdock_llm.cache.pools import Sequence
 from opdock_llm.engine.drafting.drafter import ModelDrafter
 from opdock_llm.engine.inputs import Feed
 from opdock_llm.engine.job import Job
+from opdock_llm.engine.logits import LogitRow
 from opdock_llm.engine.model_runner import ModelRunner
 
 
@@ -47,10 +48,10 @@ class DraftModel(ModelDrafter):
         drafts: dict[Job, list[int]] = {job: [] for job in lengths}
         feeds = self._catching_up(list(lengths)[: self._runner.plan.parallel])
         while feeds:
-            rows = self._runner.step(list(feeds.values()))
+            tokens = self._guesses(list(feeds.values()))
             ready, feeds = [job for job, feed in feeds.items() if feed.logit_rows], {}
-            for job, row in zip(ready, rows, strict=True):
-                if (token := self.pick(row[: self._vocab_size])) is None:
+            for job, token in zip(ready, tokens, strict=True):
+                if token is None:
                     continue
                 drafts[job].append(token)
                 if len(drafts[job]) < lengths[job] and (fork := self._fork(job)):
@@ -77,6 +78,17 @@ class DraftModel(ModelDrafter):
         super().reset()
         self._tracks.clear()
         self.cache.reset()
+
+    def _guesses(self, feeds: list[Feed]) -> list[int | None]:
+        """Run a step, and pick from each of its rows."""
+        outputs = self._runner.run(feeds)
+        return [self._guess(outputs.row(at)) for at in range(outputs.count)]
+
+    def _guess(self, row: LogitRow) -> int | None:
+        if row.candidates and row.candidates.ids.max() < self._vocab_size:
+            best = self.pick(row.candidates.logits)
+            return None if best is None else int(row.candidates.ids[best])
+        return self.pick(row.logits[: self._vocab_size])
 
     def _catching_up(self, jobs: list[Job]) -> dict[Job, Feed]:
         """Feed the tokens that it has not seen, up to a chunk, so that no reply is held up."""
