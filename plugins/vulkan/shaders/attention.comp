@@ -16,10 +16,17 @@ const uint ROWS = 4 * QUADS, CELLS = THREADS;
 const uint BATCH = WIDE ? 4 / QUADS : 1;
 
 #include "attending.glsl"
+#include "octets.glsl"
+
+// Values of 16 bits wait in the registers as they were loaded, so twice as many fit.
+const bool VALUES_OF_16_BITS = VALUE_TYPE == OD_f16 || VALUE_TYPE == OD_bf16;
+const bool HOLDS_OCTETS = WIDE && VALUES_OF_16_BITS;
+const uint VALUE_BATCH = HOLDS_OCTETS ? 2 * BATCH : BATCH;
+const uint PART_OCTETS = THREADS; // Wider values are mixed by several workgroups.
 
 // The queries, as [row][column of the strip][strip]. At the end the threads' mixes take their
 // place, since shared memory bounds how many workgroups run at once.
-const uint QUERY_QUADS = ROWS * 4 * MOST_KEY_STRIPS, MIX_QUADS = 4 * THREADS;
+const uint QUERY_QUADS = ROWS * 4 * MOST_KEY_STRIPS, MIX_QUADS = 2 * THREADS;
 shared vec4 staged[QUERY_QUADS > MIX_QUADS ? QUERY_QUADS : MIX_QUADS];
 shared uvec2 seen[ROWS];
 shared Row key_rows[CELLS], value_rows[CELLS];
@@ -27,9 +34,9 @@ shared vec4 weights[QUADS * CELLS];
 
 vec4 tops[QUADS], totals[QUADS]; // The totals are of this thread's own cells.
 
-// To mix values, a thread takes one strip of them, for one quad, from its share of the cells.
-uint value_strips, own_strip, own_quad, own_share, shares;
-mat4 mixed[4];
+// To mix values, a thread takes one octet of them, for one quad, from its share of the cells.
+uint value_octets, own_octet, own_quad, own_share, shares;
+mat2x4 mixed[4];
 
 void stage_queries() {
     if (THREAD < ROWS) seen[THREAD] = seen_by(THREAD);
@@ -48,6 +55,36 @@ void stage_queries() {
     }
 }
 
+// A strip as it was loaded, in one of these forms. A batch of them in f32 would spill.
+struct KeyStrip {
+    Strip block;
+    uvec4 octets[2];
+    mat4 floats;
+};
+
+KeyStrip load_key_strip(Row row, uint n) {
+    KeyStrip strip;
+    if (is_block(KEY_TYPE)) {
+        strip.block = unpack(KEY_TYPE, row, n);
+    } else if (WIDE && is_16_bit(KEY_TYPE)) {
+        uint at = row.offset + 32 * n;
+        strip.octets = uvec4[](quad_at(row, at), quad_at(row, at + 16));
+    } else {
+        strip.floats = load_strip(KEY_TYPE, WIDE, row, n, key_width);
+    }
+    return strip;
+}
+
+vec4 key_column(KeyStrip strip, uint i) {
+    if (is_block(KEY_TYPE)) return dequantize(KEY_TYPE, strip.block, i);
+    if (!WIDE || !is_16_bit(KEY_TYPE)) return strip.floats[i];
+    return widen(KEY_TYPE, i % 2 == 0 ? strip.octets[i / 2].xy : strip.octets[i / 2].zw);
+}
+
+void add_dot(inout float sum, vec4 a, vec4 b) {
+    sum = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
 // The dot products of cell THREAD with every row. A team of BATCH threads shares out the strips of
 // its cells, so that together they load adjacent bytes.
 void score(out vec4 scores[QUADS]) {
@@ -55,17 +92,18 @@ void score(out vec4 scores[QUADS]) {
     vec4 sums[BATCH * QUADS];
     UNROLL for (uint i = 0; i < BATCH * QUADS; i++) sums[i] = vec4(0);
     for (uint n = member; n * STRIP < key_width; n += BATCH) {
-        mat4 strips[BATCH];
+        KeyStrip strips[BATCH];
         UNROLL for (uint c = 0; c < BATCH; c++) {
-            strips[c] = load_strip(KEY_TYPE, WIDE, key_rows[THREAD - member + c], n, key_width);
+            strips[c] = load_key_strip(key_rows[THREAD - member + c], n);
         }
-        UNROLL for (uint r = 0; r < ROWS; r++) {
-            mat4 query;
-            UNROLL for (uint i = 0; i < 4; i++) {
-                query[i] = staged[(4 * r + i) * MOST_KEY_STRIPS + n];
-            }
-            UNROLL for (uint c = 0; c < BATCH; c++) {
-                sums[c * QUADS + r / 4][r % 4] += strip_dot(query, strips[c]);
+        UNROLL for (uint i = 0; i < 4; i++) {
+            vec4 fours[BATCH];
+            UNROLL for (uint c = 0; c < BATCH; c++) fours[c] = key_column(strips[c], i);
+            UNROLL for (uint r = 0; r < ROWS; r++) {
+                vec4 query = staged[(4 * r + i) * MOST_KEY_STRIPS + n];
+                UNROLL for (uint c = 0; c < BATCH; c++) {
+                    add_dot(sums[c * QUADS + r / 4][r % 4], query, fours[c]);
+                }
             }
         }
     }
@@ -94,36 +132,55 @@ void weigh(vec4 scores[QUADS], uint position, bool mapped) {
     UNROLL for (uint j = 0; j < 4; j++) mixed[j] *= own_decay[j];
 }
 
+// Past the row's end it repeats the last element, which is not stored.
+mat2x4 load_values(Row row) {
+    if (WIDE || is_block(VALUE_TYPE)) return load_eight(VALUE_TYPE, row, own_octet);
+    mat2x4 x;
+    UNROLL for (uint i = 0; i < OCTET; i++) {
+        uint e = min(own_octet * OCTET + i, value_width - 1);
+        x[i / 4][i % 4] = uintBitsToFloat(plain_bits(VALUE_TYPE, row, e));
+    }
+    return x;
+}
+
 // A masked cell may hold NaN, so a weight of zero skips it.
 void mix_values(uint cells) {
-    for (uint first = own_share; first < cells && own_share < shares; first += BATCH * shares) {
-        mat4 strips[BATCH];
-        UNROLL for (uint c = 0; c < BATCH; c++) {
+    if (own_share >= shares) return;
+    for (uint first = own_share; first < cells; first += VALUE_BATCH * shares) {
+        uvec4 octets[VALUE_BATCH];
+        mat2x4 floats[VALUE_BATCH];
+        UNROLL for (uint c = 0; c < VALUE_BATCH; c++) {
             Row row = value_rows[min(first + c * shares, cells - 1)];
-            strips[c] = load_strip(VALUE_TYPE, WIDE, row, own_strip, value_width);
+            if (HOLDS_OCTETS) {
+                octets[c] = quad_at(row, row.offset + 16 * own_octet);
+            } else {
+                floats[c] = load_values(row);
+            }
         }
-        UNROLL for (uint c = 0; c < BATCH; c++) {
+        UNROLL for (uint c = 0; c < VALUE_BATCH; c++) {
+            if (HOLDS_OCTETS) floats[c] = widen(VALUE_TYPE, octets[c]);
             uint cell = first + c * shares;
             vec4 weight = cell < cells ? weights[own_quad * CELLS + cell] : vec4(0);
             UNROLL for (uint j = 0; j < 4; j++) {
-                if (weight[j] != 0) mixed[j] += weight[j] * strips[c];
+                if (weight[j] != 0) mixed[j] += weight[j] * floats[c];
             }
         }
     }
 }
 
 // Adds up the shares, for row `j` of each quad.
-void store_mixes(uint j, mat4 own) {
-    UNROLL for (uint i = 0; i < 4; i++) staged[i * THREADS + THREAD] = own[i];
+void store_mixes(uint j, mat2x4 own) {
+    UNROLL for (uint i = 0; i < 2; i++) staged[i * THREADS + THREAD] = own[i];
     barrier();
-    for (uint at = THREAD; at < 4 * value_strips * QUADS; at += THREADS) {
-        uint owner = at / 4, column = at % 4, e = owner % value_strips * STRIP + 4 * column;
+    for (uint at = THREAD; at < 2 * value_octets * QUADS; at += THREADS) {
+        uint owner = at / 2, column = at % 2;
+        uint e = (value_part * PART_OCTETS + owner % value_octets) * OCTET + 4 * column;
         vec4 sum = vec4(0);
         for (uint s = 0; s < shares; s++) {
-            sum += staged[column * THREADS + s * value_strips * QUADS + owner];
+            sum += staged[column * THREADS + s * value_octets * QUADS + owner];
         }
         uvec2 query;
-        if (!find_query(owner / value_strips * 4 + j, query)) continue;
+        if (!find_query(owner / value_octets * 4 + j, query)) continue;
         UNROLL for (uint i = 0; i < 4; i++) {
             if (e + i < value_width) AT(mixes, uvec4(query, split, e + i)) = sum[i];
         }
@@ -148,11 +205,12 @@ void store_results() {
 
 void run(uint group) {
     if (!find_split(group)) return;
-    value_strips = ceil_div(value_width, STRIP), shares = THREADS / (value_strips * QUADS);
-    own_strip = THREAD % value_strips, own_quad = THREAD / value_strips % QUADS;
-    own_share = THREAD / (value_strips * QUADS);
+    value_octets = min(ceil_div(value_width, OCTET) - value_part * PART_OCTETS, PART_OCTETS);
+    own_octet = value_part * PART_OCTETS + THREAD % value_octets;
+    own_quad = THREAD / value_octets % QUADS;
+    shares = THREADS / (value_octets * QUADS), own_share = THREAD / (value_octets * QUADS);
     UNROLL for (uint i = 0; i < QUADS; i++) tops[i] = vec4(LOWEST), totals[i] = vec4(0);
-    UNROLL for (uint j = 0; j < 4; j++) mixed[j] = mat4(0);
+    UNROLL for (uint j = 0; j < 4; j++) mixed[j] = mat2x4(0);
 
     uint page = page_at(start + THREAD);
     stage_queries();

@@ -54,21 +54,6 @@ uint staged_line() {
 }
 uint staged_octet(uint i) { return THREAD % STAGERS + i * STAGERS; }
 
-// Eight elements of a cell, which is of blocks or else dense and aligned.
-mat2x4 load_eight(const uint type, Row row, uint n) {
-    if (is_block(type)) {
-        Strip strip = unpack(type, row, n / 2);
-        if (n % 2 == 1) strip.codes.xy = strip.codes.zw;
-        return mat2x4(dequantize(type, strip, 0), dequantize(type, strip, 1));
-    }
-    if (is_16_bit(type)) {
-        uvec4 bits = quad_at(row, row.offset + 16 * n);
-        return mat2x4(widen(type, bits.xy), widen(type, bits.zw));
-    }
-    return mat2x4(uintBitsToFloat(quad_at(row, row.offset + 32 * n)),
-                  uintBitsToFloat(quad_at(row, row.offset + 32 * n + 16)));
-}
-
 // Past the end it repeats the last, since a branch would make each load wait for the one before.
 // Such keys meet the queries' zeros, and such values are not stored.
 uvec4 load_octet(const uint type, Row row, uint n, uint width) {

@@ -64,6 +64,17 @@ def test_a_ragged_batch_in_f32(open_vulkan):
     assert check(open_vulkan("float16"), f16, *ragged(32, 4, 6)) == Precision()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "width", "heads"),
+    [("bf16", 96, 7), ("q8_0", 576, 5), ("f32", 523, 1), ("f16", 512, 16), ("q4_0", 256, 2)],
+)
+def test_other_heads_in_f32(open_vulkan, name, width, heads):
+    """Past 512 elements, two workgroups each mix a part of the values."""
+    keys, values, q, pages, spans = ragged(width, heads, 3)
+    check(open_vulkan("float16"), dtypes.named(name), keys, values, q[-9:], pages, spans[-9:])
+
+
 @pytest.mark.parametrize(
     ("name", "width", "heads", "sequences"),
     [

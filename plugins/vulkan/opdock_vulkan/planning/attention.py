@@ -160,16 +160,17 @@ def _plain(plan: Plan, tokens: int, heads: int) -> _Method:
     keys, values = plan.step.tables
     key_width, value_width, loads_wide = keys[0].shape[2], values[0].shape[2], wide(*keys, *values)
     key_strips = max(8, power_of_two(ceil_div(key_width, STRIP)))
-    value_strips = ceil_div(value_width, STRIP)
-    # The tile must fit shared memory, and have a thread for each quad and strip of values.
+    part_width = min(value_width, _CELLS * OCTET)
+    value_octets = ceil_div(part_width, OCTET)
+    # The tile must fit shared memory, and have a thread for each quad and octet of values.
     staged = _STAGED_QUERIES // (key_strips * STRIP * _QUAD)
-    most_quads = min(_MOST_QUADS, staged, _CELLS // power_of_two(value_strips))
+    most_quads = min(_MOST_QUADS, staged, _CELLS // power_of_two(value_octets))
     tile = _Tile.of(_QUAD * most_quads, tokens, heads)
     quads = power_of_two(ceil_div(tile.tokens * tile.heads, _QUAD))
 
-    loads = key_strips + ceil_div(_CELLS, _CELLS // (value_strips * quads))
-    visit_turns = loads * (1 if loads_wide else STRIP) + _CELLS * quads
-    work = _SLOWNESS * quads * _QUAD * (key_width + value_width)
+    value_loads = ceil_div(_CELLS, _CELLS // (value_octets * quads))
+    visit_turns = (key_strips + value_loads) * (1 if loads_wide else STRIP) + _CELLS * quads
+    work = _SLOWNESS * quads * _QUAD * (key_width + part_width)
     # Most turns are idle, but any may not be. A submission should fill the device all the same.
     fitting = _unit_work(plan) // (work * _CELLS * _turns(plan, tile))
     return _Method(
@@ -181,7 +182,7 @@ def _plain(plan: Plan, tokens: int, heads: int) -> _Method:
             MOST_KEY_STRIPS=key_strips,
         ),
         tile=tile,
-        part_width=value_width,
+        part_width=part_width,
         busy_groups=_BUSY_GROUPS,
         shortest_split=_CELLS,
         longest_split=_CELLS * max(1, min(fitting, MOST_TURNS // visit_turns)),

@@ -104,6 +104,22 @@ uint cell_at(uint position, uint page) {
 // For NONE it gives the first cell's row, so that no load needs a branch.
 Row row_of(Table table, uint cell) { return table_row(table, cell == NONE ? 0 : cell, kv_head); }
 
+mat2x4 widen(const uint type, uvec4 octet) {
+    return mat2x4(widen(type, octet.xy), widen(type, octet.zw));
+}
+
+// Eight elements of a cell, which is of blocks or else dense and aligned.
+mat2x4 load_eight(const uint type, Row row, uint n) {
+    if (is_block(type)) {
+        Strip strip = unpack(type, row, n / 2);
+        if (n % 2 == 1) strip.codes.xy = strip.codes.zw;
+        return mat2x4(dequantize(type, strip, 0), dequantize(type, strip, 1));
+    }
+    if (is_16_bit(type)) return widen(type, quad_at(row, row.offset + 16 * n));
+    return mat2x4(uintBitsToFloat(quad_at(row, row.offset + 32 * n)),
+                  uintBitsToFloat(quad_at(row, row.offset + 32 * n + 16)));
+}
+
 vec4 scaled(vec4 scores) {
     scores *= scale;
     if (softcap != 0) {
