@@ -13,10 +13,12 @@ from opdock_simt.source import Kernel
 PROBE = Kernel("matrix_probe", matrix_units=True)
 
 _FRAGMENT = 16
+_TOLERANCE = 0.25
+"""Every result is a multiple of a half. RDNA 3's f16 sums are inexact even for such operands."""
 
 
 def check(memory: Memory, kernels: Kernels) -> None:
-    """Compare `PROBE` with NumPy, on integers so small that every sum is exact."""
+    """Compare `PROBE` with NumPy, on integers so small that f32 holds every sum."""
     limits = memory.stream.hardware.limits
     if not limits.matrix_unit:
         raise AbsentError("this GPU has none that the kernels use")
@@ -35,4 +37,4 @@ def check(memory: Memory, kernels: Kernels) -> None:
         given = holding(np.concatenate([quants, halves.view(np.int8)]), memory, stack)
         out = holding(np.full_like(expected, np.nan), memory, stack)
         finish(kernels.bind([Launch(PROBE, 1, (given, out))]).run(), memory.stream)
-        demand(out, expected)
+        demand(out, expected, _TOLERANCE)

@@ -75,7 +75,7 @@ def finish(fence: Fence, *streams: Stream) -> None:
         raise DeviceLostError(f"a check of a fast path hung: {error}") from None
 
 
-def demand(buffer: Buffer, expected: Array) -> None:
+def demand(buffer: Buffer, expected: Array, tolerance: float = 0.0) -> None:
     got = buffer.read(0, expected.nbytes).view(expected.dtype)
-    if wrong := np.count_nonzero(got != expected.reshape(-1)):
+    if wrong := np.count_nonzero(~np.isclose(got, expected.reshape(-1), rtol=0, atol=tolerance)):
         raise ArithmeticError(f"{wrong} of {expected.size} results differ from the plain path's")
