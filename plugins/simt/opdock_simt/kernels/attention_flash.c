@@ -97,6 +97,7 @@ DEVICE void update_softmax(Strip *strip, Sums scores[SPREAD], Left weights[SPREA
         EACH(n, SPREAD) EACH(c, LANE_COLUMNS) {
             scores[n].at[r][c] = fast_exp(scores[n].at[r][c] - most);
             strip->total[r] += scores[n].at[r][c];
+            scores[n].at[r][c] *= SUBNORMAL_GAIN;
         }
     }
     EACH(n, SPREAD) weights[n] = left_from_sums(scores[n]);
@@ -180,7 +181,7 @@ DEVICE void store_strip(const Attention *call, const Directory *directory, Task 
         const Row sums = moved(task.sums, directory->sums[row]);
         EACH(step, STEPS) EACH(c, LANE_COLUMNS) {
             const i32 column = value_column(step * FRAGMENT + sum_column(c));
-            const float sum = all.factor * strip->mixed[step].at[r][c];
+            const float sum = all.factor / SUBNORMAL_GAIN * strip->mixed[step].at[r][c];
             if (column < call->splits.width) store_sum(sums, column, sum, all.earlier_factor);
         }
     }

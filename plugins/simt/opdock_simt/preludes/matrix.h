@@ -97,6 +97,14 @@ DEVICE void end_multiplies(void) {
 }
 
 #if MATRIX_UNITS
+// CDNA 2 takes subnormal f16 operands for zeros. Values up to 1 escape that if they are multiplied
+// by this before they are rounded.
+#ifdef __gfx90a__
+#define SUBNORMAL_GAIN 32768.0f
+#else
+#define SUBNORMAL_GAIN 1.0f
+#endif
+
 #define EACH_ROW_GAP(gap)                                                                          \
     UNROLL for (i32 gap = FIRST_ROW_GAP; gap < FIRST_ROW_GAP * FRAGMENT / LANE_COLUMNS; gap *= 2)
 

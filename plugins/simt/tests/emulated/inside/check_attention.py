@@ -51,6 +51,7 @@ class Case:
         )
         assert finite.any()
         assert (abs(got - expected) <= bound)[finite].all()
+        return got, expected
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,16 @@ def test_the_bundles_past_a_block_of_threads_have_spare_places_of_their_own(gpu)
 )
 def test_prefill(gpu, depth, width, group, types, segments):
     Case(MIXED, depth, width, group, types).check(gpu(), "f16", segments)
+
+
+def test_cells_that_score_far_below_the_first_still_count(gpu):
+    """Their weights are subnormal in f16. The bound lets those flush, but a long context is mostly
+    such cells."""
+    case = Case([[0, 0, 60]] * 10, 64, 64, 2)
+    first = case.pages[0, 0] * PAGE
+    case.q[:], case.keys[:], case.keys[first] = 1, 0, 10 / 8  # It scores 10, and the others 0.
+    case.values[:], case.values[first] = 1, 0
+    np.testing.assert_allclose(*case.check(gpu(), "f16"), rtol=0.01)
 
 
 @pytest.mark.parametrize("trouble", ["query", "key", "value", "masked NaN"])
