@@ -14,7 +14,6 @@ OTHERS = (
     *("cuda12 sm_70", "cuda13 sm_75", "cuda13 sm_87"),
     *("rocm7 gfx90a", "rocm7 gfx942", "rocm7 gfx1151", "rocm7 gfx1201"),
 )
-MACHINES = [QUICK[0], *(pytest.param(x, marks=pytest.mark.slow) for x in (*QUICK[1:], *OTHERS))]
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ def spilled(log):
     return Resources.from_log(log).spill_bytes > 0
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("machine", [*QUICK, *OTHERS])
 @pytest.mark.slow
 def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
     logs = compile_on(machine)

@@ -21,11 +21,9 @@ SLOW = [
     ("cuda13 sm_90", "weight_types"),
     ("rocm7 gfx90a", "weight_types kernel_report"),
 ]
-MATRIX_UNITS = (
-    *("cuda13 sm_75", "cuda13 sm_90"),
-    *("rocm7 gfx90a", "rocm7 gfx942", "rocm7 gfx1100", "rocm7 gfx1201"),
-)
-SLOW += [(machine, "matrix_units") for machine in MATRIX_UNITS]
+OTHER_UNITS = "cuda13 sm_75", "rocm7 gfx942", "rocm7 gfx1100", "rocm7 gfx1201"
+"""A GPU for each kind of matrix unit that `QUICK` does not check."""
+SLOW += [(machine, "matrix_units") for machine in ("cuda13 sm_90", "rocm7 gfx90a", *OTHER_UNITS)]
 
 
 def run_inside(emulate, machine, *tests):
@@ -42,6 +40,11 @@ def test_inside(emulate, machine, files):
     run_inside(emulate, machine, *(INSIDE / f"check_{name}.py" for name in files.split()))
 
 
-@pytest.mark.parametrize("machine", MATRIX_UNITS)
-def test_each_kind_of_matrix_unit(emulate, machine):
-    run_inside(emulate, machine, f"{INSIDE}/check_matrix_units.py::test_a_type_on_the_units[q4_k]")
+@pytest.mark.parametrize("machine", OTHER_UNITS)
+def test_each_kind_of_matrix_unit_passes_its_check(emulate, machine):
+    script = """
+from opdock_simt.on_cupy.runtime import CupyRuntime
+assert CupyRuntime(0).limits.matrix_unit
+"""
+    done = emulate(machine, "-c", script)
+    assert done.returncode == 0, done.stderr

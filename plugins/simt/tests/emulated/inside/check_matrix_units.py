@@ -133,3 +133,12 @@ def test_a_tile_is_tuned_once_within_its_memory(gpu, monkeypatch, tmp_path):
         assert tiles.ON_UNITS[0].kernel(Q4_K) in run(device, x, w)[1]
     (size,) = sizes
     assert size <= TRIAL_BYTES
+
+
+def test_a_gpu_with_no_room_for_a_trial_takes_the_usual_tile(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPDOCK_HOME", str(tmp_path))
+    monkeypatch.setattr(tiles, "_WORTH_TUNING", 0)
+    monkeypatch.setattr(tuning, "holding", lambda _, memory, __: memory.allocate(1 << 50, "state"))
+    x, w = RNG.normal(size=(19, 512)), weight(70, 512, dtype=Q4_K)
+    assert tiles.ON_UNITS[1].kernel(Q4_K) in run(gpu(), x, w)[1]
+    assert not list(tmp_path.glob("tuning/*"))
