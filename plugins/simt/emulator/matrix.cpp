@@ -2,18 +2,21 @@
 // here comes from the kernels' prelude, so a prelude that misreads a layout gets wrong results.
 //
 // NVIDIA's are from the PTX ISA 9, by section. They agree with the traits in CUTLASS's
-// `mma_traits_sm75.hpp` and `mma_traits_sm80.hpp`. AMD's are from the RDNA4 ISA guide, and from
-// `matrix_calculator.py` in AMD's Matrix Instruction Calculator. Their C and D agree with the tiles
-// in llama.cpp's `mma.cuh`.
+// `mma_traits_sm75.hpp` and `mma_traits_sm80.hpp`. AMD's are from the ISA guides of RDNA4 and of
+// MI300 (CDNA 3), by section. RDNA 3's and CDNA 2's are from `matrix_calculator.py` in AMD's Matrix
+// Instruction Calculator. RDNA 3's agree with the GFX11 atom in ROCm's FlyDSL.
 
 #include "fibers.h"
+#include "gpu.h"
 
+#include <cmath>
 #include <cstring>
 #include <immintrin.h>
 
 namespace matrix {
 
 constexpr int MOST_ROWS = 16, MOST_TERMS = 32, VECTOR_FLOATS = 8;
+constexpr float SMALLEST_NORMAL_HALF = 0x1p-14f;
 
 struct Cell {
     int row, col;
@@ -75,7 +78,8 @@ int bit(int x, int at) { return x >> at & 1; }
 
 // Sections 9.7.14.5.7 to 9.7.14.5.10 all give the accumulators of m16n8 so.
 Cell m16n8_sums(int g, int t, int i) { return {i < 2 ? g : g + 8, t * 2 + (i & 1)}; }
-// The calculator's `InstCalcGfx9.__get_output_reg_lanes`, for one block of 16 by 16.
+// MI300's 7.1.4.2, "Output layout", for one block of 16 by 16, and the calculator's
+// `InstCalcGfx9.__get_output_reg_lanes`.
 Slot mfma_sums(int i, int j) { return {16 * (i / 4) + j, i % 4}; }
 
 Instruction describe(MatrixInstruction which) {
@@ -118,7 +122,7 @@ Instruction describe(MatrixInstruction which) {
         return amd(
             16, which == RDNA3_WMMA_IU8, 32, 16, [](int i, int k) { return Slot{i, k}; },
             [](int i, int j) { return Slot{(16 * i + j) % 32, i / 2}; });
-    case RDNA4_WMMA_F16: // 7.12.2, "Matrix Element Storage in VGPRs", for wave32
+    case RDNA4_WMMA_F16: // RDNA4's 7.12.2, "Matrix Element Storage in VGPRs", for wave32
     case RDNA4_WMMA_IU8: {
         const AmdFormula halves = [](int row, int col) {
             const int vgpr = bit(col, 3) << 1 | bit(col, 1);
@@ -131,8 +135,8 @@ Instruction describe(MatrixInstruction which) {
         return amd(16, integer, 32, 32, integer ? bytes : halves,
                    [](int row, int col) { return Slot{bit(row, 3) << 4 | col, row & 7}; });
     }
-    case MFMA_16X16X16_F16: // `InstCalcGfx9.__get_input_reg_lanes`, with K / 4 terms in a lane
-    case MFMA_16X16X16_I8:
+    case MFMA_16X16X16_F16: // MI300's 7.1.4.1, "Input layout", with K / 4 terms in a lane
+    case MFMA_16X16X16_I8:  // `InstCalcGfx9.__get_input_reg_lanes`, which has the same rule
         return amd(
             16, which == MFMA_16X16X16_I8, 64, 64,
             [](int i, int k) { return Slot{k / 4 * 16 + i, k % 4}; }, mfma_sums);
@@ -175,6 +179,20 @@ bool gather(const Layout &layout, bool integer, const MatrixOperands *lanes, int
     return true;
 }
 
+// PyTorch's "Numerical accuracy" notes that an MI200 takes subnormal f16 operands for zeros. An
+// MI300 keeps them, by its section 7.3.
+void flush_subnormals(float *values, int count) {
+    for (int i = 0; i < count; i++)
+        if (std::abs(values[i]) < SMALLEST_NORMAL_HALF) values[i] = 0;
+}
+
+// No vendor promises how a unit rounds, and RDNA 3 misses even sums of small integers, as measured
+// in ROCm/rocm-systems#12056. This stands for that, but does not give the same bits.
+float add_inexactly(float c, float product) {
+    const float d = c + product;
+    return product && std::isfinite(d) ? std::nextafter(d, 0.0f) : d;
+}
+
 // Sums of so few products of bytes are exact in f32.
 void multiply(const Instruction &shape, const float *a, const float *b, float *products) {
     for (int col = 0; col < shape.n; col += VECTOR_FLOATS)
@@ -207,6 +225,9 @@ const char *run_matrix(MatrixInstruction which, const MatrixOperands *lanes, boo
     if (!gather(shape.a, shape.integer, lanes, warp, &MatrixOperands::a, a) ||
         !gather(shape.b, shape.integer, lanes, warp, &MatrixOperands::b, b))
         return "the half-waves hold different operands of a WMMA";
+    static const bool is_mi200 = strstr(setting("TARGET"), "gfx90a");
+    if (is_mi200 && which == MFMA_16X16X16_F16)
+        flush_subnormals(a, shape.m * shape.k), flush_subnormals(b, shape.k * shape.n);
     multiply(shape, a, b, products);
     products[1] += faulty;
     const short *cell = shape.c.cells;
@@ -216,6 +237,9 @@ const char *run_matrix(MatrixInstruction which, const MatrixOperands *lanes, boo
         for (int i = 0; i < shape.c.elements; i++, cell++) {
             if (shape.integer)
                 static_cast<int *>(d)[i] = static_cast<const int *>(c)[i] + int(products[*cell]);
+            else if (which == RDNA3_WMMA_F16)
+                static_cast<float *>(d)[i] =
+                    add_inexactly(static_cast<const float *>(c)[i], products[*cell]);
             else
                 static_cast<float *>(d)[i] = static_cast<const float *>(c)[i] + products[*cell];
         }
