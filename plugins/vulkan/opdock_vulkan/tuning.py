@@ -42,7 +42,7 @@ class TileTuner:
         chosen: dict[ShapeClass, int] = {}
         for step in filter(self._is_worth_tuning, steps):
             if (shape := tiles.shape_class(step, self._abilities)) not in chosen:
-                chosen[shape] = self._choose(shape, sorted(tiles.sides(step, self._abilities)))
+                chosen[shape] = self._choose(shape, tiles.sides(step, self._abilities))
         return replace(self._abilities, tuned_sides=chosen)
 
     def _is_worth_tuning(self, step: Step) -> bool:
@@ -57,6 +57,8 @@ class TileTuner:
         )
 
     def _choose(self, shape: ShapeClass, sides: list[int]) -> int:
+        # The first wins a tie, and serves if there is no memory for a trial.
+        sides = sorted(sides, key=lambda side: (-shape.rows % side, -side))
         with ExitStack() as stack:
             trial = functools.cache(lambda: self._trial(shape, stack))
 

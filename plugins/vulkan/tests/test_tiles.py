@@ -147,6 +147,12 @@ def test_a_class_of_large_matmuls_is_timed_once(open_vulkan, compiled, clock):
     assert (compiled[-1]["TILE"], clock.runs) == (64, [])
 
 
+def test_a_tie_goes_to_the_largest_tile_that_the_rows_fill(open_vulkan, compiled, clock):
+    for rows, side in (512, 128), (64, 64):
+        compile_matmul(open_vulkan(tunes=True), rows, 2048, 1024)
+        assert compiled[-1]["TILE"] == side
+
+
 def test_tuning_takes_little_memory_and_gives_it_back(open_vulkan, clock, monkeypatch):
     from opdock_vulkan.buffers import Store
 
