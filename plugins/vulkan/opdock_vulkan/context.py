@@ -1,6 +1,7 @@
 """A logical device and its one queue. A timeline semaphore counts the submissions that are over."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +12,8 @@ from opdock_vulkan.hardware import Hardware
 from opdock_vulkan.instance import raise_messages
 
 _FOREVER = 2**64 - 1
+_MOST_SINGLE_USE = 64
+"""The most command buffers of `submit_once` that wait to be freed."""
 _COMPUTE, _TRANSFER = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _SHADERS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
 _COPIES = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
@@ -29,6 +32,7 @@ class Context:
         self.hardware = hardware
         self.submitted = 0
         self._numbers, self._finished = itertools.count(1), 0
+        self._single_use: deque[tuple[int, Handle]] = deque()
         self.programs: set[Program] = set()
         """The open programs. Vulkan wants them destroyed before the device."""
         family = _compute_family(hardware.handle)
@@ -88,6 +92,14 @@ class Context:
         result = vk.lib.vkQueueSubmit(self._queue, 1, ffi.addressof(self._submission), ffi.NULL)
         checked(result, "submitting commands")
         self.submitted = self._value[0]
+        return self.submitted
+
+    def submit_once(self, commands: Handle) -> int:
+        """As `submit`, for commands that it then frees. It may wait for earlier ones to end."""
+        self._single_use.append((self.submit(commands), commands))
+        while len(self._single_use) > _MOST_SINGLE_USE:
+            self.wait(self._single_use[0][0])
+            self.discard([self._single_use.popleft()[1]])
         return self.submitted
 
     def wait(self, number: int, timeout: float | None = None) -> None:

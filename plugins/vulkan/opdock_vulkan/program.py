@@ -1,6 +1,8 @@
-"""Programs, which are recorded once and then only submitted."""
+"""Programs, which are recorded once and then only submitted, unless they are very long."""
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -35,11 +37,15 @@ class Submitted(Fence):
 class VulkanProgram(Program):
     """A program in one command buffer, or in several if one would run long enough to time out."""
 
+    _most_kept = 128
+    """A program of more submissions is recorded as it runs. On RADV each would hold 80 KiB."""
+
     def __init__(
         self, dispatches: Sequence[Dispatch], context: Context, store: Store, pipelines: Pipelines
     ) -> None:
         self._context, self._pipelines = context, pipelines
         self._commands: list[Handle] = []
+        self._record_anew: Callable[[], Iterator[Handle]] = functools.partial(iter, ())
         self._last_run = 0
         self._cleanup: ExitStack | None = None
         binder = Binder(store, context.hardware)
@@ -64,6 +70,8 @@ class VulkanProgram(Program):
             raise DeviceError("a program was run after it was closed")
         for commands in self._commands:
             self._last_run = self._context.submit(commands)
+        for commands in self._record_anew():
+            self._last_run = self._context.submit_once(commands)
         return Submitted(self._context, self._context.submitted)
 
     def close(self) -> None:
@@ -111,6 +119,7 @@ class VulkanProgram(Program):
         across, down, _ = hardware.limits.maxComputeWorkGroupCount
         work, units = hardware.abilities.submission_work, hardware.abilities.compute_units
         sizes = [(dispatch.groups, dispatch.work) for _, dispatch in numbered]
+        cuts = functools.partial(submissions, sizes, work, across * down, units)
 
         def record(commands: Handle, parts: Sequence[Part]) -> None:
             last_wave = numbered[parts[0].dispatch][0]
@@ -121,10 +130,18 @@ class VulkanProgram(Program):
                 last_wave = wave
                 self._dispatch(commands, dispatch, sets + index, groups, across)
 
-        for parts in submissions(sizes, work, across * down, units):
-            with self._context.recording() as commands:
-                self._fill(commands, parts, record, stack)
-            self._commands.append(commands)
+        def record_each() -> Iterator[Handle]:
+            for parts in cuts():
+                with self._context.recording() as commands:
+                    self._fill(commands, parts, record, stack)
+                yield commands
+
+        if any(itertools.islice(cuts(), self._most_kept, None)):
+            for _, dispatch in numbered:
+                self._pipelines[dispatch.kernel]  # No run should wait for a compiler.
+            self._record_anew = record_each
+        else:
+            self._commands.extend(record_each())
 
     def _fill(
         self, commands: Handle, parts: Sequence[Part], record: Recorder, stack: ExitStack

@@ -1,6 +1,7 @@
 """Programs that time their steps with timestamp queries."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -24,6 +25,8 @@ class TimedVulkanProgram(VulkanProgram, TimedProgram):
     Vulkan orders timestamps only within a submission. So each submission starts with one of its
     own, and the time between two submissions is left out.
     """
+
+    _most_kept = sys.maxsize  # Each submission has queries of its own.
 
     def __init__(
         self,

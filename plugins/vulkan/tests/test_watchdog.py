@@ -73,11 +73,12 @@ def test_one_large_step_is_cut_to_the_bound(op, tokens, gflop, units):
         assert all(len(some) == groups[at] for parts in cuts for at, some in parts)
 
 
-def test_a_tile_of_queries_is_charged_for_each_sequence_that_it_may_visit():
-    def count(sequences):
-        return len(planned([attention(64, 1 << 15, sequences)[0]], 4, 8)[1])
+def test_attention_is_charged_a_tile_of_queries_for_each_further_sequence():
+    def count(tokens, sequences):
+        return len(planned([attention(tokens, 1 << 15, sequences)[0]], 4, 8)[1])
 
-    assert count(sequences=16) > 3 * count(sequences=1)
+    assert count(20, sequences=16) > 3 * count(20, sequences=1)
+    assert count(512, sequences=8) < 1.3 * count(512, sequences=1)
 
 
 @pytest.mark.parametrize(("gflop", "units", "most"), [(100, 128, 1), (28, 28, 4), (4, 8, 25)])
@@ -140,6 +141,23 @@ def test_a_program_of_one_large_matmul_is_recorded_in_pieces(open_vulkan, driver
         scheduler.compile(graph)
         most = (100 if device.info.kind == "gpu" else 20) * GFLOP
     assert 2 * 4096**3 / driver.calls.count("vkEndCommandBuffer") <= most
+
+
+def test_a_long_program_holds_few_command_buffers(open_vulkan, driver):
+    def held():
+        calls = driver.calls
+        return calls.count("vkAllocateCommandBuffers") - calls.count("vkFreeCommandBuffers")
+
+    graph, groups = Graph(), 300
+    graph.output("y", ops.unary("neg", graph.input("x", f32, (groups, 128))))
+    with Scheduler(open_vulkan(submission_work=1)) as scheduler:
+        plan = scheduler.compile(graph)
+        assert held() == 0
+        assert "vkCreateComputePipelines" in driver.calls
+        for x in np.random.default_rng(0).normal(size=(2, groups, 128)).astype(np.float32):
+            np.testing.assert_array_equal(plan.run({"x": x})["y"], -x)
+        assert driver.calls.count("vkQueueSubmit") >= 2 * groups
+        assert held() <= 64
 
 
 @pytest.mark.parametrize("work", [1, 1 << 18])

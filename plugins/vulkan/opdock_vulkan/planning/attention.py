@@ -76,7 +76,7 @@ class _Method:
     shortest_split: int
     longest_split: int
     position_work: int
-    """What a position of its split costs a workgroup, on average over the workgroups."""
+    """What a position of its split costs a workgroup that is not idle."""
 
 
 def attention(plan: Plan) -> None:
@@ -116,11 +116,13 @@ def attention(plan: Plan) -> None:
 
     for some in pieces(tokens, pass_tokens):
         token_tiles = ceil_div(len(some), tile.tokens)
+        # A sequence's tokens are adjacent in a model's batch, so few tiles have a second sequence.
+        active = min(token_tiles * turns, token_tiles + max(0, sequences - 1))
         partials = {name: cut(view, 0, range(len(some))) for name, view in spaces.items()}
         plan.add(
             method.kernel,
             splits * head_groups * turns * token_tiles,
-            split * method.position_work,
+            ceil_div(split * method.position_work * active, token_tiles * turns),
             keys=Table(keys),
             values=Table(values),
             q=cut(q, 0, some),
@@ -169,7 +171,7 @@ def _plain(plan: Plan, tokens: int, heads: int) -> _Method:
     quads = power_of_two(ceil_div(tile.tokens * tile.heads, _QUAD))
 
     value_loads = ceil_div(_CELLS, _CELLS // (value_octets * quads))
-    visit_turns = (key_strips + value_loads) * (1 if loads_wide else STRIP) + _CELLS * quads
+    visit_turns = key_strips * (1 if loads_wide else STRIP) + value_loads + _CELLS * quads
     work = _SLOWNESS * quads * _QUAD * (key_width + part_width)
     # Most turns are idle, but any may not be. A submission should fill the device all the same.
     fitting = _unit_work(plan) // (work * _CELLS * _turns(plan, tile))
@@ -215,10 +217,7 @@ def _flash(plan: Plan, tokens: int, heads: int) -> _Method | None:
         PART_WIDTH=part_width,
         CELLS=cells,
     )
-    # A sequence's tokens are adjacent in a model's batch, so few tiles have a second sequence.
     tile, work = _Tile.of(_FLASH_ROWS, tokens, heads), _FLASH_ROWS * (padded_key + part_width)
-    tiles, turns = ceil_div(tokens, tile.tokens), _turns(plan, tile)
-    active = min(tiles * turns, tiles + max(0, plan.step.inputs[1].shape[0] - 1))
     return _Method(
         kernel=kernel,
         tile=tile,
@@ -227,7 +226,7 @@ def _flash(plan: Plan, tokens: int, heads: int) -> _Method | None:
         shortest_split=_SHORTEST_FLASH_SPLIT,
         # A compute unit runs two workgroups at once.
         longest_split=max(_SHORTEST_FLASH_SPLIT, _unit_work(plan) // (2 * work)),
-        position_work=ceil_div(work * active, tiles * turns),
+        position_work=work,
     )
 
 
