@@ -189,4 +189,5 @@ KERNEL void attention_decode(ATTENTION_PARAMETERS) {
         mix_values(&tile, teams, expanded, mixed);
     }
     join_teams(&call, &directory, &tile, task, teams, top, total, mixed);
+    sync_block(); // A kernel must end with one if some of its blocks skip the others.
 }

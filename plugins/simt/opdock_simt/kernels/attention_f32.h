@@ -141,7 +141,8 @@ DEVICE void mix_values(LOCAL Tile *tile, LOCAL const Cells *cells, Row value, i3
 }
 
 // Does the task's rows from `base`. Runs and splits are those of the whole task, in multiples of
-// `split_tile`, since the blocks that have the other splits may be on matrix units.
+// `split_tile`, since the blocks that have the other splits may be on matrix units. It ends with a
+// barrier, as a kernel must if some of its blocks skip the others.
 DEVICE void attend_in_f32(const Attention *call, LOCAL Directory *directory, LOCAL Tile *tile,
                           Task task, i32 base, u32 split_tile) {
     const Settings settings = call->settings;
@@ -191,4 +192,5 @@ DEVICE void attend_in_f32(const Attention *call, LOCAL Directory *directory, LOC
             if (column < width) store_sum(row, column, factor * mixed[r][c], earlier);
         }
     }
+    sync_block();
 }

@@ -220,6 +220,5 @@ KERNEL void attention_flash(ATTENTION_PARAMETERS) {
     }
     ROLLED for (i32 base = 0; base < task.rows; base += TILE_ROWS) {
         attend_in_f32(&call, &directory, &memory.tile, task, base, CELLS);
-        sync_block();
     }
 }
