@@ -64,6 +64,20 @@ def _past_f16(d: Drawer) -> Call:
     return replace(call, operands={**call.operands, "q": large}, attrs=attrs)
 
 
+def _one_key_past_f16(d: Drawer) -> Call:
+    """Of a context that is split, only the part with that key takes a device's slower path."""
+    dtype = d.pick([f32, bf16])
+    call = attention_call(d, d.tokens([17, 20, 33]), d.pick([700, 1100]), dtype, "sparse")
+    table, q = call.operands["keys"], call.flat()["q"]
+    assert isinstance(table, tuple)
+    keys, queries = table[0].values().copy(), q.values().copy()
+    seen = np.flatnonzero(np.isfinite(keys[:, 0, 0]))
+    keys[seen[len(seen) // 2 :][:1], :, 0], queries[..., 0] = _PAST_F16, 0
+    table = d.place(dtype, table[0].layout, dtype.encode(keys)), *table[1:]
+    q = d.place(f32, q.layout, f32.encode(queries))
+    return replace(call, operands={**call.operands, "keys": table, "q": q})
+
+
 def _candidates(d: Drawer) -> Call:
     """The best tokens of a whole vocabulary."""
     columns = d.pick([128_256, 100_001, 151_936, 262_144])
@@ -76,5 +90,6 @@ _ATTENTION = ops.attention.name
 SUBJECTS = [
     Subject("limits", "wide page tables", _wide_table, 0.2, _ATTENTION, native_only=True, cost=3),
     Subject("limits", "attention past f16", _past_f16, 0.2, _ATTENTION, cost=3),
+    Subject("limits", "one key past f16", _one_key_past_f16, 0.1, _ATTENTION, cost=3),
     Subject("limits", "top_k of a vocabulary", _candidates, 0.08, ops.top_k.name, cost=3),
 ]
