@@ -44,6 +44,8 @@ class Tuner:
         rounds or until they have taken `seconds`. If it raises `OutOfMemoryError`, the first
         candidate serves until this tuner is gone. Each candidate's `repr` is part of the key.
         """
+        if not candidates:
+            raise ValueError(f"there is no candidate to choose for {shape_class!r}")
         if len(candidates) == 1:
             return candidates[0]
         key = repr((*self._identity, shape_class, *candidates))

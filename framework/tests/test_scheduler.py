@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opdock import (
+    DeviceError,
     FallbackWarning,
     Graph,
     GraphError,
@@ -216,6 +217,15 @@ def test_a_group_keeps_its_inputs_until_it_ends():
     steps = device.programs[0]
     assert [step.group for step in steps] == [None, 1, 1, 1, None]
     assert len({step.outputs[0].offset for step in steps[:4]}) == 4
+
+
+def test_a_group_that_is_no_range_is_named():
+    class Fusing(Picky):
+        def fuse(self, steps):
+            return [(range(2), None)]
+
+    with Scheduler(Fusing()) as scheduler, pytest.raises(DeviceError, match="gave a tuple"):
+        scheduler.compile(graph_of(lambda x: (x + 1) * 2))
 
 
 def test_barriers_stand_just_between_steps_that_depend():

@@ -59,3 +59,8 @@ def test_without_memory_the_first_serves_and_nothing_is_stored():
     assert tune(times)[0] == "b"
     with pytest.raises(DeviceLostError):
         tune({"a": [DeviceLostError("gone")], "c": [1]})
+
+
+def test_no_candidates_is_an_error_that_says_so():
+    with pytest.raises(ValueError, match="no candidate to choose for '512 rows'"):
+        tune({})

@@ -105,7 +105,12 @@ def legs(stages: Iterable[Stage]) -> list[list[Stage]]:
 
 def _grouped(calls: Sequence[Placed], device: Device) -> tuple[Placed, ...]:
     marked, free = list(calls), 0
-    groups = device.fuse([to_step(call.node, workspace=call.workspace) for call in calls])
+    groups = list(device.fuse([to_step(call.node, workspace=call.workspace) for call in calls]))
+    for group in groups:
+        if not isinstance(group, range):
+            raise DeviceError(
+                f"{device.info.name}'s fuse must give ranges, and gave a {type(group).__name__}"
+            )
     for group in sorted(groups, key=lambda group: group.start):
         if group.step != 1 or not free <= group.start < group.stop <= len(calls):
             raise DeviceError(f"{device.info.name} proposed an overlapping or empty group, {group}")
