@@ -22,6 +22,7 @@ from opdock.backend import (
     TimedProgram,
     Timing,
 )
+from opdock.dataflow import Dataflow
 from opdock.dtypes import Bytes
 from opdock.errors import DeviceError, DeviceTimeoutError, OutOfMemoryError
 from opdock.steps import Packing, Step, View
@@ -55,13 +56,13 @@ class Wrapper(Device):
         return self.inner.supports(step)
 
     def compile(self, steps: Sequence[Step]) -> Program:
-        return self.relay(self.inner.compile(steps), steps)
+        return self.relay(self.inner.compile(self._for_inner(steps)), steps)
 
     def compile_timed(self, steps: Sequence[Step]) -> TimedProgram | None:
         """The inner device's, unless that would get round a subclass's own `compile`."""
         if type(self).compile is not Wrapper.compile or self.inner.interface < (1, 1):
             return None
-        timed = self.inner.compile_timed(steps)
+        timed = self.inner.compile_timed(self._for_inner(steps))
         return timed and _TimedRelay(self.relay(timed, steps), timed)
 
     def relay(self, program: Program, steps: Sequence[Step]) -> Program:
@@ -82,10 +83,19 @@ class Wrapper(Device):
         return self.inner.fuse(steps)
 
     def program_memory(self, steps: Sequence[Step]) -> int:
-        return self.inner.program_memory(steps)
+        return self.inner.program_memory(self._for_inner(steps))
 
     def close(self) -> None:
         self.inner.close()
+
+    def _for_inner(self, steps: Sequence[Step]) -> Sequence[Step]:
+        """The steps without the groups of a subclass's `fuse`, since a device trusts its groups."""
+        if type(self).fuse is Wrapper.fuse:
+            return steps
+        apart = [replace(step, group=None) for step in steps]
+        if isinstance(steps, Dataflow):
+            return Dataflow(apart, ((x, steps.value(x)) for step in steps for x in step.views))
+        return apart
 
 
 class Lazy(Wrapper):

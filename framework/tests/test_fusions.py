@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opdock import Graph, Scheduler, State, Weight, open_device, ops
-from opdock.backend import HeadChains, Projections, fusions
+from opdock.backend import Dataflow, HeadChains, Projections, fusions
 from opdock.dtypes import f16, f32, i32
 from opdock.simulated import Wrapper
 
@@ -21,6 +21,12 @@ class Fusing(Wrapper):
         groups = sorted({step.group for step in steps} - {None})
         by_group = ([step for step in steps if step.group == group] for group in groups)
         self.compiled = [outline(fusion) for group in by_group for _, fusion in fusions(group)]
+        return super().compile(steps)
+
+
+class Noting(Wrapper):
+    def compile(self, steps):
+        self.steps = steps
         return super().compile(steps)
 
 
@@ -88,6 +94,13 @@ def test_biases_and_norms_of_heads_join_their_runs(tokens):
         "rms_norm | matmul binary | matmul binary | matmul binary",
         "rms_norm rope | rms_norm rope scatter_rows | scatter_rows",
     ]
+
+
+def test_the_device_within_a_wrapper_gets_none_of_its_groups():
+    with Fusing(Noting(open_device("reference"))) as device, Scheduler(device) as scheduler:
+        scheduler.compile(layer(1))
+        assert isinstance(device.inner.steps, Dataflow)
+        assert {step.group for step in device.inner.steps} == {None}
 
 
 def test_a_run_ends_before_a_step_that_depends_on_it_in_another_way():
