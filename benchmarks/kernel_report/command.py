@@ -26,7 +26,11 @@ def main() -> int:
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON, by backend")
     add("--backend", action="append", choices=_BACKENDS, help="only this one; may repeat")
-    add("--only", choices=("steps", "kernels"), help="skip the compilers, or else the traffic")
+    add(
+        "--only",
+        choices=("steps", "kernels"),
+        help="steps: compile nothing; kernels: serve no traffic",
+    )
     options = parser.parse_args()
     backends = options.backend or _BACKENDS
     for name in backends:

@@ -35,9 +35,9 @@ def figures(report: dict[str, Any]) -> Iterator[Figure]:
     yield Figure("Graphs or submissions in a prefill", prefill["submissions"], graphs)
     if plans:
         yield Figure("Plans in the warm-up", plans["warm_up"]["count"])
-        yield Figure("Seconds of the warm-up", plans["warm_up"]["seconds"])
+        yield Figure("Host seconds in the warm-up", plans["warm_up"]["seconds"])
         yield Figure("Plans after the warm-up", plans["after_warm_up"]["count"], 0)
-        yield Figure("Seconds of the longest stall", plans["after_warm_up"]["longest_seconds"])
+        yield Figure("Host seconds in the longest stall", plans["after_warm_up"]["longest_seconds"])
     for target, kernels in report.get("kernels", {}).items():
         for dtype, value in report["instructions_per_weight"][target].items():
             most = INSTRUCTIONS_PER_WEIGHT[dtype]
