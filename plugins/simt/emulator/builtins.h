@@ -95,7 +95,6 @@ EMULATED_INLINE float __shfl_xor_sync(unsigned mask, float x, int gap) {
     if (mask != 0xffffffffu) __builtin_trap();
     return emulated_shuffle(x, gap);
 }
-static inline void *__cvta_global_to_generic(unsigned long address) { return (void *)address; }
 static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned places) {
     return emulated::pick(low, high, places, 4);
 }

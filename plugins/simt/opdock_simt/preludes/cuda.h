@@ -19,7 +19,8 @@ DEVICE u32 float_to_half(float x) {
     return stored;
 }
 
-DEVICE u8 *as_global(u8 *address) { return (u8 *)__cvta_global_to_generic((u64)address); }
+// With `__cvta_global_to_generic` here, NVRTC 12.9 and 13.0 never finish compiling attention.
+DEVICE u8 *as_global(u8 *address) { return address; }
 
 // `exp` to about 2 + |x| ULP, which flushes subnormal results. Only CUDA and HIP have it.
 DEVICE float fast_exp(float x) {

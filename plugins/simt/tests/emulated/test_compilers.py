@@ -50,8 +50,11 @@ def test_every_kernel_compiles_and_no_hot_one_spills(compile_on, machine):
     assert {name: logs[name] for name in hot if spilled(logs[name])} == {}
 
 
-def test_a_variant_of_each_source_compiles_for_amd(compile_on):
-    compiled = {name.split()[0] for name in compile_on(QUICK[1], "each source")}
+@pytest.mark.parametrize(
+    "machine", [QUICK[1], pytest.param("cuda12 sm_90", marks=pytest.mark.slow)]
+)
+def test_a_variant_of_each_source_compiles(compile_on, machine):
+    compiled = {name.split()[0] for name in compile_on(machine, "each source")}
     assert compiled > {kernel.name for kernel in planning.KERNELS}
 
 
