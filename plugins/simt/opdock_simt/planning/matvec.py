@@ -34,7 +34,8 @@ def _kernel(height: int, *types: DType) -> Kernel:
     names = [(x, f"OD_{dtype}") for x, dtype in zip(("TYPE", "OTHER_TYPE"), types, strict=False)]
     sizes = ("HEIGHT", height), ("FEATURES", _FEATURES), ("SHARE", share)
     # These are the most that leave registers for every type's loop.
-    resident = 6 if height == 1 and block <= 32 else 3 if height == _HEIGHT and block > 1 else 4
+    heavy = block > 1 and (height == _HEIGHT or types[0] is dtypes.named("iq2_s"))
+    resident = 6 if height == 1 and block <= 32 else 3 if heavy else 4
     return Kernel("matvec", (*names, ("INT8", int(block > 1)), *sizes), resident)
 
 
