@@ -131,7 +131,7 @@ class Audited(Wrapper):
 
     def program_memory(self, steps: Sequence[Step]) -> int:
         with blame("`program_memory`"):
-            return _check_type(super().program_memory(steps), int, "program_memory")
+            return _check_type(self.inner.program_memory(steps), int, "program_memory")
 
     def launch(self, program: Program, steps: Sequence[Step]) -> Fence:
         return _check_type(program.run(), Fence, "run")
