@@ -90,7 +90,7 @@ class Wrapper(Device):
 
     def _for_inner(self, steps: Sequence[Step]) -> Sequence[Step]:
         """The steps without the groups of a subclass's `fuse`, since a device trusts its groups."""
-        if type(self).fuse is Wrapper.fuse:
+        if type(self).fuse is Wrapper.fuse or all(step.group is None for step in steps):
             return steps
         apart = [replace(step, group=None) for step in steps]
         if isinstance(steps, Dataflow):
