@@ -82,15 +82,12 @@ class ModelRunner:
             if not feed.sequence.drafted:
                 cache.commit(feed.sequence, feed.tokens)
         count = sum(feed.logit_rows for feed in feeds)
-        if not count and shape.logit_rows and self.plan.graphs.gives_candidates:
-            cache.pending.append(run)
-            cache.settle()  # While it was pending, the next run would copy its unwanted logits.
-        elif not count:
-            if self.plan.graphs.fixed:  # Each such run holds logits, so a long prompt's add up.
-                cache.settle()
-            cache.pending.append(run)
-        else:
+        if count or self.plan.graphs.fixed:  # Each fixed run holds logits, which would add up.
             cache.settle()
+        if not count:
+            cache.pending.append(run)
+            if shape.logit_rows and self.plan.graphs.gives_candidates:
+                cache.settle()  # While it was pending, the next run would copy its unwanted logits.
         return StepOutputs(run, count, self.architecture.vocab_size)
 
     def encode(self, feeds: abc.Sequence[Feed], types: abc.Sequence[abc.Sequence[int]]) -> Array:
